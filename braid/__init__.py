@@ -1,0 +1,1 @@
+"""Braid: an inference server for large sparse models, on Ray Serve."""

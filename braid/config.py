@@ -1,0 +1,111 @@
+"""Every setting, validated once. `docs/settings.md` explains them."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+PAGE_TOKENS = 64  # Positions in one rank's page. A scheduler block spans this many times the DCP size.
+PREFILL_GROUP = 16  # A prefill chunk is padded to a multiple of this many rows.
+MAX_DRAFTS = 7
+
+
+class ConfigError(ValueError):
+    """The settings or the checkpoint cannot be served. The message names the cause."""
+
+
+class Autoscaling(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    min_replicas: int = Field(1, ge=0)
+    max_replicas: int = Field(1, ge=1)
+    target_kv_usage: float = Field(0.7, gt=0, le=1)
+    target_waiting_tokens: int = Field(65536, ge=1)
+    upscale_delay_s: float = Field(10, ge=0)
+    downscale_delay_s: float = Field(600, ge=0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(f"min_replicas ({self.min_replicas}) exceeds max_replicas ({self.max_replicas})")
+        return self
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str = Field(min_length=1)
+    revision: str = "main"
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+
+    tensor_parallel_size: int = Field(1, ge=1)
+    decode_context_parallel_size: int = Field(1, ge=1)
+    communication_backend: Literal["auto", "nccl"] = "auto"
+    ranks_per_gpu: int = Field(1, ge=1)  # For tests: ranks that share a card take turns, so it is slow.
+
+    num_speculative_tokens: int | Literal["auto"] = "auto"
+    max_model_len: int | None = Field(None, ge=2)
+    max_num_seqs: int | None = Field(None, ge=1)
+    max_num_batched_tokens: int | None = Field(None, ge=PREFILL_GROUP)
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    kv_cache_tokens: int | None = Field(None, ge=PAGE_TOKENS)
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+
+    step_timeout_s: float = Field(60, gt=0)
+    startup_timeout_s: float = Field(600, gt=0)
+    resume_timeout_s: float = Field(120, ge=0)
+    max_queued_requests: int = Field(1024, ge=1)
+    autoscaling: Autoscaling = Autoscaling()
+
+    served_model_name: str | tuple[str, ...] | None = None
+    chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = {}
+    override_generation_config: dict[str, Any] = {}
+    thinking_token_budget: int | None = Field(None, ge=0)
+    reasoning_field: Literal["both", "reasoning", "reasoning_content"] = "both"
+    strict_tools: bool = False
+    enable_control_routes: bool = False
+    api_key: str | None = Field(None, min_length=1, repr=False)
+    api_key_file: str | None = None
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        tp, dcp, drafts = self.tensor_parallel_size, self.decode_context_parallel_size, self.num_speculative_tokens
+        if tp % dcp:
+            raise ValueError(f"decode_context_parallel_size ({dcp}) must divide tensor_parallel_size ({tp})")
+        if drafts != "auto" and not 0 <= drafts <= MAX_DRAFTS:
+            raise ValueError(f"num_speculative_tokens must be 'auto' or from 0 to {MAX_DRAFTS}, not {drafts}")
+        if self.device == "cpu" and self.communication_backend != "auto":
+            raise ValueError(f"communication_backend '{self.communication_backend}' needs GPUs, but device is 'cpu'")
+        if self.api_key and self.api_key_file:
+            raise ValueError("set api_key or api_key_file, not both")
+        if self.served_model_name in ("", ()):
+            raise ValueError("served_model_name is empty")
+        return self
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else names
+
+
+def checkpoint_folder(config: Config, *, weights: bool) -> Path:
+    """The folder that holds the model on this node, downloaded first if `model` is a Hugging Face id."""
+    folder = Path(config.model).expanduser()
+    if folder.is_dir():
+        return folder
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.jinja", "*.txt", "*.model", *(["*.safetensors"] if weights else [])]
+    try:
+        return Path(
+            snapshot_download(config.model, revision=config.revision, allow_patterns=wanted, ignore_patterns="*/*")
+        )
+    except Exception as error:
+        raise ConfigError(
+            f"model '{config.model}' is not a folder, and revision '{config.revision}' of it "
+            f"could not be fetched from Hugging Face: {error}"
+        ) from error

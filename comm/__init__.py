@@ -1,0 +1,1 @@
+"""Groups of ranks, and every exchange between them."""

@@ -1,0 +1,49 @@
+"""The groups that one rank belongs to."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from braid.comm.group import Group
+from braid.config import Config, ConfigError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    tp: Group = field(default_factory=Group)
+    dcp: Group = field(default_factory=Group)  # Neighbouring ranks that share out one sequence's KV.
+    host_group: dist.ProcessGroup | None = None
+
+    def poll(self, value: T) -> list[T]:
+        """Every rank's value, so that all make the same choice at start-up."""
+        if self.host_group is None:
+            return [value]
+        values: list[Any] = [None] * self.tp.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+
+def connect(config: Config, store: dist.Store, rank: int, device: torch.device) -> World:
+    """Join the other ranks. A CUDA device must already be the current one."""
+    if device.type == "cpu" and config.communication_backend != "auto":
+        raise ConfigError(f"communication_backend '{config.communication_backend}' needs GPUs, and there are none")
+    tp, dcp = config.tensor_parallel_size, config.decode_context_parallel_size
+    if tp == 1:
+        return World(device)
+    timeout = timedelta(days=1)  # Deadlines are the supervisor's: ranks may be hours apart while they load.
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=tp, timeout=timeout)
+
+    def neighbours(size: int) -> Group:
+        if size == 1:
+            return Group()
+        group, _ = dist.new_subgroups(size, timeout=timeout, backend="nccl" if device.type == "cuda" else "gloo")
+        return Group(rank % size, size, group)
+
+    return World(device, neighbours(tp), neighbours(dcp), dist.group.WORLD)

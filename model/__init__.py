@@ -1,0 +1,1 @@
+"""The models, as shared parts and a small spec for each family."""

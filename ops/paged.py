@@ -1,0 +1,59 @@
+"""What all attention shares: finding keys in pages, and merging pieces of a softmax."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from braid.config import PAGE_TOKENS
+from braid.ops.tensors import Activation, Attended, Batch, activation, quantize
+
+
+class Store(NamedTuple):
+    """One cached vector for each cache row (and head), kept as it is or as FP8 with its own scale."""
+
+    values: Tensor  # [cache rows, ..., dim]
+    scales: Tensor | None  # [cache rows, ...], float32
+
+    @classmethod
+    def allocate(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Store":
+        scales = torch.zeros(shape[:-1], dtype=torch.float32, device=device) if dtype.itemsize == 1 else None
+        return cls(torch.zeros(shape, dtype=dtype, device=device), scales)
+
+    def write(self, batch: Batch, x: Tensor) -> None:
+        owned = batch.write_at >= 0
+        at, x = batch.write_at[owned].long(), x[owned]
+        if self.scales is not None:
+            x, self.scales[at] = quantize(x)
+        self.values[at] = x.to(self.values.dtype)
+
+    def read(self, at: Tensor) -> Tensor:
+        values = self.values[at].float()
+        return values if self.scales is None else values * self.scales[at][..., None]
+
+
+def cache_rows(page_table: Tensor, slots: Tensor, keys: Tensor) -> Tensor:
+    """The cache rows of this rank's `keys`-th keys. `slots` and `keys` broadcast together."""
+    return page_table[slots, keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
+
+
+def contexts(batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each group that sees keys: its rows, the keys' cache rows, and which row sees which key."""
+    for number, visible in enumerate(batch.visible.view(-1, batch.group)):
+        if count := int(visible.max()):
+            keys = torch.arange(count, device=visible.device)
+            rows = number * batch.group + torch.arange(batch.group, device=visible.device)
+            yield rows, cache_rows(batch.page_table, batch.slots[number], keys), keys < visible[:, None]
+
+
+def merge(attended: Attended) -> Attended:
+    """All the pieces as one, in float32. Where no piece has a key, the output is 0 and the LSE -inf."""
+    weight = attended.lse.softmax(1)[..., None]  # NaN where every piece is empty
+    out = torch.where(weight > 0, weight * attended.out, 0.0).sum(1, keepdim=True)
+    return Attended(out, attended.lse.logsumexp(1, keepdim=True))
+
+
+def merge_heads(attended: Attended, dtype: torch.dtype, fp8: bool) -> Activation:
+    """The merged heads side by side, ready for the output projection."""
+    return activation(merge(attended).out.flatten(1).to(dtype), fp8)

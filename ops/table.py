@@ -1,0 +1,66 @@
+"""The ops that a model calls, chosen once at start-up."""
+
+import importlib
+from typing import Self
+
+import torch
+
+from braid.config import ConfigError
+from braid.ops import dense, gqa, indexer, mla, moe, paged, step
+
+
+class Ops:
+    """The torch references, unless `use_kernels` has replaced them."""
+
+    embed = staticmethod(dense.embed)
+    sum_terms = staticmethod(dense.sum_terms)
+    add_norm = staticmethod(dense.add_norm)
+    linear = staticmethod(dense.linear)
+    logits = staticmethod(dense.logits)
+    mlp = staticmethod(dense.mlp)
+    moe = staticmethod(moe.moe)
+    merge = staticmethod(paged.merge)
+    merge_heads = staticmethod(paged.merge_heads)
+    mla_latents = staticmethod(mla.mla_latents)
+    mla_query = staticmethod(mla.mla_query)
+    sparse_mla = staticmethod(mla.sparse_mla)
+    mla_output = staticmethod(mla.mla_output)
+    gqa_query = staticmethod(gqa.gqa_query)
+    gqa = staticmethod(gqa.gqa)
+    index_query = staticmethod(indexer.index_query)
+    index_candidates = staticmethod(indexer.index_candidates)
+    index_merge = staticmethod(indexer.index_merge)
+    index_select = staticmethod(indexer.index_select)
+    locate = staticmethod(step.locate)
+    open_decode = staticmethod(step.open_decode)
+    accept = staticmethod(step.accept)
+    take_rows = staticmethod(step.take_rows)
+    save_rows = staticmethod(step.save_rows)
+
+    kernels = False
+    reason = "torch references"
+
+    def use_kernels(self) -> Self:
+        """Replace each reference `braid.ops.MODULE.NAME` with `braid.ops.triton.MODULE.NAME`."""
+        for name, member in vars(Ops).items():
+            if isinstance(member, staticmethod):
+                module = importlib.import_module(member.__module__.replace(".ops.", ".ops.triton."))
+                setattr(self, name, getattr(module, name))
+        self.kernels, self.reason = True, "Triton kernels for Hopper"
+        return self
+
+
+def select_ops(device: torch.device, dtype: torch.dtype) -> Ops:
+    ops = Ops()
+    if device.type != "cuda":
+        ops.reason += ": no CUDA device"
+    elif dtype == torch.float32:
+        ops.reason += ": the kernels do not run float32"
+    elif torch.cuda.get_device_capability(device)[0] != 9:
+        ops.reason += f": the kernels are written for Hopper, and this is {torch.cuda.get_device_name(device)}"
+    else:
+        try:
+            ops.use_kernels()
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"a Hopper GPU needs '{error.name}': install braid-serve[cuda]") from error
+    return ops

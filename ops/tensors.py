@@ -1,0 +1,117 @@
+"""The values that pass between ops, and block FP8."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+BLOCK = 128  # Channels that share one FP8 scale.
+
+Terms: TypeAlias = Tensor
+"""[rows, parts, width]: a value whose sum over `parts` is still open, so that the next kernel can close it.
+
+Split-K products and a token's experts are such parts. The dtype is float32 or the model's. Only the last
+dimension is sure to be contiguous, since callers slice fused projections.
+"""
+
+
+class Activation(NamedTuple):
+    """The input of a matrix product. `codes` and `scales` are present when the weight is FP8."""
+
+    values: Tensor  # [rows, width], the model's dtype, contiguous
+    codes: Tensor | None = None  # [rows, width], FP8
+    scales: Tensor | None = None  # [width / BLOCK, rows], float32
+
+
+class Weight(NamedTuple):
+    values: Tensor  # [..., out, in], the model's dtype or FP8
+    scales: Tensor | None = None  # [..., ceil(out / BLOCK), in / BLOCK], float32, multiplied in
+
+    @property
+    def quantized(self) -> bool:
+        return self.scales is not None
+
+    def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.scales is None:
+            return self.values.to(dtype)
+        rows, columns = self.values.shape[-2:]
+        scales = self.scales.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)
+        return (self.values.float() * scales[..., :rows, :columns]).to(dtype)
+
+
+class Norm(NamedTuple):
+    weight: Tensor  # [width], the model's dtype
+    eps: float
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Where the rows of one pass sit in their sequences and in this rank's cache. All indices are int32.
+
+    Rows come in groups of `group` consecutive positions of one request: a token and its drafts, or a piece
+    of a prefill chunk. Any row may be padding, but within a group padding comes last. Ops must stay in
+    bounds and give finite values for padding rows, and should spend no time on them.
+
+    A rank keeps every `shards`-th position, starting at `shard`. Its n-th key of a request is cache row
+    `page_table[slot, n // PAGE_TOKENS] * PAGE_TOKENS + n % PAGE_TOKENS`.
+    """
+
+    group: int
+    slots: Tensor  # [rows / group], each group's row of `page_table`
+    positions: Tensor  # [rows], -1 for padding
+    visible: Tensor  # [rows], how many of this rank's keys the row may attend to; 0 for padding
+    write_at: Tensor  # [rows], the cache row for the new key; -1 for padding or another rank's position
+    rotation: Tensor  # [rows, 2, rope_dim / 2], float32: RoPE's cosines, then its sines
+    page_table: Tensor  # [slots, pages], contiguous; its width bounds `visible`
+    shard: int = 0
+    shards: int = 1
+
+
+class Attended(NamedTuple):
+    """Attention over disjoint pieces of the keys: a kernel's splits, or the ranks of a DCP group."""
+
+    out: Tensor  # [rows, pieces, heads, dim], float32 or the model's dtype; anything where `lse` is -inf
+    lse: Tensor  # [rows, pieces, heads], float32, natural log; -inf for a piece with no keys
+
+
+class Selection(NamedTuple):
+    """The keys on this rank that each row of sparse attention reads."""
+
+    cache_rows: Tensor  # [rows, top_k], int32, contiguous; only the first `counts` of a row mean anything
+    counts: Tensor  # [rows], int32
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 codes for x, and one float32 scale for each vector along its last dimension."""
+    x = x.float()
+    scales = x.abs().amax(-1).clamp(min=1e-10) / FP8_MAX
+    return (x / scales[..., None]).to(FP8), scales
+
+
+def activation(values: Tensor, fp8: bool) -> Activation:
+    if not fp8:
+        return Activation(values)
+    codes, scales = quantize(values.unflatten(-1, (-1, BLOCK)))
+    return Activation(values, codes.flatten(-2), scales.T.contiguous())
+
+
+def total(terms: Terms) -> Tensor:
+    return terms.sum(1, dtype=torch.float32)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps)
+
+
+def rotate(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
+    """RoPE on the first channels of x [rows, heads, dim], as many as `rotation` covers."""
+    cos, sin = rotation[:, None].unbind(2)
+    width = 2 * cos.shape[-1]
+    a, b = (x[..., 0:width:2], x[..., 1:width:2]) if interleaved else x[..., :width].chunk(2, -1)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2).flatten(-2)
+    return torch.cat([turned, x[..., width:]], -1)
