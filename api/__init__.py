@@ -1,0 +1,1 @@
+"""The HTTP layer: three dialects over one request type and one event stream. It owns all text."""

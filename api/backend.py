@@ -1,0 +1,28 @@
+"""All that the HTTP layer needs from whatever runs the engines."""
+
+from collections.abc import AsyncGenerator
+from typing import Protocol
+
+from braid.protocol import EngineInfo, Output, Request
+
+
+class Unavailable(Exception):
+    """No engine can take or finish the request now. The client is told to retry, and is shown the message."""
+
+
+class Backend(Protocol):
+    def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        """The request's outputs, up to the one with `finish`. Closing the generator aborts the request.
+
+        An output whose finish is "error" is the engine refusing this request. Raises `Unavailable`.
+        """
+
+    async def info(self) -> EngineInfo:
+        """Cached. May wait for a first replica, and may raise `Unavailable`."""
+
+    async def healthy(self) -> bool: ...
+
+    async def metrics(self) -> bytes:
+        """Every metric, as Prometheus text."""
+
+    async def reset_prefix_cache(self) -> None: ...
