@@ -1,0 +1,294 @@
+"""Exact sampling over a sharded vocabulary, with messages of a fixed size.
+
+A sample is the token with the greatest `value + temperature * noise` among those that the filters keep (Gumbel-max).
+Every filter keeps the tokens at or above some value, ties included. So the sample lies on the front: the overall
+winner, then the winner among tokens of a greater value than that one, and so on up to the peak. The front holds
+about ln(vocabulary) tokens, and the sample is the first of them that passes:
+
+- min_p compares it with the peak;
+- top_k compares it with the k-th greatest value, found one byte a round from summed histograms;
+- top_p compares the summed mass above it with the mass that the other two leave.
+
+Floats travel as keys: int32s that sort as the floats do.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from braid.protocol import MAX_TOP_LOGPROBS
+
+# A slot's settings, in int32 columns. All zeros is plain greedy sampling.
+SEED = 0  # int64, so two columns
+TEMPERATURE, TOP_P, MIN_GAP, PRESENCE, FREQUENCY, REPETITION = range(2, 8)  # float32; MIN_GAP is T * ln(min_p)
+TOP_K, FILTERED, TABLES, GRAMMAR = range(8, 12)  # The last three say what is in use.
+LISTED = 12  # How many of the likeliest tokens to list; at least 1 if the request wants logprobs.
+STOPS_FROM = 13  # The first input position that a stop token may follow.
+WORDS = 14  # How many rows of `bad_words` count.
+THINK_START, THINK_END, BUDGET = range(15, 18)
+COUNTDOWN = 18  # The end token is forced at 1. It is -1 before the reasoning opens, and 0 with nothing to enforce.
+RECENT = 20  # The last WORD_TOKENS generated tokens, oldest first, with -1 for none.
+WORD_TOKENS = 32
+SETTINGS = RECENT + WORD_TOKENS
+
+IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4  # A token's mark is the sum of these, with GENERATED once for each time.
+BARRED = -1e30  # Finite, so that min_tokens and bad words give way where a grammar or allow-list leaves nothing else.
+EMPTY = -(2**31)  # Below every key.
+
+# Nominees are LINES lines of FRONT int32s: four for the front, then two for the likeliest tokens.
+FRONT = 32  # A longer front, under one row in a million of the flattest logits, loses entries just below its peak.
+NOISY, VALUE, ID, RAW, TOP_RAW, TOP_ID = range(6)
+LINES = 6
+
+# A round's message, in int32 columns: a histogram, where its cells begin, the rank sought in them, then a payload.
+ROUNDS, CELLS = 4, 256
+BASE, SOUGHT, PAYLOAD = CELLS, CELLS + 1, CELLS + 4
+MESSAGE = PAYLOAD + LINES * FRONT
+
+# The last round's payload, in int64 columns. Masses are relative to the peak and in fixed point, so they add exactly.
+MASS_ABOVE, RAW_ABOVE = 0, FRONT  # For each token of the front.
+MASS_KEPT, MASS_PAST_CELLS, RAW_MASS = range(2 * FRONT, 2 * FRONT + 3)
+UNIT = 2.0**40
+
+RECORD = 2 + 2 * MAX_TOP_LOGPROBS  # A token's logprob and rank, the likeliest ids, their logprobs; floats as bits.
+
+GOLDEN, MIX_1, MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15  # SplitMix64's, signed.
+
+
+class SamplerState(NamedTuple):
+    """Each slot's request. The tables cover this rank's ids, which begin at `first_id`."""
+
+    settings: Tensor  # [slots, SETTINGS], int32
+    marks: Tensor  # [slots, ids], int32; meaningful with TABLES
+    bias: Tensor  # [slots, ids], float32; meaningful with TABLES
+    bad_words: Tensor  # [slots, words, WORD_TOKENS], int32, padded with -1 at the start
+    masks: Tensor  # [slots, group, bytes], uint8: a grammar's bits, from the byte that holds `first_id`
+    first_id: int
+
+
+class Ballot(NamedTuple):
+    """One rank's rows, on their way through the rounds."""
+
+    logits: Tensor  # [rows, ids], float32, raw
+    values: Tensor  # [rows, ids], float32, after masks, bias and penalties
+    slots: Tensor  # [rows], 0 for padding
+    messages: Tensor  # [ROUNDS, rows, MESSAGE], int32, zero at first
+
+
+def nominate(
+    logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, state: SamplerState
+) -> tuple[Ballot, Tensor]:
+    """Open a ballot, and give the nominees [rows, pieces, LINES * FRONT] of some pieces of this rank's ids."""
+    group = ids.shape[1]
+    slots = slots.repeat_interleave(group) * (positions >= 0)
+    settings, logits = state.settings[slots], logits.masked_fill(slots[:, None] == 0, 0)
+    values = logits.clone()
+    for row in settings[:, [TABLES, GRAMMAR, WORDS, COUNTDOWN]].any(1).nonzero().flatten().tolist():
+        drafts = ids[row // group, 1 : row % group + 1]
+        values[row] = _adjust(logits[row], drafts, int(positions[row]), int(slots[row]), state)
+    values = values.nan_to_num(-torch.inf, neginf=-torch.inf).clamp(max=-BARRED)
+    names = _own_ids(logits, state).expand_as(logits)
+    noisy, raw = _perturb(values, positions, settings, state), to_key(logits)
+    nominees = _select([to_key(noisy), to_key(values), names, raw, raw, names], settings)
+    return Ballot(logits, values, slots, slots.new_zeros(ROUNDS, len(slots), MESSAGE)), nominees[:, None]
+
+
+def shortlist(nominees: Tensor, ballot: Ballot, state: SamplerState, out: Tensor) -> None:
+    """Merge the nominees of pieces, or of ranks, into out [rows, LINES * FRONT]. Only the last dimensions are dense."""
+    lines = nominees.unflatten(2, (LINES, FRONT)).transpose(1, 2).flatten(2)
+    out.copy_(_select(list(lines.unbind(1)), state.settings[ballot.slots]))
+
+
+def narrow(turn: int, heard: Tensor, ballot: Ballot, state: SamplerState) -> None:
+    """Write round `turn`'s histogram. heard: [ranks, rows, MESSAGE], the round before; round 0 ignores it."""
+    top_k = state.settings[ballot.slots, TOP_K]
+    for row in top_k.nonzero().flatten().tolist():
+        base, sought = -CELLS // 2, int(top_k[row])
+        if turn:
+            cell, sought = _descend(heard[:, row])
+            base = cell * CELLS
+        cells = (to_key(ballot.values[row]).long() >> 8 * (ROUNDS - 1 - turn)) - base
+        message = ballot.messages[turn, row]
+        message[:CELLS] = cells[(cells >= 0) & (cells < CELLS)].bincount(minlength=CELLS)
+        message[BASE], message[SOUGHT] = base, sought
+
+
+def tally(nominees: Tensor, ballot: Ballot, state: SamplerState) -> None:
+    """Write the last round's payload, after its histogram. nominees: [rows, LINES * FRONT], of all ranks."""
+    for row, settings in enumerate(state.settings[ballot.slots]):
+        reals, lines, message = settings.view(torch.float32), nominees[row].view(LINES, FRONT), ballot.messages[-1, row]
+        front, sums = lines[:, lines[VALUE] != EMPTY], message[PAYLOAD:].view(torch.int64)
+        if settings[FILTERED] and reals[TOP_P] < 1:
+            values, peak = ballot.values[row], from_key(front[VALUE, -1])
+            keys, mass = to_key(values), _mass(values, peak, reals[TEMPERATURE])
+            sums[MASS_ABOVE:][: front.shape[1]] = ((keys > front[VALUE, :, None]) * mass).sum(1)
+            sums[MASS_KEPT] = (mass * (values >= peak + reals[MIN_GAP])).sum()
+            sums[MASS_PAST_CELLS] = (mass * (keys > message[BASE] + CELLS - 1)).sum()
+        if settings[LISTED]:
+            sums[RAW_ABOVE:][: front.shape[1]] = (to_key(ballot.logits[row]) > front[RAW, :, None]).sum(1)
+            sums[RAW_MASS] = _mass(ballot.logits[row], from_key(lines[TOP_RAW, 0]), 1.0).sum()
+
+
+def choose(nominees: Tensor, heard: Tensor, ballot: Ballot, state: SamplerState) -> tuple[Tensor, Tensor]:
+    """Tokens [rows] and records [rows, RECORD], from the last round. A record is filled only as far as was asked."""
+    lines = nominees.unflatten(1, (LINES, FRONT))
+    tokens, records = lines[:, ID, 0].clone(), nominees.new_zeros(len(nominees), RECORD)
+    for row, settings in enumerate(state.settings[ballot.slots]):
+        place, sums = 0, heard[:, row, PAYLOAD:].view(torch.int64).sum(0)
+        if settings[FILTERED]:
+            place = int(_passes(lines[row, VALUE], heard[:, row], sums, settings).int().argmax())
+            tokens[row] = lines[row, ID, place]
+        if settings[LISTED]:
+            top = from_key(lines[row, TOP_RAW, :MAX_TOP_LOGPROBS])
+            log_total = (sums[RAW_MASS] / UNIT).log()
+            records[row] = pack_record(
+                from_key(lines[row, RAW, place]) - top[0] - log_total,
+                sums[RAW_ABOVE + place] + 1,
+                lines[row, TOP_ID, :MAX_TOP_LOGPROBS],
+                top - top[0] - log_total,
+            )
+    return tokens, records
+
+
+def remember(slots: Tensor, tokens: Tensor, counts: Tensor, state: SamplerState) -> None:
+    """Add the first counts[i] of tokens [requests, group] to each slot's history."""
+    for slot, run, count in zip(slots.tolist(), tokens, counts.tolist(), strict=True):
+        settings, run = state.settings[slot], run[:count]
+        settings[COUNTDOWN] = count_down(settings.tolist(), run.tolist())
+        if settings[WORDS]:
+            settings[RECENT:] = torch.cat([settings[RECENT:], run])[-WORD_TOKENS:]
+        if settings[TABLES]:
+            state.marks[slot] += GENERATED * (run[:, None] == _own_ids(state.marks, state)).sum(0)
+
+
+def guess(logits: Tensor, positions: Tensor, offset: int, slots: Tensor, state: SamplerState) -> Tensor:
+    """The unfiltered winners of some pieces of this rank's ids, as pairs [rows, pieces] for `best_pair`."""
+    noisy, index = _perturb(logits, positions + offset, state.settings[slots], state).max(1, keepdim=True)
+    return _pair(to_key(noisy), ~(index + state.first_id))
+
+
+def best_pair(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's greatest pair and its id. A pair is an int64: a key, then the id's complement so that low ids win."""
+    best = pairs.amax(1)
+    return best, (~best).int()
+
+
+def count_down(settings: list[int], tokens: list[int]) -> int:
+    """COUNTDOWN after these tokens."""
+    left = settings[COUNTDOWN]
+    for token in tokens if left else ():
+        if left > 0:
+            left = 0 if token == settings[THINK_END] else max(left - 1, 1)
+        elif left < 0 and token == settings[THINK_START]:
+            left = settings[BUDGET] + 1
+    return left
+
+
+def pack_record(value: Tensor, rank: Tensor, top_ids: Tensor, top_values: Tensor) -> Tensor:
+    parts = [value[..., None].view(torch.int32), rank[..., None].int(), top_ids.int(), top_values.view(torch.int32)]
+    return torch.cat(parts, -1)
+
+
+def to_key(x: Tensor) -> Tensor:
+    bits = (x + 0.0).view(torch.int32)  # The sum turns -0.0 into 0.0.
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def from_key(key: Tensor) -> Tensor:
+    return (key ^ ((key >> 31) & 0x7FFFFFFF)).view(torch.float32)
+
+
+def gumbel(seeds: Tensor, positions: Tensor, ids: Tensor) -> Tensor:
+    """Noise [rows, ids]. High noise comes from draws near 0, where float32 keeps all 63 bits' worth of tail."""
+    streams = _mix(_mix(seeds) + (positions.long() + 1) * GOLDEN)
+    bits = _mix(streams[:, None] + ids.long() * GOLDEN) & (2**63 - 1)
+    uniform = (bits.float() * 2.0**-63).clamp(2.0**-64, 1 - 2.0**-24)
+    return -(-(-uniform).log1p()).log()
+
+
+def _mix(z: Tensor) -> Tensor:
+    z = (z ^ ((z >> 30) & (2**34 - 1))) * MIX_1
+    z = (z ^ ((z >> 27) & (2**37 - 1))) * MIX_2
+    return z ^ ((z >> 31) & (2**33 - 1))
+
+
+def _own_ids(table: Tensor, state: SamplerState) -> Tensor:
+    return state.first_id + torch.arange(table.shape[-1], dtype=torch.int32, device=table.device)
+
+
+def _pair(high: Tensor, low: Tensor) -> Tensor:
+    return (high.long() << 32) | (low.long() & 0xFFFFFFFF)
+
+
+def _perturb(values: Tensor, positions: Tensor, settings: Tensor, state: SamplerState) -> Tensor:
+    temperature = settings.view(torch.float32)[:, TEMPERATURE, None]
+    if not temperature.any():
+        return values
+    return values + temperature * gumbel(settings.view(torch.int64)[:, SEED], positions, _own_ids(values, state))
+
+
+def _mass(values: Tensor, peak: Tensor, temperature: Tensor | float) -> Tensor:
+    return (((values - peak) / temperature).exp().nan_to_num(0) * UNIT).long()
+
+
+def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerState) -> Tensor:
+    """One row's values. `drafts` are the tokens between the slot's history and this row's sample."""
+    settings, reals, ids = state.settings[slot], state.settings[slot].view(torch.float32), _own_ids(x, state)
+    if count_down(settings.tolist(), drafts.tolist()) == 1:
+        return torch.where(ids == settings[THINK_END], 0.0, -torch.inf)
+    barred = torch.zeros_like(ids, dtype=torch.bool)
+    if settings[TABLES]:
+        marks = state.marks[slot] + GENERATED * (drafts[:, None] == ids).sum(0)
+        x, times = x + state.bias[slot], marks // GENERATED
+        repeated = torch.where(x > 0, x / reals[REPETITION], x * reals[REPETITION])
+        x = torch.where(marks & ~IS_STOP > 0, repeated, x) - reals[FREQUENCY] * times - reals[PRESENCE] * (times > 0)
+        barred = (marks & IS_STOP > 0) & (position < settings[STOPS_FROM])
+    if settings[WORDS]:
+        words, recent = state.bad_words[slot, : int(settings[WORDS])], torch.cat([settings[RECENT:], drafts])
+        begun = ((words[:, :-1] < 0) | (words[:, :-1] == recent[1 - WORD_TOKENS :])).all(1)
+        barred |= torch.isin(ids, words[begun, -1])
+    x = torch.where(barred, x.clamp(max=BARRED), x)
+    if settings[GRAMMAR]:
+        allowed = (state.masks[slot, len(drafts), ids // 8 - state.first_id // 8] >> (ids % 8)) & 1
+        x = torch.where(allowed > 0, x, -torch.inf)
+    return x
+
+
+def _select(lines: list[Tensor], settings: Tensor) -> Tensor:
+    """Nominees from candidates, each line [rows, candidates]. An unfiltered row's front stops at its winner."""
+    out = settings.new_full((len(settings), LINES, FRONT), EMPTY)
+    order, alive, place = _pair(lines[NOISY], lines[VALUE]), lines[VALUE] != EMPTY, 0
+    while (rows := alive.any(1)).any():
+        best = torch.where(alive, order, -(2**63)).argmax(1, keepdim=True)
+        entry = torch.cat([line.gather(1, best) for line in lines[:TOP_RAW]], 1)
+        out[rows, :TOP_RAW, min(place, FRONT - 1)] = entry[rows]
+        alive &= (lines[VALUE] > entry[:, VALUE, None]) & (settings[:, FILTERED, None] > 0)
+        place += 1
+    for row in settings[:, LISTED].nonzero().flatten().tolist():
+        pairs = _pair(lines[TOP_RAW][row], ~lines[TOP_ID][row])
+        top = pairs.topk(min(int(settings[row, LISTED]), len(pairs))).values
+        out[row, TOP_RAW:, : len(top)] = torch.stack([top >> 32, ~top]).int()
+    return out.flatten(1)
+
+
+def _descend(heard: Tensor) -> tuple[int, int]:
+    """The cell that holds the sought value, and its rank within that cell. heard: [ranks, MESSAGE]."""
+    counts, sought = heard[:, :CELLS].sum(0), int(heard[0, SOUGHT])
+    cell = int((counts.flip(0).cumsum(0) >= sought).sum()) - 1
+    return int(heard[0, BASE]) + cell, sought - int(counts[cell + 1 :].sum())
+
+
+def _passes(keys: Tensor, heard: Tensor, sums: Tensor, settings: Tensor) -> Tensor:
+    """Which of the front's values the filters keep."""
+    reals, peak, kept = settings.view(torch.float32), from_key(keys.max()), sums[MASS_KEPT]
+    passes = from_key(keys) >= peak + reals[MIN_GAP]
+    if settings[TOP_K]:
+        kth, _ = _descend(heard)
+        cells = heard[0, BASE] + torch.arange(CELLS, dtype=torch.int32, device=keys.device)
+        inside = heard[:, :CELLS].sum(0) * (cells >= kth) * _mass(from_key(cells), peak, reals[TEMPERATURE])
+        kept = kept.minimum(sums[MASS_PAST_CELLS] + inside.sum())
+        passes &= keys >= kth
+    if reals[TOP_P] < 1:
+        passes &= sums[MASS_ABOVE:][:FRONT] < reals[TOP_P] * kept
+    return passes | (keys == keys.max())
