@@ -1,0 +1,193 @@
+"""Matrix products with block-FP8 or plain weights."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from braid.config import ConfigError
+from braid.ops import tensors
+from braid.ops.tensors import Activation, Terms, Weight
+from braid.ops.triton.launch import SMS, launch, prefetch, release, wait
+from braid.ops.triton.tiles import BLOCK
+
+MAX_PARTS = 8
+HELD_BYTES = 64 << 10  # The weights that one program can keep on chip while it waits.
+PREFETCH_BYTES = 16 << 20  # What a kernel may ask of L2 before it runs, and still find there.
+NARROW = 256  # Outputs this narrow are scores, which stay in float32.
+
+
+class Tiling(NamedTuple):
+    rows: int
+    channels: int
+    parts: int
+    stages: int  # 0 holds all of a program's weights at once
+    warps: int = 4
+    depth: int = tensors.BLOCK
+
+
+@triton.jit
+def _zero(counters: tl.tensor, size: tl.tensor) -> None:
+    if counters is not None and tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
+        for start in range(0, size, 512):
+            at = start + tl.arange(0, 512)
+            tl.store(counters + at, 0, at < size)
+
+
+@triton.jit(do_not_specialize=["rows", "counted"])
+def _held_product(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    out: tl.tensor,
+    counters: tl.tensor,
+    counted: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    """Load this program's weights whole while the predecessor runs, so that only x is left to wait for."""
+    release()
+    first, part = tl.program_id(1) * CHANNELS, tl.program_id(2)
+    row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), first + tl.arange(0, CHANNELS)
+    k = part * STEPS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    weights: tl.tuple = ()
+    factors: tl.tuple = ()
+    for i in tl.static_range(STEPS):
+        inside = (channel < width)[:, None] & (k + i * BLOCK < depth)
+        weights += (tl.load(w + channel[:, None] * depth + k + i * BLOCK, inside, 0.0, eviction_policy="evict_first"),)
+        if w_scales is not None:
+            block = part * STEPS + i
+            factors += (tl.load(w_scales + first // BLOCK * (depth // BLOCK) + block, block < depth // BLOCK, 0.0),)
+    wait()
+    inputs: tl.tuple = ()
+    scales: tl.tuple = ()
+    for i in tl.static_range(STEPS):
+        inside = (row < rows)[:, None] & (k + i * BLOCK < depth)
+        inputs += (tl.load(x + row[:, None] * depth + k + i * BLOCK, inside, 0.0),)
+        if w_scales is not None:
+            block = part * STEPS + i
+            scales += (tl.load(x_scales + block * rows + row, (row < rows) & (block < depth // BLOCK), 0.0),)
+    total = tl.zeros((CHANNELS, ROWS), tl.float32)
+    for i in tl.static_range(STEPS):
+        if w_scales is not None:
+            total += tl.dot(weights[i], inputs[i].T) * (scales[i] * factors[i])[None, :]
+        else:
+            total = tl.dot(weights[i], inputs[i].T, total)
+    at = (row[None, :] * tl.num_programs(2) + part) * width + channel[:, None]
+    tl.store(out + at, total, (row < rows)[None, :] & (channel < width)[:, None])
+    _zero(counters, counted)
+
+
+@triton.jit(do_not_specialize=["rows", "counted", "steps"])
+def _streamed_product(
+    x_tiles: tl.tensor,
+    x_scales: tl.tensor,
+    w_tiles: tl.tensor,
+    w_scales: tl.tensor,
+    w: tl.tensor,
+    out: tl.tensor,
+    counters: tl.tensor,
+    counted: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    steps: tl.tensor,
+    ahead: tl.tensor,
+    STAGES: tl.constexpr,
+) -> None:
+    """A pipelined product. `ahead` bytes of each weight row go to L2 while the predecessor runs."""
+    ROWS: tl.constexpr = x_tiles.block_shape[0]
+    CHANNELS: tl.constexpr = w_tiles.block_shape[0]
+    DEPTH: tl.constexpr = w_tiles.block_shape[1]
+    release()
+    # Eight tiles of rows sweep the weights together, so that both operands are reread from L2.
+    linear_id = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    band, within = linear_id // (8 * tl.num_programs(1)) * 8, linear_id % (8 * tl.num_programs(1))
+    height = tl.minimum(tl.num_programs(0) - band, 8)
+    top, first, part = (band + within % height) * ROWS, within // height * CHANNELS, tl.program_id(2)
+    row, channel = top + tl.arange(0, ROWS), first + tl.arange(0, CHANNELS)
+    start = part * steps * DEPTH
+    stop = tl.minimum(start + steps * DEPTH, depth)
+    size = tl.minimum(ahead, (stop - start) * (w.dtype.element_ty.primitive_bitwidth // 8))
+    prefetch(w + channel.to(tl.int64) * depth + start, tl.where((channel < width) & (top == 0), size, 0))
+    wait()
+    # The tensor cores' left side is at least 64 lines, so few rows go on the right.
+    total = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
+    for k in tl.range(start, stop, DEPTH, num_stages=STAGES):
+        left, right = x_tiles.load([top, k]), w_tiles.load([first, k])
+        if ROWS < 64:
+            left, right = right, left
+        if w_scales is not None:
+            scale = tl.load(x_scales + k // BLOCK * rows + tl.minimum(row, rows - 1))
+            scale *= tl.load(w_scales + first // BLOCK * (depth // BLOCK) + k // BLOCK)
+            total += tl.dot(left, right.T) * tl.expand_dims(scale, 0 if ROWS < 64 else 1)
+        else:
+            total = tl.dot(left, right.T, total)
+    if ROWS < 64:
+        total = total.T
+    at = (row[:, None].to(tl.int64) * tl.num_programs(2) + part) * width + channel[None, :]
+    tl.store(out + at, total, (row < rows)[:, None] & (channel < width)[None, :])
+    _zero(counters, counted)
+
+
+def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
+    width, depth = weight.values.shape
+    size = weight.values.element_size()
+    blocks = triton.cdiv(depth, tensors.BLOCK)
+    if rows <= 32 or (width <= NARROW and rows <= 256):
+        height, channels = 16 if rows <= 16 else 32, 32 if width <= NARROW and not weight.quantized else 64
+        steps = max(triton.cdiv(blocks, max_parts), min(blocks, 4 // size))
+        if steps * tensors.BLOCK * channels * size <= HELD_BYTES and width * depth * size <= 2 * PREFETCH_BYTES:
+            return Tiling(height, channels, triton.cdiv(blocks, steps), 0)
+        tiling = Tiling(height, 64, 1, 4)
+    elif rows <= 256:
+        tiling = Tiling(64, 128, 1, 4, depth=128 // size)
+    else:
+        tiling = Tiling(128, 128, 1, 3, 8, 128 // size)
+    programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(width, tiling.channels)
+    wanted = (3 if rows <= 32 else 1) * SMS // programs
+    return tiling._replace(parts=max(1, min(wanted, max_parts, blocks // 4)))
+
+
+def product(
+    x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, counters: Tensor | None = None
+) -> Terms:
+    """x times the weight, in at most `max_parts` parts. Also zeroes `counters`, which saves their user a launch."""
+    w, rows = weight.values, len(x.values)
+    width, depth = w.shape
+    if depth % 8:
+        raise ConfigError(f"the GPU kernels need layer widths that are multiples of 8 on each rank, not {depth}")
+    values, scales = (x.codes, x.scales) if weight.quantized else (x.values, None)
+    assert values is not None and values.is_contiguous() and w.is_contiguous()
+    tiling = _tiling(rows, weight, max_parts)
+    blocks = triton.cdiv(depth, tiling.depth)
+    steps = triton.cdiv(blocks, tiling.parts)
+    grid = triton.cdiv(rows, tiling.rows), triton.cdiv(width, tiling.channels), triton.cdiv(blocks, steps)
+    out = torch.empty(rows, grid[2], width, dtype=dtype, device=w.device)
+    common = out, counters, 0 if counters is None else len(counters), rows, width, depth
+    if tiling.stages:
+        x_tiles = TensorDescriptor.from_tensor(values, [tiling.rows, tiling.depth])
+        w_tiles = TensorDescriptor.from_tensor(w, [tiling.channels, tiling.depth])
+        ahead = PREFETCH_BYTES // (width * grid[2]) // 128 * 128
+        arguments = x_tiles, scales, w_tiles, weight.scales, w, *common, steps, ahead, tiling.stages
+        launch(_streamed_product, grid, *arguments, num_warps=tiling.warps)
+    else:
+        arguments = values, scales, w, weight.scales, *common, tiling.rows, tiling.channels, steps
+        launch(_held_product, grid, *arguments, num_warps=tiling.warps)
+    return out
+
+
+def linear(x: Activation, weight: Weight) -> Terms:
+    return product(x, weight, torch.float32 if len(weight.values) <= NARROW else x.values.dtype, MAX_PARTS)
+
+
+def logits(x: Tensor, weight: Tensor) -> Tensor:
+    return product(Activation(x.contiguous()), Weight(weight), torch.float32, 1)[:, 0]

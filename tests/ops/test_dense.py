@@ -1,0 +1,91 @@
+import pytest
+import torch
+
+from braid.config import ConfigError
+from braid.ops import dense
+from braid.ops.tensors import Norm, activation, total
+from braid.ops.triton import dense as kernels
+from tests.ops.harness import DTYPE, error, ints, normal
+from tests.ops.weights import inputs, weight
+
+ROUNDING = torch.finfo(DTYPE).eps / 2
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def on_gpu(*cases):
+    return [pytest.param(*case, marks=pytest.mark.gpu) for case in cases]
+
+
+def test_embed_gives_zeros_for_other_ranks_ids():
+    ids, table = ints([9, 10, 29, 30, -1, 17]), normal(20, 1100)
+    assert torch.equal(kernels.embed(ids, table, 10), dense.embed(ids, table, 10))
+
+
+@pytest.mark.parametrize("dtype", [DTYPE, torch.float32])
+def test_sum_terms_closes_a_slice(dtype):
+    terms = normal(3, 5, 1200, dtype=dtype)[..., 64:1164]
+    assert error(kernels.sum_terms(terms, torch.float32), total(terms)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("width", "parts", "first", "fp8"),
+    [(576, 1, True, False), (96, 3, False, False), (384, 9, False, True), *on_gpu((6144, 9, False, True))],
+)
+def test_add_norm(width, parts, first, fp8):
+    update, residual = normal(5, parts, width + 16)[..., :width], None if first else normal(5, width)
+    update[1] = 0
+    norm = Norm(normal(width), 1e-5)
+    got, stream = kernels.add_norm(update, residual, norm, fp8)
+    want, want_stream = dense.add_norm(update, residual, norm, fp8)
+    assert error(stream, want_stream) < ROUNDING / 4
+    assert error(got.values, want.values) < ROUNDING / 4
+    if fp8:
+        exact = activation(got.values, True)
+        assert error(got.scales, exact.scales) < 1e-6
+        assert error(got.codes, exact.codes) < 0.01  # A tie may round the other way.
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "depth", "fp8"),
+    [
+        *[(rows, 328, 1152, True) for rows in (1, 20, 70, 260)],
+        *[(rows, 264, 568, False) for rows in (3, 70, 260)],
+        (40, 32, 1152, False),
+        (1100, 136, 96, False),
+        (4, 72, 9216, True),
+        *on_gpu(*[(rows, 2624, 6144, True) for rows in (4, 24, 64, 256, 2000)]),
+        *on_gpu(*[(rows, 6144, 2048, True) for rows in (16, 256)]),
+        *on_gpu(*[(rows, width, 6144, False) for rows in (4, 600) for width in (32, 6144)]),
+    ],
+)
+def test_linear(rows, width, depth, fp8):
+    x, w = inputs(rows, depth, fp8), weight(width, depth, fp8=fp8)
+    got = kernels.linear(x, w)
+    assert got.shape[1] <= 8
+    assert error(total(got), total(dense.linear(x, w))) < ROUNDING
+
+
+@pytest.mark.parametrize(("rows", "width", "depth"), [(2, 301, 128), (5, 301, 576), *on_gpu((64, 19360, 6144))])
+def test_logits_are_never_rounded(rows, width, depth):
+    x, w = normal(rows, depth), normal(width, depth)
+    got = kernels.logits(x, w)
+    assert got.is_contiguous()
+    assert error(got, dense.logits(x, w)) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("rows", "hidden", "width", "fp8"), [(3, 128, 192, False), (5, 256, 1152, True), *on_gpu((4, 6144, 1536, True))]
+)
+def test_mlp(rows, hidden, width, fp8):
+    arguments = inputs(rows, hidden, fp8), weight(2 * width, hidden, fp8=fp8), weight(hidden, width, fp8=fp8)
+    # Rounding gate and up moves a few of the FP8 codes that follow by a whole step.
+    assert error(total(kernels.mlp(*arguments)), total(dense.mlp(*arguments))) < (0.025 if fp8 else 2 * ROUNDING)
+
+
+def test_an_unaligned_width_is_refused_by_name():
+    with pytest.raises(ConfigError, match=r"multiples of 8 .* not 100"):
+        kernels.linear(inputs(1, 100, False), weight(64, 100, fp8=False))
