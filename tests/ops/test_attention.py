@@ -1,0 +1,205 @@
+"""The attention kernels against their references: small shapes anywhere, and the real ones on a GPU."""
+
+import pytest
+import torch
+
+from braid.config import ConfigError
+from braid.ops import gqa, mla, paged
+from braid.ops.paged import Store
+from braid.ops.tensors import FP8, Attended, Norm, Selection, activation, quantize
+from braid.ops.triton import gqa as gqa_kernels
+from braid.ops.triton import mla as mla_kernels
+from braid.ops.triton import paged as paged_kernels
+from tests.ops.harness import DEVICE, DTYPE, error, ints, normal, scattered_batch
+
+ROUNDING = torch.finfo(DTYPE).eps  # Two results that each rounded once or twice to DTYPE lie within this.
+CACHES = pytest.mark.parametrize("kv", [DTYPE, FP8], ids=["plain", "fp8"])
+RAGGED = [(70, 4), (0, 0), (0, 3), (190, 4)]
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def filled(shape, dtype, size=1.0):
+    """Vectors whose sizes differ, so that a misplaced scale shows."""
+    x = normal(*shape, dtype=torch.float32, scale=size) * (0.25 + torch.rand(*shape[:-1], 1, device=DEVICE))
+    return Store(*quantize(x)) if dtype == FP8 else Store(x.to(dtype), None)
+
+
+def copied(cache):
+    return type(cache)(*(Store(*(x if x is None else x.clone() for x in store)) for store in cache))
+
+
+def gain(width):
+    return Norm(1 + normal(width, scale=0.3), 1e-2)
+
+
+def check_cache(got, want, batch):
+    everything = torch.arange(len(want[0].values), device=DEVICE)
+    written = torch.isin(everything, batch.write_at)
+    for ours, theirs in zip(got, want, strict=True):
+        assert torch.equal(ours.read(everything[~written]), theirs.read(everything[~written]))
+        bound = ROUNDING if ours.scales is None else 5e-3  # A few FP8 codes may fall on the other side of a tie.
+        assert error(ours.read(everything[written]), theirs.read(everything[written])) < bound
+
+
+def check_activation(got, want):
+    assert error(got.values, want.values) < ROUNDING
+    assert (got.codes is None) == (want.codes is None)
+    if got.codes is not None:
+        exact = activation(got.values, True)
+        assert error(got.scales, exact.scales) < 1e-6
+        assert error(got.codes.float(), exact.codes.float()) < 1e-2
+
+
+def check_attended(got, want):
+    got, want = paged.merge(got), paged.merge(want)
+    torch.testing.assert_close(got.lse, want.lse, atol=2e-3, rtol=1e-4)
+    assert max(map(error, got.out, want.out)) < ROUNDING
+
+
+def exchanged(rows, pieces, heads, dim, dtype):
+    """Pieces laid out as after a DCP exchange. Some are empty and hold NaN, and row 1 has no keys at all."""
+    out, lse = normal(pieces, rows, heads, dim, dtype=dtype), normal(pieces, rows, heads, dtype=torch.float32, scale=3)
+    empty = torch.rand(pieces, rows, device=DEVICE) < 0.3
+    empty[0, 0], empty[:, 1] = False, True
+    out[empty], lse[empty] = torch.nan, -torch.inf
+    return Attended(out.transpose(0, 1), lse.transpose(0, 1))
+
+
+@CACHES
+@pytest.mark.parametrize(
+    ("q_rank", "rank", "rope", "parts", "fp8", "shards"),
+    [(96, 64, 16, 1, False, 1), (384, 80, 24, 3, True, 2), on_gpu(2048, 512, 64, 4, True, 1)],
+)
+def test_mla_latents(q_rank, rank, rope, parts, fp8, shards, kv):
+    batch, size = scattered_batch(RAGGED, 4, rope, shards - 1, shards)
+    fused = normal(16, parts, q_rank + 32 + rank + rope, dtype=torch.float32)
+    inputs = fused[..., :q_rank], fused[..., q_rank + 32 :], gain(q_rank), gain(rank)
+    want = mla.LatentCache(filled((size, rank), kv), filled((size, rope), DTYPE))
+    got = copied(want)
+    check_activation(mla_kernels.mla_latents(*inputs, got, batch, fp8), mla.mla_latents(*inputs, want, batch, fp8))
+    check_cache(got, want, batch)
+
+
+@pytest.mark.parametrize(
+    ("rows", "parts", "heads", "nope", "rank", "rope"),
+    [
+        (11, 3, 2, 24, 64, 16),
+        (300, 1, 1, 24, 144, 24),
+        on_gpu(4, 4, 8, 192, 512, 64),
+        on_gpu(68, 2, 16, 192, 512, 64),
+        on_gpu(1000, 1, 8, 192, 512, 64),
+    ],
+)
+def test_mla_query(rows, parts, heads, nope, rank, rope):
+    batch, _ = scattered_batch([(37, rows)], 1, rope)
+    q = normal(rows, parts, heads * (nope + rope) + 32, dtype=torch.float32 if parts > 1 else DTYPE)[..., :-32]
+    absorb = normal(heads, rank, nope, scale=nope**-0.5)
+    assert error(mla_kernels.mla_query(q, absorb, batch), mla.mla_query(q, absorb, batch)) < ROUNDING / 2
+
+
+def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
+    """Full, empty and ragged rows. What lies past a row's count points far outside the cache."""
+    cache = mla.LatentCache(filled((3 * top_k, rank), kv, size), filled((3 * top_k, rope), DTYPE))
+    counts = torch.randint(top_k, (rows,), device=DEVICE).int()
+    counts[:4] = ints([top_k, 0, 1, top_k - 1])
+    chosen = torch.rand(rows, 3 * top_k, device=DEVICE).argsort()[:, :top_k].int()
+    chosen = chosen.masked_fill(torch.arange(top_k, device=DEVICE) >= counts[:, None], 2**31 - 1).contiguous()
+    return normal(rows, heads, rank + rope), cache, Selection(chosen, counts), 3 * (rank + rope) ** -0.5
+
+
+@CACHES
+@pytest.mark.parametrize(
+    ("rows", "heads", "rank", "rope", "top_k"),
+    [
+        (5, 2, 64, 16, 16),
+        (4, 20, 80, 24, 300),
+        *(on_gpu(rows, 8, 512, 64, 2048) for rows in (4, 12, 64, 600)),
+        on_gpu(4, 16, 512, 64, 2048),
+        on_gpu(300, 16, 512, 64, 2048),
+        on_gpu(16, 64, 512, 64, 2048),
+    ],
+)
+def test_sparse_mla(rows, heads, rank, rope, top_k, kv):
+    case = sparse_case(rows, heads, rank, rope, top_k, kv)
+    check_attended(mla_kernels.sparse_mla(*case), mla.sparse_mla(*case))
+
+
+@pytest.mark.parametrize(("rank", "rope", "top_k"), [(64, 16, 100), on_gpu(512, 64, 2048)])
+def test_small_fp8_scales_do_not_underflow_the_probabilities(rank, rope, top_k):
+    case = sparse_case(4, 8, rank, rope, top_k, FP8, size=1e-3)
+    check_attended(mla_kernels.sparse_mla(*case), mla.sparse_mla(*case))
+
+
+@pytest.mark.parametrize(
+    ("rows", "pieces", "heads", "rank", "dim", "dtype", "fp8"),
+    [
+        (35, 1, 2, 64, 32, DTYPE, False),
+        (11, 3, 2, 80, 256, torch.float32, True),
+        (3, 32, 1, 64, 128, DTYPE, True),
+        on_gpu(4, 32, 8, 512, 256, DTYPE, True),
+        on_gpu(68, 4, 16, 512, 256, torch.float32, True),
+        on_gpu(1000, 1, 8, 512, 256, DTYPE, True),
+        on_gpu(16, 8, 8, 512, 256, DTYPE, False),
+    ],
+)
+def test_mla_output(rows, pieces, heads, rank, dim, dtype, fp8):
+    inputs = exchanged(rows, pieces, heads, rank, dtype), normal(heads, dim, rank, scale=rank**-0.5), fp8
+    check_activation(mla_kernels.mla_output(*inputs), mla.mla_output(*inputs))
+
+
+def test_mla_output_refuses_heads_that_split_an_fp8_block():
+    with pytest.raises(ConfigError, match="v_head_dim"):
+        mla_kernels.mla_output(exchanged(2, 1, 4, 64, DTYPE), normal(4, 32, 64), True)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "heads", "dim", "dtype", "fp8"),
+    [(1, 9, 64, DTYPE, False), (3, 4, 96, torch.float32, True), (32, 2, 512, DTYPE, True), (128, 3, 24, DTYPE, False)],
+)
+def test_merges(pieces, heads, dim, dtype, fp8):
+    attended = exchanged(3, pieces, heads, dim, dtype)
+    torch.testing.assert_close(paged_kernels.merge(attended), paged.merge(attended))
+    check_activation(paged_kernels.merge_heads(attended, DTYPE, fp8), paged.merge_heads(attended, DTYPE, fp8))
+
+
+@CACHES
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rope", "parts", "normed", "shards"),
+    [(9, 3, 64, 64, 1, False, 1), (5, 5, 48, 24, 2, True, 2), on_gpu(12, 1, 128, 64, 4, True, 1)],
+)
+def test_gqa_query(heads, kv_heads, dim, rope, parts, normed, shards, kv):
+    batch, size = scattered_batch(RAGGED[:2], 4, rope, shards - 1, shards)
+    qkv = normal(8, parts, (heads + 2 * kv_heads) * dim, dtype=torch.float32)
+    norms = (gain(dim), gain(dim)) if normed else None
+    want = gqa.KVCache(filled((size, kv_heads, dim), kv), filled((size, kv_heads, dim), kv))
+    got = copied(want)
+    queries = gqa_kernels.gqa_query(qkv, norms, got, batch, DTYPE), gqa.gqa_query(qkv, norms, want, batch, DTYPE)
+    assert error(*queries) < ROUNDING / 2
+    check_cache(got, want, batch)
+
+
+@CACHES
+@pytest.mark.parametrize(
+    ("spans", "group", "heads", "kv_heads", "dim", "shards"),
+    [
+        (RAGGED, 4, 9, 3, 64, 1),
+        ([(0, 2), (600, 1)], 2, 4, 1, 48, 4),
+        ([(55, 27)], 16, 5, 1, 32, 1),
+        on_gpu([(9000, 4), (0, 0), (300, 2)], 4, 12, 1, 128, 2),
+        on_gpu([(5000, 1)], 1, 16, 8, 128, 1),
+        on_gpu([(1000, 1500), (0, 70)], 16, 16, 2, 256, 1),
+    ],
+)
+def test_gqa(spans, group, heads, kv_heads, dim, shards, kv):
+    batch, size = scattered_batch(spans, group, dim, shards // 4, shards)
+    cache = gqa.KVCache(filled((size, kv_heads, dim), kv), filled((size, kv_heads, dim), kv, size=0.01))
+    inputs = normal(len(batch.positions), heads, dim), cache, batch, 3 * dim**-0.5
+    check_attended(gqa_kernels.gqa(*inputs), gqa.gqa(*inputs))
