@@ -1,0 +1,35 @@
+# Everything is installed into .venv. The cuda extra and its versions are used only where there is a GPU.
+PYTHON ?= python3
+CONFIG ?= serve_config.yaml
+BIN := .venv/bin
+DEVICE := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
+INSTALL := $(BIN)/pip install --constraint constraints/$(DEVICE).txt
+
+.PHONY: serve test test-long lint
+
+serve: .venv/installed
+	scripts/ray-loopback $(BIN)/serve run $(CONFIG)
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest -m long
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy -p braid
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints/$(DEVICE).txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Braid needs Python 3.11 or later: set PYTHON")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.$(if $(filter cuda,$(DEVICE)),[cuda])'
+	touch $@
+
+# The kernel tests run in Triton's interpreter. It is installed apart, since a CUDA build of torch may pin another release.
+.venv/installed-dev: .venv/installed
+	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
+	touch $@

@@ -1,0 +1,93 @@
+"""The replicas as one ingress sees them, and which of them should take a request. No Ray and no sockets."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
+from braid.deployments.wire import STATUS_S, Status
+from braid.protocol import Request
+
+STALE_S = 10.0  # A replica that is silent for this long gets no more requests.
+FULL_KV = 0.9
+POPULAR_FORKS = 3  # A prefix that more prompts than this have continued is worth a copy on every replica.
+MAX_FORK_POINTS = 1 << 16
+
+
+@dataclass
+class Member:
+    status: Status
+    prefixes: Prefixes
+    silent_s: float = 0.0
+    sent: int = 0  # Requests sent from here since that status.
+
+    @property
+    def load(self) -> int:
+        return self.status.stats.running + self.status.stats.waiting + self.sent
+
+    @property
+    def full(self) -> bool:
+        stats = self.status.stats
+        return self.load >= self.status.info.max_num_seqs or (stats.waiting > 0 and stats.kv_usage > FULL_KV)
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.members: dict[str, Member] = {}
+        self._forks: Counter[int] = Counter()  # For a mark, the prompts whose best match ended there.
+
+    @property
+    def live(self) -> dict[str, Member]:
+        return {name: member for name, member in self.members.items() if member.silent_s < STALE_S}
+
+    def hear(self, status: Status) -> None:
+        known = self.members.get(status.replica)
+        member = self.members[status.replica] = Member(status, known.prefixes if known else Prefixes(status.info))
+        member.prefixes.add(status.marks)
+
+    def tick(self, limit_s: float) -> list[str]:
+        """Call every STATUS_S. Forgets the replicas that have been silent for too long, and returns their names."""
+        for member in self.members.values():
+            member.silent_s += STATUS_S
+        gone = [name for name, member in self.members.items() if member.silent_s > max(limit_s, STALE_S)]
+        for name in gone:
+            del self.members[name]
+        return gone
+
+    def overloaded(self, streams: int, max_queued: int) -> bool:
+        """`streams` are this ingress's own, which bound a burst before any status can show it."""
+        statuses = [member.status for member in self.live.values()]
+        if streams >= max_queued + sum(status.info.max_num_seqs for status in statuses):
+            return True
+        return sum(status.stats.waiting for status in statuses) >= max_queued
+
+    def rank(self, request: Request) -> list[str]:
+        """The live replicas, best first: not full, then by cached prefix, session and load.
+
+        A conversation's match ends at a new place on every turn, whereas the matches of all newcomers end where the
+        shared system prompt does. Such a prefix does not attract, or the first replica to hold it would get them all.
+        """
+        members = self.live
+        if len(members) < 2:
+            return list(members)
+        marks = prompt_marks(request, next(iter(members.values())).status.info.block_tokens)
+        session = session_marks(request)
+        depths = {name: member.prefixes.depth(marks) for name, member in members.items()}
+        popular = (deepest := max(depths.values())) > 0 and self._fork(marks[deepest - 1]) > POPULAR_FORKS
+
+        def cost(name: str) -> tuple[int, ...]:
+            member, depth = members[name], depths[name]
+            if member.full:
+                return 1, member.load > 2 * min(each.load for each in members.values()), -depth, member.load
+            held = member.prefixes
+            return 0, 0 if popular else -depth, -held.depth(session), member.load, len(held.marks)
+
+        ranked = sorted(members, key=cost)
+        members[ranked[0]].sent += 1
+        members[ranked[0]].prefixes.add(reversed(session + marks))
+        return ranked
+
+    def _fork(self, mark: int) -> int:
+        if len(self._forks) > MAX_FORK_POINTS:
+            self._forks.clear()
+        self._forks[mark] += 1
+        return self._forks[mark]

@@ -1,0 +1,53 @@
+"""Where one request's outputs wait for its reader."""
+
+import asyncio
+
+from braid.deployments.wire import Lost
+from braid.protocol import Output
+
+
+class Mailbox:
+    """Outputs that the reader has not taken merge into one, so a slow reader holds only its own tokens."""
+
+    def __init__(self, replica: str) -> None:
+        self.replica = replica
+        self.lost: Lost | None = None
+        self.finished = False
+        self._received = 0
+        self._unread: Output | None = None
+        self._news = asyncio.Event()
+
+    def put(self, number: int, output: Output) -> None:
+        """Does not wake the reader: the ingress chooses when."""
+        if self.lost:
+            return
+        if number != self._received:
+            return self.lose(Lost("some of its outputs did not arrive"))
+        self._received += 1
+        self.finished = output.finish is not None
+        if self._unread is None:
+            self._unread = output
+        else:
+            self._unread.tokens += output.tokens
+            self._unread.logprobs += output.logprobs
+            self._unread.finish, self._unread.error = output.finish, output.error
+
+    def lose(self, lost: Lost) -> None:
+        if not (self.finished or self.lost):
+            self.lost = lost
+            self.wake()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def fill(self, tokens: int = 0) -> None:
+        """Wait for an output of at least this many tokens, or for the end."""
+        while not (self.lost or self.finished or (self._unread and len(self._unread.tokens) >= tokens)):
+            self._news.clear()
+            await self._news.wait()
+
+    async def take(self) -> Output | None:
+        """None once the request is lost and all that came before has been taken."""
+        await self.fill()
+        output, self._unread = self._unread, None
+        return output

@@ -1,0 +1,169 @@
+"""Metrics under vLLM's names. Each replica counts its own, and any ingress renders them all from their statuses."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import Metric, generate_latest
+from ray.serve.metrics import Gauge
+
+from braid.deployments.wire import Histogram, Status
+from braid.protocol import Finish, Output, Stats
+
+SECONDS = (
+    *(0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75),
+    *(1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0, 2560.0),
+)
+TOKENS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))
+HISTOGRAMS = {
+    "time_to_first_token_seconds": (SECONDS, "From arrival at the replica to the first output."),
+    "inter_token_latency_seconds": (SECONDS, "Between a request's outputs, each of which may hold several tokens."),
+    "request_time_per_output_token_seconds": (SECONDS, "A request's mean time for each token after its first."),
+    "e2e_request_latency_seconds": (SECONDS, "From arrival at the replica to the last output."),
+    "request_queue_time_seconds": (SECONDS, "From arrival to first admission."),
+    "request_prefill_time_seconds": (SECONDS, "From first admission to the first output."),
+    "request_decode_time_seconds": (SECONDS, "From the first output to the last."),
+    "request_inference_time_seconds": (SECONDS, "From first admission to the last output."),
+    "request_prompt_tokens": (TOKENS, "Prompt tokens of a request."),
+    "request_generation_tokens": (TOKENS, "Tokens generated for a request."),
+    "request_prefill_kv_computed_tokens": (TOKENS, "Prompt tokens of a request that were not cached."),
+    "iteration_tokens_total": (TOKENS, "Rows computed in a step."),
+}
+SCALARS = {  # Each is one field of Stats.
+    "num_requests_running": ("gauge", "running", "Requests in the batch."),
+    "num_requests_waiting": ("gauge", "waiting", "Requests waiting for admission."),
+    "kv_cache_usage_perc": ("gauge", "kv_usage", "Share of the KV cache in use, from 0 to 1."),
+    "prompt_tokens": ("counter", "prompt_tokens", "Prompt tokens, cached or not."),
+    "prompt_tokens_cached": ("counter", "cached_tokens", "Prompt tokens that were cached."),
+    "generation_tokens": ("counter", "generated_tokens", "Tokens generated."),
+    "num_preemptions": ("counter", "preemptions", "Requests sent back to wait for lack of KV cache."),
+    "prefix_cache_queries": ("counter", "prompt_tokens", "Tokens looked up in the prefix cache."),
+    "prefix_cache_hits": ("counter", "cached_tokens", "Tokens found in the prefix cache."),
+    "spec_decode_num_drafts": ("counter", "drafts", "Verifications: one for each request in each step."),
+    "spec_decode_num_draft_tokens": ("counter", "draft_tokens", "Draft tokens verified."),
+}
+RAY_EXPORT_S = 5.0
+
+
+@dataclass
+class Timeline:
+    """One request's sizes, and its times by the monotonic clock."""
+
+    prompt_tokens: int
+    arrived: float = field(default_factory=time.monotonic)
+    queued_s: float = 0.0
+    first: float | None = None
+    last: float = 0.0
+    cached_tokens: int = 0
+    tokens: int = 0
+
+
+class Meter:
+    """What a replica measures beyond its engine's Stats."""
+
+    def __init__(self) -> None:
+        self.finished: dict[str, int] = dict.fromkeys(get_args(Finish), 0)
+        self.histograms = {name: Histogram([0] * (len(bounds) + 1)) for name, (bounds, _) in HISTOGRAMS.items()}
+
+    def step(self, before: Stats, after: Stats) -> None:
+        if steps := after.steps - before.steps:
+            self._observe("iteration_tokens_total", (after.step_tokens - before.step_tokens) / steps, steps)
+
+    def output(self, timeline: Timeline, output: Output) -> None:
+        now = time.monotonic()
+        if timeline.first is not None:
+            self._observe("inter_token_latency_seconds", now - timeline.last)
+        elif output.finish != "error":
+            timeline.first, timeline.queued_s, timeline.cached_tokens = now, output.queued_s, output.cached_tokens
+            self._observe("time_to_first_token_seconds", now - timeline.arrived)
+        timeline.last = now
+        timeline.tokens += len(output.tokens)
+        if output.finish:
+            self.finish(timeline, output.finish)
+
+    def finish(self, timeline: Timeline, reason: Finish) -> None:
+        self.finished[reason] += 1
+        if timeline.first is None:
+            return
+        admitted, decode_s = timeline.arrived + timeline.queued_s, timeline.last - timeline.first
+        self._observe("e2e_request_latency_seconds", timeline.last - timeline.arrived)
+        self._observe("request_queue_time_seconds", timeline.queued_s)
+        self._observe("request_prefill_time_seconds", timeline.first - admitted)
+        self._observe("request_decode_time_seconds", decode_s)
+        self._observe("request_inference_time_seconds", timeline.last - admitted)
+        self._observe("request_prompt_tokens", timeline.prompt_tokens)
+        self._observe("request_generation_tokens", timeline.tokens)
+        self._observe("request_prefill_kv_computed_tokens", timeline.prompt_tokens - timeline.cached_tokens)
+        if timeline.tokens > 1:
+            self._observe("request_time_per_output_token_seconds", decode_s / (timeline.tokens - 1))
+
+    def _observe(self, name: str, value: float, times: int = 1) -> None:
+        histogram = self.histograms[name]
+        histogram.counts[bisect_left(HISTOGRAMS[name][0], value)] += times
+        histogram.total += value * times
+
+
+@dataclass
+class _Snapshot:
+    """A Prometheus collector."""
+
+    model: str
+    statuses: Sequence[Status]
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for status in self.statuses:
+            for name, kind, text, suffix, labels, value in _samples(status):
+                if name not in families:
+                    families[name] = Metric(f"vllm:{name}", text, kind)
+                labels = {"model_name": self.model, "engine": status.replica, **labels}
+                families[name].add_sample(f"vllm:{name}{'_total' if kind == 'counter' else suffix}", labels, value)
+        return families.values()
+
+
+def render(model: str, statuses: Sequence[Status]) -> bytes:
+    return generate_latest(_Snapshot(model, statuses))
+
+
+class RayExporter:
+    """Mirrors a replica's series on its node's metrics port, as ray_vllm_*. Gauges carry them all, value for value."""
+
+    def __init__(self, model: str) -> None:
+        self._model, self._due = model, 0.0
+        self._gauges: dict[str, Gauge] = {}
+
+    def export(self, status: Status) -> None:
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + RAY_EXPORT_S
+        for family in _Snapshot(self._model, [status]).collect():
+            for sample in family.samples:
+                if sample.name not in self._gauges:
+                    name = sample.name.replace(":", "_")
+                    self._gauges[sample.name] = Gauge(name, family.documentation, tuple(sample.labels))
+                self._gauges[sample.name].set(sample.value, sample.labels)
+
+
+def _samples(status: Status) -> Iterator[tuple[str, str, str, str, dict[str, str], float]]:
+    """(family, kind, description, suffix, labels, value) for each of one replica's series."""
+    stats, info = status.stats, status.info
+    for name, (kind, source, text) in SCALARS.items():
+        yield name, kind, text, "", {}, getattr(stats, source)
+    yield "num_requests_waiting_by_reason", "gauge", "Requests waiting.", "", {"reason": "capacity"}, stats.waiting
+    sizes = {"block_size": str(info.block_tokens), "num_gpu_blocks": str(info.blocks)}
+    yield "cache_config_info", "gauge", "The size of the KV cache.", "", sizes, 1
+    for reason, count in status.finished.items():
+        yield "request_success", "counter", "Requests that have ended.", "", {"finished_reason": reason}, count
+    accepted, text = stats.accepted_by_position or [0] * info.drafts, "Draft tokens accepted."
+    yield "spec_decode_num_accepted_tokens", "counter", text, "", {}, sum(accepted)
+    for position, count in enumerate(accepted):
+        yield "spec_decode_num_accepted_tokens_per_pos", "counter", text, "", {"position": str(position)}, count
+    for name, histogram in status.histograms.items():
+        bounds, text = HISTOGRAMS[name]
+        for bound, count in zip((*map(str, bounds), "+Inf"), accumulate(histogram.counts), strict=True):
+            yield name, "histogram", text, "_bucket", {"le": bound}, count
+        yield name, "histogram", text, "_count", {}, sum(histogram.counts)
+        yield name, "histogram", text, "_sum", {}, histogram.total

@@ -1,0 +1,47 @@
+"""An estimate of what one replica has cached, good enough to route by. A wrong guess only costs a prefill."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+from hashlib import blake2b
+
+from braid.protocol import EngineInfo, Request
+
+
+def prompt_marks(request: Request, block_tokens: int) -> list[int]:
+    """A hash of the prompt up to the end of each whole block. It is the same in every process."""
+    try:
+        data = memoryview(array("I", request.prompt))
+    except OverflowError:  # Not a token id. The engine will say so.
+        return []
+    running, marks = blake2b(request.cache_salt.encode() + b"\0", digest_size=7), []
+    for end in range(block_tokens, len(data) + 1, block_tokens):
+        running.update(data[end - block_tokens : end])
+        marks.append(int.from_bytes(running.digest()))
+    return marks
+
+
+def session_marks(request: Request) -> list[int]:
+    if request.session_id is None:
+        return []
+    return [int.from_bytes(blake2b(request.session_id.encode(), digest_size=7, person=b"session").digest())]
+
+
+class Prefixes:
+    """The marks of the most recent prompts, as many as the replica has blocks."""
+
+    def __init__(self, info: EngineInfo) -> None:
+        self._capacity = info.blocks
+        self.marks: OrderedDict[int, None] = OrderedDict()  # Oldest first.
+
+    def add(self, marks: Iterable[int]) -> None:
+        """Give a prompt's marks last to first, so that its tail is forgotten before its head, as in the engine."""
+        for mark in marks:
+            self.marks[mark] = None
+            self.marks.move_to_end(mark)
+        while len(self.marks) > self._capacity:
+            self.marks.popitem(last=False)
+
+    def depth(self, marks: list[int]) -> int:
+        """How many of a prompt's leading blocks are held."""
+        return next((index for index, mark in enumerate(marks) if mark not in self.marks), len(marks))

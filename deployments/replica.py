@@ -1,0 +1,180 @@
+"""The deployment that owns one engine: it starts the ranks, relays their outputs, and exits if any rank is lost."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+
+import ray
+import zmq
+from msgspec import ValidationError, msgpack
+from msgspec.structs import replace
+from ray import serve
+
+from braid.config import Config
+from braid.deployments.metrics import Meter, RayExporter, Timeline
+from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
+from braid.deployments.scaling import demand
+from braid.deployments.wire import STATUS_S, Delivery, Farewell, Lost, Push, Status
+from braid.protocol import Abort, Output, Request, ResetPrefixCache, Stats, Update
+from braid.workers.actor import spawn
+from braid.workers.link import connect
+from braid.workers.logs import log_to_stderr
+from braid.workers.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+LEASE_S = 10.0  # An ingress with no request here gets statuses for this long after it last asked.
+BACKLOG = 1 << 16  # Messages held for an ingress that does not read. Beyond it they drop, and its requests resume.
+EXIT_S = 0.3  # For the last messages to leave.
+
+
+@dataclass
+class _Subscriber:
+    socket: "zmq.Socket[bytes]"
+    marks: list[int]
+    asked_at: float = 0.0
+
+    def push(self, message: Push) -> None:
+        with suppress(zmq.Again):
+            self.socket.send(msgpack.encode(message), zmq.NOBLOCK)
+
+
+@dataclass
+class _Job:
+    ingress: str
+    timeline: Timeline
+    done: asyncio.Future[Lost | None]
+    outputs: int = 0
+
+
+class Replica:
+    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
+        self._name = serve.get_replica_context().replica_id.unique_id
+        log_to_stderr(f"replica {self._name}")
+        self._config, self._stats, self._meter = config, Stats(), Meter()
+        self._jobs: dict[str, _Job] = {}
+        self._subscribers: dict[str, _Subscriber] = {}
+        self._lost: Lost | None = None
+        self._busy = False
+        self._tasks: list[asyncio.Task[None]] = []
+        self._engine = Supervisor(config, ray.util.get_node_ip_address(), self._relay)
+        try:
+            self._info = await self._engine.start(*await spawn(config))
+        except Exception as error:
+            log.error("cannot start: %s", error)
+            raise
+        self._prefixes = Prefixes(self._info)
+        self._tasks = [asyncio.create_task(job) for job in (self._exit_with_engine(), self._report())]
+
+    async def generate(self, payload: bytes, ingress: str, prefer: list[str]) -> Lost | None:
+        """Run an encoded `Request` to its end, pushing its outputs to that address. `prefer` is for the router."""
+        if self._lost:
+            return replace(self._lost, started=False)
+        subscriber = self._subscriber(ingress)
+        try:
+            request = msgpack.decode(payload, type=Request)
+        except ValidationError as error:
+            refusal = Output(msgpack.decode(payload)["id"], finish="error", error=str(error))
+            subscriber.push(Delivery(self._name, [(0, refusal)]))
+            return None
+        self._engine.send(request)
+        job = _Job(ingress, Timeline(len(request.prompt)), asyncio.get_running_loop().create_future())
+        self._jobs[request.id], self._busy = job, True
+        try:
+            self._remember(request)
+            return await job.done
+        finally:
+            if self._jobs.pop(request.id, None):
+                self._engine.send(Abort(request.id))
+                self._meter.finish(job.timeline, "abort")
+
+    async def report_to(self, ingress: str) -> None:
+        self._subscriber(ingress)
+
+    async def reset_prefix_cache(self) -> None:
+        self._engine.send(ResetPrefixCache())
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        least = self._busy / self._info.max_num_seqs  # Short requests come and go between two samples.
+        self._busy = bool(self._jobs)
+        return {"demand": max(demand(self._stats, self._info, self._config.autoscaling), least)}
+
+    async def check_health(self) -> None:
+        for task in self._tasks:
+            if task.done():
+                task.result()
+
+    async def __del__(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for subscriber in self._subscribers.values():
+            subscriber.push(Farewell(self._name))
+        await self._engine.close()
+
+    def _subscriber(self, address: str) -> _Subscriber:
+        if address not in self._subscribers:
+            socket = zmq.Context.instance().socket(zmq.PUSH)
+            socket.sndhwm, socket.linger = BACKLOG, 0
+            self._subscribers[address] = _Subscriber(connect(socket, address), list(self._prefixes.marks))
+        self._subscribers[address].asked_at = time.monotonic()
+        return self._subscribers[address]
+
+    def _remember(self, request: Request) -> None:
+        marks = session_marks(request)
+        if self._config.enable_prefix_caching:
+            marks += prompt_marks(request, self._info.block_tokens)
+        marks.reverse()
+        self._prefixes.add(marks)
+        for subscriber in self._subscribers.values():
+            subscriber.marks += marks
+
+    def _relay(self, update: Update) -> None:
+        batches: dict[str, list[tuple[int, Output]]] = defaultdict(list)
+        for output in update.outputs:
+            if job := self._jobs.get(output.id):
+                batches[job.ingress].append((job.outputs, output))
+                job.outputs += 1
+                self._meter.output(job.timeline, output)
+                if output.finish:
+                    del self._jobs[output.id]
+                    if not job.done.done():
+                        job.done.set_result(None)
+        for ingress, outputs in batches.items():
+            self._subscribers[ingress].push(Delivery(self._name, outputs))
+        self._meter.step(self._stats, update.stats)
+        self._stats = update.stats
+
+    async def _report(self) -> None:
+        exporter = RayExporter(self._config.model_names[0])
+        while not self._lost:
+            status = Status(self._name, self._info, self._stats, self._meter.finished, self._meter.histograms)
+            in_use = {job.ingress for job in self._jobs.values()}
+            for address, subscriber in list(self._subscribers.items()):
+                subscriber.push(replace(status, marks=subscriber.marks))
+                subscriber.marks = []
+                if address in in_use:
+                    subscriber.asked_at = time.monotonic()
+                elif time.monotonic() - subscriber.asked_at > LEASE_S:
+                    subscriber.push(Farewell(self._name))
+                    self._subscribers.pop(address).socket.close(linger=1000)
+            exporter.export(status)
+            await asyncio.sleep(STATUS_S)
+
+    async def _exit_with_engine(self) -> None:
+        """Exiting is the quickest way out of Serve's routing, and Ray then frees the placement group."""
+        try:
+            await self._engine.wait()
+        except Exception as error:
+            log.error("%s; ending the replica, with %d requests open", error, len(self._jobs))
+            self._lost = Lost(str(error))
+        for subscriber in self._subscribers.values():
+            subscriber.push(Farewell(self._name))
+        for job in self._jobs.values():
+            if not job.done.done():
+                job.done.set_result(self._lost)
+        await asyncio.sleep(EXIT_S)
+        os._exit(1)

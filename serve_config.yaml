@@ -1,0 +1,17 @@
+# A small model on this machine: a GPU if there is one, else the CPU. `make serve` runs it.
+proxy_location: HeadOnly
+http_options: {host: 127.0.0.1, port: 8000}
+controller_options:
+  runtime_env:
+    env_vars: # Serve reads these when it starts; docs/deployment.md explains them.
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_LOG_TO_STDERR: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "67108864"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+applications:
+- name: braid
+  import_path: braid.deployments:build_app
+  args:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct

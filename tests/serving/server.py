@@ -1,0 +1,198 @@
+"""`serve run` on a Ray cluster of its own, on loopback and free ports, from the shipped serve_config.yaml.
+
+with serve_run(model=str(folder), tensor_parallel_size=2) as server:
+    openai.OpenAI(base_url=server.url + "/v1", api_key="none")
+"""
+
+import os
+import re
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).resolve().parents[2]
+RAY = "from ray.scripts.scripts import main; main()"  # The commands, wherever their scripts were installed.
+SERVE = "from ray.serve.scripts import cli; cli()"
+FAILED = re.compile(r"cannot start: .*|Deploying app '\w+' failed|Received unexpected error")
+READY = re.compile(r"replica (\w+): ready: (.*)")
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def wait_until(condition, timeout_s, what):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
+        time.sleep(0.2)
+    return value
+
+
+def process_status(pid):
+    """The fields of /proc/PID/stat after the name: state, parent, group, session. Empty once it has ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
+    return [] if fields[0] == "Z" else fields
+
+
+def kill_session(leader):
+    """Ray's processes leave their parent's process group, but not its session."""
+
+    def kill_members():
+        pids = [int(pid) for pid in os.listdir("/proc") if pid.isdigit()]
+        members = [pid for pid in pids if process_status(pid)[3:4] == [str(leader.pid)]]
+        for pid in members:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return not members
+
+    wait_until(kill_members, 30, "Ray's processes to end")
+    leader.wait()
+
+
+class Server:
+    def __init__(self, stack, installed):
+        self._stack, self._python = stack, installed or sys.executable
+        self.folder = Path(tempfile.mkdtemp(prefix="braid"))  # Short, since Ray puts Unix sockets under it.
+        stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        self.port, self.metrics_port, self._gcs_port, *others = free_ports(6)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log = self.folder / "serve.log"
+        self._log.touch()
+        self._env = os.environ | {
+            "PYTHONPATH": "" if installed else os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+            "PYTHONUNBUFFERED": "1",
+            "RAY_ADDRESS": "local",
+            "RAY_TMPDIR": str(self.folder),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_DEDUP_LOGS": "0",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_SERVE_HAPROXY_METRICS_PORT": str(others[0]),
+            "RAY_SERVE_HAPROXY_STATS_PORT": str(others[1]),
+            "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(others[2]),
+        }
+        for name in (
+            "CONFIG_FILE_LOC",
+            "SERVER_STATE_FILE",
+            "SOCKET_PATH",
+            "EXPORTER_SOCKET_PATH",
+            "METRICS_SOCKET_PATH",
+        ):
+            self._env[f"RAY_SERVE_HAPROXY_{name}"] = str(self.folder / name.lower())
+        self._env["RAY_SERVE_HAPROXY_SERVER_STATE_BASE"] = str(self.folder)
+        self.nodes = []
+
+    def add_node(self, *options):
+        """Start a Ray node, the first as the head. `kill_session` on the result is the loss of that node."""
+        address = f"127.0.0.1:{self._gcs_port}"
+        head = ["--head", f"--port={self._gcs_port}", "--include-dashboard=false"]
+        head += [f"--metrics-export-port={self.metrics_port}"]
+        common = ["--block", "--object-store-memory=80000000", "--dashboard-agent-listen-port=0"]
+        common += ["--min-worker-port=0", "--max-worker-port=0"]
+        started = self.log().count("Ray runtime started")
+        node = self._start(RAY, "start", *([f"--address={address}"] if self.nodes else head), *common, *options)
+        self.nodes.append(node)
+        wait_until(lambda: self.log().count("Ray runtime started") > started or node.poll(), 180, "a Ray node")
+        assert node.poll() is None, self.log()
+        self._env["RAY_ADDRESS"] = address
+        return node
+
+    def deploy(self, args, deployments=(), fast=True, blocking=True):
+        """Run `serve run`. Without `fast` Serve keeps its default proxy and transport."""
+        config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+        config["http_options"]["port"] = self.port
+        config["applications"][0] |= {"args": args, "deployments": list(deployments)}
+        if not fast:
+            del config["controller_options"]
+        (file := self.folder / "config.yaml").write_text(yaml.safe_dump(config))
+        self.process = self._start(SERVE, "run", str(file), *([] if blocking else ["--non-blocking"]))
+
+    def await_health(self, timeout_s=300):
+        def healthy():
+            assert not FAILED.search(self.log()) and not self.process.poll(), self.log()
+            return self.get("/health")[0] == 200
+
+        wait_until(healthy, timeout_s, "/health")
+
+    def get(self, path):
+        """(status, text), with status 0 if nothing answers."""
+        try:
+            with HTTP.open(self.url + path, timeout=30) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return 0, ""
+
+    def samples(self):
+        return [each for family in text_string_to_metric_families(self.get("/metrics")[1]) for each in family.samples]
+
+    def metric(self, name, **labels):
+        """vllm:NAME, summed over the series that have these labels."""
+        found = [s.value for s in self.samples() if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()]
+        assert found, f"/metrics has no vllm:{name} with {labels}"
+        return sum(found)
+
+    def engines(self):
+        """The names of the replicas that /metrics shows."""
+        return {sample.labels["engine"] for sample in self.samples()}
+
+    def ranks(self):
+        """For each replica that has ever been ready, oldest first, the process ids of its ranks."""
+        return {name: list(map(int, re.findall(r"process (\d+)", text))) for name, text in READY.findall(self.log())}
+
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def _start(self, entry, *arguments):
+        with self._log.open("a") as log:
+            process = subprocess.Popen(
+                [ROOT / "scripts/ray-loopback", self._python, "-c", entry, *arguments],
+                cwd=self.folder,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._stack.callback(kill_session, process)
+        return process
+
+
+@contextmanager
+def cluster(installed=None):
+    """A Server with nothing started yet. `installed` is a Python that has its own copy of Braid."""
+    with ExitStack() as stack:
+        server = Server(stack, installed)
+        try:
+            yield server
+        finally:
+            print(server.log())  # pytest shows it if the test fails.
+
+
+@contextmanager
+def serve_run(**args):
+    """A healthy Server for these settings. Its Ray node has no dashboard, which is slow to start."""
+    with cluster() as server:
+        server.add_node()
+        server.deploy(args)
+        server.await_health()
+        yield server

@@ -1,0 +1,60 @@
+"""A rank in a Ray actor. Ray calls only place it and start it: steps travel over ZeroMQ."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from braid.config import Config
+from braid.placement.bundles import bundle
+from braid.placement.cluster import own_slot
+from braid.placement.seats import Seat, Slot, wants_all_gpus_visible
+from braid.workers.rank import run_rank
+from braid.workers.supervisor import EngineError, Runner
+
+
+class RankWorker:
+    def slot(self) -> Slot:
+        return own_slot()
+
+    def run(self, config: Config, seat: Seat) -> None:
+        run_rank(config, seat)
+
+
+async def spawn(config: Config) -> tuple[list[Slot], list[Runner]]:
+    """One actor in each bundle of the caller's placement group. They die with the caller."""
+    group = ray.util.get_current_placement_group()
+    assert group is not None, "a replica runs in a placement group"
+    env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} if wants_all_gpus_visible(config) else {}
+    actors: list[Any] = [
+        ray.remote(RankWorker)
+        .options(
+            num_cpus=0,
+            num_gpus=bundle(config).get("GPU", 0),
+            runtime_env={"env_vars": env},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+        )
+        .remote()
+        for index in range(config.tensor_parallel_size)
+    ]
+    try:
+        async with asyncio.timeout(config.startup_timeout_s):
+            slots = await asyncio.gather(*(actor.slot.remote() for actor in actors))
+    except TimeoutError:
+        raise EngineError(
+            f"Ray did not start every rank in {config.startup_timeout_s:g} s (startup_timeout_s)"
+        ) from None
+    return slots, [partial(_run, actor) for actor in actors]
+
+
+async def _run(actor: Any, config: Config, seat: Seat) -> str:
+    try:
+        await actor.run.remote(config, seat)
+        return "its step loop ended"
+    except RayError as error:
+        return f"its process or node is gone ({type(error).__name__})"
+    finally:
+        ray.kill(actor)

@@ -1,0 +1,134 @@
+"""A rank's ZeroMQ sockets, and the messages between it and its supervisor. Nothing here is ever unpickled."""
+
+from typing import Any, TypeVar
+
+import zmq
+from msgspec import Struct, msgpack
+
+from braid.placement.seats import Seat
+from braid.protocol import Command, EngineInfo, Update
+
+WAIT_MS = 50
+
+Socket = TypeVar("Socket", bound="zmq.Socket[Any]")
+
+
+class Heartbeat(Struct, frozen=True, tag=True):
+    """Sent by a thread of its own, so it arrives while the step loop is stuck and stops if the process is."""
+
+    rank: int
+    pid: int
+    stage: str
+    progress: int  # Changes whenever start-up advances.
+    polls: int = 0  # Times that the step loop has looked for commands.
+    launched: int = 0
+    landed: int = 0
+
+
+class Meet(Struct, frozen=True, tag=True):
+    """Where rank 0's TCPStore listens. The other ranks send an empty one to ask."""
+
+    host: str = ""
+    port: int = 0
+
+
+class Ready(Struct, frozen=True, tag=True):
+    rank: int
+    info: EngineInfo
+
+
+class Failed(Struct, frozen=True, tag=True):
+    rank: int
+    message: str
+    bad_config: bool
+
+
+class Stop(Struct, frozen=True, tag=True):
+    pass
+
+
+Report = Heartbeat | Meet | Ready | Failed | Update
+
+
+def lossless(socket: Socket) -> Socket:
+    """Queue without limit: at its high-water mark, ZeroMQ would drop messages or block the step loop."""
+    socket.sndhwm = socket.rcvhwm = 0
+    socket.linger = 0
+    return socket
+
+
+def bind(socket: "zmq.Socket[Any]", host: str) -> str:
+    """Listen on a free port of that address alone. Returns the address to connect to."""
+    socket.ipv6 = ":" in host
+    socket.bind(f"tcp://[{host}]:*" if socket.ipv6 else f"tcp://{host}:*")
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+
+def connect(socket: Socket, address: str) -> Socket:
+    socket.ipv6 = "[" in address
+    socket.connect(address)
+    return socket
+
+
+class Link:
+    """Commands in and updates out on rank 0, and rank 0's orders to the others. For one thread only."""
+
+    def __init__(self, context: "zmq.Context[Any]", seat: Seat) -> None:
+        self.polls = 0
+        self._context, self._seat = context, seat
+        self._encoder = msgpack.Encoder()
+        self._decoder: msgpack.Decoder[Command | Stop] = msgpack.Decoder(Command | Stop)
+        self._orders: zmq.Socket[bytes] | None = None
+        self._supervisor = lossless(context.socket(zmq.DEALER))
+        self._supervisor.routing_id = b"rank %d" % seat.rank
+        connect(self._supervisor, seat.supervisor)
+
+    def receive(self, wait: bool) -> list[Command] | None:
+        """The commands that have arrived, or None to shut down. With `wait`, blocks briefly for a first one."""
+        self.polls += 1
+        commands: list[Command] = []
+        if wait:
+            self._supervisor.poll(WAIT_MS)
+        while self._supervisor.poll(0):
+            command = self._decoder.decode(self._supervisor.recv())
+            if isinstance(command, Stop):
+                return None
+            commands.append(command)
+        return commands
+
+    def send(self, report: Report) -> None:
+        self._supervisor.send(self._encoder.encode(report))
+
+    def broadcast(self, order: bytes) -> None:
+        """From rank 0 to every other rank, in order. An empty order tells them to shut down."""
+        if self._orders is not None:
+            self._orders.send(order)
+
+    def next_order(self) -> bytes | None:
+        """Blocks for rank 0's next order. None means shut down."""
+        assert self._orders is not None
+        return self._orders.recv() or None
+
+    def find_store(self) -> Meet:
+        self.send(Meet())
+        return msgpack.decode(self._supervisor.recv(), type=Meet)
+
+    def open_orders(self) -> str:
+        self._orders = lossless(self._context.socket(zmq.XPUB))
+        self._orders.xpub_verbose = True
+        return bind(self._orders, self._seat.host)
+
+    def await_followers(self, count: int) -> None:
+        """An order sent before a rank has subscribed would never reach it."""
+        assert self._orders is not None
+        for _ in range(count):
+            self._orders.recv()
+
+    def follow_orders(self, address: str) -> None:
+        self._orders = connect(lossless(self._context.socket(zmq.SUB)), address)
+        self._orders.subscribe(b"")
+
+    def close(self) -> None:
+        for socket in (self._orders, self._supervisor):
+            if socket is not None:
+                socket.close(linger=1000)

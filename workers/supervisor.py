@@ -1,0 +1,142 @@
+"""Starts a replica's ranks, talks to rank 0, and notices when any rank dies or sticks. Needs neither Ray nor torch."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+import zmq
+import zmq.asyncio
+from msgspec import msgpack
+
+from braid.config import Config, ConfigError
+from braid.placement.seats import Seat, Slot, assign_seats
+from braid.protocol import Command, EngineInfo, Update
+from braid.workers.link import Failed, Heartbeat, Meet, Ready, Report, Stop, bind, lossless
+from braid.workers.watchdog import BEAT_S, Watchdog
+
+log = logging.getLogger(__name__)
+
+Runner = Callable[[Config, Seat], Awaitable[str]]  # Runs a rank and says how it ended. Cancelling it kills the rank.
+
+GRACE_S = 0.3  # When one rank dies the others fail in their collectives, and their reports may come first.
+STOP_S = 2.0
+
+
+class EngineError(RuntimeError):
+    """A rank died, failed or stopped making progress, which ends the whole engine. The message names the rank."""
+
+
+class Supervisor:
+    """Crash-only: after any fault, `wait` raises and every rank is killed. Use it from one event loop."""
+
+    def __init__(self, config: Config, host: str, on_update: Callable[[Update], None]) -> None:
+        self._config, self._on_update = config, on_update
+        self._socket = lossless(zmq.asyncio.Context.instance().socket(zmq.ROUTER))
+        self._address = bind(self._socket, host)
+        self._watchdog = Watchdog(config)
+        self._ranks: list[asyncio.Future[str]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._infos: dict[int, EngineInfo] = {}
+        self._failures: dict[int, Failed] = {}
+        self._exits: dict[int, str] = {}
+        self._stall: str | None = None
+        self._ready, self._trouble = asyncio.Event(), asyncio.Event()
+
+    async def start(self, slots: Sequence[Slot], runners: Sequence[Runner]) -> EngineInfo:
+        """Run a rank in each slot and wait until all are ready. Raises ConfigError or EngineError."""
+        try:
+            seats = assign_seats(self._config, slots, self._address)
+            for seat, run in zip(seats, runners, strict=True):
+                self._ranks.append(asyncio.ensure_future(run(self._config, seat)))
+                self._ranks[-1].add_done_callback(partial(self._exited, seat.rank))
+            self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._watch())]
+            await self._ready.wait()
+            if self._trouble.is_set():
+                await self.wait()
+        except BaseException:
+            await self._kill()
+            raise
+        pids, seats = self._watchdog.pids, sorted(seats, key=lambda seat: seat.rank)
+        log.info("ready: %s", ", ".join(f"rank {s.rank} is process {pids[s.rank]} on {s.host}" for s in seats))
+        return self._infos[0]
+
+    def send(self, command: Command | Stop) -> None:
+        if not self._socket.closed:
+            self._socket.send_multipart([b"rank 0", msgpack.encode(command)])
+
+    async def wait(self) -> None:
+        """Never returns: raises ConfigError or EngineError once the engine is lost and its ranks are killed."""
+        await self._trouble.wait()
+        await asyncio.sleep(GRACE_S)
+        error = self._verdict()
+        await self._kill()
+        raise error
+
+    async def close(self) -> None:
+        if self._ranks and not self._socket.closed:
+            self.send(Stop())
+            await asyncio.wait(self._ranks, timeout=STOP_S)
+        await self._kill()
+
+    async def _kill(self) -> None:
+        jobs = [*self._tasks, *self._ranks]
+        for job in jobs:
+            job.cancel()
+        await asyncio.gather(*jobs, return_exceptions=True)
+        self._socket.close()
+
+    def _verdict(self) -> Exception:
+        for failed in self._failures.values():
+            if failed.bad_config:
+                return ConfigError(failed.message)
+        causes = [self._stall] if self._stall else []
+        causes += [f"rank {rank} died: {how}" for rank, how in self._exits.items() if rank not in self._failures]
+        causes += [f"rank {rank} failed: {failed.message}" for rank, failed in self._failures.items()]
+        return EngineError(causes[0])
+
+    def _alarm(self) -> None:
+        self._trouble.set()
+        self._ready.set()
+
+    def _exited(self, rank: int, run: asyncio.Future[str]) -> None:
+        if not run.cancelled():
+            self._exits[rank] = repr(run.exception()) if run.exception() else run.result()
+            self._alarm()
+
+    async def _watch(self) -> None:
+        while not self._stall:
+            await asyncio.sleep(BEAT_S)
+            self._stall = self._watchdog.tick()
+        self._alarm()
+
+    async def _listen(self) -> None:
+        decoder: msgpack.Decoder[Report] = msgpack.Decoder(Report)
+        store, askers = b"", []
+        try:
+            while True:
+                sender, data = await self._socket.recv_multipart()
+                match report := decoder.decode(data):
+                    case Update():
+                        self._on_update(report)
+                    case Heartbeat():
+                        self._watchdog.hear(report)
+                    case Meet():
+                        if report.port:
+                            store = data
+                        else:
+                            askers.append(sender)
+                        while store and askers:
+                            await self._socket.send_multipart([askers.pop(), store])
+                    case Ready():
+                        self._infos[report.rank] = report.info
+                        if len(self._infos) == len(self._ranks):
+                            self._watchdog.start_serving()
+                            self._ready.set()
+                    case Failed():
+                        self._failures[report.rank] = report
+                        self._alarm()
+        except Exception as error:
+            log.exception("could not handle a rank's report")
+            self._stall = f"could not handle a rank's report: {error!r}"
+            self._alarm()
