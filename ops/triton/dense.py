@@ -129,7 +129,9 @@ def _gate(
     first = gate_up + row.to(tl.int64) * PARTS * 2 * WIDTH + channel
     gate = load_total(first, 2 * WIDTH, channel < WIDTH, PARTS)
     up = load_total(first + WIDTH, 2 * WIDTH, channel < WIDTH, PARTS)
-    store_activation(values, codes, scales, gate * tl.sigmoid(gate) * up, row, block, block * BLOCK < WIDTH, rows, WIDTH)
+    store_activation(
+        values, codes, scales, gate * tl.sigmoid(gate) * up, row, block, block * BLOCK < WIDTH, rows, WIDTH
+    )
 
 
 def mlp(x: Activation, gate_up: Weight, down: Weight) -> Terms:

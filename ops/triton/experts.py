@@ -16,6 +16,7 @@ from braid.config import ConfigError
 from braid.ops import tensors
 from braid.ops.moe import Experts
 from braid.ops.tensors import Activation, Terms
+from braid.ops.triton.gemm import add_product
 from braid.ops.triton.launch import launch, prefetch, release, wait
 from braid.ops.triton.tiles import BLOCK, quantize
 
@@ -103,46 +104,58 @@ def _gate_up(
     EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
+    HALF: tl.constexpr,
     UNROLL: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """SiLU(gate) * up, for one tile of visits and HALF channels."""
-    HALF: tl.constexpr = w_tiles.block_shape[1]
-    DEPTH: tl.constexpr = w_tiles.block_shape[2]
+    """SiLU(gate) * up, for one tile of visits and HALF channels.
+
+    The tensor cores' left side is at least 64 lines, so a short tile goes on the right, with the gate's and the
+    up projection's lines stacked on the left.
+    """
     SIZE: tl.constexpr = w.dtype.element_ty.primitive_bitwidth // 8
+    DEPTH: tl.constexpr = w_tiles.block_shape[2 if ROWS < 64 else 1]
+    tile, first = tl.program_id(1), tl.program_id(0) * HALF
+    # Memory is idle during routing, and the last expert is usually one that every row visits.
+    offset = ((tile * tl.num_programs(0) + tl.program_id(0)) * 4 + tl.arange(0, 4)) * 4096
+    size = tl.minimum(2 * WIDTH * HIDDEN * SIZE - offset, 4096)
+    prefetch(w + (EXPERTS - 1) * 2 * WIDTH * HIDDEN + offset // SIZE, size)
     wait()
     release()  # Only now: the down kernel reads the routing without waiting.
-    tile, first = tl.program_id(1), tl.program_id(0) * HALF
     expert, start, left = _find(counters, tile, EXPERTS, LANES, ROWS)
     if left > 0:
         line = tl.arange(0, 2 * HALF)
         channel = line // HALF * WIDTH + tl.minimum(first + line % HALF, WIDTH - 1)
-        size = tl.full(line.shape, tl.minimum(ahead, HIDDEN * SIZE), tl.int32)
-        prefetch(w + (expert.to(tl.int64) * 2 * WIDTH + channel) * HIDDEN, size)
+        size_ = tl.full(line.shape, tl.minimum(ahead, HIDDEN * SIZE), tl.int32)
+        prefetch(w + (expert.to(tl.int64) * 2 * WIDTH + channel) * HIDDEN, size_)
         live = tl.arange(0, ROWS) < left
         visit = tl.load(members + expert * rows + start + tl.arange(0, ROWS), live, 0)
-        row, k = visit // SLOTS, tl.arange(0, DEPTH)[None, :]
-        total = tl.zeros((2 * HALF, ROWS) if ROWS < 64 else (ROWS, 2 * HALF), tl.float32)
+        row, k, top = visit // SLOTS, tl.arange(0, DEPTH)[None, :], 2 * expert * WIDTH + first
+        both = tl.zeros((2 * HALF, ROWS), tl.float32)
+        gate, up = tl.zeros((ROWS, HALF), tl.float32), tl.zeros((ROWS, HALF), tl.float32)
         for step in tl.range(0, tl.cdiv(HIDDEN, DEPTH * UNROLL), num_stages=STAGES):
             for i in tl.static_range(UNROLL):
                 block = step * UNROLL + i
                 inside = live[:, None] & ((HIDDEN % DEPTH == 0) | (block * DEPTH + k < HIDDEN))
-                a = tl.load(x + row[:, None] * HIDDEN + block * DEPTH + k, inside, 0.0)
-                b = w_tiles.load([2 * expert, first, block * DEPTH]).reshape(2 * HALF, DEPTH)
-                if ROWS < 64:  # The tensor cores' left side is at least 64 lines, so few rows go on the right.
-                    a, b = b, a
+                values = tl.load(x + row[:, None] * HIDDEN + block * DEPTH + k, inside, 0.0)
+                gate_scale, up_scale = None, None
                 if w_scales is not None:
-                    factors = w_scales + (2 * expert * WIDTH + first) // BLOCK * (HIDDEN // BLOCK) + block
-                    gate_factor, up_factor = tl.load(factors), tl.load(factors + WIDTH // BLOCK * (HIDDEN // BLOCK))
+                    factors = w_scales + top // BLOCK * (HIDDEN // BLOCK) + block
                     scale = tl.load(x_scales + block * rows + row)
-                    gate_scale = tl.expand_dims(scale * gate_factor, 0 if ROWS < 64 else 1)
-                    up_scale = tl.expand_dims(scale * up_factor, 0 if ROWS < 64 else 1)
-                    total += tl.dot(a, b.T) * tl.where(tl.expand_dims(line < HALF, 1 if ROWS < 64 else 0), gate_scale, up_scale)
+                    gate_scale = scale * tl.load(factors)
+                    up_scale = scale * tl.load(factors + WIDTH // BLOCK * (HIDDEN // BLOCK))
+                if ROWS < 64:
+                    stacked = w_tiles.load([2 * expert, first, block * DEPTH]).reshape(2 * HALF, DEPTH)
+                    if w_scales is not None:
+                        scales = tl.where((line < HALF)[:, None], gate_scale[None, :], up_scale[None, :])
+                        both += tl.dot(stacked, values.T) * scales
+                    else:
+                        both = tl.dot(stacked, values.T, both)
                 else:
-                    total = tl.dot(a, b.T, total)
+                    gate = add_product(gate, values, w_tiles.load([top, block * DEPTH]), gate_scale, 1)
+                    up = add_product(up, values, w_tiles.load([top + WIDTH, block * DEPTH]), up_scale, 1)
         if ROWS < 64:
-            total = total.T
-        gate, up = total.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
+            gate, up = both.reshape(2, HALF, ROWS).permute(2, 1, 0).split()
         column = first + tl.arange(0, HALF)[None, :]
         tl.store(out + visit[:, None] * WIDTH + column, gate * tl.sigmoid(gate) * up, live[:, None] & (column < WIDTH))
         tl.debug_barrier()
@@ -202,19 +215,19 @@ def _down(
                 values, scale = quantize(values.to(tl.float32), 1)
                 scale *= share
             inputs += (values,)
-            scales += (scale,)
+            scales += (tl.expand_dims(scale, 0 if ROWS < 64 else 1),)
         lines = out + (visit.to(tl.int64) * tl.num_programs(2) + part)[:, None] * HIDDEN
         for n in tl.range(first, stop, CHANNELS, num_stages=STAGES):
             total = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
             for i in tl.static_range(STEPS):
                 block = part * STEPS + i
-                a, b, scale = inputs[i], w_tiles.load([expert * HIDDEN + n, block * DEPTH]), scales[i]
+                a, b, factor = inputs[i], w_tiles.load([expert * HIDDEN + n, block * DEPTH]), scales[i]
                 if ROWS < 64:
                     a, b = b, a
                 if w_scales is not None:
                     at = (expert * HIDDEN + n) // BLOCK * (WIDTH // BLOCK) + tl.minimum(block, WIDTH // BLOCK - 1)
-                    scale *= tl.load(w_scales + at)
-                total += tl.dot(a, b.T) * tl.expand_dims(scale, 0 if ROWS < 64 else 1)
+                    factor *= tl.load(w_scales + at)
+                total += tl.dot(a, b.T) * factor
             if ROWS < 64:
                 total = total.T
             channel = n + tl.arange(0, CHANNELS)[None, :]
@@ -242,9 +255,11 @@ def run_experts(x: Activation, experts: Experts, visits: Visits, out: Terms) -> 
         _gate_up,
         (producers, tiles),
         *((x.codes, x.scales) if experts.gate_up.quantized else (x.values, None)),
-        TensorDescriptor.from_tensor(gate_up.view(2 * count, width, hidden), [2, half, depth]),
+        TensorDescriptor.from_tensor(gate_up.view(2 * count, width, hidden), [2, half, depth])
+        if plan.rows < 64
+        else TensorDescriptor.from_tensor(gate_up.view(-1, hidden), [half, depth]),
         *(gate_up_scales, gate_up, visits.counters, visits.members, inner, rows, stage.ahead // stage.channels),
-        *(hidden, width, slots, count, lanes, plan.rows, unroll, stage.stages),
+        *(hidden, width, slots, count, lanes, plan.rows, half, unroll, stage.stages),
         num_warps=stage.warps,
     )
 

@@ -27,6 +27,16 @@ class Tiling(NamedTuple):
     stages: int  # 0 holds all of a program's weights at once
     warps: int = 4
     depth: int = tensors.BLOCK
+    stack: int = 1  # Products that share a tile of weights, each with its share of `rows`.
+
+
+@triton.jit
+def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, scale: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """total + left @ right.T, times `scale`, which is the same along AXIS, or None."""
+    if scale is not None:
+        return total + tl.dot(left, right.T) * tl.expand_dims(scale, AXIS)
+    else:
+        return tl.dot(left, right.T, total)
 
 
 @triton.jit
@@ -102,6 +112,7 @@ def _streamed_product(
     steps: tl.tensor,
     ahead: tl.tensor,
     STAGES: tl.constexpr,
+    STACK: tl.constexpr,
 ) -> None:
     """A pipelined product. `ahead` bytes of each weight row go to L2 while the predecessor runs."""
     ROWS: tl.constexpr = x_tiles.block_shape[0]
@@ -112,7 +123,7 @@ def _streamed_product(
     linear_id = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     band, within = linear_id // (8 * tl.num_programs(1)) * 8, linear_id % (8 * tl.num_programs(1))
     height = tl.minimum(tl.num_programs(0) - band, 8)
-    top, first, part = (band + within % height) * ROWS, within // height * CHANNELS, tl.program_id(2)
+    top, first, part = (band + within % height) * ROWS * STACK, within // height * CHANNELS, tl.program_id(2)
     row, channel = top + tl.arange(0, ROWS), first + tl.arange(0, CHANNELS)
     start = part * steps * DEPTH
     stop = tl.minimum(start + steps * DEPTH, depth)
@@ -120,21 +131,26 @@ def _streamed_product(
     prefetch(w + channel.to(tl.int64) * depth + start, tl.where((channel < width) & (top == 0), size, 0))
     wait()
     # The tensor cores' left side is at least 64 lines, so few rows go on the right.
-    total = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
+    zeros = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
+    totals = (zeros, zeros) if STACK == 2 else (zeros,)
     for k in tl.range(start, stop, DEPTH, num_stages=STAGES):
-        left, right = x_tiles.load([top, k]), w_tiles.load([first, k])
-        if ROWS < 64:
-            left, right = right, left
+        weights = w_tiles.load([first, k])
         if w_scales is not None:
-            scale = tl.load(x_scales + k // BLOCK * rows + tl.minimum(row, rows - 1))
-            scale *= tl.load(w_scales + first // BLOCK * (depth // BLOCK) + k // BLOCK)
-            total += tl.dot(left, right.T) * tl.expand_dims(scale, 0 if ROWS < 64 else 1)
-        else:
-            total = tl.dot(left, right.T, total)
-    if ROWS < 64:
-        total = total.T
-    at = (row[:, None].to(tl.int64) * tl.num_programs(2) + part) * width + channel[None, :]
-    tl.store(out + at, total, (row < rows)[:, None] & (channel < width)[None, :])
+            factor = tl.load(w_scales + first // BLOCK * (depth // BLOCK) + k // BLOCK)
+        sums: tl.tuple = ()
+        for i in tl.static_range(STACK):
+            values, scale = x_tiles.load([top + i * ROWS, k]), None
+            if w_scales is not None:
+                scale = factor * tl.load(x_scales + k // BLOCK * rows + tl.minimum(row + i * ROWS, rows - 1))
+            if ROWS < 64:
+                sums += (add_product(totals[i], weights, values, scale, 0),)
+            else:
+                sums += (add_product(totals[i], values, weights, scale, 1),)
+        totals = sums
+    for i in tl.static_range(STACK):
+        line = (row + i * ROWS)[:, None]
+        at = (line.to(tl.int64) * tl.num_programs(2) + part) * width + channel[None, :]
+        tl.store(out + at, totals[i].T if ROWS < 64 else totals[i], (line < rows) & (channel < width)[None, :])
     _zero(counters, counted)
 
 
@@ -151,15 +167,13 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
     elif rows <= 256:
         tiling = Tiling(64, 128, 1, 4, depth=128 // size)
     else:
-        tiling = Tiling(128, 128, 1, 3, 8, 128 // size)
+        tiling = Tiling(128, 128, 1, 3, 4, 128 // size, 2)
     programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(width, tiling.channels)
     wanted = (3 if rows <= 32 else 1) * SMS // programs
     return tiling._replace(parts=max(1, min(wanted, max_parts, blocks // 4)))
 
 
-def product(
-    x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, counters: Tensor | None = None
-) -> Terms:
+def product(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, counters: Tensor | None = None) -> Terms:
     """x times the weight, in at most `max_parts` parts. Also zeroes `counters`, which saves their user a launch."""
     w, rows = weight.values, len(x.values)
     width, depth = w.shape
@@ -174,10 +188,10 @@ def product(
     out = torch.empty(rows, grid[2], width, dtype=dtype, device=w.device)
     common = out, counters, 0 if counters is None else len(counters), rows, width, depth
     if tiling.stages:
-        x_tiles = TensorDescriptor.from_tensor(values, [tiling.rows, tiling.depth])
+        x_tiles = TensorDescriptor.from_tensor(values, [tiling.rows // tiling.stack, tiling.depth])
         w_tiles = TensorDescriptor.from_tensor(w, [tiling.channels, tiling.depth])
         ahead = PREFETCH_BYTES // (width * grid[2]) // 128 * 128
-        arguments = x_tiles, scales, w_tiles, weight.scales, w, *common, steps, ahead, tiling.stages
+        arguments = x_tiles, scales, w_tiles, weight.scales, w, *common, steps, ahead, tiling.stages, tiling.stack
         launch(_streamed_product, grid, *arguments, num_warps=tiling.warps)
     else:
         arguments = values, scales, w, weight.scales, *common, tiling.rows, tiling.channels, steps

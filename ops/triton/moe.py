@@ -68,7 +68,20 @@ def _group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Te
     logits = product(Activation(x), Weight(router.weight), torch.float32, MAX_PARTS, visits.counters)
     lists = visits.counters, visits.members, visits.shares
     sizes = logits.shape[1], routed, router.top_k, slots, *map(triton.next_power_of_2, (routed, slots))
-    launch(_route, (rows,), logits, router.bias, positions, *lists, out, router.scale, rows, out.stride(0), *sizes, num_warps=1)
+    launch(
+        _route,
+        (rows,),
+        logits,
+        router.bias,
+        positions,
+        *lists,
+        out,
+        router.scale,
+        rows,
+        out.stride(0),
+        *sizes,
+        num_warps=1,
+    )
 
 
 def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
