@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 MAX_TOP_LOGPROBS = 20
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_TOKENS = 32
 
 Finish = Literal["stop", "length", "abort", "error"]
 

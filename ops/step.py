@@ -23,11 +23,13 @@ class Accepted(NamedTuple):
 
 
 def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Batch:
-    """The batch whose rows are at `positions + offset`. Rows at -1 stay padding."""
-    group, live = len(positions) // len(slots), positions >= 0
+    """The batch whose rows are at `positions + offset`. Rows at -1, and those of slot 0, are padding."""
+    group = len(positions) // len(slots)
+    row_slots = slots.repeat_interleave(group)
+    live = (positions >= 0) & (row_slots > 0)
     positions = torch.where(live, positions + offset, -1)
     visible = (positions + paging.shards - paging.shard) // paging.shards
-    rows = cache_rows(paging.page_table, slots.repeat_interleave(group) * live, positions * live // paging.shards)
+    rows = cache_rows(paging.page_table, row_slots, positions * live // paging.shards)
     write_at = torch.where(live & (positions % paging.shards == paging.shard), rows, -1)
     angles = positions[:, None] * paging.frequencies
     rotation = torch.stack([angles.cos(), angles.sin()], 1)

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 
 from braid.config import ConfigError
-from braid.ops import dense, gqa, indexer, mla, moe, paged, step
+from braid.ops import dense, gqa, indexer, mla, moe, paged, sampling, step
 
 
 class Ops:
@@ -36,6 +36,14 @@ class Ops:
     accept = staticmethod(step.accept)
     take_rows = staticmethod(step.take_rows)
     save_rows = staticmethod(step.save_rows)
+    nominate = staticmethod(sampling.nominate)
+    shortlist = staticmethod(sampling.shortlist)
+    narrow = staticmethod(sampling.narrow)
+    tally = staticmethod(sampling.tally)
+    choose = staticmethod(sampling.choose)
+    remember = staticmethod(sampling.remember)
+    guess = staticmethod(sampling.guess)
+    best_pair = staticmethod(sampling.best_pair)
 
     kernels = False
     reason = "torch references"

@@ -3,8 +3,23 @@ import os
 import pytest
 import torch
 
+
+def interpret_kernels():
+    """Triton 3.6's interpreter takes int() of a one-element array for a loop's bounds, which NumPy 2.4 refuses."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index
+
+
 if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
+    interpret_kernels()
 
 
 def pytest_runtest_setup(item):

@@ -19,26 +19,34 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 SMS = 132  # An H100's or H200's multiprocessors. It shapes grids; no result depends on it being right.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-_compile_only = ContextVar("compile_only", default=False)
+_compiled: ContextVar[set[Any] | None] = ContextVar("compiled", default=None)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    kernel.run(*args, grid=grid, warmup=_compile_only.get(), launch_pdl=True, **options)
+    compiled = _compiled.get()
+    variant = kernel.run(*args, grid=grid, warmup=compiled is not None, launch_pdl=True, **options)
+    if compiled is not None and isinstance(variant, triton.FutureKernel):
+        compiled.add(variant)
 
 
 def compile_only() -> bool:
-    return _compile_only.get()
+    return _compiled.get() is not None
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
     """Compile, side by side, the kernels that the body launches, and run none: their outputs stay unwritten."""
-    token = _compile_only.set(True)
+    variants: set[Any] = set()
+    token = _compiled.set(variants)
     try:
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
-            yield
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+            with triton.AsyncCompileMode(pool):
+                yield
+            if variants:  # Each also needs a C stub, which its first launch would otherwise wait for.
+                stub = triton.runtime.driver.active.launcher_cls
+                list(pool.map(lambda variant: stub(variant.kernel.src, variant.kernel.metadata), variants))
     finally:
-        _compile_only.reset(token)
+        _compiled.reset(token)
 
 
 @triton.jit

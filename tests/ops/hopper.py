@@ -14,6 +14,9 @@ class _Hopper:
     def get_current_stream(self, device):
         return 0
 
+    def launcher_cls(self, source, metadata):
+        """Launching is the one part that needs the CUDA driver."""
+
 
 def pretend_hopper():
     """After this, ops called on meta tensors under `launch.compiling()` fill Triton's cache."""

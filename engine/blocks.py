@@ -1,0 +1,73 @@
+"""The KV pool as numbered blocks, with the prefix cache. A block is one page on each rank of a DCP group."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    def __init__(self, blocks: int) -> None:
+        self.size = blocks
+        self._users = [0] * blocks
+        self._unused = OrderedDict.fromkeys(range(blocks))  # In the order of eviction.
+        self._block_of: dict[bytes, int] = {}
+        self._name_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        """Blocks that no sequence uses, cached or not."""
+        return len(self._unused)
+
+    def match(self, names: Iterable[bytes]) -> list[int]:
+        """The cached blocks for as many of the first `names` as possible."""
+        blocks = []
+        for name in names:
+            if (block := self._block_of.get(name)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def in_use(self, blocks: list[int]) -> int:
+        return sum(self._users[block] > 0 for block in blocks)
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._users[block] += 1
+            self._unused.pop(block, None)
+
+    def take(self, count: int) -> list[int]:
+        blocks = [self._unused.popitem(last=False)[0] for _ in range(count)]
+        for block in blocks:
+            self._users[block] = 1
+            if (name := self._name_of.pop(block, None)) is not None:
+                del self._block_of[name]
+        return blocks
+
+    def publish(self, block: int, name: bytes) -> None:
+        if self._block_of.setdefault(name, block) == block:
+            self._name_of[block] = name
+
+    def release(self, blocks: list[int]) -> None:
+        """A sequence's end is evicted before its start, and blocks that cache nothing before either."""
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if not self._users[block]:
+                self._unused[block] = None
+                self._unused.move_to_end(block, last=block in self._name_of)
+
+    def forget(self) -> None:
+        self._block_of.clear()
+        self._name_of.clear()
+
+
+def extend_names(names: list[bytes], tokens: list[int], block_tokens: int, salt: str) -> None:
+    """Name each further whole block of `tokens` by a digest of everything that its contents depend on.
+
+    That includes the token after the block, which the draft layer's last row takes as its input. It also
+    means that a prompt's last token is never cached, and that one has to be computed to sample from.
+    """
+    for index in range(len(names), (len(tokens) - 1) // block_tokens):
+        before = names[-1] if names else hashlib.sha256(salt.encode()).digest()
+        content = array("i", tokens[index * block_tokens : (index + 1) * block_tokens + 1])
+        names.append(hashlib.sha256(before + content.tobytes()).digest())

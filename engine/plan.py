@@ -1,0 +1,51 @@
+"""What the scheduler tells the ranks to do in one step, and what they answer."""
+
+from msgspec import Struct
+
+from braid.protocol import Logprob, Request
+
+
+class Admission(Struct, frozen=True, array_like=True):
+    slot: int
+    request: Request
+
+
+class Growth(Struct, frozen=True, array_like=True):
+    """Blocks that join a slot's page table, from index `start`."""
+
+    slot: int
+    start: int
+    blocks: list[int]
+
+
+class Chunk(Struct, frozen=True, array_like=True):
+    """Known tokens to compute, from position `start`."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+    next_token: int | None  # None after the last known token: sample one.
+    score: int | None = None  # Report the logprob of each row's next token, with this many of the likeliest.
+
+
+class Plan(Struct, frozen=True):
+    """A prefill step has `chunks` and a decode step `decoding`; never both."""
+
+    admissions: list[Admission] = []
+    growth: list[Growth] = []
+    chunks: list[Chunk] = []
+    decoding: list[int] = []  # Slots. The ranks hold their positions, tokens and drafts.
+    constrained: bool = False  # Sampling must wait for grammar masks.
+
+    @property
+    def slots(self) -> list[int]:
+        return self.decoding or [chunk.slot for chunk in self.chunks]
+
+
+class Result(Struct):
+    """What a step gave for one of its slots."""
+
+    tokens: list[int]  # The accepted drafts and one more; none for a chunk that is not the last.
+    drafts: list[int] = []  # What the next step will verify.
+    logprobs: list[Logprob] = []
+    scores: list[Logprob] = []

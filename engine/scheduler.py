@@ -1,0 +1,217 @@
+"""Continuous batching: requests and results go in, plans and outputs come out.
+
+A step is planned while the one before it still runs, so the scheduler knows lengths only up to a bound.
+The ranks run steps strictly in order, and two shortcuts follow from that: blocks and slots may be reused
+as soon as they are released, and a prompt's blocks may be shared as soon as their chunk is planned.
+"""
+
+import itertools
+from bisect import insort
+from collections import deque
+from dataclasses import dataclass
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from braid.config import PREFILL_GROUP
+from braid.engine.blocks import BlockPool, extend_names
+from braid.engine.plan import Admission, Chunk, Growth, Plan, Result
+from braid.engine.sequence import Sequence
+from braid.protocol import EngineInfo, Output, Request, Stats
+
+HEADROOM_TOKENS = 512  # Admission leaves every running request room for this much more output.
+
+
+def lookahead(drafts: int) -> int:
+    """How far past its known tokens a sequence may write: a step in flight, the next one, and its drafts."""
+    return 3 * (drafts + 1)
+
+
+@dataclass(eq=False)
+class Run:
+    """A sequence between its admission and its end or preemption. Results for a run that is over are dropped."""
+
+    sequence: Sequence
+    slot: int
+    blocks: list[int]
+    planned: int  # Positions cached or planned, while it prefills.
+    published: int  # Blocks offered to the prefix cache.
+    announced: int = 0  # Blocks that the ranks have been told of.
+    decoding: bool = False
+    awaited: int = 0  # Steps in flight that will each give it at least one token.
+
+
+class Scheduler:
+    def __init__(self, info: EngineInfo, prefix_caching: bool = True, headroom: int = HEADROOM_TOKENS) -> None:
+        self.info, self.pool = info, BlockPool(info.blocks)
+        self._prefix_caching, self._headroom = prefix_caching, headroom
+        self._waiting: list[Sequence] = []
+        self.running: dict[str, Run] = {}
+        self._slots = list(range(info.max_num_seqs, 0, -1))  # Slot 0 is padding.
+        self._flights: deque[tuple[Plan, list[Run]]] = deque()
+        self._arrivals = itertools.count()
+        self._prefilled_last = False
+        self._counters = Stats(accepted_by_position=[0] * info.drafts)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self.running or any(sequence.request.id == request_id for sequence in self._waiting)
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self.running or self._flights)
+
+    def submit(self, request: Request, now: float = 0.0) -> None:
+        limit = min(len(request.prompt) + request.max_tokens, self.info.max_model_len)
+        order = (request.priority, next(self._arrivals))
+        sequence = Sequence(request, order, now, limit, request.prompt + request.generated)
+        if request.prompt_logprobs is not None and not request.generated:
+            sequence.scores = []
+        insort(self._waiting, sequence, key=attrgetter("order"))
+
+    def abort(self, request_id: str) -> None:
+        if run := self.running.get(request_id):
+            self._release(run)
+        else:
+            self._waiting = [sequence for sequence in self._waiting if sequence.request.id != request_id]
+
+    def plan(self, now: float = 0.0, shared_rows: int | None = None) -> Plan | None:
+        """The next step. Prefill and decode take turns, and then a prefill has at most `shared_rows` rows."""
+        assert len(self._flights) < 2, "`lookahead` covers one step in flight"
+        decoders = [run for run in self._ranked() if run.decoding and self._unfinished(run)]
+        step = None
+        if not (decoders and self._prefilled_last):
+            most = self.info.max_num_batched_tokens
+            step = self._plan_prefill(min(most, shared_rows or most) if decoders else most, now)
+        self._prefilled_last = step is not None
+        plan, runs = step or self._plan_decode(decoders)
+        if not runs:
+            return None
+        for run in runs:
+            run.awaited += run.decoding
+            if run.announced < len(run.blocks):
+                plan.growth.append(Growth(run.slot, run.announced, run.blocks[run.announced :]))
+                run.announced = len(run.blocks)
+        plan = replace(plan, constrained=any(run.decoding and run.sequence.request.sampling.grammar for run in runs))
+        self._flights.append((plan, runs))
+        return plan
+
+    def commit(self, results: list[Result]) -> list[Output]:
+        """Land the oldest step in flight. `results` follow its plan's slots."""
+        plan, runs = self._flights.popleft()
+        counters, outputs = self._counters, []
+        counters.steps += 1
+        counters.step_tokens += sum(len(c.tokens) for c in plan.chunks) + len(plan.decoding) * (self.info.drafts + 1)
+        for run, result in zip(runs, results, strict=True):
+            sequence = run.sequence
+            if self.running.get(sequence.request.id) is not run:
+                continue
+            if sequence.scores is not None:
+                sequence.scores += result.scores
+            if not result.tokens:
+                continue
+            if plan.decoding and self.info.drafts:
+                counters.drafts += 1
+                counters.draft_tokens += self.info.drafts
+                for position in range(len(result.tokens) - 1):
+                    counters.accepted_by_position[position] += 1
+            run.awaited -= 1
+            outputs.append(output := sequence.extend(result))
+            counters.generated_tokens += len(output.tokens)
+            self._publish(run, len(sequence.tokens) - 1)
+            if output.finish:
+                self._release(run)
+        return outputs
+
+    def stats(self) -> Stats:
+        return replace(
+            self._counters,
+            running=len(self.running),
+            waiting=len(self._waiting),
+            waiting_tokens=sum(len(sequence.tokens) for sequence in self._waiting),
+            kv_usage=1 - self.pool.free / self.pool.size,
+            accepted_by_position=list(self._counters.accepted_by_position),
+        )
+
+    def _plan_prefill(self, rows: int, now: float) -> tuple[Plan, list[Run]] | None:
+        plan, runs = Plan(), []
+        begun = (run for run in self._ranked() if not run.decoding)
+        while rows >= PREFILL_GROUP and (run := next(begun, None) or self._admit(plan, now)):
+            sequence, start = run.sequence, run.planned
+            run.planned = end = min(len(sequence.tokens), start + rows - rows % PREFILL_GROUP)
+            run.decoding = end == len(sequence.tokens)
+            next_token = None if run.decoding else sequence.tokens[end]
+            score = None if sequence.scores is None else sequence.request.prompt_logprobs
+            plan.chunks.append(Chunk(run.slot, start, sequence.tokens[start:end], next_token, score))
+            self._publish(run, end)
+            runs.append(run)
+            rows -= end - start + (start - end) % PREFILL_GROUP
+        return (plan, runs) if runs else None
+
+    def _admit(self, plan: Plan, now: float) -> Run | None:
+        """Start the first in line, if all of its prompt fits and nobody is likely to be preempted for it."""
+        if not (self._waiting and self._slots):
+            return None
+        sequence, cached = self._waiting[0], []
+        if self._prefix_caching and sequence.scores is None:
+            cached = self.pool.match(self._names(sequence))
+        owed = sum(self._blocks(run.sequence, self._headroom) - len(run.blocks) for run in self.running.values())
+        if self._blocks(sequence, self._headroom) - self.pool.in_use(cached) + owed > self.pool.free:
+            return None
+        del self._waiting[0]
+        self.pool.share(cached)
+        blocks = cached + self.pool.take(self._blocks(sequence) - len(cached))
+        run = Run(sequence, self._slots.pop(), blocks, len(cached) * self.info.block_tokens, len(cached))
+        request = sequence.request
+        self.running[request.id] = run
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens, sequence.queued_s = min(run.planned, len(request.prompt)), now - sequence.arrived
+            self._counters.prompt_tokens += len(request.prompt)
+            self._counters.cached_tokens += sequence.cached_tokens
+        plan.admissions.append(Admission(run.slot, replace(request, generated=sequence.tokens[len(request.prompt) :])))
+        return run
+
+    def _plan_decode(self, decoders: list[Run]) -> tuple[Plan, list[Run]]:
+        runs = []
+        for run in decoders:
+            needed = self._blocks(run.sequence) - len(run.blocks)
+            while needed > self.pool.free and run.sequence.request.id in self.running:
+                self._preempt(self._ranked()[-1])
+            if run.sequence.request.id in self.running:
+                run.blocks += self.pool.take(needed)
+                runs.append(run)
+        return Plan(decoding=[run.slot for run in runs]), runs
+
+    def _preempt(self, run: Run) -> None:
+        self._release(run)
+        if run.sequence.scores:
+            run.sequence.scores.clear()
+        insort(self._waiting, run.sequence, key=attrgetter("order"))
+        self._counters.preemptions += 1
+
+    def _release(self, run: Run) -> None:
+        del self.running[run.sequence.request.id]
+        self._slots.append(run.slot)
+        self.pool.release(run.blocks)
+
+    def _publish(self, run: Run, computed: int) -> None:
+        if self._prefix_caching and computed // self.info.block_tokens > run.published:
+            names = self._names(run.sequence)
+            whole = min(len(names), computed // self.info.block_tokens)
+            for index in range(run.published, whole):
+                self.pool.publish(run.blocks[index], names[index])
+            run.published = whole
+
+    def _names(self, sequence: Sequence) -> list[bytes]:
+        extend_names(sequence.names, sequence.tokens, self.info.block_tokens, sequence.request.cache_salt)
+        return sequence.names
+
+    def _blocks(self, sequence: Sequence, more_tokens: int = 0) -> int:
+        tokens = min(len(sequence.tokens) + more_tokens, sequence.limit) + lookahead(self.info.drafts)
+        return -(-tokens // self.info.block_tokens)
+
+    def _ranked(self) -> list[Run]:
+        return sorted(self.running.values(), key=attrgetter("sequence.order"))
+
+    @staticmethod
+    def _unfinished(run: Run) -> bool:
+        return len(run.sequence.tokens) + run.awaited < run.sequence.limit

@@ -1,0 +1,85 @@
+"""Sparse multi-head latent attention, absorbed, and the indexer that picks its keys."""
+
+import torch
+
+from braid.comm.dcp import attend_across
+from braid.comm.group import Partial
+from braid.model.context import CachePlan, Context, Pass, nbytes
+from braid.model.loader import Matrix
+from braid.model.spec import IndexerSpec, MLASpec
+from braid.ops.mla import LatentCache
+from braid.ops.paged import Store
+from braid.ops.tensors import FP8, Activation, Batch, Selection, Terms, Weight
+
+
+class Indexer:
+    """Replicated on every rank. Its query and key projections ride in the attention's own."""
+
+    def __init__(self, context: Context, name: str, spec: IndexerSpec) -> None:
+        self.context, self.spec, load = context, spec, context.load
+        self.key_norm = load.norm(f"{name}.k_norm", spec.dim, eps=1e-6, bias=True)
+        self.head_weights = Weight(load.dense(Matrix.whole(f"{name}.weights_proj", spec.heads, context.spec.hidden)))
+
+    def allocate(self, rows: int) -> int:
+        load = self.context.load
+        dtype = load.dtype if load.dtype == torch.float32 else FP8
+        self.cache = Store.allocate((rows, self.spec.dim), dtype, load.device)
+        return nbytes(self.cache)
+
+    def __call__(self, x: Activation, q: Terms, k: Terms, batch: Batch) -> Selection:
+        ops, dcp, top_k = self.context.ops, self.context.dcp, self.spec.top_k
+        weights = ops.linear(x, self.head_weights)
+        query = ops.index_query(q, k, weights, self.key_norm, self.cache, batch, self.spec.interleaved)
+        if dcp.size == 1:
+            return ops.index_select(query, self.cache, batch, top_k)
+        return ops.index_merge(dcp.gather(ops.index_candidates(query, self.cache, batch, top_k)), batch)
+
+
+class MLA:
+    def __init__(self, context: Context, name: str, spec: MLASpec) -> None:
+        self.context, self.spec = context, spec
+        load, hidden, eps = context.load, context.spec.hidden, context.spec.eps
+        down = [
+            Matrix.whole(f"{name}.q_a_proj", spec.q_rank, hidden),
+            Matrix.whole(f"{name}.kv_a_proj_with_mqa", spec.kv_rank + spec.rope_dim, hidden),
+        ]
+        up = [context.by_rows(f"{name}.q_b_proj", spec.heads * (spec.nope_dim + spec.rope_dim), spec.q_rank)]
+        self.indexer = None
+        if index := spec.indexer:
+            self.indexer = Indexer(context, f"{name}.indexer", index)
+            # The latent goes last because its rows end inside an FP8 block.
+            down.insert(1, Matrix.whole(f"{name}.indexer.wk", index.dim, hidden))
+            up.append(Matrix.whole(f"{name}.indexer.wq_b", index.heads * index.dim, spec.q_rank))
+        self.down, self.up = load.fused(*down), load.fused(*up)
+        self.q_norm = load.norm(f"{name}.q_a_layernorm", spec.q_rank, eps)
+        self.kv_norm = load.norm(f"{name}.kv_a_layernorm", spec.kv_rank, eps)
+        per_head = spec.nope_dim + spec.v_dim
+        kv_b = load.dense(context.by_rows(f"{name}.kv_b_proj", spec.heads * per_head, spec.kv_rank))
+        key, value = kv_b.view(-1, per_head, spec.kv_rank).tensor_split([spec.nope_dim], 1)
+        self.absorb, self.expand = key.mT.contiguous(), value.clone(memory_format=torch.contiguous_format)
+        self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, spec.heads * spec.v_dim))
+        self.fp8 = self.down.quantized
+
+    def allocate(self, plan: CachePlan) -> int:
+        load = self.context.load
+        self.cache = LatentCache(
+            Store.allocate((plan.rows, self.spec.kv_rank), plan.dtype, load.device),
+            Store.allocate((plan.rows, self.spec.rope_dim), load.dtype, load.device),
+        )
+        return nbytes(*self.cache) + (self.indexer.allocate(plan.rows) if self.indexer else 0)
+
+    def __call__(self, x: Activation, step: Pass) -> Partial:
+        ops, spec, batch = self.context.ops, self.spec, step.batch
+        head_dim = spec.nope_dim + spec.rope_dim
+        q, index_k, kv = ops.linear(x, self.down).tensor_split([spec.q_rank, -spec.kv_rank - spec.rope_dim], -1)
+        q_latent = ops.mla_latents(q, kv, self.q_norm, self.kv_norm, self.cache, batch, self.up.quantized)
+        q, index_q = ops.linear(q_latent, self.up).tensor_split([len(self.absorb) * head_dim], -1)
+        query = ops.mla_query(q, self.absorb, batch)
+        if self.indexer and not step.keep_selection:
+            step.selection = self.indexer(x, index_q, index_k, batch)
+        selection = step.selection
+        assert selection is not None, "the first layer has an indexer"
+        attended = attend_across(
+            self.context.dcp, ops, query, lambda heads: ops.sparse_mla(heads, self.cache, selection, head_dim**-0.5)
+        )
+        return Partial(ops.linear(ops.mla_output(attended, self.expand, self.out.quantized), self.out))

@@ -1,0 +1,89 @@
+"""What a model is made of, with no weights. `families.py` fills these in from config.json."""
+
+from dataclasses import dataclass
+
+from braid.config import ConfigError
+
+
+@dataclass(frozen=True)
+class IndexerSpec:
+    heads: int
+    dim: int
+    top_k: int
+    interleaved: bool  # RoPE's style
+
+
+@dataclass(frozen=True)
+class MLASpec:
+    heads: int
+    q_rank: int
+    kv_rank: int
+    nope_dim: int
+    rope_dim: int
+    v_dim: int
+    indexer: IndexerSpec | None  # None reuses the keys chosen by the nearest indexer below.
+
+
+@dataclass(frozen=True)
+class GQASpec:
+    heads: int
+    kv_heads: int
+    dim: int
+    qk_norm: bool = False
+
+
+@dataclass(frozen=True)
+class MLPSpec:
+    width: int
+
+
+@dataclass(frozen=True)
+class MoESpec:
+    width: int
+    experts: int
+    shared: int
+    top_k: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    attention: MLASpec | GQASpec
+    ffn: MLPSpec | MoESpec
+
+
+@dataclass(frozen=True)
+class Spec:
+    vocab: int
+    hidden: int
+    eps: float
+    max_positions: int
+    frequencies: tuple[float, ...]  # RoPE, in radians for each position
+    tied: bool  # The head is the embedding.
+    layers: tuple[LayerSpec, ...]
+    draft: LayerSpec | None = None  # The MTP layer, stored after the last of `layers`.
+    drafts_share_keys: bool = False  # Draft passes after the first reuse its choice of keys.
+
+    def check_split(self, tp: int, dcp: int) -> None:
+        sizes = {"vocabulary": self.vocab}
+        for layer in self.layers:
+            sizes["attention heads"] = layer.attention.heads
+            sizes["expert width" if isinstance(layer.ffn, MoESpec) else "MLP width"] = layer.ffn.width
+            if isinstance(layer.attention, GQASpec):
+                _check_kv_heads(layer.attention.kv_heads, tp, dcp)
+        for name, size in sizes.items():
+            if size % tp:
+                raise ConfigError(f"tensor_parallel_size ({tp}) does not divide the model's {name} ({size})")
+
+
+def _check_kv_heads(kv_heads: int, tp: int, dcp: int) -> None:
+    if kv_heads % tp and tp % kv_heads:
+        raise ConfigError(
+            f"tensor_parallel_size ({tp}) must divide the model's KV heads ({kv_heads}) or be a multiple of them"
+        )
+    copies = max(1, tp // kv_heads)
+    if copies % dcp:
+        raise ConfigError(
+            f"decode_context_parallel_size ({dcp}) must divide the number of ranks that hold the same KV head, "
+            f"which is {copies} with {kv_heads} KV heads and tensor_parallel_size {tp}"
+        )

@@ -1,0 +1,104 @@
+"""The decoder and its MTP drafter. Each sublayer returns a `Partial`, and the next norm closes it."""
+
+import torch
+from torch import Tensor
+
+from braid.comm.group import Partial
+from braid.model.context import Attention, CachePlan, Context, Pass, Sublayer
+from braid.model.ffn import MLP, MoE
+from braid.model.gqa import GQA
+from braid.model.mla import MLA
+from braid.model.spec import LayerSpec, MLASpec, MoESpec
+from braid.ops.tensors import Activation, Norm, Weight
+
+
+class Stack:
+    """Decoder layers, numbered from `first` on disk, and the norm that follows them."""
+
+    def __init__(self, context: Context, layers: tuple[LayerSpec, ...], first: int, final_norm: str) -> None:
+        self.context = context
+        self.attentions: list[Attention] = []
+        self.sublayers: list[tuple[Norm, Sublayer]] = []
+        for number, layer in enumerate(layers, first):
+            name = f"model.layers.{number}"
+            attention: Attention = (
+                MLA(context, f"{name}.self_attn", layer.attention)
+                if isinstance(layer.attention, MLASpec)
+                else GQA(context, f"{name}.self_attn", layer.attention)
+            )
+            ffn: Sublayer = (
+                MoE(context, f"{name}.mlp", layer.ffn)
+                if isinstance(layer.ffn, MoESpec)
+                else MLP(context, f"{name}.mlp", layer.ffn)
+            )
+            self.attentions.append(attention)
+            self.sublayers.append((_norm(context, f"{name}.input_layernorm"), attention))
+            self.sublayers.append((_norm(context, f"{name}.post_attention_layernorm"), ffn))
+        self.final_norm = _norm(context, final_norm)
+
+    def __call__(self, update: Partial, step: Pass) -> Tensor:
+        ops, tp, residual = self.context.ops, self.context.tp, None
+        for norm, sublayer in self.sublayers:
+            x, residual = tp.add_norm(ops, update, residual, norm, sublayer.fp8)
+            del update  # Unsummed expert rows are large, and must not outlive their norm.
+            update = sublayer(x, step)
+        return tp.add_norm(ops, update, residual, self.final_norm, fp8=False)[0].values
+
+
+class Drafter:
+    """The MTP layer. Row i pairs the state at i with token i + 1, and gives a state that predicts token i + 2."""
+
+    def __init__(self, context: Context, layer: LayerSpec) -> None:
+        self.context, number, hidden = context, len(context.spec.layers), context.spec.hidden
+        name = f"model.layers.{number}"
+        self.token_norm, self.state_norm = _norm(context, f"{name}.enorm"), _norm(context, f"{name}.hnorm")
+        mix = context.by_columns(f"{name}.eh_proj", hidden, 2 * hidden)
+        self.mix, self.columns = Weight(context.load.dense(mix)), mix.columns
+        self.stack = Stack(context, (layer,), number, f"{name}.shared_head.norm")
+        context.load.skip(f"{name}.embed_tokens.", f"{name}.shared_head.head.")  # Copies of the target's.
+
+    def __call__(self, embedded: Partial, state: Tensor, step: Pass) -> Tensor:
+        ops = self.context.ops
+        token, _ = self.context.tp.add_norm(ops, embedded, None, self.token_norm, fp8=False)
+        normed, _ = ops.add_norm(state[:, None], None, self.state_norm, fp8=False)
+        both = torch.cat([token.values, normed.values], -1)[:, self.columns].contiguous()
+        return self.stack(Partial(ops.linear(Activation(both), self.mix)), step)
+
+
+class Transformer:
+    def __init__(self, context: Context, drafting: bool) -> None:
+        self.context, spec, load = context, context.spec, context.load
+        table = context.by_rows("model.embed_tokens", spec.vocab, spec.hidden)
+        self.table, self.first_id = load.dense(table), table.rows.start
+        if spec.tied:
+            load.skip("lm_head.")
+        self.head = self.table if spec.tied else load.dense(table._replace(name="lm_head"))
+        self.stack = Stack(context, spec.layers, 0, "model.norm")
+        self.drafter = Drafter(context, spec.draft) if spec.draft and drafting else None
+        if spec.draft and not drafting:
+            load.skip(f"model.layers.{len(spec.layers)}.")
+        load.finish()
+
+    def allocate(self, plan: CachePlan) -> int:
+        """Give every attention layer an empty cache. Returns their bytes."""
+        attentions = self.stack.attentions + (self.drafter.stack.attentions if self.drafter else [])
+        return sum(attention.allocate(plan) for attention in attentions)
+
+    def __call__(self, ids: Tensor, step: Pass) -> Tensor:
+        """Each row's state after the final norm: [rows, hidden]."""
+        return self.stack(self._embed(ids), step)
+
+    def draft(self, next_ids: Tensor, state: Tensor, step: Pass) -> Tensor:
+        assert self.drafter is not None
+        return self.drafter(self._embed(next_ids), state, step)
+
+    def logits(self, state: Tensor) -> Tensor:
+        """This rank's share of the vocabulary."""
+        return self.context.ops.logits(state, self.head)
+
+    def _embed(self, ids: Tensor) -> Partial:
+        return Partial(self.context.ops.embed(ids, self.table, self.first_id))
+
+
+def _norm(context: Context, name: str) -> Norm:
+    return context.load.norm(name, context.spec.hidden, context.spec.eps)

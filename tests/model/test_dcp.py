@@ -1,0 +1,73 @@
+"""Ways in which decode context parallelism is known to fail."""
+
+import pytest
+
+from braid.protocol import Request, Sampling
+from tests.model.test_logprobs import TOLERANCE, prompt
+from tests.ranks import on_ranks
+
+SETTINGS = dict(num_speculative_tokens=2, max_num_batched_tokens=128, kv_cache_tokens=1024, max_model_len=800)
+
+
+def ask(rank, *prompts):
+    return rank.generate([Request(str(n), p, 4, Sampling(temperature=0), logprobs=0) for n, p in enumerate(prompts)])
+
+
+def history(rank):
+    story = prompt(600, 10)
+    outputs = {"tiny": ask(rank, story[:1], story[:2], story[:3]), "first": ask(rank, story)}
+    outputs["again"], outputs["one more"] = ask(rank, story), ask(rank, story[:513])
+    for seed in range(11, 15):
+        ask(rank, prompt(600, seed))
+    return outputs | {"late": ask(rank, story)}
+
+
+def histories(rank, model, dcp):
+    plain = rank.worker(model, dcp, **SETTINGS)
+    caches = [attention.cache.latent.values for attention in plain.step.model.stack.attentions]
+    outputs = rank.drive(plain, history)
+    fp8 = rank.drive(
+        rank.worker(model, min(dcp, 2), kv_cache_dtype="fp8", **SETTINGS), lambda r: ask(r, prompt(320, 9))
+    )
+    return outputs, fp8, plain.info, sum(cache.nbytes for cache in caches)
+
+
+@pytest.fixture(scope="module")
+def alone(tiny):
+    return on_ranks(1, histories, tiny, 1)
+
+
+@pytest.fixture(scope="module")
+def sharded(tiny):
+    return on_ranks(4, histories, tiny, 4)
+
+
+def assert_same(got, want, tolerance=TOLERANCE):
+    for a, b in zip(got, want, strict=True):
+        assert a.tokens == b.tokens
+        assert [x.value for x in a.logprobs] == pytest.approx([x.value for x in b.logprobs], abs=tolerance)
+
+
+@pytest.mark.parametrize("case", ["tiny", "one more"])
+def test_a_rank_with_no_keys_or_no_new_ones_adds_nothing(alone, sharded, case):
+    assert_same(sharded[0][case], alone[0][case])
+
+
+def test_the_prefix_cache_works_with_dcp_and_drafts(sharded):
+    assert sharded[0]["again"][0].cached_tokens == sharded[0]["one more"][0].cached_tokens == 512
+    assert_same(sharded[0]["again"], sharded[0]["first"])
+
+
+def test_the_first_answer_returns_after_the_pool_was_filled_twice(alone, sharded):
+    assert sharded[0]["late"][0].cached_tokens == 0
+    assert_same(sharded[0]["late"], alone[0]["first"])
+
+
+def test_fp8_kv_over_several_chunks_is_close_to_no_dcp(alone, sharded):
+    assert_same(sharded[1], alone[1], tolerance=0.05)  # A sum's order can move a value across an FP8 step.
+
+
+def test_dcp_4_holds_the_same_tokens_in_a_quarter_of_each_ranks_memory(alone, sharded):
+    (*_, one, one_bytes), (*_, four, four_bytes) = alone, sharded
+    assert one.blocks * one.block_tokens == four.blocks * four.block_tokens == 1024
+    assert one_bytes == 4 * four_bytes

@@ -1,0 +1,106 @@
+"""Mistakes in drafting never change the output, only its speed, so the draft logits are checked directly."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from braid.protocol import Request, Sampling
+from tests.checkpoints import oracle_logprobs
+from tests.model.test_logprobs import SETTINGS, TOLERANCE, prompt
+from tests.plain_glm import PlainGLM
+from tests.ranks import on_ranks
+
+DRAFTS = 5
+
+
+def record_drafts(rank, model, dcp):
+    """For each request in turn: its output, and the position, logits and token of every draft."""
+    worker, seen = rank.worker(model, dcp, num_speculative_tokens=DRAFTS, **SETTINGS), []
+    draft = worker.step.sampler.draft
+
+    def spy(logits, positions, offset, slots):
+        tokens, whole = draft(logits, positions, offset, slots), worker.world.tp.gather(logits[0]).flatten()
+        if slots[0]:
+            seen.append((int(positions[0]), whole, int(tokens[0])))
+        return tokens
+
+    def script(rank):
+        first, runs = prompt(330, 5), []
+        block = worker.info.block_tokens
+        for ids in (first, first[:256] + prompt(9, 6), first[:257] + prompt(9, 7), first[:1]):
+            seen.clear()
+            (output,) = rank.generate([Request("a", ids, 3, Sampling(seed=1))])
+            runs.append((ids + output.tokens, output.cached_tokens, list(seen)))
+        assert [cached for _, cached, _ in runs] == [0, 256 - block, 256, 0]
+        return runs
+
+    worker.step.sampler.draft = spy
+    return rank.drive(worker, script)
+
+
+@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 2)])
+def test_every_draft_matches_a_plain_reference_after_chunks_and_cache_hits(tiny, tp, dcp):
+    plain = PlainGLM(tiny)
+    for ids, _, seen in on_ranks(tp, record_drafts, tiny, dcp):
+        assert len(seen) >= 2 * DRAFTS
+        for start in range(0, 2 * DRAFTS, DRAFTS):  # After the prefill, and after a decode step.
+            positions, logits, drafts = zip(*seen[start : start + DRAFTS], strict=True)
+            want = plain.draft_logits(ids[: positions[0] + 2], drafts)
+            assert (torch.stack(logits) - want).abs().max() < TOLERANCE
+
+
+def test_the_plain_reference_matches_transformers(tiny):
+    plain, ids = PlainGLM(tiny), prompt(100, 0)
+    assert (plain.logits(plain.states(ids)).log_softmax(-1) - oracle_logprobs(tiny, ids)).abs().max() < TOLERANCE
+
+
+def generate(rank, model, drafts, requests, **settings):
+    worker = rank.worker(model, num_speculative_tokens=drafts, **SETTINGS | settings)
+    return rank.drive(worker, lambda rank: (rank.generate(requests), rank.leader.scheduler.stats()))
+
+
+def test_tokens_are_the_same_for_any_number_of_drafts(draftable):
+    samplings = [
+        Sampling(temperature=0),
+        Sampling(seed=3),
+        Sampling(seed=4, temperature=2, top_k=20, top_p=0.9),
+        Sampling(temperature=0, frequency_penalty=2, min_tokens=24),
+    ]
+    requests = [Request(str(n), prompt(50 + n, n), 24, sampling) for n, sampling in enumerate(samplings)]
+    plain, _ = on_ranks(1, generate, draftable, 0, requests)
+    for drafts in range(1, 6):
+        outputs, stats = on_ranks(1, generate, draftable, drafts, requests)
+        assert [output.tokens for output in outputs] == [output.tokens for output in plain]
+        assert 0 < stats.accepted_by_position[-1] < stats.drafts
+
+
+def test_a_stop_token_inside_an_accepted_run_ends_tokens_and_logprobs_there(draftable):
+    def ask(name, stops=()):
+        return Request(name, prompt(20, 1), 12, Sampling(temperature=0), stop_token_ids=stops, logprobs=0)
+
+    ((whole,), _) = on_ranks(1, generate, draftable, 3, [ask("whole")])
+    outputs, stats = on_ranks(1, generate, draftable, 3, [ask(str(n), (t,)) for n, t in enumerate(whole.tokens)])
+    for token, output in zip(whole.tokens, outputs, strict=True):
+        assert output.tokens == whole.tokens[: whole.tokens.index(token) + 1]
+        assert output.finish == "stop" and len(output.logprobs) == len(output.tokens)
+    assert stats.accepted_by_position[-1] > 0
+
+
+def test_sampled_tokens_follow_the_models_distribution_under_drafts(tiny):
+    """Chi-squared on the first token, which prefill samples, and on the second, which a verify pass does."""
+    ids, count = prompt(3, 0), 1500
+    requests = [Request(str(n), ids, 2, Sampling(seed=n, temperature=0.7, top_k=4)) for n in range(count)]
+    outputs, _ = on_ranks(
+        1, generate, tiny, 1, requests, max_num_seqs=250, max_num_batched_tokens=4000, kv_cache_tokens=16384
+    )
+    seen, expected = Counter(tuple(output.tokens) for output in outputs), {}
+
+    def choices(ids):
+        top = oracle_logprobs(tiny, ids)[-1].topk(4)
+        return zip(top.indices.tolist(), (top.values / 0.7).softmax(0).tolist(), strict=True)
+
+    for first, p in choices(ids):
+        expected |= {(first, second): count * p * q for second, q in choices([*ids, first])}
+    assert seen.keys() <= expected.keys()
+    assert sum((seen[pair] - mean) ** 2 / mean for pair, mean in expected.items()) < 37.7  # p = 0.001, 15 degrees

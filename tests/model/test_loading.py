@@ -1,0 +1,150 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from braid.comm.group import Group
+from braid.config import ConfigError
+from braid.model.checkpoint import Checkpoint, Stored
+from braid.model.context import Context
+from braid.model.families import read_spec
+from braid.model.loader import Loader, Matrix
+from braid.model.transformer import Transformer
+from braid.ops.table import Ops
+from braid.ops.tensors import FP8, Weight
+from tests.checkpoints import tiny_gqa
+from tests.ranks import on_ranks
+
+PUBLISHED = Path(__file__).parents[3] / "shared/reference/checkpoints"
+BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1}
+
+
+def numbers(text):
+    spans = [part.split("-") for part in text.split(",")] if text != "-" else [[0]]
+    return [n for span in spans for n in range(int(span[0]), int(span[-1]) + 1)]
+
+
+def published_layout(folder):
+    checkpoint = Checkpoint()
+    for line in (folder / "tensors.derived.tsv").read_text().splitlines()[1:]:
+        name, dtype, shape, layers, experts = line.split("\t")
+        stored = Stored(dtype, tuple(json.loads(shape)))
+        checkpoint |= {name.format(L=layer, E=e): stored for layer in numbers(layers) for e in numbers(experts)}
+    return checkpoint
+
+
+@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the publisher's configs")
+@pytest.mark.parametrize(
+    ("name", "tensors", "size", "rank_gb"),
+    [("GLM-5.2", 59_585, 1_506_659_919_872, 191), ("GLM-5.2-FP8", 118_629, 755_617_140_416, 96)],
+)
+def test_the_real_checkpoints_build_at_tp8_with_every_tensor_accounted_for(name, tensors, size, rank_gb):
+    checkpoint, spec, loaded = published_layout(PUBLISHED / name), read_spec(PUBLISHED / name), []
+    assert len(checkpoint) == tensors
+    assert sum(math.prod(stored.shape) * BYTES[stored.dtype] for stored in checkpoint.values()) == size
+    spec.check_split(8, 4)
+    loader = Loader(checkpoint, torch.bfloat16, torch.device("meta"), loaded.append)
+    loader.skip = lambda *prefixes: None  # Nothing may be passed over.
+    model = Transformer(Context(spec, Ops(), Group(7, 8), Group(3, 4), loader), drafting=True)
+    assert sum(loaded) / 1e9 == pytest.approx(rank_gb, abs=1)
+    assert sum(attention.indexer is not None for attention in model.stack.attentions) == 21
+
+
+def start(rank, folder, **settings):
+    return rank.worker(folder, kv_cache_tokens=256, **settings)
+
+
+def edit_config(**fields):
+    def edit(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+    return edit
+
+
+def edit_tensors(change):
+    def edit(folder):
+        (folder / "model.safetensors.index.json").unlink()
+        path = min(folder.glob("*.safetensors"))
+        tensors = load_file(path) | change
+        path.unlink()
+        save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+
+    return edit
+
+
+def cut_shard(folder):
+    path = folder / "model-00003-of-00010.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (edit_tensors({"model.norm.weight": None}), "lacks these tensors: model.norm.weight"),
+        (edit_tensors({"model.extra": torch.ones(1)}), "does not use: model.extra"),
+        (edit_tensors({"lm_head.weight": torch.ones(512, 64)}), r"lm_head.weight has shape \[512, 64\].*\[512, 128\]"),
+        (edit_tensors({"lm_head.weight": torch.ones(512, 128).int()}), "lm_head.weight is stored as I32"),
+        (cut_shard, "model-00003-of-00010.safetensors is missing, cut off"),
+        (lambda folder: max(folder.glob("*.safetensors")).unlink(), "model-00010-of-00010.safetensors is missing"),
+        (lambda folder: (folder / "config.json").write_text("{"), "cannot read .*config.json"),
+        (edit_config(model_type="glm5_next"), "model_type 'glm5_next' is not supported"),
+        (edit_config(quantization_config={"quant_method": "awq"}), "quant_method 'awq'"),
+        (edit_config(alibi=True), "ALiBi"),
+        (edit_config(blocksparse_block_size=64), "block-sparse attention"),
+        (edit_config(rope_parameters={"rope_type": "longrope"}), "RoPE scaling 'longrope'"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_by_name(tiny, tmp_path, damage, message):
+    damage(folder := shutil.copytree(tiny, tmp_path / "model"))
+    with pytest.raises(ConfigError, match=message):
+        on_ranks(1, start, folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (dict(max_model_len=5000), "exceeds the model's 4096 positions"),
+        (dict(max_model_len=1000), r"max_model_len \(1000\) does not fit in a KV pool of 256 tokens"),
+        (dict(num_speculative_tokens=2), "no MTP layer"),
+    ],
+)
+def test_impossible_settings_are_refused_by_name(tmp_path, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        on_ranks(1, lambda rank: start(rank, tiny_gqa(tmp_path, "llama"), **settings))
+
+
+@pytest.mark.parametrize(
+    ("tp", "dcp", "message"),
+    [(3, 1, "KV heads"), (2, 2, "same KV head"), (4, 4, "same KV head"), (16, 1, "attention heads")],
+)
+def test_sizes_that_do_not_divide_are_refused_by_name(tmp_path, tp, dcp, message):
+    with pytest.raises(ConfigError, match=message):
+        read_spec(tiny_gqa(tmp_path, "llama")).check_split(tp, dcp)
+
+
+def test_fp8_slices_keep_their_scales(tmp_path):
+    torch.manual_seed(0)
+    weights = {
+        name: Weight(torch.randn(rows, 512).to(FP8), torch.rand(-(-rows // 128), 4))
+        for name, rows in [("a", 512), ("b", 192)]
+    }
+    stored = {f"{name}.weight": weight.values for name, weight in weights.items()}
+    save_file(
+        stored | {f"{name}.weight_scale_inv": w.scales for name, w in weights.items()}, tmp_path / "m.safetensors"
+    )
+    load = Loader(Checkpoint.open(tmp_path), torch.bfloat16, torch.device("cpu"), lambda size: None)
+    a, b = Matrix.whole("a", 512, 512), Matrix.whole("b", 192, 512)
+    dense_a, dense_b = weights["a"].dense(), weights["b"].dense()
+
+    fused = load.fused(a.row_share(1, 2), b)
+    assert fused.values.dtype == FP8 and torch.equal(fused.dense(), torch.cat([dense_a[256:], dense_b]))
+    assert torch.equal(load.fused(b.column_share(3, 4)).dense(), dense_b[:, 384:])
+    assert torch.equal(load.dense(b.row_share(1, 2).column_share(1, 3)), dense_b[96:, 170:341].bfloat16())
+    for cut in ([a.row_share(0, 8)], [a.column_share(0, 8)], [b, a]):
+        with pytest.raises(ConfigError, match="not whole FP8 blocks"):
+            load.fused(*cut)

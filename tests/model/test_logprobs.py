@@ -1,0 +1,92 @@
+"""Every family against transformers, with concurrent prompts chunked, cached and preempted."""
+
+import random
+
+import pytest
+import torch
+
+from braid.engine.scheduler import lookahead
+from braid.protocol import Request, Sampling
+from tests.checkpoints import oracle_logprobs, tiny_gqa
+from tests.ranks import on_ranks
+
+TOLERANCE = 1e-3
+SETTINGS = dict(max_num_batched_tokens=160, max_num_seqs=6, kv_cache_tokens=1536, max_model_len=1000)
+
+
+def prompt(length, seed):
+    return random.Random(seed).choices(range(490), k=length)
+
+
+def request(name, ids, tokens=4, **options):
+    return Request(name, ids, tokens, Sampling(seed=len(ids)), logprobs=5, **options)
+
+
+def workload(rank):
+    """Three waves: short and long prompts side by side, cache hits, and a pool that runs out."""
+    scheduler, long, pairs = rank.leader.scheduler, prompt(700, 0), []
+
+    def wave(*requests):
+        pairs.extend(zip(requests, rank.generate(list(requests)), strict=True))
+
+    wave(request("long", long), *(request(f"short {n}", prompt(n, n)) for n in (1, 2, 3, 65)))
+    wave(
+        request("one more", long[:513]),
+        request("diverges", long[:520] + prompt(30, 4)),
+        request("scored", long[:170], 1, prompt_logprobs=5),
+    )
+    edge = scheduler.info.block_tokens - lookahead(scheduler.info.drafts) - 1  # Soon outgrows its one block.
+    held = scheduler.pool.take(scheduler.pool.free - 2)
+    wave(request("stays", long[:edge]), request("preempted", long[:edge]))
+    scheduler.pool.release(held)
+    return pairs, scheduler.stats()
+
+
+def run(rank, model, layouts):
+    return [
+        rank.drive(rank.worker(model, dcp, num_speculative_tokens=drafts, **SETTINGS), workload)
+        for dcp, drafts in layouts
+    ]
+
+
+def check(model, results):
+    oracle = {}
+    for pairs, stats in results:
+        for asked, output in pairs:
+            assert (output.finish, len(output.tokens)) == ("length", asked.max_tokens), output.error
+            ids = tuple(asked.prompt + output.tokens)
+            if ids not in oracle:
+                oracle[ids] = oracle_logprobs(model, ids)
+            reported = output.prompt_logprobs + output.logprobs
+            assert len(reported) == (len(ids) - 1 if asked.prompt_logprobs else asked.max_tokens)
+            for position, logprob in enumerate(reported, len(ids) - len(reported)):
+                want = oracle[ids][position - 1]
+                got = torch.tensor([logprob.value, *logprob.top_values])
+                assert (got - want[[ids[position], *logprob.top_ids]]).abs().max() < TOLERANCE, (asked.id, position)
+                assert (got[1:] - want.topk(5).values).abs().max() < TOLERANCE
+        cached = {asked.id: output.cached_tokens for asked, output in pairs}
+        assert cached["one more"] == 512 and cached["diverges"] >= 512 and cached["scored"] == 0
+        assert stats.preemptions > 0 and stats.kv_usage == 0
+
+
+@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 2), (4, 2), (4, 4)])
+def test_glm_matches_transformers_with_any_number_of_drafts(tiny, tp, dcp):
+    check(tiny, on_ranks(tp, run, tiny, [(dcp, drafts) for drafts in range(6)]))
+
+
+LLAMA3_ROPE = dict(
+    rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0,
+    original_max_position_embeddings=512,
+)  # fmt: skip
+GQA_FAMILIES = {"llama": dict(rope_parameters=LLAMA3_ROPE), "qwen3": dict(tie_word_embeddings=True)}
+
+
+def run_each(rank, models, dcp):
+    return [run(rank, model, [(dcp, 0)]) for model in models]
+
+
+@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 1), (4, 2)])
+def test_gqa_families_match_transformers(tmp_path, tp, dcp):
+    models = [tiny_gqa(tmp_path / family, family, **fields) for family, fields in GQA_FAMILIES.items()]
+    for model, results in zip(models, on_ranks(tp, run_each, models, dcp), strict=True):
+        check(model, results)

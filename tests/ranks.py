@@ -1,0 +1,84 @@
+"""Real ranks in plain processes, which run many engines one after another and let a test reach inside them."""
+
+import itertools
+import os
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from braid.comm.world import connect
+from braid.config import Config
+from braid.engine.scheduler import Scheduler
+from braid.protocol import Output
+from braid.workers.loop import Leader, follow
+from braid.workers.worker import Worker
+
+
+class Rank:
+    """One rank's process, and its `Link` to the others."""
+
+    def __init__(self, rank, size, store):
+        self.rank, self.size, self.store, self.orders, self.worlds = rank, size, store, itertools.count(), {}
+
+    def worker(self, model, dcp=1, device="cpu", **settings):
+        layout = dict(tensor_parallel_size=self.size, decode_context_parallel_size=dcp, ranks_per_gpu=self.size)
+        config = Config(model=str(model), device=device, **layout, **settings)
+        if dcp not in self.worlds:
+            self.worlds[dcp] = connect(config, self.store, self.rank, torch.device(device))
+        return Worker(config, self.worlds[dcp])
+
+    def drive(self, worker, script):
+        """Rank 0 returns `script(leader)`, and the others follow it."""
+        if self.rank:
+            return follow(worker, self)
+        self.leader, self.outputs = Leader(worker, self), {}
+        self.leader.scheduler = Scheduler(worker.info, headroom=0)  # Preemption then needs no long outputs.
+        result = script(self)
+        if self.size > 1:
+            self.broadcast(b"")
+        return result
+
+    def generate(self, requests):
+        """Each request's outputs, joined."""
+        self.outputs = {request.id: Output(request.id) for request in requests}
+        self.leader.tick(requests)
+        while not (self.leader.scheduler.idle and all(output.finish for output in self.outputs.values())):
+            self.leader.tick([])
+        return list(self.outputs.values())
+
+    def send(self, update):
+        for output in update.outputs:
+            whole = self.outputs[output.id]
+            for name in ("tokens", "logprobs", "prompt_logprobs"):
+                getattr(whole, name).extend(getattr(output, name))
+            whole.cached_tokens, whole.finish, whole.error = output.cached_tokens, output.finish, output.error
+
+    def broadcast(self, order):
+        self.store.set(f"order {next(self.orders)}", order)
+
+    def next_order(self):
+        return self.store.get(f"order {next(self.orders)}") or None
+
+
+def _main(rank, size, folder, function, args):
+    torch.set_num_threads(1)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank-{rank}")
+    store = dist.FileStore(f"{folder}/store", size)
+    store.set_timeout(timedelta(minutes=10))
+    result = function(Rank(rank, size, store), *args)
+    if rank == 0:
+        torch.save(result, f"{folder}/result")
+    dist.barrier()
+    os._exit(0)  # NCCL's shutdown waits for ever on communicators that live graphs hold.
+
+
+def on_ranks(size, function, *args):
+    """What `function(rank, *args)` returns on rank 0."""
+    if size == 1:
+        return function(Rank(0, 1, None), *args)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_main, (size, folder, function, args), size)
+        return torch.load(Path(folder) / "result", weights_only=False)

@@ -1,0 +1,71 @@
+"""The buckets that steps are padded to, and a CUDA graph for each."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from braid.config import PREFILL_GROUP
+from braid.engine.plan import Plan
+from braid.protocol import EngineInfo
+from braid.workers.step import Shape, Step
+
+
+def padded(tokens: int) -> int:
+    return tokens + -tokens % PREFILL_GROUP
+
+
+def _ladder(unit: int, most: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12... units, up to `most`, so that at most a third of a step is padding."""
+    rungs = {unit * size << power for power in range(most.bit_length()) for size in (1, 3)}
+    return sorted(rung for rung in rungs if rung < most) + [most]  # noqa: RUF005
+
+
+class Buckets:
+    def __init__(self, sizes: EngineInfo) -> None:
+        seqs = sizes.max_num_seqs
+        self.decode = [Shape(n) for n in sorted({*range(1, min(seqs, 16) + 1), *_ladder(8, seqs)})]
+        rows = _ladder(PREFILL_GROUP, sizes.max_num_batched_tokens)
+        self.prefill = [Shape(min(seqs, n // PREFILL_GROUP), n) for n in rows]
+
+    def __iter__(self) -> Iterator[Shape]:
+        """The largest first, so that the rest fit in the memory that it leaves."""
+        return reversed(self.decode + self.prefill)
+
+    def fit(self, plan: Plan) -> Shape:
+        if plan.decoding:
+            return next(shape for shape in self.decode if shape.requests >= len(plan.decoding))
+        rows = sum(padded(len(chunk.tokens)) for chunk in plan.chunks)
+        return next(shape for shape in self.prefill if shape.prefill_rows >= rows)
+
+
+class Graphs:
+    """All graphs share one pool, so serving allocates nothing that start-up has not.
+
+    A step with a grammar replays as two graphs, cut where the program pauses. What the first leaves in the
+    pool is safe there, because no other graph runs between the two.
+    """
+
+    def __init__(self, step: Step, buckets: Buckets, progress: Callable[[str], None]) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._halves, self._whole = {}, {}
+        torch.cuda.synchronize()
+        for shape in buckets:
+            progress(f"capturing {shape}")
+            program = step.run(shape)
+            self._halves[shape] = [self._capture(program, to_end=False), self._capture(program, to_end=True)]
+            if not shape.prefill_rows:
+                self._whole[shape] = [self._capture(step.run(shape), to_end=True)]
+
+    def run(self, shape: Shape, pause: bool) -> Iterator[None]:
+        graphs = self._halves[shape] if pause or shape.prefill_rows else self._whole[shape]
+        return (graph.replay() for graph in graphs)
+
+    def _capture(self, program: Iterator[None], to_end: bool) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog is a thread.
+            try:
+                list(program) if to_end else next(program)
+            finally:
+                graph.capture_end()
+        return graph

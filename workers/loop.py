@@ -1,0 +1,165 @@
+"""The step loop. Rank 0 schedules, and stays one step ahead of its device; the other ranks do as it says."""
+
+import secrets
+import time
+from concurrent.futures import Future
+from typing import Protocol
+
+import msgspec
+from msgspec.structs import replace
+
+from braid.config import checkpoint_folder
+from braid.engine.grammar import Constraint, Grammars
+from braid.engine.plan import Plan
+from braid.engine.scheduler import Scheduler
+from braid.engine.sequence import check
+from braid.protocol import Abort, Command, Output, Request, Update
+from braid.workers.worker import Worker
+
+STALL_S = 0.1  # While others decode, a prefill chunk is sized to take about this long.
+LEAST_SHARED_ROWS = 256
+
+
+class Link(Protocol):
+    def receive(self, wait: bool) -> list[Command] | None:
+        """New commands, or None to shut down. With `wait`, it blocks for a moment if there are none."""
+
+    def send(self, update: Update) -> None: ...
+
+    def broadcast(self, order: bytes) -> None: ...
+
+    def next_order(self) -> bytes | None: ...
+
+
+class Order(msgspec.Struct, array_like=True):
+    """What every rank does next, in this order."""
+
+    launch: Plan | None = None
+    land: bool = False
+    masks: dict[int, bytes] | None = None
+
+
+class Leader:
+    def __init__(self, worker: Worker, link: Link) -> None:
+        self.worker, self.link = worker, link
+        self.scheduler = Scheduler(worker.info, worker.config.enable_prefix_caching)
+        self._grammars = Grammars(checkpoint_folder(worker.config, weights=False), worker.info.vocab_size)
+        self._compiling: dict[str, tuple[Request, Future[Constraint]]] = {}
+        self._constraints: dict[str, Constraint] = {}
+        self._outputs: list[Output] = []
+        self._flying: Plan | None = None
+        self._flying_since = 0.0
+        self._shared_rows: int | None = None
+
+    def tick(self, commands: list[Command]) -> None:
+        """Launch a step, then land the one before it."""
+        for command in commands:
+            self._obey(command)
+        self._collect_grammars()
+        plan, flying = self.scheduler.plan(time.monotonic(), self._shared_rows), self._flying
+        if not flying:
+            self._flying_since = time.monotonic()
+        self._tell(Order(plan, land=flying is not None))
+        if plan:
+            self.worker.launch(plan)
+        if flying:
+            self._land(flying)
+        if plan and plan.constrained:  # The device verifies meanwhile.
+            masks = self._masks(plan)
+            self._tell(Order(masks=masks))
+            self.worker.resume(masks)
+        self._flying = plan
+        if flying or commands or self._outputs:
+            self.link.send(Update(self._outputs, self.scheduler.stats()))
+            self._outputs = []
+
+    def _obey(self, command: Command) -> None:
+        if isinstance(command, Request):
+            self._submit(command)
+        elif isinstance(command, Abort):
+            self._drop(command.id)
+        else:
+            self.scheduler.pool.forget()
+
+    def _submit(self, request: Request) -> None:
+        try:
+            if request.id in self.scheduler or request.id in self._compiling:
+                raise ValueError(f"the id '{request.id}' was used twice")
+            check(request, self.worker.info.vocab_size, self.worker.info.max_model_len)
+        except ValueError as error:
+            return self._fail(request.id, error)
+        if request.sampling.seed is None:
+            request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
+        if request.sampling.grammar:
+            self._compiling[request.id] = request, self._grammars.compile(request)
+        else:
+            self.scheduler.submit(request, time.monotonic())
+
+    def _collect_grammars(self) -> None:
+        for request, future in list(self._compiling.values()):
+            if not future.done():
+                continue
+            del self._compiling[request.id]
+            if error := future.exception():
+                self._fail(request.id, error)
+            else:
+                self._constraints[request.id] = future.result()
+                self.scheduler.submit(request, time.monotonic())
+
+    def _land(self, plan: Plan) -> None:
+        for output in self.scheduler.commit(self.worker.land()):
+            self._outputs.append(output)
+            if output.finish:
+                self._constraints.pop(output.id, None)
+            elif constraint := self._constraints.get(output.id):
+                try:
+                    constraint.advance(output.tokens)
+                except ValueError as error:
+                    self._outputs.pop()
+                    self._fail(output.id, error)
+        now, rows = time.monotonic(), sum(len(chunk.tokens) for chunk in plan.chunks)
+        if rows >= LEAST_SHARED_ROWS:
+            self._shared_rows = max(LEAST_SHARED_ROWS, int(rows * STALL_S / (now - self._flying_since)))
+        self._flying_since = now
+
+    def _masks(self, plan: Plan) -> dict[int, bytes]:
+        masks, slots = {}, set(plan.slots)
+        for request_id, constraint in list(self._constraints.items()):
+            run = self.scheduler.running.get(request_id)
+            if run and run.decoding and run.slot in slots:
+                try:
+                    masks[run.slot] = constraint.masks(run.sequence.drafts if plan.decoding else [])
+                except ValueError as error:
+                    self._fail(request_id, error)
+        return masks
+
+    def _fail(self, request_id: str, error: BaseException) -> None:
+        self._drop(request_id)
+        self._outputs.append(Output(request_id, finish="error", error=str(error)))
+
+    def _drop(self, request_id: str) -> None:
+        self._compiling.pop(request_id, None)
+        self._constraints.pop(request_id, None)
+        self.scheduler.abort(request_id)
+
+    def _tell(self, order: Order) -> None:
+        if self.worker.world.tp.size > 1 and order != Order():
+            self.link.broadcast(msgspec.msgpack.encode(order))
+
+
+def lead(worker: Worker, link: Link) -> None:
+    leader = Leader(worker, link)
+    while (commands := link.receive(wait=leader.scheduler.idle)) is not None:
+        leader.tick(commands)
+
+
+def follow(worker: Worker, link: Link) -> None:
+    decoder = msgspec.msgpack.Decoder(Order)
+    while (message := link.next_order()) is not None:
+        order = decoder.decode(message)
+        if order.launch:
+            worker.launch(order.launch)
+        if order.land:
+            worker.land()
+        if order.masks is not None:
+            worker.resume(order.masks)

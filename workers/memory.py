@@ -1,0 +1,80 @@
+"""Choosing the engine's sizes, and giving the KV pool what the weights and the worst step leave."""
+
+from dataclasses import dataclass
+
+import torch
+from msgspec.structs import replace
+
+from braid.config import PAGE_TOKENS, PREFILL_GROUP, Config, ConfigError
+from braid.engine.scheduler import lookahead
+from braid.model.spec import Spec
+from braid.protocol import EngineInfo
+
+AUTO_DRAFTS = 3
+CPU_POOL_BYTES = 1 << 29
+MAX_BLOCKS = 1 << 18  # Only a toy model would reach it.
+GIB = 1 << 30
+
+
+def choose_sizes(config: Config, spec: Spec, device: torch.device) -> EngineInfo:
+    """`blocks` is what one longest sequence needs, until `MemoryPlan.fit` has seen the memory."""
+    drafts = config.num_speculative_tokens
+    if drafts == "auto":
+        drafts = AUTO_DRAFTS if spec.draft else 0
+    if drafts and not spec.draft:
+        raise ConfigError(f"num_speculative_tokens is {drafts}, but the checkpoint has no MTP layer")
+    length = config.max_model_len or spec.max_positions
+    if length > spec.max_positions:
+        raise ConfigError(f"max_model_len ({length}) exceeds the model's {spec.max_positions} positions")
+    seqs, rows = (128, 8192) if device.type == "cuda" else (16, 512)
+    block_tokens = PAGE_TOKENS * config.decode_context_parallel_size
+    return EngineInfo(
+        vocab_size=spec.vocab,
+        max_model_len=length,
+        max_num_seqs=config.max_num_seqs or seqs,
+        max_num_batched_tokens=(config.max_num_batched_tokens or rows) // PREFILL_GROUP * PREFILL_GROUP,
+        block_tokens=block_tokens,
+        blocks=-(-(length + lookahead(drafts)) // block_tokens),
+        drafts=drafts,
+    )
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """One rank's bytes."""
+
+    weights: int
+    scratch: int  # The worst step's.
+    block: int  # One page of every layer's cache.
+    room: int | None  # What is left for the pool on a GPU.
+
+    def fit(self, config: Config, sizes: EngineInfo) -> EngineInfo:
+        blocks = min(MAX_BLOCKS, (CPU_POOL_BYTES if self.room is None else max(0, self.room)) // self.block)
+        if config.kv_cache_tokens:
+            wanted = config.kv_cache_tokens // sizes.block_tokens
+            if self.room is not None and wanted * self.block > self.room:
+                raise ConfigError(f"kv_cache_tokens is too high. There is room for {self.describe(sizes, blocks)}")
+            blocks = wanted
+        elif self.room is None and config.max_model_len:
+            blocks = max(blocks, sizes.blocks)
+        longest = blocks * sizes.block_tokens - lookahead(sizes.drafts)
+        if longest < (config.max_model_len or 2):
+            raise ConfigError(
+                f"one sequence of max_model_len ({sizes.max_model_len}) does not fit in {self.describe(sizes, blocks)}. "
+                "Lower max_model_len or max_num_batched_tokens; or raise kv_cache_tokens, gpu_memory_utilization "
+                "or decode_context_parallel_size; or set kv_cache_dtype to fp8"
+            )
+        return replace(sizes, blocks=blocks, max_model_len=min(sizes.max_model_len, longest))
+
+    def describe(self, sizes: EngineInfo, blocks: int) -> str:
+        scratch = "" if self.room is None else f" and {self.scratch / GIB:.2f} GiB of scratch"
+        return (
+            f"a KV pool of {blocks * sizes.block_tokens:,} tokens ({blocks * self.block / GIB:.2f} GiB a rank), "
+            f"beside {self.weights / GIB:.2f} GiB of weights{scratch}"
+        )
+
+
+def spare_gpu_bytes(config: Config) -> int:
+    """This rank's part of what is free on its card, within `gpu_memory_utilization`."""
+    free, total = torch.cuda.mem_get_info()
+    return int(free - (1 - config.gpu_memory_utilization) * total) // config.ranks_per_gpu

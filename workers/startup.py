@@ -1,0 +1,135 @@
+"""From settings to a step that is ready to run: check, load, compile, plan memory, capture."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from tqdm import tqdm
+
+from braid.comm.world import World
+from braid.config import PAGE_TOKENS, Config, checkpoint_folder
+from braid.model.checkpoint import Checkpoint
+from braid.model.context import CachePlan, Context
+from braid.model.families import read_spec
+from braid.model.loader import Loader
+from braid.model.spec import Spec
+from braid.model.transformer import Transformer
+from braid.ops.table import Ops, select_ops
+from braid.ops.tensors import FP8
+from braid.protocol import EngineInfo
+from braid.workers.graphs import Buckets, Graphs
+from braid.workers.memory import MemoryPlan, choose_sizes, spare_gpu_bytes
+from braid.workers.step import Step
+
+log = logging.getLogger(__name__)
+
+META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Everything that decides what a rank builds."""
+
+    spec: Spec
+    checkpoint: Checkpoint
+    world: World
+    ops: Ops
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    sizes: EngineInfo
+
+    def build(self, device: torch.device, loaded: Callable[[int], None]) -> Step:
+        """The model and its step, with a cache of one block."""
+        loader = Loader(self.checkpoint, self.dtype, device, loaded)
+        model = Transformer(Context(self.spec, self.ops, self.world.tp, self.world.dcp, loader), self.sizes.drafts > 0)
+        self.allocate(model, blocks=1)
+        return Step(model, self.sizes, pages=self.sizes.blocks)
+
+    def allocate(self, model: Transformer, blocks: int) -> int:
+        return model.allocate(CachePlan(blocks * PAGE_TOKENS, self.cache_dtype))
+
+
+def draw_up(config: Config, world: World) -> Blueprint:
+    spec = read_spec(checkpoint_folder(config, weights=False))  # Before the weights: a refusal should be quick.
+    spec.check_split(world.tp.size, world.dcp.size)
+    sizes = choose_sizes(config, spec, world.device)
+    half = config.dtype == "bfloat16" or (config.dtype == "auto" and world.device.type == "cuda")
+    dtype = torch.bfloat16 if half else torch.float32
+    ops = select_ops(world.device, dtype)
+    if not all(world.poll(ops.kernels)) and ops.kernels:
+        ops = Ops()
+        ops.reason += ": another rank cannot run the kernels"
+    checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))
+    return Blueprint(spec, checkpoint, world, ops, dtype, FP8 if config.kv_cache_dtype == "fp8" else dtype, sizes)
+
+
+def rehearse(step: Step, buckets: Buckets, progress: Callable[[str], None]) -> None:
+    """Run every shape on padding. Kernels and their scratch depend on shapes alone, so this meets them all."""
+    for shape in buckets:
+        progress(f"warming up {shape}")
+        list(step.run(shape))
+    step.score(0, torch.zeros_like(step.prefill_inputs[0, :1]))
+
+
+def start(config: Config, world: World, progress: Callable[[str], None]) -> tuple[Step, EngineInfo, Graphs | None]:
+    began = time.monotonic()
+    progress("finding the checkpoint")
+    plan = draw_up(config, world)
+    buckets, weights = Buckets(plan.sizes), list[int]()
+    outline = plan.build(META, weights.append)
+    with _compiling(plan.ops):  # Kernels compile for the outline while the weights load.
+        if plan.ops.kernels:
+            rehearse(outline, buckets, progress)
+        step = _load(plan, sum(weights), progress)
+        loaded = time.monotonic()
+        progress("compiling kernels")
+    compiled = time.monotonic()
+
+    scratch, room = 0, None
+    if world.device.type == "cuda":
+        scratch = _worst_scratch(step, buckets, progress)
+        world.poll(None)  # Ranks that share a card must all have let go of their scratch.
+        room = min(world.poll(spare_gpu_bytes(config) - scratch))
+    memory = MemoryPlan(sum(weights), scratch, plan.allocate(outline.model, blocks=1), room)
+    info = memory.fit(config, plan.sizes)
+    plan.allocate(step.model, info.blocks)
+    graphs = Graphs(step, buckets, progress) if plan.ops.kernels and not config.enforce_eager else None
+
+    if world.tp.rank == 0:
+        log.info("Ops: %s. Steps run %s", plan.ops.reason, "as CUDA graphs" if graphs else "eagerly")
+        log.info("Memory: %s. %s", memory.describe(info, info.blocks), info)
+        times = loaded - began, compiled - loaded, time.monotonic() - compiled
+        log.info("Ready after %.0f s of loading, %.0f s more of compiling and %.0f s of warming up", *times)
+    return step, info, graphs
+
+
+def _compiling(ops: Ops) -> AbstractContextManager[None]:
+    if not ops.kernels:
+        return nullcontext()
+    from braid.ops.triton.launch import compiling  # A CPU install has no Triton.
+
+    return compiling()
+
+
+def _load(plan: Blueprint, size: int, progress: Callable[[str], None]) -> Step:
+    quiet = plan.world.tp.rank > 0
+    with tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, mininterval=2, disable=quiet) as bar:
+
+        def loaded(count: int) -> None:
+            bar.update(count)
+            progress("loading weights")
+
+        return plan.build(plan.world.device, loaded)
+
+
+def _worst_scratch(step: Step, buckets: Buckets, progress: Callable[[str], None]) -> int:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    rehearse(step, buckets, progress)
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.max_memory_reserved() - before

@@ -1,0 +1,127 @@
+"""Turns plans into steps on this rank's device, and finished steps into results. Only `land` ever waits."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from braid.comm.world import World
+from braid.config import PREFILL_GROUP, Config
+from braid.engine.plan import Chunk, Plan, Result
+from braid.workers.graphs import Buckets, padded
+from braid.workers.sampler import read_logprob
+from braid.workers.startup import start
+from braid.workers.step import SCORE_ROWS, PrefillInputs, Shape
+
+
+@dataclass(frozen=True)
+class Flight:
+    """A launched step. Its tensors are on the host, and complete once `done` is."""
+
+    plan: Plan
+    shape: Shape
+    tops: list[int | None]  # Each request's `logprobs`.
+    outputs: Tensor
+    scores: dict[int, list[Tensor]]  # By slot.
+    done: torch.cuda.Event | None
+
+
+class Worker:
+    def __init__(self, config: Config, world: World, progress: Callable[[str], None] = lambda stage: None) -> None:
+        self.config, self.world, self._cuda = config, world, world.device.type == "cuda"
+        self.step, self.info, self.graphs = start(config, world, progress)
+        self.launched = self.landed = 0
+        self._buckets = Buckets(self.info)
+        self._tops: dict[int, int | None] = {}
+        self._flights: deque[Flight] = deque()
+        self._paused: tuple[Plan, Shape, Iterator[None]] | None = None
+
+    def launch(self, plan: Plan) -> None:
+        """Queue a step. A constrained one stops short of sampling until `resume` brings its masks."""
+        self.launched += 1
+        step, shape = self.step, self._buckets.fit(plan)
+        for admission in plan.admissions:
+            step.sampler.admit(admission.slot, admission.request)
+            self._tops[admission.slot] = admission.request.logprobs
+        for growth in plan.growth:
+            self._upload(step.paging.page_table[growth.slot, growth.start :], growth.blocks)
+        if plan.decoding:
+            self._upload(step.decode_slots, plan.decoding + [0] * (shape.requests - len(plan.decoding)))
+        else:
+            self._upload(step.prefill_inputs, _lay_out(plan.chunks, step.prefill_inputs.shape))
+        program = self.graphs.run(shape, pause=plan.constrained) if self.graphs else step.run(shape)
+        self._paused = plan, shape, program
+        if plan.constrained:
+            next(program)
+        else:
+            self.resume({})
+
+    def resume(self, masks: dict[int, bytes]) -> None:
+        assert self._paused is not None
+        (plan, shape, program), self._paused = self._paused, None
+        if masks:
+            self.step.sampler.constrain(masks)
+        list(program)
+        outputs = self._download(self.step.outputs[: sum(self.step.output_sizes(shape))])
+        scores, row = {}, 0
+        for chunk in plan.chunks:
+            if chunk.score is not None:
+                scores[chunk.slot] = self._score(row, len(chunk.tokens) - (chunk.next_token is None))
+            row += padded(len(chunk.tokens))
+        done = torch.cuda.current_stream().record_event() if self._cuda else None
+        self._flights.append(Flight(plan, shape, [self._tops[slot] for slot in plan.slots], outputs, scores, done))
+
+    def land(self) -> list[Result]:
+        """Wait for the oldest step in flight."""
+        flight = self._flights.popleft()
+        if flight.done:
+            flight.done.synchronize()
+        self.landed += 1
+        if self.world.tp.rank:
+            return []
+        parts = np.split(flight.outputs.numpy(), np.cumsum(self.step.output_sizes(flight.shape))[:-1])
+        drafts = parts[0].reshape(self.step.state.shape)[:, 2:].tolist()
+        counts, tokens = parts[1].tolist(), parts[2].reshape(flight.shape.requests, -1).tolist()
+        records = parts[3].reshape(len(tokens), len(tokens[0]), -1)
+        results = [Result(tokens[i][: counts[i]], drafts[slot]) for i, slot in enumerate(flight.plan.slots)]
+        for i, top in enumerate(flight.tops):
+            if top is not None:
+                results[i].logprobs = [read_logprob(record, top) for record in records[i, : counts[i]].tolist()]
+        for i, chunk in enumerate(flight.plan.chunks):
+            if chunk.score is not None:
+                pieces = flight.scores[chunk.slot]
+                results[i].scores = [read_logprob(record, chunk.score) for piece in pieces for record in piece.tolist()]
+        return results
+
+    def _score(self, first: int, count: int) -> list[Tensor]:
+        next_ids = PrefillInputs(*self.step.prefill_inputs).next_ids[: first + count]
+        rows = range(first, first + count, SCORE_ROWS)
+        return [self._download(self.step.score(row, next_ids[row : row + SCORE_ROWS])) for row in rows]
+
+    def _upload(self, buffer: Tensor, values: list[int] | Tensor) -> None:
+        staged = torch.as_tensor(values, dtype=torch.int32)
+        buffer[: len(staged)].copy_(staged.pin_memory() if self._cuda else staged, non_blocking=True)
+
+    def _download(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def _lay_out(chunks: list[Chunk], shape: torch.Size) -> Tensor:
+    buffer = np.zeros(shape, np.int32)
+    ids, next_ids, positions, group_slots, slots, last_rows, last_positions = buffer  # As in `PrefillInputs`.
+    positions[:] = last_positions[:] = -1
+    row = 0
+    for number, chunk in enumerate(chunks):
+        count, end = len(chunk.tokens), row + len(chunk.tokens)
+        ids[row:end] = chunk.tokens
+        next_ids[row : end - 1] = ids[row + 1 : end]
+        next_ids[end - 1] = -1 - number if chunk.next_token is None else chunk.next_token
+        positions[row:end] = np.arange(chunk.start, chunk.start + count)
+        group_slots[row // PREFILL_GROUP : padded(end) // PREFILL_GROUP] = chunk.slot
+        if chunk.next_token is None:
+            slots[number], last_rows[number], last_positions[number] = chunk.slot, end - 1, positions[end - 1]
+        row = padded(end)
+    return torch.from_numpy(buffer)
