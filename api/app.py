@@ -1,0 +1,224 @@
+"""The routes."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from typing import TypeVar, TypeVarTuple
+
+from fastapi import FastAPI
+from msgspec import Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
+
+from braid.api import reply
+from braid.api.backend import Backend, Unavailable
+from braid.api.completions import ChatWriter, CompletionWriter
+from braid.api.errors import ApiError, Overflow
+from braid.api.events import Delta, Usage
+from braid.api.exchange import Endpoint, Exchange, Handler, error_response
+from braid.api.keys import Keys
+from braid.api.messages import Messages, MessagesWriter, messages_as_chat
+from braid.api.planner import Plan, Planner, check_ids
+from braid.api.reply import Writer, json_response
+from braid.api.responses import Responses, ResponsesWriter, responses_as_chat
+from braid.api.run import Run
+from braid.api.schema import Chat, Completion, Count, Json, Options, convert, parse
+from braid.config import Config
+from braid.protocol import Request
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+Body = TypeVar("Body", bound=Options)
+PLANNING_THREADS = 8  # Enough that a few slow grammars or cold prompts leave room for the rest.
+PROBE_TIMEOUT_S = 20.0
+PROOF_S = 2.0  # A token this recent shows that the ranks run the model, so a loaded server needs no probe.
+
+
+class _Tokens(Struct):
+    tokens: list[Count]
+    model: str | None = None
+
+
+def create_app(config: Config, backend: Backend) -> FastAPI:
+    """Raises `ConfigError` if the tokenizer, the template, the defaults or the key file cannot be used."""
+    keys, routes = Keys(config), _Routes(config, backend)
+    app = FastAPI(openapi_url=None)
+    table: list[tuple[str, str, Handler]] = [
+        ("POST", "/v1/chat/completions", routes.chat),
+        ("POST", "/v1/completions", routes.completions),
+        ("POST", "/v1/messages", routes.messages),
+        ("POST", "/v1/messages/count_tokens", routes.count_tokens),
+        ("POST", "/v1/responses", routes.responses),
+        ("GET", "/v1/models", routes.models),
+        ("POST", "/tokenize", routes.tokenize),
+        ("POST", "/detokenize", routes.detokenize),
+        ("GET", "/health", routes.health),
+        ("GET", "/health_generate", routes.health_generate),
+        ("GET", "/metrics", routes.metrics),
+        ("GET", "/version", routes.version),
+    ]
+    if config.enable_control_routes:
+        table.append(("POST", "/reset_prefix_cache", routes.reset_prefix_cache))
+    for method, path, handler in table:
+        endpoint = Endpoint(handler, None if path.startswith("/health") else keys)
+        app.router.routes.append(Route(path, endpoint, methods=[method]))
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: HttpRequest, error: HTTPException) -> Response:
+        return error_response(ApiError(error.detail, status=error.status_code), request.scope["path"])
+
+    return app
+
+
+class _Routes:
+    def __init__(self, config: Config, backend: Backend) -> None:
+        self._config, self._backend, self._planner = config, backend, Planner(config)
+        self._threads = ThreadPoolExecutor(PLANNING_THREADS, "braid-plan")
+        self._started = int(time.time())
+        self._last_token = -PROOF_S
+        self._probing = asyncio.Lock()
+
+    async def chat(self, exchange: Exchange) -> Response | None:
+        chat = await self._aside(self._read, exchange, Chat)
+        plan = await self._aside(self._planner.chat, chat, await self._backend.info())
+        return await self._answer(exchange, plan, lambda run: ChatWriter(run, chat, self._config.reasoning_field))
+
+    async def completions(self, exchange: Exchange) -> Response | None:
+        body = await self._aside(self._read, exchange, Completion)
+        plan = await self._aside(self._planner.completion, body, await self._backend.info())
+        return await self._answer(exchange, plan, lambda run: CompletionWriter(run, body))
+
+    async def messages(self, exchange: Exchange) -> Response | None:
+        chat = await self._aside(lambda: messages_as_chat(self._read(exchange, Messages)))
+        plan = await self._aside(self._planner.chat, chat, await self._backend.info())
+        return await self._answer(exchange, plan, MessagesWriter)
+
+    async def count_tokens(self, exchange: Exchange) -> Response:
+        _, tokens = await self._aside(lambda: self._planner.prompt(messages_as_chat(self._read(exchange, Messages))))
+        return json_response({"input_tokens": len(tokens)})
+
+    async def responses(self, exchange: Exchange) -> Response | None:
+        body = await self._aside(self._read, exchange, Responses)
+        chat, declared = await self._aside(responses_as_chat, body)
+        writer = partial(ResponsesWriter, body, declared, exchange.id, self._model(chat))
+        try:
+            plan = await self._aside(self._planner.chat, chat, await self._backend.info())
+        except Overflow as error:
+            if not body.stream:
+                raise
+            return Response(writer(Usage(0)).failure(error), media_type="text/event-stream")  # As Codex expects it.
+        return await self._answer(exchange, plan, lambda run: writer(run.usage))
+
+    async def models(self, _: Exchange) -> Response:
+        info = await self._backend.info()
+        shared = {"object": "model", "created": self._started, "owned_by": "braid", "root": self._config.model}
+        data = [{"id": name, **shared, "max_model_len": info.max_model_len} for name in self._config.model_names]
+        return json_response({"object": "list", "data": data})
+
+    async def tokenize(self, exchange: Exchange) -> Response:
+        info = await self._backend.info()
+
+        def answer() -> Response:
+            fields = parse(exchange.body)
+            if "messages" in fields:
+                tokens = self._planner.prompt(self._typed(exchange, fields, Chat))[1]
+            elif isinstance((body := self._typed(exchange, fields, Completion)).prompt, str):
+                tokens = self._planner.encode(body.prompt, body)
+            else:
+                raise ApiError("prompt must be a string", "prompt")
+            names = list(map(self._planner.tokenizer.name_of, tokens)) if fields.get("return_token_strs") else None
+            sizes = {"count": len(tokens), "max_model_len": info.max_model_len}
+            return json_response(sizes | {"tokens": tokens, "token_strs": names})
+
+        return await self._aside(answer)
+
+    async def detokenize(self, exchange: Exchange) -> Response:
+        info = await self._backend.info()
+
+        def answer() -> Response:
+            body = convert(parse(exchange.body), _Tokens)
+            self._check_model(body.model)
+            return json_response({"prompt": self._planner.tokenizer.decode(check_ids(body.tokens, info, "tokens"))})
+
+        return await self._aside(answer)
+
+    async def health(self, _: Exchange) -> Response:
+        if not await self._backend.healthy():
+            raise ApiError("No replica is ready", status=503)
+        return Response()
+
+    async def health_generate(self, exchange: Exchange) -> Response:
+        await self.health(exchange)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PROBE_TIMEOUT_S), self._probing:
+                if time.monotonic() - self._last_token > PROOF_S:
+                    probe = Request(f"health-{secrets.token_hex(8)}", [0], max_tokens=1, priority=-(2**31))
+                    async with aclosing(self._backend.generate(probe)) as outputs:
+                        if not [token async for output in outputs for token in output.tokens]:
+                            raise Unavailable("The model generated nothing")
+                    self._last_token = time.monotonic()
+                return Response()
+        raise Unavailable(f"The model generated nothing in {PROBE_TIMEOUT_S:g} s")
+
+    async def metrics(self, _: Exchange) -> Response:
+        return Response(await self._backend.metrics(), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    async def version(self, _: Exchange) -> Response:
+        try:
+            return json_response({"version": version("braid-serve")})
+        except PackageNotFoundError:  # Run from a checkout that was never installed.
+            return json_response({"version": "unknown"})
+
+    async def reset_prefix_cache(self, _: Exchange) -> Response:
+        await self._backend.reset_prefix_cache()
+        return Response()
+
+    async def _answer(self, exchange: Exchange, plan: Plan, make: Callable[[Run], Writer]) -> Response | None:
+        run = Run(plan, self._planner.tokenizer, exchange.id, self._model(plan.options))
+        async with aclosing(run.deltas(self._backend)) as deltas:
+            if not plan.options.stream:
+                return await reply.whole(self._noted(deltas), make(run))
+            await reply.stream(self._noted(deltas), make(run), exchange.send, exchange.id)
+        return None
+
+    async def _noted(self, deltas: AsyncIterator[Delta | None]) -> AsyncIterator[Delta | None]:
+        async for delta in deltas:
+            if delta:
+                self._last_token = time.monotonic()
+            yield delta
+
+    async def _aside(self, work: Callable[[*Args], T], *args: *Args) -> T:
+        """Off the event loop, which is busy with other requests' tokens."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
+
+    def _read(self, exchange: Exchange, kind: type[Body]) -> Body:
+        return self._typed(exchange, parse(exchange.body), kind)
+
+    def _typed(self, exchange: Exchange, fields: Json, kind: type[Body]) -> Body:
+        """The body, over the fields that may also come as headers."""
+        headers, hints = exchange.headers, Json()
+        agent = [headers.get(f"x-claude-code-{name}-id") for name in ("session", "agent")]
+        if session := headers.get("x-session-id") or "/".join(filter(None, agent)) or fields.get("prompt_cache_key"):
+            hints["session_id"] = str(session)[:1024]
+        if priority := headers.get("x-vllm-priority"):
+            try:
+                hints["priority"] = int(priority)
+            except ValueError:
+                raise ApiError("X-Vllm-Priority must be an integer", "priority") from None
+        body = convert(hints | fields, kind)
+        self._check_model(body.model)
+        return body
+
+    def _model(self, options: Options) -> str:
+        return options.model or self._config.model_names[0]
+
+    def _check_model(self, name: str | None) -> None:
+        if name and name not in self._config.model_names:
+            raise ApiError(f"The model {name[:100]!r} does not exist. /v1/models lists those served", "model", 404)

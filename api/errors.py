@@ -1,0 +1,42 @@
+"""What a request can be refused with, and how each dialect words it."""
+
+from typing import Any
+
+_OPENAI_TYPES = {401: "AuthenticationError", 404: "NotFoundError", 500: "InternalServerError", 503: "OverloadedError"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class ApiError(Exception):
+    """The client is shown the message, so it names the field and never quotes a prompt or a key."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.status = param, status
+
+    def openai(self) -> dict[str, Any]:
+        kind = _OPENAI_TYPES.get(self.status, "BadRequestError")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}}
+
+    def anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+
+class Overflow(ApiError):
+    """The prompt leaves no room for an answer. Agents compact their history when they see these exact words."""
+
+    def __init__(self, tokens: int, max_model_len: int) -> None:
+        super().__init__(
+            f"This model's maximum context length is {max_model_len} tokens. "
+            f"However, your prompt has {tokens} tokens, and the answer needs at least one more."
+        )
+        self._short = f"prompt is too long: {tokens} tokens > {max_model_len - 1} maximum"
+
+    def anthropic(self) -> dict[str, Any]:
+        return ApiError(self._short).anthropic()

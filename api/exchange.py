@@ -1,0 +1,94 @@
+"""What every route shares: the request id, the key, the body's limit, hang-ups and the shape of errors."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from braid.api import limits
+from braid.api.errors import ApiError
+from braid.api.keys import Keys
+from braid.api.reply import as_api_error, json_response
+
+
+@dataclass(frozen=True)
+class Exchange:
+    id: str
+    headers: Headers
+    body: bytes
+    send: Send
+
+
+Handler = Callable[[Exchange], Awaitable[Response | None]]  # None: it has sent a stream itself.
+
+
+def error_response(error: ApiError, path: str) -> Response:
+    return json_response(error.anthropic() if "/v1/messages" in path else error.openai(), error.status)
+
+
+class Endpoint:
+    """An ASGI application around one handler, which is cancelled if the client hangs up."""
+
+    def __init__(self, handler: Handler, keys: Keys | None) -> None:
+        self._handler, self._keys = handler, keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        given = request.headers.get("x-request-id", "")
+        request_id = given if re.fullmatch(r"[!-~]{1,256}", given) else secrets.token_hex(16)
+        answered = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal answered
+            if message["type"] == "http.response.start":
+                headers = [header for header in message["headers"] if header[0] != b"x-request-id"]
+                message = {**message, "headers": [*headers, (b"x-request-id", request_id.encode())]}
+            else:
+                answered = not message.get("more_body")
+            await send(message)
+
+        async def cancel_on_hang_up(work: asyncio.Future[Response | None]) -> None:
+            try:
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+            finally:
+                if not answered:
+                    work.cancel()
+
+        try:
+            if self._keys:
+                self._keys.check(request.headers)
+            exchange = Exchange(request_id, request.headers, await _read(request), send_with_id)
+            work = asyncio.ensure_future(self._handler(exchange))
+            watcher = asyncio.create_task(cancel_on_hang_up(work))
+            try:
+                await asyncio.wait([work])
+            finally:
+                watcher.cancel()
+                work.cancel()
+            response = None if work.cancelled() else work.result()
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            response = error_response(as_api_error(error, request_id), scope["path"])
+        if response:
+            await response(scope, receive, send_with_id)
+
+
+async def _read(request: Request) -> bytes:
+    too_large = ApiError(f"The body exceeds {limits.BODY_BYTES} bytes", status=413)
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared[:20]) > limits.BODY_BYTES:
+        raise too_large
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > limits.BODY_BYTES:
+            raise too_large
+    return b"".join(chunks)

@@ -1,0 +1,259 @@
+"""A request's constraints as one llguidance grammar, checked before any engine sees it."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Literal
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from braid.api import limits
+from braid.api.arguments import branches, properties
+from braid.api.errors import ApiError
+from braid.api.formats import CallFormat, Tagged
+from braid.api.schema import Constraint, Function, Json, Options, convert, too_deep
+from braid.api.tokenizer import Tokenizer
+
+ANY_TEXT = "/(?s:.*)/"
+WHITESPACE = r"[ \t\n\r]{1,40}"  # Room to indent, but not to pad until the token limit.
+
+
+class _Schema(msgspec.Struct):
+    schema: Json | None = None
+
+
+class _Format(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: _Schema | None = None
+
+
+class _Structure(msgspec.Struct):
+    begin: str
+    schema: Json
+    end: str
+
+
+class _Tags(msgspec.Struct):
+    structures: list[_Structure]
+    triggers: list[str]
+
+
+def constraint_of(options: Options) -> Constraint | None:
+    """The one constraint among `response_format`, `structured_outputs` and its `guided_` aliases."""
+    given = [
+        options.structured_outputs or Constraint(),
+        Constraint(options.guided_json, options.guided_regex, options.guided_choice, options.guided_grammar),
+    ]
+    if options.response_format is not None:
+        form = convert(options.response_format, _Format, "response_format")
+        if form.type == "json_schema":
+            if form.json_schema is None or form.json_schema.schema is None:
+                raise ApiError("A json_schema format needs a schema", "response_format")
+            given.append(Constraint(json=form.json_schema.schema))
+        elif form.type == "structural_tag":
+            given.append(Constraint(structural_tag=options.response_format))
+        elif form.type == "json_object":
+            given.append(Constraint(json_object=True))
+    fields = [(name, value) for one in given for name, value in msgspec.structs.asdict(one).items()]
+    fields = [(name, value) for name, value in fields if value is not None and value is not False]
+    if len(fields) > 1 or (options.structured_outputs and not fields):
+        raise ApiError("Give exactly one constraint in response_format or structured_outputs", "structured_outputs")
+    if not fields:
+        return None
+    check_size(fields[0][1], "structured_outputs")
+    return Constraint(json={"type": "object"}) if fields[0][0] == "json_object" else Constraint(**dict(fields))
+
+
+def check_size(schema: Any, param: str) -> None:
+    if len(msgspec.json.encode(schema)) > limits.SCHEMA_BYTES:
+        raise ApiError(f"A schema or grammar in {param} exceeds {limits.SCHEMA_BYTES} bytes", param)
+
+
+def checker(tokenizer: Tokenizer) -> Callable[[str], str]:
+    """A function from a grammar to what is wrong with it, if anything. It is slow, and releases the GIL."""
+
+    @lru_cache(maxsize=64)
+    def problem(grammar: str) -> str:
+        quiet = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+        matcher = LLMatcher(tokenizer.guidance, grammar, log_level=0, limits=quiet)
+        matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
+        return matcher.get_error().partition("\n")[0][:300]
+
+    return problem
+
+
+class Grammar:
+    """Builds a grammar in llguidance's Lark syntax. Its methods return expressions to use in later rules."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        special = tokenizer.guidance.is_special_token
+        self._special = {text: token for text, token in tokenizer.added.items() if special(token)}
+        self._splitter = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
+        self._names: dict[str, str] = {}
+        self._size = 0
+
+    def finish(self, start: str) -> str:
+        rules = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
+        return LLMatcher.grammar_from_lark("\n".join(rules))
+
+    def constrained(self, constraint: Constraint) -> str:
+        """The whole grammar for a constraint that stands alone."""
+        if constraint.grammar is not None:
+            try:
+                return LLMatcher.grammar_from_lark(any_to_lark(constraint.grammar))
+            except Exception:  # The GBNF reader raises many kinds.
+                raise ApiError("The grammar is neither Lark nor GBNF", "structured_outputs") from None
+        if constraint.regex is not None:
+            return LLMatcher.grammar_from_regex(constraint.regex)
+        if constraint.choice is not None:
+            return self.finish(" | ".join(self._literal(text) or '""' for text in constraint.choice))
+        if constraint.structural_tag is not None:
+            return self.finish(self._tags(convert(_loaded(constraint.structural_tag), _Tags, "structural_tag")))
+        return self.finish(self.json(constraint.json))
+
+    def json(self, schema: Any, *, strict: bool = True) -> str:
+        """`strict`: refuse keywords that cannot be enforced, rather than skip them."""
+        options = {"whitespace_pattern": WHITESPACE, "coerce_one_of": True, "lenient": not strict}
+        return self._rule("%json " + json.dumps(_loaded(schema) | {"x-guidance": options}))
+
+    def calls(self, form: CallFormat, functions: list[tuple[Function, bool]], *, parallel: bool) -> str:
+        """One call or more. Each function comes with whether its arguments are held to its schema."""
+        options = []
+        for function, enforced in functions:
+            schema = (function.parameters or {"additionalProperties": False}) if enforced else {}
+            strict = bool(function.strict)
+            if form.tagged:
+                ways = [self._tagged(form.tagged, branch, schema, strict) for branch in branches(schema, schema)]
+                arguments = self._rule(" | ".join(way or '""' for way in ways) or '""')
+            else:
+                arguments = self.json({"type": "object"} | schema, strict=strict)
+            options.append(f"{self._literal(function.name + form.after_name)} {arguments}")
+        named = self._rule(" | ".join(options))
+        body = self._rule(f"{named} {self._literal(form.after_arguments)}")
+        more = f"({self._literal(form.between + form.before_name)} {body})*" if parallel else ""
+        head = (form.section[0] + form.before_name).removeprefix(form.opener)
+        return self._rule(f"{self._literal(head)} {body} {more} {self._literal(form.section[1])}")
+
+    def opened(self, form: CallFormat, calls: str, *, after_text: bool) -> str:
+        """`calls` behind their opener, which may follow free text or only the newlines that frame it."""
+        before = ANY_TEXT if after_text else r"/\n{0,2}/"
+        return f"{self._ended(before, form.opener, form.opener)} {calls}"
+
+    def text_without(self, *markers: str) -> str:
+        return self._terminal(_without(ANY_TEXT, *markers))
+
+    def _tagged(self, tags: Tagged, schema: Json, root: Json, strict: bool) -> str:
+        if not properties(schema) and schema.get("additionalProperties") is not False:
+            key = f"{self._literal(tags.before_key)} /[A-Za-z0-9_.-]{{1,128}}/"
+            return f"({key} {self._value(tags, schema.get('additionalProperties'), root, strict)})*"
+        required = schema["required"] if isinstance(schema.get("required"), list) else []
+        return " ".join(
+            f"({self._literal(tags.before_key + key)} {self._value(tags, value, root, strict)})"
+            + ("" if key in required else "?")
+            for key, value in properties(schema).items()
+        )
+
+    def _value(self, tags: Tagged, schema: Any, root: Json, strict: bool) -> str:
+        """From the end of a key to the end of its value."""
+        options = []
+        for branch in branches(schema, root):
+            if branch.get("type", "string") == "string":
+                value = self._ended(_bare_string(branch), tags.after_value, tags.value_ends[-1])
+                options.append(f"{self._literal(tags.after_key.format(string='true'))} {value}")
+            if branch.get("type") != "string" and ("type" in branch or "{string}" in tags.after_key):
+                value = f"{self.json(_rooted(branch, root), strict=strict)} {self._literal(tags.after_value)}"
+                options.append(f"{self._literal(tags.after_key.format(string='false'))} {value}")
+        if not options:
+            raise ApiError("A tool has an argument that no value can satisfy", "tools")
+        return self._rule(" | ".join(options))
+
+    def _tags(self, tags: _Tags) -> str:
+        options = []
+        for tag in tags.structures:
+            trigger = next((trigger for trigger in tags.triggers if trigger and tag.begin.startswith(trigger)), None)
+            if trigger is None:
+                raise ApiError("Each structure must begin with one of the triggers", "structural_tag")
+            begin = f"{self._ended(ANY_TEXT, trigger, *tags.triggers)} {self._literal(tag.begin[len(trigger) :])}"
+            options.append(f"{begin} {self.json(tag.schema)} {self._literal(tag.end)}")
+        return f"({' | '.join(options)})* {self.text_without(*tags.triggers)}"
+
+    def _ended(self, text: str, end: str, *barred: str) -> str:
+        """Text free of `barred`, then `end`. The lexer is greedy, so both are one terminal up to a special token."""
+        plain = re.split(self._splitter, end, maxsplit=1)[0]
+        terminal = self._terminal(f"({_without(text, *barred)}) {self._literal(plain)}")
+        return f"{terminal} {self._literal(end[len(plain) :])}"
+
+    def _literal(self, text: str) -> str:
+        """Markers that are single tokens stay single tokens, as the model learnt them."""
+        return " ".join(
+            f"<[{self._special[part]}]>" if part in self._special else json.dumps(part, ensure_ascii=False)
+            for part in re.split(f"({self._splitter})", text)
+            if part
+        )
+
+    def _terminal(self, body: str) -> str:
+        return self._rule(body, "T")
+
+    def _rule(self, body: str, prefix: str = "r") -> str:
+        self._size += len(body)
+        if self._size > limits.GRAMMAR_BYTES:
+            raise ApiError(f"The request's grammar exceeds {limits.GRAMMAR_BYTES} bytes", "tools")
+        return self._names.setdefault(body, f"{prefix}{len(self._names)}")
+
+
+def _without(text: str, *markers: str) -> str:
+    barred = " | ".join(json.dumps(marker, ensure_ascii=False) for marker in markers if marker)
+    return f"{text} & ~({ANY_TEXT} ({barred}) {ANY_TEXT})" if barred else text
+
+
+def _bare_string(schema: Json) -> str:
+    """The unquoted strings that a schema allows."""
+    rules = []
+    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        rules.append(f"({' | '.join(json.dumps(v, ensure_ascii=False) for v in values if isinstance(v, str))})")
+    if isinstance(pattern := schema.get("pattern"), str):  # It may match anywhere, unless it is anchored.
+        rules.append(f"({' | '.join(map(_searching, _alternatives(pattern)))})")
+    low, high = (value if type(value := schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
+    if low or high != "":
+        rules.append(f"/(?s:.{{{low or 0},{high}}})/")
+    return " & ".join(rules) or ANY_TEXT
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """A regex's top-level alternatives, each of which has its own anchors."""
+    options, depth = [""], 0
+    for part in re.findall(r"\\.|\[(?:\\.|[^\]\\]){0,256}\]|.", pattern, re.S):
+        depth += {"(": 1, ")": -1}.get(part, 0)
+        if part == "|" and depth == 0:
+            options.append("")
+        else:
+            options[-1] += part
+    return options
+
+
+def _searching(pattern: str) -> str:
+    closed = pattern.endswith("$") and not pattern.endswith("\\$")
+    core = regex_to_lark(pattern[pattern.startswith("^") : len(pattern) - closed], "dw")
+    return f"{'' if pattern.startswith('^') else ANY_TEXT} /(?:{core})/ {'' if closed else ANY_TEXT}"
+
+
+def _rooted(schema: Json, root: Json) -> Json:
+    """A part of `root` that stands alone, with its references still pointing into `root`."""
+    if '"$ref": "#' not in json.dumps(schema):
+        return schema
+    moved = json.loads(json.dumps([schema, root]).replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    moved[1].pop("$id", None)
+    return moved[0] | {"$defs": {"root": moved[1]}}
+
+
+def _loaded(value: Json | str) -> Json:
+    try:
+        loaded = msgspec.json.decode(value, type=Json) if isinstance(value, str) else value
+        if loaded is value or not too_deep(loaded):
+            return loaded
+    except (ValueError, RecursionError):
+        pass
+    raise ApiError(f"A schema must be a JSON object of at most {limits.JSON_DEPTH} levels", "structured_outputs")

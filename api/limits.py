@@ -1,0 +1,15 @@
+"""The most that one request may hold, set well above what agents send. `docs/api.md` lists them."""
+
+BODY_BYTES = 32 << 20
+JSON_DEPTH = 64
+MESSAGES = 32768
+TOOLS = 1024
+NAME_CHARS = 256  # Of a tool.
+SCHEMA_BYTES = 1 << 20  # One schema, regex or grammar.
+GRAMMAR_BYTES = 8 << 20  # The grammar built from all of them.
+CHOICES = 128  # `n`.
+SEQUENCES = 1024  # Prompts times `n`.
+STOPS = 64
+STOP_CHARS = 256
+BAD_WORDS = 128
+LOGIT_BIASES = 1024

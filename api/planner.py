@@ -1,0 +1,300 @@
+"""Validates a request in full, and turns it into what the engine and the parsers need."""
+
+import json
+import re
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from braid.api import limits
+from braid.api.choice import Parsing
+from braid.api.errors import ApiError, Overflow
+from braid.api.grammar import Grammar, check_size, checker, constraint_of
+from braid.api.schema import Chat, Completion, Json, Named, Options, convert
+from braid.api.template import Template
+from braid.api.tokenizer import Tokenizer
+from braid.config import Config, ConfigError, checkpoint_folder
+from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Request, Sampling, Thinking
+
+THINK, END_THINK = "<think>", "</think>"
+SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
+_DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_NOT_SERVED = {"use_beam_search": False, "best_of": 1, "suffix": "", "functions": [], "chat_template": None}
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: Options
+    requests: list[Request]  # `n` in a row for each prompt.
+    parsing: Parsing = field(default_factory=Parsing)
+    prompt_text: str = ""
+
+    @property
+    def prompts(self) -> list[list[int]]:
+        return [request.prompt for request in self.requests[:: self.options.n]]
+
+
+class Planner:
+    """Its methods may take long, and may run in several threads at once."""
+
+    def __init__(self, config: Config) -> None:
+        folder = checkpoint_folder(config, weights=False)
+        model, generation, settings = (
+            _read_json(folder / f"{name}.json") for name in ("config", "generation_config", "tokenizer_config")
+        )
+        texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+        special = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+        ends = [part.get("eos_token_id") for part in (model, model.get("text_config", {}), generation)]
+        end_ids = [token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None]
+        self.tokenizer = Tokenizer(folder, end_ids, special.get("eos_token"))
+        source = _template_source(config, folder, settings)
+        self._template = Template(source, special, config.default_chat_template_kwargs) if source else None
+        self._defaults = _defaults(generation, config.override_generation_config)
+        self._problem_in = checker(self.tokenizer)
+        self._config = config
+
+    def prompt(self, chat: Chat) -> tuple[str, list[int]]:
+        """A conversation's text and tokens, whatever their length."""
+        if self._template is None:
+            raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
+        _refuse_unserved(chat)
+        for name, count, most in (
+            ("messages", len(chat.messages), limits.MESSAGES),
+            ("tools", len(chat.tools), limits.TOOLS),
+        ):
+            if count > most:
+                raise ApiError(f"A request may have {most} {name}, not {count}", name)
+        if not chat.messages:
+            raise ApiError("The conversation is empty", "messages")
+        if len({tool.function.name for tool in chat.tools}) < len(chat.tools):
+            raise ApiError("Two tools have the same name", "tools")
+        for tool in chat.tools:
+            check_size(tool.function.parameters, "tools")
+        text = self._template.render(chat)
+        return text, self.encode(text, chat)
+
+    def encode(self, text: str, body: Chat | Completion) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=body.add_special_tokens, salt=body.cache_salt or "")
+
+    def chat(self, chat: Chat, info: EngineInfo) -> Plan:
+        if chat.echo:
+            raise ApiError("echo is served only on /v1/completions", "echo")
+        if chat.top_logprobs and not chat.logprobs:
+            raise ApiError("top_logprobs needs logprobs: true", "top_logprobs")
+        if chat.max_tokens == 0:
+            raise ApiError("max_tokens must be at least 1", "max_tokens")
+        text, tokens = self.prompt(chat)
+        assert self._template is not None
+        form = self._template.call_format if chat.tools and chat.tool_choice != "none" else None
+        grammar = self._chat_grammar(chat)
+        thinking = self._thinking(chat, text)
+        markup = repr(form)
+        parsing = Parsing(
+            thinking=thinking,
+            show_reasoning=chat.include_reasoning,
+            form=form,
+            schemas={tool.function.name: tool.function.parameters or {} for tool in chat.tools},
+            parallel=chat.parallel_tool_calls,
+            markers=frozenset(token for marker, token in self.tokenizer.added.items() if form and marker in markup),
+            verbatim=grammar is not None,
+        )
+        sampling = replace(self._sampling(chat, info), thinking=thinking, grammar=grammar)
+        logprobs = chat.top_logprobs or 0 if chat.logprobs else None
+        requests = self._requests(chat, [tokens], sampling, info, info.max_model_len, logprobs, chat.prompt_logprobs)
+        return Plan(chat, requests, parsing, text)
+
+    def completion(self, body: Completion, info: EngineInfo) -> Plan:
+        _refuse_unserved(body)
+        if body.max_tokens == 0 and not body.echo:
+            raise ApiError("max_tokens must be at least 1, or 0 with echo", "max_tokens")
+        given: Any = [body.prompt] if isinstance(body.prompt, str) or isinstance(body.prompt[0], int) else body.prompt
+        if len(given) * body.n > limits.SEQUENCES:
+            raise ApiError(f"Prompts times n may be at most {limits.SEQUENCES}", "prompt")
+        prompts = [
+            self.encode(prompt, body) if isinstance(prompt, str) else check_ids(prompt, info, "prompt")
+            for prompt in given
+        ]
+        constraint = constraint_of(body)
+        grammar = constraint and self._checked(Grammar(self.tokenizer).constrained(constraint), "structured_outputs")
+        scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
+        sampling = replace(self._sampling(body, info), grammar=grammar)
+        return Plan(body, self._requests(body, prompts, sampling, info, 16, body.logprobs, max(scored, default=None)))
+
+    def _requests(
+        self,
+        options: Options,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        info: EngineInfo,
+        default_tokens: int,
+        logprobs: int | None,
+        prompt_logprobs: int | None,
+    ) -> list[Request]:
+        if options.stream_options and not options.stream:
+            raise ApiError("stream_options needs stream: true", "stream_options")
+        if options.stream and options.prompt_logprobs is not None:
+            raise ApiError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        wanted = (options.max_completion_tokens, options.max_tokens, self._defaults.max_tokens, default_tokens)
+        max_tokens = next(count for count in wanted if count is not None)
+        if options.min_tokens > max_tokens:
+            raise ApiError(f"min_tokens ({options.min_tokens}) exceeds max_tokens ({max_tokens})", "min_tokens")
+        stops = {*check_ids(options.stop_token_ids, info, "stop_token_ids")}
+        stops.update(() if options.ignore_eos else self.tokenizer.end_ids)
+        if options.min_tokens and sampling.allowed_token_ids and stops.issuperset(sampling.allowed_token_ids):
+            raise ApiError("min_tokens bars every one of allowed_token_ids", "allowed_token_ids")
+        name, requests = secrets.token_hex(8), list[Request]()
+        for prompt in prompts:
+            prompt = _fitted(prompt, options, max_tokens, info.max_model_len)
+            most = min(max(max_tokens, 1), info.max_model_len - len(prompt))
+            for sample in range(options.n):
+                seed = secrets.randbits(64) if options.seed is None else options.seed + sample * SEED_STRIDE
+                own = replace(sampling, seed=(seed + 2**63) % 2**64 - 2**63, min_tokens=min(options.min_tokens, most))
+                request = Request(
+                    id=f"{name}-{len(requests)}",
+                    prompt=prompt,
+                    max_tokens=most,
+                    sampling=own,
+                    stop_token_ids=tuple(sorted(stops)),
+                    logprobs=logprobs,
+                    prompt_logprobs=None if sample else prompt_logprobs,
+                    priority=options.priority or 0,
+                    cache_salt=options.cache_salt or "",
+                    session_id=options.session_id,
+                )
+                requests.append(request)
+        return requests
+
+    def _sampling(self, options: Options, info: EngineInfo) -> Sampling:
+        values = {
+            name: value
+            for source in (self._defaults, options)
+            for name in _DEFAULTED
+            if (value := getattr(source, name)) is not None
+        }
+        if 0 < values.get("temperature", 1) < 0.01:
+            values["temperature"] = 0.01
+        if not 0 < values.get("top_k", 0) < info.vocab_size:
+            values["top_k"] = 0
+        if not all(re.fullmatch(r"[0-9]{1,18}", key) for key in options.logit_bias):
+            raise ApiError("The keys of logit_bias must be token ids", "logit_bias")
+        bias = {int(key): max(-100.0, min(100.0, value)) for key, value in options.logit_bias.items()}
+        check_ids(list(bias), info, "logit_bias")
+        allowed = sorted({*check_ids(options.allowed_token_ids or [], info, "allowed_token_ids")})
+        # A word is other tokens after a space.
+        spellings = [spelling for word in options.bad_words for spelling in (word.lstrip(), f" {word.lstrip()}")]
+        if not all(spellings):
+            raise ApiError("bad_words cannot hold blank words", "bad_words")
+        words = dict.fromkeys(tuple(self.tokenizer.encode(spelling)) for spelling in spellings)
+        if any(len(word) > MAX_BAD_WORD_TOKENS for word in words):
+            raise ApiError(f"A word in bad_words may be at most {MAX_BAD_WORD_TOKENS} tokens long", "bad_words")
+        if allowed and all((token,) in words for token in allowed):
+            raise ApiError("bad_words bars every one of allowed_token_ids", "allowed_token_ids")
+        return Sampling(
+            **values, logit_bias=bias, allowed_token_ids=tuple(allowed) or None, bad_words=tuple(filter(None, words))
+        )
+
+    def _thinking(self, chat: Chat, text: str) -> Thinking | None:
+        """None where the model cannot reason, or the prompt has already closed its reasoning."""
+        start, end = self.tokenizer.added.get(THINK), self.tokenizer.added.get(END_THINK)
+        if start is None or end is None:
+            return None
+        tail = text[-64:].rstrip()
+        is_open = tail.endswith(THINK)
+        if chat.continue_final_message and isinstance(final := chat.messages[-1].content, str):
+            is_open |= final.rfind(THINK) > final.rfind(END_THINK)
+        if not is_open and (chat.continue_final_message or tail.endswith(END_THINK)):
+            return None
+        budget = chat.thinking_token_budget
+        budget = self._config.thinking_token_budget if budget is None else budget
+        return Thinking(start, end, is_open, None if budget is None or budget < 0 else min(budget, 2**31 - 1))
+
+    def _chat_grammar(self, chat: Chat) -> str | None:
+        constraint, choice = constraint_of(chat), chat.tool_choice
+        functions = [tool.function for tool in chat.tools if choice != "none"]
+        if isinstance(choice, Named):
+            functions = [function for function in functions if function.name == choice.function.name]
+        forced = choice not in ("auto", "none")
+        if forced and not functions:
+            raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
+        form = self._template.call_format if self._template else None
+        if functions and form is None:
+            raise ApiError("This model's chat template writes tool calls in a format that is not supported", "tools")
+        if constraint and (not functions or constraint.json is None):
+            if forced:
+                raise ApiError("A forced tool call can be combined only with a JSON format", "tool_choice")
+            return self._checked(Grammar(self.tokenizer).constrained(constraint), "structured_outputs")
+        held = [(function, forced or bool(function.strict) or self._config.strict_tools) for function in functions]
+        if form is None or not (constraint or any(enforced for _, enforced in held)):
+            return None
+        grammar = Grammar(self.tokenizer)
+        calls = grammar.calls(form, held, parallel=chat.parallel_tool_calls and not isinstance(choice, Named))
+        start = grammar.opened(form, calls, after_text=not forced and not constraint)
+        if not forced:
+            start += f" | {grammar.json(constraint.json) if constraint else grammar.text_without(form.opener)}"
+        return self._checked(grammar.finish(start), "tools")
+
+    def _checked(self, grammar: str, param: str) -> str:
+        if problem := self._problem_in(grammar):
+            raise ApiError(f"The constraint cannot be compiled: {problem}", param)
+        return grammar
+
+
+def check_ids(tokens: list[int], info: EngineInfo, param: str) -> list[int]:
+    try:
+        if max(tokens, default=0) < info.vocab_size:
+            return tokens
+    except TypeError:
+        raise ApiError(f"{param} mixes token ids with other values", param) from None
+    raise ApiError(f"{param} holds a token id outside the vocabulary of {info.vocab_size}", param)
+
+
+def _fitted(prompt: list[int], options: Options, max_tokens: int, max_model_len: int) -> list[int]:
+    if (keep := options.truncate_prompt_tokens) is not None:
+        if keep == -1:
+            keep = max_model_len - (max(max_tokens, 1) if max_tokens < max_model_len else 1)
+        prompt = prompt[max(0, len(prompt) - keep) :] if options.truncation_side == "left" else prompt[:keep]
+    if not prompt:
+        raise ApiError("The prompt is empty", "prompt")
+    if len(prompt) >= max_model_len:
+        raise Overflow(len(prompt), max_model_len)
+    return prompt
+
+
+def _refuse_unserved(body: Options) -> None:
+    for name, neutral in _NOT_SERVED.items():
+        if getattr(body, name, neutral) != neutral:
+            raise ApiError(f"{name} is not supported", name)
+
+
+def _defaults(generation: Json, override: Json) -> Options:
+    known = (*_DEFAULTED, "max_new_tokens")
+    if unknown := sorted(override.keys() - known):
+        raise ConfigError(f"override_generation_config takes {', '.join(known)}, not {', '.join(unknown)}")
+    values = {name: value for name, value in (generation | override).items() if name in known and value is not None}
+    try:
+        return convert(values | {"max_tokens": values.get("max_new_tokens") or None}, Options)
+    except ApiError as error:
+        raise ConfigError(f"override_generation_config or generation_config.json: {error}") from None
+
+
+def _template_source(config: Config, folder: Path, settings: Json) -> str | None:
+    file = Path(config.chat_template).expanduser() if config.chat_template else folder / "chat_template.jinja"
+    if config.chat_template or file.exists():
+        try:
+            return file.read_text(encoding="utf-8")
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read chat_template '{file}': {error}") from error
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source
+
+
+def _read_json(file: Path) -> Json:
+    try:
+        return json.loads(file.read_bytes()) if file.exists() else {}
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read '{file}': {error}") from error

@@ -1,0 +1,89 @@
+"""One HTTP request's sequences on the backend, as one stream of deltas."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from braid.api.backend import Backend, Unavailable
+from braid.api.choice import Choice
+from braid.api.errors import ApiError
+from braid.api.events import Delta, Usage
+from braid.api.planner import Plan
+from braid.api.tokenizer import Tokenizer
+from braid.protocol import Logprob, Output
+
+KEEP_ALIVE_S = 15.0
+
+
+class Run:
+    def __init__(self, plan: Plan, tokenizer: Tokenizer, request_id: str, model: str) -> None:
+        self.plan, self.tokenizer, self.id, self.model = plan, tokenizer, request_id, model
+        self.created = int(time.time())
+        self.usage = Usage(prompt=sum(map(len, plan.prompts)))  # Up to the latest delta.
+        self.prompt_logprobs: dict[int, list[Logprob]] = {}  # By prompt, from its first delta on.
+
+    async def deltas(self, backend: Backend) -> AsyncGenerator[Delta | None, None]:
+        """Ends when every choice has. None comes every `KEEP_ALIVE_S`. Closing it aborts what still runs."""
+        plan, loop = self.plan, asyncio.get_running_loop()
+        inbox: asyncio.Queue[tuple[int, Output | Exception] | None] = asyncio.Queue()
+        pumps: dict[int, asyncio.Task[None]] = {}
+        live: dict[int, Choice] = {}
+        n = plan.options.n
+        unanswered = set(range(0, len(plan.requests), n))
+
+        async def pump(index: int) -> None:
+            try:
+                async with aclosing(backend.generate(plan.requests[index])) as outputs:
+                    async for output in outputs:
+                        inbox.put_nowait((index, output))
+                        if output.finish:
+                            return
+                raise Unavailable("The engine stopped answering")
+            except Exception as error:
+                inbox.put_nowait((index, error))
+
+        def start(index: int) -> None:
+            live[index] = Choice(index, self.tokenizer, plan.options, plan.parsing, self.usage)
+            pumps[index] = loop.create_task(pump(index))
+
+        timer = loop.call_later(KEEP_ALIVE_S, inbox.put_nowait, None)
+        try:
+            for index in sorted(unanswered):
+                start(index)
+            while live:
+                if (item := await inbox.get()) is None:
+                    timer = loop.call_later(KEEP_ALIVE_S, inbox.put_nowait, None)
+                    yield None
+                    continue
+                index, output = item
+                if index not in live:
+                    continue
+                output = _checked(output)
+                if index in unanswered:
+                    unanswered.remove(index)
+                    self.usage.cached += output.cached_tokens
+                    self.prompt_logprobs[index // n] = output.prompt_logprobs
+                    for sibling in range(index + 1, index + n):  # Only now, so that they find the prompt cached.
+                        start(sibling)
+                delta = live[index].feed(output)
+                if delta.finish:
+                    del live[index]
+                    if not output.finish:
+                        pumps[index].cancel()
+                yield delta
+        finally:
+            timer.cancel()
+            for index in live:
+                pumps[index].cancel()
+            await asyncio.shield(asyncio.gather(*pumps.values(), return_exceptions=True))
+
+
+def _checked(output: Output | Exception) -> Output:
+    if isinstance(output, Exception):
+        raise output
+    if output.finish == "error":
+        raise ApiError(output.error or "The engine refused the request")
+    if output.finish == "abort":
+        raise Unavailable("The engine dropped the request")
+    return output

@@ -1,0 +1,209 @@
+"""The one renderer: a conversation as prompt text, through the checkpoint's template in a sandbox."""
+
+import json
+import re
+from datetime import datetime
+from typing import Any, NoReturn
+
+import msgspec
+from jinja2 import TemplateSyntaxError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic_core import from_json
+
+from braid.api.errors import ApiError
+from braid.api.formats import QWEN_3, format_of
+from braid.api.schema import Called, Chat, Function, Json, Message, Part
+from braid.config import ConfigError
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_OPEN_END = "braid-continue-4f1c9a"  # Marks where a final message that is to be continued ends.
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`message.role` without first failing to find an attribute, which is most of a long history's cost."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ApiError(f"The chat template refused the messages: {str(message)[:200]}", "messages")
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class Template:
+    """What a template can do is found by trying it once, so no family needs a flag."""
+
+    def __init__(self, source: str, special_tokens: dict[str, str], defaults: Json) -> None:
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)  # A training mask, no more.
+        source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
+        try:
+            self._template = sandbox.from_string(source)
+        except TemplateSyntaxError as error:
+            raise ConfigError(f"the chat template is not valid Jinja: line {error.lineno}: {error}") from error
+        self._defaults = special_tokens | _switched(defaults)
+        self._lists_tools = "tools" in meta.find_undeclared_variables(sandbox.parse(source))
+        self._defers_tools = "defer_loading" in source and "tool_reference" in source
+
+        user, reply = {"role": "user", "content": "probe_user"}, {"role": "assistant", "content": "probe_reply"}
+        self._has_developer = "probe_rule" in self._try({"role": "developer", "content": "probe_rule"}, user)
+        late = self._try(user, reply, {"role": "system", "content": "probe_rule"}, user)
+        self._has_late_system = late.find("probe_rule") > late.find("probe_reply")
+
+        def called(arguments: str | Json) -> str:
+            call = {"id": "probe0000", "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
+            return self._try(user, reply | {"content": "", "tool_calls": [call]})
+
+        as_object = called({"probe_key": 1})
+        self._wants_objects = "probe_key" in as_object and "'probe_key'" not in as_object
+        rendered = as_object if self._wants_objects else called('{"probe_key": 1}')
+        self._writes_calls = "probe_tool" in rendered
+        # A template that knows nothing of tools gets them as plain text, in the commonest format.
+        self.call_format = format_of(rendered, "probe_tool") if self._writes_calls else QWEN_3
+
+    def render(self, chat: Chat) -> str:
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise ApiError("continue_final_message excludes add_generation_prompt", "continue_final_message")
+        functions = {tool.function.name: tool.function for tool in chat.tools}
+        messages = self._conversation(chat.messages, functions)
+        listed = [function for function in functions.values() if self._defers_tools or not function.defer_loading]
+        if listed and not self._lists_tools:
+            self._announce(messages, listed)
+        if chat.continue_final_message:
+            if not isinstance(messages[-1]["content"], str):
+                raise ApiError("The final message has no text to continue", "continue_final_message")
+            messages[-1]["content"] += _OPEN_END
+        effort = chat.reasoning_effort
+        variables = (
+            self._defaults
+            | (_switched({"reasoning_effort": effort, "enable_thinking": effort != "none"}) if effort else {})
+            | _switched(chat.chat_template_kwargs)
+            | {
+                "messages": messages,
+                "tools": [self._declared(function) for function in listed] or None,
+                "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message,
+            }
+        )
+        try:
+            text = self._template.render(variables)
+        except ApiError:
+            raise
+        except Exception as error:  # A template is a program, and its input is the caller's.
+            raise ApiError(f"The chat template failed on these messages ({type(error).__name__})", "messages") from None
+        if chat.continue_final_message:
+            text, found, _ = text.rpartition(_OPEN_END)
+            if not found:
+                raise ApiError("The chat template leaves out the final message", "continue_final_message")
+        return text
+
+    def _try(self, *messages: Json) -> str:
+        try:
+            return self._template.render(self._defaults | {"messages": list(messages), "add_generation_prompt": False})
+        except Exception:
+            return ""
+
+    def _conversation(self, given: list[Message], functions: dict[str, Function]) -> list[Json]:
+        messages: list[Json] = []
+        for message in given:
+            role = "system" if message.role == "developer" and not self._has_developer else message.role
+            content, thought = self._content(message, functions)
+            if role == "system" and messages and not self._has_late_system:
+                if len(messages) == 1 and messages[0]["role"] == "system":
+                    messages[0]["content"] += f"\n\n{content}"
+                    continue
+                role = "user"  # In place: moving it to the top would change every cached token after it.
+            entry: Json = {"role": role, "content": content}
+            if role == "assistant" and (thought := message.reasoning or message.reasoning_content or thought):
+                entry |= {"reasoning_content": thought, "reasoning": thought}
+            if role == "assistant" and message.tool_calls:
+                entry["tool_calls"] = [
+                    {"id": call.id or "", "type": "function", "function": self._called(call.function)}
+                    for call in message.tool_calls
+                ]
+            if message.tool_call_id:
+                entry["tool_call_id"] = message.tool_call_id
+            if message.name:
+                entry["name"] = message.name
+            messages.append(entry if self._writes_calls else _as_plain_text(entry))
+        return messages
+
+    def _content(self, message: Message, functions: dict[str, Function]) -> tuple[str | list[Json], str]:
+        """A message's content for the template, and any reasoning that was sent among its parts."""
+        if not isinstance(message.content, list):
+            return message.content or "", ""
+        parts = [Part("text", part) if isinstance(part, str) else part for part in message.content]
+        loaded = [{"type": part.type, "name": part.name} for part in parts if part.type == "tool_reference"]
+        if self._defers_tools and message.role == "tool" and loaded and len(loaded) == len(parts):
+            return loaded, ""
+        texts, thoughts = [], []
+        for part in parts:
+            if part.type in _TEXT_PARTS:
+                texts.append(part.text or part.refusal or "")
+            elif part.type in ("thinking", "reasoning"):
+                thoughts.append(part.thinking or part.reasoning or part.text or "")
+            elif part.type == "tool_reference":
+                function = functions.get(part.name or "")
+                texts.append(f"<tools>\n{_to_json(_definition(function))}\n</tools>" if function else part.name or "")
+            elif part.type != "redacted_thinking":
+                raise ApiError(f"This model takes only text, not content of type {part.type[:40]!r}", "messages")
+        return "\n".join(texts), "\n".join(thoughts)
+
+    def _called(self, called: Called) -> Json:
+        arguments = called.arguments or "{}"
+        if not self._wants_objects:
+            return {"name": called.name, "arguments": arguments if isinstance(arguments, str) else _to_json(arguments)}
+        if isinstance(arguments, str):
+            try:  # A call that was cut short comes back in every later turn, and must not end the conversation.
+                arguments = from_json(arguments, allow_partial="trailing-strings")
+            except ValueError:
+                arguments = {}
+        return {"name": called.name, "arguments": arguments if isinstance(arguments, dict) else {}}
+
+    def _declared(self, function: Function) -> Json:
+        deferred = {"defer_loading": True} if function.defer_loading else {}
+        return {"type": "function", "function": _definition(function) | deferred}
+
+    def _announce(self, messages: list[Json], functions: list[Function]) -> None:
+        """Lists the tools after the system text, for a template that does not."""
+        if (form := self.call_format) is None:
+            raise ApiError("The chat template has no place for tools", "tools")
+        arguments = '{"KEY": "VALUE"}'
+        if tags := form.tagged:
+            arguments = f"{tags.before_key}KEY{tags.after_key.format(string='true')}VALUE{tags.after_value}"
+        call = f"{form.before_name}NAME{form.after_name}{arguments}{form.after_arguments}"
+        tools = "\n".join(_to_json(_definition(function)) for function in functions)
+        text = f"You can call these tools:\n{tools}\n\nTo call one, write:\n{call.join(form.section)}"
+        if messages[0]["role"] == "system":
+            messages[0]["content"] += f"\n\n{text}"
+        else:
+            messages.insert(0, {"role": "system", "content": text})
+
+
+def _definition(function: Function) -> Json:
+    return msgspec.to_builtins(Function(function.name, function.description, function.parameters))
+
+
+def _as_plain_text(message: Json) -> Json:
+    """Calls and results for a template that has only system, user and assistant text."""
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+    if calls := [call["function"] for call in message.pop("tool_calls", [])]:
+        form = QWEN_3
+        texts = [form.before_name + c["name"] + form.after_name + c["arguments"] + form.after_arguments for c in calls]
+        message["content"] = "\n".join(filter(None, [message["content"], *texts]))
+    return message
+
+
+def _switched(variables: Json) -> Json:
+    """Families name the thinking switch in two ways. Either name sets both."""
+    variables = {name: value for name, value in variables.items() if value is not None}
+    switch = variables.get("enable_thinking", variables.get("thinking"))
+    return variables if switch is None else variables | {"enable_thinking": switch, "thinking": switch}

@@ -1,0 +1,130 @@
+"""Text to token ids, reusing the work of earlier requests, and token ids to bytes."""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import tokenizers
+from llguidance import LLTokenizer
+
+from braid.config import ConfigError
+
+CACHE_CHARS = 64 << 20  # About 16M tokens of history, in about 250 MB.
+ENTRY_CHARS = 64  # What an entry's bookkeeping is counted as.
+PIECE_CHARS = 4096
+BATCH_PIECES = 64  # Bounds the memory that the tokenizer uses for a long prompt.
+WORD_GAP = re.compile(r"(?<=[A-Za-z]) [A-Za-z]")
+
+
+class Tokenizer:
+    """Cuts text only where no token can span the cut, and remembers each piece's ids.
+
+    The ids are those of one full pass, and a conversation's next turn costs only its new text.
+    """
+
+    def __init__(self, folder: Path, end_ids: Iterable[int], end_text: str | None) -> None:
+        try:
+            self._inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._inner.no_padding()
+            self._inner.no_truncation()
+            own_end = self._inner.token_to_id(end_text) if end_text else None
+            self.end_ids = tuple(sorted({*end_ids, *([] if own_end is None else [own_end])}))
+            self.guidance = LLTokenizer(self._inner.to_str(), slices=[], eos_token=own_end)
+        except Exception as error:
+            raise ConfigError(f"cannot use tokenizer.json of '{folder}': {error}") from error
+        added = self._inner.get_added_tokens_decoder()
+        self.added = {token.content: number for number, token in added.items()}
+        self.special = frozenset(number for number, token in added.items() if token.special)
+        self._ids = list(range(self.guidance.vocab_size))  # Cached pieces share these objects.
+        self._bytes = [self._spell(number) for number in self._ids]
+        self._markers = _safe_markers(list(added.values()))
+        self._cuts_words = self._words_are_independent()
+        self._cache: OrderedDict[tuple[str, str], tuple[int, ...]] = OrderedDict()
+        self._cached_chars = 0
+        self._lock = threading.Lock()
+
+        framed = self._inner.encode("a")
+        own = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+        self._before, self._after = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
+
+    def encode(self, text: str, *, add_special_tokens: bool = False, salt: str = "") -> list[int]:
+        """Requests with different salts share nothing, so that timing tells one nothing of another's text."""
+        pieces = list(self._pieces(text))
+        with self._lock:
+            known = {piece: self._cache.get((salt, piece), ()) for piece in pieces}
+        missing = [piece for piece, ids in known.items() if not ids]
+        for start in range(0, len(missing), BATCH_PIECES):
+            batch = missing[start : start + BATCH_PIECES]
+            for piece, encoded in zip(
+                batch, self._inner.encode_batch_fast(batch, add_special_tokens=False), strict=True
+            ):
+                known[piece] = tuple(map(self._ids.__getitem__, encoded.ids))
+        self._remember(salt, known)
+        tokens: list[int] = []
+        for piece in pieces:
+            tokens += known[piece]
+        return self._before + tokens + self._after if add_special_tokens else tokens
+
+    def bytes_of(self, token: int) -> bytes:
+        """Empty for the rows by which an embedding table outgrows its tokenizer."""
+        return self._bytes[token] if token < len(self._bytes) else b""
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+
+    def name_of(self, token: int) -> str:
+        """The token as the vocabulary spells it."""
+        return self._inner.id_to_token(token) or ""
+
+    def _spell(self, token: int) -> bytes:
+        # llguidance marks special tokens with the byte 0xFF, and so hides the one token that is that byte.
+        return self.guidance.decode_bytes([token]) or (b"\xff" if self.name_of(token) in ("ÿ", "<0xFF>") else b"")
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        start = 0
+        marks = [found.start() for found in self._markers.finditer(text)] if self._markers else []
+        for end in (*marks, len(text)):
+            while self._cuts_words and (gap := WORD_GAP.search(text, start + PIECE_CHARS, end)):
+                yield text[start : gap.start()]
+                start = gap.start()
+            if end > start:
+                yield text[start:end]
+            start = end
+
+    def _remember(self, salt: str, pieces: dict[str, tuple[int, ...]]) -> None:
+        with self._lock:
+            for piece, ids in pieces.items():
+                if self._cache.pop((salt, piece), None) is None:
+                    self._cached_chars += len(salt) + len(piece) + ENTRY_CHARS
+                self._cache[salt, piece] = ids
+            while self._cached_chars > CACHE_CHARS:
+                self._cached_chars -= sum(map(len, self._cache.popitem(last=False)[0])) + ENTRY_CHARS
+
+    def _words_are_independent(self) -> bool:
+        """Whether the pre-tokenizer always splits before the space between two words, as the GPT family's do."""
+        splitter, normalizer = self._inner.pre_tokenizer, self._inner.normalizer
+        if splitter is None or any(WORD_GAP.search(f"a{text}a") for text in self.added):
+            return False
+
+        def words(text: str) -> list[str]:
+            return [
+                word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text) if normalizer else text)
+            ]
+
+        probes = [("one", " two"), ("It's", " A"), ("X", " y.\n"), ("1 a", " B2")]
+        strips = any(token.rstrip for token in self._inner.get_added_tokens_decoder().values())
+        return not strips and all(words(left + right) == words(left) + words(right) for left, right in probes)
+
+
+def _safe_markers(added: list[tokenizers.AddedToken]) -> re.Pattern[str] | None:
+    """The added tokens before which text can be cut: those matched first, whatever stands before them."""
+    unsafe = {char for token in added for char in token.content[1:]}  # Such a start may lie inside another token.
+    unsafe |= {token.content[0] for token in added if token.lstrip or token.single_word}
+    safe = [
+        re.escape(token.content)
+        for token in added
+        if not token.normalized and token.content[0] in "<[" and token.content[0] not in unsafe
+    ]
+    return re.compile("|".join(safe)) if safe else None

@@ -1,0 +1,80 @@
+"""Small chat templates, one for each way of writing a tool call, and the real ones where they are at hand."""
+
+from pathlib import Path
+
+REAL = Path(__file__).resolve().parents[3] / "shared/reference/checkpoints"
+REAL_NAMES = ["GLM-5.2", "GLM-4.5", "Qwen3-0.6B", "Qwen3.5-35B-A3B"]
+
+
+def _template(call, before="", between="", after="", rules="", opening="<think>"):
+    return (
+        "{% if tools %}<|system|>{% for tool in tools %}{{ tool.function | tojson }}{% endfor %}{% endif %}"
+        "{% for m in messages %}" + rules + "{% if m.role == 'tool' %}<|observation|>{{ m.content }}"
+        "{% elif m.role == 'assistant' %}<|assistant|><think>{{ m.reasoning_content }}</think>{{ m.content }}"
+        "{% if m.tool_calls %}{{ '" + before + "' }}{% for call in m.tool_calls %}{% set f = call.function %}"
+        "{{ '' if loop.first else '" + between + "' }}" + call + "{% endfor %}{{ '" + after + "' }}{% endif %}"
+        "{% elif m.role in ('system', 'user') %}<|{{ m.role }}|>{{ m.content }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>"
+        "{{ '<think></think>' if enable_thinking is defined and not enable_thinking else '"
+        + opening
+        + "' }}{% endif %}"
+    )
+
+
+def _each(argument):
+    return (
+        "{% for k, v in f.arguments.items() %}{% set s = v if v is string else v | tojson %}"
+        + argument
+        + "{% endfor %}"
+    )
+
+
+_SYSTEM_FIRST = (
+    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('System must come first') }}{% endif %}"
+)
+_SECTION = dict(before="<｜tool▁calls▁begin｜>", after="<｜tool▁calls▁end｜>")
+FAMILIES = {
+    "glm": _template(
+        "<tool_call>{{ f.name }}" + _each("<arg_key>{{ k }}</arg_key><arg_value>{{ s }}</arg_value>") + "</tool_call>"
+    ),
+    "glm4.5": _template(
+        "<tool_call>{{ f.name }}\n"
+        + _each("<arg_key>{{ k }}</arg_key>\n<arg_value>{{ s }}</arg_value>\n")
+        + "</tool_call>",
+        between="\n",
+    ),
+    "qwen3": _template(
+        '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>',
+        between="\n",
+        opening="",
+    ),
+    "qwen3.5": _template(
+        "<tool_call>\n<function={{ f.name }}>\n"
+        + _each("<parameter={{ k }}>\n{{ s }}\n</parameter>\n")
+        + "</function>\n</tool_call>",
+        between="\n",
+        rules=_SYSTEM_FIRST,
+    ),
+    "deepseek3": _template(
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name + '\n```json\n' + f.arguments }}\n```<｜tool▁call▁end｜>",
+        between="\n",
+        **_SECTION,
+    ),
+    "deepseek3.1": _template(
+        "<｜tool▁call▁begin｜>{{ f.name + '<｜tool▁sep｜>' + f.arguments }}<｜tool▁call▁end｜>", **_SECTION
+    ),
+    "deepseek3.2": _template(
+        '<｜DSML｜invoke name="{{ f.name }}">\n'
+        + _each('<｜DSML｜parameter name="{{ k }}" string="{{ (v is string) | tojson }}">{{ s }}</｜DSML｜parameter>\n')
+        + "</｜DSML｜invoke>\n",
+        before="\n\n<｜DSML｜function_calls>\n",
+        after="</｜DSML｜function_calls>",
+    ),
+}
+TEMPLATES = FAMILIES | {
+    "plain": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+}
+TEMPLATES |= {
+    name: file.read_text("utf-8") for name in REAL_NAMES if (file := REAL / name / "chat_template.jinja").exists()
+}
