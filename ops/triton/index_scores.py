@@ -1,0 +1,166 @@
+"""The indexer's scores. Keys are on the tensor cores' M side, and the heads of four rows on the N side."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from braid.config import PAGE_TOKENS
+from braid.ops.indexer import IndexQuery
+from braid.ops.paged import Store
+from braid.ops.tensors import Batch
+from braid.ops.triton.launch import INTERPRETED, SMS, launch, prefetch, release, wait
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+MAX_TEAMS = 256  # A team is the rows of one group that share each read of a key: one to four quads of rows.
+TILES = {
+    1: (3, 5, 1),
+    2: (2, 5, 1),
+    4: (2, 5, 1),
+}  # For a team's quads: programs on a multiprocessor, and pipeline stages.
+
+
+def team_rows(group: int, heads: int) -> int:
+    """As many rows as the registers can hold the weights of."""
+    return max(4, min(triton.next_power_of_2(group), 512 // triton.next_power_of_2(max(heads, 32))))
+
+
+def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Tensor) -> None:
+    """Fill out [rows, keys], int32, with `sortable` scores, at least as far as each row sees.
+
+    Rows that see at most `skip` keys may stay unwritten. `batch` must be older than `query`.
+    """
+    _, heads, dim = query.heads.shape
+    rows = team_rows(batch.group, heads)
+    programs, stages, direct = TILES[rows // 4]
+    teams, pages = len(batch.slots) * triton.cdiv(batch.group, rows), batch.page_table.shape[1]
+    assert teams <= MAX_TEAMS
+    launch(
+        _score_keys,
+        (min(programs * SMS, teams * pages),),
+        *query,
+        *cache,
+        batch.page_table,
+        batch.slots,
+        batch.visible,
+        out,
+        teams,
+        batch.group,
+        pages,
+        skip,
+        HEADS=heads,
+        DIM=dim,
+        QUADS=rows // 4,
+        TEAMS=MAX_TEAMS,
+        STAGES=stages,
+        DIRECT=direct,
+        maxnreg=min(255, 512 // programs // 8 * 8),
+    )
+
+
+@triton.jit
+def sortable(score: tl.tensor) -> tl.tensor:
+    """An int32 that orders as the float32 does. The two zeros are equal."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(2**31) - bits, bits)
+
+
+@triton.jit
+def _store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Store int32 values from the threads that hold them. `tl.store` would first regroup them, behind two barriers."""
+    if INTERPRETED:
+        tl.store(pointers, values, mask)
+    else:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.b32 [$1], $2; mov.u32 $0, 0; }",
+            "=r,l,r,r",
+            [pointers.to(tl.int64), values, mask.to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def _load_quad(
+    heads: tl.tensor, weights: tl.tensor, first: tl.tensor, end: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The queries [dim, columns] and weights [columns] of four rows.
+
+    A thread holds two of every eight columns of a product. They are dealt so that it holds all the heads of one row.
+    """
+    column = tl.arange(0, 4 * max(4, triton.next_power_of_2(HEADS)))
+    channel = tl.arange(0, max(32, triton.next_power_of_2(DIM)))[:, None]
+    row, head = first + column // 2 % 4, column // 8 * 2 + column % 2
+    at, live = row * HEADS + head, (row < end) & (head < HEADS)
+    return tl.load(heads + at * DIM + channel, live & (channel < DIM), 0.0), tl.load(weights + at, live, 0.0)
+
+
+@triton.jit(do_not_specialize=["teams", "group", "pages", "skip"], do_not_specialize_on_alignment=["slots", "visible"])
+def _score_keys(
+    heads: tl.tensor,
+    weights: tl.tensor,
+    keys: tl.tensor,
+    key_scales: tl.tensor,
+    page_table: tl.tensor,
+    slots: tl.tensor,
+    visible: tl.tensor,
+    out: tl.tensor,
+    teams: tl.tensor,
+    group: tl.tensor,
+    pages: tl.tensor,
+    skip: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    QUADS: tl.constexpr,
+    TEAMS: tl.constexpr,
+    STAGES: tl.constexpr,
+    DIRECT: tl.constexpr,
+) -> None:
+    """Lay all teams' pages end to end, and take an equal share of them.
+
+    `index_query` waits before it releases, so the batch is settled and can be read ahead of `wait`.
+    """
+    release()
+    ROWS: tl.constexpr = 4 * QUADS
+    parts = tl.cdiv(group, ROWS)
+    each = tl.arange(0, TEAMS)[:, None]
+    member = each % parts * ROWS + tl.arange(0, ROWS)
+    seen = tl.max(tl.load(visible + each // parts * group + member, (each < teams) & (member < group), 0), 1)
+    ends = tl.cumsum(tl.where(seen > skip, tl.cdiv(seen, PAGE), 0))
+    total = tl.max(ends)
+    share = tl.cdiv(total, tl.num_programs(0))
+    done = tl.program_id(0) * share
+    stop = tl.minimum(done + share, total)
+    key, channel = tl.arange(0, PAGE), tl.arange(0, max(32, triton.next_power_of_2(DIM)))
+    while done < stop:
+        team = tl.sum((ends <= done).to(tl.int32))
+        begin = tl.max(tl.where(ends <= done, ends, 0))
+        end = tl.min(tl.where(ends > done, tl.minimum(ends, stop), stop))
+        table = page_table + tl.load(slots + team // parts) * pages
+        lane = tl.arange(0, 128)
+        ahead = (lane % 32 == 0) & (done + lane // 32 < end)
+        page = tl.load(table + done - begin + lane // 32, ahead, 0).to(tl.int64)
+        prefetch(keys + page * (PAGE * DIM), tl.where(ahead, PAGE * DIM, 0))
+        prefetch(key_scales + page * PAGE, tl.where(ahead, PAGE * 4, 0))
+        wait()
+
+        first, last = team // parts * group + team % parts * ROWS, (team // parts + 1) * group
+        quads, places = (), ()
+        for quad in tl.static_range(QUADS):
+            quads += (_load_quad(heads, weights, first + 4 * quad, last, HEADS, DIM),)
+            places += (out + ((first + 4 * quad + tl.arange(0, 4)) * pages * PAGE + key[:, None]),)
+        for number in tl.range(done - begin, end - begin, num_stages=STAGES):
+            start = tl.load(table + number).to(tl.int64) * PAGE
+            tile = tl.load(keys + start * DIM + (key[:, None] * DIM + channel), channel < DIM, 0.0)
+            scale = tl.load(key_scales + start + key)
+            for quad in tl.static_range(QUADS):
+                query, weight = quads[quad]
+                terms = tl.maximum(tl.dot(tile, query), 0.0) * weight
+                score = tl.sum(tl.sum(terms.reshape(PAGE, terms.shape[1] // 8, 4, 2), 1), 2) * scale[:, None]
+                row = first + 4 * quad + tl.arange(0, 4)
+                if DIRECT:
+                    _store(places[quad] + number * PAGE, sortable(score), row < last)
+                else:
+                    tl.store(places[quad] + number * PAGE, sortable(score), row < last)
+        done = end
+    wait()
