@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from braid.protocol import MAX_TOP_LOGPROBS
+from braid.protocol import MAX_BAD_WORD_TOKENS, MAX_TOP_LOGPROBS
 
 # A slot's settings, in int32 columns. All zeros is plain greedy sampling.
 SEED = 0  # int64, so two columns
@@ -29,7 +29,7 @@ WORDS = 14  # How many rows of `bad_words` count.
 THINK_START, THINK_END, BUDGET = range(15, 18)
 COUNTDOWN = 18  # The end token is forced at 1. It is -1 before the reasoning opens, and 0 with nothing to enforce.
 RECENT = 20  # The last WORD_TOKENS generated tokens, oldest first, with -1 for none.
-WORD_TOKENS = 32
+WORD_TOKENS = MAX_BAD_WORD_TOKENS
 SETTINGS = RECENT + WORD_TOKENS
 
 IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4  # A token's mark is the sum of these, with GENERATED once for each time.

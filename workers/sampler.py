@@ -1,6 +1,5 @@
 """Each slot's sampling state on the device, and the exchanges that make all ranks choose the same tokens."""
 
-import importlib
 import math
 import struct
 from collections.abc import Iterable
@@ -17,9 +16,8 @@ from braid.ops import sampling
 from braid.ops.sampling import PAYLOAD, ROUNDS, WORD_TOKENS, SamplerState
 from braid.ops.sampling import RECORD as RECORD
 from braid.ops.table import Ops
-from braid.protocol import MAX_TOP_LOGPROBS, Logprob, Request
+from braid.protocol import MAX_BAD_WORDS, MAX_TOP_LOGPROBS, Logprob, Request
 
-MAX_BAD_WORDS = 256
 LARGEST = 2**30  # Caps counts that must fit in an int32, and temperatures.
 
 
@@ -43,8 +41,7 @@ class Sampler:
     """
 
     def __init__(self, slots: int, vocab_size: int, rows: int, tp: Group, ops: Ops, device: torch.device) -> None:
-        self._vocab_size, self._width, self._tp = vocab_size, vocab_size // tp.size, tp
-        self._ops = importlib.import_module("braid.ops.triton.sampling") if ops.kernels else sampling
+        self._vocab_size, self._width, self._tp, self._ops = vocab_size, vocab_size // tp.size, tp, ops
         first_id = tp.rank * self._width
         self._mask_bytes = slice(first_id // 8, -(-(first_id + self._width) // 8))
         mask_shape = (slots, 1 + MAX_DRAFTS, self._mask_bytes.stop - self._mask_bytes.start)
