@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -85,6 +86,11 @@ class Grammars:
     def compile(self, request: Request) -> Future[Constraint]:
         """The request's constraint, past `request.generated`. The future fails only with ValueError."""
         return self._threads.submit(self._constraint, request)
+
+    def preload(self) -> None:
+        """Read the tokenizer now, which the first grammar would otherwise do. That holds the GIL for a second or so."""
+        with suppress(ValueError):  # Each request with a grammar will report it.
+            self._load()
 
     def _constraint(self, request: Request) -> Constraint:
         matcher, rewinds = self._compiled(request.sampling.grammar)

@@ -80,24 +80,24 @@ def nominate(
     logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, state: SamplerState
 ) -> tuple[Ballot, Tensor]:
     """Open a ballot, and give the nominees [rows, pieces, LINES * FRONT] of some pieces of this rank's ids."""
-    group = ids.shape[1]
+    group, names = ids.shape[1], _own_ids(logits, state)
     slots = slots.repeat_interleave(group) * (positions >= 0)
-    settings, logits = state.settings[slots], logits.masked_fill(slots[:, None] == 0, 0)
-    values = logits.clone()
-    for row in settings[:, [TABLES, GRAMMAR, WORDS, COUNTDOWN]].any(1).nonzero().flatten().tolist():
-        drafts = ids[row // group, 1 : row % group + 1]
-        values[row] = _adjust(logits[row], drafts, int(positions[row]), int(slots[row]), state)
-    values = values.nan_to_num(-torch.inf, neginf=-torch.inf).clamp(max=-BARRED)
-    names = _own_ids(logits, state).expand_as(logits)
-    noisy, raw = _perturb(values, positions, settings, state), to_key(logits)
-    nominees = _select([to_key(noisy), to_key(values), names, raw, raw, names], settings)
-    return Ballot(logits, values, slots, slots.new_zeros(ROUNDS, len(slots), MESSAGE)), nominees[:, None]
+    ballot = Ballot(logits, torch.zeros_like(logits), slots, slots.new_zeros(ROUNDS, len(slots), MESSAGE))
+    nominees = []
+    for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
+        values, settings, raw = ballot.values[row], state.settings[slot], to_key(logits[row])
+        if slot:
+            adjusted = _adjust(logits[row], ids[row // group, 1 : row % group + 1], position, slot, state)
+            values.copy_(adjusted.nan_to_num(-torch.inf, neginf=-torch.inf).clamp(max=-BARRED))
+        noisy = _perturb(values[None], positions[row, None], settings[None], state)[0]
+        nominees.append(_select([to_key(noisy), to_key(values), names, raw, raw, names], settings))
+    return ballot, torch.stack(nominees)[:, None]
 
 
 def shortlist(nominees: Tensor, ballot: Ballot, state: SamplerState, out: Tensor) -> None:
     """Merge the nominees of pieces, or of ranks, into out [rows, LINES * FRONT]. Only the last dimensions are dense."""
-    lines = nominees.unflatten(2, (LINES, FRONT)).transpose(1, 2).flatten(2)
-    out.copy_(_select(list(lines.unbind(1)), state.settings[ballot.slots]))
+    for row, lines in enumerate(nominees.unflatten(2, (LINES, FRONT)).transpose(1, 2).flatten(2)):
+        out[row] = _select(list(lines), state.settings[ballot.slots[row]])
 
 
 def narrow(turn: int, heard: Tensor, ballot: Ballot, state: SamplerState) -> None:
@@ -122,7 +122,7 @@ def tally(nominees: Tensor, ballot: Ballot, state: SamplerState) -> None:
         if settings[FILTERED] and reals[TOP_P] < 1:
             values, peak = ballot.values[row], from_key(front[VALUE, -1])
             keys, mass = to_key(values), _mass(values, peak, reals[TEMPERATURE])
-            sums[MASS_ABOVE:][: front.shape[1]] = ((keys > front[VALUE, :, None]) * mass).sum(1)
+            sums[MASS_ABOVE:][: front.shape[1]] = torch.stack([((keys > key) * mass).sum() for key in front[VALUE]])
             sums[MASS_KEPT] = (mass * (values >= peak + reals[MIN_GAP])).sum()
             sums[MASS_PAST_CELLS] = (mass * (keys > message[BASE] + CELLS - 1)).sum()
         if settings[LISTED]:
@@ -237,18 +237,16 @@ def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerS
     settings, reals, ids = state.settings[slot], state.settings[slot].view(torch.float32), _own_ids(x, state)
     if count_down(settings.tolist(), drafts.tolist()) == 1:
         return torch.where(ids == settings[THINK_END], 0.0, -torch.inf)
-    barred = torch.zeros_like(ids, dtype=torch.bool)
     if settings[TABLES]:
         marks = state.marks[slot] + GENERATED * (drafts[:, None] == ids).sum(0)
         x, times = x + state.bias[slot], marks // GENERATED
         repeated = torch.where(x > 0, x / reals[REPETITION], x * reals[REPETITION])
         x = torch.where(marks & ~IS_STOP > 0, repeated, x) - reals[FREQUENCY] * times - reals[PRESENCE] * (times > 0)
-        barred = (marks & IS_STOP > 0) & (position < settings[STOPS_FROM])
+        x = torch.where((marks & IS_STOP > 0) & (position < settings[STOPS_FROM]), x.clamp(max=BARRED), x)
     if settings[WORDS]:
         words, recent = state.bad_words[slot, : int(settings[WORDS])], torch.cat([settings[RECENT:], drafts])
         begun = ((words[:, :-1] < 0) | (words[:, :-1] == recent[1 - WORD_TOKENS :])).all(1)
-        barred |= torch.isin(ids, words[begun, -1])
-    x = torch.where(barred, x.clamp(max=BARRED), x)
+        x = torch.where(torch.isin(ids, words[begun, -1]), x.clamp(max=BARRED), x)
     if settings[GRAMMAR]:
         allowed = (state.masks[slot, len(drafts), ids // 8 - state.first_id // 8] >> (ids % 8)) & 1
         x = torch.where(allowed > 0, x, -torch.inf)
@@ -256,20 +254,22 @@ def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerS
 
 
 def _select(lines: list[Tensor], settings: Tensor) -> Tensor:
-    """Nominees from candidates, each line [rows, candidates]. An unfiltered row's front stops at its winner."""
-    out = settings.new_full((len(settings), LINES, FRONT), EMPTY)
-    order, alive, place = _pair(lines[NOISY], lines[VALUE]), lines[VALUE] != EMPTY, 0
-    while (rows := alive.any(1)).any():
-        best = torch.where(alive, order, -(2**63)).argmax(1, keepdim=True)
-        entry = torch.cat([line.gather(1, best) for line in lines[:TOP_RAW]], 1)
-        out[rows, :TOP_RAW, min(place, FRONT - 1)] = entry[rows]
-        alive &= (lines[VALUE] > entry[:, VALUE, None]) & (settings[:, FILTERED, None] > 0)
-        place += 1
-    for row in settings[:, LISTED].nonzero().flatten().tolist():
-        pairs = _pair(lines[TOP_RAW][row], ~lines[TOP_ID][row])
-        top = pairs.topk(min(int(settings[row, LISTED]), len(pairs))).values
-        out[row, TOP_RAW:, : len(top)] = torch.stack([top >> 32, ~top]).int()
-    return out.flatten(1)
+    """One row's nominees, from lines of candidates. An unfiltered row's front stops at its winner."""
+    out, front = settings.new_full((LINES, FRONT), EMPTY), []
+    noisy, value = lines[NOISY], lines[VALUE]
+    while (best := noisy.max()) != EMPTY:
+        tied = (noisy == best).nonzero()[:, 0]
+        front.append(int(tied[value[tied].argmax()]))
+        if not settings[FILTERED]:
+            break
+        noisy = noisy.masked_fill(value <= value[front[-1]], EMPTY)
+    del front[FRONT - 1 : -1]
+    out[:TOP_RAW, : len(front)] = torch.stack([line[front] for line in lines[:TOP_RAW]])
+    if settings[LISTED]:
+        pairs = _pair(lines[TOP_RAW], ~lines[TOP_ID])
+        top = pairs.topk(min(int(settings[LISTED]), len(pairs))).values
+        out[TOP_RAW:, : len(top)] = torch.stack([top >> 32, ~top]).int()
+    return out.flatten()
 
 
 def _descend(heard: Tensor) -> tuple[int, int]:

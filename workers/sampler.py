@@ -141,7 +141,7 @@ class Sampler:
 def _settings(request: Request, vocab_size: int) -> NDArray[np.int32]:
     asked, row = request.sampling, np.zeros(sampling.SETTINGS, np.int32)
     reals = row.view(np.float32)
-    row.view(np.int64)[sampling.SEED] = asked.seed
+    row.view(np.int64)[sampling.SEED] = asked.seed or 0
     if asked.temperature > 1 / LARGEST:
         reals[sampling.TEMPERATURE] = temperature = min(asked.temperature, LARGEST)
         reals[sampling.TOP_P] = asked.top_p
@@ -153,7 +153,7 @@ def _settings(request: Request, vocab_size: int) -> NDArray[np.int32]:
     biased = bool(asked.logit_bias) or asked.allowed_token_ids is not None
     too_short = asked.min_tokens > len(request.generated) and bool(request.stop_token_ids)
     row[sampling.TABLES] = penalties != (0, 0, 1) or biased or too_short
-    row[sampling.GRAMMAR] = asked.grammar is not None
+    row[sampling.GRAMMAR] = bool(asked.grammar)
     row[sampling.LISTED] = 0 if request.logprobs is None else max(request.logprobs, 1)
     row[sampling.STOPS_FROM] = min(len(request.prompt) + asked.min_tokens - 1, LARGEST)
     row[sampling.WORDS] = len(asked.bad_words)

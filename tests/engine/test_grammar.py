@@ -123,5 +123,6 @@ def test_a_failure_names_its_cause_and_harms_no_other_request(grammars, grammar,
 
 def test_a_missing_tokenizer_fails_only_the_requests_with_grammars(tmp_path):
     grammars = Grammars(tmp_path, VOCAB)
+    grammars.preload()
     with pytest.raises(ValueError, match=r"tokenizer\.json: No such file or directory$"):
         start(grammars, ABC)

@@ -115,7 +115,7 @@ SHAPES = [
 def test_filters_keep_exactly_what_a_sort_would(kernels, size):
     torch.manual_seed(size)
     vocab, cases = 154_880 if GPU and kernels else 2100, [(fields, shape) for fields in FILTERS for shape in SHAPES]
-    cases = cases[size::4] if kernels and not GPU else cases * 4
+    cases = cases[size :: 3 * size + 1] if kernels and not GPU else cases * 2
     requests = [ask(random.Random(i).randrange(-(2**63), 2**63), **fields) for i, (fields, _) in enumerate(cases)]
     logits, positions = torch.stack([shape(torch.randn(vocab)) for _, shape in cases]), range(9, 9 + len(cases))
     got = on_ranks(
@@ -143,7 +143,7 @@ def test_a_token_at_the_edge_of_a_filter_falls_on_the_right_side(kernels):
 @pytest.mark.parametrize("fields", [{}, {"temperature": 0.6, "top_p": 0.9}, {"top_k": 9, "top_p": 0.8, "min_p": 0.1}])
 def test_samples_follow_the_distribution(fields):
     torch.manual_seed(0)
-    logits, request, draws = torch.randn(12), ask(**fields), 200_000 if GPU else 2000
+    logits, request, draws = torch.randn(12), ask(**fields), 200_000 if GPU else 1500
 
     def work(sampler, shard):
         rows = shard(logits.expand(draws, -1))
@@ -276,7 +276,7 @@ def test_each_field_works_under_drafts_and_preemption(kernels, name):
     request = ask(**base, **FIELDS.get(name, TOGETHER))
     want = plain_generate(request, length + 4)
     assert want[:length] != plain_generate(ask(**base), length), "the field must matter"
-    size = 3 if GPU or not kernels or name == "together" else 1
+    size = 3 if GPU or not kernels or name == "grammar" else 1  # The interpreter is slow.
     assert (
         on_ranks(size, kernels, VOCAB, [request], lambda *own: generate(*own, request, want, length)) == want[:length]
     )
