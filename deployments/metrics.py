@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import get_args
+from typing import Any, cast, get_args
 
 from prometheus_client import Metric, generate_latest
 from ray.serve.metrics import Gauge
@@ -143,7 +143,7 @@ class RayExporter:
             for sample in family.samples:
                 if sample.name not in self._gauges:
                     name = sample.name.replace(":", "_")
-                    self._gauges[sample.name] = Gauge(name, family.documentation, tuple(sample.labels))
+                    self._gauges[sample.name] = Gauge(name, family.documentation, cast(Any, tuple(sample.labels)))
                 self._gauges[sample.name].set(sample.value, sample.labels)
 
 

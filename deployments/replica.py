@@ -117,7 +117,7 @@ class Replica:
 
     def _subscriber(self, address: str) -> _Subscriber:
         if address not in self._subscribers:
-            socket = zmq.Context.instance().socket(zmq.PUSH)
+            socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
             socket.sndhwm, socket.linger = BACKLOG, 0
             self._subscribers[address] = _Subscriber(connect(socket, address), list(self._prefixes.marks))
         self._subscribers[address].asked_at = time.monotonic()

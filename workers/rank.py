@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -38,7 +39,8 @@ def run_rank(config: Config, seat: Seat) -> None:
     """Serve until told to stop. A failure is reported to the supervisor, and the process must then end."""
     log_to_stderr(f"rank {seat.rank}", logging.WARNING if seat.rank else logging.INFO)
     context = zmq.Context()
-    link, pulse = Link(context, seat), Pulse(context, seat, link)
+    link = Link(context, seat)
+    pulse = Pulse(context, seat, link)
     try:
         _serve(config, seat, link, pulse)
     except ConfigError as error:
@@ -57,7 +59,7 @@ class Pulse:
 
     def __init__(self, context: "zmq.Context[Any]", seat: Seat, link: Link) -> None:
         self._link, self._stage, self._calls = link, "importing torch", 0
-        self._measure: Callable[[], int] = int
+        self._measure: Callable[[], int] = lambda: len(sys.modules)
         self._worker: Worker | None = None
         self._stopped = threading.Event()
         threading.Thread(target=self._beat, args=(context, seat), name="heartbeat", daemon=True).start()

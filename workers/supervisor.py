@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import Any
 
 import zmq
 import zmq.asyncio
@@ -80,7 +81,7 @@ class Supervisor:
         await self._kill()
 
     async def _kill(self) -> None:
-        jobs = [*self._tasks, *self._ranks]
+        jobs: list[asyncio.Future[Any]] = [*self._tasks, *self._ranks]
         for job in jobs:
             job.cancel()
         await asyncio.gather(*jobs, return_exceptions=True)

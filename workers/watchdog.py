@@ -24,7 +24,7 @@ class Watchdog:
 
     @property
     def pids(self) -> list[int | None]:
-        return [rank.beat and rank.beat.pid for rank in self._ranks]
+        return [rank.beat.pid if rank.beat else None for rank in self._ranks]
 
     def hear(self, beat: Heartbeat) -> None:
         self._ranks[beat.rank] = _Rank(beat)

@@ -159,6 +159,12 @@ class Server:
         """For each replica that has ever been ready, oldest first, the process ids of its ranks."""
         return {name: list(map(int, re.findall(r"process (\d+)", text))) for name, text in READY.findall(self.log())}
 
+    def replica_pid(self, name):
+        return int(re.search(rf"pid=(\d+).* replica {name}: ready", self.log())[1])
+
+    def ingress_pid(self):
+        return int(re.search(r"Ingress pid=(\d+)", self.log())[1])
+
     def log(self):
         return self._log.read_text(errors="replace")
 

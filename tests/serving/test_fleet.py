@@ -1,0 +1,128 @@
+"""Routing, autoscaling and mailboxes, without Ray."""
+
+import asyncio
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from braid.config import Autoscaling, ConfigError
+from braid.deployments import build_app
+from braid.deployments.fleet import Fleet
+from braid.deployments.mailbox import Mailbox
+from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
+from braid.deployments.scaling import demand, replicas_for_demand
+from braid.deployments.wire import STATUS_S, Status
+from braid.protocol import EngineInfo, Output, Request, Stats
+
+INFO = EngineInfo(512, 1 << 16, max_num_seqs=32, max_num_batched_tokens=512, block_tokens=64, blocks=4096, drafts=0)
+
+
+def status(name, marks=(), **stats):
+    return Status(name, INFO, Stats(**stats), {}, {}, list(marks))
+
+
+def fleet_of(*statuses):
+    fleet = Fleet()
+    for each in statuses:
+        fleet.hear(each)
+    return fleet
+
+
+def request(prompt, **fields):
+    return Request("r", list(prompt), 1, **fields)
+
+
+@pytest.mark.parametrize("ingresses", [1, 3])
+def test_agents_with_one_system_prompt_spread_out_and_stay_on_their_cache(ingresses):
+    rng = random.Random(0)
+    caches = {name: Prefixes(INFO) for name in "abc"}
+    fleets = [fleet_of(*map(status, caches)) for _ in range(ingresses)]
+    system = rng.choices(range(512), k=2048)
+    agents, unbounded = [list(system) for _ in range(32)], Prefixes(INFO)
+    served, hits, possible = Counter(), 0, 0
+    for _ in range(10):
+        for history in rng.sample(agents, 32):
+            history += rng.choices(range(512), k=rng.randint(70, 300))
+            name, marks = rng.choice(fleets).rank(request(history))[0], prompt_marks(request(history), 64)
+            served[name] += 1
+            hits, possible = hits + caches[name].depth(marks), possible + unbounded.depth(marks)
+            for cache in (caches[name], unbounded):
+                cache.add(reversed(marks))
+            for fleet in fleets:
+                fleet.hear(status(name, reversed(marks)))
+    assert hits >= 0.95 * possible
+    assert max(served.values()) <= 1.5 * 320 / 3
+
+
+def test_a_full_replica_spills_over_and_a_new_one_takes_no_conversation():
+    turn = request(range(256))
+    marks = prompt_marks(turn, 64)
+    assert fleet_of(status("new"), status("home", marks, running=20)).rank(turn)[0] == "home"
+    assert fleet_of(status("new"), status("home", marks, running=32)).rank(turn)[0] == "new"
+    assert fleet_of(status("new"), status("home", marks, running=2, waiting=1, kv_usage=0.99)).rank(turn)[0] == "new"
+
+
+def test_a_session_returns_to_its_replica_when_no_prefix_decides():
+    turn = request([1], session_id="s")
+    assert fleet_of(status("a"), status("b", session_marks(turn), running=3)).rank(turn)[0] == "b"
+
+
+def test_a_burst_spreads_before_any_status_shows_it():
+    fleet = fleet_of(status("a"), status("b"))
+    assert Counter(fleet.rank(request([n]))[0] for n in range(10)) == {"a": 5, "b": 5}
+
+
+def test_marks_depend_on_the_salt_and_survive_bad_ids():
+    assert prompt_marks(request(range(64)), 64) != prompt_marks(request(range(64), cache_salt="x"), 64)
+    assert prompt_marks(request([-1] * 64), 64) == []
+
+
+def test_a_silent_replica_is_first_avoided_then_forgotten():
+    fleet = fleet_of(status("a"))
+    assert not any(fleet.tick(60) for _ in range(int(30 / STATUS_S)))
+    assert fleet.rank(request([1])) == []
+    assert [name for _ in range(int(31 / STATUS_S)) for name in fleet.tick(60)] == ["a"]
+
+
+def test_the_queue_is_bounded_by_own_streams_and_by_everyones():
+    assert not fleet_of(status("a", waiting=3)).overloaded(streams=35, max_queued=4)
+    assert fleet_of(status("a")).overloaded(streams=36, max_queued=4)
+    assert fleet_of(status("a", waiting=2), status("b", waiting=2)).overloaded(streams=0, max_queued=4)
+
+
+@pytest.mark.parametrize(
+    ("engines", "wanted"),
+    [
+        ([Stats(), Stats()], 0),
+        ([Stats(running=1), Stats(running=1)], 1),
+        ([Stats(running=2, kv_usage=0.9)], 2),
+        ([Stats(running=1, waiting=2, waiting_tokens=150_000)], 3),
+        ([Stats(running=32, waiting=40)], 3),
+        ([], 7),
+    ],
+)
+def test_replicas_follow_whichever_limit_binds(engines, wanted):
+    demands = {index: demand(stats, INFO, Autoscaling()) for index, stats in enumerate(engines)}
+    context = SimpleNamespace(aggregated_metrics={"demand": demands}, target_num_replicas=7)
+    assert replicas_for_demand(context)[0] == wanted
+
+
+def test_unread_outputs_merge_and_a_gap_ends_the_stream_after_them():
+    async def scenario():
+        mailbox = Mailbox("a")
+        for number, token in [(0, 10), (1, 11), (3, 13), (4, 14)]:
+            mailbox.put(number, Output("r", [token]))
+        return await mailbox.take(), await mailbox.take(), mailbox.lost
+
+    merged, after, lost = asyncio.run(scenario())
+    assert merged.tokens == [10, 11] and after is None and lost
+
+
+def test_bad_args_are_named_and_the_key_is_not_repeated():
+    with pytest.raises(ConfigError, match="tensor_paralel_size"):
+        build_app({"model": "m", "tensor_paralel_size": 2})
+    with pytest.raises(ConfigError, match="must divide") as caught:
+        build_app({"api_key": "hunter2", "model": "m", "decode_context_parallel_size": 2})
+    assert "hunter2" not in str(caught.value)

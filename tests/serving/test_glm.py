@@ -1,0 +1,132 @@
+"""The tiny GLM-5.2 at TP2 x DCP2 with drafts, on one `serve run`."""
+
+import json
+import os
+import select
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+from tests.serving.clients import (
+    TINY,
+    assert_logprobs_match_transformers,
+    assert_streams_survive,
+    await_idle,
+    complete,
+    connect,
+    random_ids,
+)
+from tests.serving.server import process_status, serve_run, wait_until
+
+SEQS, QUEUE = 4, 8
+SERIES = """
+num_requests_running num_requests_waiting num_requests_waiting_by_reason kv_cache_usage_perc cache_config_info
+prompt_tokens_total prompt_tokens_cached_total generation_tokens_total request_success_total num_preemptions_total
+prefix_cache_queries_total prefix_cache_hits_total spec_decode_num_drafts_total spec_decode_num_draft_tokens_total
+spec_decode_num_accepted_tokens_total spec_decode_num_accepted_tokens_per_pos_total time_to_first_token_seconds_count
+inter_token_latency_seconds_count request_time_per_output_token_seconds_count e2e_request_latency_seconds_count
+request_queue_time_seconds_count request_prefill_time_seconds_count request_decode_time_seconds_count
+request_inference_time_seconds_count request_prompt_tokens_count request_generation_tokens_count
+request_prefill_kv_computed_tokens_count iteration_tokens_total_count
+"""
+
+
+@pytest.fixture(scope="module")
+def server(draftable):
+    shape = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "num_speculative_tokens": 3}
+    limits = {"max_num_seqs": SEQS, "max_queued_requests": QUEUE, "max_num_batched_tokens": 256, "step_timeout_s": 10}
+    with serve_run(model=str(draftable), enable_control_routes=True, **TINY, **shape, **limits) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with connect(server) as client:
+        yield client
+
+
+def send_without_reading(server, **fields):
+    body = json.dumps({"model": "m", "max_tokens": 1500, "ignore_eos": True} | fields)
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    return connection
+
+
+def test_every_series_exists_and_counts_a_request(server, client):
+    before = {name: server.metric(name) for name in SERIES.split()}
+    complete(client, random_ids(200), 20)
+    complete(client, random_ids(200), 10)
+
+    def added(name):
+        return server.metric(name) - before[name]
+
+    wait_until(lambda: added("request_success_total") == 2, 10, "both requests to be counted")
+    assert (added("prompt_tokens_total"), added("prompt_tokens_cached_total")) == (400, 128)
+    assert (added("generation_tokens_total"), added("time_to_first_token_seconds_count")) == (30, 2)
+    drafts, accepted = added("spec_decode_num_drafts_total"), added("spec_decode_num_accepted_tokens_total")
+    assert accepted > 0 and drafts + accepted >= 28 and added("spec_decode_num_draft_tokens_total") == 3 * drafts
+    assert all(sample.labels["model_name"] == "m" for sample in server.samples())
+
+
+def test_logprobs_match_transformers(client, draftable):
+    assert_logprobs_match_transformers(client, draftable, [random_ids(length) for length in (1, 2, 65, 300, 700)])
+
+
+def test_the_prefix_cache_can_be_reset(server, client):
+    def cached():
+        return complete(client, random_ids(150), 1).usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(), cached()] == [0, 128]
+    client.post(server.url + "/reset_prefix_cache", cast_to=object)
+    assert cached() == 0
+
+
+def test_requests_that_share_an_id_do_not_mix(client):
+    def run(length):
+        return complete(client, [1], length, extra_headers={"X-Request-Id": "same"}).usage.completion_tokens
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(run, (5, 6, 7))) == [5, 6, 7]
+
+
+def test_a_full_queue_is_a_503_and_hang_ups_return_the_gauges_to_zero(server, client):
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    with ExitStack() as connections:
+        for n in range(SEQS + QUEUE):
+            connections.enter_context(send_without_reading(server, prompt=random_ids(30, n), stream=n % 2 == 0))
+        wait_until(lambda: server.metric("num_requests_waiting") == QUEUE, 60, "the queue to fill")
+        assert server.metric("kv_cache_usage_perc") > 0 and server.get("/health")[0] == 200
+        with pytest.raises(openai.InternalServerError, match="max_queued_requests") as caught:
+            complete(client, [1], 1, stream=True)
+        assert caught.value.status_code == 503 and "retry-after" in caught.value.response.headers
+    await_idle(server)
+    assert server.metric("request_success_total", finished_reason="abort") == aborted + SEQS + QUEUE
+    for n in range(300):  # At every stage from parsing to prefill.
+        with send_without_reading(server, prompt=random_ids(500, n), stream=n % 2 == 0) as connection:
+            select.select([connection], [], [], n % 10 * 0.002)
+    await_idle(server)
+    assert complete(client, [1], 3).usage.completion_tokens == 3
+    await_idle(server)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(signal.SIGKILL, "rank 1 died"), (signal.SIGSTOP, "rank 1 sends no heartbeat")]
+)
+def test_streams_outlive_a_lost_rank(server, client, fault, message):
+    [name] = server.engines()
+    pids = server.ranks()[name]
+
+    def strike():
+        os.kill(pids[1], fault)
+        wait_until(lambda: server.get("/health")[0] == 503, 30, "/health to fail")
+
+    assert_streams_survive(client, strike)
+    assert message in server.log() and "lost its replica" in server.log()
+    assert server.get("/health")[0] == 200 and name not in server.engines()
+    wait_until(lambda: not any(map(process_status, pids)), 30, "the old ranks to end")
+    await_idle(server)

@@ -1,0 +1,73 @@
+import pytest
+
+from braid.config import Config, ConfigError
+from braid.placement import bundles
+from braid.placement.seats import Slot, assign_seats, local_slots, wants_all_gpus_visible
+
+UUIDS = ["GPU-d4", "GPU-a1", "GPU-c3", "GPU-b2"]
+
+
+def config(**settings):
+    return Config(model="m", **{"device": "cuda", "tensor_parallel_size": 2} | settings)
+
+
+def seated(settings, slots):
+    return [(seat.rank, seat.ordinal) for seat in assign_seats(settings, slots, "")]
+
+
+@pytest.mark.parametrize("ids", [None, ["4", "6", "1", "3"], UUIDS])
+def test_two_replicas_on_one_node_bind_four_distinct_devices(ids):
+    visible, ids = ids and ",".join(ids), ids or ["0", "1", "2", "3"]
+    first, second = ([Slot("n", "h", 8, ids[i], visible) for i in pair] for pair in ((2, 0), (1, 3)))
+    assert seated(config(), first) == [(1, 2), (0, 0)]
+    assert seated(config(), second) == [(0, 1), (1, 3)]
+
+
+def test_masked_ranks_are_all_ordinal_zero_and_go_by_id():
+    slots = [Slot("n", "h", 8, gpu, gpu) for gpu in ("10", "2")]
+    assert seated(config(), slots) == [(1, 0), (0, 0)]
+
+
+def test_ranks_go_by_node_then_device():
+    slots = [Slot(node, node, 8, gpu) for node, gpu in [("z", "1"), ("a", "1"), ("z", "0"), ("a", "0")]]
+    assert seated(config(tensor_parallel_size=4), slots) == [(1, 1), (3, 1), (0, 0), (2, 0)]
+
+
+def test_a_card_is_shared_only_if_the_settings_say_so():
+    slots = [Slot("n", "h", 8, "4", "4,6")] * 2
+    with pytest.raises(ConfigError, match="2 ranks were given GPU 4"):
+        assign_seats(config(), slots, "")
+    assert seated(config(ranks_per_gpu=2), slots) == [(0, 0), (1, 0)]
+
+
+def test_an_id_that_is_not_visible_is_refused():
+    with pytest.raises(ConfigError, match=r"GPU 5 on h is not in CUDA_VISIBLE_DEVICES \(4,6\)"):
+        assign_seats(config(), [Slot("n", "h", 8, "5", "4,6")], "")
+
+
+def test_local_ranks_fill_one_card_after_another():
+    settings = config(tensor_parallel_size=4, ranks_per_gpu=2)
+    assert seated(settings, local_slots(settings)) == [(0, 0), (1, 0), (2, 1), (3, 1)]
+
+
+def test_ranks_share_their_nodes_cores():
+    slots = [Slot("a", "a", 9), Slot("a", "a", 9), Slot("b", "b", 1)]
+    assert [seat.threads for seat in assign_seats(config(), slots, "")] == [4, 4, 1]
+
+
+def test_the_mask_is_lifted_only_where_buffers_could_be_shared():
+    assert wants_all_gpus_visible(config())
+    for settings in ({"communication_backend": "nccl"}, {"tensor_parallel_size": 1}, {"device": "cpu"}):
+        assert not wants_all_gpus_visible(config(**settings))
+
+
+def test_bundles_follow_the_cluster():
+    nodes = [{"CPU": 4}, {"CPU": 64, "GPU": 4}, {"CPU": 64, "GPU": 4}]
+    assert bundles.choose_device(config(device="auto"), nodes).device == "cuda"
+    assert bundles.choose_device(config(device="auto"), nodes[:1]).device == "cpu"
+    assert bundles.strategy(config(tensor_parallel_size=4), nodes) == "STRICT_PACK"
+    assert bundles.strategy(config(tensor_parallel_size=8), nodes) == "PACK"
+    assert bundles.bundle(config(ranks_per_gpu=6)) == {"GPU": 0.1666}
+    assert bundles.describe_need(config(tensor_parallel_size=16), nodes, {"GPU": 6}) == (
+        "a replica needs 16 GPU; the cluster has 8, of which 6 are free, and its largest node has 4"
+    )
