@@ -39,10 +39,13 @@ class Config(BaseModel):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    quantization: Literal["fp8"] | None = None
+    quantized_modules: str = "*"  # A shell pattern over module names.
 
     tensor_parallel_size: int = Field(1, ge=1)
     decode_context_parallel_size: int = Field(1, ge=1)
-    communication_backend: Literal["auto", "nccl"] = "auto"
+    communication_backend: Literal["auto", "nccl", "symm_mem", "flashinfer"] = "auto"
+    communication_crossovers: str | None = None  # A file written by `braid bench comm`.
     ranks_per_gpu: int = Field(1, ge=1)  # For tests: ranks that share a card take turns, so it is slow.
 
     num_speculative_tokens: int | Literal["auto"] = "auto"
@@ -80,6 +83,8 @@ class Config(BaseModel):
             raise ValueError(f"num_speculative_tokens must be 'auto' or from 0 to {MAX_DRAFTS}, not {drafts}")
         if self.device == "cpu" and self.communication_backend != "auto":
             raise ValueError(f"communication_backend '{self.communication_backend}' needs GPUs, but device is 'cpu'")
+        if self.quantized_modules != "*" and not self.quantization:
+            raise ValueError("quantized_modules needs quantization: fp8")
         if self.api_key and self.api_key_file:
             raise ValueError("set api_key or api_key_file, not both")
         if self.served_model_name in ("", ()):

@@ -55,7 +55,12 @@ def _blocks(span: slice) -> slice:
 
 class Loader:
     def __init__(
-        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, loaded: Callable[[int], None]
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        device: torch.device,
+        loaded: Callable[[int], None],
+        to_fp8: str | None = None,
     ) -> None:
         """`loaded` hears the bytes of each finished weight."""
         self.checkpoint, self.dtype, self.device, self._loaded = checkpoint, dtype, device, loaded

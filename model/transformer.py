@@ -78,11 +78,11 @@ class Transformer:
         if spec.draft and not drafting:
             load.skip(f"model.layers.{len(spec.layers)}.")
         load.finish()
+        self.attentions = self.stack.attentions + (self.drafter.stack.attentions if self.drafter else [])
 
     def allocate(self, plan: CachePlan) -> int:
         """Give every attention layer an empty cache. Returns their bytes."""
-        attentions = self.stack.attentions + (self.drafter.stack.attentions if self.drafter else [])
-        return sum(attention.allocate(plan) for attention in attentions)
+        return sum(attention.allocate(plan) for attention in self.attentions)
 
     def __call__(self, ids: Tensor, step: Pass) -> Tensor:
         """Each row's state after the final norm: [rows, hidden]."""

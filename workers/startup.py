@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ from braid.ops.tensors import FP8
 from braid.protocol import EngineInfo
 from braid.workers.graphs import Buckets, Graphs
 from braid.workers.memory import MemoryPlan, choose_sizes, spare_gpu_bytes
-from braid.workers.step import Step
+from braid.workers.step import Shape, Step
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +40,11 @@ class Blueprint:
     dtype: torch.dtype
     cache_dtype: torch.dtype
     sizes: EngineInfo
+    to_fp8: str | None = None  # The modules to quantise while loading.
 
     def build(self, device: torch.device, loaded: Callable[[int], None]) -> Step:
         """The model and its step, with a cache of one block."""
-        loader = Loader(self.checkpoint, self.dtype, device, loaded)
+        loader = Loader(self.checkpoint, self.dtype, device, loaded, self.to_fp8)
         model = Transformer(Context(self.spec, self.ops, self.world.tp, self.world.dcp, loader), self.sizes.drafts > 0)
         self.allocate(model, blocks=1)
         return Step(model, self.sizes, pages=self.sizes.blocks)
@@ -63,10 +64,12 @@ def draw_up(config: Config, world: World) -> Blueprint:
         ops = Ops()
         ops.reason += ": another rank cannot run the kernels"
     checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))
-    return Blueprint(spec, checkpoint, world, ops, dtype, FP8 if config.kv_cache_dtype == "fp8" else dtype, sizes)
+    cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
+    to_fp8 = config.quantized_modules if config.quantization else None
+    return Blueprint(spec, checkpoint, world, ops, dtype, cache_dtype, sizes, to_fp8)
 
 
-def rehearse(step: Step, buckets: Buckets, progress: Callable[[str], None]) -> None:
+def rehearse(step: Step, buckets: Iterable[Shape], progress: Callable[[str], None]) -> None:
     """Run every shape on padding. Kernels and their scratch depend on shapes alone, so this meets them all."""
     for shape in buckets:
         progress(f"warming up {shape}")

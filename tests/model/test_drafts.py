@@ -91,9 +91,8 @@ def test_sampled_tokens_follow_the_models_distribution_under_drafts(tiny):
     """Chi-squared on the first token, which prefill samples, and on the second, which a verify pass does."""
     ids, count = prompt(3, 0), 1500
     requests = [Request(str(n), ids, 2, Sampling(seed=n, temperature=0.7, top_k=4)) for n in range(count)]
-    outputs, _ = on_ranks(
-        1, generate, tiny, 1, requests, max_num_seqs=250, max_num_batched_tokens=4000, kv_cache_tokens=16384
-    )
+    sizes = dict(max_num_seqs=250, max_num_batched_tokens=4000, kv_cache_tokens=16384)
+    outputs, _ = on_ranks(1, lambda rank: generate(rank, tiny, 1, requests, **sizes))
     seen, expected = Counter(tuple(output.tokens) for output in outputs), {}
 
     def choices(ids):
