@@ -66,10 +66,17 @@ class Sampler:
             _upload(self._state.bad_words[slot, : len(words)], np.array(padded, np.int32))
 
     def constrain(self, masks: dict[int, bytes]) -> None:
-        """Set the next `sample`'s masks for every slot with a grammar: one a row, a bit an id, in whole int32s."""
-        for slot, packed in masks.items():
-            own = np.frombuffer(packed, np.uint8).reshape(-1, -(-self._vocab_size // 32) * 4)[:, self._mask_bytes]
-            _upload(self._state.masks[slot, : len(own)], own.copy())
+        """Set the next `sample`'s `group` masks for every slot with a grammar: a bit an id, in whole int32s."""
+        if not masks:
+            return
+        size, table = -(-self._vocab_size // 32) * 4, self._state.masks
+        own = np.stack(
+            [np.frombuffer(packed, np.uint8).reshape(-1, size)[:, self._mask_bytes] for packed in masks.values()]
+        )
+        staged, slots = table.new_empty(own.shape), table.new_empty(len(masks), dtype=torch.int64)
+        _upload(staged, own)
+        _upload(slots, np.fromiter(masks, np.int64))
+        table[slots, : own.shape[1]] = staged
 
     def sample(self, logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor) -> Sampled:
         """The token that follows each row.

@@ -21,9 +21,9 @@ vars(K).update(_constants)
 
 
 def split(width: int) -> tuple[int, dict[str, int]]:
-    """How many pieces a row has, at most 64, and the launch options that go with them."""
-    block = max(1024, triton.next_power_of_2(triton.cdiv(width, 64)))
-    return triton.cdiv(width, block), {"WIDTH": width, "BLOCK": block, "num_warps": min(8, block // 256)}
+    """How many pieces a row has, at most 128, and the launch options that go with them."""
+    block = max(1024, triton.next_power_of_2(triton.cdiv(width, 128)))
+    return triton.cdiv(width, block), {"WIDTH": width, "BLOCK": block}
 
 
 @triton.jit
@@ -252,7 +252,7 @@ def shortlist(nominees: Tensor, ballot: Ballot, state: SamplerState, out: Tensor
     rows, pieces, _ = nominees.shape
     block = triton.next_power_of_2(pieces) * sampling.FRONT
     arguments = (nominees, ballot.slots, state.settings, out, *nominees.stride()[:2], out.stride(0))
-    launch(_shortlist, (rows,), *arguments, PIECES=pieces, BLOCK=block, num_warps=1 if block <= 1024 else 4)
+    launch(_shortlist, (rows,), *arguments, PIECES=pieces, BLOCK=block, num_warps=max(1, block // 512))
 
 
 @triton.jit(do_not_specialize=["offset", "first_id"])

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from braid.ops.sampling import RECORD, Ballot, SamplerState
-from braid.ops.triton.launch import launch, release, wait
+from braid.ops.triton.launch import SMS, launch, release, wait
 from braid.ops.triton.nominees import K, count_down, from_key, history, real, split, to_key
 from braid.ops.triton.nominees import guess as guess
 from braid.ops.triton.nominees import nominate as nominate
@@ -62,14 +62,17 @@ def _narrow(
     wait()
     sought = tl.load(settings + tl.load(slots + row) * K.SETTINGS + K.TOP_K)
     if sought:
-        column, base = piece * BLOCK + tl.arange(0, BLOCK), -K.CELLS // 2
-        keys = to_key(tl.load(values + row.to(tl.int64) * WIDTH + column, column < WIDTH, other=0.0))
+        base, counts = -K.CELLS // 2, tl.zeros([K.CELLS], tl.int32)
         if turn > 0:
             cell, sought = _descend(heard, _summed(heard + cells, rank_stride, RANKS))
             base = cell * K.CELLS
-        keys >>= 8 * (K.ROUNDS - 1 - turn)
-        counted = (column < WIDTH) & (keys >= base) & (keys <= base + (K.CELLS - 1))
-        counts = tl.histogram(tl.where(counted, keys - base, 0), K.CELLS, counted)
+        for start in range(piece * BLOCK, WIDTH, tl.num_programs(1) * BLOCK):
+            column = start + tl.arange(0, BLOCK)
+            x = tl.load(values + row.to(tl.int64) * WIDTH + column, column < WIDTH, other=0.0)
+            keys = to_key(x) >> 8 * (K.ROUNDS - 1 - turn)
+            counted = (column < WIDTH) & (keys >= base) & (keys <= base + (K.CELLS - 1))
+            if tl.max(counted.to(tl.int32)):
+                counts += tl.histogram(tl.where(counted, keys - base, 0), K.CELLS, counted)
         tl.atomic_add(message + cells, counts, counts > 0, sem="relaxed")
         tl.store(message + K.BASE, base, piece == 0)
         tl.store(message + K.SOUGHT, sought, piece == 0)
@@ -79,7 +82,8 @@ def narrow(turn: int, heard: Tensor, ballot: Ballot, state: SamplerState) -> Non
     rows, width = ballot.values.shape
     pieces, options = split(width)
     arguments = (ballot.values, ballot.slots, state.settings, heard, ballot.messages[turn], turn, heard.stride(0))
-    launch(_narrow, (rows, pieces), *arguments, RANKS=len(heard), **options)
+    programs = min(pieces, triton.cdiv(4 * SMS, rows))  # Most rows have no top_k, and idle programs cost time too.
+    launch(_narrow, (rows, programs), *arguments, RANKS=len(heard), **options)
 
 
 @triton.jit

@@ -112,7 +112,9 @@ SHAPES = [
 
 @each_path
 @pytest.mark.parametrize("size", [1, 2])
-def test_filters_keep_exactly_what_a_sort_would(kernels, size):
+def test_filters_keep_exactly_what_a_sort_would(kernels, size, monkeypatch):
+    if not GPU:  # So that a program takes several pieces, as it does in a large batch.
+        monkeypatch.setattr("braid.ops.triton.sampling.SMS", 1)
     torch.manual_seed(size)
     vocab, cases = 154_880 if GPU and kernels else 2100, [(fields, shape) for fields in FILTERS for shape in SHAPES]
     cases = cases[size :: 3 * size + 1] if kernels and not GPU else cases * 2
@@ -280,6 +282,18 @@ def test_each_field_works_under_drafts_and_preemption(kernels, name):
     assert (
         on_ranks(size, kernels, VOCAB, [request], lambda *own: generate(*own, request, want, length)) == want[:length]
     )
+
+
+@each_path
+def test_each_slot_and_row_gets_its_own_mask(kernels):
+    def work(sampler, shard):
+        only = {2: (35, 0), 1: (12, 23)}
+        sampler.constrain({slot: b"".join((1 << t).to_bytes(8, "little") for t in only[slot]) for slot in only})
+        return sampler.sample(shard(torch.zeros(4, VOCAB)), ints([[1, 1]] * 2), ints([5, 6] * 2), ints([1, 2]))[
+            0
+        ].tolist()
+
+    assert on_ranks(3, kernels, VOCAB, [ask(grammar="toy")] * 2, work) == [12, 23, 35, 0]
 
 
 @each_path
