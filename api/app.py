@@ -161,7 +161,7 @@ class _Routes:
                 if time.monotonic() - self._last_token > PROOF_S:
                     probe = Request(f"health-{secrets.token_hex(8)}", [0], max_tokens=1, priority=-(2**31))
                     async with aclosing(self._backend.generate(probe)) as outputs:
-                        if not [token async for output in outputs for token in output.tokens]:
+                        if not (output := await anext(outputs, None)) or not output.tokens:
                             raise Unavailable("The model generated nothing")
                     self._last_token = time.monotonic()
                 return Response()

@@ -68,7 +68,7 @@ def may_fit(start: str, types: frozenset[str]) -> bool:
 def typed(text: str, types: frozenset[str]) -> str:
     """A bare value as JSON. One that fits none of `types` stays a string."""
     try:
-        value = _WORDS[text.strip()] if text.strip() in _WORDS else msgspec.json.decode(text)
+        value: Any = _WORDS[text.strip()] if text.strip() in _WORDS else msgspec.json.decode(text)
         kind = _type_of(value)
         whole = kind == "integer" or (kind == "number" and value.is_integer())
         if kind in types or (whole and types & {"integer", "number"}):

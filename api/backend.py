@@ -5,6 +5,8 @@ from typing import Protocol
 
 from braid.protocol import EngineInfo, Output, Request
 
+STOPPED = "stopped"  # The message of the cancellation that ends a request whose text is complete, as at a stop string.
+
 
 class Unavailable(Exception):
     """No engine can take or finish the request now. The client is told to retry, and is shown the message."""

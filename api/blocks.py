@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
+import msgspec
+
 from braid.api.events import Delta, Kind
+from braid.api.schema import Json
 
 
 @dataclass
@@ -15,6 +18,14 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.texts)
+
+    @property
+    def arguments(self) -> Json | None:
+        """None for a call that was cut short or is malformed."""
+        try:
+            return msgspec.json.decode(self.text, type=Json)
+        except (ValueError, RecursionError):
+            return None
 
 
 class BlockWriter(ABC):

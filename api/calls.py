@@ -13,6 +13,7 @@ from braid.api.schema import Json
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # Yields when it needs more text.
 MARKUP_CHARS = 512  # Markup that has not matched within this many characters is not markup.
+_PROSE = r"(?=\s*[^\s<{]+\s+[^\s<])"  # Two plain words after an opener: it was only mentioned.
 _JSON_MARKS = re.compile(r'\\.?|["{}<`]', re.S)
 
 
@@ -52,10 +53,10 @@ class CallParser:
     def _read(self) -> Reading[None]:
         form = self._form
         while (yield from self._until((form.opener,), self._content)):
-            head = yield from self._expect(form.name_pattern)
+            head = yield from self._expect(form.name_pattern, _PROSE)
             if head is None and self._ended and self._cut and len(self._text) < MARKUP_CHARS:
                 return
-            if head is None:
+            if not (head and head.lastgroup):
                 self._content(form.opener)
                 continue
             while head and head.lastgroup:
@@ -67,9 +68,9 @@ class CallParser:
                 if closed and form.section[1]:
                     head = yield from self._expect(form.name_pattern, rf"\s*{form.closer}")
                     closed = head is not None
-                if not closed:
-                    yield from self._until((form.closer,), lambda _: None)
-        if not (self._cut and len(self._text) > 1):
+                if not closed and not (yield from self._until((form.closer,), lambda _: None)):
+                    return
+        if not self._cut or self._text.isascii():  # Half of DeepSeek's opener cannot be ordinary text.
             self._content(self._text)
         self._emit("content", self._gap)
 

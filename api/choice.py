@@ -57,7 +57,8 @@ class Choice:
         delta.tokens, delta.logprobs = tokens[:used], output.logprobs[:used]
         if halted or output.finish:
             length = not halted and (output.finish == "length" or self._options.max_tokens == 0)
-            asked = end_token if not halted and end_token in self._options.stop_token_ids else None
+            own_end = end_token in self._tokenizer.end_ids and not self._options.ignore_eos
+            asked = end_token if not halted and not own_end and end_token in self._options.stop_token_ids else None
             called = self._flush(cut=length or asked is not None or self._matched is not None)
             delta.stop_reason = self._matched or asked
             by_itself = called and delta.stop_reason is None

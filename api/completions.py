@@ -99,7 +99,7 @@ class ChatWriter(_Writer):
     def whole(self, choices: list[Delta]) -> Json:
         written = []
         for choice in choices:
-            message = {"role": "assistant"} | dict.fromkeys(self._reasoning_fields) | self._message(choice)
+            message: Json = {"role": "assistant"} | dict.fromkeys(self._reasoning_fields) | self._message(choice)
             for call in message.get("tool_calls", ()):
                 del call["index"]
             if "tool_calls" not in message and not any(map(message.get, self._reasoning_fields)):

@@ -67,9 +67,10 @@ def constraint_of(options: Options) -> Constraint | None:
     return Constraint(json={"type": "object"}) if fields[0][0] == "json_object" else Constraint(**dict(fields))
 
 
-def check_size(schema: Any, param: str) -> None:
-    if len(msgspec.json.encode(schema)) > limits.SCHEMA_BYTES:
+def check_size(schema: Any, param: str) -> int:
+    if (size := len(msgspec.json.encode(schema))) > limits.SCHEMA_BYTES:
         raise ApiError(f"A schema or grammar in {param} exceeds {limits.SCHEMA_BYTES} bytes", param)
+    return size
 
 
 def checker(tokenizer: Tokenizer) -> Callable[[str], str]:

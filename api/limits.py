@@ -3,12 +3,13 @@
 BODY_BYTES = 32 << 20
 JSON_DEPTH = 64
 MESSAGES = 32768
-TOOLS = 1024
+TOOLS = 1024  # Also the references that load deferred ones.
 NAME_CHARS = 256  # Of a tool.
-SCHEMA_BYTES = 1 << 20  # One schema, regex or grammar.
+SCHEMA_BYTES = 1 << 20  # One tool, schema, regex or grammar.
 GRAMMAR_BYTES = 8 << 20  # The grammar built from all of them.
 CHOICES = 128  # `n`.
 SEQUENCES = 1024  # Prompts times `n`.
+ECHOED = 4 << 20  # Prompt tokens that an answer repeats, times one more than the logprobs of each.
 STOPS = 64
 STOP_CHARS = 256
 BAD_WORDS = 128

@@ -3,7 +3,6 @@
 import secrets
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from braid.api.blocks import Block, BlockWriter
@@ -196,7 +195,7 @@ class MessagesWriter(BlockWriter):
     def _close(self, block: Block, *, last: bool) -> bytes:
         content, signed = self._content[-1], b""
         if block.kind == "call":
-            content["input"] = _object(block.text)
+            content["input"] = block.arguments or {}  # Half a command must never look whole.
         else:
             content[content["type"]] = block.text
         if block.kind == "reasoning":
@@ -225,11 +224,3 @@ class MessagesWriter(BlockWriter):
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion,
         }
-
-
-def _object(arguments: str) -> Json:
-    """Empty for a call that was cut short, so that half a command never looks whole."""
-    try:
-        return msgspec.json.decode(arguments, type=Json)
-    except (ValueError, RecursionError):
-        return {}

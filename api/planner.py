@@ -13,7 +13,7 @@ from braid.api import limits
 from braid.api.choice import Parsing
 from braid.api.errors import ApiError, Overflow
 from braid.api.grammar import Grammar, check_size, checker, constraint_of
-from braid.api.schema import Chat, Completion, Json, Named, Options, convert
+from braid.api.schema import Chat, Completion, Json, Named, Options, Part, convert
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
 from braid.config import Config, ConfigError, checkpoint_folder
@@ -61,18 +61,7 @@ class Planner:
         if self._template is None:
             raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
         _refuse_unserved(chat)
-        for name, count, most in (
-            ("messages", len(chat.messages), limits.MESSAGES),
-            ("tools", len(chat.tools), limits.TOOLS),
-        ):
-            if count > most:
-                raise ApiError(f"A request may have {most} {name}, not {count}", name)
-        if not chat.messages:
-            raise ApiError("The conversation is empty", "messages")
-        if len({tool.function.name for tool in chat.tools}) < len(chat.tools):
-            raise ApiError("Two tools have the same name", "tools")
-        for tool in chat.tools:
-            check_size(tool.function.parameters, "tools")
+        _check_sizes(chat)
         text = self._template.render(chat)
         return text, self.encode(text, chat)
 
@@ -121,7 +110,11 @@ class Planner:
         grammar = constraint and self._checked(Grammar(self.tokenizer).constrained(constraint), "structured_outputs")
         scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         sampling = replace(self._sampling(body, info), grammar=grammar)
-        return Plan(body, self._requests(body, prompts, sampling, info, 16, body.logprobs, max(scored, default=None)))
+        requests = self._requests(body, prompts, sampling, info, 16, body.logprobs, max(scored, default=None))
+        echoed = sum(len(request.prompt) for request in requests) * (1 + max(scored, default=0))
+        if (body.echo or scored or body.return_token_ids) and echoed > limits.ECHOED:
+            raise ApiError(f"The answer would repeat over {limits.ECHOED} prompt tokens and logprobs", "prompt")
+        return Plan(body, requests)
 
     def _requests(
         self,
@@ -261,6 +254,22 @@ def _fitted(prompt: list[int], options: Options, max_tokens: int, max_model_len:
     if len(prompt) >= max_model_len:
         raise Overflow(len(prompt), max_model_len)
     return prompt
+
+
+def _check_sizes(chat: Chat) -> None:
+    if not 0 < len(chat.messages) <= limits.MESSAGES:
+        raise ApiError(f"A request needs from 1 to {limits.MESSAGES} messages", "messages")
+    if len(chat.tools) > limits.TOOLS:
+        raise ApiError(f"A request may have at most {limits.TOOLS} tools", "tools")
+    sizes = {tool.function.name: check_size(tool.function, "tools") for tool in chat.tools}
+    if len(sizes) < len(chat.tools):
+        raise ApiError("Two tools have the same name", "tools")
+    parts = (part for message in chat.messages if isinstance(message.content, list) for part in message.content)
+    loaded = [
+        sizes.get(part.name or "", 0) for part in parts if isinstance(part, Part) and part.type == "tool_reference"
+    ]
+    if len(loaded) > limits.TOOLS or sum(loaded) > limits.BODY_BYTES:  # Each is rendered as the whole tool.
+        raise ApiError("The messages load deferred tools too many times", "messages")
 
 
 def _refuse_unserved(body: Options) -> None:

@@ -6,7 +6,6 @@ import secrets
 import time
 from typing import Any, Literal, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from braid.api.blocks import Block, BlockWriter
@@ -149,7 +148,7 @@ def _conversation(body: Responses) -> list[Message]:
         said += parts
 
     for item in [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input:
-        parts = [item.content] if isinstance(item.content, str) else item.content or []
+        parts: list[Part | str] = [item.content] if isinstance(item.content, str) else item.content or []
         if item.type == "message" and item.role == "assistant":
             say(*parts)
         elif item.type == "message" and item.role:
@@ -238,6 +237,7 @@ class ResponsesWriter(BlockWriter):
 
     def _close(self, block: Block, *, last: bool) -> bytes:
         item, text = self._items[-1], block.text
+        item["status"] = self._status() if last else "completed"
         if block.kind != "call":
             item["content"] = [part := _part(block, text)]
             done = self._in_item(f"{part['type']}.done", content_index=0, text=text, logprobs=[])
@@ -246,13 +246,13 @@ class ResponsesWriter(BlockWriter):
             item["arguments"] = text
             done = self._in_item("function_call_arguments.done", name=item["name"], arguments=text)
         else:
-            rest = self._custom.finish(text)
+            rest = self._custom.finish(block)
             done = self._in_item("custom_tool_call_input.delta", delta=rest) if rest else b""
             item["input"] = "".join(self._custom.texts)
+            if block.arguments is None:
+                item["status"] = "incomplete"
+                return done  # Codex runs whatever is done, and half of a free text looks like a whole one.
             done += self._in_item("custom_tool_call_input.done", input=item["input"])
-        item["status"] = self._status() if last else "completed"
-        if item["type"] == "custom_tool_call" and item["status"] == "incomplete":
-            return b""  # Codex runs whatever is done, and half of a free text looks like a whole one.
         return done + self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _in_item(self, kind: str, **fields: object) -> bytes:
@@ -311,13 +311,10 @@ class _CustomInput:
             self.texts.append(whole[0])
         return self.texts[-1]
 
-    def finish(self, arguments: str) -> str:
+    def finish(self, call: Block) -> str:
         """The text still owed where the model named its one argument otherwise."""
-        if self._inside:
+        if self._inside or not (arguments := call.arguments):
             return ""
-        try:
-            [text] = msgspec.json.decode(arguments, type=dict[str, str]).values()
-        except (ValueError, RecursionError):
-            text = arguments
-        self.texts.append(text)
-        return text
+        first, *others = arguments.values()
+        self.texts.append(first if isinstance(first, str) and not others else call.text)
+        return self.texts[-1]

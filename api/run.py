@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from braid.api.backend import Backend, Unavailable
+from braid.api.backend import STOPPED, Backend, Unavailable
 from braid.api.choice import Choice
 from braid.api.errors import ApiError
 from braid.api.events import Delta, Usage
@@ -70,7 +70,7 @@ class Run:
                 if delta.finish:
                     del live[index]
                     if not output.finish:
-                        pumps[index].cancel()
+                        pumps[index].cancel(STOPPED)
                 yield delta
         finally:
             timer.cancel()

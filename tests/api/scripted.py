@@ -72,6 +72,8 @@ class Scripted:
                     output.finish = "stop" if stop else "length" if count == request.max_tokens else None
                     await asyncio.sleep(0)
                     yield output
+                    if output.finish:
+                        return
         finally:
             self.open -= 1
 

@@ -1,5 +1,6 @@
 """Small chat templates, one for each way of writing a tool call, and the real ones where they are at hand."""
 
+import json
 from pathlib import Path
 
 REAL = Path(__file__).resolve().parents[3] / "shared/reference/checkpoints"
@@ -78,3 +79,37 @@ TEMPLATES = FAMILIES | {
 TEMPLATES |= {
     name: file.read_text("utf-8") for name in REAL_NAMES if (file := REAL / name / "chat_template.jinja").exists()
 }
+
+
+def sample_calls(rng):
+    """Random tools, and one to three calls that fit them, as (name, arguments)."""
+
+    def text():
+        return "".join(
+            rng.choices(["a", " ", "\n", '"', "\\", "<", "</", "}", "中", "😀", "1", "true"], k=rng.randint(0, 8))
+        )
+
+    makers = {
+        "string": text,
+        "integer": lambda: rng.randint(-99, 10**12),
+        "number": lambda: rng.randint(-99, 99) / 8,
+        "boolean": lambda: rng.random() < 0.5,
+        "array": lambda: [text(), None, 1][: rng.randint(0, 3)],
+        "object": lambda: {text(): {"k": [text()]}},
+    }
+    tools, calls = [], []
+    for name in rng.sample(["get", "get_all", "mcp__a.b-c"], rng.randint(1, 3)):
+        types = {key: rng.choice(list(makers)) for key in rng.sample(["z", "a", "file_path", "é"], rng.randint(0, 4))}
+        parameters = {"type": "object", "properties": {key: {"type": kind} for key, kind in types.items()}}
+        tools.append({"type": "function", "function": {"name": name, "parameters": parameters}})
+        calls.append((name, {key: makers[kind]() for key, kind in types.items()}))
+    return tools, calls
+
+
+def said_by(api, tools, calls):
+    """The text in which the template itself writes these calls."""
+    made = [{"function": {"name": name, "arguments": json.dumps(one, ensure_ascii=False)}} for name, one in calls]
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "HERE", "tool_calls": made}]
+    body = dict(messages=messages, tools=tools, add_generation_prompt=False)
+    text = api.tokenizer.decode(api.send("/tokenize", body).json["tokens"], skip_special_tokens=False)
+    return text.partition("HERE")[2].partition("<|im_end|>")[0].rstrip("\n")

@@ -1,0 +1,272 @@
+"""Reasoning and tool calls. `Api.answer` also checks that the stream says the same as the whole answer."""
+
+import json
+import random
+from itertools import pairwise
+
+import pytest
+
+from braid.api import formats
+from braid.api.calls import CallParser
+from braid.api.events import joined
+from tests.api.scripted import END, tool
+from tests.api.templates import FAMILIES, REAL_NAMES, said_by, sample_calls
+
+FORMS = {name: form for name, form in vars(formats).items() if isinstance(form, formats.CallFormat)}
+READ = tool("read", path="string")
+
+
+def call(name, **arguments):
+    pairs = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
+    return f"<tool_call>{name}{pairs}</tool_call>"
+
+
+def parsed(form, parts, schemas, cut=False):
+    parser = CallParser(form, schemas)
+    return joined([piece for part in parts for piece in parser.feed(part)] + parser.finish(cut=cut))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *REAL_NAMES, "plain"])
+def test_parsing_what_the_template_rendered_returns_the_calls(make_api, family):
+    api, rng = make_api(family), random.Random(family)
+    for _ in range(12):
+        tools, calls = sample_calls(rng)
+        api.say(said_by(api, tools, calls), runs=[rng.randint(1, 6) for _ in range(9)])
+        answer = api.answer(tools=tools, reasoning_effort="none")
+        assert [(name, json.loads(arguments)) for name, arguments in answer.calls] == calls
+        assert (answer.content, answer.finish) == ("", "tool_calls")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_call_cut_at_every_position_joins_to_the_same_json(make_api, family):
+    api, tools = make_api(family), [tool("edit", text="string", options="object")]
+    arguments = {"text": 'say "</hi>" \\ 中\n', "options": {"lines": [1, {"}": None}]}}
+    text = said_by(api, tools, [("edit", arguments)])
+    form = formats.format_of(text, "edit")
+    schemas = {"edit": tools[0]["function"]["parameters"]}
+    whole = [("call", "edit"), ("arguments", json.dumps(arguments, ensure_ascii=False))]
+    for at in range(len(text) + 1):
+        assert parsed(form, [text[:at], text[at:]], schemas) == whole
+    for size in range(1, 7):
+        api.say(text, runs=[size])
+        assert api.answer(tools=tools, reasoning_effort="none").calls == [("edit", whole[1][1])]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_any_split_of_any_output_parses_as_the_whole_does(name):
+    form, rng = FORMS[name], random.Random(name)
+    tags = form.tagged
+    keys = (
+        [tags.before_key + key + tags.after_key.format(string=flag) for key in "sno" for flag in ("true", "false")]
+        if tags
+        else []
+    )
+    ends = [tags.after_value, *tags.value_ends] if tags else ['{"s": "', '"}', "{}"]
+    heads = [form.section[0] + form.before_name + "f" + form.after_name, form.before_name + "g" + form.after_name]
+    markup = [*heads, *heads, *keys, *ends, *ends, form.after_arguments, form.opener, form.closer]
+    noise = [
+        "<",
+        "</",
+        "\n",
+        " ",
+        "x",
+        "中",
+        '"',
+        "\\",
+        "{",
+        "}",
+        "12",
+        "null",
+        "True",
+        "[1]",
+        "`",
+        " " * 70,
+        "y" * 300,
+    ]
+    schemas = {
+        "f": tool("f", s="string", n={"type": ["integer", "string", "null"]}, o="object")["function"]["parameters"]
+    }
+    calls = 0
+    for _ in range(1500):
+        words = [rng.choice(markup if rng.random() < 0.55 else noise) for _ in range(rng.randint(1, 14))]
+        text = "".join(word[: rng.randint(0, len(word))] if rng.random() < 0.05 else word for word in words)
+        cuts, cut = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 40))), rng.random() < 0.3
+        whole = parsed(form, [text], schemas, cut)
+        assert parsed(form, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], schemas, cut) == whole
+        kinds = ["content", *(kind for kind, _ in whole)]
+        assert all(before == "call" for before, kind in pairwise(kinds) if kind == "arguments")
+        calls += any(kind == "arguments" for kind, _ in whole)
+    assert calls > 100
+
+
+def test_any_run_of_tokens_gives_the_same_answer_as_any_other(api):
+    rng = random.Random(0)
+    words = ["<think>", "</think>", call("read", path="a"), "<tool_call>", "<tool", "read", "<arg_key>", "</tool_call>"]
+    words += ["\n", " ", "中文", "ST", "OP", "x", "<", "<|user|>"]
+    for _ in range(150):
+        script = "".join(rng.choices(words, k=rng.randint(1, 12)))
+        fields = dict(tools=[READ], stop="STOP", max_tokens=rng.randint(1, 60), parallel_tool_calls=rng.random() < 0.8)
+        api.say(script, runs=[1000])
+        whole = api.answer(**fields)
+        api.say(script, runs=[rng.randint(1, 6) for _ in range(9)])
+        assert api.answer(**fields) == whole
+
+
+def test_a_call_inside_open_reasoning_is_recovered(api):
+    api.say("need the file" + call("read", path="a"))
+    answer = api.answer(tools=[READ])
+    assert (answer.reasoning, answer.calls, answer.finish) == (
+        "need the file",
+        [("read", '{"path": "a"}')],
+        "tool_calls",
+    )
+
+
+def test_a_call_drafted_in_reasoning_is_not_made(api):
+    draft = f"maybe {call('read', path='a')} no"
+    for closing in ("</think>", ""):
+        api.say(draft + closing + call("read", path="b"))
+        answer = api.answer(tools=[READ])
+        assert (answer.reasoning, answer.calls) == (draft, [("read", '{"path": "b"}')])
+    api.say(draft)
+    answer = api.answer(tools=[READ])
+    assert (answer.reasoning, answer.calls, answer.finish) == (draft, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ("integer", "8080", 8080),
+        ("string", "0042", "0042"),
+        ("string", "true", "true"),
+        ("string", "  x = 1 \n", "  x = 1 \n"),
+        ("string", "", ""),
+        ("boolean", "True", True),
+        ("integer", "many", "many"),
+        ("integer", "1.5", "1.5"),
+        ("integer", "true", "true"),
+        ("number", "NaN", "NaN"),
+        ("number", "3", 3),
+        ("array", '{"a": 1}', '{"a": 1}'),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "nullable", "nullable"),
+        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, "[1]", [1]),
+        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, "12", "12"),
+        ({"$ref": "#/$defs/pin"}, "42", "42"),
+        ({"allOf": [{"$ref": "#/$defs/pin"}]}, "42", "42"),
+        ({"$ref": "#/$defs/loop"}, "42", 42),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": [1, 2]}, "1", 1),
+        ({}, "[1]", [1]),
+    ],
+)
+def test_arguments_take_their_type_from_the_schema(api, schema, text, value):
+    declared = tool("f", a=schema)
+    declared["function"]["parameters"]["$defs"] = {"pin": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
+    api.say("</think>" + call("f", a=text))
+    assert api.answer(tools=[declared]).calls == [("f", json.dumps({"a": value}))]
+
+
+def test_a_call_without_arguments_has_an_empty_object(api):
+    api.say("</think>" + call("list_hosts") + call("read", path="a") + call("list_hosts"))
+    calls = api.answer(tools=[tool("list_hosts"), READ]).calls
+    assert calls == [("list_hosts", "{}"), ("read", '{"path": "a"}'), ("list_hosts", "{}")]
+    ids = [call["id"] for _ in range(2) for call in api.chat(tools=[READ]).json["choices"][0]["message"]["tool_calls"]]
+    assert len(set(ids)) == 6
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_truncation_invents_no_brace_and_leaks_no_markup(make_api, family):
+    api, tools = make_api(family), [tool("run", command="string", timeout="integer")]
+    arguments = {"command": "rm -r /tmp/x", "timeout": 10}
+    text = "On it." + said_by(api, tools, [("run", arguments)])
+    api.say(text, runs=[4])
+    tokens = api.tokenizer.encode(text).ids
+    for count in range(9, len(tokens)):
+        answer = api.answer(tools=tools, max_tokens=count, reasoning_effort="none")
+        assert answer.finish == "length" and answer.content.rstrip("\n") in ("On it.", "On it.\n\n<")
+        for _, written in answer.calls:
+            assert json.dumps(arguments).startswith(written)
+            assert not written.endswith("}") or "10" in api.tokenizer.decode(tokens[:count])
+
+
+def test_an_opener_spread_over_deltas_does_not_leak(make_api):
+    api = make_api("deepseek3.2")
+    api.say("</think>Looking." + said_by(api, [READ], [("read", {"path": "a"})]))
+    assert api.answer(tools=[READ]).content == "Looking."
+
+
+@pytest.mark.parametrize("text", ["a < b", "a <", "use <tool_c", "the <tool_call> tag opens a call", "two\n\n"])
+def test_what_proves_to_be_text_is_released(api, text):
+    api.say("</think>" + text)
+    answer = api.answer(tools=[READ])
+    assert (answer.content, answer.calls, answer.finish) == (text, [], "stop")
+    assert api.answer(tools=[READ], max_tokens=len(api.tokenizer.encode(text).ids) + 1).content == text
+
+
+def test_naming_the_model_s_end_token_as_a_stop_changes_nothing(api):
+    api.say("</think>" + call("read", path="a"))
+    assert api.answer(tools=[READ], stop_token_ids=[api.tokenizer.token_to_id(END)]).finish == "tool_calls"
+
+
+def test_a_long_string_streams_as_it_is_written(api):
+    api.say("</think>" + call("write", text="x" * 50))
+    events = api.chat(tools=[tool("write", text={"type": ["string", "null"]})], stream=True).events
+    calls = [call for event in events[:-1] for call in event["choices"][0]["delta"].get("tool_calls", [])]
+    assert sum(call["function"]["arguments"].count("x") == 1 for call in calls[2:]) == 50
+
+
+def test_stop_strings_apply_once_reasoning_has_ended(api):
+    api.say("Question: why?</think>Because. Question: more")
+    answer = api.answer(stop=["Question:"])
+    assert (answer.reasoning, answer.content, answer.finish) == ("Question: why?", "Because. ", "stop")
+
+
+def test_without_parallel_calls_generation_ends_at_the_second(api):
+    for opening in ("</think>", ""):
+        api.say(opening + call("read", path="a") + call("read", path="b"))
+        answer = api.answer(tools=[READ], parallel_tool_calls=False)
+        assert (answer.calls, answer.finish) == ([("read", '{"path": "a"}')], "tool_calls")
+
+
+def test_calls_are_text_when_no_tool_may_be_called(api):
+    api.say("</think>" + call("read", path="a"))
+    for fields in (dict(tools=[READ], tool_choice="none"), dict(tools=[], tool_choice="auto")):
+        answer = api.answer(**fields)
+        assert (answer.content, answer.calls) == (call("read", path="a"), [])
+    assert api.answer(tools=[READ], tool_choice={"type": "function", "function": {"name": "read"}}).finish == "stop"
+
+
+def test_the_reasoning_state_comes_from_the_prompt(make_api):
+    opened, undecided = make_api("glm"), make_api("qwen3")
+    opened.say("hm</think>\n\nYes")
+    undecided.say("\n<think>hm</think>\n\nYes")
+    for api in (opened, undecided):
+        answer = api.answer()
+        assert (answer.reasoning, answer.content) == ("hm", "Yes")
+        assert answer.usage["completion_tokens_details"] == {"reasoning_tokens": 2}
+        assert api.request.sampling.thinking.open == (api is opened)
+        assert api.answer(include_reasoning=False).reasoning == ""
+    undecided.say("Yes <think> is a tag" + END)
+    assert undecided.answer().content == "Yes <think> is a tag"
+    for fields in (dict(reasoning_effort="none"), dict(chat_template_kwargs={"thinking": False})):
+        opened.say("Yes")
+        assert opened.answer(**fields).content == "Yes" and opened.request.sampling.thinking is None
+
+
+def test_the_thinking_budget_has_a_default_that_a_request_overrides(make_api):
+    api = make_api(thinking_token_budget=100)
+    for asked, budget in [(None, 100), (0, 0), (500, 500), (-1, None)]:
+        api.chat(thinking_token_budget=asked)
+        assert api.request.sampling.thinking.budget == budget
+
+
+@pytest.mark.parametrize("field", ["both", "reasoning", "reasoning_content"])
+def test_reasoning_is_written_under_the_chosen_names(make_api, field):
+    api = make_api(reasoning_field=field)
+    api.say("h</think>")
+    expected = dict.fromkeys(["reasoning", "reasoning_content"] if field == "both" else [field], "h") | {
+        "content": None
+    }
+    assert api.chat().json["choices"][0]["message"] == expected | {"role": "assistant"}
+    assert api.chat(stream=True).events[1]["choices"][0]["delta"] == expected

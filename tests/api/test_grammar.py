@@ -1,0 +1,143 @@
+"""The grammars that reach the engine, held against llguidance's matcher."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from tests.api.scripted import END, tool
+from tests.api.templates import FAMILIES, said_by, sample_calls
+from tests.api.test_calls import call
+
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
+
+
+def matcher(api, **fields):
+    reply = api.chat(max_tokens=1, **fields)
+    assert reply.status == 200, reply.body
+    vocabulary = LLTokenizer(api.tokenizer.to_str(), eos_token=api.tokenizer.token_to_id(END), slices=[])
+    return LLMatcher(vocabulary, api.request.sampling.grammar, log_level=0)
+
+
+def allowed(api, texts, **fields):
+    """Those of `texts` that the request's grammar lets the model say, token by token and then end."""
+    start, kept = matcher(api, **fields), []
+    for text in texts:
+        state = start.deep_copy()
+        tokens = api.tokenizer.encode(text + END).ids
+        if all(state.compute_logit_bias()[token] and state.consume_token(token) for token in tokens):
+            kept.append(text)
+    return kept
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "GLM-5.2", "GLM-4.5", "Qwen3-0.6B", "plain"])
+def test_required_tools_allow_what_the_template_writes(make_api, family):
+    api, rng = make_api(family), random.Random(family)
+    for _ in range(8):
+        tools, calls = sample_calls(rng)
+        text = said_by(api, tools, calls)
+        wrong = ["", "Hello", "Hi" + text, text[:-3], text.replace(calls[0][0], "other", 1)]
+        assert allowed(api, [text, *wrong], tools=tools, tool_choice="required") == [text]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_whatever_a_tool_grammar_allows_parses_to_valid_arguments(make_api, family):
+    api, rng = make_api(family), random.Random(family)
+    declared = tool(
+        "f",
+        strict=True,
+        mode={"enum": ["a", "b c"]},
+        code={"type": "string", "pattern": "^[a-c]{2}$|^x$"},
+        note={"type": "string", "minLength": 1, "maxLength": 4},
+        port={"anyOf": [{"type": "integer", "minimum": 1, "maximum": 9}, {"type": "null"}]},
+        item={"$ref": "#/$defs/item"},
+    )
+    parameters = declared["function"]["parameters"]
+    item = {"type": "array", "items": {"$ref": "#/$defs/flag"}, "maxItems": 2}
+    parameters |= {"$defs": {"item": item, "flag": {"type": "boolean"}}, "additionalProperties": False}
+    parameters["required"].remove("note")
+    fields = dict(tools=[declared, tool("g")], tool_choice={"function": {"name": "f"}}, reasoning_effort="none")
+    start = matcher(api, **fields)
+    for _ in range(15):
+        state, tokens = start.deep_copy(), []
+        while not state.is_stopped():
+            tokens.append(rng.choice([token for token, bias in enumerate(state.compute_logit_bias()) if bias]))
+            assert state.consume_token(tokens[-1])
+        api.say(tokens)
+        [(name, arguments)] = api.answer(**fields).calls
+        assert name == "f"
+        jsonschema.validate(json.loads(arguments), parameters)
+
+
+def test_only_strict_tools_are_held_to_their_schema_under_auto(make_api):
+    api, tools = make_api(), [tool("tight", strict=True, n="integer"), tool("loose", n="integer")]
+    good = ["Hello <b>", "Sure.\n" + call("tight", n=1) + call("loose", n=2)]
+    bad = [call("tight", n="x"), call("tight"), call("other")]
+    assert allowed(api, [*good, call("loose", m="x"), *bad], tools=tools) == [*good, call("loose", m="x")]
+    assert allowed(api, good, tools=tools, parallel_tool_calls=False) == good[:1]
+    assert allowed(make_api(strict_tools=True), [*good, call("loose", m="x")], tools=tools) == good
+    api.chat(tools=tools[1:])
+    assert api.request.sampling.grammar is None
+
+
+def test_a_json_format_leaves_room_for_calls(api):
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
+    good = ['{"n": 1}', call("f")]
+    assert allowed(api, [*good, "Hello", "{}"], tools=[tool("f")], response_format=form) == good
+
+
+TAGS = {"structures": [{"begin": "<f=n>", "schema": SCHEMA, "end": "</f>"}], "triggers": ["<f="]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"response_format": {"type": "json_object"}}, ['{"a": [1]}'], ["[1]", "{" + " " * 41 + "}"]),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, ['{\n  "n": 1\n}'], ["{}"]),
+        ({"response_format": {"type": "structural_tag", **TAGS}}, ["hi", 'a <f=n>{"n": 1}</f> b'], ["<f=n>{}</f>"]),
+        ({"structured_outputs": {"structural_tag": json.dumps(TAGS)}}, ['<f=n>{"n": 1}</f>'], ["<f=m>"]),
+        ({"structured_outputs": {"json": json.dumps(SCHEMA)}}, ['{"n":1}'], ['{"n":"1"}']),
+        ({"structured_outputs": {"json_object": True}}, ["{}"], ["1"]),
+        ({"structured_outputs": {"regex": r"\d+/\d"}}, ["12/3"], ["12/"]),
+        ({"structured_outputs": {"choice": ["yes", 'n"o😀', call("f")]}}, ["yes", 'n"o😀', call("f")], ["ye"]),
+        ({"structured_outputs": {"grammar": 'root ::= "a" [0-9]+'}}, ["a12"], ["a"]),
+        ({"structured_outputs": {"grammar": 'start: "a" /[0-9]+/'}}, ["a12"], ["a"]),
+        ({"guided_json": SCHEMA}, ['{"n":1}'], ["{}"]),
+        ({"guided_regex": "a+"}, ["aa"], ["b"]),
+        ({"guided_choice": ["a"]}, ["a"], ["b"]),
+        ({"guided_grammar": 'root ::= "a"'}, ["a"], ["b"]),
+    ],
+)
+def test_each_kind_of_constraint_is_enforced(api, fields, good, bad):
+    assert allowed(api, good + bad, **fields) == good
+    grammar = api.request.sampling.grammar
+    api.send("/v1/completions", {"prompt": "x"} | fields)
+    assert api.request.sampling.grammar == grammar
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"structured_outputs": {}},
+        {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+        {"structured_outputs": {"regex": "("}},
+        {"structured_outputs": {"grammar": "start: missing"}},
+        {"structured_outputs": {"json": "{"}},
+        {"structured_outputs": {"json": {"type": "nothing"}}},
+        {"structured_outputs": {"json": {"type": "integer", "minimum": 2, "maximum": 1}}},
+        {"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}},
+        {"structured_outputs": {"json": {"$ref": "other.json"}}},
+        {"structured_outputs": {"json": {"description": "x" * 2**20}}},
+        {"response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "yaml"}},
+        {"response_format": {"type": "json_object"}, "guided_regex": "a"},
+        {"tool_choice": "required"},
+        {"tools": [tool("f")], "tool_choice": {"function": {"name": "g"}}},
+        {"tools": [tool("f")], "tool_choice": "required", "guided_regex": "a"},
+        {"tools": [tool("f", strict=True, a={"type": "array", "uniqueItems": True})]},
+    ],
+)
+def test_a_constraint_that_cannot_be_met_never_reaches_the_engine(api, fields):
+    assert api.chat(**fields).status == 400 and not api.backend.requests

@@ -1,0 +1,321 @@
+"""Bad requests, keys, failures and hang-ups."""
+
+import asyncio
+import copy
+import json
+import random
+import threading
+
+import pytest
+
+from braid.api import grammar, limits, run
+from braid.api.backend import Unavailable
+from braid.api.schema import Chat, Completion
+from braid.config import ConfigError
+from braid.protocol import Output
+from tests.api.scripted import Reply, gathered, tool
+from tests.api.test_dialects import CODEX_TOOLS, READ, USER
+
+CHAT, TEXT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
+BODIES = {
+    CHAT: {"messages": [USER]},
+    TEXT: {"prompt": "Hi"},
+    MESSAGES: {"messages": [USER]},
+    RESPONSES: {"input": "Hi"},
+}
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("top_logprobs", 500000),
+        ("top_logprobs", 2),
+        ("temperature", 2.1),
+        ("temperature", "hot"),
+        ("top_p", 0),
+        ("top_k", -2),
+        ("min_p", 2),
+        ("frequency_penalty", 3),
+        ("repetition_penalty", 0),
+        ("max_tokens", 0),
+        ("min_tokens", 10**6),
+        ("seed", 2**63),
+        ("n", limits.CHOICES + 1),
+        ("stop", ""),
+        ("stop", ["x"] * (limits.STOPS + 1)),
+        ("stop_token_ids", [10**6]),
+        ("logit_bias", {"x": 1}),
+        ("logit_bias", {"1000000": 1}),
+        ("allowed_token_ids", []),
+        ("bad_words", [" "]),
+        ("bad_words", ["x" * 40]),
+        ("cache_salt", ""),
+        ("stream_options", {"include_usage": True}),
+        ("reasoning_effort", "SECRET"),
+        ("thinking_token_budget", -2),
+        ("messages", []),
+        ("messages", [{"role": "SECRET"}]),
+        ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "SECRET"}}]}]),
+        ("messages", [USER] * (limits.MESSAGES + 1)),
+        ("messages", [{"role": "tool", "content": [{"type": "tool_reference", "name": "f"}] * (limits.TOOLS + 1)}]),
+        ("tools", [tool("a b")]),
+        ("tools", [tool("a"), tool("a")]),
+        ("tools", [tool(f"t{number}") for number in range(limits.TOOLS + 1)]),
+        ("tools", [tool("a", x={"description": "x" * limits.SCHEMA_BYTES})]),
+        ("use_beam_search", True),
+        ("chat_template", "SECRET"),
+        ("functions", [{"name": "f"}]),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_value_gets_a_400_that_names_its_field(api, name, value):
+    reply = api.chat(**{name: value})
+    assert (reply.status, reply.json["error"]["type"]) == (400, "BadRequestError")
+    assert reply.json["error"]["param"].startswith(name) and b"SECRET" not in reply.body and not api.backend.requests
+
+
+@pytest.mark.parametrize(
+    "prompt", ["", [], [[]], [-1], [10**6], [1, "a"], [1, [2]], ["a", 1], [True], [1.5], ["a"] * 1025], ids=str
+)
+def test_a_bad_prompt_gets_a_400(api, prompt):
+    assert api.send(TEXT, {"prompt": prompt}).json["error"]["param"].startswith("prompt") and not api.backend.requests
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_bad_body_is_refused_in_the_dialect_s_shape(api, monkeypatch, path):
+    def nested(depth):
+        return json.dumps(BODIES[path]).encode()[:-1] + b', "x": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+
+    assert api.send(path, nested(limits.JSON_DEPTH)).status == 200
+    for body in (b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": "\\ud83d"}', b'{"a": NaN}', nested(65), nested(10**5)):
+        reply = api.send(path, body)
+        assert reply.status == 400 and set(reply.json) == ({"type", "error"} if path == MESSAGES else {"error"})
+    monkeypatch.setattr(limits, "BODY_BYTES", 100)
+    assert api.send(path, [b" " * 60] * 2).status == api.send(path, b"{}", {"content-length": "101"}).status == 413
+
+
+def test_a_small_request_cannot_ask_for_a_huge_answer(api):
+    body = {"prompt": [1] * 2000, "n": 128, "logprobs": 20, "max_tokens": 1}
+    assert api.send(TEXT, body | {"echo": True}).status == 400 and not api.backend.requests
+    assert api.send(TEXT, body).status == 200
+
+
+def test_keys_guard_every_route_but_health(make_api):
+    api = make_api(api_key="sesame", enable_control_routes=True)
+    for route in api.app.routes:
+        body, is_open = None if "GET" in route.methods else b"{}", route.path.startswith("/health")
+        for headers in ({}, {"authorization": "Bearer sesam"}, {"authorization": "sesame"}, {"x-api-key": "é"}):
+            reply = api.send(route.path, body, headers)
+            assert reply.status == (200 if is_open else 401) and b"sesam" not in reply.body
+        for headers in ({"authorization": "bearer sesame"}, {"x-api-key": "sesame", "authorization": "Bearer other"}):
+            assert api.send(route.path, body, headers).status in (200, 400)
+    assert api.send(MESSAGES, {}).json["error"]["type"] == "authentication_error"
+
+
+def test_keys_rotate_without_a_restart_and_fail_closed(make_api, tmp_path):
+    file = tmp_path / "keys"
+    with pytest.raises(ConfigError, match="api_key_file"):
+        make_api(api_key_file=str(file))
+    file.write_text("old\n\nnew\n")
+    api = make_api(api_key_file=str(file))
+    for text, statuses in [("old\n\nnew\n", [200, 200, 401]), ("new", [401, 200, 401]), ("\n", [503] * 3)]:
+        file.write_text(text)
+        assert [api.send("/v1/models", None, {"x-api-key": key}).status for key in ("old", "new", "")] == statuses
+
+
+@pytest.mark.parametrize("path", BODIES)
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [(Unavailable("full"), 503), (Output("", finish="error", error="too big"), 400), (KeyError("SECRET"), 500)],
+)
+def test_a_failure_never_looks_like_a_finish(api, caplog, path, fault, status):
+    for script, stream in [([fault], True), ([fault], False), (["Hi", fault], False)]:
+        api.say(*script)
+        reply = api.send(path, BODIES[path] | {"stream": stream})
+        assert (reply.status, "retry-after" in reply.headers) == (status, status == 503)
+    reply = api.send(path, BODIES[path] | {"stream": True}, {"x-request-id": "trace"})
+    if path in (CHAT, TEXT):
+        *chunks, error, done = reply.events
+        assert (error["error"]["code"], done) == (status, "[DONE]")
+        assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
+    else:
+        assert reply.events[-1]["type"] == ("error" if path == MESSAGES else "response.failed")
+    assert "SECRET" not in reply.body.decode() + caplog.text and (status == 400 or "trace" in caplog.text)
+    assert api.backend.open == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "ping"),
+    [
+        (CHAT, b": keep-alive"),
+        (TEXT, b": keep-alive"),
+        (MESSAGES, b"event: ping"),
+        (RESPONSES, b"event: response.in_pr"),
+    ],
+)
+def test_a_quiet_stream_is_kept_alive(api, monkeypatch, path, ping):
+    monkeypatch.setattr(run, "KEEP_ALIVE_S", 0.005)
+
+    async def main():
+        reply, gate = Reply(), asyncio.Event()
+        api.say(gate, "Hi")
+        call = asyncio.create_task(api.call(path, BODIES[path] | {"stream": True}, reply=reply))
+        await until(lambda: reply.body.count(ping) >= 3)
+        gate.set()
+        return (await call).events
+
+    events = asyncio.run(main())
+    assert events[-1] == "[DONE]" or (events[0]["type"], events[-1]["type"]) in (
+        ("message_start", "message_stop"),
+        ("response.created", "response.completed"),
+    )
+
+
+@pytest.mark.parametrize("said", ["", "Hi"], ids=["queued", "decoding"])
+def test_clients_that_hang_up_leave_no_work_behind(api, said):
+    async def main():
+        api.say(said, asyncio.Event())
+        gone, paths = asyncio.Event(), list(BODIES) * 75
+        bodies = [BODIES[path] | {"stream": number % 3 == 0} for number, path in enumerate(paths)]
+        calls = [asyncio.create_task(api.call(*pair, hang_up=gone)) for pair in zip(paths, bodies, strict=True)]
+        await until(lambda: api.backend.open == 300)
+        for call in calls[::2]:  # Ray Serve reports a hang-up by cancelling.
+            call.cancel()
+        gone.set()
+        await asyncio.wait(calls)
+        await until(lambda: api.backend.open == 0 and len(asyncio.all_tasks()) == 1)
+
+    asyncio.run(main())
+    api.say("Hi")
+    assert api.chat().status == 200
+
+
+def test_a_slow_grammar_delays_no_other_request(api, monkeypatch):
+    entered, release, real = threading.Event(), threading.Event(), grammar.LLParserLimits
+    monkeypatch.setattr(grammar, "LLParserLimits", lambda **given: (entered.set(), release.wait(60), real(**given))[2])
+
+    async def main():
+        slow = asyncio.create_task(api.call(CHAT, BODIES[CHAT] | {"guided_regex": "Hi"}))
+        await until(entered.is_set)
+        assert (await api.call(CHAT, BODIES[CHAT])).status == 200 and not slow.done()
+        release.set()
+        assert (await slow).status == 200
+
+    asyncio.run(main())
+
+
+def seed_bodies():
+    """Valid bodies that use most of each dialect, for the fuzzer to damage."""
+    nested = {"anyOf": [{"$ref": "#/properties/a"}, {"enum": [1, "x"]}, {"type": ["array", "null"]}]}
+    tools = [tool("f", strict=True, a={"type": "string", "pattern": "^a", "maxLength": 3}, b=nested)]
+    turn = {"role": "assistant", "content": [{"type": "text", "text": "x"}], "reasoning": "r"}
+    turn["tool_calls"] = [{"id": "c", "function": {"name": "f", "arguments": '{"a": 1}'}}]
+    chat = {"messages": [USER, turn, {"role": "tool", "content": "ok"}], "tools": tools, "logprobs": True}
+    chat |= {"chat_template_kwargs": {"enable_thinking": False}, "tool_choice": "required", "logit_bias": {"1": 1}}
+    form = {"type": "json_schema", "schema": READ["input_schema"]}
+    blocks = [{"type": "tool_use", "id": "c", "name": "read", "input": {}}, {"type": "thinking", "thinking": "t"}]
+    result = {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "read"}]}
+    messages = {"system": [{"type": "text", "text": "s"}], "tools": [READ], "tool_choice": {"type": "any"}}
+    messages["messages"] = [USER, {"role": "assistant", "content": blocks}, {"role": "user", "content": [result]}]
+    messages |= {"thinking": {"type": "enabled", "budget_tokens": 1}, "output_config": {"format": form}}
+    items = [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "t"}]}]
+    items += [{"type": "function_call", "name": "read", "arguments": "{}"}, {"type": "custom_tool_call", "input": "x"}]
+    items += [{"type": "function_call_output", "output": "ok"}]
+    tags = {"structures": [{"begin": "<f>", "schema": {}, "end": "</f>"}], "triggers": ["<f"]}
+    return [
+        (CHAT, chat),
+        (CHAT, BODIES[CHAT] | {"tools": tools, "response_format": {"type": "json_schema", "json_schema": form}}),
+        (CHAT, BODIES[CHAT] | {"tools": [tool("f", a="object", b=nested)]}),
+        (TEXT, {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 1, "stop": ["x"], "prompt_logprobs": 1}),
+        (TEXT, {"prompt": "Hi", "structured_outputs": {"structural_tag": tags}}),
+        (MESSAGES, messages),
+        (MESSAGES + "/count_tokens", messages),
+        (RESPONSES, {"input": [USER, *items], "tools": CODEX_TOOLS, "text": {"format": form}}),
+        ("/tokenize", chat),
+        ("/detokenize", {"tokens": [1, 2]}),
+    ]
+
+
+def damaged(body, rng):
+    words = ["", " ", "x", "\0", "(", "{", "#", "</think>", "system", "assistant", "tool", "object", "string", "none"]
+    values = [
+        None,
+        True,
+        False,
+        0,
+        1,
+        2,
+        -1,
+        2**63,
+        -(2**70),
+        1.5,
+        1e308,
+        1e-320,
+        *words,
+        [],
+        {},
+        [[]],
+        [None],
+        [1],
+        ["x"],
+    ]
+    keys = [*Chat.__struct_fields__, *Completion.__struct_fields__]
+    inner_keys = [
+        "type",
+        "$ref",
+        "allOf",
+        "anyOf",
+        "enum",
+        "const",
+        "properties",
+        "required",
+        "content",
+        "name",
+        "role",
+    ]
+    body = copy.deepcopy(body)
+    for _ in range(rng.randint(1, 2)):
+        nodes = [body]
+        for node in nodes:
+            nodes += [
+                one for one in (node.values() if isinstance(node, dict) else node) if isinstance(one, dict | list)
+            ]
+        node = body if rng.random() < 0.3 else rng.choice(nodes)
+        value = copy.deepcopy(rng.choice(values if rng.random() < 0.8 else nodes))
+        if isinstance(node, list):
+            node[rng.randint(0, len(node)) :] = [value] * rng.randint(0, 2)
+        elif node and rng.random() < 0.5:
+            node[rng.choice(list(node))] = value
+        else:
+            node[rng.choice(keys if node is body else inner_keys)] = value
+    return body
+
+
+@pytest.mark.parametrize("family", ["glm", "qwen3", "plain", "GLM-5.2"])
+def test_arbitrary_bodies_never_give_a_500_or_disturb_a_stream(make_api, caplog, family, rounds=1500):
+    api, rng, seeds = make_api(family), random.Random(family), seed_bodies()
+
+    async def main():
+        gate, reply = asyncio.Event(), Reply()
+        api.say("one ", gate, "two")
+        body = BODIES[CHAT] | {"stream": True, "stream_options": {"include_usage": True}, "reasoning_effort": "none"}
+        beside = asyncio.create_task(api.call(CHAT, body, reply=reply))
+        await until(lambda: reply.body)
+        api.say("</think><tool_call>f<arg_key>b</arg_key><arg_value>1</arg_value></tool_call>", runs=[9])
+        assert [(await api.call(*seed)).status for seed in seeds] == [200] * len(seeds)
+        statuses = []
+        for path, body in rng.choices(seeds, k=rounds):
+            body = damaged(body, rng)
+            statuses.append((await api.call(path, body)).status)
+            assert statuses[-1] in (200, 400, 404) and not caplog.text, (path, body, caplog.text)
+        gate.set()
+        assert gathered(await beside).content == "one two"
+        assert min(statuses.count(200), statuses.count(400)) > rounds / 10
+
+    asyncio.run(main())
