@@ -17,12 +17,12 @@ class ConfigError(ValueError):
 class Autoscaling(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    min_replicas: int = Field(1, ge=0)
-    max_replicas: int = Field(1, ge=1)
-    target_kv_usage: float = Field(0.7, gt=0, le=1)
-    target_waiting_tokens: int = Field(65536, ge=1)
-    upscale_delay_s: float = Field(10, ge=0)
-    downscale_delay_s: float = Field(600, ge=0)
+    min_replicas: int = Field(default=1, ge=0)
+    max_replicas: int = Field(default=1, ge=1)
+    target_kv_usage: float = Field(default=0.7, gt=0, le=1)
+    target_waiting_tokens: int = Field(default=65536, ge=1)
+    upscale_delay_s: float = Field(default=10, ge=0)
+    downscale_delay_s: float = Field(default=600, ge=0)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -42,36 +42,36 @@ class Config(BaseModel):
     quantization: Literal["fp8"] | None = None
     quantized_modules: str = "*"  # A shell pattern over module names.
 
-    tensor_parallel_size: int = Field(1, ge=1)
-    decode_context_parallel_size: int = Field(1, ge=1)
+    tensor_parallel_size: int = Field(default=1, ge=1)
+    decode_context_parallel_size: int = Field(default=1, ge=1)
     communication_backend: Literal["auto", "nccl", "symm_mem", "flashinfer"] = "auto"
     communication_crossovers: str | None = None  # A file written by `braid bench comm`.
-    ranks_per_gpu: int = Field(1, ge=1)  # For tests: ranks that share a card take turns, so it is slow.
+    ranks_per_gpu: int = Field(default=1, ge=1)  # For tests: ranks that share a card take turns, so it is slow.
 
     num_speculative_tokens: int | Literal["auto"] = "auto"
-    max_model_len: int | None = Field(None, ge=2)
-    max_num_seqs: int | None = Field(None, ge=1)
-    max_num_batched_tokens: int | None = Field(None, ge=PREFILL_GROUP)
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
-    kv_cache_tokens: int | None = Field(None, ge=PAGE_TOKENS)
+    max_model_len: int | None = Field(default=None, ge=2)
+    max_num_seqs: int | None = Field(default=None, ge=1)
+    max_num_batched_tokens: int | None = Field(default=None, ge=PREFILL_GROUP)
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
+    kv_cache_tokens: int | None = Field(default=None, ge=PAGE_TOKENS)
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
 
-    step_timeout_s: float = Field(60, gt=0)
-    startup_timeout_s: float = Field(600, gt=0)
-    resume_timeout_s: float = Field(120, ge=0)
-    max_queued_requests: int = Field(1024, ge=1)
+    step_timeout_s: float = Field(default=60, gt=0)
+    startup_timeout_s: float = Field(default=600, gt=0)
+    resume_timeout_s: float = Field(default=120, ge=0)
+    max_queued_requests: int = Field(default=1024, ge=1)
     autoscaling: Autoscaling = Autoscaling()
 
     served_model_name: str | tuple[str, ...] | None = None
     chat_template: str | None = None
     default_chat_template_kwargs: dict[str, Any] = {}
     override_generation_config: dict[str, Any] = {}
-    thinking_token_budget: int | None = Field(None, ge=0)
+    thinking_token_budget: int | None = Field(default=None, ge=0)
     reasoning_field: Literal["both", "reasoning", "reasoning_content"] = "both"
     strict_tools: bool = False
     enable_control_routes: bool = False
-    api_key: str | None = Field(None, min_length=1, repr=False)
+    api_key: str | None = Field(default=None, min_length=1, repr=False)
     api_key_file: str | None = None
 
     @model_validator(mode="after")

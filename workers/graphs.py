@@ -17,7 +17,7 @@ def padded(tokens: int) -> int:
 def _ladder(unit: int, most: int) -> list[int]:
     """1, 2, 3, 4, 6, 8, 12... units, up to `most`, so that at most a third of a step is padding."""
     rungs = {unit * size << power for power in range(most.bit_length()) for size in (1, 3)}
-    return sorted(rung for rung in rungs if rung < most) + [most]  # noqa: RUF005
+    return sorted({min(rung, most) for rung in rungs})
 
 
 class Buckets:
@@ -58,7 +58,9 @@ class Graphs:
 
     def run(self, shape: Shape, pause: bool) -> Iterator[None]:
         graphs = self._halves[shape] if pause or shape.prefill_rows else self._whole[shape]
-        return (graph.replay() for graph in graphs)
+        for graph in graphs:
+            graph.replay()
+            yield
 
     def _capture(self, program: Iterator[None], to_end: bool) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

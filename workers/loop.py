@@ -8,8 +8,7 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from braid.config import checkpoint_folder
-from braid.engine.grammar import Constraint, Grammars
+from braid.engine.grammar import Constraint
 from braid.engine.plan import Plan
 from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import check
@@ -43,7 +42,6 @@ class Leader:
     def __init__(self, worker: Worker, link: Link) -> None:
         self.worker, self.link = worker, link
         self.scheduler = Scheduler(worker.info, worker.config.enable_prefix_caching)
-        self._grammars = Grammars(checkpoint_folder(worker.config, weights=False), worker.info.vocab_size)
         self._compiling: dict[str, tuple[Request, Future[Constraint]]] = {}
         self._constraints: dict[str, Constraint] = {}
         self._outputs: list[Output] = []
@@ -91,7 +89,7 @@ class Leader:
         if request.sampling.seed is None:
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
         if request.sampling.grammar:
-            self._compiling[request.id] = request, self._grammars.compile(request)
+            self._compiling[request.id] = request, self.worker.grammars.compile(request)
         else:
             self.scheduler.submit(request, time.monotonic())
 

@@ -59,8 +59,9 @@ class MemoryPlan:
             blocks = max(blocks, sizes.blocks)
         longest = blocks * sizes.block_tokens - lookahead(sizes.drafts)
         if longest < (config.max_model_len or 2):
+            pool = self.describe(sizes, blocks)
             raise ConfigError(
-                f"one sequence of max_model_len ({sizes.max_model_len}) does not fit in {self.describe(sizes, blocks)}. "
+                f"one sequence of max_model_len ({sizes.max_model_len}) does not fit in {pool}. "
                 "Lower max_model_len or max_num_batched_tokens; or raise kv_cache_tokens, gpu_memory_utilization "
                 "or decode_context_parallel_size; or set kv_cache_dtype to fp8"
             )

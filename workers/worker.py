@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from braid.comm.world import World
-from braid.config import PREFILL_GROUP, Config
+from braid.config import PREFILL_GROUP, Config, checkpoint_folder
+from braid.engine.grammar import Grammars
 from braid.engine.plan import Chunk, Plan, Result
 from braid.workers.graphs import Buckets, padded
 from braid.workers.sampler import read_logprob
@@ -33,6 +34,9 @@ class Worker:
     def __init__(self, config: Config, world: World, progress: Callable[[str], None] = lambda stage: None) -> None:
         self.config, self.world, self._cuda = config, world, world.device.type == "cuda"
         self.step, self.info, self.graphs = start(config, world, progress)
+        self.grammars = Grammars(checkpoint_folder(config, weights=False), self.info.vocab_size)
+        if world.tp.rank == 0:
+            self.grammars.preload()
         self.launched = self.landed = 0
         self._buckets = Buckets(self.info)
         self._tops: dict[int, int | None] = {}

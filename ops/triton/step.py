@@ -18,10 +18,10 @@ COLUMNS = tl.constexpr(8)  # Covers a token and MAX_DRAFTS drafts.
 
 @triton.jit(do_not_specialize=["rows", "group", "offset", "shard", "shards", "pages"])
 def _locate(
-    starts, slots, page_table, frequencies, positions, visible, write_at, rotation,
-    rows, group, offset, shard, shards, pages,
-    PAGE: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    starts: tl.tensor, slots: tl.tensor, page_table: tl.tensor, frequencies: tl.tensor, positions: tl.tensor,
+    visible: tl.tensor, write_at: tl.tensor, rotation: tl.tensor, rows: int, group: int, offset: int, shard: int,
+    shards: int, pages: int, PAGE: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     frequency = tl.load(frequencies + pair, pair < PAIRS)
     release()
@@ -54,7 +54,9 @@ def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Bat
 
 
 @triton.jit(do_not_specialize=["requests", "group"])
-def _open_decode(slots, state, ids, positions, requests, group):
+def _open_decode(
+    slots: tl.tensor, state: tl.tensor, ids: tl.tensor, positions: tl.tensor, requests: int, group: int,
+) -> None:  # fmt: skip
     request, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     release()
     wait()
@@ -72,7 +74,10 @@ def open_decode(slots: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit(do_not_specialize=["requests", "group"])
-def _accept(ids, sampled, slots, counts, last_rows, requests, group):
+def _accept(
+    ids: tl.tensor, sampled: tl.tensor, slots: tl.tensor, counts: tl.tensor, last_rows: tl.tensor, requests: int,
+    group: int,
+) -> None:  # fmt: skip
     request, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     release()
     wait()
@@ -91,7 +96,9 @@ def accept(ids: Tensor, sampled: Tensor, slots: Tensor) -> Accepted:
 
 
 @triton.jit
-def _take_rows(rows, sources, targets, WIDTHS: tl.constexpr, BLOCK: tl.constexpr):
+def _take_rows(
+    rows: tl.tensor, sources: tl.tuple, targets: tl.tuple, WIDTHS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     release()
     wait()
@@ -109,7 +116,9 @@ def take_rows(rows: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 @triton.jit(do_not_specialize=["requests"])
-def _save_rows(state, slots, positions, tokens, requests):
+def _save_rows(
+    state: tl.tensor, slots: tl.tensor, positions: tl.tensor, tokens: tl.tuple, requests: int,
+) -> None:  # fmt: skip
     request = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     release()
     wait()

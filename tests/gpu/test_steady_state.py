@@ -1,12 +1,13 @@
 """Once a replica is ready it compiles nothing, allocates next to nothing, and never stalls its device."""
 
 import random
+import re
 from unittest.mock import patch
 
 import pytest
 import torch
 import triton
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 
 from braid.protocol import Output, Request, Sampling
 from tests.ranks import Rank
@@ -44,17 +45,13 @@ def test_unseen_lengths_and_batch_sizes_neither_compile_nor_synchronise(rank):
 def test_a_decode_step_is_one_graph_launch_and_waits_only_for_the_step_before(rank):
     rank.outputs = {name: Output(name) for name in "abc"}
     rank.leader.tick([Request(name, [1, 2, 3], 500, Sampling(top_p=0.95)) for name in "abc"])
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace:
-        with torch.profiler.record_function("steps"):
-            for _ in range(80):  # Long enough to need new pages.
-                rank.leader.tick([])
-    span = next(
-        event.time_range for event in trace.events() if event.name == "steps" and event.device_type.name == "CPU"
-    )
-    calls = [e.name for e in trace.events() if e.name.startswith("cu") and span.start <= e.time_range.start <= span.end]
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace, record_function("steps"):
+        for _ in range(80):  # Long enough to need new pages.
+            rank.leader.tick([])
+    events = [event for event in trace.events() if event.device_type.name == "CPU"]
+    span = next(event.time_range for event in events if event.name == "steps")
+    calls = [event.name for event in events if span.start <= event.time_range.start <= span.end]
     assert calls.count("cudaGraphLaunch") == calls.count("cudaEventSynchronize") == 80
-    assert not [
-        name for name in calls if "LaunchKernel" in name or name.endswith(("StreamSynchronize", "DeviceSynchronize"))
-    ]
+    assert not [name for name in calls if re.search("LaunchKernel|(Stream|Device)Synchronize", name)]
     worker = rank.leader.worker
     assert worker.launched == worker.landed + 1
