@@ -5,15 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from braid.ops import tensors
 from braid.ops.tensors import Activation, Norm, Terms, Weight
 from braid.ops.triton.gemm import linear, logits
 from braid.ops.triton.launch import launch, release, wait
-from braid.ops.triton.tiles import BLOCK, empty_activation, load_total, store_activation
+from braid.ops.triton.tiles import BLOCK, REGISTERS, empty_activation, load_total, store_activation
 
 __all__ = ["add_norm", "embed", "linear", "logits", "mlp", "sum_terms"]
 
 SPAN = tl.constexpr(1024)  # Channels for one program of an elementwise kernel.
+
+
+def _spans(rows: int, width: int) -> tuple[int, int]:
+    return rows, triton.cdiv(width, SPAN.value)
 
 
 @triton.jit(do_not_specialize=["id_stride", "first_id", "held"], do_not_specialize_on_alignment=["ids"])
@@ -37,7 +40,7 @@ def _embed(
 def embed(ids: Tensor, table: Tensor, first_id: int) -> Terms:
     held, width = table.shape
     out = table.new_empty(len(ids), 1, width)
-    launch(_embed, (len(ids), triton.cdiv(width, SPAN.value)), ids, ids.stride(0), table, out, first_id, held, width)
+    launch(_embed, _spans(len(ids), width), ids, ids.stride(0), table, out, first_id, held, width)
     return out
 
 
@@ -46,70 +49,70 @@ def _sum_terms(
     terms: tl.tensor,
     row_stride: tl.tensor,
     part_stride: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
+    squares: tl.tensor,
     width: tl.tensor,
     PARTS: tl.constexpr,
 ) -> None:
+    """`residual` and `squares`, which gets each program's sum of squares, may be None."""
     release()
-    wait()
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    wait()
     total = load_total(terms + row * row_stride + channel, part_stride, channel < width, PARTS)
+    if residual is not None:
+        total += tl.load(residual + row * width + channel, channel < width, 0.0).to(tl.float32)
+    total = total.to(out.dtype.element_ty)
     tl.store(out + row * width + channel, total, channel < width)
+    if squares is not None:
+        total = total.to(tl.float32)
+        tl.store(squares + row * tl.num_programs(1) + tl.program_id(1), tl.sum(total * total))
 
 
-def sum_terms(terms: Terms, dtype: torch.dtype) -> Tensor:
+def _close(terms: Terms, dtype: torch.dtype, residual: Tensor | None, squares: Tensor | None) -> Tensor:
     rows, parts, width = terms.shape
     out = terms.new_empty(rows, width, dtype=dtype)
-    launch(_sum_terms, (rows, triton.cdiv(width, SPAN.value)), terms, *terms.stride()[:2], out, width, parts)
+    arguments = terms, *terms.stride()[:2], residual, out, squares, width, parts
+    launch(_sum_terms, _spans(rows, width), *arguments, maxnreg=REGISTERS)
     return out
 
 
+def sum_terms(terms: Terms, dtype: torch.dtype) -> Tensor:
+    return _close(terms, dtype, None, None)
+
+
 @triton.jit(do_not_specialize=["rows"])
-def _add_norm(
-    update: tl.tensor,
-    row_stride: tl.tensor,
-    part_stride: tl.tensor,
-    residual: tl.tensor,
-    weight: tl.tensor,
+def _normalize(
     stream: tl.tensor,
+    squares: tl.tensor,
+    weight: tl.tensor,
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     eps: tl.tensor,
     rows: tl.tensor,
-    PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCKS: tl.constexpr,
 ) -> None:
+    SPANS: tl.constexpr = (SPAN - 1 + WIDTH) // SPAN
     release()
-    row, block = tl.program_id(0), tl.arange(0, BLOCKS)
+    row, block = tl.program_id(0), tl.program_id(1) * (SPAN // BLOCK) + tl.arange(0, SPAN // BLOCK)
     channel = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = channel < WIDTH
-    gain = tl.load(weight + channel, inside, 0.0)
+    gain = tl.load(weight + channel, channel < WIDTH, 0.0).to(tl.float32)
     wait()
-    x = load_total(update + row.to(tl.int64) * row_stride + channel, part_stride, inside, PARTS)
-    if residual is not None:
-        x += tl.load(residual + row * WIDTH + channel, inside, 0.0).to(tl.float32)
-    x = x.to(stream.dtype.element_ty)
-    tl.store(stream + row * WIDTH + channel, x, inside)
-    x = x.to(tl.float32)
-    x = x * tl.rsqrt(tl.sum(tl.sum(x * x, 1)) / WIDTH + eps) * gain.to(tl.float32)
+    x = tl.load(stream + row * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
+    x = x * tl.rsqrt(load_total(squares + row * SPANS, 1, True, SPANS) / WIDTH + eps) * gain
     store_activation(values, codes, scales, x, row, block, block * BLOCK < WIDTH, rows, WIDTH)
 
 
 def add_norm(update: Terms, residual: Tensor | None, norm: Norm, fp8: bool) -> tuple[Activation, Tensor]:
-    rows, parts, width = update.shape
+    """Two launches, which spread a row over several multiprocessors: one alone takes longer than both."""
     assert residual is None or residual.is_contiguous()
-    out = empty_activation(rows, width, norm.weight.dtype, update.device, fp8)
-    stream = torch.empty_like(out.values)
-    blocks = triton.next_power_of_2(triton.cdiv(width, tensors.BLOCK))
-    arguments = update, *update.stride()[:2], residual, norm.weight, stream, *out, norm.eps, rows
-    launch(_add_norm, (rows,), *arguments, parts, width, blocks, num_warps=_norm_warps(rows, blocks))
+    rows, _, width = update.shape
+    squares = update.new_empty(_spans(rows, width), dtype=torch.float32)
+    stream = _close(update, norm.weight.dtype, residual, squares)
+    out = empty_activation(rows, width, stream.dtype, stream.device, fp8)
+    launch(_normalize, _spans(rows, width), stream, squares, norm.weight, *out, norm.eps, rows, width)
     return out, stream
-
-
-def _norm_warps(rows: int, blocks: int) -> int:
-    return min(16, max(1, blocks // 4))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -138,5 +141,5 @@ def mlp(x: Activation, gate_up: Weight, down: Weight) -> Terms:
     terms = linear(x, gate_up)
     rows, parts, width = *terms.shape[:2], down.values.shape[1]
     hidden = empty_activation(rows, width, x.values.dtype, terms.device, down.quantized)
-    launch(_gate, (rows, triton.cdiv(width, SPAN.value)), terms, *hidden, rows, parts, width)
+    launch(_gate, _spans(rows, width), terms, *hidden, rows, parts, width, maxnreg=REGISTERS)
     return linear(hidden, down)

@@ -12,13 +12,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from braid.config import ConfigError
 from braid.ops import tensors
 from braid.ops.moe import Experts
-from braid.ops.tensors import Activation, Terms
+from braid.ops.tensors import Activation, Terms, Weight
 from braid.ops.triton.gemm import add_product
 from braid.ops.triton.launch import launch, prefetch, release, wait
-from braid.ops.triton.tiles import BLOCK, quantize
+from braid.ops.triton.tiles import BLOCK, REGISTERS, quantize
 
 DOWN_BYTES = 512  # How much of a weight row the down kernel takes at once. Wider experts give more parts.
 
@@ -47,10 +46,8 @@ class Plan(NamedTuple):
 def _plan(rows: int, slots: int, experts: Experts) -> Plan:
     load = rows * slots / len(experts.down.values)
     if load <= 12:
-        return Plan(16, Stage(64, 3, 4, 0), Stage(64, 3, 4, 32 << 10), 2, 8)
-    if load <= 24:
-        return Plan(32, Stage(64, 3, 4, 0), Stage(64, 3, 4, 32 << 10), 2, 8)
-    return Plan(64, Stage(128, 4, 4, 0), Stage(64, 3, 4, 0), 1, 4)
+        return Plan(16, Stage(64, 4, 4, 0), Stage(64, 4, 4, 32 << 10), 2, 12)
+    return Plan(64, Stage(128, 3, 4, 0), Stage(64, 3, 4, 0), 1, 4)
 
 
 def _tiles(rows: int, slots: int, experts: Experts) -> int:
@@ -73,26 +70,34 @@ def down_parts(experts: Experts) -> int:
 
 
 @triton.jit
-def _find(
+def find_tile(
     counters: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's expert, its start in that expert's list, and the visits from there on: none past the last tile."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's expert, which is EXPERTS or more past the last tile, and the tile's start in that expert's list."""
     expert = tl.arange(0, LANES)
-    count = tl.load(counters + expert, expert < EXPERTS, 0, cache_modifier=".cg")
-    tiles = tl.cdiv(count, ROWS)
-    start = (tile - tl.cumsum(tiles, 0) + tiles) * ROWS
-    found = (expert.to(tl.int64) << 48) | (start.to(tl.int64) << 24) | (count - start)
-    found = tl.sum(tl.where((start >= 0) & (start < count), found, 0))
-    return (found >> 48).to(tl.int32), (found >> 24).to(tl.int32) & 0xFFFFFF, found.to(tl.int32) & 0xFFFFFF
+    ends = tl.cumsum(tl.cdiv(tl.load(counters + expert, expert < EXPERTS, 0, cache_modifier=".cg"), ROWS), 0)
+    before = tl.max(tl.where(ends <= tile, ends * (2 * LANES) + expert + 1, 0))
+    return before % (2 * LANES), (tile - before // (2 * LANES)) * ROWS
+
+
+@triton.jit
+def tile_visits(
+    counters: tl.tensor, members: tl.tensor, expert: tl.tensor, start: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's visits, and which of them are real."""
+    place = start + tl.arange(0, ROWS)
+    visit = tl.load(members + expert * rows + place, place < rows, 0, cache_modifier=".cg")
+    live = place < tl.load(counters + expert, cache_modifier=".cg")
+    return tl.where(live, visit, 0), live
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _gate_up(
     x: tl.tensor,
     x_scales: tl.tensor,
-    w_tiles: tl.tensor,
-    w_scales: tl.tensor,
     w: tl.tensor,
+    w_scales: tl.tensor,
+    w_tiles: tl.tensor,
     counters: tl.tensor,
     members: tl.tensor,
     out: tl.tensor,
@@ -114,44 +119,45 @@ def _gate_up(
     up projection's lines stacked on the left.
     """
     SIZE: tl.constexpr = w.dtype.element_ty.primitive_bitwidth // 8
-    DEPTH: tl.constexpr = w_tiles.block_shape[2 if ROWS < 64 else 1]
+    DEPTH: tl.constexpr = 128 // SIZE
     tile, first = tl.program_id(1), tl.program_id(0) * HALF
     # Memory is idle during routing, and the last expert is usually one that every row visits.
-    offset = ((tile * tl.num_programs(0) + tl.program_id(0)) * 4 + tl.arange(0, 4)) * 4096
+    offset = (tl.minimum(tile * tl.num_programs(0) + tl.program_id(0), 4096) * 4 + tl.arange(0, 4)) * 4096
     size = tl.minimum(2 * WIDTH * HIDDEN * SIZE - offset, 4096)
     prefetch(w + (EXPERTS - 1) * 2 * WIDTH * HIDDEN + offset // SIZE, size)
     wait()
     release()  # Only now: the down kernel reads the routing without waiting.
-    expert, start, left = _find(counters, tile, EXPERTS, LANES, ROWS)
-    if left > 0:
+    expert, start = find_tile(counters, tile, EXPERTS, LANES, ROWS)
+    if expert < EXPERTS:
         line = tl.arange(0, 2 * HALF)
-        channel = line // HALF * WIDTH + tl.minimum(first + line % HALF, WIDTH - 1)
-        size_ = tl.full(line.shape, tl.minimum(ahead, HIDDEN * SIZE), tl.int32)
-        prefetch(w + (expert.to(tl.int64) * 2 * WIDTH + channel) * HIDDEN, size_)
-        live = tl.arange(0, ROWS) < left
-        visit = tl.load(members + expert * rows + start + tl.arange(0, ROWS), live, 0)
+        channel = 2 * expert * WIDTH + line // HALF * WIDTH + tl.minimum(first + line % HALF, WIDTH - 1)
+        lines = w + channel.to(tl.int64) * HIDDEN
+        visit, live = tile_visits(counters, members, expert, start, rows, ROWS)
+        if ahead > 0:
+            prefetch(lines, tl.full(line.shape, tl.minimum(ahead, HIDDEN * SIZE), tl.int32))
         row, k, top = visit // SLOTS, tl.arange(0, DEPTH)[None, :], 2 * expert * WIDTH + first
         both = tl.zeros((2 * HALF, ROWS), tl.float32)
         gate, up = tl.zeros((ROWS, HALF), tl.float32), tl.zeros((ROWS, HALF), tl.float32)
         for step in tl.range(0, tl.cdiv(HIDDEN, DEPTH * UNROLL), num_stages=STAGES):
             for i in tl.static_range(UNROLL):
                 block = step * UNROLL + i
-                inside = live[:, None] & ((HIDDEN % DEPTH == 0) | (block * DEPTH + k < HIDDEN))
-                values = tl.load(x + row[:, None] * HIDDEN + block * DEPTH + k, inside, 0.0)
-                gate_scale, up_scale = None, None
+                inside = (HIDDEN % DEPTH == 0) | (block * DEPTH + k < HIDDEN)
+                values = tl.load(x + row[:, None] * HIDDEN + block * DEPTH + k, live[:, None] & inside, 0.0)
                 if w_scales is not None:
-                    factors = w_scales + top // BLOCK * (HIDDEN // BLOCK) + block
                     scale = tl.load(x_scales + block * rows + row)
-                    gate_scale = scale * tl.load(factors)
-                    up_scale = scale * tl.load(factors + WIDTH // BLOCK * (HIDDEN // BLOCK))
                 if ROWS < 64:
-                    stacked = w_tiles.load([2 * expert, first, block * DEPTH]).reshape(2 * HALF, DEPTH)
+                    stacked = tl.load(lines[:, None] + block * DEPTH + k, inside, 0.0)
                     if w_scales is not None:
-                        scales = tl.where((line < HALF)[:, None], gate_scale[None, :], up_scale[None, :])
-                        both += tl.dot(stacked, values.T) * scales
+                        factor = tl.load(w_scales + channel // BLOCK * (HIDDEN // BLOCK) + block)
+                        both += tl.dot(stacked, values.T) * (factor[:, None] * scale[None, :])
                     else:
                         both = tl.dot(stacked, values.T, both)
                 else:
+                    gate_scale, up_scale = None, None
+                    if w_scales is not None:
+                        factors = w_scales + top // BLOCK * (HIDDEN // BLOCK) + block
+                        gate_scale = scale * tl.load(factors)
+                        up_scale = scale * tl.load(factors + WIDTH // BLOCK * (HIDDEN // BLOCK))
                     gate = add_product(gate, values, w_tiles.load([top, block * DEPTH]), gate_scale, 1)
                     up = add_product(up, values, w_tiles.load([top + WIDTH, block * DEPTH]), up_scale, 1)
         if ROWS < 64:
@@ -165,9 +171,9 @@ def _gate_up(
 @triton.jit(do_not_specialize=["rows", "producers"])
 def _down(
     x: tl.tensor,
-    w_tiles: tl.tensor,
-    w_scales: tl.tensor,
     w: tl.tensor,
+    w_scales: tl.tensor,
+    w_tiles: tl.tensor,
     counters: tl.tensor,
     members: tl.tensor,
     shares: tl.tensor,
@@ -181,6 +187,7 @@ def _down(
     EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -189,28 +196,28 @@ def _down(
     A program waits for its own tile's `producers`, not for the whole gate kernel, so that memory stays busy
     between the two. That cannot deadlock: this kernel starts only once every gate program has.
     """
-    CHANNELS: tl.constexpr = w_tiles.block_shape[0]
-    DEPTH: tl.constexpr = w_tiles.block_shape[1]
     SIZE: tl.constexpr = w.dtype.element_ty.primitive_bitwidth // 8
+    DEPTH: tl.constexpr = 128 // SIZE
     release()
     first, tile, part = tl.program_id(0) * span, tl.program_id(1), tl.program_id(2)
-    expert, start, left = _find(counters, tile, EXPERTS, LANES, ROWS)
-    if left > 0:
-        stop = tl.minimum(first + span, HIDDEN)
+    expert, start = find_tile(counters, tile, EXPERTS, LANES, ROWS)
+    if expert < EXPERTS:
+        stop, matrix = tl.minimum(first + span, HIDDEN), w + expert.to(tl.int64) * HIDDEN * WIDTH
+        visit, live = tile_visits(counters, members, expert, start, rows, ROWS)
         offset = tl.arange(0, 128) * 2048
         size = tl.minimum(tl.minimum(ahead, (stop - first) * WIDTH * SIZE) - offset, 2048)
-        prefetch(w + (expert.to(tl.int64) * HIDDEN + first) * WIDTH + offset // SIZE, size)
-        live = tl.arange(0, ROWS) < left
-        visit = tl.load(members + expert * rows + start + tl.arange(0, ROWS), live, 0, cache_modifier=".cg")
+        prefetch(matrix + first * WIDTH + offset // SIZE, size)
         share = tl.load(shares + visit, live, 0.0, cache_modifier=".cg")
         while tl.atomic_add(counters + EXPERTS + tile, 0, sem="acquire") < producers:
             pass
+        loaded: tl.tuple = ()
+        for i in tl.static_range(STEPS):
+            k = (part * STEPS + i) * DEPTH + tl.arange(0, DEPTH)[None, :]
+            loaded += (tl.load(x + visit[:, None] * WIDTH + k, live[:, None] & (k < WIDTH), 0.0, cache_modifier=".cg"),)
         inputs: tl.tuple = ()
         scales: tl.tuple = ()
         for i in tl.static_range(STEPS):
-            k = (part * STEPS + i) * DEPTH + tl.arange(0, DEPTH)[None, :]
-            values = tl.load(x + visit[:, None] * WIDTH + k, live[:, None] & (k < WIDTH), 0.0, cache_modifier=".cg")
-            scale = share
+            values, scale = loaded[i], share
             if w_scales is not None:
                 values, scale = quantize(values.to(tl.float32), 1)
                 scale *= share
@@ -218,59 +225,84 @@ def _down(
             scales += (tl.expand_dims(scale, 0 if ROWS < 64 else 1),)
         lines = out + (visit.to(tl.int64) * tl.num_programs(2) + part)[:, None] * HIDDEN
         for n in tl.range(first, stop, CHANNELS, num_stages=STAGES):
+            channel = n + tl.arange(0, CHANNELS)
+            inside = (HIDDEN % CHANNELS == 0) | (channel < HIDDEN)
             total = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
             for i in tl.static_range(STEPS):
-                block = part * STEPS + i
-                a, b, factor = inputs[i], w_tiles.load([expert * HIDDEN + n, block * DEPTH]), scales[i]
-                if ROWS < 64:
-                    a, b = b, a
+                block, factor = part * STEPS + i, scales[i]
                 if w_scales is not None:
                     at = (expert * HIDDEN + n) // BLOCK * (WIDTH // BLOCK) + tl.minimum(block, WIDTH // BLOCK - 1)
                     factor *= tl.load(w_scales + at)
-                total += tl.dot(a, b.T) * factor
-            if ROWS < 64:
-                total = total.T
-            channel = n + tl.arange(0, CHANNELS)[None, :]
-            tl.store(lines + channel, total, live[:, None] & (channel < HIDDEN))
+                if ROWS < 64:
+                    k = block * DEPTH + tl.arange(0, DEPTH)[None, :]
+                    weights = tl.load(matrix + channel[:, None] * WIDTH + k, inside[:, None] & (k < WIDTH), 0.0)
+                    total += tl.dot(weights, inputs[i].T) * factor
+                else:
+                    total += tl.dot(inputs[i], w_tiles.load([expert * HIDDEN + n, block * DEPTH]).T) * factor
+            tl.store(lines + channel[None, :], total.T if ROWS < 64 else total, live[:, None] & inside[None, :])
     if tile == tl.num_programs(1) - 1:
         wait()  # Keeps the chain's order: this kernel ends after the gate kernel.
 
 
-def run_experts(x: Activation, experts: Experts, visits: Visits, out: Terms) -> None:
-    """Write each visit's weighted output into its parts of `out`."""
-    (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
-    (gate_up, gate_up_scales), (down, down_scales) = experts
-    multiple = tensors.BLOCK if experts.down.quantized else 8
-    if width % multiple:
-        raise ConfigError(f"the GPU kernels need an expert width that is a multiple of {multiple} a rank, not {width}")
-    plan, tiles = _plan(rows, slots, experts), _tiles(rows, slots, experts)
-    inner = x.values.new_empty(rows * slots, width)
-    depth = tensors.BLOCK // down.element_size()
-    lanes = triton.next_power_of_2(count)
+def _tall_tiles(weight: Weight, plan: Plan, lines: int) -> TensorDescriptor | None:
+    """Tall tiles of visits take their weights through the copy engine. Short ones are quicker without."""
+    values = weight.values.flatten(0, 1)
+    return TensorDescriptor.from_tensor(values, [lines, 128 // values.element_size()]) if plan.rows >= 64 else None
 
+
+def gate_up(x: Activation, experts: Experts, visits: Visits) -> Tensor:
+    """Each visit's SiLU(gate) * up: [visits, width]."""
+    (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
+    plan, weight = _plan(rows, slots, experts), experts.gate_up
     stage, half = plan.gate, plan.gate.channels // 2
-    producers = triton.cdiv(width, half)
-    unroll = plan.depth if hidden % (depth * plan.depth) == 0 else 1
+    out = x.values.new_empty(rows * slots, width)
+    unroll = plan.depth if hidden % (tensors.BLOCK * plan.depth) == 0 else 1
     launch(
         _gate_up,
-        (producers, tiles),
-        *((x.codes, x.scales) if experts.gate_up.quantized else (x.values, None)),
-        TensorDescriptor.from_tensor(gate_up.view(2 * count, width, hidden), [2, half, depth])
-        if plan.rows < 64
-        else TensorDescriptor.from_tensor(gate_up.view(-1, hidden), [half, depth]),
-        *(gate_up_scales, gate_up, visits.counters, visits.members, inner, rows, stage.ahead // stage.channels),
-        *(hidden, width, slots, count, lanes, plan.rows, half, unroll, stage.stages),
+        (triton.cdiv(width, half), _tiles(rows, slots, experts)),
+        *((x.codes, x.scales) if weight.quantized else (x.values, None)),
+        *(*weight, _tall_tiles(weight, plan, half), visits.counters, visits.members, out, rows),
+        stage.ahead // stage.channels,
+        *(
+            hidden,
+            width,
+            slots,
+            count,
+            triton.next_power_of_2(count),
+            plan.rows,
+            half,
+            unroll,
+            stage.stages if stage.stages > 0 else None,
+        ),
         num_warps=stage.warps,
+        num_stages=abs(stage.stages),
+        maxnreg=REGISTERS if plan.rows < 64 else None,
     )
+    return out
 
-    stage, parts = plan.down, down_parts(experts)
+
+def down(inner: Tensor, experts: Experts, visits: Visits, out: Terms) -> None:
+    """Write each visit's weighted output into its parts of `out`. This must directly follow `gate_up`."""
+    (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
+    plan, weight, parts = _plan(rows, slots, experts), experts.down, down_parts(experts)
+    stage, producers = plan.down, triton.cdiv(width, plan.gate.channels // 2)
     span = triton.cdiv(hidden, plan.pieces * stage.channels) * stage.channels
+    steps = triton.cdiv(width * weight.values.element_size(), 128 * parts)
     launch(
         _down,
-        (triton.cdiv(hidden, span), tiles, parts),
-        inner,
-        TensorDescriptor.from_tensor(down.view(-1, width), [stage.channels, depth]),
-        *(down_scales, down, *visits, out, rows, producers, span, stage.ahead),
-        *(hidden, width, count, lanes, plan.rows, triton.cdiv(width, depth * parts), stage.stages),
+        (triton.cdiv(hidden, span), _tiles(rows, slots, experts), parts),
+        *(inner, *weight, _tall_tiles(weight, plan, stage.channels), *visits, out, rows, producers, span, stage.ahead),
+        *(
+            hidden,
+            width,
+            count,
+            triton.next_power_of_2(count),
+            plan.rows,
+            stage.channels,
+            steps,
+            stage.stages if stage.stages > 0 else None,
+        ),
         num_warps=stage.warps,
+        num_stages=abs(stage.stages),
+        maxnreg=REGISTERS if plan.rows < 64 else None,
     )

@@ -12,12 +12,14 @@ from braid.config import ConfigError
 from braid.ops import tensors
 from braid.ops.tensors import Activation, Terms, Weight
 from braid.ops.triton.launch import SMS, launch, prefetch, release, wait
-from braid.ops.triton.tiles import BLOCK
+from braid.ops.triton.tiles import BLOCK, REGISTERS
 
 MAX_PARTS = 8
 HELD_BYTES = 64 << 10  # The weights that one program can keep on chip while it waits.
-PREFETCH_BYTES = 16 << 20  # What a kernel may ask of L2 before it runs, and still find there.
+HELD_TOTAL = 32 << 20
+PREFETCH_BYTES = 8 << 20  # What a kernel may ask of L2 before it runs, and still find there.
 NARROW = 256  # Outputs this narrow are scores, which stay in float32.
+NARROW_PARTS = 12
 
 
 class Tiling(NamedTuple):
@@ -27,7 +29,6 @@ class Tiling(NamedTuple):
     stages: int  # 0 holds all of a program's weights at once
     warps: int = 4
     depth: int = tensors.BLOCK
-    stack: int = 1  # Products that share a tile of weights, each with its share of `rows`.
 
 
 @triton.jit
@@ -112,7 +113,6 @@ def _streamed_product(
     steps: tl.tensor,
     ahead: tl.tensor,
     STAGES: tl.constexpr,
-    STACK: tl.constexpr,
 ) -> None:
     """A pipelined product. `ahead` bytes of each weight row go to L2 while the predecessor runs."""
     ROWS: tl.constexpr = x_tiles.block_shape[0]
@@ -123,7 +123,7 @@ def _streamed_product(
     linear_id = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     band, within = linear_id // (8 * tl.num_programs(1)) * 8, linear_id % (8 * tl.num_programs(1))
     height = tl.minimum(tl.num_programs(0) - band, 8)
-    top, first, part = (band + within % height) * ROWS * STACK, within // height * CHANNELS, tl.program_id(2)
+    top, first, part = (band + within % height) * ROWS, within // height * CHANNELS, tl.program_id(2)
     row, channel = top + tl.arange(0, ROWS), first + tl.arange(0, CHANNELS)
     start = part * steps * DEPTH
     stop = tl.minimum(start + steps * DEPTH, depth)
@@ -131,26 +131,18 @@ def _streamed_product(
     prefetch(w + channel.to(tl.int64) * depth + start, tl.where((channel < width) & (top == 0), size, 0))
     wait()
     # The tensor cores' left side is at least 64 lines, so few rows go on the right.
-    zeros = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
-    totals = (zeros, zeros) if STACK == 2 else (zeros,)
+    total = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
     for k in tl.range(start, stop, DEPTH, num_stages=STAGES):
-        weights = w_tiles.load([first, k])
+        values, weights, scale = x_tiles.load([top, k]), w_tiles.load([first, k]), None
         if w_scales is not None:
-            factor = tl.load(w_scales + first // BLOCK * (depth // BLOCK) + k // BLOCK)
-        sums: tl.tuple = ()
-        for i in tl.static_range(STACK):
-            values, scale = x_tiles.load([top + i * ROWS, k]), None
-            if w_scales is not None:
-                scale = factor * tl.load(x_scales + k // BLOCK * rows + tl.minimum(row + i * ROWS, rows - 1))
-            if ROWS < 64:
-                sums += (add_product(totals[i], weights, values, scale, 0),)
-            else:
-                sums += (add_product(totals[i], values, weights, scale, 1),)
-        totals = sums
-    for i in tl.static_range(STACK):
-        line = (row + i * ROWS)[:, None]
-        at = (line.to(tl.int64) * tl.num_programs(2) + part) * width + channel[None, :]
-        tl.store(out + at, totals[i].T if ROWS < 64 else totals[i], (line < rows) & (channel < width)[None, :])
+            scale = tl.load(x_scales + k // BLOCK * rows + tl.minimum(row, rows - 1))
+            scale *= tl.load(w_scales + first // BLOCK * (depth // BLOCK) + k // BLOCK)
+        if ROWS < 64:
+            total = add_product(total, weights, values, scale, 0)
+        else:
+            total = add_product(total, values, weights, scale, 1)
+    at = (row[:, None].to(tl.int64) * tl.num_programs(2) + part) * width + channel[None, :]
+    tl.store(out + at, total.T if ROWS < 64 else total, (row < rows)[:, None] & (channel < width)[None, :])
     _zero(counters, counted)
 
 
@@ -159,18 +151,17 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
     size = weight.values.element_size()
     blocks = triton.cdiv(depth, tensors.BLOCK)
     if rows <= 32 or (width <= NARROW and rows <= 256):
-        height, channels = 16 if rows <= 16 else 32, 32 if width <= NARROW and not weight.quantized else 64
+        height = 16 if rows <= 16 else 32
         steps = max(triton.cdiv(blocks, max_parts), min(blocks, 4 // size))
-        if steps * tensors.BLOCK * channels * size <= HELD_BYTES and width * depth * size <= 2 * PREFETCH_BYTES:
-            return Tiling(height, channels, triton.cdiv(blocks, steps), 0)
+        if steps * tensors.BLOCK * 64 * size <= HELD_BYTES and width * depth * size <= HELD_TOTAL:
+            return Tiling(height, 64, triton.cdiv(blocks, steps), 0)
         tiling = Tiling(height, 64, 1, 4)
-    elif rows <= 256:
-        tiling = Tiling(64, 128, 1, 4, depth=128 // size)
+    elif weight.quantized:
+        tiling = Tiling(64, 128, 1, 3)
     else:
-        tiling = Tiling(128, 128, 1, 3, 4, 128 // size, 2)
+        tiling = Tiling(64, 128, 1, 4, depth=64) if rows <= 64 else Tiling(128, 128, 1, 3, depth=64)
     programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(width, tiling.channels)
-    wanted = (3 if rows <= 32 else 1) * SMS // programs
-    return tiling._replace(parts=max(1, min(wanted, max_parts, blocks // 4)))
+    return tiling._replace(parts=max(1, min(2 * SMS // programs, max_parts, blocks // 4)))
 
 
 def product(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, counters: Tensor | None = None) -> Terms:
@@ -188,19 +179,21 @@ def product(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, c
     out = torch.empty(rows, grid[2], width, dtype=dtype, device=w.device)
     common = out, counters, 0 if counters is None else len(counters), rows, width, depth
     if tiling.stages:
-        x_tiles = TensorDescriptor.from_tensor(values, [tiling.rows // tiling.stack, tiling.depth])
+        x_tiles = TensorDescriptor.from_tensor(values, [tiling.rows, tiling.depth])
         w_tiles = TensorDescriptor.from_tensor(w, [tiling.channels, tiling.depth])
         ahead = PREFETCH_BYTES // (width * grid[2]) // 128 * 128
-        arguments = x_tiles, scales, w_tiles, weight.scales, w, *common, steps, ahead, tiling.stages, tiling.stack
+        arguments = x_tiles, scales, w_tiles, weight.scales, w, *common, steps, ahead, tiling.stages
         launch(_streamed_product, grid, *arguments, num_warps=tiling.warps)
     else:
-        arguments = values, scales, w, weight.scales, *common, tiling.rows, tiling.channels, steps
-        launch(_held_product, grid, *arguments, num_warps=tiling.warps)
+        sizes = tiling.rows, tiling.channels, steps
+        launch(_held_product, grid, values, scales, w, weight.scales, *common, *sizes, maxnreg=REGISTERS)
     return out
 
 
 def linear(x: Activation, weight: Weight) -> Terms:
-    return product(x, weight, torch.float32 if len(weight.values) <= NARROW else x.values.dtype, MAX_PARTS)
+    if len(weight.values) <= NARROW:
+        return product(x, weight, torch.float32, NARROW_PARTS)
+    return product(x, weight, x.values.dtype, MAX_PARTS)
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:

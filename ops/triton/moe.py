@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from braid.config import ConfigError
 from braid.ops.moe import Experts, Router
-from braid.ops.tensors import Activation, Terms, Weight
-from braid.ops.triton.experts import Visits, down_parts, run_experts, visits_for
-from braid.ops.triton.gemm import MAX_PARTS, product
+from braid.ops.tensors import BLOCK, Activation, Terms, Weight
+from braid.ops.triton.experts import Visits, down, down_parts, gate_up, visits_for
+from braid.ops.triton.gemm import NARROW_PARTS, product
 from braid.ops.triton.launch import launch, release, wait
-from braid.ops.triton.tiles import load_total
+from braid.ops.triton.tiles import REGISTERS, load_total
 
 LOWEST = tl.constexpr(-(2**31))
 
@@ -62,10 +63,10 @@ def _route(
             tl.store(out + row.to(tl.int64) * out_stride + at, 0.0, at < out_stride)
 
 
-def _group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Terms) -> None:
+def group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Terms) -> None:
     """Fill `visits`, and zero the padding rows of `out`."""
     (rows, slots), routed = visits.shares.shape, len(router.weight)
-    logits = product(Activation(x), Weight(router.weight), torch.float32, MAX_PARTS, visits.counters)
+    logits = product(Activation(x), Weight(router.weight), torch.float32, NARROW_PARTS, visits.counters)
     lists = visits.counters, visits.members, visits.shares
     sizes = logits.shape[1], routed, router.top_k, slots, *map(triton.next_power_of_2, (routed, slots))
     launch(
@@ -81,14 +82,18 @@ def _group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Te
         out.stride(0),
         *sizes,
         num_warps=1,
+        maxnreg=REGISTERS,
     )
 
 
 def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
     rows, hidden = x.values.shape
+    width, multiple = experts.down.values.shape[2], BLOCK if experts.down.quantized else 8
+    if width % multiple:
+        raise ConfigError(f"the GPU kernels need each rank's expert width to be a multiple of {multiple}, not {width}")
     slots = router.top_k + len(experts.down.values) - len(router.weight)
     visits = visits_for(rows, slots, experts)
     out = x.values.new_empty(rows, slots * down_parts(experts), hidden)
-    _group(x.values, router, positions, visits, out)
-    run_experts(x, experts, visits, out)
+    group(x.values, router, positions, visits, out)
+    down(gate_up(x, experts, visits), experts, visits, out)
     return out

@@ -10,6 +10,7 @@ from braid.ops.triton.launch import INTERPRETED
 
 BLOCK = tl.constexpr(tensors.BLOCK)
 FP8_MAX = tl.constexpr(tensors.FP8_MAX)
+REGISTERS = 128  # As `maxnreg`. Without one, ptxas saves registers by making independent loads wait for each other.
 
 
 def empty_activation(rows: int, width: int, dtype: torch.dtype, device: torch.device, fp8: bool) -> Activation:

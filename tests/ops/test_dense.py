@@ -33,7 +33,7 @@ def test_sum_terms_closes_a_slice(dtype):
 
 @pytest.mark.parametrize(
     ("width", "parts", "first", "fp8"),
-    [(576, 1, True, False), (96, 3, False, False), (384, 9, False, True), *on_gpu((6144, 9, False, True))],
+    [(576, 1, True, False), (96, 3, False, False), (1152, 9, False, True), *on_gpu((6144, 9, False, True))],
 )
 def test_add_norm(width, parts, first, fp8):
     update, residual = normal(5, parts, width + 16)[..., :width], None if first else normal(5, width)
@@ -65,7 +65,7 @@ def test_add_norm(width, parts, first, fp8):
 def test_linear(rows, width, depth, fp8):
     x, w = inputs(rows, depth, fp8), weight(width, depth, fp8=fp8)
     got = kernels.linear(x, w)
-    assert got.shape[1] <= 8
+    assert got.shape[1] <= (8 if width > 256 else 12)
     assert error(total(got), total(dense.linear(x, w))) < ROUNDING
 
 

@@ -1,11 +1,18 @@
+from unittest import mock
+
 import pytest
 import torch
+from torch.nn.functional import silu
 
-from braid.ops.moe import Experts, Router, moe
-from braid.ops.tensors import total
+from braid.config import ConfigError
+from braid.ops.dense import linear
+from braid.ops.moe import Experts, Router, moe, route
+from braid.ops.tensors import Weight, activation, total
 from braid.ops.triton import moe as kernels
 from tests.ops.harness import DEVICE, DTYPE, error, normal
 from tests.ops.weights import inputs, weight
+
+EPS = torch.finfo(DTYPE).eps
 
 
 def layer(hidden, width, routed, shared, top_k, fp8, skew=0.01):
@@ -16,30 +23,50 @@ def layer(hidden, width, routed, shared, top_k, fp8, skew=0.01):
     return Router(weight(routed, hidden, fp8=False).values, bias, top_k, 2.5), experts
 
 
+def close(got, want, bound):
+    return bool(((got - want).norm(dim=-1) <= bound * want.norm(dim=-1)).all())
+
+
 def check(rows, router, experts):
-    fp8 = experts.down.quantized
+    """Each product is held to rounding error on its own input, row by row.
+
+    Only a bound on the whole output can span both: one last bit in the intermediate can change a block's FP8
+    scale, and with it many codes.
+    """
+    fp8, count = experts.down.quantized, len(experts.down.values)
     x = inputs(rows, router.weight.shape[1], fp8)
     positions = torch.arange(rows, dtype=torch.int32, device=DEVICE)
     positions[2::5] = -1
-    got, want = total(kernels.moe(x, router, experts, positions)), total(moe(x, router, experts, positions))
+    with mock.patch.object(kernels, "down", wraps=kernels.down) as down:
+        got = kernels.moe(x, router, experts, positions)
     assert not got[2::5].any()
-    # With FP8, noise in the last bit of the intermediate moves a few of its codes by a whole step.
-    bound = 0.015 if fp8 else torch.finfo(DTYPE).eps
-    assert ((got - want).norm(dim=1) <= bound * want.norm(dim=1)).all(), error(got, want)
-    assert torch.equal(got, total(kernels.moe(x, router, experts, positions)))
+    assert error(total(got), total(moe(x, router, experts, positions))) < (0.008 if fp8 else EPS)
+
+    ids, shares = route(x.values, router)
+    shared = torch.arange(len(router.weight), count, device=DEVICE).expand(rows, -1)
+    ids, shares = torch.cat([ids, shared], 1), torch.cat([shares, torch.ones_like(shared)], 1)
+    inner, outputs = down.call_args.args[0].unflatten(0, ids.shape), got.unflatten(1, (ids.shape[1], -1)).float().sum(2)
+    for expert in ids.unique().tolist():
+        row, slot = ((ids == expert) & (positions >= 0)[:, None]).nonzero().T
+        first, second = (Weight(w.values[expert], w.scales[expert] if fp8 else None) for w in experts)
+        gate, up = total(linear(x, first))[row].chunk(2, -1)
+        assert close(inner[row, slot], silu(gate) * up, EPS)
+        want = total(linear(activation(inner[row, slot], fp8), second)) * shares[row, slot, None]
+        assert close(outputs[row, slot], want, EPS)
+    return x, positions, got
 
 
 @pytest.mark.parametrize(
     ("rows", "hidden", "width", "routed", "shared", "top_k", "fp8"),
     [
         (1, 128, 64, 12, 1, 3, False),
-        (20, 136, 24, 12, 0, 3, False),
+        (9, 136, 24, 12, 0, 3, False),
         (2, 128, 320, 3, 2, 1, False),
         (2, 128, 16, 168, 1, 8, False),
         (4, 256, 256, 5, 1, 2, True),
         (1, 128, 640, 2, 1, 1, True),
-        (26, 256, 128, 3, 1, 2, True),
-        (90, 256, 256, 2, 1, 1, True),
+        (26, 128, 128, 8, 1, 1, True),
+        (84, 256, 256, 2, 1, 1, True),
     ],
 )
 def test_moe(rows, hidden, width, routed, shared, top_k, fp8):
@@ -48,7 +75,7 @@ def test_moe(rows, hidden, width, routed, shared, top_k, fp8):
 
 def test_every_row_on_the_same_experts_with_negative_scores():
     router, experts = layer(128, 32, 20, 1, 2, False)
-    check(45, router._replace(bias=-5.0 - 2 * torch.arange(20.0, device=DEVICE)), experts)
+    check(24, router._replace(bias=-5.0 - 2 * torch.arange(20.0, device=DEVICE)), experts)
 
 
 def test_a_tie_goes_to_the_lower_expert():
@@ -56,9 +83,15 @@ def test_a_tie_goes_to_the_lower_expert():
     check(2, router._replace(weight=torch.zeros_like(router.weight)), experts)
 
 
+def test_an_expert_width_that_splits_an_fp8_block_is_refused_by_name():
+    with pytest.raises(ConfigError, match="multiple of 128, not 192"):
+        check(1, *layer(128, 192, 2, 0, 1, True))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "routed", "skew"), [(256, 256, 0.01), (512, 168, 0.2)])
 def test_moe_at_real_shapes(width, routed, skew):
     router, experts = layer(6144, width, routed, 1, 8, True, skew)
     for rows in (4, 256, 1500):
-        check(rows, router, experts)
+        x, positions, got = check(rows, router, experts)
+        assert all(torch.equal(got, kernels.moe(x, router, experts, positions)) for _ in range(20))
