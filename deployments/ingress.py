@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any
 
@@ -16,7 +16,7 @@ from ray.serve.exceptions import DeploymentUnavailableError, RequestCancelledErr
 from ray.serve.handle import DeploymentHandle
 
 from braid.api.app import create_app
-from braid.api.backend import Unavailable
+from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
 from braid.deployments import metrics
 from braid.deployments.fleet import Fleet
@@ -51,6 +51,7 @@ class Ingress:
         self._mailboxes: dict[str, Mailbox] = {}
         self._held: set[Mailbox] = set()
         self._trial = asyncio.Lock()
+        self._chores: set[asyncio.Task[None]] = set()
         self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._subscribe(), self._watch())]
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -71,6 +72,7 @@ class Ingress:
                 async with AsyncExitStack() as stack:
                     trial = await stack.enter_async_context(AsyncExitStack())
                     if losses >= 2:
+                        await self._await_replica()  # Together, or each would wait out the limit in its turn.
                         await trial.enter_async_context(self._trial)
                     await self._await_replica()
                     mailbox = stack.enter_context(self._dispatch(attempt))
@@ -115,7 +117,7 @@ class Ingress:
         with suppress(DeploymentUnavailableError):  # No replica, so no cache.
             await self._replicas.broadcast("reset_prefix_cache").results_async()
 
-    def check_health(self) -> None:
+    async def check_health(self) -> None:
         for task in self._tasks:
             if task.done():
                 task.result()
@@ -150,19 +152,34 @@ class Ingress:
         prefer = self._fleet.rank(request)
         mailbox = self._mailboxes[key] = Mailbox(prefer[0])
         call = self._replicas.generate.remote(payload, self._address, prefer=prefer)
-        watcher = asyncio.create_task(self._await_call(call, mailbox))
+        self._start(self._await_call(call, mailbox))
+        stopped = False
         try:
             yield mailbox
+        except asyncio.CancelledError as error:
+            stopped = error.args == (STOPPED,)
+            raise
         finally:
             del self._mailboxes[key]
             if not mailbox.finished:
-                call.cancel()
-                watcher.cancel()
+                self._start(self._end_call(call, key, mailbox.replica if stopped else None))
+
+    async def _end_call(self, call: Any, key: str, stopped_on: str | None) -> None:
+        """A cancellation carries no reason, so a replica is told first if it was a stop string that ended it."""
+        if stopped_on:
+            with suppress(Exception):
+                await asyncio.wait_for(self._replicas.stop.remote(key, prefer=[stopped_on]), SUBSCRIBE_S)
+        call.cancel()
+
+    def _start(self, job: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(job)
+        self._chores.add(task)  # The loop keeps only a weak reference.
+        task.add_done_callback(self._chores.discard)
 
     async def _await_call(self, call: Any, mailbox: Mailbox) -> None:
         try:
             lost = await call
-        except RequestCancelledError:
+        except (RequestCancelledError, asyncio.CancelledError):
             lost = Lost("its call was cancelled")
         except Exception as error:
             self._fleet.members.pop(mailbox.replica, None)  # If it lives after all, its next status brings it back.
@@ -210,7 +227,7 @@ class Ingress:
     async def _subscribe(self) -> None:
         """Ask every replica that Serve routes to for its statuses, over and over, since replicas come and go."""
         while True:
-            with suppress(DeploymentUnavailableError, TimeoutError):
+            with suppress(Exception):  # There may be no replica, or one that is dying.
                 calls = self._replicas.broadcast("report_to", self._address)
                 await calls.results_async(timeout_s=SUBSCRIBE_S, return_exceptions=True)
             await asyncio.sleep(SUBSCRIBE_S if self._fleet.live else STATUS_S)

@@ -19,7 +19,7 @@ from braid.deployments.metrics import Meter, RayExporter, Timeline
 from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
 from braid.deployments.scaling import demand
 from braid.deployments.wire import STATUS_S, Delivery, Farewell, Lost, Push, Status
-from braid.protocol import Abort, Output, Request, ResetPrefixCache, Stats, Update
+from braid.protocol import Abort, Finish, Output, Request, ResetPrefixCache, Stats, Update
 from braid.workers.actor import spawn
 from braid.workers.link import connect
 from braid.workers.logs import log_to_stderr
@@ -49,6 +49,10 @@ class _Job:
     timeline: Timeline
     done: asyncio.Future[Lost | None]
     outputs: int = 0
+
+    def resolve(self, lost: Lost | None) -> None:
+        if not self.done.done():  # Its call may just have been cancelled.
+            self.done.set_result(lost)
 
 
 class Replica:
@@ -88,9 +92,11 @@ class Replica:
             self._remember(request)
             return await job.done
         finally:
-            if self._jobs.pop(request.id, None):
-                self._engine.send(Abort(request.id))
-                self._meter.finish(job.timeline, "abort")
+            self._end(request.id, "abort")
+
+    async def stop(self, request_id: str, prefer: list[str]) -> None:
+        """The request's text has reached a stop string, which only the ingress can see."""
+        self._end(request_id, "stop")
 
     async def report_to(self, ingress: str) -> None:
         self._subscriber(ingress)
@@ -114,6 +120,12 @@ class Replica:
         for subscriber in self._subscribers.values():
             subscriber.push(Farewell(self._name))
         await self._engine.close()
+
+    def _end(self, request_id: str, reason: Finish) -> None:
+        if job := self._jobs.pop(request_id, None):
+            self._engine.send(Abort(request_id))
+            self._meter.finish(job.timeline, reason)
+            job.resolve(None)
 
     def _subscriber(self, address: str) -> _Subscriber:
         if address not in self._subscribers:
@@ -140,9 +152,7 @@ class Replica:
                 job.outputs += 1
                 self._meter.output(job.timeline, output)
                 if output.finish:
-                    del self._jobs[output.id]
-                    if not job.done.done():
-                        job.done.set_result(None)
+                    self._jobs.pop(output.id).resolve(None)
         for ingress, outputs in batches.items():
             self._subscribers[ingress].push(Delivery(self._name, outputs))
         self._meter.step(self._stats, update.stats)
@@ -174,7 +184,6 @@ class Replica:
         for subscriber in self._subscribers.values():
             subscriber.push(Farewell(self._name))
         for job in self._jobs.values():
-            if not job.done.done():
-                job.done.set_result(self._lost)
+            job.resolve(self._lost)
         await asyncio.sleep(EXIT_S)
         os._exit(1)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import zmq
+from huggingface_hub.constants import HF_HUB_CACHE
 from msgspec import msgpack
 
 from braid.config import Config, ConfigError, checkpoint_folder
@@ -93,8 +94,7 @@ def _serve(config: Config, seat: Seat, link: Link, pulse: Pulse) -> None:
     from braid.workers import loop
     from braid.workers.worker import Worker
 
-    pulse.progress("fetching the checkpoint", lambda: _downloaded_bytes(config))
-    checkpoint_folder(config, weights=True)
+    _fetch(config, pulse)
     pulse.progress("waiting for the other ranks")
     store = _meet(config, seat, link)
     worker = Worker(config, world.connect(config, store, seat.rank, device), pulse.progress)
@@ -151,15 +151,17 @@ def _meet(config: Config, seat: Seat, link: Link) -> "Store":
     return store
 
 
-def _downloaded_bytes(config: Config) -> int:
-    """Of the model in this node's Hugging Face cache, whichever rank is fetching it."""
-    if Path(config.model).expanduser().is_dir():
-        return 0
-    from huggingface_hub.constants import HF_HUB_CACHE
+def _fetch(config: Config, pulse: Pulse) -> None:
+    """Progress is the size of the model in this node's Hugging Face cache, whichever rank is downloading it."""
+    cache = Path(HF_HUB_CACHE, "models--" + config.model.replace("/", "--"))
 
-    total = 0
-    for folder, _, names in os.walk(Path(HF_HUB_CACHE, "models--" + config.model.replace("/", "--"))):
-        for name in names:
-            with suppress(OSError):  # A finished file is renamed.
-                total += os.stat(Path(folder, name)).st_blocks * 512
-    return total
+    def downloaded_bytes() -> int:
+        total = 0
+        for folder, _, names in os.walk(cache):
+            for name in names:
+                with suppress(OSError):  # A finished file is renamed.
+                    total += os.stat(Path(folder, name)).st_blocks * 512
+        return total
+
+    pulse.progress("fetching the checkpoint", downloaded_bytes)
+    checkpoint_folder(config, weights=True)

@@ -100,13 +100,14 @@ class Server:
         self._env["RAY_SERVE_HAPROXY_SERVER_STATE_BASE"] = str(self.folder)
         self.nodes = []
 
-    def add_node(self, *options):
+    def add_node(self, *options, **env):
         """Start a Ray node, the first as the head. `kill_session` on the result is the loss of that node."""
         address = f"127.0.0.1:{self._gcs_port}"
         head = ["--head", f"--port={self._gcs_port}", "--include-dashboard=false"]
         head += [f"--metrics-export-port={self.metrics_port}"]
         common = ["--block", "--object-store-memory=80000000", "--dashboard-agent-listen-port=0"]
         common += ["--min-worker-port=0", "--max-worker-port=0"]
+        self._env |= env
         started = self.log().count("Ray runtime started")
         node = self._start(RAY, "start", *([f"--address={address}"] if self.nodes else head), *common, *options)
         self.nodes.append(node)
@@ -124,6 +125,10 @@ class Server:
             del config["controller_options"]
         (file := self.folder / "config.yaml").write_text(yaml.safe_dump(config))
         self.process = self._start(SERVE, "run", str(file), *([] if blocking else ["--non-blocking"]))
+
+    def run_python(self, code):
+        """As a driver on this cluster. What it prints goes to the log."""
+        assert self._start(code).wait(240) == 0, self.log()
 
     def await_health(self, timeout_s=300):
         def healthy():

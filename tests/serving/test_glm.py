@@ -86,6 +86,15 @@ def test_the_prefix_cache_can_be_reset(server, client):
     assert cached() == 0
 
 
+def test_a_stop_string_ends_the_work_and_counts_as_a_stop(server, client):
+    before = server.metric("request_success_total", finished_reason="stop")
+    text = complete(client, [1], 40, temperature=0).choices[0].text
+    reply = complete(client, [1], 2000, temperature=0, stop=next(filter(str.isalnum, text)))
+    assert reply.choices[0].finish_reason == "stop"
+    wait_until(lambda: server.metric("request_success_total", finished_reason="stop") == before + 1, 10, "the count")
+    await_idle(server)
+
+
 def test_requests_that_share_an_id_do_not_mix(client):
     def run(length):
         return complete(client, [1], length, extra_headers={"X-Request-Id": "same"}).usage.completion_tokens

@@ -109,7 +109,7 @@ def test_a_ranks_config_error_reaches_the_caller(tiny, tmp_path):
 
 
 class Hub(BaseHTTPRequestHandler):
-    """The Hugging Face routes that a download needs. Weights come in eight pieces, with `server.pause` before each."""
+    """The Hugging Face routes that a download needs. A large file comes in eight pieces, each after a pause."""
 
     def do_HEAD(self, body=False):
         files = {file.name: file for file in self.server.folder.iterdir()}
@@ -128,7 +128,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_header("ETag", hashlib.sha256(data).hexdigest())
         self.send_header("X-Repo-Commit", "1" * 40)
         self.end_headers()
-        pieces = 8 if path.endswith(".safetensors") else 1
+        pieces = 8 if len(data) > 50 << 20 else 1
         for piece in range(pieces * body):
             if pieces > 1 and self.server.closing.wait(self.server.pause):
                 return

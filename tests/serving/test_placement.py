@@ -1,8 +1,12 @@
+import json
+import re
+
 import pytest
 
 from braid.config import Config, ConfigError
 from braid.placement import bundles
 from braid.placement.seats import Slot, assign_seats, local_slots, wants_all_gpus_visible
+from tests.serving.server import cluster
 
 UUIDS = ["GPU-d4", "GPU-a1", "GPU-c3", "GPU-b2"]
 
@@ -71,3 +75,39 @@ def test_bundles_follow_the_cluster():
     assert bundles.describe_need(config(tensor_parallel_size=16), nodes, {"GPU": 6}) == (
         "a replica needs 16 GPU; the cluster has 8, of which 6 are free, and its largest node has 4"
     )
+
+
+TWO_REPLICAS = """
+import json, ray
+from braid.config import Config
+from braid.placement import bundles, cluster
+from braid.placement.seats import assign_seats
+
+@ray.remote(num_cpus=0)
+class Replica:
+    async def seats(self, config):
+        from braid.workers.actor import spawn
+        slots, self.ranks = await spawn(config)
+        return sorted((seat.rank, seat.ordinal, slot.gpu) for slot, seat in zip(slots, assign_seats(config, slots, "")))
+
+ray.init()
+config = bundles.choose_device(Config(model="m", tensor_parallel_size=2, ranks_per_gpu=%d), cluster.nodes())
+groups = [ray.util.placement_group([bundles.bundle(config)] * 2, "STRICT_PACK") for _ in range(2)]
+within = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+replicas = [Replica.options(scheduling_strategy=within(group, 0)).remote() for group in groups]
+print("seats", json.dumps(ray.get([replica.seats.remote(config) for replica in replicas])))
+"""
+
+
+@pytest.mark.parametrize(
+    ("ids", "sharing"),
+    [(["4", "6", "1", "3"], 1), *(pytest.param(*case, marks=pytest.mark.long) for case in [(UUIDS, 1), (UUIDS, 2)])],
+)
+def test_ray_hands_two_replicas_distinct_simulated_gpus(ids, sharing):
+    with cluster() as server:
+        server.add_node("--num-gpus=4", CUDA_VISIBLE_DEVICES=",".join(ids))
+        server.run_python(TWO_REPLICAS % sharing)
+        replicas = json.loads(re.search(r"seats (.*)", server.log())[1])
+    assert len({ordinal for seats in replicas for _, ordinal, _ in seats}) == 4 // sharing
+    for (_, first, gpu), (_, second, _) in replicas:
+        assert ids[first] == gpu and (first < second if sharing == 1 else first == second)

@@ -1,0 +1,21 @@
+# One replica across two nodes of 8 x H100. Each DCP group stays inside a node. Not run on that hardware.
+http_options: {host: 0.0.0.0, port: 8000}
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_LOG_TO_STDERR: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "67108864"
+applications:
+- name: braid
+  import_path: braid.deployments:build_app
+  args:
+    model: zai-org/GLM-5.2-FP8
+    served_model_name: glm-5.2
+    device: cuda
+    kv_cache_dtype: fp8
+    api_key_file: /etc/braid/api-keys
+    tensor_parallel_size: 16
+    decode_context_parallel_size: 4

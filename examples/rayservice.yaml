@@ -1,0 +1,57 @@
+# Untested: this has never been applied to a cluster. It needs the KubeRay operator, the image of examples/Dockerfile,
+# a Secret `braid` with the entry `api-keys`, a volume claim `models` that holds the checkpoint, and Ray's token set
+# up as your KubeRay release describes.
+apiVersion: ray.io/v1
+kind: RayService
+metadata: {name: braid}
+spec:
+  serveConfigV2: |
+    applications:
+    - name: braid
+      import_path: braid.deployments:build_app
+      args:
+        model: /models/GLM-5.2-FP8
+        served_model_name: glm-5.2
+        device: cuda
+        kv_cache_dtype: fp8
+        tensor_parallel_size: 8
+        api_key_file: /etc/braid/api-keys
+        autoscaling: {min_replicas: 1, max_replicas: 4}
+      deployments:
+      - {name: Replica, placement_group_strategy: STRICT_PACK}
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams: {}
+      template:
+        spec:
+          containers:
+          - name: ray
+            image: braid
+            resources: {limits: {cpu: 8, memory: 32Gi}}
+            env: &env
+            - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+            - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+            - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
+            - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "67108864"}
+            volumeMounts: &mounts
+            - {name: models, mountPath: /models, readOnly: true}
+            - {name: keys, mountPath: /etc/braid, readOnly: true}
+          volumes: &volumes
+          - {name: models, persistentVolumeClaim: {claimName: models}}
+          - {name: keys, secret: {secretName: braid}}
+    workerGroupSpecs:
+    - groupName: h200
+      minReplicas: 1
+      maxReplicas: 4
+      rayStartParams: {}
+      template:
+        spec:
+          containers:
+          - name: ray
+            image: braid
+            resources: {limits: {cpu: 64, memory: 512Gi, nvidia.com/gpu: 8}}
+            env: *env
+            volumeMounts: *mounts
+          volumes: *volumes
