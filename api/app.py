@@ -30,13 +30,14 @@ from braid.api.reply import Writer, json_response
 from braid.api.responses import Responses, ResponsesWriter, responses_as_chat
 from braid.api.run import Run
 from braid.api.schema import Chat, Completion, Count, Json, Options, convert, parse
+from braid.api.trial import Trials
 from braid.config import Config
 from braid.protocol import Request
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 Body = TypeVar("Body", bound=Options)
-PLANNING_THREADS = 8  # Enough that a few slow grammars or cold prompts leave room for the rest.
+PLANNING_THREADS = 8  # Enough that a few long, cold prompts leave room for the rest.
 PROBE_TIMEOUT_S = 20.0
 PROOF_S = 2.0  # A token this recent shows that the ranks run the model, so a loaded server needs no probe.
 
@@ -81,6 +82,7 @@ class _Routes:
     def __init__(self, config: Config, backend: Backend) -> None:
         self._config, self._backend, self._planner = config, backend, Planner(config)
         self._threads = ThreadPoolExecutor(PLANNING_THREADS, "braid-plan")
+        self._trials = Trials(self._planner.tokenizer.opaque)
         self._started = int(time.time())
         self._last_token = -PROOF_S
         self._probing = asyncio.Lock()
@@ -181,6 +183,8 @@ class _Routes:
         return Response()
 
     async def _answer(self, exchange: Exchange, plan: Plan, make: Callable[[Run], Writer]) -> Response | None:
+        if (grammar := plan.requests[0].sampling.grammar) and (problem := await self._trials.problem_in(grammar)):
+            raise ApiError(f"The schema or grammar cannot be compiled: {problem}")
         run = Run(plan, self._planner.tokenizer, exchange.id, self._model(plan.options))
         async with aclosing(run.deltas(self._backend)) as deltas:
             if not plan.options.stream:

@@ -1,13 +1,11 @@
-"""A request's constraints as one llguidance grammar, checked before any engine sees it."""
+"""A request's constraints as one llguidance grammar."""
 
 import json
 import re
-from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from braid.api import limits
@@ -73,25 +71,11 @@ def check_size(schema: Any, param: str) -> int:
     return size
 
 
-def checker(tokenizer: Tokenizer) -> Callable[[str], str]:
-    """A function from a grammar to what is wrong with it, if anything. It is slow, and releases the GIL."""
-
-    @lru_cache(maxsize=64)
-    def problem(grammar: str) -> str:
-        quiet = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
-        matcher = LLMatcher(tokenizer.guidance, grammar, log_level=0, limits=quiet)
-        matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
-        return matcher.get_error().partition("\n")[0][:300]
-
-    return problem
-
-
 class Grammar:
     """Builds a grammar in llguidance's Lark syntax. Its methods return expressions to use in later rules."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        special = tokenizer.guidance.is_special_token
-        self._special = {text: token for text, token in tokenizer.added.items() if special(token)}
+        self._special = tokenizer.opaque
         self._splitter = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
         self._names: dict[str, str] = {}
         self._size = 0

@@ -1,4 +1,4 @@
-"""Validates a request in full, and turns it into what the engine and the parsers need."""
+"""Validates a request, and turns it into what the engine and the parsers need."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from braid.api import limits
 from braid.api.choice import Parsing
 from braid.api.errors import ApiError, Overflow
-from braid.api.grammar import Grammar, check_size, checker, constraint_of
+from braid.api.grammar import Grammar, check_size, constraint_of
 from braid.api.schema import Chat, Completion, Json, Named, Options, Part, convert
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
@@ -53,7 +53,6 @@ class Planner:
         source = _template_source(config, folder, settings)
         self._template = Template(source, special, config.default_chat_template_kwargs) if source else None
         self._defaults = _defaults(generation, config.override_generation_config)
-        self._problem_in = checker(self.tokenizer)
         self._config = config
 
     def prompt(self, chat: Chat) -> tuple[str, list[int]]:
@@ -107,7 +106,7 @@ class Planner:
             for prompt in given
         ]
         constraint = constraint_of(body)
-        grammar = constraint and self._checked(Grammar(self.tokenizer).constrained(constraint), "structured_outputs")
+        grammar = constraint and Grammar(self.tokenizer).constrained(constraint)
         scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         sampling = replace(self._sampling(body, info), grammar=grammar)
         requests = self._requests(body, prompts, sampling, info, 16, body.logprobs, max(scored, default=None))
@@ -218,7 +217,7 @@ class Planner:
         if constraint and (not functions or constraint.json is None):
             if forced:
                 raise ApiError("A forced tool call can be combined only with a JSON format", "tool_choice")
-            return self._checked(Grammar(self.tokenizer).constrained(constraint), "structured_outputs")
+            return Grammar(self.tokenizer).constrained(constraint)
         held = [(function, forced or bool(function.strict) or self._config.strict_tools) for function in functions]
         if form is None or not (constraint or any(enforced for _, enforced in held)):
             return None
@@ -227,12 +226,7 @@ class Planner:
         start = grammar.opened(form, calls, after_text=not forced and not constraint)
         if not forced:
             start += f" | {grammar.json(constraint.json) if constraint else grammar.text_without(form.opener)}"
-        return self._checked(grammar.finish(start), "tools")
-
-    def _checked(self, grammar: str, param: str) -> str:
-        if problem := self._problem_in(grammar):
-            raise ApiError(f"The constraint cannot be compiled: {problem}", param)
-        return grammar
+        return grammar.finish(start)
 
 
 def check_ids(tokens: list[int], info: EngineInfo, param: str) -> list[int]:

@@ -31,14 +31,18 @@ class Tokenizer:
             self._inner.no_truncation()
             own_end = self._inner.token_to_id(end_text) if end_text else None
             self.end_ids = tuple(sorted({*end_ids, *([] if own_end is None else [own_end])}))
-            self.guidance = LLTokenizer(self._inner.to_str(), slices=[], eos_token=own_end)
+            guidance = LLTokenizer(self._inner.to_str(), slices=[], eos_token=own_end)
         except Exception as error:
             raise ConfigError(f"cannot use tokenizer.json of '{folder}': {error}") from error
         added = self._inner.get_added_tokens_decoder()
         self.added = {token.content: number for number, token in added.items()}
         self.special = frozenset(number for number, token in added.items() if token.special)
-        self._ids = list(range(self.guidance.vocab_size))  # Cached pieces share these objects.
-        self._bytes = [self._spell(number) for number in self._ids]
+        # The added tokens that a grammar matches only by id, never as text.
+        self.opaque = {text: token for text, token in self.added.items() if guidance.is_special_token(token)}
+        self._ids = list(range(guidance.vocab_size))  # Cached pieces share these objects.
+        self._bytes = [guidance.decode_bytes([number]) for number in self._ids]
+        if last_byte := self._inner.token_to_id("<0xFF>") or self._inner.token_to_id("ÿ"):
+            self._bytes[last_byte] = b"\xff"  # llguidance hides it, since it marks special tokens with that byte.
         self._markers = _safe_markers(list(added.values()))
         self._cuts_words = self._words_are_independent()
         self._cache: OrderedDict[tuple[str, str], tuple[int, ...]] = OrderedDict()
@@ -77,10 +81,6 @@ class Tokenizer:
     def name_of(self, token: int) -> str:
         """The token as the vocabulary spells it."""
         return self._inner.id_to_token(token) or ""
-
-    def _spell(self, token: int) -> bytes:
-        # llguidance marks special tokens with the byte 0xFF, and so hides the one token that is that byte.
-        return self.guidance.decode_bytes([token]) or (b"\xff" if self.name_of(token) in ("ÿ", "<0xFF>") else b"")
 
     def _pieces(self, text: str) -> Iterator[str]:
         start = 0

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from braid.api import grammar, limits, run
+from braid.api import limits, run, trial
 from braid.api.backend import Unavailable
 from braid.api.schema import Chat, Completion
 from braid.config import ConfigError
@@ -196,18 +196,44 @@ def test_clients_that_hang_up_leave_no_work_behind(api, said):
     assert api.chat().status == 200
 
 
-def test_a_slow_grammar_delays_no_other_request(api, monkeypatch):
-    entered, release, real = threading.Event(), threading.Event(), grammar.LLParserLimits
-    monkeypatch.setattr(grammar, "LLParserLimits", lambda **given: (entered.set(), release.wait(60), real(**given))[2])
+def test_slow_grammars_delay_no_other_request(api, monkeypatch):
+    known, entered, release = BODIES[CHAT] | {"guided_regex": "known"}, threading.Event(), threading.Event()
+    api.send(CHAT, known)
+    monkeypatch.setattr(trial, "_ask", lambda job: (entered.set(), release.wait(60), "")[2])
 
     async def main():
-        slow = asyncio.create_task(api.call(CHAT, BODIES[CHAT] | {"guided_regex": "Hi"}))
+        slow = [asyncio.create_task(api.call(CHAT, BODIES[CHAT] | {"guided_regex": f"{i}"})) for i in range(20)]
         await until(entered.is_set)
-        assert (await api.call(CHAT, BODIES[CHAT])).status == 200 and not slow.done()
+        assert [(await api.call(CHAT, body)).status for body in (BODIES[CHAT], known)] == [200, 200]
+        assert not any(call.done() for call in slow)
         release.set()
-        assert (await slow).status == 200
+        assert {reply.status for reply in await asyncio.gather(*slow)} == {200}
 
     asyncio.run(main())
+
+
+def test_a_grammar_that_would_crash_or_stall_the_compiler_gets_a_400(api, monkeypatch):
+    monkeypatch.setattr(trial, "CPU_S", 0.5)
+    chain = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(20000)} | {"20000": {}}
+    for fields in (
+        {"guided_json": {"$ref": "#/$defs/0", "$defs": chain}},
+        {"guided_regex": "(((a{999}){999}){999}){999}"},
+    ):
+        reply = api.chat(**fields)
+        assert reply.status == 400 and "cannot be compiled" in reply.json["error"]["message"]
+    assert not api.backend.requests and api.chat(guided_regex="Hi").status == 200
+
+
+def test_the_largest_tool_sets_that_agents_send_compile(api):
+    fields = {
+        f"field_{number}": ["string", "integer", {"enum": ["a", "b"]}, "array"][number % 4] for number in range(8)
+    }
+    tools = [tool(f"t{number}", **fields) for number in range(300)] + [
+        tool("wide", **dict.fromkeys(map(str, range(300)), "integer"))
+    ]
+    api.backend.max_model_len = 10**6
+    assert api.chat(tools=tools, tool_choice="required").status == 200
+    assert api.chat(guided_json={"properties": tools[-1]["function"]["parameters"]["properties"]}).status == 200
 
 
 def seed_bodies():
