@@ -123,3 +123,4 @@ class EngineInfo(Struct, frozen=True, tag=True):
     block_tokens: int
     blocks: int
     drafts: int
+    saved_states: int = 0  # Snapshots of recurrent state that the prefix cache may keep.
