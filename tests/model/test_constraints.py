@@ -1,0 +1,34 @@
+"""Grammars and thinking budgets through the whole engine, where masks race with drafts and the step in flight."""
+
+import json
+import re
+
+from llguidance import LLMatcher
+from tokenizers import Tokenizer
+
+from braid.protocol import Request, Sampling, Thinking
+from tests.model.test_drafts import generate
+from tests.model.test_logprobs import prompt
+from tests.ranks import on_ranks
+
+BUDGETS = (0, 5, 11, 18)
+SCHEMA = {"type": "object", "properties": {"port": {"enum": [22, 443]}}, "required": ["port"]}
+
+
+def test_constraints_give_the_same_valid_text_with_drafts(draftable):
+    tokenizer = Tokenizer.from_file(str(draftable / "tokenizer.json"))
+    start, end, stop = map(tokenizer.token_to_id, ["<think>", "</think>", "<|user|>"])
+    port = LLMatcher.grammar_from_json_schema(SCHEMA | {"additionalProperties": False}, {"whitespace_flexible": False})
+    samplings = [Sampling(seed=n, grammar=port, thinking=Thinking(start, end, True, n)) for n in BUDGETS]
+    samplings += [Sampling(seed=1, grammar="start: /( w[0-9]+){12}/"), Sampling(grammar="start: missing")]
+    requests = [Request(str(n), prompt(40 + n, n), 60, s, stop_token_ids=(stop,)) for n, s in enumerate(samplings)]
+
+    plain, _ = on_ranks(1, generate, draftable, 0, requests)
+    (*reasoned, words, broken), stats = on_ranks(1, generate, draftable, 3, requests)
+    assert [output.tokens for output in (*reasoned, words, broken)] == [output.tokens for output in plain]
+    assert stats.accepted_by_position[-1] > 0
+    for budget, output in zip(BUDGETS, reasoned, strict=True):
+        assert (output.tokens.index(end), output.finish) == (budget, "stop")
+        assert json.loads(tokenizer.decode(output.tokens[budget + 1 :])) in ({"port": 22}, {"port": 443})
+    assert re.fullmatch(r"( w\d+){12}", tokenizer.decode(words.tokens))
+    assert broken.finish == "error" and "missing" in broken.error
