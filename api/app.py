@@ -30,7 +30,7 @@ from braid.api.reply import Writer, json_response
 from braid.api.responses import Responses, ResponsesWriter, responses_as_chat
 from braid.api.run import Run
 from braid.api.schema import Chat, Completion, Count, Json, Options, convert, parse
-from braid.api.trial import Trials
+from braid.api.trial import BadGrammar, Trials
 from braid.config import Config
 from braid.protocol import Request
 
@@ -183,8 +183,11 @@ class _Routes:
         return Response()
 
     async def _answer(self, exchange: Exchange, plan: Plan, make: Callable[[Run], Writer]) -> Response | None:
-        if (grammar := plan.requests[0].sampling.grammar) and (problem := await self._trials.problem_in(grammar)):
-            raise ApiError(f"The schema or grammar cannot be compiled: {problem}")
+        if (grammar := plan.requests[0].sampling.grammar) is not None:
+            try:
+                plan = plan.with_grammar(await self._trials.passed(grammar))
+            except BadGrammar as error:
+                raise ApiError(f"The schema or grammar cannot be compiled: {error}") from None
         run = Run(plan, self._planner.tokenizer, exchange.id, self._model(plan.options))
         async with aclosing(run.deltas(self._backend)) as deltas:
             if not plan.options.stream:

@@ -8,7 +8,8 @@ import msgspec
 from braid.api.schema import Json
 
 NON_STRINGS = frozenset({"null", "boolean", "integer", "number", "array", "object"})
-MAX_BRANCHES = 512  # Steps in expanding one schema, which may refer to itself.
+MAX_BRANCHES, MAX_STEPS = 512, 16  # A schema may refer to itself.
+UNEXPANDED: Json = {}  # The branch that stands for all beyond those limits. It allows anything.
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _WORDS = {"null": None, "None": None, "true": True, "True": True, "false": False, "False": False}
 _STARTS = {"integer": "-0123456789", "number": "-0123456789", "array": "[", "object": "{"}
@@ -16,31 +17,40 @@ _STARTS = {"integer": "-0123456789", "number": "-0123456789", "array": "[", "obj
 
 def branches(schema: Any, root: Json) -> list[Json]:
     """The alternatives of `schema`, each with one `type` or none. Takes anything: schemas come unchecked."""
-    found: list[Json] = []
-    todo = [schema]
-    for _ in range(MAX_BRANCHES):
-        if not todo:
+    found, level = list[Json](), [schema]
+    for _ in range(MAX_STEPS):
+        deeper: list[Any] = []
+        for node in level:
+            node = dict(node) if isinstance(node, dict) else {}
+            if (options := _expanded(node, root)) is None:
+                found.append(node)
+            else:
+                deeper += options
+            if len(found) + len(deeper) > MAX_BRANCHES:
+                return [UNEXPANDED]
+        if not (level := deeper):
             return found
-        node = todo.pop()
-        node = dict(node) if isinstance(node, dict) else {}
-        if (target := _resolve(node.get("$ref"), root)) is not None:
-            del node["$ref"]
-            todo.append(_merged(target, node))
-        elif isinstance(node.get("allOf"), list) and node["allOf"]:
-            first, *others = node.pop("allOf")
-            todo.append(_merged(first, node | ({"allOf": others} if others else {})))
-        elif key := next((key for key in ("anyOf", "oneOf") if isinstance(node.get(key), list)), None):
-            todo += [_merged(option, node) for option in node.pop(key)[MAX_BRANCHES::-1]]
-        elif isinstance(node.get("type"), list):
-            todo += [node | {"type": kind} for kind in node["type"][MAX_BRANCHES::-1]]
-        elif isinstance(node.get("type"), str):
-            found.append(node)
-        elif isinstance(values := [node["const"]] if "const" in node else node.get("enum"), list):
-            found += [node | {"type": kind} for kind in dict.fromkeys(map(_type_of, values))]
-        else:
-            node.pop("type", None)
-            found.append(node | ({"type": "object"} if "properties" in node else {}))
-    return [*found, {}]
+    return [*found, UNEXPANDED]
+
+
+def _expanded(node: Json, root: Json) -> list[Json] | None:
+    """One step: `node` as simpler schemas, or None if it is simple. Takes `node` apart."""
+    if (target := _resolve(node.get("$ref"), root)) is not None:
+        del node["$ref"]
+        return [_merged(target, node)]
+    if isinstance(node.get("allOf"), list) and node["allOf"]:
+        first, *others = node.pop("allOf")
+        return [_merged(first, node | ({"allOf": others} if others else {}))]
+    if key := next((key for key in ("anyOf", "oneOf") if isinstance(node.get(key), list)), None):
+        return [_merged(option, node) for option in node.pop(key)[: MAX_BRANCHES + 1]]
+    if isinstance(node.get("type"), str):
+        return None
+    kinds, values = node.pop("type", None), [node["const"]] if "const" in node else node.get("enum")
+    if not isinstance(kinds, list) and isinstance(values, list):
+        kinds = list(dict.fromkeys(map(_type_of, values)))
+    if isinstance(kinds, list):
+        return [node | {"type": kind} for kind in kinds[: MAX_BRANCHES + 1]]
+    return [node | {"type": "object"}] if "properties" in node else None
 
 
 def properties(branch: Json) -> Json:
@@ -90,7 +100,7 @@ def _merged(base: Any, over: Json) -> Json:
         both["properties"] = properties(base) | properties(over)
     for key in ("required", "allOf"):
         if isinstance(base.get(key), list) and isinstance(over.get(key), list):
-            both[key] = (base[key] + over[key])[: 2 * MAX_BRANCHES]
+            both[key] = base[key] + over[key]
     return both
 
 

@@ -2,20 +2,21 @@
 
 import json
 import re
+from itertools import pairwise
 from typing import Any, Literal
 
 import msgspec
-from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import regex_to_lark
 
 from braid.api import limits
-from braid.api.arguments import branches, properties
+from braid.api.arguments import UNEXPANDED, branches, properties
 from braid.api.errors import ApiError
 from braid.api.formats import CallFormat, Tagged
 from braid.api.schema import Constraint, Function, Json, Options, convert, too_deep
 from braid.api.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
+_UNENFORCED = {"not", "if", "minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired"}
 WHITESPACE = r"[ \t\n\r]{1,40}"  # Room to indent, but not to pad until the token limit.
 
 
@@ -82,17 +83,14 @@ class Grammar:
 
     def finish(self, start: str) -> str:
         rules = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
-        return LLMatcher.grammar_from_lark("\n".join(rules))
+        return "\n".join(rules)
 
     def constrained(self, constraint: Constraint) -> str:
-        """The whole grammar for a constraint that stands alone."""
+        """The whole grammar for a constraint that stands alone. The caller's own may still be GBNF."""
         if constraint.grammar is not None:
-            try:
-                return LLMatcher.grammar_from_lark(any_to_lark(constraint.grammar))
-            except Exception:  # The GBNF reader raises many kinds.
-                raise ApiError("The grammar is neither Lark nor GBNF", "structured_outputs") from None
+            return constraint.grammar
         if constraint.regex is not None:
-            return LLMatcher.grammar_from_regex(constraint.regex)
+            return self.finish(f"/(?:{regex_to_lark(constraint.regex, 'dw')})/")
         if constraint.choice is not None:
             return self.finish(" | ".join(self._literal(text) or '""' for text in constraint.choice))
         if constraint.structural_tag is not None:
@@ -111,7 +109,7 @@ class Grammar:
             schema = (function.parameters or {"additionalProperties": False}) if enforced else {}
             strict = bool(function.strict)
             if form.tagged:
-                ways = [self._tagged(form.tagged, branch, schema, strict) for branch in branches(schema, schema)]
+                ways = [self._tagged(form.tagged, branch, schema, strict) for branch in _ways(schema, schema, strict)]
                 arguments = self._rule(" | ".join(way or '""' for way in ways) or '""')
             else:
                 arguments = self.json({"type": "object"} | schema, strict=strict)
@@ -134,7 +132,7 @@ class Grammar:
         if not properties(schema) and schema.get("additionalProperties") is not False:
             key = f"{self._literal(tags.before_key)} /[A-Za-z0-9_.-]{{1,128}}/"
             return f"({key} {self._value(tags, schema.get('additionalProperties'), root, strict)})*"
-        required = schema["required"] if isinstance(schema.get("required"), list) else []
+        required = set(map(str, schema["required"])) if isinstance(schema.get("required"), list) else set()
         return " ".join(
             f"({self._literal(tags.before_key + key)} {self._value(tags, value, root, strict)})"
             + ("" if key in required else "?")
@@ -144,7 +142,7 @@ class Grammar:
     def _value(self, tags: Tagged, schema: Any, root: Json, strict: bool) -> str:
         """From the end of a key to the end of its value."""
         options = []
-        for branch in branches(schema, root):
+        for branch in _ways(schema, root, strict):
             if branch.get("type", "string") == "string":
                 value = self._ended(_bare_string(branch), tags.after_value, tags.value_ends[-1])
                 options.append(f"{self._literal(tags.after_key.format(string='true'))} {value}")
@@ -189,6 +187,17 @@ class Grammar:
         return self._names.setdefault(body, f"{prefix}{len(self._names)}")
 
 
+def _ways(schema: Any, root: Json, strict: bool) -> list[Json]:
+    """The branches of a schema that is written as tags or bare text, where llguidance cannot check its keywords."""
+    found = branches(schema, root)
+    for branch in found if strict else ():
+        as_json = schema is not root and branch.get("type", "string") != "string"
+        if branch is UNEXPANDED or (not as_json and branch.keys() & _UNENFORCED):
+            reason = ", ".join(sorted(branch.keys() & _UNENFORCED)) or "so many alternatives"
+            raise ApiError(f"A strict tool's schema cannot be enforced with {reason}", "tools")
+    return found
+
+
 def _without(text: str, *markers: str) -> str:
     barred = " | ".join(json.dumps(marker, ensure_ascii=False) for marker in markers if marker)
     return f"{text} & ~({ANY_TEXT} ({barred}) {ANY_TEXT})" if barred else text
@@ -209,14 +218,12 @@ def _bare_string(schema: Json) -> str:
 
 def _alternatives(pattern: str) -> list[str]:
     """A regex's top-level alternatives, each of which has its own anchors."""
-    options, depth = [""], 0
-    for part in re.findall(r"\\.|\[(?:\\.|[^\]\\]){0,256}\]|.", pattern, re.S):
-        depth += {"(": 1, ")": -1}.get(part, 0)
-        if part == "|" and depth == 0:
-            options.append("")
-        else:
-            options[-1] += part
-    return options
+    bars, depth = [-1], 0
+    for part in re.finditer(r"\\.|\[(?:\\.|[^\]\\]){0,256}\]|[()|]", pattern, re.S):
+        depth += {"(": 1, ")": -1}.get(part[0], 0)
+        if part[0] == "|" and depth == 0:
+            bars.append(part.start())
+    return [pattern[start + 1 : end] for start, end in pairwise([*bars, len(pattern)])]
 
 
 def _searching(pattern: str) -> str:

@@ -36,6 +36,10 @@ class Plan:
     def prompts(self) -> list[list[int]]:
         return [request.prompt for request in self.requests[:: self.options.n]]
 
+    def with_grammar(self, grammar: str) -> "Plan":
+        requests = [replace(one, sampling=replace(one.sampling, grammar=grammar)) for one in self.requests]
+        return Plan(self.options, requests, self.parsing, self.prompt_text)
+
 
 class Planner:
     """Its methods may take long, and may run in several threads at once."""

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 
 import msgspec
 from jinja2 import TemplateSyntaxError, meta
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from pydantic_core import from_json
 
 from braid.api.errors import ApiError
@@ -18,13 +20,18 @@ from braid.config import ConfigError
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _OPEN_END = "braid-continue-4f1c9a"  # Marks where a final message that is to be continued ends.
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_HARMLESS = {(str, "strip"), (dict, "items"), *((LoopContext, name) for name in ("index0", "first", "last"))}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` without first failing to find an attribute, which is most of a long history's cost."""
+        """Short cuts to what the sandbox always allows. Its checks are most of what a long history costs."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (type(obj), attribute) in _HARMLESS:
+            return getattr(obj, attribute)
+        if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
@@ -111,13 +118,13 @@ class Template:
             return ""
 
     def _conversation(self, given: list[Message], functions: dict[str, Function]) -> list[Json]:
-        messages: list[Json] = []
+        messages, more_system = list[Json](), list[Any]()
         for message in given:
             role = "system" if message.role == "developer" and not self._has_developer else message.role
             content, thought = self._content(message, functions)
             if role == "system" and messages and not self._has_late_system:
                 if len(messages) == 1 and messages[0]["role"] == "system":
-                    messages[0]["content"] += f"\n\n{content}"
+                    more_system.append(content)
                     continue
                 role = "user"  # In place: moving it to the top would change every cached token after it.
             entry: Json = {"role": role, "content": content}
@@ -133,6 +140,8 @@ class Template:
             if message.name:
                 entry["name"] = message.name
             messages.append(entry if self._writes_calls else _as_plain_text(entry))
+        if more_system:
+            messages[0]["content"] = "\n\n".join([messages[0]["content"], *more_system])
         return messages
 
     def _content(self, message: Message, functions: dict[str, Function]) -> tuple[str | list[Json], str]:

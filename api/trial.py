@@ -18,6 +18,7 @@ from functools import lru_cache
 from hashlib import sha256
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import any_to_lark
 
 CPU_S = 3.0
 MEMORY_BYTES = 4 << 30
@@ -28,27 +29,35 @@ _threads = ThreadPoolExecutor(4, "braid-trial")
 _own = threading.local()  # Each thread keeps one child, which ends when its input closes.
 
 
+class BadGrammar(Exception):
+    pass
+
+
 class Trials:
     def __init__(self, special: dict[str, int]) -> None:
         """`special`: the tokens that a grammar may name."""
         self._special = json.dumps(special)
         self._passed: OrderedDict[bytes, None] = OrderedDict()
 
-    async def problem_in(self, grammar: str) -> str:
-        """Empty if there is none."""
+    async def passed(self, grammar: str) -> str:
+        """A Lark or GBNF grammar as Lark that compiles. Raises `BadGrammar`."""
         key = sha256(grammar.encode()).digest()
         if key not in self._passed:
             job = [self._special, grammar, CPU_S]
-            if problem := await asyncio.get_running_loop().run_in_executor(_threads, _ask, job):
-                return problem
+            problem, converted = await asyncio.get_running_loop().run_in_executor(_threads, _ask, job)
+            if problem:
+                raise BadGrammar(problem)
+            if converted:
+                return converted
         self._passed[key] = None
         self._passed.move_to_end(key)
         if len(self._passed) > REMEMBERED:
             self._passed.popitem(last=False)
-        return ""
+        return grammar
 
 
-def _ask(job: object) -> str:
+def _ask(job: object) -> tuple[str, str]:
+    """What is wrong with a grammar, and its Lark if it was GBNF. Either may be empty."""
     child: subprocess.Popen[bytes] | None = getattr(_own, "child", None)
     if child is None or child.poll() is not None:
         pipe, command = subprocess.PIPE, [sys.executable, "-P", __file__]
@@ -62,7 +71,7 @@ def _ask(job: object) -> str:
     child.communicate()
     if child.returncode >= 0:  # Not a signal, so not the grammar's doing.
         raise ChildProcessError
-    return "it is too complex"
+    return "it is too complex", ""
 
 
 class _Bytes:
@@ -85,17 +94,24 @@ def _tokenizer(special: str) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Bytes(json.loads(special))), slices=[])
 
 
+def _compile(grammar: str, tokenizer: LLTokenizer) -> tuple[str, str]:
+    try:
+        lark = any_to_lark(grammar)
+    except Exception:  # The GBNF reader raises many kinds.
+        return "it is neither Lark nor GBNF", ""
+    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
+    return matcher.get_error().partition("\n")[0][:300], "" if lark is grammar else lark
+
+
 def _serve() -> None:
     for line in sys.stdin.buffer:
         special, grammar, seconds = json.loads(line)
         tokenizer = _tokenizer(special)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
-        problem = matcher.get_error().partition("\n")[0][:300]
-        del matcher
+        answer = _compile(grammar, tokenizer)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(problem), flush=True)
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

@@ -199,7 +199,7 @@ def test_clients_that_hang_up_leave_no_work_behind(api, said):
 def test_slow_grammars_delay_no_other_request(api, monkeypatch):
     known, entered, release = BODIES[CHAT] | {"guided_regex": "known"}, threading.Event(), threading.Event()
     api.send(CHAT, known)
-    monkeypatch.setattr(trial, "_ask", lambda job: (entered.set(), release.wait(60), "")[2])
+    monkeypatch.setattr(trial, "_ask", lambda job: (entered.set(), release.wait(60), ("", ""))[2])
 
     async def main():
         slow = [asyncio.create_task(api.call(CHAT, BODIES[CHAT] | {"guided_regex": f"{i}"})) for i in range(20)]

@@ -150,6 +150,7 @@ def test_a_call_that_was_cut_short_can_be_replayed(api):
     [
         "{{ messages.__class__.__mro__[0] }}",
         "{{ messages.append(1) }}",
+        "{{ namespace().__class__.__mro__ }}",
         "{{ messages[0].clear() }}",
         "{% include 'x' %}",
     ],
