@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from braid.comm.group import Group
@@ -17,10 +16,7 @@ def attend_across(dcp: Group, ops: Ops, query: Tensor, attend: Callable[[Tensor]
     """
     if dcp.size == 1:
         return attend(query)
-    rows, heads, _ = query.shape
-    local = ops.merge(attend(dcp.gather(query).transpose(0, 1).flatten(1, 2).contiguous()))
-    out, lse = (x.view(rows, dcp.size, -1).transpose(0, 1) for x in local)
-    width = out.shape[-1]
-    padding = lse.new_empty(dcp.size, rows, -heads % 16)  # Keeps every row of the message aligned.
-    pieces = dcp.exchange(torch.cat([out, lse, padding], -1)).transpose(0, 1)
-    return Attended(pieces[..., :width].unflatten(-1, (heads, -1)), pieces[..., width : width + heads])
+    rows, heads, dim = query.shape
+    [queries] = dcp.swap(query.reshape(rows, 1, -1).expand(-1, dcp.size, -1))
+    out, lse = dcp.swap(*(x.view(rows, dcp.size, -1) for x in ops.merge(attend(queries.view(rows, -1, dim)))))
+    return Attended(out.unflatten(-1, (heads, -1)), lse)

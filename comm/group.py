@@ -1,13 +1,18 @@
-"""A group of ranks and its collectives: gloo on CPU, NCCL on GPU."""
+"""A group of ranks and its collectives. Each call takes the first fast route that fits, or else NCCL or gloo."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Norm, Terms
+
+OPEN_ROWS = 128  # Up to this many rows, saving the launch that sums the terms outweighs any other difference.
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,38 +22,104 @@ class Partial:
     terms: Terms
 
 
-class Group:
-    """On meta tensors the collectives give shapes and move nothing, so they need no process group."""
+class Reducer(NamedTuple):
+    name: str
+    limit: int  # Bytes of the sum.
+    add_norm: Callable[[Ops, Terms, Tensor | None, Norm, bool], tuple[Activation, Tensor]]
+    sums_terms: bool  # Whether its kernel takes terms that are still open.
 
-    def __init__(self, rank: int = 0, size: int = 1, process_group: dist.ProcessGroup | None = None) -> None:
-        self.rank, self.size, self._group = rank, size, process_group
+
+class Swapper(NamedTuple):
+    name: str
+    limit: int  # Bytes that one rank receives.
+    swap: Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+Route = Reducer | Swapper
+
+
+class Group:
+    """All ranks make the same calls with the same shapes, on one stream, and so take the same routes.
+
+    On meta tensors the collectives give shapes and move nothing, so they need no process group.
+    """
+
+    def __init__(
+        self, rank: int = 0, size: int = 1, process_group: dist.ProcessGroup | None = None, routes: Sequence[Route] = ()
+    ) -> None:
+        self.rank, self.size, self._group, self.routes = rank, size, process_group, routes
+        self.plain = str(dist.get_backend(process_group)) if process_group else "none"
+        self.calls = Counter[str]()  # By route. A graph's count once, when it is captured.
+
+    def with_routes(self, routes: Sequence[Route]) -> "Group":
+        return Group(self.rank, self.size, self._group, routes)
 
     def add_norm(
         self, ops: Ops, update: Partial, residual: Tensor | None, norm: Norm, fp8: bool
     ) -> tuple[Activation, Tensor]:
         """Close the sum, then as `Ops.add_norm`. Every rank gets the same bits."""
         terms = update.terms
-        if self.size > 1:
+        if self.size == 1:
+            return ops.add_norm(terms, residual, norm, fp8)
+        rows, parts, _ = terms.shape
+        fitting = [r for r in self.routes if isinstance(r, Reducer) and rows * norm.weight.nbytes <= r.limit]
+        if parts > 1 and rows <= OPEN_ROWS:
+            fitting.sort(key=lambda reducer: not reducer.sums_terms)
+        if not fitting:
             terms = ops.sum_terms(terms, norm.weight.dtype)[:, None]
             self._run(dist.all_reduce, terms)
-        return ops.add_norm(terms, residual, norm, fp8)
+            return ops.add_norm(terms, residual, norm, fp8)
+        reducer = fitting[0]
+        if terms.dtype != norm.weight.dtype or (parts > 1 and not reducer.sums_terms):
+            terms = ops.sum_terms(terms, norm.weight.dtype)[:, None]
+        self._count(reducer.name, terms)
+        return reducer.add_norm(ops, terms, residual, norm, fp8)
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, in rank order: [size, *x.shape]."""
-        if self.size == 1:
-            return x[None]
-        out = x.new_empty(self.size * x.numel())
-        self._run(dist.all_gather_into_tensor, out, x.contiguous().flatten())
-        return out.view(self.size, *x.shape)
+        return self.gather_all(x)[0]
+
+    def gather_all(self, *xs: Tensor) -> list[Tensor]:
+        """`gather` for one or two tensors, in one message."""
+        heard = self.swap(*(x.reshape(1, 1, -1).expand(1, self.size, -1) for x in xs))
+        return [out.view(self.size, *x.shape) for out, x in zip(heard, xs, strict=True)]
 
     def exchange(self, x: Tensor) -> Tensor:
         """Send x[r] to rank r. Returns what each rank sent here, in rank order."""
+        return self.swap(x.reshape(1, self.size, -1))[0].view(x.shape)
+
+    def swap(self, *parts: Tensor) -> list[Tensor]:
+        """For one or two parts [rows, size, any width], in one message: send part[:, r] to rank r.
+
+        Each result is contiguous, and its [:, r] came from rank r. A part that is expanded over `size` is a gather.
+        """
         if self.size == 1:
-            return x
-        out = x.new_empty(x.shape)
-        self._run(dist.all_to_all_single, out, x.contiguous())
-        return out
+            return list(parts)
+        if all(part.shape[2] * part.itemsize % 4 == 0 for part in parts):
+            size = sum(part.numel() * part.itemsize for part in parts)
+            for route in self.routes:
+                if isinstance(route, Swapper) and 0 < size <= route.limit:
+                    self._count(route.name, parts[0])
+                    return route.swap(parts)
+        return self._swap_plainly(parts)
+
+    def _swap_plainly(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        same = all(part.stride(1) == 0 for part in parts)
+        pieces = [part[:, : 1 if same else None].transpose(0, 1) for part in parts]
+        pieces = [piece.contiguous().view(-1).view(torch.uint8).view(len(piece), -1) for piece in pieces]
+        sent = torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
+        heard = sent.new_empty(self.size, sent.shape[1])
+        self._run(dist.all_gather_into_tensor if same else dist.all_to_all_single, heard.view(-1), sent.view(-1))
+        return [
+            piece.contiguous().view(part.dtype).view(self.size, len(part), -1).transpose(0, 1).contiguous()
+            for piece, part in zip(heard.split([piece.shape[1] for piece in pieces], 1), parts, strict=True)
+        ]
 
     def _run(self, collective: Callable[..., object], *tensors: Tensor) -> None:
+        self._count(self.plain, tensors[0])
         if not tensors[0].is_meta:
             collective(*tensors, group=self._group)
+
+    def _count(self, route: str, message: Tensor) -> None:
+        if not message.is_meta:
+            self.calls[route] += 1

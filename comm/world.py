@@ -19,18 +19,21 @@ class World:
     tp: Group = field(default_factory=Group)
     dcp: Group = field(default_factory=Group)  # Neighbouring ranks that share out one sequence's KV.
     host_group: dist.ProcessGroup | None = None
+    store: dist.Store | None = None
 
     def poll(self, value: T) -> list[T]:
         """Every rank's value, so that all make the same choice at start-up."""
-        if self.host_group is None:
-            return [value]
-        values: list[Any] = [None] * self.tp.size
-        dist.all_gather_object(values, value, group=self.host_group)
-        return values
+        return [value] if self.host_group is None else poll(self.host_group, value)
+
+
+def poll(group: dist.ProcessGroup, value: T) -> list[T]:
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def connect(config: Config, store: dist.Store, rank: int, device: torch.device) -> World:
-    """Join the other ranks. A CUDA device must already be the current one."""
+    """Join the other ranks, over NCCL or gloo alone. A CUDA device must already be the current one."""
     if device.type == "cpu" and config.communication_backend != "auto":
         raise ConfigError(f"communication_backend '{config.communication_backend}' needs GPUs, and there are none")
     tp, dcp = config.tensor_parallel_size, config.decode_context_parallel_size
@@ -46,4 +49,5 @@ def connect(config: Config, store: dist.Store, rank: int, device: torch.device) 
         group, _ = dist.new_subgroups(size, timeout=timeout, backend="nccl" if device.type == "cuda" else "gloo")
         return Group(rank % size, size, group)
 
-    return World(device, neighbours(tp), neighbours(dcp), dist.group.WORLD)
+    everyone = neighbours(tp)
+    return World(device, everyone, everyone if dcp == tp else neighbours(dcp), dist.group.WORLD, store)

@@ -1,16 +1,22 @@
 """The indexer, which picks the keys of sparse attention."""
 
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 
 from braid.model.context import Context, nbytes
 from braid.model.loader import Matrix
 from braid.model.spec import IndexerSpec
+from braid.ops.indexer import IndexQuery
 from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Activation, Batch, Selection, Terms, Weight
 
+MIN_SHARED_GROUPS = 4  # With fewer, the exchange would cost more than the scoring that it saves (an estimate).
+
 
 class Indexer:
-    """Replicated on every rank. Its query and key projections ride in the attention's own."""
+    """Its weights are replicated, and its scoring is shared out. Its projections ride in the attention's own."""
 
     def __init__(self, context: Context, name: str, spec: IndexerSpec) -> None:
         self.context, self.spec, load = context, spec, context.load
@@ -24,9 +30,38 @@ class Indexer:
         return nbytes(self.cache)
 
     def __call__(self, x: Activation, q: Terms, k: Terms, batch: Batch) -> Selection:
-        ops, dcp, top_k = self.context.ops, self.context.dcp, self.spec.top_k
+        ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp
         weights = ops.linear(x, self.head_weights)
         query = ops.index_query(q, k, weights, self.key_norm, self.cache, batch, self.spec.interleaved)
+        share = Share(batch, tp.rank // dcp.size, tp.size // dcp.size)
+        arguments = IndexQuery(*(x[share.rows] for x in query)), self.cache, share.batch, self.spec.top_k
         if dcp.size == 1:
-            return ops.index_select(query, self.cache, batch, top_k)
-        return ops.index_merge(dcp.gather(ops.index_candidates(query, self.cache, batch, top_k)), batch)
+            selection = ops.index_select(*arguments)
+            return selection if share.whole else Selection(*map(share.join, tp.gather_all(*selection)))
+        candidates = ops.index_candidates(*arguments)
+        if share.whole:
+            return ops.index_merge(dcp.gather(candidates), batch)
+        by_holder = tp.gather(candidates).unflatten(0, (-1, dcp.size)).transpose(1, 2)
+        return ops.index_merge(share.join(by_holder).transpose(0, 1), batch)
+
+
+class Share:
+    """The rows that one of the `holders` of the same keys scores: requests in decode, and tokens in prefill.
+
+    Shares are equal, so that messages are. Those that would pass the end of the batch stop at it and overlap.
+    """
+
+    def __init__(self, batch: Batch, holder: int, holders: int) -> None:
+        groups = len(batch.slots)
+        each = -(-groups // holders) if groups >= MIN_SHARED_GROUPS else groups
+        first = min(holder * each, groups - each)
+        self.whole, self._total = each == groups, groups * batch.group
+        self.rows = slice(first * batch.group, (first + each) * batch.group)
+        by_row = {name: getattr(batch, name)[self.rows] for name in ("positions", "visible", "write_at", "rotation")}
+        self.batch = replace(batch, slots=batch.slots[first : first + each], **by_row)
+
+    def join(self, shares: Tensor) -> Tensor:
+        """From [holders, rows of a share, ...] to [all rows, ...]."""
+        full, rest = divmod(self._total, shares.shape[1])
+        joined = shares[:full].flatten(0, 1)
+        return torch.cat([joined, shares[full, -rest:]]) if rest else joined

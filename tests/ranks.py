@@ -23,12 +23,19 @@ class Rank:
     def __init__(self, rank, size, store):
         self.rank, self.size, self.store, self.orders, self.worlds = rank, size, store, itertools.count(), {}
 
-    def worker(self, model, dcp=1, device="cpu", **settings):
+    def config(self, model, dcp=1, device="cpu", **settings):
         layout = dict(tensor_parallel_size=self.size, decode_context_parallel_size=dcp, ranks_per_gpu=self.size)
-        config = Config(model=str(model), device=device, **layout, **settings)
+        return Config(model=str(model), device=device, **layout, **settings)
+
+    def world(self, config):
+        dcp, device = config.decode_context_parallel_size, torch.device("cuda:0" if config.device == "cuda" else "cpu")
         if dcp not in self.worlds:
-            self.worlds[dcp] = connect(config, self.store, self.rank, torch.device(device))
-        return Worker(config, self.worlds[dcp])
+            self.worlds[dcp] = connect(config, self.store, self.rank, device)
+        return self.worlds[dcp]
+
+    def worker(self, model, dcp=1, device="cpu", **settings):
+        config = self.config(model, dcp, device, **settings)
+        return Worker(config, self.world(config))
 
     def drive(self, worker, script):
         """Rank 0 returns `script(leader)`, and the others follow it."""
@@ -66,6 +73,7 @@ class Rank:
 def _main(rank, size, folder, function, args):
     torch.set_num_threads(1)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank-{rank}")
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     store = dist.FileStore(f"{folder}/store", size)
     store.set_timeout(timedelta(minutes=10))
     result = function(Rank(rank, size, store), *args)

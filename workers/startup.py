@@ -20,6 +20,7 @@ from braid.model.transformer import Transformer
 from braid.ops.table import Ops, select_ops
 from braid.ops.tensors import FP8
 from braid.protocol import EngineInfo
+from braid.workers.fabric import accelerate
 from braid.workers.graphs import Buckets, Graphs
 from braid.workers.memory import MemoryPlan, choose_sizes, spare_gpu_bytes
 from braid.workers.step import Shape, Step
@@ -53,7 +54,7 @@ class Blueprint:
         return model.allocate(CachePlan(blocks * PAGE_TOKENS, self.cache_dtype))
 
 
-def draw_up(config: Config, world: World) -> Blueprint:
+def draw_up(config: Config, world: World, progress: Callable[[str], None]) -> Blueprint:
     spec = read_spec(checkpoint_folder(config, weights=False))  # Before the weights: a refusal should be quick.
     spec.check_split(world.tp.size, world.dcp.size)
     sizes = choose_sizes(config, spec, world.device)
@@ -63,6 +64,8 @@ def draw_up(config: Config, world: World) -> Blueprint:
     if not all(world.poll(ops.kernels)) and ops.kernels:
         ops = Ops()
         ops.reason += ": another rank cannot run the kernels"
+    rows = max(sizes.max_num_batched_tokens, sizes.max_num_seqs * (sizes.drafts + 1))
+    world = accelerate(config, world, ops, spec.hidden, rows, progress)
     checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     to_fp8 = config.quantized_modules if config.quantization else None
@@ -80,7 +83,7 @@ def rehearse(step: Step, buckets: Iterable[Shape], progress: Callable[[str], Non
 def start(config: Config, world: World, progress: Callable[[str], None]) -> tuple[Step, EngineInfo, Graphs | None]:
     began = time.monotonic()
     progress("finding the checkpoint")
-    plan = draw_up(config, world)
+    plan = draw_up(config, world, progress)
     buckets, weights = Buckets(plan.sizes), list[int]()
     outline = plan.build(META, weights.append)
     with _compiling(plan.ops):  # Kernels compile for the outline while the weights load.

@@ -1,0 +1,199 @@
+"""The one place that decides which fast routes a group gets. Every rank of a group reaches the same verdict."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib import metadata
+
+import torch
+import torch.distributed as dist
+
+from braid.comm.crossovers import Crossovers
+from braid.comm.group import Group, Route
+from braid.comm.lanes import FlashInferLane, Lane, SymmetricLane
+from braid.comm.trial import Trial
+from braid.comm.world import World, poll
+from braid.config import ConfigError
+
+log = logging.getLogger(__name__)
+
+STAGE_S = 60.0
+COMPILE_S = 420.0  # FlashInfer builds its module with nvcc on first use.
+FLASHINFER_VERSION = "0.7.6"  # Its workspace's layout is not a public interface.
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the verdict depends on. It is the same on every rank of the group."""
+
+    backend: str  # `communication_backend`
+    width: int  # The model's.
+    limits: Crossovers
+    free_bytes: int  # The least on any of the group's cards.
+    multicast: bool
+    obstacle: str | None  # Why the ranks cannot run kernels over shared buffers.
+
+
+def open_routes(world: World, plain: Group, site: Site, progress: Callable[[str], None]) -> tuple[Group, list[str]]:
+    """`plain` with the routes that passed their trial, and why any others did not. All ranks of the world call this."""
+    if plain.size == 1 or site.backend == "nccl":
+        return plain, []
+    gate, routes, refusals = Gate(world, plain, site, progress), list[Route](), []
+    for backend in ("flashinfer", "symm_mem"):
+        if site.backend in ("auto", backend) and _wanted(backend, site):
+            found, reasons = gate.open(backend)
+            routes, refusals = routes + found, refusals + reasons
+    gate.close()
+    failed = site.backend != "auto" and refusals and not routes
+    for refusal in world.poll(refusals[-1] if failed else None):
+        if refusal:
+            raise ConfigError(f"communication_backend '{site.backend}' cannot run: {refusal}")
+    return plain.with_routes(routes), refusals
+
+
+def _wanted(backend: str, site: Site) -> bool:
+    limits = site.limits
+    return bool(limits.flashinfer if backend == "flashinfer" else limits.one_shot or limits.two_shot or limits.swap)
+
+
+class Gate:
+    """A stage runs in a thread, so that a rank that stalls in it can still say so, over a group that no stage uses."""
+
+    def __init__(self, world: World, plain: Group, site: Site, progress: Callable[[str], None]) -> None:
+        self._world, self._plain, self._site, self._progress = world, plain, site, progress
+        self._votes, _ = dist.new_subgroups(plain.size, timeout=timedelta(days=1), backend="gloo")
+        # One for each attempt, since a failure leaves it out of step. Making one takes the whole world.
+        self._spare = [self._peers() for _ in range(3)]
+
+    def open(self, backend: str) -> tuple[list[Route], list[str]]:
+        site, refusals = self._site, []
+        if obstacle := site.obstacle or self._vote(lambda: self._check(backend)):
+            return [], [f"{backend}: {obstacle}"]
+        for lane in self._lanes(backend):
+            routes = [route for route in lane.routes() if route.limit]
+            if not (failure := self._attempt(lane, routes)):
+                return routes, refusals
+            refusals.append(f"{lane.name}: {failure}")
+        return [], refusals
+
+    def close(self) -> None:
+        for group in (self._votes, *self._spare):
+            dist.destroy_process_group(group)
+
+    def _peers(self) -> dist.ProcessGroup:
+        return dist.new_subgroups(self._plain.size, timeout=timedelta(seconds=max(STAGE_S, 30)), backend="gloo")[0]
+
+    def _check(self, backend: str) -> tuple[str, ...]:
+        """Returns the versions that ranks must share."""
+        width, size = self._site.width, self._plain.size
+        if width % 8 or width > 8192:
+            raise RuntimeError(f"the hidden size must be a multiple of 8 up to 8192, not {width}")
+        if size > 8 or (backend == "flashinfer" and size not in (2, 4, 8)):
+            raise RuntimeError(f"it does not take groups of {size}")
+        if backend == "symm_mem":
+            return (torch.__version__,)
+        if not (version := metadata.version("flashinfer-python")).startswith(FLASHINFER_VERSION):
+            raise RuntimeError(f"flashinfer-python is {version}, not {FLASHINFER_VERSION}")
+        return torch.__version__, version
+
+    def _lanes(self, backend: str) -> Iterator[Lane]:
+        """In order of preference."""
+        site = self._site
+        if backend == "flashinfer":
+            yield FlashInferLane(self._plain, site.width, site.limits.flashinfer)
+            return
+        for multicast in (True, False) if site.multicast else (False,):
+            yield SymmetricLane(self._plain, self._world.device, site.width, site.limits, multicast)
+
+    def _attempt(self, lane: Lane, routes: list[Route]) -> str | None:
+        if lane.nbytes > self._site.free_bytes:
+            return f"it needs {lane.nbytes >> 20} MiB on each card, and one has {self._site.free_bytes >> 20} free"
+        device = self._world.device
+        trial = Trial(self._plain, routes, lane.width, device)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        poll(self._votes, None)  # Deadlines start together.
+        for stage, work in (lane.stages(self._spare.pop()) | {"trial": trial.run}).items():
+            task = Task(work, device)
+            with self._store_timeout():
+                task.finish(COMPILE_S if stage == "compiling" else STAGE_S, f"{lane.name}: {stage}", self._progress)
+            if failure := self._verdict(task):
+                trial.abandon()
+                Task(lambda task=task: _wind_up(lane, task), device).finish(STAGE_S, "falling back", self._progress)  # type: ignore[misc]
+                return f"{stage}: {failure}"
+        return None
+
+    def _vote(self, check: Callable[[], object]) -> str | None:
+        task = Task(check, self._world.device)
+        task.finish(STAGE_S, "checking versions", self._progress)
+        return self._verdict(task)
+
+    def _verdict(self, task: "Task") -> str | None:
+        """Why the group may not go on: a rank failed or stalled, or the results differ."""
+        outcomes = poll(self._votes, task.outcome)
+        first = self._world.tp.rank - self._plain.rank
+        for kind in ("failed", "stalled"):  # A failure stalls the others, so it is the likelier cause.
+            for rank, (state, detail) in enumerate(outcomes, first):
+                if state == kind:
+                    return f"rank {rank} {state}{f' ({detail})' if detail else ''}"
+        results = [result for _, result in outcomes]
+        return None if results.count(results[0]) == len(results) else f"the ranks differ: {results}"
+
+    @contextmanager
+    def _store_timeout(self) -> Iterator[None]:
+        """torch's rendezvous waits on the store, perhaps with the GIL held, and only the store's timeout ends that."""
+        store = self._world.store
+        assert store is not None
+        before = store.timeout
+        store.set_timeout(timedelta(seconds=0.9 * STAGE_S))
+        try:
+            yield
+        finally:
+            store.set_timeout(before)
+
+
+class Task(threading.Thread):
+    """Work on a thread and a stream of its own, which can be left behind."""
+
+    def __init__(self, work: Callable[[], object], device: torch.device) -> None:
+        super().__init__(name="gate", daemon=True)
+        self._work, self._device = work, device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.outcome: tuple[str, object] = "stalled", None
+
+    def run(self) -> None:
+        try:
+            if self._stream:
+                torch.cuda.set_stream(self._stream)
+            result = self._work()
+            if self._stream:
+                self._stream.synchronize()
+            self.outcome = "done", result
+        except Exception as error:
+            log.debug("a stage failed", exc_info=True)
+            self.outcome = "failed", f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+    def finish(self, seconds: float, stage: str, progress: Callable[[str], None]) -> None:
+        self.start()
+        deadline = time.monotonic() + seconds
+        while self.is_alive() and (left := deadline - time.monotonic()) > 0:
+            progress(stage)
+            self.join(min(left, 1))
+
+    @property
+    def busy(self) -> bool:
+        return self.is_alive() or bool(self._stream and not self._stream.query())
+
+
+def _wind_up(lane: Lane, task: Task) -> None:
+    """End any kernel that waits for a peer, then free the buffers. A stalled task keeps them until it wakes."""
+    while task.busy:
+        lane.unblock()
+        time.sleep(0.05)
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+    lane.close()

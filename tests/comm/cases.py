@@ -1,0 +1,83 @@
+"""Collectives beside their torch references. Every rank draws all ranks' inputs, so a reference needs no exchange."""
+
+import torch
+
+from braid.comm.group import Partial
+from braid.ops import dense
+from braid.ops.tensors import BLOCK, Norm
+
+
+class Case:
+    def __init__(self, group, device):
+        self.group, self.device, self.random = group, device, torch.Generator(device).manual_seed(0)
+        self.wrong, self.checksum = torch.zeros(2, dtype=torch.int64, device=device)
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self.random, dtype=torch.bfloat16, device=self.device)
+
+
+class Sum(Case):
+    """`exact` holds the stream to the bit: a route of ours adds in FP32, in order, and rounds twice."""
+
+    def __init__(self, group, device, ops, rows, parts, width, residual=True, fp8=False, exact=True):
+        super().__init__(group, device)
+        self.ops, self.fp8, self.exact = ops, fp8, exact
+        self.terms, self.norm = self.normal(group.size, rows, parts, width), Norm(self.normal(width), 1e-5)
+        self.residual = self.normal(rows, width) if residual else None
+
+    def refill(self):
+        for x in (self.terms, self.residual):
+            if x is not None:
+                x.normal_(generator=self.random)
+        self.terms[:, 0, :, :8] = -0.0  # What other libraries take for missing data.
+
+    def run(self):
+        update = Partial(self.terms[self.group.rank])
+        self.out, self.stream = self.group.add_norm(self.ops, update, self.residual, self.norm, self.fp8)
+
+    def check(self):
+        total = sum(sum(terms.float().unbind(1)).bfloat16().float() for terms in self.terms)
+        _, want = dense.add_norm(total[:, None], self.residual, self.norm, False)
+        slack = 0 if self.exact else 2**-6 * want.abs().max()  # Others round each partial sum.
+        self.wrong += (~((self.stream.float() - want).abs() <= slack)).sum()
+        normed = dense.add_norm(self.stream[:, None], None, self.norm, False)[0].values.float()
+        self.wrong += (~torch.isclose(self.out.values.float(), normed, rtol=2**-7, atol=1e-6)).sum()
+        if self.fp8:
+            blocks = self.out.values.float().unflatten(1, (-1, BLOCK))
+            scales = self.out.scales.T[..., None]
+            codes = self.out.codes.float().view(blocks.shape)
+            self.wrong += (~torch.isclose(scales, blocks.abs().amax(-1, keepdim=True) / 448, rtol=1e-5)).sum()
+            self.wrong += (~torch.isclose(codes, blocks / scales, rtol=2**-4, atol=2**-10)).sum()
+        for result in (self.stream, *self.out[: 3 if self.fp8 else 1]):
+            bits = result.view(torch.uint8).flatten()
+            self.checksum += (bits * (torch.arange(len(bits), device=self.device) % 8191)).sum()
+
+
+class Swap(Case):
+    """An exchange of two parts, or a gather of them. They hold every kind of bits, and the second is a ragged view."""
+
+    def __init__(self, group, device, rows, width, gather):
+        super().__init__(group, device)
+        self.gather = gather
+        self.words = torch.zeros(group.size, rows, group.size, width + 4, dtype=torch.int32, device=device)
+        self.parts = self.words[..., :width], self.words[..., width + 1 :]
+
+    def refill(self):
+        self.words.random_(-(2**31), 2**31, generator=self.random)
+        self.words[..., 1] = -1
+
+    def run(self):
+        own = [part[self.group.rank] for part in self.parts]
+        self.heard = self.group.gather_all(*(x[:, 0] for x in own)) if self.gather else self.group.swap(*own)
+
+    def check(self):
+        for got, part in zip(self.heard, self.parts, strict=True):
+            want = part[:, :, 0] if self.gather else part[:, :, self.group.rank].transpose(0, 1)
+            assert got.shape == want.shape and got.is_contiguous()
+            self.wrong += (got != want).sum()
+
+
+def verdicts(world, cases):
+    """For each case, its wrong values on all ranks, and how many different results the ranks hold."""
+    ranks = world.poll([(int(case.wrong), int(case.checksum)) for case in cases])
+    return [(sum(wrong for wrong, _ in each), len({bits for _, bits in each})) for each in zip(*ranks, strict=True)]

@@ -1,0 +1,48 @@
+// What mesh.cu asks of the GPU, for tests/ops/emulator.h. Ranks are processes, and a cluster is one block.
+#include <atomic>
+#include <unistd.h>
+
+#undef __shared__
+#define __shared__ static
+#define CLUSTERED
+
+float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+float rsqrtf(float x) { return 1 / sqrtf(x); }
+float __shfl_xor_sync(unsigned all, float x, int mask) {
+  return __uint_as_float(__shfl_sync(all, __builtin_bit_cast(unsigned, x), (threadIdx.x % 32) ^ mask));
+}
+
+void release() {}
+void wait() {}
+void idle() { usleep(20); }
+void sync_cluster() { __syncthreads(); }
+float* in_block(float* shared, int) { return shared; }
+void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+
+template <class Vector>
+Vector peek(const Vector* at) {
+  return fence(), *at;
+}
+struct Words {
+  unsigned words[4];
+};
+template <class Vector = Words>
+void post(void* at, Vector v) {
+  memcpy(at, &v, sizeof v), fence();
+}
+template <class Vector>
+void post_multicast(void*, Vector) {}  // Lost, as on a broken fabric.
+void raise_flag(unsigned* at) { fence(), *at = 0; }
+unsigned read_flag(const unsigned* at) { return peek(at); }
+
+unsigned round_away(float x, int bits) {  // To nearest, ties to even.
+  unsigned word = __builtin_bit_cast(unsigned, x);
+  return (word + (1u << (bits - 1)) - 1 + (word >> bits & 1)) >> bits;
+}
+unsigned to_bf16(float x) { return x == x ? round_away(x, 16) : 0x7fff; }
+unsigned to_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+unsigned to_fp8(float x) {
+  float size = fminf(fabsf(x), 448);
+  return (size < 0x1p-6f ? (unsigned)rintf(size * 512) : round_away(size, 20) - (120 << 3)) | std::signbit(x) << 7;
+}
+unsigned to_fp8(float low, float high) { return to_fp8(low) | to_fp8(high) << 8; }

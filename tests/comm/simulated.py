@@ -1,0 +1,80 @@
+"""Nodes and cards without GPUs: the real gate and the real kernel source, built by g++, over shared files."""
+
+import ctypes
+import functools
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from braid.comm import lanes
+from braid.comm.crossovers import Crossovers
+from braid.comm.world import poll
+from braid.ops.triton import nvrtc
+from braid.placement.topology import Card
+from braid.workers.fabric import judge
+
+needs_emulator = pytest.mark.skipif(
+    torch.cuda.is_available() or not shutil.which("g++"), reason="emulates a GPU with g++"
+)
+
+HERE = Path(__file__).parent
+buffers = weakref.WeakValueDictionary()  # This rank's, by file.
+_names, _turn = itertools.count(), threading.Lock()
+
+
+def cards(size, nodes=1, switched=False):
+    uuids = [f"GPU-{number}" for number in range(size)]
+    return [
+        Card(f"node {n * nodes // size}", uuid, "H200", n, 1 << 30, frozenset(uuids), switched)
+        for n, uuid in enumerate(uuids)
+    ]
+
+
+def open_world(rank, folder, width, dcp=1, backend="auto", on=None, unfit=None, flashinfer=0):
+    """Sums of up to 4 rows take one shot, and up to 8 two."""
+    nvrtc._run, lanes.symmetric_words = functools.partial(_run, folder), functools.partial(_words, folder)
+    lanes.rendezvous = _rendezvous
+    world = rank.world(rank.config("none", dcp))
+    config = rank.config("none", dcp, "cuda", communication_backend=backend)
+    limits = dict(flashinfer=flashinfer, one_shot=8 * width, two_shot=16 * width, swap=1 << 17)
+    measured = [Crossovers(gpu="H200", ranks=size, **limits) for size in (2, 3, 4)]
+    return judge(config, world, on or cards(rank.size), unfit, measured, width, 8192, str)
+
+
+def _words(folder, count, device):
+    name = f"{folder}/{os.getpid()}.{next(_names)}"
+    buffers[name] = words = torch.from_file(name, shared=True, size=count, dtype=torch.int32)
+    return words
+
+
+def _rendezvous(buffer, peers):
+    [name] = [name for name, words in buffers.items() if words is buffer]
+    mapped = [torch.from_file(name, shared=True, size=len(buffer), dtype=torch.int32) for name in poll(peers, name)]
+    return SimpleNamespace(mapped=mapped, buffer_ptrs=[words.data_ptr() for words in mapped], multicast_ptr=1)
+
+
+@functools.cache
+def _build(folder, program):
+    built = Path(folder, "".join(program.flags) + ".so")
+    if not built.exists():
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as out:
+            options = ["-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-o", out.name]
+            headers = ["-include", HERE.parent / "ops/emulator.h", "-include", HERE / "primitives.h"]
+            subprocess.run(["g++", *options, *program.flags, *headers, "-x", "c++", program.path], check=True)
+        os.replace(out.name, built)
+    return ctypes.CDLL(str(built))
+
+
+def _run(folder, program, name, blocks, values):
+    library = _build(folder, program)
+    with _turn:
+        library.run(library[name], blocks, (ctypes.c_long * 12)(*(value.value or 0 for value in values)))
