@@ -1,0 +1,89 @@
+"""What penalties and a JSON schema add to a decode step, on an otherwise idle server with one replica.
+
+    python -m benchmarks.constraints --port 8000
+
+Each case streams at temperature 1 and top-p 0.95, and counts the engine's steps while all its requests decode.
+The cases generate different text, so expert routing differs between them too. Plain runs twice, to show the noise.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import time
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+FIELDS = {"host": {"type": "string", "maxLength": 64}, "port": {"type": "integer", "minimum": 0, "maximum": 65535}}
+ITEM = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
+CASES = {
+    "plain": {},
+    "penalties": {"presence_penalty": 0.3, "frequency_penalty": 0.3, "repetition_penalty": 1.05},
+    "schema": {"structured_outputs": {"json": {"type": "array", "items": ITEM, "minItems": 1000}}},
+    "plain again": {},
+}
+
+
+async def counters(http):
+    """The time, then the steps and tokens so far, then the requests now running."""
+    async with http.get("/metrics") as reply:
+        text, now = await reply.text(), time.perf_counter()
+    values = {s.name: s.value for family in text_string_to_metric_families(text) for s in family.samples}
+    names = ("iteration_tokens_total_count", "generation_tokens_total", "num_requests_running")
+    return now, *(values[f"vllm:{name}"] for name in names)
+
+
+async def begin(http, body):
+    """A stream that has had its first token."""
+    reply = await http.post("/v1/completions", json=body)
+    if reply.status != 200:
+        raise SystemExit(f"HTTP {reply.status}: {await reply.text()}")
+    await reply.content.readuntil(b"\n\n")
+    return reply
+
+
+async def measure(http, bodies, seconds):
+    """Milliseconds a step, and each request's tokens a step."""
+    replies = await asyncio.gather(*(begin(http, body) for body in bodies))
+    await asyncio.sleep(0.1)
+    before = await counters(http)
+    await asyncio.sleep(seconds)
+    after = await counters(http)
+    for reply in replies:
+        reply.close()
+    elapsed, steps, tokens, _ = (late - early for late, early in zip(after, before, strict=True))
+    if not (steps and before[-1] == after[-1] == len(bodies)):
+        raise SystemExit(f"{len(bodies)} requests should decode throughout, but {before[-1]}, then {after[-1]} ran")
+    while (await counters(http))[-1]:
+        await asyncio.sleep(0.02)
+    return 1e3 * elapsed / steps, tokens / steps / len(bodies)
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("requests", nargs="*", type=int, default=[1, 16])
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--context", type=int, default=4096)
+    parser.add_argument("--seconds", type=float, default=1.0, help="how long each case is timed")
+    args = parser.parse_args()
+    options = {"timeout": aiohttp.ClientTimeout(total=300), "read_bufsize": 1 << 22}  # Holds a whole unread stream.
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{args.port}", **options) as http:
+        async with http.get("/v1/models") as reply:
+            model = (await reply.json())["data"][0]["id"]
+        common = {"model": model, "max_tokens": 4096, "temperature": 1.0, "top_p": 0.95, "ignore_eos": True}
+        common |= {"stream": True, "return_token_ids": True}
+        for requests in args.requests:
+            prompts = [random.Random(n).choices(range(256), k=args.context) for n in range(requests)]
+            plain = None
+            for case, fields in CASES.items():
+                bodies = [common | fields | {"prompt": prompt, "seed": n} for n, prompt in enumerate(prompts)]
+                step_ms, tokens = await measure(http, bodies, args.seconds)
+                plain = plain or step_ms
+                row = {"requests": requests, "context": args.context, "case": case, "step_ms": round(step_ms, 3)}
+                row |= {"over_plain": f"{step_ms / plain - 1:+.1%}", "tokens_per_step": round(tokens, 2)}
+                print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
