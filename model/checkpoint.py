@@ -8,7 +8,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from braid.config import ConfigError
-from braid.model.families import read_json
+from braid.model.fields import read_json
+
+# Tensors that give away a format that does not run.
+FOREIGN = {"qweight": "AWQ or GPTQ", "pre_quant_scale": "AWQ or SmoothQuant", "weight_packed": "compressed-tensors"}
 
 
 class Stored(NamedTuple):
@@ -25,7 +28,7 @@ class Checkpoint(dict[str, Stored]):
         homes: dict[str, str] = read_json(index).get("weight_map", {}) if index.exists() else {}
         files = sorted(set(homes.values())) or sorted(path.name for path in folder.glob("*.safetensors"))
         if not files:
-            raise ConfigError(f"{folder} holds no .safetensors file")
+            raise ConfigError(f"{folder} holds no .safetensors file; GGUF and pickled weights are not supported")
         checkpoint = cls()
         for name in files:
             try:
@@ -36,10 +39,14 @@ class Checkpoint(dict[str, Stored]):
                 if homes.get(key, name) == name:
                     view = file.get_slice(key)
                     checkpoint[key] = Stored(view.get_dtype(), tuple(view.get_shape()), file)
+        for name in checkpoint:
+            if method := FOREIGN.get(name.rpartition(".")[2]):
+                raise ConfigError(f"the checkpoint is quantised with {method} (it has {name}), which is not supported")
         return checkpoint
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
-        return self[name].file.get_slice(name)[part]
+        file = self[name].file
+        return file.get_slice(name)[part] if part else file.get_tensor(name)
 
 
 def name_some(names: Iterable[str]) -> str:

@@ -1,105 +1,103 @@
 """From a publisher's config.json to a `Spec`. A family is one function here."""
 
-import json
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from braid.config import ConfigError
-from braid.model.spec import GQASpec, IndexerSpec, LayerSpec, MLASpec, MLPSpec, MoESpec, Spec
-from braid.ops.tensors import BLOCK
-
-Fields = dict[str, Any]
-
-# Fields that change the maths in a way that is not built, with what to call it.
-UNSUPPORTED = {
-    "alibi": "ALiBi",
-    "use_alibi": "ALiBi",
-    "blocksparse_block_size": "block-sparse attention",
-    "block_sparse": "block-sparse attention",
-    "use_sliding_window": "sliding-window attention",
-    "attention_bias": "a bias in the attention projections",
-    "mlp_bias": "a bias in the MLP",
-}
+from braid.model.fields import Fields, read_fields, require
+from braid.model.rope import Rope, read_rope
+from braid.model.spec import DraftSpec, GQASpec, IndexerSpec, LayerSpec, MLASpec, MLPSpec, MoESpec, Spec
 
 
 def read_spec(folder: Path) -> Spec:
-    fields = read_json(folder / "config.json")
-    for field, feature in UNSUPPORTED.items():
-        if fields.get(field):
-            raise ConfigError(f"config.json asks for {feature} ('{field}'), which is not supported")
-    if fields.get("position_embedding_type") == "alibi":
-        raise ConfigError("config.json asks for ALiBi ('position_embedding_type'), which is not supported")
+    fields = read_fields(folder)
     family = FAMILIES.get(str(fields.get("model_type")))
     if family is None:
         raise ConfigError(f"model_type '{fields.get('model_type')}' is not supported; use one of {', '.join(FAMILIES)}")
-    _require(fields, hidden_act="silu")
-    _require(fields.get("quantization_config") or {}, quant_method="fp8", weight_block_size=[BLOCK, BLOCK])
     try:
         return family(fields)
     except KeyError as error:
         raise ConfigError(f"config.json has no {error}") from None
 
 
-def read_json(path: Path) -> Fields:
-    try:
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
-    if not isinstance(fields, dict):
-        raise ConfigError(f"{path} does not hold a JSON object")
-    return fields
-
-
-def _require(fields: Fields, **supported: object) -> None:
-    for name, value in supported.items():
-        if fields.get(name) not in (None, value):
-            raise ConfigError(f"config.json has {name} {fields[name]!r}, and only {value!r} is supported")
-
-
-def _frequencies(c: Fields, dim: int) -> tuple[float, ...]:
-    rope = c.get("rope_parameters") or c.get("rope_scaling") or {}
-    theta = rope.get("rope_theta") or c.get("rope_theta", 10000)
-    plain = tuple(theta ** (-i / dim) for i in range(0, dim, 2))
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind == "default":
-        return plain
-    if kind != "llama3":
-        raise ConfigError(f"config.json asks for RoPE scaling '{kind}', which is not supported")
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    turns = (f * rope["original_max_position_embeddings"] / math.tau for f in plain)
-    kept = (min(1, max(0, (turn - low) / (high - low))) for turn in turns)
-    return tuple(f * (share + (1 - share) / rope["factor"]) for f, share in zip(plain, kept, strict=True))
-
-
-def _decoder(c: Fields, rope_dim: int, layers: list[LayerSpec]) -> Spec:
-    return Spec(
-        vocab=c["vocab_size"],
-        hidden=c["hidden_size"],
-        eps=c["rms_norm_eps"],
-        max_positions=c["max_position_embeddings"],
-        frequencies=_frequencies(c, rope_dim),
-        tied=c.get("tie_word_embeddings", False),
-        layers=tuple(layers),
-    )
-
-
 def llama(c: Fields, qk_norm: bool = False) -> Spec:
-    heads = c["num_attention_heads"]
-    dim = c.get("head_dim") or c["hidden_size"] // heads
-    layer = LayerSpec(
-        GQASpec(heads, c.get("num_key_value_heads") or heads, dim, qk_norm), MLPSpec(c["intermediate_size"])
-    )
-    return _decoder(c, dim, [layer] * c["num_hidden_layers"])
+    require(c, attention_bias=False)
+    gqa, rope = _gqa(c, qk_norm)
+    return _decoder(c, rope, [LayerSpec(gqa, MLPSpec(c["intermediate_size"]))] * c["num_hidden_layers"])
 
 
 def qwen3(c: Fields) -> Spec:
     return llama(c, qk_norm=True)
 
 
+def qwen3_moe(c: Fields) -> Spec:
+    require({"norm_topk_prob": False} | c, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
+    dense, moe = qwen3(c), _softmax_moe(c)
+    return replace(dense, layers=tuple(replace(layer, ffn=moe) for layer in dense.layers))
+
+
+def glm4_moe(c: Fields) -> Spec:
+    gqa, rope = _gqa({"partial_rotary_factor": 0.5} | c, c.get("use_qk_norm", False))
+    gqa = replace(gqa, bias=c.get("attention_bias", False))
+    return _deepseek_stack(c, rope, lambda layer: gqa)
+
+
+def deepseek_v3(c: Fields) -> Spec:
+    mla, rope = _mla(c)
+    return _deepseek_stack(c, rope, lambda layer: mla)
+
+
+def deepseek_v32(c: Fields, interleaved: bool = False) -> Spec:
+    mla, rope = _mla(c)
+    interleaved = c.get("indexer_rope_interleave", interleaved)
+    full = replace(mla, indexer=IndexerSpec(c["index_n_heads"], c["index_head_dim"], c["index_topk"], interleaved))
+    spec = _deepseek_stack(c, rope, lambda layer: full if _has_indexer(c, layer) else mla)
+    return replace(spec, drafts_share_keys=c.get("index_share_for_mtp_iteration", False))
+
+
+def glm_moe_dsa(c: Fields) -> Spec:
+    return deepseek_v32(c, interleaved=True)
+
+
+FAMILIES: dict[str, Callable[[Fields], Spec]] = {
+    family.__name__: family for family in (deepseek_v3, deepseek_v32, glm4_moe, glm_moe_dsa, llama, qwen3, qwen3_moe)
+}
+
+
+def _decoder(c: Fields, rope: Rope, layers: list[LayerSpec]) -> Spec:
+    return Spec(
+        vocab=c["vocab_size"],
+        hidden=c["hidden_size"],
+        eps=c["rms_norm_eps"],
+        max_positions=c["max_position_embeddings"],
+        frequencies=rope.frequencies,
+        tied=c.get("tie_word_embeddings", False),
+        layers=tuple(layers),
+    )
+
+
+def _gqa(c: Fields, qk_norm: bool) -> tuple[GQASpec, Rope]:
+    heads = c["num_attention_heads"]
+    dim = c.get("head_dim") or c["hidden_size"] // heads
+    rope = read_rope(c, dim)
+    return GQASpec(heads, c.get("num_key_value_heads") or heads, dim, rope.gain * dim**-0.5, qk_norm), rope
+
+
+def _mla(c: Fields) -> tuple[MLASpec, Rope]:
+    require(c, rope_interleave=True, attention_bias=False)
+    if not c["q_lora_rank"]:
+        raise ConfigError("config.json asks for MLA without a query latent ('q_lora_rank'), which is not supported")
+    nope_dim, rope_dim = c["qk_nope_head_dim"], c["qk_rope_head_dim"]  # `head_dim` is something else here.
+    rope = read_rope(c, rope_dim, latent=True)
+    scale = rope.gain * (nope_dim + rope_dim) ** -0.5
+    sizes = c["num_attention_heads"], c["q_lora_rank"], c["kv_lora_rank"], nope_dim, rope_dim, c["v_head_dim"]
+    return MLASpec(*sizes, scale), rope
+
+
 def _has_indexer(c: Fields, layer: int) -> bool:
+    if layer == c["num_hidden_layers"]:
+        return True
     if kinds := c.get("indexer_types") or c.get("index_topk_pattern"):
         if len(kinds) < c["num_hidden_layers"] or kinds[0] not in ("full", "F"):
             raise ConfigError("config.json's indexer_types must cover every layer and start with a full one")
@@ -107,39 +105,25 @@ def _has_indexer(c: Fields, layer: int) -> bool:
     return max(layer - c.get("index_skip_topk_offset", 2) + 1, 0) % c.get("index_topk_freq", 1) == 0
 
 
-def glm_moe_dsa(c: Fields) -> Spec:
-    _require(c, n_group=1, scoring_func="sigmoid", norm_topk_prob=True, rope_interleave=True, moe_layer_freq=1)
-    indexer = IndexerSpec(
-        c["index_n_heads"], c["index_head_dim"], c["index_topk"], c.get("indexer_rope_interleave", True)
-    )
-    mla = MLASpec(
-        heads=c["num_attention_heads"],
-        q_rank=c["q_lora_rank"],
-        kv_rank=c["kv_lora_rank"],
-        nope_dim=c["qk_nope_head_dim"],
-        rope_dim=c["qk_rope_head_dim"],  # `head_dim` is something else in this family.
-        v_dim=c["v_head_dim"],
-        indexer=indexer,
-    )
+def _softmax_moe(c: Fields) -> MoESpec:
+    experts = c.get("num_local_experts") or c["num_experts"]
+    return MoESpec(c["moe_intermediate_size"], experts, c["num_experts_per_tok"], softmax=True)
+
+
+def _deepseek_stack(c: Fields, rope: Rope, attention: Callable[[int], MLASpec | GQASpec]) -> Spec:
+    """Dense layers, then sigmoid-routed ones, then an MTP layer that is stored as one more."""
+    require(c, scoring_func="sigmoid", topk_method="noaux_tc", norm_topk_prob=True, moe_layer_freq=1)
     moe = MoESpec(
         width=c["moe_intermediate_size"],
         experts=c["n_routed_experts"],
-        shared=c["n_shared_experts"],
         top_k=c["num_experts_per_tok"],
+        shared=c["n_shared_experts"] or 0,
         scale=c["routed_scaling_factor"],
+        groups=(c.get("n_group") or 1, c.get("topk_group") or 1),
     )
-    layers = [
-        LayerSpec(
-            mla if _has_indexer(c, layer) else replace(mla, indexer=None),
-            MLPSpec(c["intermediate_size"]) if layer < c["first_k_dense_replace"] else moe,
-        )
-        for layer in range(c["num_hidden_layers"])
-    ]
-    return replace(
-        _decoder(c, mla.rope_dim, layers),
-        draft=LayerSpec(mla, moe) if c.get("num_nextn_predict_layers") else None,
-        drafts_share_keys=c.get("index_share_for_mtp_iteration", False),
-    )
-
-
-FAMILIES: dict[str, Callable[[Fields], Spec]] = {"glm_moe_dsa": glm_moe_dsa, "llama": llama, "qwen3": qwen3}
+    count, dense = c["num_hidden_layers"], MLPSpec(c["intermediate_size"])
+    layers = [LayerSpec(attention(i), dense if i < c["first_k_dense_replace"] else moe) for i in range(count)]
+    name = f"model.layers.{count}"
+    draft = DraftSpec(LayerSpec(attention(count), moe), name, name, "enorm", "hnorm", "eh_proj", "shared_head.norm")
+    drafting = c.get("num_nextn_predict_layers") or c.get("num_mtp_layers")
+    return replace(_decoder(c, rope, layers), draft=draft if drafting else None)

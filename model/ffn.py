@@ -3,7 +3,9 @@
 import torch
 
 from braid.comm.group import Partial
-from braid.model.context import Context, Pass
+from braid.config import ConfigError
+from braid.model.context import Context, Pass, Sublayer
+from braid.model.formats import Format
 from braid.model.loader import Matrix
 from braid.model.spec import MLPSpec, MoESpec
 from braid.ops.moe import Experts, Router
@@ -30,19 +32,53 @@ class MLP:
         return Partial(self.ops.mlp(x, self.gate_up, self.down))
 
 
+def _router(context: Context, name: str, spec: MoESpec) -> Router:
+    load = context.load
+    weight = load.dense(Matrix.whole(f"{name}.gate", spec.experts, context.spec.hidden))
+    if spec.softmax:
+        bias = torch.zeros(spec.experts, dtype=torch.float32, device=load.device)
+    else:
+        bias = load.tensor(f"{name}.gate.e_score_correction_bias", spec.experts, dtype=torch.float32)
+    return Router(weight, bias, spec.top_k, spec.scale, spec.softmax, spec.groups)
+
+
+def _routed(context: Context, name: str, spec: MoESpec) -> list[list[Matrix]]:
+    return [_matrices(context, f"{name}.experts.{expert}", spec.width) for expert in range(spec.experts)]
+
+
 class MoE:
+    """The shared experts are stacked with the routed ones, so that one kernel runs them all."""
+
     def __init__(self, context: Context, name: str, spec: MoESpec) -> None:
-        self.ops, load = context.ops, context.load
-        self.router = Router(
-            weight=load.dense(Matrix.whole(f"{name}.gate", spec.experts, context.spec.hidden)),
-            bias=load.tensor(f"{name}.gate.e_score_correction_bias", spec.experts, torch.float32),
-            top_k=spec.top_k,
-            scale=spec.scale,
-        )
-        mlps = [_matrices(context, f"{name}.experts.{expert}", spec.width) for expert in range(spec.experts)]
+        self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
+        mlps = _routed(context, name, spec)
         mlps += [_matrices(context, f"{name}.shared_experts", spec.width, i, spec.shared) for i in range(spec.shared)]
         self.experts = Experts(load.stacked([mlp[:2] for mlp in mlps]), load.stacked([mlp[2:] for mlp in mlps]))
         self.fp8 = self.experts.gate_up.quantized
+        if self.experts.down.quantized != self.fp8:
+            raise ConfigError(f"the experts of {name} must be FP8 in all of their projections or in none")
 
     def __call__(self, x: Activation, step: Pass) -> Partial:
         return Partial(self.ops.moe(x, self.router, self.experts, step.batch.positions))
+
+
+class PackedMoE:
+    """NVFP4 routed experts, beside shared ones in any format."""
+
+    def __init__(self, context: Context, name: str, spec: MoESpec) -> None:
+        self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
+        mlps = _routed(context, name, spec)
+        self.gate_up, self.down = load.packed([mlp[:2] for mlp in mlps]), load.packed([mlp[2:] for mlp in mlps])
+        self.shared = MLP(context, f"{name}.shared_experts", MLPSpec(spec.shared * spec.width)) if spec.shared else None
+        self.fp8 = self.shared is not None and self.shared.fp8
+
+    def __call__(self, x: Activation, step: Pass) -> Partial:
+        shared = self.shared(x, step).terms if self.shared else None
+        return Partial(self.ops.moe_nvfp4(x.values, self.router, self.gate_up, self.down, shared, step.batch.positions))
+
+
+def build_ffn(context: Context, name: str, spec: MLPSpec | MoESpec) -> Sublayer:
+    if isinstance(spec, MLPSpec):
+        return MLP(context, name, spec)
+    stored = context.load.format(_matrices(context, f"{name}.experts.0", spec.width)[0])
+    return (PackedMoE if stored is Format.NVFP4 else MoE)(context, name, spec)

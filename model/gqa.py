@@ -22,7 +22,8 @@ class GQA:
             for part in ("k_proj", "v_proj")
         )
         self.kv_heads = spec.kv_heads // shares
-        self.qkv = load.fused(context.by_rows(f"{name}.q_proj", spec.heads * spec.dim, hidden), keys, values)
+        inputs = context.by_rows(f"{name}.q_proj", spec.heads * spec.dim, hidden), keys, values
+        self.qkv, self.bias = load.fused(*inputs), load.bias(*inputs) if spec.bias else None
         self.norms = None
         if spec.qk_norm:
             self.norms = load.norm(f"{name}.q_norm", spec.dim, eps), load.norm(f"{name}.k_norm", spec.dim, eps)
@@ -36,8 +37,11 @@ class GQA:
 
     def __call__(self, x: Activation, step: Pass) -> Partial:
         ops, dtype = self.context.ops, x.values.dtype
-        query = ops.gqa_query(ops.linear(x, self.qkv), self.norms, self.cache, step.batch, dtype)
+        qkv = ops.linear(x, self.qkv)
+        if self.bias is not None:
+            qkv = ops.add_bias(qkv, self.bias)
+        query = ops.gqa_query(qkv, self.norms, self.cache, step.batch, dtype)
         attended = attend_across(
-            self.context.dcp, ops, query, lambda heads: ops.gqa(heads, self.cache, step.batch, self.spec.dim**-0.5)
+            self.context.dcp, ops, query, lambda heads: ops.gqa(heads, self.cache, step.batch, self.spec.scale)
         )
         return Partial(ops.linear(ops.merge_heads(attended, dtype, self.out.quantized), self.out))

@@ -6,6 +6,7 @@ the bytes are counted, so a bad checkpoint fails at once. The second build reads
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
@@ -13,11 +14,16 @@ from torch import Tensor
 
 from braid.config import ConfigError
 from braid.model.checkpoint import Checkpoint, name_some
+from braid.model.formats import PLAIN, Format, Source, blocks
+from braid.ops import nvfp4
 from braid.ops.tensors import BLOCK, FP8, Norm, Weight
 
-PLAIN = ("BF16", "F16", "F32")
-STORED_FP8 = "F8_E4M3"
-UNUSED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale")  # Harmless leftovers in some exports.
+UNUSED = (
+    "rotary_emb.inv_freq",
+    ".k_scale",
+    ".v_scale",
+    ".input_scale",
+)  # Leftovers, and scales for static activations.
 READERS = 8
 
 
@@ -49,10 +55,6 @@ def _share(span: slice, index: int, count: int) -> slice:
     return slice(span.start + size * index // count, span.start + size * (index + 1) // count)
 
 
-def _blocks(span: slice) -> slice:
-    return slice(span.start // BLOCK, -(-span.stop // BLOCK))
-
-
 class Loader:
     def __init__(
         self,
@@ -62,25 +64,32 @@ class Loader:
         loaded: Callable[[int], None],
         to_fp8: str | None = None,
     ) -> None:
-        """`loaded` hears the bytes of each finished weight."""
+        """`loaded` hears the bytes of each finished weight. Projections that match `to_fp8` become block FP8."""
+        if to_fp8 and dtype == torch.float32:
+            raise ConfigError("quantization: fp8 needs dtype: bfloat16, since nothing is quantised in float32")
         self.checkpoint, self.dtype, self.device, self._loaded = checkpoint, dtype, device, loaded
+        self._to_fp8, self._matched = to_fp8, False
         self._unread = set(checkpoint)
         self._missing: set[str] = set()
 
-    def tensor(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        out = torch.empty(width, dtype=dtype or self.dtype, device=self.device)
-        self._claim(name, (width,), PLAIN)
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        out = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        self._claim(name, shape, PLAIN)
         if not out.is_meta:
-            out.copy_(self.checkpoint.read(name, (slice(None),)))
+            out.copy_(self.checkpoint.read(name, ()))
         self._loaded(out.nbytes)
         return out
 
     def norm(self, name: str, width: int, eps: float, bias: bool = False) -> Norm:
         return Norm(self.tensor(f"{name}.weight", width), eps, self.tensor(f"{name}.bias", width) if bias else None)
 
-    def dense(self, matrix: Matrix) -> Tensor:
-        """In the model's dtype, however it is stored."""
-        return self._stack([[matrix]], keep_fp8=False).values[0]
+    def bias(self, *matrices: Matrix) -> Tensor:
+        """The bias that goes with `fused`."""
+        return torch.cat([self.tensor(f"{matrix.name}.bias", matrix.shape[0])[matrix.rows] for matrix in matrices])
+
+    def dense(self, *matrices: Matrix) -> Tensor:
+        """As `fused`, but in the model's dtype, however they are stored."""
+        return self._stack([matrices], fp8=False).values[0]
 
     def fused(self, *matrices: Matrix) -> Weight:
         """The matrices' rows, one after another."""
@@ -89,7 +98,42 @@ class Loader:
 
     def stacked(self, experts: Sequence[Sequence[Matrix]]) -> Weight:
         """One fused weight for each expert, in one tensor. FP8 stays FP8, unless the model runs in float32."""
-        return self._stack(experts, keep_fp8=self.dtype != torch.float32)
+        fp8 = {matrix.name: self._becomes_fp8(matrix) for expert in experts for matrix in expert}
+        if any(fp8.values()) and (
+            rest := [name for name in fp8 if not fp8[name] and f"{name}.weight" in self.checkpoint]
+        ):
+            raise ConfigError(
+                f"{name_some(rest)} must be FP8, like {max(fp8, key=fp8.__getitem__)}, which is in the same product. "
+                "Set quantization: fp8, with quantized_modules that match them"
+            )
+        return self._stack(experts, any(fp8.values()))
+
+    def packed(self, experts: Sequence[Sequence[Matrix]]) -> nvfp4.Packed:
+        """As `stacked`, for matrices of one size that are stored as NVFP4 and stay so."""
+        for matrix in (matrix for expert in experts for matrix in expert):
+            self._claim_matrix(matrix)
+            if (stored := self.format(matrix)) is not Format.NVFP4 and f"{matrix.name}.weight" in self.checkpoint:
+                raise ConfigError(f"{matrix.name} is {stored.value}, but other experts of its layer are NVFP4")
+        first, count, parts = experts[0][0], len(experts), len(experts[0])
+        rows, columns = first.size
+        if columns % nvfp4.STEP:
+            raise ConfigError(
+                f"{first.name} has {columns} columns on each rank; NVFP4 needs a multiple of {nvfp4.STEP}"
+            )
+        words = torch.empty(count, parts, rows, columns // 4, dtype=torch.int16, device=self.device)
+        scales = words.new_empty(count, parts, rows, columns // nvfp4.GROUP, dtype=FP8)
+        factors = words.new_empty(count, parts, dtype=torch.float32)
+
+        def fill(number: int) -> None:
+            for part, matrix in enumerate(experts[number]):
+                codes, scale, factor = self._source(matrix).nvfp4(matrix.rows, matrix.columns, self.device)
+                words[number, part], scales[number, part], factors[number, part] = nvfp4.pack(codes), scale, factor
+
+        self._fill(fill, count, words.nbytes + scales.nbytes)
+        return nvfp4.Packed(words.flatten(1, 2), scales.flatten(1, 2), factors)
+
+    def format(self, matrix: Matrix) -> Format:
+        return self._source(matrix).format
 
     def skip(self, *prefixes: str) -> None:
         self._unread = {name for name in self._unread if not name.startswith(prefixes)}
@@ -99,31 +143,34 @@ class Loader:
         faults = {"lacks these tensors": self._missing, "has tensors that the model does not use": unexpected}
         if found := [f"{fault}: {name_some(names)}" for fault, names in faults.items() if names]:
             raise ConfigError("the checkpoint " + "; and it ".join(found))
+        if self._to_fp8 and not self._matched:
+            raise ConfigError(f"quantized_modules '{self._to_fp8}' matches no projection that can be quantised")
 
-    def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> str | None:
-        """The tensor's stored dtype, or None if it is missing."""
+    def _source(self, matrix: Matrix) -> Source:
+        return Source(self.checkpoint, matrix.name)
+
+    def _becomes_fp8(self, matrix: Matrix) -> bool:
+        asked = self._to_fp8 is not None and fnmatchcase(matrix.name, self._to_fp8)
+        self._matched |= asked
+        return self.dtype != torch.float32 and (asked or self.format(matrix).fp8)
+
+    def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
         self._unread.discard(name)
         stored = self.checkpoint.get(name)
         if stored is None:
             self._missing.add(name)
-            return None
-        if stored.dtype not in dtypes:
-            raise ConfigError(f"{name} is stored as {stored.dtype}; supported are {', '.join(dtypes)}")
-        if stored.shape != shape:
+        elif stored.dtype not in dtypes:
+            raise ConfigError(f"{name} is stored as {stored.dtype}, which is not supported")
+        elif (stored.shape or (1,)) != (shape or (1,)):  # Exporters differ on the shape of a scalar.
             raise ConfigError(f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}")
-        return stored.dtype
 
-    def _claim_matrix(self, matrix: Matrix) -> str | None:
-        dtype = self._claim(f"{matrix.name}.weight", matrix.shape, (*PLAIN, STORED_FP8))
-        if dtype == STORED_FP8:
-            self._claim(f"{matrix.name}.weight_scale_inv", tuple(-(-n // BLOCK) for n in matrix.shape), PLAIN)
-        return dtype
+    def _claim_matrix(self, matrix: Matrix) -> None:
+        for tensor, (shape, dtypes) in self._source(matrix).layout(*matrix.shape).items():
+            self._claim(f"{matrix.name}.{tensor}", shape, dtypes)
 
-    def _stack(self, experts: Sequence[Sequence[Matrix]], keep_fp8: bool) -> Weight:
-        dtypes = {matrix.name: self._claim_matrix(matrix) for expert in experts for matrix in expert}
-        fp8 = keep_fp8 and STORED_FP8 in dtypes.values()
-        if fp8 and (plain := [name for name, dtype in dtypes.items() if dtype in PLAIN]):
-            raise ConfigError(f"{name_some(plain)} must be FP8, like the weights that it is fused with")
+    def _stack(self, experts: Sequence[Sequence[Matrix]], fp8: bool) -> Weight:
+        for matrix in (matrix for expert in experts for matrix in expert):
+            self._claim_matrix(matrix)
         rows, columns = sum(matrix.size[0] for matrix in experts[0]), experts[0][0].size[1]
         values = torch.empty(len(experts), rows, columns, dtype=FP8 if fp8 else self.dtype, device=self.device)
         scales = None
@@ -134,27 +181,21 @@ class Loader:
         def fill(number: int) -> None:
             start = 0
             for matrix in experts[number]:
-                span = slice(start, start := start + matrix.size[0])
-                self._copy(matrix, values[number, span], None if scales is None else scales[number, _blocks(span)])
+                span, source = slice(start, start := start + matrix.size[0]), self._source(matrix)
+                if scales is None:
+                    values[number, span] = source.dense(matrix.rows, matrix.columns, self.device)
+                else:
+                    stored = source.fp8(matrix.rows, matrix.columns, self.device)
+                    values[number, span], scales[number, blocks(span, BLOCK)] = stored
 
-        if not values.is_meta:
-            with ThreadPoolExecutor(READERS) as pool:
-                list(pool.map(fill, range(len(experts))))
-        self._loaded(values.nbytes)
+        self._fill(fill, len(experts), values.nbytes)
         return Weight(values, scales)
 
-    def _copy(self, matrix: Matrix, values: Tensor, scales: Tensor | None) -> None:
-        rows, columns = matrix.rows, matrix.columns
-        stored = self.checkpoint.read(f"{matrix.name}.weight", (rows, columns))
-        if stored.dtype == FP8:
-            blocks = self.checkpoint.read(f"{matrix.name}.weight_scale_inv", (_blocks(rows), _blocks(columns)))
-            if scales is not None:
-                scales.copy_(blocks)
-            else:  # The slice may start inside a block.
-                each = blocks.to(self.device).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-                each = each[rows.start % BLOCK :, columns.start % BLOCK :][: len(values), : values.shape[1]]
-                stored = stored.to(self.device).float() * each
-        values.copy_(stored)
+    def _fill(self, fill: Callable[[int], None], count: int, size: int) -> None:
+        if self.device.type != "meta":
+            with ThreadPoolExecutor(READERS) as pool:
+                list(pool.map(fill, range(count)))
+        self._loaded(size)
 
 
 def _check_whole_blocks(matrices: Sequence[Matrix]) -> None:
@@ -164,6 +205,6 @@ def _check_whole_blocks(matrices: Sequence[Matrix]) -> None:
             cuts.append(matrix.rows.stop)
         if any(cut % BLOCK for cut in cuts):
             raise ConfigError(
-                f"tensor_parallel_size cuts {matrix.name} {list(matrix.shape)} into parts of {list(matrix.size)}, "
-                f"which are not whole FP8 blocks of {BLOCK}"
+                f"each rank's part of {matrix.name} {list(matrix.shape)} is {list(matrix.size)}, which is not whole "
+                f"FP8 blocks of {BLOCK}. Lower tensor_parallel_size, or leave it out of quantized_modules"
             )

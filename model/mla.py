@@ -1,6 +1,7 @@
-"""Sparse multi-head latent attention, absorbed."""
+"""Multi-head latent attention, absorbed, over all keys or over those that an indexer picks."""
 
 import torch
+from torch import Tensor
 
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
@@ -10,7 +11,7 @@ from braid.model.loader import Matrix
 from braid.model.spec import MLASpec
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store
-from braid.ops.tensors import Activation
+from braid.ops.tensors import Activation, Attended
 
 
 class MLA:
@@ -55,9 +56,11 @@ class MLA:
         query = ops.mla_query(q, self.absorb, batch)
         if self.indexer and not step.keep_selection:
             step.selection = self.indexer(x, index_q, index_k, batch)
-        selection = step.selection
-        assert selection is not None, "the first layer has an indexer"
-        attended = attend_across(
-            self.context.dcp, ops, query, lambda heads: ops.sparse_mla(heads, self.cache, selection, head_dim**-0.5)
-        )
+
+        def attend(heads: Tensor) -> Attended:
+            if step.selection is None:
+                return ops.dense_mla(heads, self.cache, batch, spec.scale)
+            return ops.sparse_mla(heads, self.cache, step.selection, spec.scale)
+
+        attended = attend_across(self.context.dcp, ops, query, attend)
         return Partial(ops.linear(ops.mla_output(attended, self.expand, self.out.quantized), self.out))

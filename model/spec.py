@@ -21,7 +21,8 @@ class MLASpec:
     nope_dim: int
     rope_dim: int
     v_dim: int
-    indexer: IndexerSpec | None  # None reuses the keys chosen by the nearest indexer below.
+    scale: float  # On the scores.
+    indexer: IndexerSpec | None = None  # None takes the keys of the nearest indexer below, or else all keys.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class GQASpec:
     heads: int
     kv_heads: int
     dim: int
-    qk_norm: bool = False
+    scale: float  # On the scores.
+    qk_norm: bool
+    bias: bool = False  # On the queries, keys and values.
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,30 @@ class MLPSpec:
 class MoESpec:
     width: int
     experts: int
-    shared: int
     top_k: int
-    scale: float
+    shared: int = 0
+    scale: float = 1.0
+    softmax: bool = False  # Otherwise the scores are sigmoids, and a stored bias moves the choice.
+    groups: tuple[int, int] = (1, 1)  # How many groups the experts form, and from how many of them a token chooses.
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     attention: MLASpec | GQASpec
     ffn: MLPSpec | MoESpec
+
+
+@dataclass(frozen=True)
+class DraftSpec:
+    """The MTP layer, and its names on disk. The last four are under `root`."""
+
+    layer: LayerSpec
+    name: str
+    root: str
+    token_norm: str
+    state_norm: str
+    mix: str
+    final_norm: str
 
 
 @dataclass(frozen=True)
@@ -61,7 +79,7 @@ class Spec:
     frequencies: tuple[float, ...]  # RoPE, in radians for each position
     tied: bool  # The head is the embedding.
     layers: tuple[LayerSpec, ...]
-    draft: LayerSpec | None = None  # The MTP layer, stored after the last of `layers`.
+    draft: DraftSpec | None = None
     drafts_share_keys: bool = False  # Draft passes after the first reuse its choice of keys.
 
     def check_split(self, tp: int, dcp: int) -> None:

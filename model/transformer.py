@@ -5,32 +5,27 @@ from torch import Tensor
 
 from braid.comm.group import Partial
 from braid.model.context import Attention, CachePlan, Context, Pass, Sublayer
-from braid.model.ffn import MLP, MoE
+from braid.model.ffn import build_ffn
 from braid.model.gqa import GQA
 from braid.model.mla import MLA
-from braid.model.spec import LayerSpec, MLASpec, MoESpec
+from braid.model.spec import DraftSpec, LayerSpec, MLASpec
 from braid.ops.tensors import Activation, Norm, Weight
 
 
 class Stack:
-    """Decoder layers, numbered from `first` on disk, and the norm that follows them."""
+    """Decoder layers, by their names on disk, and the norm that follows them."""
 
-    def __init__(self, context: Context, layers: tuple[LayerSpec, ...], first: int, final_norm: str) -> None:
+    def __init__(self, context: Context, layers: dict[str, LayerSpec], final_norm: str) -> None:
         self.context = context
         self.attentions: list[Attention] = []
         self.sublayers: list[tuple[Norm, Sublayer]] = []
-        for number, layer in enumerate(layers, first):
-            name = f"model.layers.{number}"
+        for name, layer in layers.items():
             attention: Attention = (
                 MLA(context, f"{name}.self_attn", layer.attention)
                 if isinstance(layer.attention, MLASpec)
                 else GQA(context, f"{name}.self_attn", layer.attention)
             )
-            ffn: Sublayer = (
-                MoE(context, f"{name}.mlp", layer.ffn)
-                if isinstance(layer.ffn, MoESpec)
-                else MLP(context, f"{name}.mlp", layer.ffn)
-            )
+            ffn = build_ffn(context, f"{name}.mlp", layer.ffn)
             self.attentions.append(attention)
             self.sublayers.append((_norm(context, f"{name}.input_layernorm"), attention))
             self.sublayers.append((_norm(context, f"{name}.post_attention_layernorm"), ffn))
@@ -48,14 +43,14 @@ class Stack:
 class Drafter:
     """The MTP layer. Row i pairs the state at i with token i + 1, and gives a state that predicts token i + 2."""
 
-    def __init__(self, context: Context, layer: LayerSpec) -> None:
-        self.context, number, hidden = context, len(context.spec.layers), context.spec.hidden
-        name = f"model.layers.{number}"
-        self.token_norm, self.state_norm = _norm(context, f"{name}.enorm"), _norm(context, f"{name}.hnorm")
-        mix = context.by_columns(f"{name}.eh_proj", hidden, 2 * hidden)
+    def __init__(self, context: Context, spec: DraftSpec) -> None:
+        self.context, root, hidden = context, spec.root, context.spec.hidden
+        self.token_norm = _norm(context, f"{root}.{spec.token_norm}")
+        self.state_norm = _norm(context, f"{root}.{spec.state_norm}")
+        mix = context.by_columns(f"{root}.{spec.mix}", hidden, 2 * hidden)
         self.mix, self.columns = Weight(context.load.dense(mix)), mix.columns
-        self.stack = Stack(context, (layer,), number, f"{name}.shared_head.norm")
-        context.load.skip(f"{name}.embed_tokens.", f"{name}.shared_head.head.")  # Copies of the target's.
+        self.stack = Stack(context, {spec.name: spec.layer}, f"{root}.{spec.final_norm}")
+        context.load.skip(f"{root}.embed_tokens.", f"{root}.shared_head.head.")  # Copies of the target's.
 
     def __call__(self, embedded: Partial, state: Tensor, step: Pass) -> Tensor:
         ops = self.context.ops
@@ -73,10 +68,10 @@ class Transformer:
         if spec.tied:
             load.skip("lm_head.")
         self.head = self.table if spec.tied else load.dense(table._replace(name="lm_head"))
-        self.stack = Stack(context, spec.layers, 0, "model.norm")
+        self.stack = Stack(context, {f"model.layers.{i}": layer for i, layer in enumerate(spec.layers)}, "model.norm")
         self.drafter = Drafter(context, spec.draft) if spec.draft and drafting else None
         if spec.draft and not drafting:
-            load.skip(f"model.layers.{len(spec.layers)}.")
+            load.skip(f"{spec.draft.root}.")
         load.finish()
         self.attentions = self.stack.attentions + (self.drafter.stack.attentions if self.drafter else [])
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 
 from braid.config import ConfigError
-from braid.ops import dense, gqa, indexer, mla, moe, paged, sampling, step
+from braid.ops import dense, dense_mla, gqa, indexer, mla, moe, nvfp4, paged, pointwise, sampling, step
 
 
 class Ops:
@@ -19,14 +19,18 @@ class Ops:
     logits = staticmethod(dense.logits)
     mlp = staticmethod(dense.mlp)
     moe = staticmethod(moe.moe)
+    moe_nvfp4 = staticmethod(nvfp4.moe_nvfp4)
     merge = staticmethod(paged.merge)
     merge_heads = staticmethod(paged.merge_heads)
     mla_latents = staticmethod(mla.mla_latents)
     mla_query = staticmethod(mla.mla_query)
     sparse_mla = staticmethod(mla.sparse_mla)
+    dense_mla = staticmethod(dense_mla.dense_mla)
     mla_output = staticmethod(mla.mla_output)
     gqa_query = staticmethod(gqa.gqa_query)
     gqa = staticmethod(gqa.gqa)
+    add_bias = staticmethod(pointwise.add_bias)
+    gate_heads = staticmethod(pointwise.gate_heads)
     index_query = staticmethod(indexer.index_query)
     index_candidates = staticmethod(indexer.index_candidates)
     index_merge = staticmethod(indexer.index_merge)

@@ -16,6 +16,30 @@ from braid.ops.triton.tiles import REGISTERS, load_total
 LOWEST = tl.constexpr(-(2**31))
 
 
+@triton.jit
+def _ordered(x: tl.tensor) -> tl.tensor:
+    """Integers in the floats' order: a warp reduces them in one instruction, and NaN cannot derail a choice."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST + 1)
+
+
+@triton.jit
+def _in_best_groups(biased: tl.tensor, ROUTED: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr) -> tl.tensor:
+    expert = tl.arange(0, biased.shape[0])
+    home = expert // (ROUTED // GROUPS)
+    worths: tl.tuple = ()
+    for i in tl.static_range(GROUPS):
+        own = tl.where(home == i, biased, -float("inf"))
+        best, at = tl.max(own, 0, return_indices=True)
+        worths += (_ordered(best + tl.max(tl.where(expert == at, -float("inf"), own))),)
+    worth, beaten = tl.zeros(expert.shape, tl.int32), tl.zeros(expert.shape, tl.int32)
+    for i in tl.static_range(GROUPS):
+        worth = tl.where(home == i, worths[i], worth)
+    for i in tl.static_range(GROUPS):
+        beaten += ((worths[i] > worth) | ((worths[i] == worth) & (i < home))).to(tl.int32)
+    return beaten < KEPT
+
+
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
 def _route(
     logits: tl.tensor,
@@ -34,6 +58,10 @@ def _route(
     SLOTS: tl.constexpr,
     LANES: tl.constexpr,
     SLOT_LANES: tl.constexpr,
+    LOGITS: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
 ) -> None:
     """One warp chooses a row's experts, and enters the row in each one's list."""
     release()
@@ -41,11 +69,14 @@ def _route(
     nudge = tl.load(bias + expert, expert < ROUTED, 0.0)
     wait()
     position = tl.load(positions + row)
-    first = logits + row * PARTS * ROUTED
-    score = tl.sigmoid(load_total(first + expert, ROUTED, expert < ROUTED, PARTS))
-    # Integers in the floats' order: a warp reduces them in one instruction, and NaN cannot derail the choice.
-    bits = (score + nudge).to(tl.int32, bitcast=True)
-    key = tl.where(expert < ROUTED, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST + 1), LOWEST)
+    first = logits + row * PARTS * LOGITS
+    score = load_total(first + expert, LOGITS, expert < ROUTED, PARTS)
+    opening = tl.sigmoid(load_total(first + ROUTED, LOGITS, True, PARTS)) if LOGITS > ROUTED else 1.0
+    # A softmax's denominator cancels in the shares.
+    score = tl.exp(score - tl.max(tl.where(expert < ROUTED, score, -float("inf")))) if SOFTMAX else tl.sigmoid(score)
+    key = tl.where(expert < ROUTED, _ordered(score + nudge), LOWEST)
+    if KEPT < GROUPS:
+        key = tl.where(_in_best_groups(score + nudge, ROUTED, GROUPS, KEPT), key, LOWEST)
     chosen = ROUTED - TOP_K + slot  # The slots after TOP_K keep this: the shared experts.
     for i in tl.static_range(TOP_K):
         best = tl.min(tl.where(key == tl.max(key), expert, LANES))
@@ -54,7 +85,7 @@ def _route(
     visits = (slot < SLOTS) & (position >= 0)
     place = tl.atomic_add(counts + chosen, 1, visits, sem="relaxed")
     share = tl.where(slot < TOP_K, tl.gather(score, tl.minimum(chosen, ROUTED - 1), 0), 0.0)
-    share = tl.where(slot < TOP_K, share / (tl.sum(share) + 1e-20) * scale, 1.0)
+    share = tl.where(slot < TOP_K, share / (tl.sum(share) + 1e-20) * scale, opening)
     tl.store(shares + row * SLOTS + slot, share, visits)
     tl.store(members + chosen * rows + place, row * SLOTS + slot, visits)
     if position < 0:
@@ -65,7 +96,7 @@ def _route(
 
 def group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Terms) -> None:
     """Fill `visits`, and zero the padding rows of `out`."""
-    (rows, slots), routed = visits.shares.shape, len(router.weight)
+    (rows, slots), routed = visits.shares.shape, len(router.bias)
     logits = product(Activation(x), Weight(router.weight), torch.float32, NARROW_PARTS, visits.counters)
     lists = visits.counters, visits.members, visits.shares
     sizes = logits.shape[1], routed, router.top_k, slots, *map(triton.next_power_of_2, (routed, slots))
@@ -81,6 +112,9 @@ def group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Ter
         rows,
         out.stride(0),
         *sizes,
+        len(router.weight),
+        router.softmax,
+        *router.groups,
         num_warps=1,
         maxnreg=REGISTERS,
     )
@@ -91,7 +125,7 @@ def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> T
     width, multiple = experts.down.values.shape[2], BLOCK if experts.down.quantized else 8
     if width % multiple:
         raise ConfigError(f"the GPU kernels need each rank's expert width to be a multiple of {multiple}, not {width}")
-    slots = router.top_k + len(experts.down.values) - len(router.weight)
+    slots = router.top_k + len(experts.down.values) - len(router.bias)
     visits = visits_for(rows, slots, experts)
     out = x.values.new_empty(rows, slots * down_parts(experts), hidden)
     group(x.values, router, positions, visits, out)

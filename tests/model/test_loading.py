@@ -16,7 +16,7 @@ from braid.model.loader import Loader, Matrix
 from braid.model.transformer import Transformer
 from braid.ops.table import Ops
 from braid.ops.tensors import FP8, Weight
-from tests.checkpoints import tiny_gqa
+from tests.checkpoints import tiny_model
 from tests.ranks import on_ranks
 
 PUBLISHED = Path(__file__).parents[3] / "shared/reference/checkpoints"
@@ -115,7 +115,7 @@ def test_a_bad_checkpoint_is_refused_by_name(tiny, tmp_path, damage, message):
 )
 def test_impossible_settings_are_refused_by_name(tmp_path, settings, message):
     with pytest.raises(ConfigError, match=message):
-        on_ranks(1, lambda rank: start(rank, tiny_gqa(tmp_path, "llama"), **settings))
+        on_ranks(1, lambda rank: start(rank, tiny_model(tmp_path, "llama"), **settings))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_impossible_settings_are_refused_by_name(tmp_path, settings, message):
 )
 def test_sizes_that_do_not_divide_are_refused_by_name(tmp_path, tp, dcp, message):
     with pytest.raises(ConfigError, match=message):
-        read_spec(tiny_gqa(tmp_path, "llama")).check_split(tp, dcp)
+        read_spec(tiny_model(tmp_path, "llama")).check_split(tp, dcp)
 
 
 def test_fp8_slices_keep_their_scales(tmp_path):

@@ -7,7 +7,7 @@ import torch
 
 from braid.engine.scheduler import lookahead
 from braid.protocol import Request, Sampling
-from tests.checkpoints import oracle_logprobs, tiny_gqa
+from tests.checkpoints import MODELS, oracle_logprobs
 from tests.ranks import on_ranks
 
 TOLERANCE = 1e-3
@@ -74,19 +74,22 @@ def test_glm_matches_transformers_with_any_number_of_drafts(tiny, tp, dcp):
     check(tiny, on_ranks(tp, run, tiny, [(dcp, drafts) for drafts in range(6)]))
 
 
-LLAMA3_ROPE = dict(
-    rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0,
-    original_max_position_embeddings=512,
-)  # fmt: skip
-GQA_FAMILIES = {"llama": dict(rope_parameters=LLAMA3_ROPE), "qwen3": dict(tie_word_embeddings=True)}
+@pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    return {family: write(tmp_path_factory.mktemp(family)) for family, write in MODELS.items()}
 
 
 def run_each(rank, models, dcp):
-    return [run(rank, model, [(dcp, 0)]) for model in models]
+    return {family: run(rank, model, [(dcp, "auto")]) for family, model in models.items()}
 
 
-@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 1), (4, 2)])
-def test_gqa_families_match_transformers(tmp_path, tp, dcp):
-    models = [tiny_gqa(tmp_path / family, family, **fields) for family, fields in GQA_FAMILIES.items()]
-    for model, results in zip(models, on_ranks(tp, run_each, models, dcp), strict=True):
-        check(model, results)
+@pytest.fixture(scope="module", params=[(1, 1), (2, 1), (4, 2)], ids="tp{0[0]}-dcp{0[1]}".format)
+def results(request, families):
+    """Ranks take long to start, so one set runs every family."""
+    tp, dcp = request.param
+    return on_ranks(tp, run_each, families, dcp)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_each_family_matches_transformers(families, results, family):
+    check(families[family], results[family])

@@ -1,0 +1,104 @@
+"""The ways in which a linear layer is stored, and reading a slice of each.
+
+The stored tensors decide the format, since publishers' lists of quantised modules are often wrong.
+"""
+
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from braid.config import ConfigError
+from braid.model.checkpoint import Checkpoint
+from braid.ops import nvfp4
+from braid.ops.tensors import BLOCK, quantize
+
+PLAIN = ("BF16", "F16", "F32")
+
+
+class Format(Enum):
+    PLAIN = "unquantised"
+    BLOCK_FP8 = "block FP8"
+    SCALAR_FP8 = "ModelOpt FP8"
+    NVFP4 = "NVFP4"
+
+    @property
+    def fp8(self) -> bool:
+        return self in (Format.BLOCK_FP8, Format.SCALAR_FP8)
+
+
+class Source(NamedTuple):
+    """A stored linear layer."""
+
+    checkpoint: Checkpoint
+    name: str
+
+    @property
+    def format(self) -> Format:
+        weight, scale = (self.checkpoint.get(f"{self.name}.{part}") for part in ("weight", "weight_scale"))
+        if weight and weight.dtype == "U8":
+            return Format.NVFP4
+        if not weight or weight.dtype != "F8_E4M3":
+            return Format.PLAIN
+        if scale and scale.shape not in ((), (1,)):
+            raise ConfigError(f"{self.name} is FP8 with a scale for each channel, which is not supported")
+        return Format.SCALAR_FP8 if scale else Format.BLOCK_FP8
+
+    def layout(self, rows: int, columns: int) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
+        """The shape and the possible dtypes of each tensor that the format needs."""
+        fp8, blocks = ("F8_E4M3",), (-(-rows // BLOCK), -(-columns // BLOCK))
+        match self.format:
+            case Format.PLAIN:
+                return {"weight": ((rows, columns), PLAIN)}
+            case Format.BLOCK_FP8:
+                return {"weight": ((rows, columns), fp8), "weight_scale_inv": (blocks, PLAIN)}
+            case Format.SCALAR_FP8:
+                return {"weight": ((rows, columns), fp8), "weight_scale": ((), PLAIN)}
+            case Format.NVFP4:
+                codes, scales = (rows, columns // 2), (rows, columns // nvfp4.GROUP)
+                return {"weight": (codes, ("U8",)), "weight_scale": (scales, fp8), "weight_scale_2": ((), PLAIN)}
+
+    def dense(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
+        """The slice's values, in any float dtype. It may start inside a block."""
+        if self.format is Format.PLAIN:
+            return self._read("weight", rows, columns)
+        if self.format is Format.NVFP4:
+            whole = nvfp4.dequantize(*self.nvfp4(rows, _widened(columns, nvfp4.GROUP), device))
+            return whole[:, columns.start % nvfp4.GROUP :][:, : columns.stop - columns.start]
+        values, scales = self.fp8(rows, columns, device)
+        each = scales.to(device).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+        each = each[rows.start % BLOCK :, columns.start % BLOCK :][: len(values), : values.shape[1]]
+        return values.to(device).float() * each
+
+    def fp8(self, rows: slice, columns: slice, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The slice's block-FP8 codes and scales, made here unless it is stored as FP8."""
+        down, across = blocks(rows, BLOCK), blocks(columns, BLOCK)
+        if self.format is Format.BLOCK_FP8:
+            return self._read("weight", rows, columns), self._read("weight_scale_inv", down, across)
+        high, wide = down.stop - down.start, across.stop - across.start
+        if self.format is Format.SCALAR_FP8:
+            return self._read("weight", rows, columns), self._read("weight_scale").reshape(()).expand(high, wide)
+        values = self.dense(rows, columns, device).to(device)
+        tiles = functional.pad(values, (0, 0, 0, -len(values) % BLOCK)).view(high, BLOCK, wide, BLOCK).transpose(1, 2)
+        codes, scales = quantize(tiles.flatten(2))
+        return codes.view(tiles.shape).transpose(1, 2).reshape(high * BLOCK, -1)[: len(values)], scales
+
+    def nvfp4(self, rows: slice, columns: slice, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes, the scales and the matrix's own factor, as they are stored."""
+        codes = self._read("weight", rows, blocks(columns, 2))
+        scales = self._read("weight_scale", rows, blocks(columns, nvfp4.GROUP))
+        return codes.to(device), scales.to(device), self._read("weight_scale_2").reshape(()).float()
+
+    def _read(self, tensor: str, *part: slice) -> Tensor:
+        return self.checkpoint.read(f"{self.name}.{tensor}", part)
+
+
+def blocks(span: slice, size: int) -> slice:
+    """The blocks that `span` touches."""
+    return slice(span.start // size, -(-span.stop // size))
+
+
+def _widened(span: slice, size: int) -> slice:
+    return slice(span.start - span.start % size, span.stop + -span.stop % size)

@@ -1,0 +1,115 @@
+"""Quantised checkpoints, and quantising while loading. `test_logprobs` runs a ModelOpt export against transformers."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from braid.config import ConfigError
+from braid.model.checkpoint import Checkpoint
+from braid.model.loader import Loader, Matrix
+from braid.ops.tensors import FP8
+from braid.protocol import Request, Sampling
+from tests.checkpoints import WHOLE_BLOCKS, assert_within_noise, rewrite, tiny_model, tiny_modelopt
+from tests.model.test_loading import edit_config, start
+from tests.model.test_logprobs import prompt
+from tests.ranks import on_ranks
+
+ONLINE = dict(dtype="bfloat16", quantization="fp8")
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("plain"), "glm4_moe", **WHOLE_BLOCKS)
+
+
+def built(folder, **settings):
+    return on_ranks(1, lambda rank: start(rank, folder, **settings)).step.model
+
+
+def loader(folder, to_fp8=None):
+    return Loader(Checkpoint.open(folder), torch.bfloat16, torch.device("cpu"), lambda size: None, to_fp8)
+
+
+@pytest.mark.parametrize(("pattern", "fp8"), [("*", [True] * 4), ("*.self_attn.*", [True, False] * 2)])
+def test_the_projections_that_match_become_fp8_and_routers_stay(plain, pattern, fp8):
+    sublayers = [sublayer for _, sublayer in built(plain, quantized_modules=pattern, **ONLINE).stack.sublayers]
+    assert [sublayer.fp8 for sublayer in sublayers] == fp8
+    assert sublayers[0].out.values.dtype == FP8 and sublayers[3].router.weight.dtype == torch.bfloat16
+
+
+def test_each_block_gets_its_own_scale_whatever_the_split(tmp_path):
+    torch.manual_seed(0)
+    sizes = (10.0 ** torch.arange(8).view(2, 4)).repeat_interleave(128, 0).repeat_interleave(128, 1)[:192]
+    weight = torch.randn(192, 512).clamp(-3, 3) * sizes
+    save_file({"a.weight": weight}, tmp_path / "model.safetensors")
+    load, matrix = loader(tmp_path, "a"), Matrix.whole("a", 192, 512)
+    whole = load.fused(matrix).dense()
+    assert ((whole - weight).abs() <= weight.abs() / 16 + 1e-5 * sizes).all()  # Half of FP8's step.
+    assert torch.equal(load.fused(matrix.column_share(1, 2)).dense(), whole[:, 256:])
+
+
+def test_logprobs_stay_within_fp8_noise(plain):
+    requests = [Request(str(n), prompt(9, n), 30, Sampling(seed=n), logprobs=0) for n in range(8)]
+    settings = ONLINE | dict(num_speculative_tokens=0, kv_cache_tokens=1024)
+    outputs = on_ranks(1, lambda rank: rank.drive(rank.worker(plain, **settings), lambda rank: rank.generate(requests)))
+    assert_within_noise(plain, requests, outputs, fp8_inputs="*", fp8_weights="*")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (dict(dtype="float32"), "needs dtype: bfloat16"),
+        (dict(quantized_modules="*.gate"), "'\\*.gate' matches no projection"),
+        (dict(quantized_modules="*.q_proj"), "k_proj, .*v_proj must be FP8, like .*q_proj"),
+        (dict(quantized_modules="*experts*down_proj"), "FP8 in all of their projections or in none"),
+    ],
+)
+def test_a_quantisation_that_cannot_run_is_refused_by_name(plain, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        built(plain, **ONLINE | settings)
+
+
+def test_modelopt_experts_stay_4_bit_and_its_fp8_stays_exact(tmp_path):
+    model = built(tiny_modelopt(tmp_path), dtype="bfloat16")
+    mlp, moe = (model.stack.sublayers[i][1] for i in (1, 3))
+    assert sum(x.words.nbytes + x.scales.nbytes for x in (moe.gate_up, moe.down)) * 8 == 4.5 * 12 * 3 * 256 * 128
+    want = Checkpoint.open(tmp_path / "oracle").read("model.layers.0.mlp.down_proj.weight", ())
+    assert mlp.down.values.dtype == FP8 and torch.equal(mlp.down.dense(), want)
+
+
+def declare(file, fields):
+    return lambda folder: (folder / file).write_text(json.dumps(fields))
+
+
+def store(**tensors):
+    named = {f"model.layers.0.mlp.up_proj.{name}": tensor for name, tensor in tensors.items()}
+    return lambda folder: rewrite(folder, lambda tensors: tensors | named)
+
+
+def only_gguf(folder):
+    (folder / "config.json").rename(folder / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (edit_config(quantization_config={"quant_method": "gptq"}), "quant_method 'gptq'"),
+        (edit_config(quantization_config={"quant_method": "compressed-tensors"}), "'compressed-tensors'"),
+        (edit_config(quantization_config={"quant_method": "fp8", "weight_block_size": [64, 64]}), r"\[64, 64\]"),
+        (declare("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}), "hf_quant_config.*W4A8_AWQ"),
+        (store(qweight=torch.ones(1)), "AWQ or GPTQ"),
+        (store(weight=torch.ones(256, 128).to(FP8), weight_scale=torch.ones(256, 1)), "a scale for each channel"),
+        (
+            store(weight=torch.ones(256, 64).byte(), weight_scale=torch.ones(256, 4).byte()),
+            "weight_scale is stored as U8",
+        ),
+        (only_gguf, "GGUF"),
+    ],
+)
+def test_a_format_that_does_not_run_is_refused_by_name(plain, tmp_path, change, message):
+    change(folder := shutil.copytree(plain, tmp_path / "model"))
+    with pytest.raises(ConfigError, match=message):
+        built(folder)

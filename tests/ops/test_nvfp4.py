@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from braid.ops import nvfp4
+from braid.ops.moe import Router
+from braid.ops.tensors import FP8, total
+from braid.ops.triton import nvfp4 as kernels
+from tests.ops.harness import DEVICE, DTYPE, normal
+
+
+def packed(experts, rows, columns, matrices):
+    """Scales cover FP8's range within a row, subnormals included, and each matrix has its own factor."""
+    words = torch.randint(-(2**15), 2**15, (experts, rows, columns // 4), dtype=torch.int16, device=DEVICE)
+    scales = torch.randint(0, 127, (experts, rows, columns // 16), dtype=torch.uint8, device=DEVICE).view(FP8)
+    return nvfp4.Packed(words, scales, (0.5 + torch.rand(experts, matrices, device=DEVICE)) / 300 / columns**0.5)
+
+
+def layer(hidden, width, experts, top_k, gated=False):
+    torch.manual_seed(0)
+    weight, bias = normal(experts + gated, hidden, scale=hidden**-0.5), normal(experts, dtype=torch.float32, scale=0.02)
+    return Router(weight, bias, top_k, 2.5), packed(experts, 2 * width, hidden, 2), packed(experts, hidden, width, 1)
+
+
+def check(rows, weights, parts):
+    hidden = weights[0].weight.shape[1]
+    x, shared = normal(rows, hidden), normal(rows, parts, hidden, scale=0.2) if parts else None
+    positions = torch.arange(rows, dtype=torch.int32, device=DEVICE)
+    positions[2::5] = -1
+    got, want = (total(module.moe_nvfp4(x, *weights, shared, positions)) for module in (kernels, nvfp4))
+    assert ((got - want).norm(dim=1) <= torch.finfo(DTYPE).eps * want.norm(dim=1)).all()
+
+
+def test_codes_mean_what_modelopt_says_and_survive_packing():
+    codes, scales = (
+        torch.tensor([[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]]).byte(),
+        torch.tensor([[3.0]]).to(FP8),
+    )
+    weight = nvfp4.Packed(nvfp4.pack(codes)[None], scales[None], torch.tensor([[2.0]]))
+    assert weight.dense(0).tolist() == [[0, 3, 6, 9, 12, 18, 24, 36, 0, -3, -6, -9, -12, -18, -24, -36]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "hidden", "width", "experts", "top_k", "parts", "gated"),
+    [(3, 512, 64, 5, 2, 3, False), (12, 192, 192, 3, 2, 0, False), (40, 128, 64, 2, 2, 1, True)],
+)
+def test_moe(rows, hidden, width, experts, top_k, parts, gated):
+    check(rows, layer(hidden, width, experts, top_k, gated), parts)
+
+
+@pytest.mark.gpu
+def test_moe_at_the_shapes_of_a_pruned_glm_at_tp4():
+    weights = layer(6144, 512, 168, 8)
+    for rows in (16, 256, 3000):
+        check(rows, weights, 1)
