@@ -45,8 +45,12 @@ class Plan(NamedTuple):
 
 def _plan(rows: int, slots: int, experts: Experts) -> Plan:
     load = rows * slots / len(experts.down.values)
+    if load <= 4:
+        # Deeper pipelines leave room for fewer programs on a multiprocessor, which spreads a small grid evenly.
+        stages = 6 if rows == 1 else 4 if rows <= 8 else 3
+        return Plan(16, Stage(64, stages, 4, 16 << 10), Stage(64, 3, 4, 0), 2, 12)
     if load <= 12:
-        return Plan(16, Stage(64, 4, 4, 0), Stage(64, 4, 4, 32 << 10), 2, 12)
+        return Plan(32, Stage(64, 3, 4, 0), Stage(64, 3, 4, 0), 2, 8)
     return Plan(64, Stage(128, 3, 4, 0), Stage(64, 3, 4, 0), 1, 4)
 
 
@@ -67,6 +71,13 @@ def visits_for(rows: int, slots: int, experts: Experts) -> Visits:
 
 def down_parts(experts: Experts) -> int:
     return triton.cdiv(experts.down.values.shape[2] * experts.down.values.element_size(), DOWN_BYTES)
+
+
+@triton.jit
+def _prefetch_run(first: tl.tensor, size: tl.tensor) -> None:
+    """Bring `size` contiguous bytes into L2. Every thread would repeat a scalar's request, so 127 ask for none."""
+    thread = tl.arange(0, 128)
+    prefetch(first + thread * 0, tl.where(thread == 0, size, 0))
 
 
 @triton.jit
@@ -122,9 +133,10 @@ def _gate_up(
     DEPTH: tl.constexpr = 128 // SIZE
     tile, first = tl.program_id(1), tl.program_id(0) * HALF
     # Memory is idle during routing, and the last expert is usually one that every row visits.
-    offset = (tl.minimum(tile * tl.num_programs(0) + tl.program_id(0), 4096) * 4 + tl.arange(0, 4)) * 4096
-    size = tl.minimum(2 * WIDTH * HIDDEN * SIZE - offset, 4096)
-    prefetch(w + (EXPERTS - 1) * 2 * WIDTH * HIDDEN + offset // SIZE, size)
+    offset = tl.minimum(tile * tl.num_programs(0) + tl.program_id(0), 4096) * ahead
+    _prefetch_run(
+        w + (EXPERTS - 1) * 2 * WIDTH * HIDDEN + offset // SIZE, tl.minimum(2 * WIDTH * HIDDEN * SIZE - offset, ahead)
+    )
     wait()
     release()  # Only now: the down kernel reads the routing without waiting.
     expert, start = find_tile(counters, tile, EXPERTS, LANES, ROWS)
@@ -133,8 +145,6 @@ def _gate_up(
         channel = 2 * expert * WIDTH + line // HALF * WIDTH + tl.minimum(first + line % HALF, WIDTH - 1)
         lines = w + channel.to(tl.int64) * HIDDEN
         visit, live = tile_visits(counters, members, expert, start, rows, ROWS)
-        if ahead > 0:
-            prefetch(lines, tl.full(line.shape, tl.minimum(ahead, HIDDEN * SIZE), tl.int32))
         row, k, top = visit // SLOTS, tl.arange(0, DEPTH)[None, :], 2 * expert * WIDTH + first
         both = tl.zeros((2 * HALF, ROWS), tl.float32)
         gate, up = tl.zeros((ROWS, HALF), tl.float32), tl.zeros((ROWS, HALF), tl.float32)
@@ -142,11 +152,12 @@ def _gate_up(
             for i in tl.static_range(UNROLL):
                 block = step * UNROLL + i
                 inside = (HIDDEN % DEPTH == 0) | (block * DEPTH + k < HIDDEN)
+                if ROWS < 64:
+                    stacked = tl.load(lines[:, None] + block * DEPTH + k, inside, 0.0)
                 values = tl.load(x + row[:, None] * HIDDEN + block * DEPTH + k, live[:, None] & inside, 0.0)
                 if w_scales is not None:
                     scale = tl.load(x_scales + block * rows + row)
                 if ROWS < 64:
-                    stacked = tl.load(lines[:, None] + block * DEPTH + k, inside, 0.0)
                     if w_scales is not None:
                         factor = tl.load(w_scales + channel // BLOCK * (HIDDEN // BLOCK) + block)
                         both += tl.dot(stacked, values.T) * (factor[:, None] * scale[None, :])
@@ -204,9 +215,7 @@ def _down(
     if expert < EXPERTS:
         stop, matrix = tl.minimum(first + span, HIDDEN), w + expert.to(tl.int64) * HIDDEN * WIDTH
         visit, live = tile_visits(counters, members, expert, start, rows, ROWS)
-        offset = tl.arange(0, 128) * 2048
-        size = tl.minimum(tl.minimum(ahead, (stop - first) * WIDTH * SIZE) - offset, 2048)
-        prefetch(matrix + first * WIDTH + offset // SIZE, size)
+        _prefetch_run(matrix + first * WIDTH, tl.minimum(ahead, (stop - first) * WIDTH * SIZE))
         share = tl.load(shares + visit, live, 0.0, cache_modifier=".cg")
         while tl.atomic_add(counters + EXPERTS + tile, 0, sem="acquire") < producers:
             pass
@@ -262,7 +271,7 @@ def gate_up(x: Activation, experts: Experts, visits: Visits) -> Tensor:
         (triton.cdiv(width, half), _tiles(rows, slots, experts)),
         *((x.codes, x.scales) if weight.quantized else (x.values, None)),
         *(*weight, _tall_tiles(weight, plan, half), visits.counters, visits.members, out, rows),
-        stage.ahead // stage.channels,
+        stage.ahead,
         *(
             hidden,
             width,
@@ -272,10 +281,9 @@ def gate_up(x: Activation, experts: Experts, visits: Visits) -> Tensor:
             plan.rows,
             half,
             unroll,
-            stage.stages if stage.stages > 0 else None,
+            stage.stages,
         ),
         num_warps=stage.warps,
-        num_stages=abs(stage.stages),
         maxnreg=REGISTERS if plan.rows < 64 else None,
     )
     return out
@@ -300,9 +308,8 @@ def down(inner: Tensor, experts: Experts, visits: Visits, out: Terms) -> None:
             plan.rows,
             stage.channels,
             steps,
-            stage.stages if stage.stages > 0 else None,
+            stage.stages,
         ),
         num_warps=stage.warps,
-        num_stages=abs(stage.stages),
         maxnreg=REGISTERS if plan.rows < 64 else None,
     )

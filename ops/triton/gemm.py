@@ -128,7 +128,9 @@ def _streamed_product(
     start = part * steps * DEPTH
     stop = tl.minimum(start + steps * DEPTH, depth)
     size = tl.minimum(ahead, (stop - start) * (w.dtype.element_ty.primitive_bitwidth // 8))
-    prefetch(w + channel.to(tl.int64) * depth + start, tl.where((channel < width) & (top == 0), size, 0))
+    line = first + tl.arange(0, max(CHANNELS, 128))  # One for each thread: spare threads would repeat the requests.
+    mine = (line < tl.minimum(first + CHANNELS, width)) & (line % tl.num_programs(0) == top // ROWS)
+    prefetch(w + line.to(tl.int64) * depth + start, tl.where(mine, size, 0))
     wait()
     # The tensor cores' left side is at least 64 lines, so few rows go on the right.
     total = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
@@ -150,18 +152,18 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
     width, depth = weight.values.shape
     size = weight.values.element_size()
     blocks = triton.cdiv(depth, tensors.BLOCK)
-    if rows <= 32 or (width <= NARROW and rows <= 256):
+    if rows <= 32 or (width <= NARROW and rows <= 64):
         height = 16 if rows <= 16 else 32
         steps = max(triton.cdiv(blocks, max_parts), min(blocks, 4 // size))
         if steps * tensors.BLOCK * 64 * size <= HELD_BYTES and width * depth * size <= HELD_TOTAL:
             return Tiling(height, 64, triton.cdiv(blocks, steps), 0)
-        tiling = Tiling(height, 64, 1, 4)
+        tiling = Tiling(height, 64, 1, 4, depth=128 // size)
     elif weight.quantized:
-        tiling = Tiling(64, 128, 1, 3)
+        tiling = Tiling(64, 128, 1, 4 if rows <= 64 else 3)
     else:
         tiling = Tiling(64, 128, 1, 4, depth=64) if rows <= 64 else Tiling(128, 128, 1, 3, depth=64)
     programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(width, tiling.channels)
-    return tiling._replace(parts=max(1, min(2 * SMS // programs, max_parts, blocks // 4)))
+    return tiling._replace(parts=max(1, min(3 * SMS // programs, max_parts, blocks // 4)))
 
 
 def product(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, counters: Tensor | None = None) -> Terms:
@@ -185,8 +187,9 @@ def product(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, c
         arguments = x_tiles, scales, w_tiles, weight.scales, w, *common, steps, ahead, tiling.stages
         launch(_streamed_product, grid, *arguments, num_warps=tiling.warps)
     else:
+        registers = REGISTERS if tiling.rows == 16 else 168
         sizes = tiling.rows, tiling.channels, steps
-        launch(_held_product, grid, values, scales, w, weight.scales, *common, *sizes, maxnreg=REGISTERS)
+        launch(_held_product, grid, values, scales, w, weight.scales, *common, *sizes, maxnreg=registers)
     return out
 
 
