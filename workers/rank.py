@@ -89,7 +89,7 @@ class Pulse:
 
 
 def _serve(config: Config, seat: Seat, link: Link, pulse: Pulse) -> None:
-    device = _bind_device(config, seat)
+    device = bind_device(config, seat)
     from braid.comm import world
     from braid.workers import loop
     from braid.workers.worker import Worker
@@ -109,7 +109,7 @@ def _serve(config: Config, seat: Seat, link: Link, pulse: Pulse) -> None:
         link.broadcast(b"")
 
 
-def _bind_device(config: Config, seat: Seat) -> "torch.device":
+def bind_device(config: Config, seat: Seat) -> "torch.device":
     if config.ranks_per_gpu > 1:  # NCCL lets ranks share a card only if it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"braid-rank-{seat.rank}"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
