@@ -1,6 +1,5 @@
-"""The steps into and out of MLA's latent space. The attention itself is in `sparse`."""
+"""The steps into and out of MLA's latent space. The attention is in `sparse`, and decode's products in `mla_held`."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,12 +7,15 @@ from torch import Tensor
 from braid.config import ConfigError
 from braid.ops.mla import LatentCache
 from braid.ops.tensors import Activation, Attended, Batch, Norm, Terms
-from braid.ops.triton.launch import SMS, launch, release, wait
+from braid.ops.triton import mla_held
+from braid.ops.triton.launch import SMS, launch, prefetch, release, wait
 from braid.ops.triton.paged import padded, piece_weights, write_vectors
-from braid.ops.triton.sparse import sparse_mla
+from braid.ops.triton.sparse import published, sparse_mla
 from braid.ops.triton.tiles import BLOCK, empty_activation, load_total, store_activation
 
 __all__ = ["mla_latents", "mla_output", "mla_query", "sparse_mla"]
+
+DEPTH = tl.constexpr(64)  # The step along a product's inner dimension.
 
 
 @triton.jit
@@ -106,8 +108,17 @@ def mla_latents(
     scalars = rows, q_norm.eps, kv_norm.eps, *q.stride()[:2], *kv.stride()[:2]
     tiles = triton.next_power_of_2(triton.cdiv(q_rank, BLOCK.value)), padded(rank), padded(rope)
     sizes = q_parts, kv.shape[1], q_rank, rank, rope, *tiles
-    launch(_latents, (rows, 3), *inputs, *result, *scalars, *sizes, num_warps=8 if q_parts > 1 else 4)
+    # Given registers to spend, the assembler issues the loads of all parts at once.
+    options = {"num_warps": 8, "maxnreg": 96} if q_parts > 1 else {"num_warps": 4}
+    launch(_latents, (rows, 3), *inputs, *result, *scalars, *sizes, **options)
     return result
+
+
+@triton.jit
+def _hint(lines: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Send lines of 16-bit weights to L2 while the predecessor runs."""
+    if WIDTH % 8 == 0:
+        prefetch(lines, tl.where(live, 2 * WIDTH, 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -124,40 +135,32 @@ def _query(
     NOPE: tl.constexpr,
     RANK: tl.constexpr,
     ROPE: tl.constexpr,
-    NOPE_TILE: tl.constexpr,
     ROPE_TILE: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """CHANNELS of one head's absorbed query, or after the last of them its RoPE part, for every n-th tile of rows."""
+    """CHANNELS of one head's absorbed query, or after the last of them its RoPE part."""
     first, head = tl.program_id(0) * CHANNELS, tl.program_id(1)
-    q += head * (NOPE + ROPE)
-    out += head * (RANK + ROPE)
+    row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
+    q += row * q_row + head * (NOPE + ROPE)
+    out += (row[:, None].to(tl.int64) * HEADS + head) * (RANK + ROPE)
+    live, channel = (row < rows)[:, None], first + tl.arange(0, CHANNELS)
+    absorb += (head * RANK + channel[:, None]) * NOPE
+    _hint(absorb, (tl.program_id(2) == 0) & (channel < RANK)[:, None], NOPE)
+    wait()
+    release()
     if first < RANK:
-        channel, inner = first + tl.arange(0, CHANNELS)[:, None], tl.arange(0, NOPE_TILE)[None, :]
-        weight = tl.load(absorb + (head * RANK + channel) * NOPE + inner, (channel < RANK) & (inner < NOPE), other=0.0)
-        wait()
-        release()
-        for start in range(tl.program_id(2) * ROWS, rows, tl.num_programs(2) * ROWS):
-            row = start + tl.arange(0, ROWS)
-            x = load_total(q + row[:, None] * q_row + inner, q_part, (row < rows)[:, None] & (inner < NOPE), PARTS)
-            y = tl.dot(weight, tl.trans(x.to(weight.dtype)))
-            tl.store(
-                out + row[None, :] * (HEADS * (RANK + ROPE)) + channel, y, (row < rows)[None, :] & (channel < RANK)
-            )
+        y = tl.zeros((ROWS, CHANNELS), tl.float32)
+        for start in range(0, NOPE, DEPTH):
+            inner = start + tl.arange(0, DEPTH)[None, :]
+            weight = tl.load(absorb + inner, (channel < RANK)[:, None] & (inner < NOPE), other=0.0)
+            x = load_total(q[:, None] + inner, q_part, live & (inner < NOPE), PARTS)
+            y = tl.dot(x.to(weight.dtype), tl.trans(weight), y)
+        tl.store(out + channel[None, :], y, live & (channel < RANK)[None, :])
     else:
-        wait()
-        release()
-        for start in range(tl.program_id(2) * ROWS, rows, tl.num_programs(2) * ROWS):
-            row, place = start + tl.arange(0, ROWS), tl.arange(0, ROPE_TILE)[None, :]
-            turned = _rotated(q + row * q_row + NOPE, q_part, rotation, row, row < rows, PARTS, ROPE, ROPE_TILE)
-            at = out + row[:, None] * (HEADS * (RANK + ROPE)) + RANK + place
-            tl.store(at, turned, (row < rows)[:, None] & (place < ROPE))
-
-
-def _query_tile(rows: int) -> tuple[int, int, int, int]:
-    """Rows, channels, warps and stages."""
-    return (8, 128, 4, 1) if rows <= 32 else (16, 128, 4, 1) if rows <= 256 else (32, 128, 4, 2)
+        place = tl.arange(0, ROPE_TILE)[None, :]
+        turned = _rotated(q + NOPE, q_part, rotation, row, row < rows, PARTS, ROPE, ROPE_TILE)
+        tl.store(out + RANK + place, turned, live & (place < ROPE))
 
 
 def mla_query(q: Terms, absorb: Tensor, batch: Batch) -> Tensor:
@@ -165,16 +168,19 @@ def mla_query(q: Terms, absorb: Tensor, batch: Batch) -> Tensor:
     heads, rank, nope = absorb.shape
     rope = width // heads - nope
     out = absorb.new_empty(rows, heads, rank + rope)
-    row_tile, channels, warps, stages = _query_tile(rows)
-    blocks = triton.cdiv(rank, channels) + 1
-    grid = blocks, heads, min(triton.cdiv(rows, row_tile), max(1, 2 * SMS // (blocks * heads)))
-    sizes = parts, heads, nope, rank, rope, padded(nope), padded(rope), row_tile, channels
-    arguments = q, absorb, batch.rotation, out, rows, *q.stride()[:2], *sizes
-    launch(_query, grid, *arguments, num_warps=warps, num_stages=stages)
+    arguments = q, absorb, batch.rotation, out, rows, *q.stride()[:2], parts, heads, nope
+    if published(rank, rope) and nope in (64, 128, 192, 256) and rows <= 64:
+        row_tile, warps = (4, 4) if rows <= 16 else (16, 8)
+        grid = rank // (16 * warps) + 1, heads, triton.cdiv(rows, row_tile)
+        launch(mla_held.query, grid, *arguments, row_tile, num_warps=warps)
+    else:
+        row_tile, channels = 64, 128
+        grid = triton.cdiv(rank, channels) + 1, heads, triton.cdiv(rows, row_tile)
+        launch(_query, grid, *arguments, rank, rope, padded(rope), row_tile, channels)
     return out
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["lse_row", "lse_piece", "lse_head"])
+@triton.jit(do_not_specialize=["rows", "pieces"], do_not_specialize_on_alignment=["lse_row", "lse_piece", "lse_head"])
 def _output(
     out: tl.tensor,
     lse: tl.tensor,
@@ -183,47 +189,47 @@ def _output(
     codes: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
+    pieces: tl.tensor,
     out_row: tl.tensor,
     out_piece: tl.tensor,
     out_head: tl.tensor,
     lse_row: tl.tensor,
     lse_piece: tl.tensor,
     lse_head: tl.tensor,
-    PIECES: tl.constexpr,
     HEADS: tl.constexpr,
-    RANK: tl.constexpr,
     DIM: tl.constexpr,
-    RANK_TILE: tl.constexpr,
     PIECE_TILE: tl.constexpr,
     ROWS: tl.constexpr,
+    RANK: tl.constexpr,
 ) -> None:
-    """One block of one head's values, for every n-th tile of rows.
+    """One block of one head's values for ROWS rows.
 
-    Each piece is a column of the product, and they are merged afterwards, where they are a quarter the size.
+    Each piece is a line of the product. They are merged afterwards, which leaves the loop a plain one.
     """
-    first, head = tl.program_id(0) * BLOCK, tl.program_id(1)
-    channel, inner = first + tl.arange(0, BLOCK), tl.arange(0, RANK_TILE)[None, :]
-    held = (channel < DIM)[:, None] & (inner < RANK)
-    weight = tl.load(expand + (head * DIM + channel[:, None]) * RANK + inner, held, other=0.0)
-    column, piece = tl.arange(0, ROWS * PIECE_TILE)[:, None], tl.arange(0, PIECE_TILE)[None, :]
-    out += head.to(tl.int64) * out_head + (column % PIECE_TILE).to(tl.int64) * out_piece + inner
-    lse += head * lse_head + piece * lse_piece
+    head, first = tl.program_id(0) // tl.cdiv(DIM, BLOCK), tl.program_id(0) % tl.cdiv(DIM, BLOCK) * BLOCK
+    top, line = tl.program_id(1) * ROWS, tl.arange(0, ROWS * PIECE_TILE)[:, None]
+    row, piece, channel = top + tl.arange(0, ROWS), tl.arange(0, PIECE_TILE)[None, :], first + tl.arange(0, BLOCK)
+    line_row, line_piece = (top + line // PIECE_TILE).to(tl.int64), (line % PIECE_TILE).to(tl.int64)
+    out += line_row * out_row + line_piece * out_piece + head.to(tl.int64) * out_head
+    lse += row[:, None].to(tl.int64) * lse_row + piece.to(tl.int64) * lse_piece + head * lse_head
+    expand += (head * DIM + channel[:, None]) * RANK
+    _hint(expand, (top == 0) & (channel < DIM)[:, None], RANK)
     wait()
     release()
-    for start in range(tl.program_id(2) * ROWS, rows, tl.num_programs(2) * ROWS):
-        row, column_row = start + tl.arange(0, ROWS), start + column // PIECE_TILE
-        sums = tl.load(lse + row[:, None] * lse_row, (row < rows)[:, None] & (piece < PIECES), other=-float("inf"))
-        present = (column_row < rows) & (column % PIECE_TILE < PIECES) & (inner < RANK)
-        x = tl.load(out + column_row.to(tl.int64) * out_row, present, other=0.0)
-        shares = piece_weights(sums)[0][None, :, :]
-        y = tl.reshape(tl.dot(weight, tl.trans(x.to(weight.dtype))), (BLOCK, ROWS, PIECE_TILE))
-        merged = tl.trans(tl.sum(tl.where(shares > 0, y, 0.0) * shares, 2))
-        if DIM % BLOCK.value == 0:
-            block = (head * DIM + first) // BLOCK
-            store_activation(values, codes, scales, merged, row, block, row < rows, rows, HEADS * DIM)
-        else:
-            at = values + (row[:, None] * HEADS + head) * DIM + channel[None, :]
-            tl.store(at, merged, (row < rows)[:, None] & (channel < DIM)[None, :])
+    sums = tl.load(lse, (row < rows)[:, None] & (piece < pieces), other=-float("inf"))
+    y = tl.zeros((ROWS * PIECE_TILE, BLOCK), tl.float32)
+    for start in range(0, RANK, DEPTH):
+        inner = start + tl.arange(0, DEPTH)[None, :]
+        weight = tl.load(expand + inner, (channel < DIM)[:, None] & (inner < RANK), other=0.0)
+        x = tl.load(out + inner, (line_row < rows) & (line_piece < pieces) & (inner < RANK), other=0.0)
+        y = tl.dot(x.to(weight.dtype), tl.trans(weight), y)
+    shares = piece_weights(sums)[0][:, :, None]
+    merged = tl.sum(tl.where(shares > 0, tl.reshape(y, (ROWS, PIECE_TILE, BLOCK)), 0.0) * shares, 1)
+    if DIM % BLOCK.value == 0:
+        store_activation(values, codes, scales, merged, row, tl.program_id(0), row < rows, rows, HEADS * DIM)
+    else:
+        at = values + (row[:, None] * HEADS + head) * DIM + channel[None, :]
+        tl.store(at, merged, (row < rows)[:, None] & (channel < DIM)[None, :])
 
 
 def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
@@ -232,12 +238,18 @@ def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
     if fp8 and dim % BLOCK.value:
         raise ConfigError(f"with FP8 weights the kernels need a v_head_dim that is a multiple of 128, not {dim}")
     result = empty_activation(rows, heads * dim, expand.dtype, expand.device, fp8)
-    piece_tile = triton.next_power_of_2(pieces)
-    row_tile, blocks = max(1, 32 // piece_tile), triton.cdiv(dim, BLOCK.value)
-    tiles, most = triton.cdiv(rows, row_tile), max(1, SMS // (blocks * heads))
-    stages = 2 if tiles > most and attended.out.dtype != torch.float32 else 1  # The weights take 128 KiB.
+    piece_tile, blocks = triton.next_power_of_2(pieces), heads * triton.cdiv(dim, BLOCK.value)
     strides = *attended.out.stride()[:3], *attended.lse.stride()
-    sizes = pieces, heads, rank, dim, padded(rank), piece_tile, row_tile
-    grid = blocks, heads, min(tiles, most)
-    launch(_output, grid, *attended, expand, *result, rows, *strides, *sizes, num_warps=8, num_stages=stages)
+    arguments = *attended, expand, *result, rows, pieces, *strides, heads, dim, piece_tile
+    # Held weights fill most of a multiprocessor's registers, so there is one wave, and the pieces must fit beside them.
+    row_tile = max(min(8, 32 // piece_tile), triton.next_power_of_2(triton.cdiv(rows, max(1, SMS // blocks))))
+    size = row_tile * piece_tile * attended.out.element_size()
+    if published(rank) and dim % BLOCK.value == 0 and row_tile <= 8 and size <= 128:
+        registers = 192 if size <= 64 else None  # 192 leaves room for a program of `sparse_mla`.
+        grid = blocks, triton.cdiv(rows, row_tile)
+        launch(mla_held.output, grid, *arguments, row_tile, num_warps=8, maxnreg=registers)
+    else:
+        lines, warps = (128, 8) if rows > 512 else (64, 4)
+        row_tile = max(1, lines // piece_tile)
+        launch(_output, (blocks, triton.cdiv(rows, row_tile)), *arguments, row_tile, rank, num_warps=warps)
     return result

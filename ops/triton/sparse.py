@@ -9,19 +9,18 @@ from torch import Tensor
 
 from braid.ops.mla import LatentCache
 from braid.ops.tensors import Attended, Selection
-from braid.ops.triton.launch import SMS, launch, release, wait
+from braid.ops.triton import sparse_wide
+from braid.ops.triton.launch import INTERPRETED, SMS, launch, release, wait
 from braid.ops.triton.paged import (
     LOG2E,
     NO_SCORE,
-    count_pieces,
     empty_attended,
     padded,
     piece_range,
     softmax_end,
     softmax_step,
 )
-
-KEYS = tl.constexpr(64)  # Keys in a tile.
+from braid.ops.triton.sparse_wide import KEYS
 
 
 @triton.jit
@@ -78,14 +77,40 @@ def _attend(
     tl.store(out + place[None, :] * RANK + channel[:, None], total * factor[None, :], held)
 
 
+def published(rank: int, rope: int = sparse_wide.ROPE.value) -> bool:
+    """Whether the Gluon kernels can run: they are written for the widths of every published MLA model."""
+    return not INTERPRETED and (rank, rope) == (sparse_wide.RANK.value, sparse_wide.ROPE.value)
+
+
+def _plan(programs: int, tiles: int, fp8: bool) -> tuple[int, int, int | None]:
+    """Pieces, stages and registers. Programs hide each other's loads once there are enough of them."""
+    stages = 2 if fp8 and programs <= SMS else 1
+    most = max(1, min(16, (4 if fp8 and stages == 1 else 2) * SMS // programs))
+    return triton.cdiv(tiles, triton.cdiv(tiles, most)), stages, None
+
+
 def sparse_mla(q: Tensor, cache: LatentCache, selection: Selection, scale: float) -> Attended:
     rows, heads, width = q.shape
-    rank, top_k = cache.latent.values.shape[1], selection.cache_rows.shape[1]
-    head_tile = 8 if heads <= 8 else 16
+    (size, rank), top_k = cache.latent.values.shape, selection.cache_rows.shape[1]
+    head_tile = 16 if heads % 16 == 0 else 8
     programs = rows * triton.cdiv(heads, head_tile)
-    pieces = count_pieces(programs, SMS, min(32, triton.cdiv(top_k, KEYS.value)))
+    pieces, stages, registers = _plan(programs, triton.cdiv(top_k, KEYS.value), cache.latent.scales is not None)
     attended = empty_attended(q, pieces, rank)
-    sizes = top_k, heads, rank, width - rank, head_tile, padded(rank), padded(width - rank)
-    arguments = q, *cache.latent, cache.rope.values, *selection, *attended, scale, *sizes
-    launch(_attend, (programs, pieces), *arguments, num_warps=4, num_stages=3)
+    grid, arguments = (programs, pieces), (q, *cache.latent, cache.rope.values, *selection, *attended, scale)
+    if published(rank, width - rank) and heads % head_tile == 0:
+        launch(
+            sparse_wide.attend,
+            grid,
+            *arguments,
+            size,
+            top_k,
+            heads,
+            head_tile,
+            stages,
+            programs <= SMS,
+            maxnreg=registers,
+        )
+    else:
+        sizes = top_k, heads, rank, width - rank, head_tile, padded(rank), padded(width - rank)
+        launch(_attend, grid, *arguments, *sizes, num_warps=4, num_stages=2)
     return attended
