@@ -24,6 +24,8 @@ CPU_S = 3.0
 MEMORY_BYTES = 4 << 30
 STACK_BYTES = 2 << 20  # A quarter of an engine thread's, so that what passes here has room there.
 REMEMBERED = 4096
+# Otherwise llguidance tokenises fixed text itself, and fails where that text spells a special token.
+NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 _threads = ThreadPoolExecutor(4, "braid-trial")
 _own = threading.local()  # Each thread keeps one child, which ends when its input closes.
@@ -48,12 +50,12 @@ class Trials:
             if problem:
                 raise BadGrammar(problem)
             if converted:
-                return converted
+                return converted + NO_FORCING
         self._passed[key] = None
         self._passed.move_to_end(key)
         if len(self._passed) > REMEMBERED:
             self._passed.popitem(last=False)
-        return grammar
+        return grammar + NO_FORCING
 
 
 def _ask(job: object) -> tuple[str, str]:
@@ -99,7 +101,7 @@ def _compile(grammar: str, tokenizer: LLTokenizer) -> tuple[str, str]:
         lark = any_to_lark(grammar)
     except Exception:  # The GBNF reader raises many kinds.
         return "it is neither Lark nor GBNF", ""
-    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(tokenizer, lark + NO_FORCING, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
     return matcher.get_error().partition("\n")[0][:300], "" if lark is grammar else lark
 

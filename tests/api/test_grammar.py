@@ -120,6 +120,22 @@ def test_each_kind_of_constraint_is_enforced(api, fields, good, bad):
 @pytest.mark.parametrize(
     "fields",
     [
+        {"guided_regex": '"a<think>"'},
+        {"guided_json": {"const": "a<think>"}},
+        {"guided_grammar": 'root ::= "\\"a<think>\\""'},
+    ],
+)
+def test_fixed_text_may_spell_a_special_token(api, fields):
+    state, tokens = matcher(api, **fields), []
+    while not state.is_stopped():
+        tokens.append(state.compute_logit_bias().index(200))
+        state.consume_token(tokens[-1])
+    assert not state.is_error() and json.loads(api.tokenizer.decode(tokens)) == "a<think>"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
         {"structured_outputs": {}},
         {"structured_outputs": {"regex": "a", "choice": ["a"]}},
         {"structured_outputs": {"regex": "("}},
