@@ -10,7 +10,6 @@ import argparse
 import asyncio
 import json
 import random
-import time
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,12 +25,12 @@ CASES = {
 
 
 async def counters(http):
-    """The time, then the steps and tokens so far, then the requests now running."""
+    """Seconds spent decoding, summed over requests; steps; tokens; and the requests now running. All of one moment."""
     async with http.get("/metrics") as reply:
-        text, now = await reply.text(), time.perf_counter()
+        text = await reply.text()
     values = {s.name: s.value for family in text_string_to_metric_families(text) for s in family.samples}
-    names = ("iteration_tokens_total_count", "generation_tokens_total", "num_requests_running")
-    return now, *(values[f"vllm:{name}"] for name in names)
+    totals = ("inter_token_latency_seconds_sum", "iteration_tokens_total_count", "generation_tokens_total")
+    return [values[f"vllm:{name}"] for name in (*totals, "num_requests_running")]
 
 
 async def begin(http, body):
@@ -39,25 +38,33 @@ async def begin(http, body):
     reply = await http.post("/v1/completions", json=body)
     if reply.status != 200:
         raise SystemExit(f"HTTP {reply.status}: {await reply.text()}")
-    await reply.content.readuntil(b"\n\n")
-    return reply
+    async for line in reply.content:
+        if line.startswith(b"data: {") and any(c.get("token_ids") for c in json.loads(line[6:]).get("choices", ())):
+            return reply
+    raise SystemExit("a stream ended with no token")
+
+
+async def fresh_counters(http):
+    """/metrics trails the engine, so wait until it moves."""
+    stale = await counters(http)
+    async with asyncio.timeout(30):
+        while (fresh := await counters(http)) == stale:
+            await asyncio.sleep(0.03)
+    return fresh
 
 
 async def measure(http, bodies, seconds):
     """Milliseconds a step, and each request's tokens a step."""
     replies = await asyncio.gather(*(begin(http, body) for body in bodies))
-    await asyncio.sleep(0.1)
-    before = await counters(http)
+    before = await fresh_counters(http)
     await asyncio.sleep(seconds)
-    after = await counters(http)
+    after = await fresh_counters(http)
     for reply in replies:
         reply.close()
     elapsed, steps, tokens, _ = (late - early for late, early in zip(after, before, strict=True))
     if not (steps and before[-1] == after[-1] == len(bodies)):
         raise SystemExit(f"{len(bodies)} requests should decode throughout, but {before[-1]}, then {after[-1]} ran")
-    while (await counters(http))[-1]:
-        await asyncio.sleep(0.02)
-    return 1e3 * elapsed / steps, tokens / steps / len(bodies)
+    return 1e3 * elapsed / steps / len(bodies), tokens / steps / len(bodies)
 
 
 async def main():
@@ -65,7 +72,7 @@ async def main():
     parser.add_argument("requests", nargs="*", type=int, default=[1, 16])
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--context", type=int, default=4096)
-    parser.add_argument("--seconds", type=float, default=1.0, help="how long each case is timed")
+    parser.add_argument("--seconds", type=float, default=0.7, help="how long each case is timed")
     args = parser.parse_args()
     options = {"timeout": aiohttp.ClientTimeout(total=300), "read_bufsize": 1 << 22}  # Holds a whole unread stream.
     async with aiohttp.ClientSession(f"http://127.0.0.1:{args.port}", **options) as http:
