@@ -61,6 +61,25 @@ class BlockPool:
         self._name_of.clear()
 
 
+class SavedStates:
+    """Copies of recurrent state, each in a spare slot and named after the block that it follows."""
+
+    def __init__(self, slots: range) -> None:
+        self._spare = list(slots)
+        self._slot_of: OrderedDict[bytes, int] = OrderedDict()  # In the order of eviction.
+
+    def match(self, names: list[bytes]) -> int:
+        """How many of these blocks the latest saved state covers."""
+        return next((count for count in range(len(names), 0, -1) if names[count - 1] in self._slot_of), 0)
+
+    def slot(self, name: bytes) -> int:
+        """Where that state is, or else where to save it."""
+        if name not in self._slot_of:
+            self._slot_of[name] = self._spare.pop() if self._spare else self._slot_of.popitem(last=False)[1]
+        self._slot_of.move_to_end(name)
+        return self._slot_of[name]
+
+
 def extend_names(names: list[bytes], tokens: list[int], block_tokens: int, salt: str) -> None:
     """Name each further whole block of `tokens` by a digest of everything that its contents depend on.
 

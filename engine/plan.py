@@ -35,6 +35,7 @@ class Plan(Struct, frozen=True):
     growth: list[Growth] = []
     chunks: list[Chunk] = []
     decoding: list[int] = []  # Slots. The ranks hold their positions, tokens and drafts.
+    copies: list[tuple[int, int]] = []  # Recurrent states to copy first, in this order: from which slot to which.
     constrained: bool = False  # Sampling must wait for grammar masks.
 
     @property

@@ -14,7 +14,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from braid.config import PREFILL_GROUP
-from braid.engine.blocks import BlockPool, extend_names
+from braid.engine.blocks import BlockPool, SavedStates, extend_names
 from braid.engine.plan import Admission, Chunk, Growth, Plan, Result
 from braid.engine.sequence import Sequence
 from braid.protocol import EngineInfo, Output, Request, Stats
@@ -36,6 +36,7 @@ class Run:
     blocks: list[int]
     planned: int  # Positions cached or planned, while it prefills.
     published: int  # Blocks offered to the prefix cache.
+    stops: set[int]  # Positions where its prefill pauses, to save its recurrent state.
     announced: int = 0  # Blocks that the ranks have been told of.
     decoding: bool = False
     awaited: int = 0  # Steps in flight that will each give it at least one token.
@@ -48,6 +49,7 @@ class Scheduler:
         self._waiting: list[Sequence] = []
         self.running: dict[str, Run] = {}
         self._slots = list(range(info.max_num_seqs, 0, -1))  # Slot 0 is padding.
+        self._states = SavedStates(range(info.max_num_seqs + 1, info.max_num_seqs + 1 + info.saved_states))
         self._flights: deque[tuple[Plan, list[Run]]] = deque()
         self._arrivals = itertools.count()
         self._prefilled_last = False
@@ -137,7 +139,10 @@ class Scheduler:
         begun = (run for run in self._ranked() if not run.decoding)
         while rows >= PREFILL_GROUP and (run := next(begun, None) or self._admit(plan, now)):
             sequence, start = run.sequence, run.planned
-            run.planned = end = min(len(sequence.tokens), start + rows - rows % PREFILL_GROUP)
+            if start in run.stops:
+                run.stops.remove(start)
+                plan.copies.append((run.slot, self._states.slot(self._name_at(sequence, start))))
+            run.planned = end = min(len(sequence.tokens), start + rows - rows % PREFILL_GROUP, *run.stops)
             run.decoding = end == len(sequence.tokens)
             next_token = None if run.decoding else sequence.tokens[end]
             score = None if sequence.scores is None else sequence.request.prompt_logprobs
@@ -151,16 +156,20 @@ class Scheduler:
         """Start the first in line, if all of its prompt fits and nobody is likely to be preempted for it."""
         if not (self._waiting and self._slots):
             return None
-        sequence, cached = self._waiting[0], []
-        if self._prefix_caching and sequence.scores is None:
-            cached = self.pool.match(self._names(sequence))
+        sequence = self._waiting[0]
+        cached, stops = self._match(sequence)
+        due = {self._name_at(run.sequence, stop) for run in self.running.values() for stop in run.stops}
+        if stops and not due.isdisjoint(sequence.names[len(cached) :]):
+            return None  # Another is about to save a state that spares it more.
         owed = sum(self._blocks(run.sequence, self._headroom) - len(run.blocks) for run in self.running.values())
         if self._blocks(sequence, self._headroom) - self.pool.in_use(cached) + owed > self.pool.free:
             return None
         del self._waiting[0]
         self.pool.share(cached)
         blocks = cached + self.pool.take(self._blocks(sequence) - len(cached))
-        run = Run(sequence, self._slots.pop(), blocks, len(cached) * self.info.block_tokens, len(cached))
+        run = Run(sequence, self._slots.pop(), blocks, len(cached) * self.info.block_tokens, len(cached), stops)
+        if cached and self.info.saved_states:
+            plan.copies.append((self._states.slot(self._name_at(sequence, run.planned)), run.slot))
         request = sequence.request
         self.running[request.id] = run
         if sequence.cached_tokens is None:
@@ -169,6 +178,23 @@ class Scheduler:
             self._counters.cached_tokens += sequence.cached_tokens
         plan.admissions.append(Admission(run.slot, replace(request, generated=sequence.tokens[len(request.prompt) :])))
         return run
+
+    def _match(self, sequence: Sequence) -> tuple[list[int], set[int]]:
+        """The cached blocks that it can start from, and its `Run.stops`.
+
+        A recurrent model can start only from a saved state. It saves one after its last whole block, for the
+        conversation's next turn, and one where it parts from the cached text, for others that will part there.
+        """
+        if not self._prefix_caching or sequence.scores is not None:
+            return [], set()
+        names = self._names(sequence)
+        cached = self.pool.match(names)
+        if not self.info.saved_states:
+            return cached, set()
+        usable = self._states.match(names[: len(cached)])
+        return cached[:usable], {
+            count * self.info.block_tokens for count in (len(cached), len(names)) if count > usable
+        }
 
     def _plan_decode(self, decoders: list[Run]) -> tuple[Plan, list[Run]]:
         runs = []
@@ -204,6 +230,10 @@ class Scheduler:
     def _names(self, sequence: Sequence) -> list[bytes]:
         extend_names(sequence.names, sequence.tokens, self.info.block_tokens, sequence.request.cache_salt)
         return sequence.names
+
+    def _name_at(self, sequence: Sequence, position: int) -> bytes:
+        """The name of the block that ends there."""
+        return sequence.names[position // self.info.block_tokens - 1]
 
     def _blocks(self, sequence: Sequence, more_tokens: int = 0) -> int:
         tokens = min(len(sequence.tokens) + more_tokens, sequence.limit) + lookahead(self.info.drafts)

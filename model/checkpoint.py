@@ -12,12 +12,14 @@ from braid.model.fields import read_json
 
 # Tensors that give away a format that does not run.
 FOREIGN = {"qweight": "AWQ or GPTQ", "pre_quant_scale": "AWQ or SmoothQuant", "weight_packed": "compressed-tensors"}
+FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Stored(NamedTuple):
     dtype: str  # As safetensors spells it: BF16, F8_E4M3...
     shape: tuple[int, ...]
     file: Any = None
+    within: tuple[str, int, int] | None = None  # The tensor that this is a part of, its expert, and its first row.
 
 
 class Checkpoint(dict[str, Stored]):
@@ -38,14 +40,31 @@ class Checkpoint(dict[str, Stored]):
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 if homes.get(key, name) == name:
                     view = file.get_slice(key)
-                    checkpoint[key] = Stored(view.get_dtype(), tuple(view.get_shape()), file)
+                    checkpoint.add(key, Stored(view.get_dtype(), tuple(view.get_shape()), file))
         for name in checkpoint:
             if method := FOREIGN.get(name.rpartition(".")[2]):
                 raise ConfigError(f"the checkpoint is quantised with {method} (it has {name}), which is not supported")
         return checkpoint
 
+    def add(self, name: str, stored: Stored) -> None:
+        """Experts that are stored as one tensor are listed one by one, as most checkpoints have them."""
+        module, _, last = name.rpartition(".")
+        if last not in FUSED or len(stored.shape) != 3:
+            self[name] = stored
+            return
+        experts, rows, columns = stored.shape
+        rows //= len(FUSED[last])
+        for expert in range(experts):
+            for number, part in enumerate(FUSED[last]):
+                within = name, expert, number * rows
+                self[f"{module}.{expert}.{part}.weight"] = stored._replace(shape=(rows, columns), within=within)
+
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
-        file = self[name].file
+        """The whole tensor, if `part` is empty."""
+        _, _, file, within = self[name]
+        if within:
+            (whole, expert, first), (rows, columns) = within, part
+            return file.get_slice(whole)[expert, first + rows.start : first + rows.stop, columns]
         return file.get_slice(name)[part] if part else file.get_tensor(name)
 
 

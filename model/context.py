@@ -10,7 +10,7 @@ from braid.model.loader import Loader, Matrix
 from braid.model.spec import Spec
 from braid.ops.paged import Store
 from braid.ops.table import Ops
-from braid.ops.tensors import Activation, Batch, Selection
+from braid.ops.tensors import Activation, Batch, Norm, Selection
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,10 @@ class Context:
     tp: Group
     dcp: Group
     load: Loader
+
+    def norm(self, name: str, width: int) -> Norm:
+        weight = self.load.tensor(f"{name}.weight", width, dtype=torch.float32)
+        return Norm((weight + 1 if self.spec.norms_add_one else weight).to(self.load.dtype), self.spec.eps)
 
     def by_rows(self, name: str, rows: int, columns: int) -> Matrix:
         """This rank's share of the outputs."""

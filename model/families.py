@@ -7,7 +7,7 @@ from pathlib import Path
 from braid.config import ConfigError
 from braid.model.fields import Fields, read_fields, require
 from braid.model.rope import Rope, read_rope
-from braid.model.spec import DraftSpec, GQASpec, IndexerSpec, LayerSpec, MLASpec, MLPSpec, MoESpec, Spec
+from braid.model.spec import DeltaNetSpec, DraftSpec, GQASpec, IndexerSpec, LayerSpec, MLASpec, MLPSpec, MoESpec, Spec
 
 
 def read_spec(folder: Path) -> Spec:
@@ -37,6 +37,26 @@ def qwen3_moe(c: Fields) -> Spec:
     return replace(dense, layers=tuple(replace(layer, ffn=moe) for layer in dense.layers))
 
 
+def qwen3_5(c: Fields, ffn: MoESpec | None = None) -> Spec:
+    require(c, attention_bias=False, attn_output_gate=True, mtp_use_dedicated_embeddings=False)
+    dim, count = c["linear_key_head_dim"], c["num_hidden_layers"]
+    require(c, linear_value_head_dim=dim, linear_conv_kernel_dim=4)
+    gqa, rope = _gqa({"partial_rotary_factor": 0.25} | c, qk_norm=True)
+    full = LayerSpec(replace(gqa, gated=True), ffn or MLPSpec(c["intermediate_size"]))
+    linear = replace(full, attention=DeltaNetSpec(c["linear_num_value_heads"], c["linear_num_key_heads"], dim, taps=4))
+    kinds = c["layer_types"]
+    if len(kinds) != count or set(kinds) - {"linear_attention"} != {"full_attention"}:
+        raise ConfigError("config.json's layer_types must call each layer linear or full, and at least one full")
+    spec = _decoder(c, rope, [full if kind == "full_attention" else linear for kind in kinds])
+    draft = DraftSpec(full, "mtp.layers.0", "mtp", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+    return replace(spec, draft=draft if c.get("mtp_num_hidden_layers") else None, norms_add_one=True)
+
+
+def qwen3_5_moe(c: Fields) -> Spec:
+    require(c, shared_expert_intermediate_size=c["moe_intermediate_size"], mlp_only_layers=[])
+    return qwen3_5(c, replace(_softmax_moe(c), shared=1, shared_gate=True))
+
+
 def glm4_moe(c: Fields) -> Spec:
     gqa, rope = _gqa({"partial_rotary_factor": 0.5} | c, c.get("use_qk_norm", False))
     gqa = replace(gqa, bias=c.get("attention_bias", False))
@@ -51,8 +71,8 @@ def deepseek_v3(c: Fields) -> Spec:
 def deepseek_v32(c: Fields, interleaved: bool = False) -> Spec:
     mla, rope = _mla(c)
     interleaved = c.get("indexer_rope_interleave", interleaved)
-    full = replace(mla, indexer=IndexerSpec(c["index_n_heads"], c["index_head_dim"], c["index_topk"], interleaved))
-    spec = _deepseek_stack(c, rope, lambda layer: full if _has_indexer(c, layer) else mla)
+    indexer = IndexerSpec(c["index_n_heads"], c["index_head_dim"], c["index_topk"], interleaved)
+    spec = _deepseek_stack(c, rope, lambda layer: replace(mla, indexer=_indexer_of(c, layer, indexer)))
     return replace(spec, drafts_share_keys=c.get("index_share_for_mtp_iteration", False))
 
 
@@ -61,7 +81,17 @@ def glm_moe_dsa(c: Fields) -> Spec:
 
 
 FAMILIES: dict[str, Callable[[Fields], Spec]] = {
-    family.__name__: family for family in (deepseek_v3, deepseek_v32, glm4_moe, glm_moe_dsa, llama, qwen3, qwen3_moe)
+    "deepseek_v3": deepseek_v3,
+    "deepseek_v32": deepseek_v32,
+    "glm4_moe": glm4_moe,
+    "glm_moe_dsa": glm_moe_dsa,
+    "llama": llama,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_text": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5_moe,
 }
 
 
@@ -95,14 +125,18 @@ def _mla(c: Fields) -> tuple[MLASpec, Rope]:
     return MLASpec(*sizes, scale), rope
 
 
-def _has_indexer(c: Fields, layer: int) -> bool:
-    if layer == c["num_hidden_layers"]:
-        return True
-    if kinds := c.get("indexer_types") or c.get("index_topk_pattern"):
-        if len(kinds) < c["num_hidden_layers"] or kinds[0] not in ("full", "F"):
-            raise ConfigError("config.json's indexer_types must cover every layer and start with a full one")
-        return kinds[layer] in ("full", "F")
-    return max(layer - c.get("index_skip_topk_offset", 2) + 1, 0) % c.get("index_topk_freq", 1) == 0
+def _indexer_of(c: Fields, layer: int, indexer: IndexerSpec) -> IndexerSpec | None:
+    count = c["num_hidden_layers"]
+    kinds = c.get("indexer_types") or c.get("index_topk_pattern")
+    if kinds and (len(kinds) < count or kinds[0] not in ("full", "F")):
+        raise ConfigError("config.json's indexer_types must cover every layer and start with a full one")
+    if layer in (0, count):
+        return indexer
+    if kinds:
+        return indexer if kinds[layer] in ("full", "F") else None
+    if period := c.get("index_topk_freq"):
+        return None if max(layer - c.get("index_skip_topk_offset", 2) + 1, 0) % period else indexer
+    return replace(indexer, optional=c["model_type"] == "glm_moe_dsa")
 
 
 def _softmax_moe(c: Fields) -> MoESpec:

@@ -34,7 +34,8 @@ class MLP:
 
 def _router(context: Context, name: str, spec: MoESpec) -> Router:
     load = context.load
-    weight = load.dense(Matrix.whole(f"{name}.gate", spec.experts, context.spec.hidden))
+    rows = {"gate": spec.experts} | ({"shared_expert_gate": 1} if spec.shared_gate else {})
+    weight = load.dense(*(Matrix.whole(f"{name}.{part}", count, context.spec.hidden) for part, count in rows.items()))
     if spec.softmax:
         bias = torch.zeros(spec.experts, dtype=torch.float32, device=load.device)
     else:
@@ -46,13 +47,17 @@ def _routed(context: Context, name: str, spec: MoESpec) -> list[list[Matrix]]:
     return [_matrices(context, f"{name}.experts.{expert}", spec.width) for expert in range(spec.experts)]
 
 
+def _shared(name: str, spec: MoESpec) -> str:
+    return f"{name}.shared_expert" if spec.shared_gate else f"{name}.shared_experts"
+
+
 class MoE:
     """The shared experts are stacked with the routed ones, so that one kernel runs them all."""
 
     def __init__(self, context: Context, name: str, spec: MoESpec) -> None:
         self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
         mlps = _routed(context, name, spec)
-        mlps += [_matrices(context, f"{name}.shared_experts", spec.width, i, spec.shared) for i in range(spec.shared)]
+        mlps += [_matrices(context, _shared(name, spec), spec.width, i, spec.shared) for i in range(spec.shared)]
         self.experts = Experts(load.stacked([mlp[:2] for mlp in mlps]), load.stacked([mlp[2:] for mlp in mlps]))
         self.fp8 = self.experts.gate_up.quantized
         if self.experts.down.quantized != self.fp8:
@@ -69,7 +74,7 @@ class PackedMoE:
         self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
         mlps = _routed(context, name, spec)
         self.gate_up, self.down = load.packed([mlp[:2] for mlp in mlps]), load.packed([mlp[2:] for mlp in mlps])
-        self.shared = MLP(context, f"{name}.shared_experts", MLPSpec(spec.shared * spec.width)) if spec.shared else None
+        self.shared = MLP(context, _shared(name, spec), MLPSpec(spec.shared * spec.width)) if spec.shared else None
         self.fp8 = self.shared is not None and self.shared.fp8
 
     def __call__(self, x: Activation, step: Pass) -> Partial:

@@ -13,7 +13,7 @@ from braid.ops.tensors import Activation
 class GQA:
     def __init__(self, context: Context, name: str, spec: GQASpec) -> None:
         self.context, self.spec = context, spec
-        load, tp, hidden, eps = context.load, context.tp, context.spec.hidden, context.spec.eps
+        load, tp, hidden = context.load, context.tp, context.spec.hidden
         shares = min(tp.size, spec.kv_heads)
         keys, values = (
             Matrix.whole(f"{name}.{part}", spec.kv_heads * spec.dim, hidden).row_share(
@@ -22,11 +22,16 @@ class GQA:
             for part in ("k_proj", "v_proj")
         )
         self.kv_heads = spec.kv_heads // shares
-        inputs = context.by_rows(f"{name}.q_proj", spec.heads * spec.dim, hidden), keys, values
+        queries = context.by_rows(f"{name}.q_proj", spec.heads * spec.dim * (1 + spec.gated), hidden)
+        inputs, heads = [queries, keys, values], spec.heads // tp.size
+        if spec.gated:  # The gates go last.
+            halves = [queries.row_share(half, 2 * heads) for half in range(2 * heads)]
+            inputs = [*halves[0::2], keys, values, *halves[1::2]]
+        self.qkv_width = (heads + 2 * self.kv_heads) * spec.dim
         self.qkv, self.bias = load.fused(*inputs), load.bias(*inputs) if spec.bias else None
         self.norms = None
         if spec.qk_norm:
-            self.norms = load.norm(f"{name}.q_norm", spec.dim, eps), load.norm(f"{name}.k_norm", spec.dim, eps)
+            self.norms = context.norm(f"{name}.q_norm", spec.dim), context.norm(f"{name}.k_norm", spec.dim)
         self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, spec.heads * spec.dim))
         self.fp8 = self.qkv.quantized
 
@@ -37,11 +42,14 @@ class GQA:
 
     def __call__(self, x: Activation, step: Pass) -> Partial:
         ops, dtype = self.context.ops, x.values.dtype
-        qkv = ops.linear(x, self.qkv)
+        qkv, gate = ops.linear(x, self.qkv).tensor_split([self.qkv_width], -1)
         if self.bias is not None:
             qkv = ops.add_bias(qkv, self.bias)
         query = ops.gqa_query(qkv, self.norms, self.cache, step.batch, dtype)
         attended = attend_across(
             self.context.dcp, ops, query, lambda heads: ops.gqa(heads, self.cache, step.batch, self.spec.scale)
         )
-        return Partial(ops.linear(ops.merge_heads(attended, dtype, self.out.quantized), self.out))
+        merged = ops.merge_heads(attended, dtype, self.out.quantized and not self.spec.gated)
+        if self.spec.gated:
+            merged = ops.gate_heads(merged.values, gate, self.out.quantized)
+        return Partial(ops.linear(merged, self.out))

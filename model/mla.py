@@ -24,7 +24,8 @@ class MLA:
         ]
         up = [context.by_rows(f"{name}.q_b_proj", spec.heads * (spec.nope_dim + spec.rope_dim), spec.q_rank)]
         self.indexer = None
-        if index := spec.indexer:
+        index = spec.indexer
+        if index and (not index.optional or f"{name}.indexer.wk.weight" in load.checkpoint):
             self.indexer = Indexer(context, f"{name}.indexer", index)
             # The latent goes last because its rows end inside an FP8 block.
             down.insert(1, Matrix.whole(f"{name}.indexer.wk", index.dim, hidden))

@@ -11,6 +11,7 @@ class IndexerSpec:
     dim: int
     top_k: int
     interleaved: bool  # RoPE's style
+    optional: bool = False  # config.json does not say which layers have one, so their tensors do.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class GQASpec:
     scale: float  # On the scores.
     qk_norm: bool
     bias: bool = False  # On the queries, keys and values.
+    gated: bool = False  # Each head of the query projection also holds a gate for that head's output.
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    heads: int  # Of values. Neighbours share a head of queries and keys.
+    key_heads: int
+    dim: int
+    taps: int
 
 
 @dataclass(frozen=True)
@@ -49,11 +59,12 @@ class MoESpec:
     scale: float = 1.0
     softmax: bool = False  # Otherwise the scores are sigmoids, and a stored bias moves the choice.
     groups: tuple[int, int] = (1, 1)  # How many groups the experts form, and from how many of them a token chooses.
+    shared_gate: bool = False  # A sigmoid weighs the shared expert.
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    attention: MLASpec | GQASpec
+    attention: MLASpec | GQASpec | DeltaNetSpec
     ffn: MLPSpec | MoESpec
 
 
@@ -81,11 +92,21 @@ class Spec:
     layers: tuple[LayerSpec, ...]
     draft: DraftSpec | None = None
     drafts_share_keys: bool = False  # Draft passes after the first reuse its choice of keys.
+    norms_add_one: bool = False  # RMSNorm weights are stored less one.
+
+    @property
+    def state_bytes(self) -> int:
+        """One sequence's recurrent matrices, over all ranks."""
+        mixers = (layer.attention for layer in self.layers)
+        return sum(4 * mixer.heads * mixer.dim**2 for mixer in mixers if isinstance(mixer, DeltaNetSpec))
 
     def check_split(self, tp: int, dcp: int) -> None:
         sizes = {"vocabulary": self.vocab}
         for layer in self.layers:
-            sizes["attention heads"] = layer.attention.heads
+            if isinstance(layer.attention, DeltaNetSpec):
+                sizes["linear attention key heads"] = layer.attention.key_heads
+            else:
+                sizes["attention heads"] = layer.attention.heads
             sizes["expert width" if isinstance(layer.ffn, MoESpec) else "MLP width"] = layer.ffn.width
             if isinstance(layer.attention, GQASpec):
                 _check_kv_heads(layer.attention.kv_heads, tp, dcp)

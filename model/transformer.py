@@ -1,14 +1,18 @@
 """The decoder and its MTP drafter. Each sublayer returns a `Partial`, and the next norm closes it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from braid.comm.group import Partial
 from braid.model.context import Attention, CachePlan, Context, Pass, Sublayer
+from braid.model.deltanet import DeltaNet
 from braid.model.ffn import build_ffn
 from braid.model.gqa import GQA
 from braid.model.mla import MLA
-from braid.model.spec import DraftSpec, LayerSpec, MLASpec
+from braid.model.spec import DeltaNetSpec, DraftSpec, LayerSpec, MLASpec, MoESpec
+from braid.ops.deltanet import Recurrent
 from braid.ops.tensors import Activation, Norm, Weight
 
 
@@ -18,16 +22,19 @@ class Stack:
     def __init__(self, context: Context, layers: dict[str, LayerSpec], final_norm: str) -> None:
         self.context = context
         self.attentions: list[Attention] = []
+        self.recurrents: list[DeltaNet] = []
         self.sublayers: list[tuple[Norm, Sublayer]] = []
         for name, layer in layers.items():
-            attention: Attention = (
-                MLA(context, f"{name}.self_attn", layer.attention)
-                if isinstance(layer.attention, MLASpec)
-                else GQA(context, f"{name}.self_attn", layer.attention)
-            )
+            mixer: Sublayer
+            match layer.attention:
+                case DeltaNetSpec() as spec:
+                    self.recurrents.append(mixer := DeltaNet(context, f"{name}.linear_attn", spec))
+                case MLASpec() as spec:
+                    self.attentions.append(mixer := MLA(context, f"{name}.self_attn", spec))
+                case spec:
+                    self.attentions.append(mixer := GQA(context, f"{name}.self_attn", spec))
             ffn = build_ffn(context, f"{name}.mlp", layer.ffn)
-            self.attentions.append(attention)
-            self.sublayers.append((_norm(context, f"{name}.input_layernorm"), attention))
+            self.sublayers.append((_norm(context, f"{name}.input_layernorm"), mixer))
             self.sublayers.append((_norm(context, f"{name}.post_attention_layernorm"), ffn))
         self.final_norm = _norm(context, final_norm)
 
@@ -49,7 +56,10 @@ class Drafter:
         self.state_norm = _norm(context, f"{root}.{spec.state_norm}")
         mix = context.by_columns(f"{root}.{spec.mix}", hidden, 2 * hidden)
         self.mix, self.columns = Weight(context.load.dense(mix)), mix.columns
-        self.stack = Stack(context, {spec.name: spec.layer}, f"{root}.{spec.final_norm}")
+        layer, router = spec.layer, context.load.checkpoint.get(f"{spec.name}.mlp.gate.weight")
+        if router and isinstance(layer.ffn, MoESpec):  # Pruning may have spared this layer's experts.
+            layer = replace(layer, ffn=replace(layer.ffn, experts=router.shape[0]))
+        self.stack = Stack(context, {spec.name: layer}, f"{root}.{spec.final_norm}")
         context.load.skip(f"{root}.embed_tokens.", f"{root}.shared_head.head.")  # Copies of the target's.
 
     def __call__(self, embedded: Partial, state: Tensor, step: Pass) -> Tensor:
@@ -63,12 +73,18 @@ class Drafter:
 class Transformer:
     def __init__(self, context: Context, drafting: bool) -> None:
         self.context, spec, load = context, context.spec, context.load
-        table = context.by_rows("model.embed_tokens", spec.vocab, spec.hidden)
+        root = "model"
+        if "model.language_model.embed_tokens.weight" in load.checkpoint:  # A multimodal checkpoint, run on text alone.
+            root = "model.language_model"
+            load.skip("model.visual.")
+        table = context.by_rows(f"{root}.embed_tokens", spec.vocab, spec.hidden)
         self.table, self.first_id = load.dense(table), table.rows.start
         if spec.tied:
             load.skip("lm_head.")
         self.head = self.table if spec.tied else load.dense(table._replace(name="lm_head"))
-        self.stack = Stack(context, {f"model.layers.{i}": layer for i, layer in enumerate(spec.layers)}, "model.norm")
+        self.stack = Stack(
+            context, {f"{root}.layers.{i}": layer for i, layer in enumerate(spec.layers)}, f"{root}.norm"
+        )
         self.drafter = Drafter(context, spec.draft) if spec.draft and drafting else None
         if spec.draft and not drafting:
             load.skip(f"{spec.draft.root}.")
@@ -78,6 +94,19 @@ class Transformer:
     def allocate(self, plan: CachePlan) -> int:
         """Give every attention layer an empty cache. Returns their bytes."""
         return sum(attention.allocate(plan) for attention in self.attentions)
+
+    def allocate_states(self, slots: int) -> None:
+        """Give the recurrent layers their states. They share tensors, so that copying a slot takes few launches."""
+        if layers := self.stack.recurrents:
+            spec, tp = layers[0].spec, self.context.tp.size
+            sizes = spec.key_heads // tp, spec.heads // tp, spec.dim
+            self._states = Recurrent.allocate((len(layers), slots), *sizes, like=self.table)
+            for number, layer in enumerate(layers):
+                layer.state = Recurrent(*(x[number] for x in self._states))
+
+    def copy_state(self, source: int, target: int) -> None:
+        for x in self._states:
+            x[:, target] = x[:, source]
 
     def __call__(self, ids: Tensor, step: Pass) -> Tensor:
         """Each row's state after the final norm: [rows, hidden]."""
@@ -96,4 +125,4 @@ class Transformer:
 
 
 def _norm(context: Context, name: str) -> Norm:
-    return context.load.norm(name, context.spec.hidden, context.spec.eps)
+    return context.norm(name, context.spec.hidden)

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 
 from braid.config import ConfigError
-from braid.ops import dense, dense_mla, gqa, indexer, mla, moe, nvfp4, paged, pointwise, sampling, step
+from braid.ops import deltanet, dense, dense_mla, gqa, indexer, mla, moe, nvfp4, paged, pointwise, sampling, step
 
 
 class Ops:
@@ -31,6 +31,7 @@ class Ops:
     gqa = staticmethod(gqa.gqa)
     add_bias = staticmethod(pointwise.add_bias)
     gate_heads = staticmethod(pointwise.gate_heads)
+    delta_net = staticmethod(deltanet.delta_net)
     index_query = staticmethod(indexer.index_query)
     index_candidates = staticmethod(indexer.index_candidates)
     index_merge = staticmethod(indexer.index_merge)

@@ -28,6 +28,11 @@ MLA = dict(
     num_key_value_heads=8, q_lora_rank=48, kv_lora_rank=64, qk_nope_head_dim=24, qk_rope_head_dim=16, v_head_dim=32,
     rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0),
 )  # fmt: skip
+QWEN3_5 = GQA | dict(
+    layer_types=["linear_attention", "full_attention"], linear_num_key_heads=4, linear_num_value_heads=8,
+    linear_key_head_dim=16, linear_value_head_dim=16, mtp_num_hidden_layers=1,
+    rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5, mrope_section=[3, 3, 2]),
+)  # fmt: skip
 WHOLE_BLOCKS = dict(hidden_size=128, intermediate_size=256, moe_intermediate_size=128, head_dim=64)  # For FP8.
 FAMILIES = {
     "llama": GQA | dict(rope_parameters=YARN | dict(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)),
@@ -36,7 +41,14 @@ FAMILIES = {
     "glm4_moe": GQA | DEEPSEEK | dict(attention_bias=True, use_qk_norm=True, n_group=1, topk_group=1),
     "deepseek_v3": MLA | DEEPSEEK | dict(n_shared_experts=2),
     "deepseek_v32": MLA | DEEPSEEK | dict(index_n_heads=32, index_head_dim=32, index_topk=16),
+    "qwen3_5_text": QWEN3_5 | dict(num_hidden_layers=3, layer_types=["linear_attention"] * 2 + ["full_attention"]),
+    "qwen3_5_moe": QWEN3_5 | EXPERTS | dict(num_experts=10, shared_expert_intermediate_size=32),
 }
+MULTIMODAL = ("qwen3_5_moe",)
+VISION = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=96, num_position_embeddings=4)
+DRAFTING = [
+    name for name, row in FAMILIES.items() if row.keys() & {"num_nextn_predict_layers", "mtp_num_hidden_layers"}
+]
 
 
 def tiny_glm(folder, draftable=False):
@@ -49,16 +61,19 @@ def tiny_model(folder, family, draftable=False, **fields):
     Every parameter and buffer is random, since fresh norms and biases would hide mistakes. With `draftable` the layers
     only nudge the embedding, so that the MTP layer is often right.
     """
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     torch.manual_seed(0)
     folder, fields = Path(folder), copy.deepcopy(SIZES | FAMILIES[family] | fields)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
+    config = AutoConfig.for_model(
+        family, **dict(text_config=fields, vision_config=VISION) if family in MULTIMODAL else fields
+    )
+    model = auto_class(config).from_config(config)
     for name, tensor in model.state_dict().items():
-        tensor.copy_(_random(name, tensor.shape, draftable))
-    model.save_pretrained(folder)
-    if fields.get("num_nextn_predict_layers"):
-        rewrite(folder, lambda tensors: tensors | _mtp_layer(tensors, fields, draftable))
+        tensor.copy_(_random(name, tensor.shape, draftable, stored_less_one=family.startswith("qwen3_5")))
+    model.save_pretrained(folder, save_original_format=family not in MULTIMODAL)  # The latter fuse their experts.
+    if family in DRAFTING:
+        _add_mtp_layer(folder, family, fields["num_hidden_layers"], draftable)
     return folder
 
 
@@ -105,28 +120,63 @@ def rewrite(folder, change):
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
 
-def _random(name, shape, draftable):
+def _random(name, shape, draftable, stored_less_one):
     noise = torch.randn(shape)
+    if name.endswith("A_log"):
+        return torch.linspace(
+            -6, 1, len(noise)
+        )  # From heads that remember a whole prompt to those that forget at once.
     if "bias" in name:
         return 0.2 * noise
     if len(shape) == 1:
-        return 1 + (0.01 if draftable else 0.2) * noise
+        return (0 if stored_less_one and "linear_attn" not in name else 1) + (0.01 if draftable else 0.2) * noise
     if draftable and "embed_tokens" in name:
         return noise
-    quiet = draftable and any(part in name for part in ("o_proj", "down_proj", "eh_proj"))
-    return noise * (0.06 if quiet else 1.5) / shape[-1] ** 0.5
+    quiet = draftable and any(part in name for part in ("o_proj", "out_proj", "down_proj", "eh_proj", "mtp.fc"))
+    return noise * (0.15 if quiet else 1.5) / shape[-1] ** 0.5
 
 
-def _mtp_layer(tensors, fields, draftable):
-    """The tensors of the last layer, drawn anew under the next number, and those that only MTP has."""
-    count, hidden = fields["num_hidden_layers"], fields["hidden_size"]
-    last, root = f"model.layers.{count - 1}.", f"model.layers.{count}."
-    shapes = {name.replace(last, root): tensor.shape for name, tensor in tensors.items() if name.startswith(last)}
-    shapes |= {f"{root}{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
-    shapes[mix := f"{root}eh_proj.weight"] = hidden, 2 * hidden
-    added = {name: _random(name, shape, draftable) for name, shape in shapes.items()}
-    added[mix] += draftable * torch.eye(*shapes[mix])
-    return added
+def mtp_names(family, layers):
+    """The layer, its two input norms, its input projection and its final norm."""
+    if family.startswith("qwen3_5"):
+        return ["mtp.layers.0", *(f"mtp.{n}" for n in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"))]
+    root = f"model.layers.{layers}"
+    return [root, *(f"{root}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))]
+
+
+def _add_mtp_layer(folder, family, layers, draftable):
+    """transformers has no MTP layer, so it is a copy of the last layer's layout, drawn anew.
+
+    The folder `mtp` gets a model that transformers can run as that layer: its earlier layers add nothing.
+    """
+    root, tensors = "model.language_model" if family in MULTIMODAL else "model", load_file(folder / "model.safetensors")
+    last, (layer, *ends) = f"{root}.layers.{layers - 1}", mtp_names(family, layers)
+    draw = functools.partial(_random, draftable=draftable, stored_less_one=family.startswith("qwen3_5"))
+    drawn = {name: draw(name, tensor.shape) for name, tensor in tensors.items() if name.startswith(last)}
+    hidden, added = len(tensors[f"{root}.norm.weight"]), {}
+    for name, shape in zip(ends, [(hidden,), (hidden,), (hidden, 2 * hidden), (hidden,)], strict=True):
+        added[f"{name}.weight"] = draw(name, shape) + (draftable * torch.eye(*shape) if len(shape) == 2 else 0)
+    for name, tensor in drawn.items():
+        module, _, fused = (name := name.replace(last, layer)).rpartition(".")
+        if tensor.dim() < 3:
+            added[name] = tensor
+            continue
+        parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)  # Qwen3.5 never fuses these experts.
+        for expert, weights in enumerate(tensor):
+            added |= {
+                f"{module}.{expert}.{p}.weight": w.clone()
+                for p, w in zip(parts, weights.chunk(len(parts)), strict=True)
+            }
+    silent = {name: 0 * x for name, x in tensors.items() if any(p in name for p in ("o_proj", "out_proj", "down_proj"))}
+    shutil.copytree(folder, folder / "mtp")
+    rewrite(folder / "mtp", lambda _: tensors | silent | drawn | {f"{root}.norm.weight": added[f"{ends[-1]}.weight"]})
+    rewrite(folder, lambda _: tensors | added)
+
+
+def auto_class(config):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if config.model_type in MULTIMODAL else AutoModelForCausalLM
 
 
 def _as_fp8(x, height):
@@ -138,10 +188,12 @@ def _as_fp8(x, height):
 
 @functools.lru_cache(maxsize=16)
 def _oracle(folder, dtype=torch.float32, fp8_inputs="", fp8_weights=""):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
     source = folder / "oracle" if (folder / "oracle").exists() else folder
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation="eager")
+    model = auto_class(AutoConfig.from_pretrained(source)).from_pretrained(
+        source, dtype=dtype, attn_implementation="eager"
+    )
     for name, module in model.named_modules():
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):  # transformers fixes these; the publisher does not.
             module.variance_epsilon = model.config.rms_norm_eps
@@ -157,6 +209,24 @@ def _oracle(folder, dtype=torch.float32, fp8_inputs="", fp8_weights=""):
 def oracle_logprobs(folder, ids, **precision):
     """[len(ids), vocabulary]: row i is the distribution of the token after ids[i]."""
     return _oracle(Path(folder), **precision)(torch.tensor([ids])).logits[0].float().log_softmax(-1)
+
+
+@torch.no_grad()
+def oracle_draft_logits(folder, ids, drafts):
+    """The logits behind each of `drafts`, which follow `ids`. Every draft recomputes the whole sequence."""
+    target, layer, tensors = _oracle(folder), _oracle(folder / "mtp"), load_file(folder / "model.safetensors")
+    family, config = target.config.model_type, target.config.get_text_config()
+    token_gain, state_gain, mix, _ = (tensors[f"{n}.weight"] for n in mtp_names(family, config.num_hidden_layers)[1:])
+
+    def norm(x, gain):
+        return torch.rms_norm(x, gain.shape, gain + family.startswith("qwen3_5"), config.rms_norm_eps)
+
+    states, tokens = target.model(torch.tensor([ids[:-1]])).last_hidden_state, list(ids[1:])
+    for draft in drafts:
+        both = [norm(target.get_input_embeddings()(torch.tensor([tokens])), token_gain), norm(states, state_gain)]
+        state = layer.model(inputs_embeds=torch.cat(both, -1) @ mix.T).last_hidden_state[:, -1:]
+        states, tokens = torch.cat([states, state], 1), [*tokens, draft]
+    return target.lm_head(states[0, -len(drafts) :])
 
 
 def assert_within_noise(folder, requests, outputs, **fp8):

@@ -14,6 +14,8 @@ AUTO_DRAFTS = 3
 CPU_POOL_BYTES = 1 << 29
 MAX_BLOCKS = 1 << 18  # Only a toy model would reach it.
 GIB = 1 << 30
+SAVED_STATES = 2  # For each sequence of a recurrent model.
+STATE_BYTES = 8 * GIB  # A rank's recurrent matrices stay within this, unless `max_num_seqs` is set.
 
 
 def choose_sizes(config: Config, spec: Spec, device: torch.device) -> EngineInfo:
@@ -27,15 +29,20 @@ def choose_sizes(config: Config, spec: Spec, device: torch.device) -> EngineInfo
     if length > spec.max_positions:
         raise ConfigError(f"max_model_len ({length}) exceeds the model's {spec.max_positions} positions")
     seqs, rows = (128, 8192) if device.type == "cuda" else (16, 512)
+    if state := spec.state_bytes // config.tensor_parallel_size:
+        seqs = min(seqs, STATE_BYTES // (state * (1 + SAVED_STATES)))
+    seqs = config.max_num_seqs or seqs
+    saved = SAVED_STATES * seqs if config.enable_prefix_caching else 1
     block_tokens = PAGE_TOKENS * config.decode_context_parallel_size
     return EngineInfo(
         vocab_size=spec.vocab,
         max_model_len=length,
-        max_num_seqs=config.max_num_seqs or seqs,
+        max_num_seqs=seqs,
         max_num_batched_tokens=(config.max_num_batched_tokens or rows) // PREFILL_GROUP * PREFILL_GROUP,
         block_tokens=block_tokens,
         blocks=-(-(length + lookahead(drafts)) // block_tokens),
         drafts=drafts,
+        saved_states=saved if state else 0,
     )
 
 

@@ -48,6 +48,7 @@ class Step:
         def buffer(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
+        model.allocate_states(slots + sizes.saved_states)
         rows = sizes.max_num_seqs * (sizes.drafts + 1)
         self.sampler = Sampler(slots, sizes.vocab_size, rows, context.tp, self.ops, device)
         frequencies = torch.tensor(context.spec.frequencies, dtype=torch.float32, device=device)

@@ -50,6 +50,8 @@ class Worker:
         for admission in plan.admissions:
             step.sampler.admit(admission.slot, admission.request)
             self._tops[admission.slot] = admission.request.logprobs
+        for source, target in plan.copies:
+            step.model.copy_state(source, target)
         for growth in plan.growth:
             self._upload(step.paging.page_table[growth.slot, growth.start :], growth.blocks)
         if plan.decoding:

@@ -11,8 +11,8 @@ from braid.engine.sequence import check
 from braid.protocol import EngineInfo, Request, Sampling
 
 
-def sizes(blocks=64, drafts=0, seqs=4, rows=32):
-    return EngineInfo(5, 100, seqs, rows, block_tokens=4, blocks=blocks, drafts=drafts)
+def sizes(blocks=64, drafts=0, seqs=4, rows=32, saved=0):
+    return EngineInfo(5, 100, seqs, rows, block_tokens=4, blocks=blocks, drafts=drafts, saved_states=saved)
 
 
 def following(tokens):
@@ -20,18 +20,28 @@ def following(tokens):
 
 
 class Device:
-    """A cache entry is (token, next token), as the draft layer's are. Rejected rows leave rubbish."""
+    """A cache entry is (token, next token), as the draft layer's are. Rejected rows leave rubbish.
+
+    If it has saved states, each slot also holds a recurrent state: the tokens that it has taken in.
+    """
 
     def __init__(self, info, rng):
         self.info, self.rng, self.tables, self.cache, self.state = info, rng, {}, {}, {}
+        self.taken = {}
 
     def run(self, plan):
+        for source, target in plan.copies:
+            self.taken[target] = self.taken[source]
         for growth in plan.growth:
             self.tables[growth.slot] = self.tables.get(growth.slot, [])[: growth.start] + growth.blocks
         assert sum(-(-len(chunk.tokens) // 16) * 16 for chunk in plan.chunks) <= self.info.max_num_batched_tokens
         return [self.prefill(chunk) for chunk in plan.chunks] + [self.decode(slot) for slot in plan.decoding]
 
     def prefill(self, chunk):
+        if self.info.saved_states:
+            before = self.taken[chunk.slot] if chunk.start else []
+            assert before == [self.cache[self.at(chunk.slot, p)][0] for p in range(chunk.start)]
+            self.taken[chunk.slot] = before + chunk.tokens
         for position, pair in enumerate(zip(chunk.tokens, [*chunk.tokens[1:], chunk.next_token], strict=True)):
             self.cache[self.at(chunk.slot, chunk.start + position)] = pair
         if chunk.next_token is not None:
@@ -40,6 +50,7 @@ class Device:
         return self.advance(chunk.slot, 1)
 
     def decode(self, slot):
+        self.taken[slot] = None
         return self.advance(slot, self.rng.randint(1, self.info.drafts + 1))
 
     def advance(self, slot, count):
@@ -68,10 +79,11 @@ def expected(request):
     return tokens[len(request.prompt) :]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_any_history_gives_every_request_its_own_tokens_and_frees_everything(seed):
     rng = random.Random(seed)
-    info = sizes(blocks=rng.choice([30, 45, 200]), drafts=rng.choice([0, 1, 3]), rows=rng.choice([16, 48]))
+    saved = rng.choice([1, 3, 20]) if seed >= 40 else 0
+    info = sizes(blocks=rng.choice([30, 45, 200]), drafts=rng.choice([0, 1, 3]), rows=rng.choice([16, 48]), saved=saved)
     scheduler, device = Scheduler(info, seed % 5 > 0, headroom=rng.choice([0, 8])), Device(info, rng)
     stems, asked, got, finished, flights = [[]], {}, {}, set(), deque()
     for step in range(5000):
@@ -113,11 +125,22 @@ def test_admission_waits_rather_than_preempt():
     assert scheduler.stats().preemptions == 0
 
 
-def test_requests_that_arrive_together_share_a_prompt_unless_their_salts_differ():
-    scheduler = Scheduler(sizes())
+@pytest.mark.parametrize("saved", [0, 4])
+def test_requests_that_arrive_together_share_a_prompt_unless_their_salts_differ(saved):
+    scheduler = Scheduler(sizes(saved=saved))
     for name, salt in (("a", ""), ("b", ""), ("c", "other")):
         scheduler.submit(Request(name, [1, 2, 3] * 14, 1, cache_salt=salt))
     assert {output.id: output.cached_tokens for output in serve(scheduler)} == {"a": 0, "b": 40, "c": 0}
+
+
+def test_a_recurrent_model_resumes_from_a_prompts_end_and_from_where_prompts_have_parted():
+    scheduler, system = Scheduler(sizes(saved=8)), [1, 2, 3] * 7
+    device, cached = Device(scheduler.info, random.Random(0)), []
+    for ids in (system + [0] * 10, system + [0] * 30, system + [4] * 10, system + [2] * 10):
+        scheduler.submit(Request("a", ids, 1))
+        while plan := scheduler.plan():
+            cached += [output.cached_tokens for output in scheduler.commit(device.run(plan))]
+    assert cached == [0, 28, 0, 20]
 
 
 def test_a_long_prefill_takes_turns_with_decode_in_capped_chunks():

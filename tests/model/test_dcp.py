@@ -2,8 +2,13 @@
 
 import pytest
 
+from braid.config import Config
+from braid.model.checkpoint import Checkpoint
+from braid.model.families import read_spec
 from braid.protocol import Request, Sampling
+from tests.checkpoints import tiny_model
 from tests.model.test_logprobs import TOLERANCE, prompt
+from tests.model.test_published import planned
 from tests.ranks import on_ranks
 
 SETTINGS = dict(num_speculative_tokens=2, max_num_batched_tokens=128, kv_cache_tokens=1024, max_model_len=800)
@@ -71,3 +76,17 @@ def test_dcp_4_holds_the_same_tokens_in_a_quarter_of_each_ranks_memory(alone, sh
     (*_, one, one_bytes), (*_, four, four_bytes) = alone, sharded
     assert one.blocks * one.block_tokens == four.blocks * four.block_tokens == 1024
     assert one_bytes == 4 * four_bytes
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_with_2_kv_heads_at_tp4_dcp_2_doubles_the_tokens_that_fit(tmp_path, kv_cache_dtype):
+    folder = tiny_model(tmp_path, "qwen3")
+
+    def capacity(dcp):
+        config = Config(
+            model=str(folder), tensor_parallel_size=4, decode_context_parallel_size=dcp, kv_cache_dtype=kv_cache_dtype
+        )
+        sizes = planned(config, read_spec(folder), Checkpoint.open(folder), memory=1 << 27)[1]
+        return sizes.blocks * sizes.block_tokens
+
+    assert capacity(2) == 2 * capacity(1)

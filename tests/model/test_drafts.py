@@ -1,12 +1,14 @@
 """Mistakes in drafting never change the output, only its speed, so the draft logits are checked directly."""
 
+import functools
 from collections import Counter
 
 import pytest
 import torch
 
 from braid.protocol import Request, Sampling
-from tests.checkpoints import oracle_logprobs
+from tests.checkpoints import DRAFTING, oracle_draft_logits, oracle_logprobs, tiny_model
+from tests.model.test_dcp import assert_same
 from tests.model.test_logprobs import SETTINGS, TOLERANCE, prompt
 from tests.plain_glm import PlainGLM
 from tests.ranks import on_ranks
@@ -30,24 +32,34 @@ def record_drafts(rank, model, dcp):
         block = worker.info.block_tokens
         for ids in (first, first[:256] + prompt(9, 6), first[:257] + prompt(9, 7), first[:1]):
             seen.clear()
-            (output,) = rank.generate([Request("a", ids, 3, Sampling(seed=1))])
+            (output,) = rank.generate([Request("a", ids, 2 + DRAFTS, Sampling(seed=1))])
             runs.append((ids + output.tokens, output.cached_tokens, list(seen)))
-        assert [cached for _, cached, _ in runs] == [0, 256 - block, 256, 0]
+        hits = [0, 0, 256 - block, 0] if worker.info.saved_states else [0, 256 - block, 256, 0]
+        assert [cached for _, cached, _ in runs] == hits
         return runs
 
     worker.step.sampler.draft = spy
     return rank.drive(worker, script)
 
 
-@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 2)])
-def test_every_draft_matches_a_plain_reference_after_chunks_and_cache_hits(tiny, tp, dcp):
-    plain = PlainGLM(tiny)
-    for ids, _, seen in on_ranks(tp, record_drafts, tiny, dcp):
+def check_drafts(runs, reference):
+    for ids, _, seen in runs:
         assert len(seen) >= 2 * DRAFTS
         for start in range(0, 2 * DRAFTS, DRAFTS):  # After the prefill, and after a decode step.
             positions, logits, drafts = zip(*seen[start : start + DRAFTS], strict=True)
-            want = plain.draft_logits(ids[: positions[0] + 2], drafts)
+            want = reference(ids[: positions[0] + 2], drafts)
             assert (torch.stack(logits) - want).abs().max() < TOLERANCE
+
+
+@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 2)])
+def test_every_draft_matches_a_plain_reference_after_chunks_and_cache_hits(tiny, tp, dcp):
+    check_drafts(on_ranks(tp, record_drafts, tiny, dcp), PlainGLM(tiny).draft_logits)
+
+
+@pytest.mark.parametrize("family", DRAFTING)
+def test_each_familys_drafts_match_its_layer_in_transformers(tmp_path, family):
+    model = tiny_model(tmp_path, family)
+    check_drafts(on_ranks(1, record_drafts, model, 1)[::2], functools.partial(oracle_draft_logits, model))
 
 
 def test_the_plain_reference_matches_transformers(tiny):
@@ -73,6 +85,15 @@ def test_tokens_are_the_same_for_any_number_of_drafts(draftable):
         outputs, stats = on_ranks(1, generate, draftable, drafts, requests)
         assert [output.tokens for output in outputs] == [output.tokens for output in plain]
         assert 0 < stats.accepted_by_position[-1] < stats.drafts
+
+
+@pytest.mark.parametrize("family", DRAFTING)
+def test_each_familys_greedy_output_is_the_same_with_drafts_accepted_and_rejected(tmp_path, family):
+    model = tiny_model(tmp_path, family, draftable=True)
+    requests = [Request(str(n), prompt(14 + n, n), 20, Sampling(temperature=0), logprobs=0) for n in range(4)]
+    (plain, _), (drafted, stats) = (on_ranks(1, generate, model, drafts, requests) for drafts in (0, 3))
+    assert_same(drafted, plain, tolerance=1e-4)
+    assert 0 < stats.accepted_by_position[2] < stats.accepted_by_position[0] < stats.drafts
 
 
 def test_a_stop_token_inside_an_accepted_run_ends_tokens_and_logprobs_there(draftable):

@@ -1,57 +1,17 @@
 import json
-import math
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from braid.comm.group import Group
 from braid.config import ConfigError
-from braid.model.checkpoint import Checkpoint, Stored
-from braid.model.context import Context
+from braid.model.checkpoint import Checkpoint
 from braid.model.families import read_spec
 from braid.model.loader import Loader, Matrix
-from braid.model.transformer import Transformer
-from braid.ops.table import Ops
 from braid.ops.tensors import FP8, Weight
 from tests.checkpoints import tiny_model
 from tests.ranks import on_ranks
-
-PUBLISHED = Path(__file__).parents[3] / "shared/reference/checkpoints"
-BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1}
-
-
-def numbers(text):
-    spans = [part.split("-") for part in text.split(",")] if text != "-" else [[0]]
-    return [n for span in spans for n in range(int(span[0]), int(span[-1]) + 1)]
-
-
-def published_layout(folder):
-    checkpoint = Checkpoint()
-    for line in (folder / "tensors.derived.tsv").read_text().splitlines()[1:]:
-        name, dtype, shape, layers, experts = line.split("\t")
-        stored = Stored(dtype, tuple(json.loads(shape)))
-        checkpoint |= {name.format(L=layer, E=e): stored for layer in numbers(layers) for e in numbers(experts)}
-    return checkpoint
-
-
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the publisher's configs")
-@pytest.mark.parametrize(
-    ("name", "tensors", "size", "rank_gb"),
-    [("GLM-5.2", 59_585, 1_506_659_919_872, 191), ("GLM-5.2-FP8", 118_629, 755_617_140_416, 96)],
-)
-def test_the_real_checkpoints_build_at_tp8_with_every_tensor_accounted_for(name, tensors, size, rank_gb):
-    checkpoint, spec, loaded = published_layout(PUBLISHED / name), read_spec(PUBLISHED / name), []
-    assert len(checkpoint) == tensors
-    assert sum(math.prod(stored.shape) * BYTES[stored.dtype] for stored in checkpoint.values()) == size
-    spec.check_split(8, 4)
-    loader = Loader(checkpoint, torch.bfloat16, torch.device("meta"), loaded.append)
-    loader.skip = lambda *prefixes: None  # Nothing may be passed over.
-    model = Transformer(Context(spec, Ops(), Group(7, 8), Group(3, 4), loader), drafting=True)
-    assert sum(loaded) / 1e9 == pytest.approx(rank_gb, abs=1)
-    assert sum(attention.indexer is not None for attention in model.stack.attentions) == 21
 
 
 def start(rank, folder, **settings):

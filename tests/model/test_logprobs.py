@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from braid.engine.scheduler import lookahead
+from braid.model.families import read_spec
 from braid.protocol import Request, Sampling
 from tests.checkpoints import MODELS, oracle_logprobs
 from tests.ranks import on_ranks
@@ -37,7 +38,7 @@ def workload(rank):
     )
     edge = scheduler.info.block_tokens - lookahead(scheduler.info.drafts) - 1  # Soon outgrows its one block.
     held = scheduler.pool.take(scheduler.pool.free - 2)
-    wave(request("stays", long[:edge]), request("preempted", long[:edge]))
+    wave(request("stays", long[:edge], 6), request("preempted", long[:edge], 6))
     scheduler.pool.release(held)
     return pairs, scheduler.stats()
 
@@ -49,7 +50,7 @@ def run(rank, model, layouts):
     ]
 
 
-def check(model, results):
+def check(model, results, recurrent=False):
     oracle = {}
     for pairs, stats in results:
         for asked, output in pairs:
@@ -65,7 +66,8 @@ def check(model, results):
                 assert (got - want[[ids[position], *logprob.top_ids]]).abs().max() < TOLERANCE, (asked.id, position)
                 assert (got[1:] - want.topk(5).values).abs().max() < TOLERANCE
         cached = {asked.id: output.cached_tokens for asked, output in pairs}
-        assert cached["one more"] == 512 and cached["diverges"] >= 512 and cached["scored"] == 0
+        # A recurrent model saves a state at 512 only once a prompt has parted from the long one there.
+        assert cached["one more"] == (0 if recurrent else 512) and cached["diverges"] >= 512 and cached["scored"] == 0
         assert stats.preemptions > 0 and stats.kv_usage == 0
 
 
@@ -80,7 +82,7 @@ def families(tmp_path_factory):
 
 
 def run_each(rank, models, dcp):
-    return {family: run(rank, model, [(dcp, "auto")]) for family, model in models.items()}
+    return {family: run(rank, model, [(dcp, 1 if read_spec(model).draft else 0)]) for family, model in models.items()}
 
 
 @pytest.fixture(scope="module", params=[(1, 1), (2, 1), (4, 2)], ids="tp{0[0]}-dcp{0[1]}".format)
@@ -92,4 +94,4 @@ def results(request, families):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_each_family_matches_transformers(families, results, family):
-    check(families[family], results[family])
+    check(families[family], results[family], recurrent=family.startswith("qwen3_5"))

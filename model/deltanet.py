@@ -1,0 +1,42 @@
+"""Gated DeltaNet, split by head. It keeps a state of fixed size for each sequence, and no KV."""
+
+import torch
+
+from braid.comm.group import Partial
+from braid.model.context import Context, Pass
+from braid.model.loader import Matrix
+from braid.model.spec import DeltaNetSpec
+from braid.ops.deltanet import DeltaWeights, Recurrent
+from braid.ops.tensors import Activation, Weight
+
+
+class DeltaNet:
+    state: Recurrent  # Given by `Transformer.allocate_states`.
+
+    def __init__(self, context: Context, name: str, spec: DeltaNetSpec) -> None:
+        self.ops, self.spec, load, tp, hidden = context.ops, spec, context.load, context.tp, context.spec.hidden
+        keys, width = spec.key_heads * spec.dim, spec.heads * spec.dim
+        stored = Matrix.whole(f"{name}.in_proj_qkv", 2 * keys + width, hidden)
+        sections = slice(0, keys), slice(keys, 2 * keys), slice(2 * keys, 2 * keys + width)
+        qkv = [stored._replace(rows=rows).row_share(tp.rank, tp.size) for rows in sections]
+        a, b = (context.by_rows(f"{name}.in_proj_{part}", spec.heads, hidden) for part in "ab")
+        self.qkvz, self.ab = (
+            load.fused(*qkv, context.by_rows(f"{name}.in_proj_z", width, hidden)),
+            Weight(load.dense(a, b)),
+        )
+        taps = load.tensor(f"{name}.conv1d.weight", 2 * keys + width, 1, spec.taps)
+        self.weights = DeltaWeights(
+            taps=torch.cat([taps[part.rows, 0] for part in qkv]).T.contiguous(),
+            rate=-load.tensor(f"{name}.A_log", spec.heads, dtype=torch.float32)[a.rows].exp(),
+            shift=load.tensor(f"{name}.dt_bias", spec.heads, dtype=torch.float32)[a.rows].clone(),
+            norm=load.norm(f"{name}.norm", spec.dim, context.spec.eps),
+        )
+        self.out = load.fused(context.by_columns(f"{name}.out_proj", hidden, width))
+        self.fp8 = self.qkvz.quantized
+
+    def __call__(self, x: Activation, step: Pass) -> Partial:
+        ops = self.ops
+        qkvz, ab = ops.linear(x, self.qkvz), ops.linear(x, self.ab)
+        return Partial(
+            ops.linear(ops.delta_net(qkvz, ab, self.weights, self.state, step.batch, self.out.quantized), self.out)
+        )

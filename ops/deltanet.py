@@ -1,0 +1,101 @@
+"""Gated DeltaNet: a short causal convolution, then a matrix for each head that the delta rule updates.
+
+An update cannot be undone, so a pass never applies those of a request's last group of rows. It leaves them
+pending, and the next pass applies as many as its first position shows were kept. That is all the rollback
+that rejected drafts need, and a matrix is read and written once a pass.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from braid.config import PREFILL_GROUP
+from braid.ops.tensors import Activation, Batch, Norm, Terms, activation, rms_norm, total
+
+KEPT = PREFILL_GROUP  # Recent rows that a slot keeps: a whole group, and more than the taps and the drafts span.
+
+
+class DeltaWeights(NamedTuple):
+    taps: Tensor  # [taps, channels], oldest first. The channels are all queries, then all keys, then all values.
+    rate: Tensor  # [heads], float32, negative
+    shift: Tensor  # [heads], float32
+    norm: Norm  # Over one head's output.
+
+
+class Recurrent(NamedTuple):
+    """What a layer remembers of each slot's sequence. Position 0 ignores it, so a slot needs no clearing."""
+
+    matrix: Tensor  # [slots, heads, value dim, key dim], float32, as it was before position `start`
+    start: Tensor  # [slots], int32
+    keys: Tensor  # [slots, KEPT, key heads, dim], of the pending rows
+    updates: Tensor  # [slots, KEPT, heads, dim]
+    decays: Tensor  # [slots, KEPT, heads], float32: the logarithm of the decay from `start` through each row
+    inputs: Tensor  # [slots, KEPT, channels], the convolution's, each at its position modulo KEPT
+
+    @classmethod
+    def allocate(cls, lead: tuple[int, ...], key_heads: int, heads: int, dim: int, like: Tensor) -> "Recurrent":
+        return cls(
+            like.new_zeros(*lead, heads, dim, dim, dtype=torch.float32),
+            like.new_zeros(lead, dtype=torch.int32),
+            like.new_zeros(*lead, KEPT, key_heads, dim),
+            like.new_zeros(*lead, KEPT, heads, dim),
+            like.new_zeros(*lead, KEPT, heads, dtype=torch.float32),
+            like.new_zeros(*lead, KEPT, (2 * key_heads + heads) * dim),
+        )
+
+
+def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
+    """The gated, normed heads, ready for the output projection. A request's groups must be neighbours.
+
+    qkvz holds the convolution's channels, then the output gate. ab holds each head's decay, then each one's step size.
+    """
+    dtype, (_, _, key_heads, dim), heads = weights.taps.dtype, state.keys.shape, len(weights.rate)
+    inputs, gate = total(qkvz).tensor_split([-heads * dim], -1)
+    a, b = total(ab).chunk(2, -1)
+    decays, steps = weights.rate * functional.softplus(a + weights.shift), b.sigmoid()
+    out = torch.zeros_like(gate).unflatten(1, (heads, dim))
+    for number, (slot, positions) in enumerate(zip(batch.slots, batch.positions.view(-1, batch.group), strict=True)):
+        if count := int((positions >= 0).sum()):
+            own, first = Recurrent(*(x[int(slot)] for x in state)), int(positions[0])
+            rows = slice(number * batch.group, number * batch.group + count)
+            mixed = _convolve(inputs[rows].to(dtype), weights.taps, own.inputs, first).unflatten(1, (-1, dim))
+            qk, v = mixed.tensor_split([2 * key_heads], 1)
+            q, k = (qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).chunk(2, 1)
+            _settle(own, first)
+            out[rows] = _recur(q * dim**-0.5, k, v, decays[rows], steps[rows], own)
+    return activation((rms_norm(out, weights.norm).flatten(1) * functional.silu(gate)).to(dtype), fp8)
+
+
+def _convolve(x: Tensor, taps: Tensor, kept: Tensor, first: int) -> Tensor:
+    before = torch.arange(first - len(taps) + 1, first, device=x.device)
+    window = torch.cat([torch.where(before[:, None] >= 0, kept[before % KEPT], 0), x]).float()
+    kept[torch.arange(first, first + len(x), device=x.device) % KEPT] = x
+    return functional.silu((window.unfold(0, len(taps), 1) * taps.T).sum(-1))
+
+
+def _settle(own: Recurrent, position: int) -> None:
+    """Bring one slot's matrix up to `position`."""
+    if position == 0:
+        own.matrix.zero_()
+    else:
+        count = position - int(own.start)
+        keys = own.keys[:count].float().repeat_interleave(len(own.matrix) // own.keys.shape[1], 1)
+        whole, left = own.decays[count - 1].exp(), (own.decays[count - 1] - own.decays[:count]).exp()
+        added = torch.einsum("thv,thk->hvk", own.updates[:count] * left[..., None], keys)
+        own.matrix.mul_(whole[:, None, None]).add_(added)
+    own.start.fill_(position)
+
+
+def _recur(q: Tensor, k: Tensor, v: Tensor, decays: Tensor, steps: Tensor, own: Recurrent) -> Tensor:
+    """One group's outputs. Its updates are left pending."""
+    own.keys[: len(k)], own.decays[: len(k)] = k, decays.cumsum(0)
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1)[:, :, None] for x in (q, k))
+    matrix, out = own.matrix, torch.empty_like(v)
+    for row in range(len(v)):
+        matrix = matrix * decays[row, :, None, None].exp()
+        own.updates[row] = update = steps[row, :, None] * (v[row] - (matrix * k[row]).sum(-1))
+        matrix += update[..., None] * k[row]
+        out[row] = (matrix * q[row]).sum(-1)
+    return out

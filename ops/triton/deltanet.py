@@ -1,0 +1,303 @@
+"""Gated DeltaNet in four launches: convolve; couple a group's rows; run through the groups; gate and remember.
+
+Within a group the delta rule is a triangular system. With its inverse at hand, a group costs the matrix four small
+products, and only those are sequential.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from braid.config import PREFILL_GROUP, ConfigError
+from braid.ops import deltanet
+from braid.ops.deltanet import DeltaWeights, Recurrent
+from braid.ops.tensors import Activation, Batch, Terms
+from braid.ops.triton.launch import launch, release, wait
+from braid.ops.triton.tiles import BLOCK, empty_activation, load_total, store_activation
+
+KEPT = tl.constexpr(deltanet.KEPT)
+SPAN = tl.constexpr(1024)  # Channels for one program of `_finish`.
+
+
+@triton.jit(do_not_specialize=["group"], do_not_specialize_on_alignment=["slots", "positions"])
+def _convolve(
+    x: tl.tensor,
+    row_stride: tl.tensor,
+    part_stride: tl.tensor,
+    taps: tl.tensor,
+    kept: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    group: tl.tensor,
+    PARTS: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """One head of queries, keys or values for one group."""
+    number, head, i = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)[:, None]
+    row, channel = number.to(tl.int64) * group + i, head * DIM + tl.arange(0, DIM)[None, :]
+    wait()
+    release()
+    slot, position = tl.load(slots + number), tl.load(positions + row, i < group, -1)
+    continued = tl.load(slots + number - 1, number > 0, -1) == slot
+    kept += slot.to(tl.int64) * KEPT * CHANNELS + channel
+    total = tl.zeros((ROWS, DIM), tl.float32)
+    for back in tl.static_range(TAPS):
+        here, exists = (i >= back) | continued, position >= back
+        fresh = load_total(x + (row - back) * row_stride + channel, part_stride, exists & here, PARTS)
+        old = tl.load(kept + (position - back) % KEPT * CHANNELS, exists & ~here, 0.0)
+        tap = tl.load(taps + (TAPS - 1 - back) * CHANNELS + channel).to(tl.float32)
+        total += tl.where(here, fresh.to(old.dtype), old).to(tl.float32) * tap
+    total *= tl.sigmoid(total)
+    if head < 2 * KEY_HEADS:
+        total *= tl.rsqrt(tl.sum(total * total, 1) + 1e-6)[:, None]
+    tl.store(out + row * CHANNELS + channel, total, i < group)
+
+
+@triton.jit(do_not_specialize=["group"], do_not_specialize_on_alignment=["positions"])
+def _couple(
+    mixed: tl.tensor,
+    ab: tl.tensor,
+    row_stride: tl.tensor,
+    part_stride: tl.tensor,
+    rate: tl.tensor,
+    shift: tl.tensor,
+    positions: tl.tensor,
+    couplings: tl.tensor,
+    decays: tl.tensor,
+    group: tl.tensor,
+    PARTS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """For one group and head: the running decay, the map from errors to updates, and that from updates to outputs."""
+    number, head, i = tl.program_id(0), tl.program_id(1), tl.arange(0, KEPT)
+    row, below, across = number * group + i, i[:, None], i[None, :]
+    slope, offset = tl.load(rate + head), tl.load(shift + head)
+    wait()
+    release()
+    live = tl.load(positions + row, i < group, -1) >= 0
+    mixed += (row[:, None] * (2 * KEY_HEADS + HEADS) + head // (HEADS // KEY_HEADS)) * DIM + tl.arange(0, DIM)[None, :]
+    q, k = tl.load(mixed, (i < group)[:, None], 0.0), tl.load(mixed + KEY_HEADS * DIM, (i < group)[:, None], 0.0)
+    a = load_total(ab + row * row_stride + head, part_stride, i < group, PARTS) + offset
+    b = load_total(ab + row * row_stride + HEADS + head, part_stride, i < group, PARTS)
+    small = tl.exp(-tl.abs(a))
+    softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
+    decay, step = tl.cumsum(tl.where(live, slope * softplus, 0.0), 0), tl.where(live, tl.sigmoid(b), 0.0)
+    between = tl.where(below >= across, tl.exp(tl.minimum(decay[:, None] - decay[None, :], 0.0)), 0.0)
+    overlap = tl.where(below > across, tl.dot(k, k.T) * between * step[:, None], 0.0)
+    # Invert 1 + overlap by doubling diagonal blocks. A power series would cancel badly when keys repeat.
+    inverse = tl.where(below == across, 1.0, tl.where(below ^ across == 1, -overlap, 0.0))
+    for level in tl.static_range(1, 4):
+        if 1 << level < ROWS:
+            corner = tl.where((below ^ across) >> level == 1, overlap, 0.0)
+            inverse -= tl.dot(tl.dot(inverse, corner), inverse)
+    couplings += (number * HEADS + head) * 2 * KEPT * KEPT + below * KEPT + across
+    tl.store(couplings, inverse * step[None, :])
+    tl.store(couplings + KEPT * KEPT, tl.dot(q, k.T) * between)
+    tl.store(decays + (number * HEADS + head) * KEPT + i, decay)
+
+
+@triton.jit
+def _apply(matrix: tl.tensor, updates: tl.tensor, keys: tl.tensor, decay: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The matrix [values, keys] after the first `count` of a group's updates [values, KEPT]."""
+    i = tl.arange(0, KEPT)
+    whole = tl.sum(tl.where(i == count - 1, decay, 0.0))
+    left = tl.where(i < count, tl.exp(tl.minimum(whole - decay, 0.0)), 0.0)
+    return tl.dot((updates * left[None, :]).to(keys.dtype), keys, matrix * tl.exp(whole))
+
+
+@triton.jit
+def _advance(
+    matrix: tl.tensor,
+    mixed: tl.tensor,
+    couplings: tl.tensor,
+    decays: tl.tensor,
+    out: tl.tensor,
+    number: tl.tensor,
+    group: tl.tensor,
+    value: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Write one group's outputs, and return its updates, keys and decay."""
+    DIM: tl.constexpr = matrix.shape[1]
+    head, i = tl.program_id(1), tl.arange(0, KEPT)
+    row, held = (i + number * group)[:, None], (i < group)[:, None]
+    mixed += row * (2 * KEY_HEADS + HEADS) * DIM
+    query = mixed + head // (HEADS // KEY_HEADS) * DIM + tl.arange(0, DIM)[None, :]
+    q, k = tl.load(query, held, 0.0), tl.load(query + KEY_HEADS * DIM, held, 0.0)
+    v = tl.load(mixed + (2 * KEY_HEADS + head) * DIM + value[None, :], held, 0.0)
+    couplings += (number * HEADS + head) * 2 * KEPT * KEPT + i[:, None] * KEPT + i[None, :]
+    inverse, reading = tl.load(couplings), tl.load(couplings + KEPT * KEPT)
+    decay = tl.load(decays + (number * HEADS + head) * KEPT + i)
+    rounded, left = matrix.to(k.dtype), tl.exp(decay)[None, :]
+    updates = tl.dot((v.T - tl.dot(rounded, k.T) * left).to(k.dtype), inverse.T)
+    result = tl.dot(updates.to(k.dtype), reading.T, tl.dot(rounded, q.T) * left)
+    tl.store(out + (row * HEADS + head) * DIM + value[None, :], result.T * DIM**-0.5, held)
+    return updates, k, decay
+
+
+@triton.jit(do_not_specialize=["group", "groups"], do_not_specialize_on_alignment=["slots", "positions"])
+def _recur(
+    mixed: tl.tensor,
+    couplings: tl.tensor,
+    decays: tl.tensor,
+    matrices: tl.tensor,
+    starts: tl.tensor,
+    pending_keys: tl.tensor,
+    pending_updates: tl.tensor,
+    pending_decays: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    group: tl.tensor,
+    groups: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUES: tl.constexpr,
+    PREFILL: tl.constexpr,
+) -> None:
+    """VALUES rows of one head's matrix, through all of a request's groups. The programs of its first group do that.
+
+    `_couple` releases only after it has waited, so everything but its own results can be read at once.
+    """
+    release()
+    value, head, number = tl.program_id(0) * VALUES + tl.arange(0, VALUES), tl.program_id(1), tl.program_id(2)
+    i, key = tl.arange(0, KEPT), tl.arange(0, DIM)[None, :]
+    slot, position = tl.load(slots + number).to(tl.int64), tl.load(positions + number * group)
+    if (position >= 0) & (tl.load(slots + number - 1, number > 0, -1) != slot):
+        home = matrices + ((slot * HEADS + head) * DIM + value[:, None]) * DIM + key
+        matrix = tl.load(home, position > 0, 0.0)
+        count, kept = tl.where(position > 0, position - tl.load(starts + slot), 0), slot * KEPT + i
+        pending = pending_updates + (kept[:, None] * HEADS + head) * DIM + value[None, :]
+        key_head, taken = head // (HEADS // KEY_HEADS), (i < count)[:, None]
+        keys = tl.load(pending_keys + (kept[:, None] * KEY_HEADS + key_head) * DIM + key, taken, 0.0)
+        decay = tl.load(pending_decays + kept * HEADS + head, i < count, 0.0)
+        matrix = _apply(matrix, tl.load(pending, taken, 0.0).T, keys, decay, count)
+        wait()
+        last = number
+        if PREFILL:
+            for start in range(number + 1, groups, 512):
+                later = start + tl.arange(0, 512)
+                last += tl.sum((tl.load(slots + later, later < groups, -1) == slot).to(tl.int32))
+            for n in range(number, last):
+                updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, n, KEPT, value, KEY_HEADS, HEADS)
+                matrix = _apply(matrix, updates, keys, decay, KEPT)
+        tl.store(home, matrix)
+        updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, last, group, value, KEY_HEADS, HEADS)
+        tl.store(pending, updates.T, (i < group)[:, None])
+    else:
+        wait()
+
+
+@triton.jit(do_not_specialize=["group", "rows"], do_not_specialize_on_alignment=["slots", "positions"])
+def _finish(
+    x: tl.tensor,
+    row_stride: tl.tensor,
+    part_stride: tl.tensor,
+    mixed: tl.tensor,
+    decays: tl.tensor,
+    heads: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    starts: tl.tensor,
+    pending_keys: tl.tensor,
+    pending_decays: tl.tensor,
+    kept: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    group: tl.tensor,
+    rows: tl.tensor,
+    PARTS: tl.constexpr,
+    KEYS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """Norm and gate SPAN of a row's outputs, and write what the kernels before this one were still reading."""
+    WIDTH: tl.constexpr = HEADS * DIM
+    CHANNELS: tl.constexpr = 2 * KEYS + WIDTH
+    release()
+    row, first = tl.program_id(0), tl.program_id(1) * SPAN
+    head, number = first // DIM + tl.arange(0, SPAN // DIM), row // group
+    channel = head[:, None] * DIM + tl.arange(0, DIM)[None, :]
+    weight = tl.load(gain + tl.arange(0, DIM)[None, :]).to(tl.float32)
+    x += row.to(tl.int64) * row_stride + channel
+    wait()
+    slot, position = tl.load(slots + number).to(tl.int64), tl.load(positions + row)
+    last = (position >= 0) & (tl.load(slots + number + 1, (number + 1) * group < rows, -1) != slot)
+    overtaken = tl.load(positions + row + KEPT, row + KEPT < rows, -1) == position + KEPT
+    overtaken &= tl.load(slots + (row + KEPT) // group, row + KEPT < rows, -1) == slot
+    recent, place = (position >= 0) & ~overtaken & (channel < CHANNELS), slot * KEPT + row % group
+    inputs = load_total(x, part_stride, recent, PARTS)
+    keys = tl.load(mixed + row * CHANNELS + KEYS + channel, last & (channel < KEYS))
+    decay = tl.load(decays + (number * HEADS + head) * KEPT + row % group, last & (head < HEADS))
+    if first < WIDTH:
+        out = tl.load(heads + row * WIDTH + channel, (position >= 0) & (channel < WIDTH), 0.0).to(tl.float32)
+        gate = load_total(x + CHANNELS, part_stride, channel < WIDTH, PARTS)
+        out *= tl.rsqrt(tl.sum(out * out, 1) / DIM + eps)[:, None] * weight * gate * tl.sigmoid(gate)
+        block = first // BLOCK + tl.arange(0, SPAN // BLOCK)
+        store_activation(
+            values, codes, scales, out.reshape(SPAN // BLOCK, BLOCK), row, block, block * BLOCK < WIDTH, rows, WIDTH
+        )
+    tl.store(kept + (slot * KEPT + position % KEPT) * CHANNELS + channel, inputs, recent)
+    tl.store(pending_keys + place * KEYS + channel, keys, last & (channel < KEYS))
+    tl.store(pending_decays + place * HEADS + head, decay, last & (head < HEADS))
+    tl.store(starts + slot, position, last & (row % group == 0) & (first == 0))
+
+
+def _tile(prefill: bool) -> tuple[int, int, int]:
+    """The matrix rows of a program of `_recur`, its warps and its stages."""
+    return (64, 4, 3) if prefill else (64, 4, 1)
+
+
+def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
+    (rows, parts, _), (taps, channels), (_, _, key_heads, dim) = qkvz.shape, weights.taps.shape, state.keys.shape
+    if dim not in (16, 32, 64, 128):
+        raise ConfigError(f"the GPU kernels need linear attention heads of 16, 32, 64 or 128 channels, not {dim}")
+    heads, group, groups = len(weights.rate), batch.group, len(batch.slots)
+    x, where, tile = (qkvz, *qkvz.stride()[:2]), (batch.slots, batch.positions), triton.next_power_of_2(group)
+    mixed, out = weights.taps.new_empty(rows, channels), weights.taps.new_empty(rows, heads * dim)
+    couplings = mixed.new_empty(groups, heads, 2, KEPT.value, KEPT.value)
+    decays = mixed.new_empty(groups, heads, KEPT.value, dtype=torch.float32)
+    result = empty_activation(rows, heads * dim, mixed.dtype, mixed.device, fp8)
+
+    arguments = *x, weights.taps, state.inputs, *where, mixed, group, parts, taps, key_heads, channels, dim, tile
+    launch(_convolve, (groups, channels // dim), *arguments, num_warps=min(4, max(1, tile // 2)))
+
+    gates = ab, *ab.stride()[:2], weights.rate, weights.shift
+    sizes = group, ab.shape[1], key_heads, heads, dim, tile
+    launch(_couple, (groups, heads), mixed, *gates, batch.positions, couplings, decays, *sizes, num_warps=1)
+
+    values, warps, stages = _tile(group == PREFILL_GROUP)
+    arguments = (
+        mixed,
+        couplings,
+        decays,
+        *state[:5],
+        *where,
+        out,
+        group,
+        groups,
+        key_heads,
+        heads,
+        dim,
+        min(values, dim),
+    )
+    grid = triton.cdiv(dim, values), heads, groups
+    launch(_recur, grid, *arguments, group == PREFILL_GROUP, num_warps=warps, num_stages=stages)
+
+    kept = state.start, state.keys, state.decays, state.inputs
+    arguments = *x, mixed, decays, out, weights.norm.weight, weights.norm.eps, *kept, *where, *result, group, rows
+    launch(_finish, (rows, triton.cdiv(channels, SPAN.value)), *arguments, parts, key_heads * dim, heads, dim)
+    return result

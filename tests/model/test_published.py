@@ -1,0 +1,177 @@
+"""The publishers' configs, built on the meta device from the names, dtypes and shapes of their tensors."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from braid.comm.group import Group
+from braid.comm.world import World
+from braid.config import Config, ConfigError
+from braid.model.checkpoint import Checkpoint, Stored
+from braid.model.families import read_spec
+from braid.ops.table import Ops
+from braid.ops.tensors import FP8
+from braid.workers.memory import GIB, MemoryPlan, choose_sizes
+from braid.workers.startup import META, Blueprint
+from tests.checkpoints import mtp_names
+
+ROOT = Path(__file__).parents[2]
+PUBLISHED = ROOT.parent / "shared/reference/checkpoints"
+BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1}
+H200 = 139 * GIB
+PROJECTIONS = r"_proj(_with_mqa)?$|\.(wk|wq_b)$"
+# Derived from descriptions of the model: not the publisher's file.
+DERIVED_GLM_4_5 = dict(
+    model_type="glm4_moe", num_hidden_layers=92, num_nextn_predict_layers=1, hidden_size=5120, vocab_size=151552,
+    num_attention_heads=96, num_key_value_heads=8, head_dim=128, attention_bias=True, use_qk_norm=True,
+    rope_theta=1e6, partial_rotary_factor=0.5, max_position_embeddings=131072, rms_norm_eps=1e-5,
+    first_k_dense_replace=3, intermediate_size=12288, moe_intermediate_size=1536, n_routed_experts=160,
+    n_shared_experts=1, num_experts_per_tok=8, routed_scaling_factor=2.5,
+)  # fmt: skip
+
+pytestmark = pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the publishers' configs")
+
+
+def planned(config, spec, checkpoint, memory=H200, scratch=0):
+    """The last rank's model, the engine's sizes, and the rank's bytes of weights."""
+    tp, dcp, weights = config.tensor_parallel_size, config.decode_context_parallel_size, []
+    spec.check_split(tp, dcp)
+    world, sizes = World(META, Group(tp - 1, tp), Group(dcp - 1, dcp)), choose_sizes(config, spec, torch.device("cuda"))
+    cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else torch.bfloat16
+    plan = Blueprint(spec, checkpoint, world, Ops(), torch.bfloat16, cache_dtype, sizes)
+    model = plan.build(META, weights.append).model
+    states = sum(x.nbytes for layer in model.stack.recurrents for x in layer.state)
+    room = int(config.gpu_memory_utilization * memory) - sum(weights) - states - scratch
+    return model, MemoryPlan(sum(weights), scratch, plan.allocate(model, 1), room).fit(config, sizes), sum(weights)
+
+
+def numbers(text):
+    spans = [part.split("-") for part in text.split(",")] if text != "-" else [[0]]
+    return [n for span in spans for n in range(int(span[0]), int(span[-1]) + 1)]
+
+
+def listed_layout(folder):
+    checkpoint = Checkpoint()
+    for line in (folder / "tensors.derived.tsv").read_text().splitlines()[1:]:
+        name, dtype, shape, layers, experts = line.split("\t")
+        stored = Stored(dtype, tuple(json.loads(shape)))
+        checkpoint |= {name.format(L=layer, E=e): stored for layer in numbers(layers) for e in numbers(experts)}
+    return checkpoint
+
+
+def derived_layout(folder, fp8, nvfp4):
+    """transformers' tensors, an MTP layer shaped like the last layer, and quantised modules chosen by pattern."""
+    import transformers
+
+    config, fields = transformers.AutoConfig.from_pretrained(folder), json.loads((folder / "config.json").read_text())
+    text, nested = fields.get("text_config", fields), "text_config" in fields
+    with META:
+        model = (transformers.AutoModelForImageTextToText if nested else transformers.AutoModelForCausalLM).from_config(
+            config
+        )
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    if text.get("num_nextn_predict_layers") or text.get("mtp_num_hidden_layers"):
+        count, hidden = text["num_hidden_layers"], text["hidden_size"]
+        last, (layer, *ends) = (
+            f"model{'.language_model' * nested}.layers.{count - 1}",
+            mtp_names(config.model_type, count),
+        )
+        shapes |= {name.replace(last, layer): shape for name, shape in shapes.items() if name.startswith(last)}
+        shapes |= {f"{name}.weight": (hidden,) for name in ends} | {f"{ends[2]}.weight": (hidden, 2 * hidden)}
+    checkpoint = Checkpoint()
+    for name, shape in shapes.items():
+        checkpoint.add(name, Stored("BF16", shape))
+    for name, (_, shape, *_) in list(checkpoint.items()):
+        module = name.removesuffix(".weight")
+        if nvfp4 and re.search(nvfp4, module):
+            checkpoint[name] = Stored("U8", (shape[0], shape[1] // 2))
+            checkpoint[f"{name}_scale"] = Stored("F8_E4M3", (shape[0], shape[1] // 16))
+            checkpoint[f"{name}_scale_2"] = checkpoint[f"{module}.input_scale"] = Stored("F32", ())
+        elif fp8 and re.search(PROJECTIONS, module) and not module.endswith(("eh_proj", "weights_proj")):
+            checkpoint[name] = Stored("F8_E4M3", shape)
+            checkpoint[f"{name}_scale_inv"] = Stored("F32", tuple(-(-size // 128) for size in shape))
+    return checkpoint
+
+
+def check(folder, checkpoint, tp, dcp):
+    """The loader refuses tensors that it lacks or does not use, and the bytes show that it skips none by mistake."""
+    config = Config(model="outline", tensor_parallel_size=tp, decode_context_parallel_size=dcp)
+    model, _, weights = planned(config, read_spec(folder), checkpoint, memory=2 * H200)
+    skipped = ("model.visual.", "lm_head." if model.context.spec.tied else "-")
+    stored = sum(math.prod(x.shape) * BYTES[x.dtype] for name, x in checkpoint.items() if not name.startswith(skipped))
+    assert 0.999 * stored < tp * weights < 1.1 * stored
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "size"),
+    [
+        ("GLM-5.2", 59_585, 1_506_659_919_872),
+        ("GLM-5.2-FP8", 118_629, 755_617_140_416),
+        ("GLM-5.2-NVFP4", 232_385, 464_795_267_072),
+    ],
+)
+def test_glm_5_2_builds_from_layouts_with_the_real_totals(name, tensors, size):
+    checkpoint = listed_layout(PUBLISHED / name)
+    assert len(checkpoint) == tensors
+    assert sum(math.prod(stored.shape) * BYTES[stored.dtype] for stored in checkpoint.values()) == size
+    assert sum(mla.indexer is not None for mla in check(PUBLISHED / name, checkpoint, 8, 4).stack.attentions) == 21
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "tp", "dcp", "fp8", "nvfp4"),
+    [
+        ("DeepSeek-V3", 8, 8, True, None),
+        ("DeepSeek-V3.2", 8, 4, True, None),
+        ("DeepSeek-V3.2-NVFP4", 4, 4, False, r"layers\.(?!61)\d+\.(mlp\..*_proj|self_attn\.o_proj)$"),
+        ("GLM-5.1", 16, 4, False, None),
+        ("Qwen3-0.6B", 1, 1, False, None),
+        ("Qwen3-30B-A3B", 8, 2, False, None),
+        ("Qwen3-30B-A3B-FP8", 2, 1, True, None),
+        ("Qwen3.5-27B", 2, 1, False, None),
+        ("Qwen3.5-35B-A3B", 4, 2, False, None),
+        ("Qwen3.5-397B-A17B", 8, 4, False, None),
+        ("Qwen3.5-397B-A17B-NVFP4", 4, 2, False, r"language_model.*\.experts\."),
+    ],
+)
+def test_the_other_configs_build_from_derived_layouts(name, tp, dcp, fp8, nvfp4):
+    check(PUBLISHED / name, derived_layout(PUBLISHED / name, fp8, nvfp4), tp, dcp)
+
+
+def test_a_derived_glm_4_5_config_builds(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DERIVED_GLM_4_5))
+    check(tmp_path, derived_layout(tmp_path, False, None), 8, 1)
+
+
+def test_deepseeks_yarn_gives_the_published_softmax_scale():
+    assert read_spec(PUBLISHED / "DeepSeek-V3").layers[0].attention.scale == pytest.approx(0.135234, abs=1e-6)
+
+
+def test_the_504b_example_holds_ten_agents_of_140k_tokens_and_needs_dcp_for_it(tmp_path):
+    """Its config is derived: NVIDIA's, with 168 experts. In the worst case the MTP layer keeps all 256, and the
+    fields on sharing indexers are gone. Scratch and the CUDA context get 12 GiB, which is an allowance."""
+    fields = json.loads((PUBLISHED / "GLM-5.2-NVFP4/config.json").read_text()) | dict(n_routed_experts=168)
+    del fields["indexer_types"], fields["index_topk_freq"]
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    checkpoint = listed_layout(PUBLISHED / "GLM-5.2-NVFP4")
+    for name in [name for name in checkpoint if not name.startswith("model.layers.78.")]:
+        if ".experts." in name and int(name.split(".")[5]) >= 168:
+            del checkpoint[name]
+        elif ".mlp.gate." in name:
+            checkpoint[name] = Stored(checkpoint[name].dtype, (168, *checkpoint[name].shape[1:]))
+    [application] = yaml.safe_load((ROOT / "examples/glm-5.2-504b-tp4.yaml").read_text())["applications"]
+    settings = application["args"] | dict(kv_cache_tokens=10 * 141_000)  # Each with the scheduler's headroom.
+
+    def plan(**changes):
+        return planned(Config(**settings | changes), read_spec(tmp_path), checkpoint, scratch=12 * GIB)
+
+    model, sizes, _ = plan()
+    assert sizes.max_model_len > 140_000 and sum(mla.indexer is not None for mla in model.stack.attentions) == 21
+    with pytest.raises(ConfigError, match="kv_cache_tokens is too high"):
+        plan(decode_context_parallel_size=1)

@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from braid.ops import deltanet
+from braid.ops.tensors import Norm
+from braid.ops.triton import deltanet as kernels
+from tests.ops.harness import DEVICE, DTYPE, error, normal, scattered_batch
+
+EPS = torch.finfo(DTYPE).eps
+# Each pass's group, and its (start, rows) in each slot. A start before the last pass's end rejects rows.
+HISTORY = [
+    (16, [(0, 50), (0, 2), (0, 0), (0, 16)]),
+    (16, [(50, 17), (0, 0), (0, 1), (16, 3)]),
+    (4, [(67, 4), (2, 4), (1, 4), (0, 0)]),
+    (4, [(68, 4), (6, 4), (3, 4), (19, 4)]),
+    (8, [(71, 8), (0, 0), (4, 8), (23, 8)]),
+    (1, [(72, 1), (7, 1), (12, 1), (24, 1)]),
+    (16, [(0, 5), (8, 1), (0, 0), (0, 0)]),
+]
+
+
+def check(history, key_heads, heads, dim, fp8, spread=1.0):
+    """The states start as rubbish, which position 0 must ignore. With a low `spread` all keys are nearly the same."""
+    torch.manual_seed(0)
+    channels, rate = (2 * key_heads + heads) * dim, -torch.logspace(-3, 1, heads, device=DEVICE)
+    norm = Norm(1 + normal(dim, scale=0.2), 1e-6)
+    weights = deltanet.DeltaWeights(normal(4, channels, scale=0.5), rate, normal(heads, dtype=torch.float32), norm)
+    states = [deltanet.Recurrent.allocate((5,), key_heads, heads, dim, weights.taps) for _ in range(2)]
+    for x in (x for state in states for x in state):
+        x.fill_(torch.nan if x.is_floating_point() else 7)
+    common = normal(channels + heads * dim, scale=0.5)
+    for group, spans in history:
+        batch, _ = scattered_batch(spans, group, 2)
+        qkvz, ab = normal(len(batch.positions), 2, len(common)), normal(len(batch.positions), 3, 2 * heads)
+        qkvz[..., : 2 * key_heads * dim] *= spread
+        pairs = zip((kernels, deltanet), states, strict=True)
+        got, want = (module.delta_net(qkvz + common, ab, weights, state, batch, fp8) for module, state in pairs)
+        assert error(got.values, want.values) < 2 * EPS and not got.values[batch.positions < 0].any()
+        assert not fp8 or error(got.scales, want.scales) < 2 * EPS
+
+
+def test_chunks_and_rejected_rows():
+    check(HISTORY, 1, 2, 16, fp8=False)
+
+
+def test_wide_heads_in_fp8():
+    check([(16, [(0, 18)]), (3, [(18, 3)]), (3, [(19, 3)])], 2, 2, 128, fp8=True)
+
+
+@pytest.mark.gpu
+def test_at_real_shapes():
+    check(HISTORY, 16, 32, 128, fp8=True)
+    check([(16, [(0, 2000), (0, 700)]), (4, [(2000, 4), (700, 4)])], 2, 8, 128, fp8=False, spread=0.3)
