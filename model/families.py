@@ -155,6 +155,11 @@ def _deepseek_stack(c: Fields, rope: Rope, attention: Callable[[int], MLASpec | 
         scale=c["routed_scaling_factor"],
         groups=(c.get("n_group") or 1, c.get("topk_group") or 1),
     )
+    (groups, kept), size = moe.groups, moe.experts // moe.groups[0]
+    if moe.experts % groups or size < 2 or not moe.top_k <= kept * size <= moe.experts:
+        raise ConfigError(
+            f"config.json's n_group ({groups}) and topk_group ({kept}) do not fit its {moe.experts} experts"
+        )
     count, dense = c["num_hidden_layers"], MLPSpec(c["intermediate_size"])
     layers = [LayerSpec(attention(i), dense if i < c["first_k_dense_replace"] else moe) for i in range(count)]
     name = f"model.layers.{count}"

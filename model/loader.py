@@ -67,7 +67,8 @@ class Loader:
         """`loaded` hears the bytes of each finished weight. Projections that match `to_fp8` become block FP8."""
         if to_fp8 and dtype == torch.float32:
             raise ConfigError("quantization: fp8 needs dtype: bfloat16, since nothing is quantised in float32")
-        self.checkpoint, self.dtype, self.device, self._loaded = checkpoint, dtype, device, loaded
+        self.checkpoint, self.dtype, self._loaded = checkpoint, dtype, loaded
+        self.device = torch.empty(0, device=device).device  # With its index: the reader threads have no current one.
         self._to_fp8, self._matched = to_fp8, False
         self._unread = set(checkpoint)
         self._missing: set[str] = set()

@@ -10,7 +10,7 @@ from braid.model.checkpoint import Checkpoint
 from braid.model.families import read_spec
 from braid.model.loader import Loader, Matrix
 from braid.ops.tensors import FP8, Weight
-from tests.checkpoints import tiny_model
+from tests.checkpoints import YARN, tiny_model
 from tests.ranks import on_ranks
 
 
@@ -54,6 +54,10 @@ def cut_shard(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "cannot read .*config.json"),
         (edit_config(model_type="glm5_next"), "model_type 'glm5_next' is not supported"),
         (edit_config(quantization_config={"quant_method": "awq"}), "quant_method 'awq'"),
+        (edit_config(n_group=5), r"n_group \(5\) and topk_group \(1\) do not fit"),
+        (edit_config(q_lora_rank=None), "without a query latent"),
+        (edit_config(attention_bias=True), "attention_bias"),
+        (edit_config(rope_parameters=YARN), "YaRN that lengthens only a part of each head"),
         (edit_config(alibi=True), "ALiBi"),
         (edit_config(blocksparse_block_size=64), "block-sparse attention"),
         (edit_config(rope_parameters={"rope_type": "longrope"}), "RoPE scaling 'longrope'"),
