@@ -16,10 +16,11 @@ from braid.ops import tensors
 from braid.ops.moe import Experts
 from braid.ops.tensors import Activation, Terms, Weight
 from braid.ops.triton.gemm import add_product
-from braid.ops.triton.launch import launch, prefetch, release, wait
+from braid.ops.triton.launch import launch, release, wait
 from braid.ops.triton.tiles import BLOCK, REGISTERS, quantize
 
 DOWN_BYTES = 512  # How much of a weight row the down kernel takes at once. Wider experts give more parts.
+CHANNELS = tl.constexpr(64)  # Output channels in one step of the down kernel.
 
 
 class Visits(NamedTuple):
@@ -28,30 +29,25 @@ class Visits(NamedTuple):
     shares: Tensor  # [rows, slots], float32, each visit's weight
 
 
-class Stage(NamedTuple):
-    channels: int  # Weight rows in one product.
-    stages: int
-    warps: int
-    ahead: int  # Bytes that a program prefetches.
-
-
 class Plan(NamedTuple):
     rows: int  # Visits in a tile.
-    gate: Stage
-    down: Stage
-    depth: int  # Blocks of the hidden size in one step of the gate kernel.
+    channels: int  # Channels for a gate program. With 32, the gate's and the up projection's share one product.
+    unroll: int  # Products in one step of the gate kernel's pipeline.
+    gate_stages: int
+    down_stages: int
     pieces: int  # Programs that share a tile's down product.
 
 
 def _plan(rows: int, slots: int, experts: Experts) -> Plan:
     load = rows * slots / len(experts.down.values)
-    if load <= 4:
-        # Deeper pipelines leave room for fewer programs on a multiprocessor, which spreads a small grid evenly.
-        stages = 6 if rows == 1 else 4 if rows <= 8 else 3
-        return Plan(16, Stage(64, stages, 4, 16 << 10), Stage(64, 3, 4, 0), 2, 12)
+    if rows <= 4:
+        # Few experts need narrow programs to fill the card. A deep pipeline keeps two from sharing a multiprocessor.
+        return Plan(16, 32, 2, 6 if rows == 1 else 4, 3, 12)
+    if load <= 2:
+        return Plan(16, 64, 1, 4, 3, 12)
     if load <= 12:
-        return Plan(32, Stage(64, 3, 4, 0), Stage(64, 3, 4, 0), 2, 8)
-    return Plan(64, Stage(128, 3, 4, 0), Stage(64, 3, 4, 0), 1, 4)
+        return Plan(32, 64, 1, 4, 3, 8)
+    return Plan(64, 64, 1, 3, 3, 4)
 
 
 def _tiles(rows: int, slots: int, experts: Experts) -> int:
@@ -71,13 +67,6 @@ def visits_for(rows: int, slots: int, experts: Experts) -> Visits:
 
 def down_parts(experts: Experts) -> int:
     return triton.cdiv(experts.down.values.shape[2] * experts.down.values.element_size(), DOWN_BYTES)
-
-
-@triton.jit
-def _prefetch_run(first: tl.tensor, size: tl.tensor) -> None:
-    """Bring `size` contiguous bytes into L2. Every thread would repeat a scalar's request, so 127 ask for none."""
-    thread = tl.arange(0, 128)
-    prefetch(first + thread * 0, tl.where(thread == 0, size, 0))
 
 
 @triton.jit
@@ -113,7 +102,6 @@ def _gate_up(
     members: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
-    ahead: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -126,17 +114,12 @@ def _gate_up(
 ) -> None:
     """SiLU(gate) * up, for one tile of visits and HALF channels.
 
-    The tensor cores' left side is at least 64 lines, so a short tile goes on the right, with the gate's and the
-    up projection's lines stacked on the left.
+    The tensor cores' left side is at least 64 lines, so a short tile goes on the right. Without `w_tiles`, the
+    gate's and the up projection's lines are stacked to make those 64.
     """
     SIZE: tl.constexpr = w.dtype.element_ty.primitive_bitwidth // 8
     DEPTH: tl.constexpr = 128 // SIZE
     tile, first = tl.program_id(1), tl.program_id(0) * HALF
-    # Memory is idle during routing, and the last expert is usually one that every row visits.
-    offset = tl.minimum(tile * tl.num_programs(0) + tl.program_id(0), 4096) * ahead
-    _prefetch_run(
-        w + (EXPERTS - 1) * 2 * WIDTH * HIDDEN + offset // SIZE, tl.minimum(2 * WIDTH * HIDDEN * SIZE - offset, ahead)
-    )
     wait()
     release()  # Only now: the down kernel reads the routing without waiting.
     expert, start = find_tile(counters, tile, EXPERTS, LANES, ROWS)
@@ -147,17 +130,18 @@ def _gate_up(
         visit, live = tile_visits(counters, members, expert, start, rows, ROWS)
         row, k, top = visit // SLOTS, tl.arange(0, DEPTH)[None, :], 2 * expert * WIDTH + first
         both = tl.zeros((2 * HALF, ROWS), tl.float32)
-        gate, up = tl.zeros((ROWS, HALF), tl.float32), tl.zeros((ROWS, HALF), tl.float32)
+        gate = tl.zeros((HALF, ROWS) if ROWS < 64 else (ROWS, HALF), tl.float32)
+        up = gate
         for step in tl.range(0, tl.cdiv(HIDDEN, DEPTH * UNROLL), num_stages=STAGES):
             for i in tl.static_range(UNROLL):
                 block = step * UNROLL + i
                 inside = (HIDDEN % DEPTH == 0) | (block * DEPTH + k < HIDDEN)
-                if ROWS < 64:
+                if w_tiles is None:
                     stacked = tl.load(lines[:, None] + block * DEPTH + k, inside, 0.0)
                 values = tl.load(x + row[:, None] * HIDDEN + block * DEPTH + k, live[:, None] & inside, 0.0)
                 if w_scales is not None:
                     scale = tl.load(x_scales + block * rows + row)
-                if ROWS < 64:
+                if w_tiles is None:
                     if w_scales is not None:
                         factor = tl.load(w_scales + channel // BLOCK * (HIDDEN // BLOCK) + block)
                         both += tl.dot(stacked, values.T) * (factor[:, None] * scale[None, :])
@@ -169,12 +153,15 @@ def _gate_up(
                         factors = w_scales + top // BLOCK * (HIDDEN // BLOCK) + block
                         gate_scale = scale * tl.load(factors)
                         up_scale = scale * tl.load(factors + WIDTH // BLOCK * (HIDDEN // BLOCK))
-                    gate = add_product(gate, values, w_tiles.load([top, block * DEPTH]), gate_scale, 1)
-                    up = add_product(up, values, w_tiles.load([top + WIDTH, block * DEPTH]), up_scale, 1)
-        if ROWS < 64:
-            gate, up = both.reshape(2, HALF, ROWS).permute(2, 1, 0).split()
+                    gate = add_product(gate, values, w_tiles.load([top, block * DEPTH]), gate_scale)
+                    up = add_product(up, values, w_tiles.load([top + WIDTH, block * DEPTH]), up_scale)
+        if w_tiles is None:
+            gate, up = both.reshape(2, HALF, ROWS).permute(1, 2, 0).split()
+        inner = gate * tl.sigmoid(gate) * up
         column = first + tl.arange(0, HALF)[None, :]
-        tl.store(out + visit[:, None] * WIDTH + column, gate * tl.sigmoid(gate) * up, live[:, None] & (column < WIDTH))
+        tl.store(
+            out + visit[:, None] * WIDTH + column, inner.T if ROWS < 64 else inner, live[:, None] & (column < WIDTH)
+        )
         tl.debug_barrier()
         tl.atomic_add(counters + EXPERTS + tile, 1, sem="release")
 
@@ -192,13 +179,11 @@ def _down(
     rows: tl.tensor,
     producers: tl.tensor,
     span: tl.tensor,
-    ahead: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -215,7 +200,6 @@ def _down(
     if expert < EXPERTS:
         stop, matrix = tl.minimum(first + span, HIDDEN), w + expert.to(tl.int64) * HIDDEN * WIDTH
         visit, live = tile_visits(counters, members, expert, start, rows, ROWS)
-        _prefetch_run(matrix + first * WIDTH, tl.minimum(ahead, (stop - first) * WIDTH * SIZE))
         share = tl.load(shares + visit, live, 0.0, cache_modifier=".cg")
         while tl.atomic_add(counters + EXPERTS + tile, 0, sem="acquire") < producers:
             pass
@@ -235,57 +219,41 @@ def _down(
         lines = out + (visit.to(tl.int64) * tl.num_programs(2) + part)[:, None] * HIDDEN
         for n in tl.range(first, stop, CHANNELS, num_stages=STAGES):
             channel = n + tl.arange(0, CHANNELS)
-            inside = (HIDDEN % CHANNELS == 0) | (channel < HIDDEN)
+            inside = (HIDDEN // CHANNELS * CHANNELS == HIDDEN) | (channel < HIDDEN)
             total = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
             for i in tl.static_range(STEPS):
                 block, factor = part * STEPS + i, scales[i]
                 if w_scales is not None:
                     at = (expert * HIDDEN + n) // BLOCK * (WIDTH // BLOCK) + tl.minimum(block, WIDTH // BLOCK - 1)
                     factor *= tl.load(w_scales + at)
-                if ROWS < 64:
+                if w_tiles is None:
                     k = block * DEPTH + tl.arange(0, DEPTH)[None, :]
                     weights = tl.load(matrix + channel[:, None] * WIDTH + k, inside[:, None] & (k < WIDTH), 0.0)
-                    total += tl.dot(weights, inputs[i].T) * factor
                 else:
-                    total += tl.dot(inputs[i], w_tiles.load([expert * HIDDEN + n, block * DEPTH]).T) * factor
+                    weights = w_tiles.load([expert * HIDDEN + n, block * DEPTH])
+                total += (tl.dot(weights, inputs[i].T) if ROWS < 64 else tl.dot(inputs[i], weights.T)) * factor
             tl.store(lines + channel[None, :], total.T if ROWS < 64 else total, live[:, None] & inside[None, :])
     if tile == tl.num_programs(1) - 1:
         wait()  # Keeps the chain's order: this kernel ends after the gate kernel.
 
 
-def _tall_tiles(weight: Weight, plan: Plan, lines: int) -> TensorDescriptor | None:
-    """Tall tiles of visits take their weights through the copy engine. Short ones are quicker without."""
+def _describe(weight: Weight, plan: Plan) -> TensorDescriptor | None:
+    """The weight for the copy engine, which cannot stack a narrow program's two sets of lines."""
     values = weight.values.flatten(0, 1)
-    return TensorDescriptor.from_tensor(values, [lines, 128 // values.element_size()]) if plan.rows >= 64 else None
+    return TensorDescriptor.from_tensor(values, [64, 128 // values.element_size()]) if plan.channels == 64 else None
 
 
 def gate_up(x: Activation, experts: Experts, visits: Visits) -> Tensor:
     """Each visit's SiLU(gate) * up: [visits, width]."""
     (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
     plan, weight = _plan(rows, slots, experts), experts.gate_up
-    stage, half = plan.gate, plan.gate.channels // 2
     out = x.values.new_empty(rows * slots, width)
-    unroll = plan.depth if hidden % (tensors.BLOCK * plan.depth) == 0 else 1
-    launch(
-        _gate_up,
-        (triton.cdiv(width, half), _tiles(rows, slots, experts)),
-        *((x.codes, x.scales) if weight.quantized else (x.values, None)),
-        *(*weight, _tall_tiles(weight, plan, half), visits.counters, visits.members, out, rows),
-        stage.ahead,
-        *(
-            hidden,
-            width,
-            slots,
-            count,
-            triton.next_power_of_2(count),
-            plan.rows,
-            half,
-            unroll,
-            stage.stages,
-        ),
-        num_warps=stage.warps,
-        maxnreg=REGISTERS if plan.rows < 64 else None,
-    )
+    grid = triton.cdiv(width, plan.channels), _tiles(rows, slots, experts)
+    inputs = (x.codes, x.scales) if weight.quantized else (x.values, None)
+    arguments = *inputs, *weight, _describe(weight, plan), visits.counters, visits.members, out, rows
+    sizes = hidden, width, slots, count, triton.next_power_of_2(count), plan.rows, plan.channels
+    unroll = plan.unroll if hidden % (tensors.BLOCK * plan.unroll) == 0 else 1
+    launch(_gate_up, grid, *arguments, *sizes, unroll, plan.gate_stages, maxnreg=_registers(plan))
     return out
 
 
@@ -293,23 +261,13 @@ def down(inner: Tensor, experts: Experts, visits: Visits, out: Terms) -> None:
     """Write each visit's weighted output into its parts of `out`. This must directly follow `gate_up`."""
     (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
     plan, weight, parts = _plan(rows, slots, experts), experts.down, down_parts(experts)
-    stage, producers = plan.down, triton.cdiv(width, plan.gate.channels // 2)
-    span = triton.cdiv(hidden, plan.pieces * stage.channels) * stage.channels
+    span = triton.cdiv(hidden, plan.pieces * CHANNELS.value) * CHANNELS.value
+    grid = triton.cdiv(hidden, span), _tiles(rows, slots, experts), parts
+    arguments = inner, *weight, _describe(weight, plan), *visits, out, rows, triton.cdiv(width, plan.channels), span
+    sizes = hidden, width, count, triton.next_power_of_2(count), plan.rows
     steps = triton.cdiv(width * weight.values.element_size(), 128 * parts)
-    launch(
-        _down,
-        (triton.cdiv(hidden, span), _tiles(rows, slots, experts), parts),
-        *(inner, *weight, _tall_tiles(weight, plan, stage.channels), *visits, out, rows, producers, span, stage.ahead),
-        *(
-            hidden,
-            width,
-            count,
-            triton.next_power_of_2(count),
-            plan.rows,
-            stage.channels,
-            steps,
-            stage.stages,
-        ),
-        num_warps=stage.warps,
-        maxnreg=REGISTERS if plan.rows < 64 else None,
-    )
+    launch(_down, grid, *arguments, *sizes, steps, plan.down_stages, maxnreg=_registers(plan))
+
+
+def _registers(plan: Plan) -> int:
+    return REGISTERS if plan.rows == 16 else 168  # The most that lets three programs share a multiprocessor.

@@ -11,13 +11,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from braid.config import ConfigError
 from braid.ops import tensors
 from braid.ops.tensors import Activation, Terms, Weight
-from braid.ops.triton.launch import SMS, launch, prefetch, release, wait
-from braid.ops.triton.tiles import BLOCK, REGISTERS
+from braid.ops.triton.launch import SMS, launch, release, wait
+from braid.ops.triton.tiles import BLOCK
 
 MAX_PARTS = 8
 HELD_BYTES = 64 << 10  # The weights that one program can keep on chip while it waits.
-HELD_TOTAL = 32 << 20
-PREFETCH_BYTES = 8 << 20  # What a kernel may ask of L2 before it runs, and still find there.
+HELD_TOTAL = 32 << 20  # About what all the multiprocessors can.
 NARROW = 256  # Outputs this narrow are scores, which stay in float32.
 NARROW_PARTS = 12
 
@@ -32,10 +31,15 @@ class Tiling(NamedTuple):
 
 
 @triton.jit
-def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, scale: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """total + left @ right.T, times `scale`, which is the same along AXIS, or None."""
+def add_product(total: tl.tensor, x: tl.tensor, w: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Add x @ w.T, each row times its `scale` unless that is None.
+
+    The tensor cores' left side is at least 64 lines, so fewer rows go on the right, and `total` is transposed.
+    """
+    FEW: tl.constexpr = x.shape[0] < 64
+    left, right = (w, x) if FEW else (x, w)
     if scale is not None:
-        return total + tl.dot(left, right.T) * tl.expand_dims(scale, AXIS)
+        return total + tl.dot(left, right.T) * tl.expand_dims(scale, 0 if FEW else 1)
     else:
         return tl.dot(left, right.T, total)
 
@@ -103,7 +107,6 @@ def _streamed_product(
     x_scales: tl.tensor,
     w_tiles: tl.tensor,
     w_scales: tl.tensor,
-    w: tl.tensor,
     out: tl.tensor,
     counters: tl.tensor,
     counted: tl.tensor,
@@ -111,10 +114,9 @@ def _streamed_product(
     width: tl.tensor,
     depth: tl.tensor,
     steps: tl.tensor,
-    ahead: tl.tensor,
     STAGES: tl.constexpr,
 ) -> None:
-    """A pipelined product. `ahead` bytes of each weight row go to L2 while the predecessor runs."""
+    """A pipelined product, for weights or rows too many to hold."""
     ROWS: tl.constexpr = x_tiles.block_shape[0]
     CHANNELS: tl.constexpr = w_tiles.block_shape[0]
     DEPTH: tl.constexpr = w_tiles.block_shape[1]
@@ -127,22 +129,14 @@ def _streamed_product(
     row, channel = top + tl.arange(0, ROWS), first + tl.arange(0, CHANNELS)
     start = part * steps * DEPTH
     stop = tl.minimum(start + steps * DEPTH, depth)
-    size = tl.minimum(ahead, (stop - start) * (w.dtype.element_ty.primitive_bitwidth // 8))
-    line = first + tl.arange(0, max(CHANNELS, 128))  # One for each thread: spare threads would repeat the requests.
-    mine = (line < tl.minimum(first + CHANNELS, width)) & (line % tl.num_programs(0) == top // ROWS)
-    prefetch(w + line.to(tl.int64) * depth + start, tl.where(mine, size, 0))
     wait()
-    # The tensor cores' left side is at least 64 lines, so few rows go on the right.
     total = tl.zeros((CHANNELS, ROWS) if ROWS < 64 else (ROWS, CHANNELS), tl.float32)
     for k in tl.range(start, stop, DEPTH, num_stages=STAGES):
         values, weights, scale = x_tiles.load([top, k]), w_tiles.load([first, k]), None
         if w_scales is not None:
             scale = tl.load(x_scales + k // BLOCK * rows + tl.minimum(row, rows - 1))
             scale *= tl.load(w_scales + first // BLOCK * (depth // BLOCK) + k // BLOCK)
-        if ROWS < 64:
-            total = add_product(total, weights, values, scale, 0)
-        else:
-            total = add_product(total, values, weights, scale, 1)
+        total = add_product(total, values, weights, scale)
     at = (row[:, None].to(tl.int64) * tl.num_programs(2) + part) * width + channel[None, :]
     tl.store(out + at, total.T if ROWS < 64 else total, (row < rows)[:, None] & (channel < width)[None, :])
     _zero(counters, counted)
@@ -157,13 +151,16 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
         steps = max(triton.cdiv(blocks, max_parts), min(blocks, 4 // size))
         if steps * tensors.BLOCK * 64 * size <= HELD_BYTES and width * depth * size <= HELD_TOTAL:
             return Tiling(height, 64, triton.cdiv(blocks, steps), 0)
-        tiling = Tiling(height, 64, 1, 4, depth=128 // size)
+        tiling = Tiling(height, 64, 1, 3) if max_parts > 1 else Tiling(height, 64, 1, 4, depth=64)
+    elif width <= NARROW and rows <= 1024:
+        tiling = Tiling(64, 64, 1, 4, depth=128 // size)
     elif weight.quantized:
         tiling = Tiling(64, 128, 1, 4 if rows <= 64 else 3)
     else:
-        tiling = Tiling(64, 128, 1, 4, depth=64) if rows <= 64 else Tiling(128, 128, 1, 3, depth=64)
+        tiling = Tiling(64, 128, 1, 4, depth=64) if rows <= 64 else Tiling(128, 128, 1, 4, 8, 64)
+    resident = 3 if tiling.rows < 128 else 1
     programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(width, tiling.channels)
-    return tiling._replace(parts=max(1, min(3 * SMS // programs, max_parts, blocks // 4)))
+    return tiling._replace(parts=max(1, min(resident * SMS // programs, max_parts, blocks // 4)))
 
 
 def product(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, counters: Tensor | None = None) -> Terms:
@@ -183,13 +180,10 @@ def product(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, c
     if tiling.stages:
         x_tiles = TensorDescriptor.from_tensor(values, [tiling.rows, tiling.depth])
         w_tiles = TensorDescriptor.from_tensor(w, [tiling.channels, tiling.depth])
-        ahead = PREFETCH_BYTES // (width * grid[2]) // 128 * 128
-        arguments = x_tiles, scales, w_tiles, weight.scales, w, *common, steps, ahead, tiling.stages
-        launch(_streamed_product, grid, *arguments, num_warps=tiling.warps)
+        operands = x_tiles, scales, w_tiles, weight.scales
+        launch(_streamed_product, grid, *operands, *common, steps, tiling.stages, num_warps=tiling.warps)
     else:
-        registers = REGISTERS if tiling.rows == 16 else 168
-        sizes = tiling.rows, tiling.channels, steps
-        launch(_held_product, grid, values, scales, w, weight.scales, *common, *sizes, maxnreg=registers)
+        launch(_held_product, grid, values, scales, w, weight.scales, *common, tiling.rows, tiling.channels, steps)
     return out
 
 

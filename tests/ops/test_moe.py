@@ -92,6 +92,6 @@ def test_an_expert_width_that_splits_an_fp8_block_is_refused_by_name():
 @pytest.mark.parametrize(("width", "routed", "skew"), [(256, 256, 0.01), (512, 168, 0.2)])
 def test_moe_at_real_shapes(width, routed, skew):
     router, experts = layer(6144, width, routed, 1, 8, True, skew)
-    for rows in (4, 256, 1500):
+    for rows in (1, 4, 16, 256, 1500):
         x, positions, got = check(rows, router, experts)
         assert all(torch.equal(got, kernels.moe(x, router, experts, positions)) for _ in range(20))
