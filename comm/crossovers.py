@@ -1,5 +1,8 @@
 """The message sizes at which one route gives way to the next, by GPU and group size."""
 
+import math
+from collections.abc import Mapping, Sequence
+from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,7 +20,7 @@ class Crossovers(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    gpu: str  # Part of the card's name.
+    gpu: str  # The card's name. In a default, any part of it.
     ranks: int = Field(ge=2)
     flashinfer: Limit
     one_shot: Limit
@@ -54,8 +57,31 @@ def read_table(path: str | Path) -> list[Crossovers]:
         raise ConfigError(f"communication_crossovers '{path}' is not from `braid bench comm` ({cause})") from error
 
 
+def write_row(path: Path, row: Crossovers) -> None:
+    """Keeps the file's rows for other cards and sizes."""
+    rows = [old for old in (read_table(path) if path.exists() else []) if (old.gpu, old.ranks) != (row.gpu, row.ranks)]
+    path.write_text(Table(version=1, crossovers=[*rows, row]).model_dump_json(indent=2) + "\n")
+
+
 def look_up(measured: list[Crossovers], gpu: str, ranks: int) -> Crossovers:
     """The measured row for this card and size, or else the default for the next size up."""
-    rows = [row for row in measured if row.ranks == ranks] + [row for row in DEFAULTS if row.ranks >= ranks]
-    rows = sorted((row for row in rows if row.gpu in gpu), key=lambda row: row.ranks)
-    return rows[0] if rows else DEFAULTS[-1]
+    own = [row for row in measured if (row.gpu, row.ranks) == (gpu, ranks)]
+    defaults = [row for row in DEFAULTS if row.gpu in gpu and row.ranks >= ranks]
+    return min(own or defaults or DEFAULTS[-1:], key=lambda row: row.ranks)
+
+
+def choose_limits(sizes: Sequence[int], times: Mapping[str, Sequence[float]]) -> dict[str, int]:
+    """Give the routes bands of the rising `sizes`, in their order, that lose least against the best time at each.
+
+    The last route has no limit. A time is infinite where a route could not run.
+    """
+    best = [min(column) for column in zip(*times.values(), strict=True)]
+
+    def bands(cuts: Sequence[int]) -> list[tuple[str, range]]:
+        return list(zip(times, map(range, (0, *cuts), (*cuts, len(sizes))), strict=True))
+
+    def loss(cuts: Sequence[int]) -> float:
+        return sum(math.log(times[name][i] / best[i]) for name, band in bands(cuts) for i in band)
+
+    cuts = min(combinations_with_replacement(range(len(sizes) + 1), len(times) - 1), key=loss)
+    return {name: sizes[band[-1]] if band else 0 for name, band in bands(cuts)[:-1]}

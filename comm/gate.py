@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from importlib import metadata
 
 import torch
@@ -42,16 +43,15 @@ def open_routes(world: World, plain: Group, site: Site, progress: Callable[[str]
     """`plain` with the routes that passed their trial, and why any others did not. All ranks of the world call this."""
     if plain.size == 1 or site.backend == "nccl":
         return plain, []
-    gate, routes, refusals = Gate(world, plain, site, progress), list[Route](), []
+    gate, routes, refusals = Gate(world, plain, site, progress), list[Route](), list[str]()
     for backend in ("flashinfer", "symm_mem"):
         if site.backend in ("auto", backend) and _wanted(backend, site):
             found, reasons = gate.open(backend)
             routes, refusals = routes + found, refusals + reasons
+    errors = world.poll(refusals[-1] if site.backend != "auto" and refusals and not routes else None)
     gate.close()
-    failed = site.backend != "auto" and refusals and not routes
-    for refusal in world.poll(refusals[-1] if failed else None):
-        if refusal:
-            raise ConfigError(f"communication_backend '{site.backend}' cannot run: {refusal}")
+    if error := next(filter(None, errors), None):
+        raise ConfigError(f"communication_backend '{site.backend}' cannot run: {error}")
     return plain.with_routes(routes), refusals
 
 
@@ -70,7 +70,7 @@ class Gate:
         self._spare = [self._peers() for _ in range(3)]
 
     def open(self, backend: str) -> tuple[list[Route], list[str]]:
-        site, refusals = self._site, []
+        site, refusals = self._site, list[str]()
         if obstacle := site.obstacle or self._vote(lambda: self._check(backend)):
             return [], [f"{backend}: {obstacle}"]
         for lane in self._lanes(backend):
@@ -85,7 +85,7 @@ class Gate:
             dist.destroy_process_group(group)
 
     def _peers(self) -> dist.ProcessGroup:
-        return dist.new_subgroups(self._plain.size, timeout=timedelta(seconds=max(STAGE_S, 30)), backend="gloo")[0]
+        return dist.new_subgroups(self._plain.size, timeout=timedelta(seconds=STAGE_S), backend="gloo")[0]
 
     def _check(self, backend: str) -> tuple[str, ...]:
         """Returns the versions that ranks must share."""
@@ -123,7 +123,9 @@ class Gate:
                 task.finish(COMPILE_S if stage == "compiling" else STAGE_S, f"{lane.name}: {stage}", self._progress)
             if failure := self._verdict(task):
                 trial.abandon()
-                Task(lambda task=task: _wind_up(lane, task), device).finish(STAGE_S, "falling back", self._progress)  # type: ignore[misc]
+                Task(partial(_wind_up, lane, task), device).finish(STAGE_S, "falling back", self._progress)
+                if task.on_device:
+                    raise RuntimeError(f"{lane.name} hangs the GPU ({failure}); set communication_backend to nccl")
                 return f"{stage}: {failure}"
         return None
 
@@ -136,10 +138,11 @@ class Gate:
         """Why the group may not go on: a rank failed or stalled, or the results differ."""
         outcomes = poll(self._votes, task.outcome)
         first = self._world.tp.rank - self._plain.rank
-        for kind in ("failed", "stalled"):  # A failure stalls the others, so it is the likelier cause.
-            for rank, (state, detail) in enumerate(outcomes, first):
-                if state == kind:
-                    return f"rank {rank} {state}{f' ({detail})' if detail else ''}"
+        for rank, (state, detail) in enumerate(outcomes, first):
+            if state == "failed":  # That stalls the others, so it is the likelier cause.
+                return f"rank {rank} failed ({detail})"
+        if stalled := [rank for rank, (state, _) in enumerate(outcomes, first) if state == "stalled"]:
+            return f"ranks {stalled} stalled"
         results = [result for _, result in outcomes]
         return None if results.count(results[0]) == len(results) else f"the ranks differ: {results}"
 
@@ -148,7 +151,7 @@ class Gate:
         """torch's rendezvous waits on the store, perhaps with the GIL held, and only the store's timeout ends that."""
         store = self._world.store
         assert store is not None
-        before = store.timeout
+        before = store.timeout  # type: ignore[attr-defined]
         store.set_timeout(timedelta(seconds=0.9 * STAGE_S))
         try:
             yield
@@ -161,7 +164,7 @@ class Task(threading.Thread):
 
     def __init__(self, work: Callable[[], object], device: torch.device) -> None:
         super().__init__(name="gate", daemon=True)
-        self._work, self._device = work, device
+        self._work, self.device = work, device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.outcome: tuple[str, object] = "stalled", None
 
@@ -185,15 +188,14 @@ class Task(threading.Thread):
             self.join(min(left, 1))
 
     @property
-    def busy(self) -> bool:
-        return self.is_alive() or bool(self._stream and not self._stream.query())
+    def on_device(self) -> bool:
+        return bool(self._stream and not self._stream.query())
 
 
 def _wind_up(lane: Lane, task: Task) -> None:
     """End any kernel that waits for a peer, then free the buffers. A stalled task keeps them until it wakes."""
-    while task.busy:
-        lane.unblock()
+    while task.is_alive() or task.on_device:
+        if task.on_device or task.device.type == "cpu":
+            lane.unblock()
         time.sleep(0.05)
-    if torch.cuda.is_initialized():
-        torch.cuda.current_stream().synchronize()
     lane.close()

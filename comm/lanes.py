@@ -58,7 +58,7 @@ class SymmetricLane:
 
     def unblock(self) -> None:
         if self._buffer is not None:
-            self._buffer.fill_(0)
+            _overwrite(self._buffer)
 
     def close(self) -> None:
         self._buffer = self._handle = None
@@ -94,7 +94,9 @@ class SymmetricLane:
 
 def symmetric_words(count: int, device: torch.device) -> Tensor:
     """torch's own `empty` draws on a pool, which would keep the memory after a failed trial."""
-    return torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p((count,), (1,), torch.int32, device)
+    words = torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p((count,), (1,), torch.int32, device)
+    torch.cuda.synchronize()  # torch zeroes it on the default stream, which must not land after the caller's writes.
+    return words
 
 
 def rendezvous(buffer: Tensor, peers: dist.ProcessGroup) -> Any:
@@ -118,7 +120,7 @@ class FlashInferLane:
 
     def unblock(self) -> None:
         for words in self._awaited:
-            words.fill_(3)  # Neither a state of its barrier nor its mark for missing data.
+            _overwrite(words)
 
     def close(self) -> None:
         workspace, self._workspace, self._awaited = self._workspace, None, []
@@ -138,7 +140,6 @@ class FlashInferLane:
             shape, data = (self._workspace.metadata[size] // 4,), (addresses[self._rank], False)
             view = SimpleNamespace(__cuda_array_interface__=dict(shape=shape, typestr="<i4", data=data, version=2))
             self._awaited.append(torch.as_tensor(view))
-        torch.empty(1, dtype=torch.int32, device="cuda").fill_(3)  # No kernel can be loaded while another spins.
 
     def _add_norm(
         self, ops: Ops, terms: Terms, residual: Tensor | None, norm: Norm, fp8: bool
@@ -159,3 +160,8 @@ class FlashInferLane:
             self._api.allreduce_fusion(
                 local, self._workspace, pattern, launch_with_pdl=True, fp32_acc=True, **arguments
             )
+
+
+def _overwrite(words: Tensor) -> None:
+    """From the host, since a waiting kernel may leave no room for another. To no kernel does 3 mean missing."""
+    words.copy_(torch.full(words.shape, 3, dtype=torch.int32))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from braid.comm.crossovers import Crossovers, look_up, read_table
+from braid.comm.crossovers import KIB, Crossovers, look_up, read_table
 from braid.comm.gate import Site, open_routes
 from braid.comm.group import Group
 from braid.comm.world import World
@@ -57,7 +57,7 @@ def judge(
         if group.rank == 0 and group.size > 1:
             routes = "".join(f"{route.name} to {route.limit >> 10:,} KiB, " for route in group.routes)
             reasons = "".join(f". Not {refusal}" for refusal in refusals)
-            level = logging.WARNING if refusals else logging.INFO
+            level = logging.WARNING if any(refusal.startswith("symm_mem") for refusal in refusals) else logging.INFO
             log.log(
                 level, "%s ranks %d to %d use %s%s%s", name, first, first + group.size - 1, routes, group.plain, reasons
             )
@@ -72,4 +72,5 @@ def _fit(limits: Crossovers, backend: str, row_bytes: int, rows: int) -> Crossov
     sums = {name: getattr(limits, name) for name in ("flashinfer", "one_shot", "two_shot")}
     if backend == "flashinfer":
         sums["flashinfer"] = max(row_bytes, *sums.values())
-    return limits.model_copy(update={name: min(rows, size // row_bytes) * row_bytes for name, size in sums.items()})
+    sums = {name: min(rows, size // row_bytes) * row_bytes for name, size in sums.items()}
+    return limits.model_copy(update=sums | {"swap": limits.swap // KIB * KIB})

@@ -1,5 +1,5 @@
 // Collectives over buffers that every rank of a group has mapped. A rank writes into its peers' buffers, and reads
-// only its own. The host defines RANKS, WIDTH, CLUSTER, MAX_BLOCKS and THREADS.
+// only its own. The host defines RANKS, WIDTH, CLUSTER, MAX_BLOCKS, THREADS and SHARED_BYTES.
 //
 // Every word of a buffer is EMPTY between calls, payloads of `swap` aside, because its reader empties it again. Calls
 // take the buffer's two halves in turn. A rank can finish a call only once all others have begun it, so it is never
@@ -7,7 +7,7 @@
 // so graphs replay safely, in any order and with any sizes.
 
 constexpr unsigned EMPTY = 0xffffffff;  // As two BF16s, a NaN that no conversion gives.
-constexpr int VECTORS = WIDTH / 8, SLICE = (VECTORS + RANKS - 1) / RANKS, WARPS = CLUSTER * THREADS / 32;
+constexpr int VECTORS = WIDTH / 8, SLICE = (VECTORS + RANKS - 1) / RANKS, WARPS = THREADS / 32;
 
 struct alignas(16) Vector {
   unsigned words[4];
@@ -20,9 +20,15 @@ struct Mesh {
   char* buffers[RANKS];
 };
 
+struct Shared {
+  char* peers[RANKS];  // From the next rank round to this one, so that ranks write to different peers first.
+  int sums[2][WARPS];
+};
+static_assert(CLUSTER * WARPS <= 32 && sizeof(Shared) <= SHARED_BYTES);
+extern __shared__ Shared shared[];
+
 #ifdef __CUDACC__  // The tests' emulator has its own of these.
-#define CLUSTERED __cluster_dims__(CLUSTER, 1, 1)
-#define WORDS(constraint, v) constraint(v.words[0]), constraint(v.words[1]), constraint(v.words[2]), constraint(v.words[3])
+#define WORDS(as, v) as(v.words[0]), as(v.words[1]), as(v.words[2]), as(v.words[3])
 __device__ void release() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ void wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 __device__ void idle() {}
@@ -53,13 +59,20 @@ __device__ unsigned to_fp8(float low, float high) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
-__device__ void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-__device__ float* in_block(float* shared, int block) { return (float*)__cluster_map_shared_rank(shared, block); }
+// It orders shared memory alone. A full fence would wait for the writes to other GPUs to be acknowledged.
+__device__ void sync_cluster() {
+  if (CLUSTER == 1) return __syncthreads();
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+__device__ int read_peer(const int* mine, int block) {
+  return CLUSTER == 1 ? *mine : *(volatile int*)__cluster_map_shared_rank(mine, block);
+}
 #endif
 
 // Call after a barrier that follows every thread's read of the turn. A block reads only its own entry.
-__device__ void pass_turn(const Mesh* mesh, int turn) {
-  for (int i = blockIdx.x + threadIdx.x * gridDim.x; i < MAX_BLOCKS; i += THREADS * gridDim.x) mesh->turns[i] = !turn;
+__device__ void pass_turn(int* turns, int turn) {
+  for (int i = blockIdx.x + threadIdx.x * gridDim.x; i < MAX_BLOCKS; i += THREADS * gridDim.x) turns[i] = !turn;
 }
 
 struct Floats {  // Eight channels.
@@ -112,17 +125,18 @@ __device__ void empty(Vector* first, int count, int stride) {
   for (int i = 0; i < count; ++i) post(first + i * stride, {{EMPTY, EMPTY, EMPTY, EMPTY}});
 }
 
-// The sum over a cluster. Successive calls must alternate `side`.
-__device__ float sum_cluster(float x, int side) {
-  __shared__ float sums[2][WARPS];
+__device__ float sum_lanes(float x) {
   for (int step = 16; step; step /= 2) x += __shfl_xor_sync(~0u, x, step);
-  int lane = threadIdx.x % 32, warp = (blockIdx.x % CLUSTER * THREADS + threadIdx.x) / 32;
-  if (lane < CLUSTER) *in_block(&sums[side][warp], lane) = x;
+  return x;
+}
+
+// Successive calls must alternate `side`, and a `sync_cluster` must follow the last, while its sums are still read.
+__device__ float sum_cluster(float x, int side) {
+  int lane = threadIdx.x % 32, *sums = shared->sums[side];
+  x = sum_lanes(x);
+  if (lane == 0) sums[threadIdx.x / 32] = __float_as_uint(x);
   sync_cluster();
-  float total = 0;
-#pragma unroll
-  for (int i = 0; i < WARPS; ++i) total += sums[side][i];
-  return total;
+  return sum_lanes(lane < CLUSTER * WARPS ? __uint_as_float(read_peer(sums + lane % WARPS, lane / WARPS)) : 0);
 }
 
 // Sixteen neighbouring threads hold the channels that share a scale.
@@ -141,7 +155,7 @@ __device__ void quantize(Floats value, bool live, unsigned long long* codes, flo
 // Sum a row's terms, then all ranks' sums in rank order; add the residual; norm; quantise. A cluster takes a row.
 // In one shot, every rank hears every sum. In two, each adds up a slice of the row and tells the others, which takes
 // a second hop but 2 / RANKS of the bytes. Both give the same bits. `residual` and `codes` may be null.
-extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS)
+extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS)
     add_norm(const Mesh* mesh, const Vector* terms, const Vector* residual, const Vector* weight, Vector* stream,
              Vector* values, unsigned long long* codes, float* scales, int rows, int parts, int eps_bits, int shots) {
   release();
@@ -150,16 +164,14 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS)
   Vector gain = live ? weight[column] : Vector{};
   char *own = mesh->buffers[rank], *owners = mesh->buffers[live ? owner : 0], *multicast = mesh->multicast;
   long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
-  const int* turns = mesh->turns;
+  int* turns = mesh->turns;
   auto tell_all = [&](long long at, Vector v) {
     if (multicast) return post_multicast(multicast + at, v);
-    char* buffers[RANKS];
 #pragma unroll
-    for (int i = 0; i < RANKS; ++i) buffers[i] = mesh->buffers[(rank + 1 + i) % RANKS];
-#pragma unroll
-    for (int i = 0; i < RANKS; ++i) post(buffers[i] + at, v);
+    for (int i = 0; i < RANKS; ++i) post(shared->peers[i] + at, v);
   };
-  sync_cluster();  // A block's shared memory may be written only once the block runs.
+  if (threadIdx.x < RANKS) shared->peers[threadIdx.x] = mesh->buffers[(rank + 1 + threadIdx.x) % RANKS];
+  __syncthreads();
   wait();
 
   int turn = turns[blockIdx.x], stride = shots == 1 ? VECTORS : SLICE;
@@ -187,7 +199,8 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS)
     if (adds) empty((Vector*)(own + shares), RANKS, stride);
     if (live && shots == 2) empty((Vector*)(own + result), 1, 0);
   }
-  pass_turn(mesh, turn);
+  pass_turn(turns, turn);
+  sync_cluster();
 }
 
 // Copy this block's piece of `rows` rows of `width` bytes. Strides are in bytes.
@@ -220,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   char *own = mesh->buffers[rank], *theirs = mesh->buffers[peer];
   long long half_bytes = mesh->half_bytes;
   long long sent = mesh->slots_at + rank * mesh->slot_bytes, heard = mesh->slots_at + peer * mesh->slot_bytes;
-  const int* turns = mesh->turns;
+  int* turns = mesh->turns;
   wait();
   release();
 
@@ -237,5 +250,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __syncthreads();
   copy_rows(a_out + 1ll * peer * a_width, RANKS * a_width, own + heard, a_width, rows, a_width);
   copy_rows(b_out + 1ll * peer * b_width, RANKS * b_width, own + heard + b_at, b_width, rows, b_width);
-  pass_turn(mesh, turn);
+  pass_turn(turns, turn);
 }

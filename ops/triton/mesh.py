@@ -22,9 +22,9 @@ class Mesh:
     def __init__(self, rank: int, ranks: int, width: int, one_shot: int, two_shot: int, swap: int) -> None:
         self.rank, self.ranks, vectors = rank, ranks, width // 8
         self._cluster = 4 if width % 1024 == 0 else 1
-        self._threads = _round_up(vectors // self._cluster, 32)
+        threads = _round_up(vectors // self._cluster, 32)
         macros = ("RANKS", ranks), ("WIDTH", width), ("CLUSTER", self._cluster), ("MAX_BLOCKS", MAX_BLOCKS)
-        self.program = Program("mesh.cu", self._threads, 16, macros)
+        self.program = Program("mesh.cu", threads, 512, macros)
         slots_at, slot_bytes = 4 * MAX_BLOCKS, _round_up(swap // ranks + 16, 128)
         sums = max(ranks * one_shot, two_shot // (2 * width) * 16 * (_round_up(vectors, ranks) + vectors))
         sums_at = slots_at + ranks * slot_bytes

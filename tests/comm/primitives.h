@@ -1,22 +1,15 @@
-// What mesh.cu asks of the GPU, for tests/ops/emulator.h. Ranks are processes, and a cluster is one block.
+// What mesh.cu asks of the GPU, for tests/ops/emulator.h. Ranks are processes.
 #include <atomic>
 #include <unistd.h>
 
-#undef __shared__
-#define __shared__ static
-#define CLUSTERED
-
 float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 float rsqrtf(float x) { return 1 / sqrtf(x); }
 float __shfl_xor_sync(unsigned all, float x, int mask) {
-  return __uint_as_float(__shfl_sync(all, __builtin_bit_cast(unsigned, x), (threadIdx.x % 32) ^ mask));
+  return __uint_as_float(__shfl_sync(all, __float_as_uint(x), (threadIdx.x % 32) ^ mask));
 }
 
-void release() {}
-void wait() {}
 void idle() { usleep(20); }
-void sync_cluster() { __syncthreads(); }
-float* in_block(float* shared, int) { return shared; }
 void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 template <class Vector>
@@ -36,7 +29,7 @@ void raise_flag(unsigned* at) { fence(), *at = 0; }
 unsigned read_flag(const unsigned* at) { return peek(at); }
 
 unsigned round_away(float x, int bits) {  // To nearest, ties to even.
-  unsigned word = __builtin_bit_cast(unsigned, x);
+  unsigned word = __float_as_uint(x);
   return (word + (1u << (bits - 1)) - 1 + (word >> bits & 1)) >> bits;
 }
 unsigned to_bf16(float x) { return x == x ? round_away(x, 16) : 0x7fff; }

@@ -75,6 +75,8 @@ def _build(folder, program):
 
 
 def _run(folder, program, name, blocks, values):
+    if name == "swap":  # The emulator would run it in clusters too.
+        program = program._replace(macros=tuple((key, 1 if key == "CLUSTER" else n) for key, n in program.macros))
     library = _build(folder, program)
     with _turn:
         library.run(library[name], blocks, (ctypes.c_long * 12)(*(value.value or 0 for value in values)))

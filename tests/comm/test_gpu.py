@@ -1,13 +1,18 @@
 """Every route on a real card, which the ranks share. They take turns on it, so each collective takes milliseconds."""
 
+import json
 import random
+import subprocess
+import sys
 import time
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from braid.comm import gate
+from braid.comm.group import Partial
 from braid.comm.lanes import FlashInferLane, SymmetricLane
 from braid.ops.table import Ops
 from braid.workers.fabric import accelerate
@@ -20,8 +25,8 @@ WIDTH, ROWS = 6144, (1, 4, 20, 128, 129)
 ROUTES = {"nccl": [], "symm_mem": ["one_shot", "two_shot", "swap"], "flashinfer": ["flashinfer"]}
 
 
-def open_world(rank, backend, ops):
-    config = rank.config("none", device="cuda", communication_backend=backend)
+def open_world(rank, backend, ops, **settings):
+    config = rank.config("none", device="cuda", communication_backend=backend, **settings)
     return accelerate(config, rank.world(config), ops, WIDTH, 8192, str)
 
 
@@ -36,7 +41,7 @@ def cases_for(group, device, ops, rows, turn):
 
 
 def every_route(rank, backend, replays):
-    ops, began = Ops().use_kernels(), time.monotonic()
+    ops = Ops().use_kernels()
     world = open_world(rank, backend, ops)
     groups = [world.tp.with_routes([route]) for route in world.tp.routes] or [world.tp]
     eager, captured = [], []
@@ -54,7 +59,7 @@ def every_route(rank, backend, replays):
         case.refill(), case.run(), case.check()
     torch.cuda.synchronize()
 
-    graph, delays, ready = torch.cuda.CUDAGraph(), random.Random(0), time.monotonic()
+    graph, delays, began = torch.cuda.CUDAGraph(), random.Random(0), time.monotonic()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         for case in captured:
             case.run()
@@ -69,9 +74,7 @@ def every_route(rank, backend, replays):
             case.check()
     results = verdicts(world, eager + captured)
     if rank.rank == 0:
-        print(
-            f"{backend} on {rank.size} ranks: {len(eager)} eager cases in {ready - began:.0f} s, then {replays} replays of {len(captured)} in {time.monotonic() - ready:.0f} s"
-        )
+        print(f"{backend}, {rank.size} ranks: {replays} replays of {len(captured)} in {time.monotonic() - began:.0f} s")
     return results, [sorted(group.calls) for group in groups], beyond.calls
 
 
@@ -89,35 +92,61 @@ def test_each_route_equals_its_reference_eagerly_and_in_200_replays(size, backen
     check_routes(backend, *on_ranks(size, every_route, backend, 200))
 
 
-def deserted(rank):
-    """Rank 1 leaves each trial before its first kernel, so rank 0's kernels wait for data that never comes."""
-    ops, left = Ops().use_kernels(), []
+def deserted(rank, method):
+    """Rank 1 fails as each lane's `method` begins, so rank 0 waits for it in a kernel, or in a rendezvous."""
+    wind_up, closed = gate._wind_up, []
 
-    def fail(*arguments):
-        raise RuntimeError("injected")
-
-    with patch.object(gate, "STAGE_S", 4), patch.object(gate, "_wind_up", noting(left)):
-        if rank.rank == 1:
-            FlashInferLane._add_norm = SymmetricLane._add_norm = fail
-        world = open_world(rank, "auto", ops)
-    torch.cuda.synchronize()
-    case = Sum(world.tp, world.device, ops, 4, 1, WIDTH, exact=False)
-    case.refill(), case.run(), case.check()
-    return world.poll((dict(world.tp.calls), left)), verdicts(world, [case])
-
-
-def noting(left, wind_up=gate._wind_up):
     def noted(lane, task):
-        state = task.outcome[0]
         wind_up(lane, task)
-        left.append((lane.name, state))
+        closed.append(lane.name)
 
-    return noted
+    with ExitStack() as patches:
+        patches.enter_context(patch.multiple(gate, STAGE_S=5, _wind_up=noted))
+        for lane in (FlashInferLane, SymmetricLane) if rank.rank == 1 else ():
+            patches.enter_context(patch.object(lane, method, side_effect=RuntimeError("injected")))
+        world = open_world(rank, "auto", Ops().use_kernels())
+    torch.cuda.synchronize()
+    case = Sum(world.tp, world.device, Ops(), 4, 1, WIDTH, exact=False)
+    case.refill(), case.run(), case.check()
+    return world.poll((dict(world.tp.calls), closed)), verdicts(world, [case])
 
 
-def test_kernels_that_wait_for_a_failed_rank_are_ended_and_all_fall_back():
+@pytest.mark.parametrize("method", ["_meet", "_add_norm"])
+def test_a_rank_that_waits_for_a_failed_one_is_freed_and_both_fall_back(method):
     pytest.importorskip("flashinfer")
-    ranks, results = on_ranks(2, deserted)
-    assert results == [(0, 1)]
-    for (calls, left), state in zip(ranks, ("stalled", "failed"), strict=True):
-        assert (calls, left) == ({"nccl": 1}, [("flashinfer", state), ("symm_mem", state)])
+    assert on_ranks(2, deserted, method) == ([({"nccl": 1}, ["flashinfer", "symm_mem"])] * 2, [(0, 1)])
+
+
+def pool_bytes(rank):
+    """What graphs of 4 and of 40 sublayers keep, with every sublayer's terms in a new tensor."""
+    ops, sizes = Ops().use_kernels(), []
+    world = open_world(rank, "symm_mem", ops)
+    case = Sum(world.tp, world.device, ops, 128, 9, WIDTH)
+    for sublayers in (4, 40):
+        graph, stream = torch.cuda.CUDAGraph(), case.residual
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            before = torch.cuda.memory_reserved()
+            for _ in range(sublayers):
+                stream = world.tp.add_norm(ops, Partial(case.terms[0].clone()), stream, case.norm, True)[1]
+            sizes.append(torch.cuda.memory_reserved() - before)
+    return sizes
+
+
+def test_the_graph_pool_does_not_grow_with_the_layers():
+    few, many = on_ranks(2, pool_bytes)
+    assert 0 < few == many
+
+
+def test_the_benchmark_writes_a_table_that_ranks_then_follow(tmp_path):
+    file = tmp_path / "crossovers.json"
+    options = ["--tensor-parallel-size=2", "--ranks-per-gpu=2", "--max-rows=2", f"--output={file}"]
+    subprocess.run([sys.executable, "-m", "braid.cli", "bench", "comm", *options], check=True)
+    [row] = json.loads(file.read_text())["crossovers"]
+    assert (row["gpu"], row["ranks"]) == (torch.cuda.get_device_name(), 2)
+    wanted = {name: row[name] for name in ("flashinfer", "one_shot", "two_shot", "swap") if row[name]}
+    assert on_ranks(2, limits, str(file)) == wanted
+
+
+def limits(rank, file):
+    world = open_world(rank, "auto", Ops().use_kernels(), communication_crossovers=file)
+    return {route.name: route.limit for route in world.tp.routes}

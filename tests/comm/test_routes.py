@@ -3,8 +3,6 @@
 import random
 import time
 
-import pytest
-
 from braid.ops.table import Ops
 from tests.comm.cases import Sum, Swap, verdicts
 from tests.comm.simulated import needs_emulator, open_world
@@ -36,9 +34,12 @@ def shuffled_calls(rank, folder, width):
     return verdicts(world, cases), group.calls
 
 
+def both_widths(rank, folder):
+    return [shuffled_calls(rank, folder, width) for width in (1024, 104)]  # A cluster; and a warp that is not full.
+
+
 @needs_emulator
-@pytest.mark.parametrize(("size", "width"), [(3, 384), (4, 104)])
-def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path, size, width):
-    results, calls = on_ranks(size, shuffled_calls, tmp_path, width)
-    assert set(results) == {(0, 1)}, results
-    assert calls == {"one_shot": 15, "two_shot": 10, "swap": 20, "gloo": 15}
+def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path):
+    for results, calls in on_ranks(3, both_widths, tmp_path):
+        assert set(results) == {(0, 1)}, results
+        assert calls == {"one_shot": 15, "two_shot": 10, "swap": 20, "gloo": 15}

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from braid.engine.plan import Admission, Chunk, Growth, Plan
+from braid.model.families import read_spec
 from braid.protocol import Request, Sampling
 from braid.workers.sampler import Sampler
 from tests.make_checkpoint import write_checkpoint
@@ -27,9 +28,9 @@ ROUTES = {  # Those that TP, then DCP, must take at TP4 x DCP2.
 }
 
 
-def teacher_forced_logits(rank, model, dcp, backend, width):
+def teacher_forced_logits(rank, model, dcp, backend):
     """Two and a half chunks of prefill, then verify passes whose token and drafts are set to the text's own."""
-    verified, sample = torch.zeros(GROUP, width, device="cuda"), Sampler.sample
+    verified, sample = torch.zeros(GROUP, read_spec(model).vocab // rank.size, device="cuda"), Sampler.sample
 
     def spy(self, logits, ids, *rest):
         if ids.shape == (1, GROUP) and not logits.is_meta:
@@ -60,16 +61,16 @@ def teacher_forced_logits(rank, model, dcp, backend, width):
 
 def divergences(rank, model, dcp, backends):
     """For each backend, each position's KL from FP32, and the routes that ran. Only sums leave a rank."""
-    exact = torch.load(model / "exact.pt", mmap=True).chunk(rank.size, 1)[rank.rank].cuda()
     world, results = rank.world(rank.config(model, dcp, "cuda")), []
     for backend in backends:
-        logits, routes = teacher_forced_logits(rank, model, dcp, backend, exact.shape[1])
+        logits, routes = teacher_forced_logits(rank, model, dcp, backend)
+        exact = torch.load(model / "exact.pt", mmap=True).chunk(rank.size, 1)[rank.rank].contiguous().cuda()
         own = torch.stack([(exact.exp() * (exact - logits)).sum(1), logits.logsumexp(1)])
         gaps, totals = torch.stack(world.poll(own.cpu()), 1)
         results.append((means(gaps.sum(0) + totals.logsumexp(0)), routes))
         if rank.rank == 0:
             print(f"TP{rank.size} x DCP{dcp}, {backend}: mean KL {results[-1][0]} through {routes}")
-        del logits
+        del logits, exact
         gc.collect()
         torch.cuda.empty_cache()
     return results

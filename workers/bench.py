@@ -1,0 +1,105 @@
+"""Times every route on this machine's GPUs, in CUDA graphs as the engine runs them, to find their crossovers."""
+
+import logging
+import math
+import os
+import statistics
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from braid.comm.crossovers import MIB, Crossovers, choose_limits, read_table, write_row
+from braid.comm.group import Group, Partial
+from braid.comm.world import World, connect
+from braid.config import Config, ConfigError
+from braid.ops.table import Ops, select_ops
+from braid.ops.tensors import BLOCK, Norm
+from braid.placement.seats import assign_seats, local_slots
+from braid.workers.fabric import judge, own_card
+from braid.workers.logs import log_to_stderr
+from braid.workers.rank import bind_device
+
+WIDEST = {"flashinfer": 16 * MIB, "one_shot": 8 * MIB, "two_shot": 64 * MIB, "swap": 64 * MIB}
+CALLS, REPLAYS = 16, 5
+
+
+def measure(config: Config, width: int, max_rows: int, output: Path) -> None:
+    """Print the times, and put this card's and group size's row in `output`."""
+    ranks = config.tensor_parallel_size
+    if output.exists():
+        read_table(output)
+    if not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise ConfigError(f"{output} cannot be written")
+    if (found := torch.cuda.device_count()) * config.ranks_per_gpu < ranks:
+        raise ConfigError(f"{ranks} ranks need as many GPUs, and torch sees {found}")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (config, width, max_rows, Path(folder)), ranks)
+        if not (row := Path(folder, "row")).exists():
+            raise ConfigError("no route but NCCL can run here, so there are no crossovers")
+        write_row(output, Crossovers.model_validate_json(row.read_text()))
+
+
+def _rank(rank: int, config: Config, width: int, max_rows: int, folder: Path) -> None:
+    log_to_stderr(f"rank {rank}", logging.INFO)
+    for library in ("GLOO", "NCCL"):
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+    device = bind_device(config, assign_seats(config, local_slots(config), "")[rank])
+    world = connect(config, dist.FileStore(str(folder / "store"), config.tensor_parallel_size), rank, device)
+    ops, cards = select_ops(device, torch.bfloat16), world.poll(own_card(device))
+    widest = Crossovers(gpu=cards[0].name, ranks=world.tp.size, **WIDEST)
+    world = judge(config, world, cards, None if ops.kernels else ops.reason, [widest], width, max_rows, lambda _: None)
+    if world.tp.routes:
+        counts = [n for power in range(max_rows.bit_length()) for n in (2 << power, 3 << power) if n <= max_rows]
+        sizes = [2 * width * rows for rows in (1, *counts)]
+        limits = _race(world, sizes, ("flashinfer", "one_shot", "two_shot"), partial(_sum, ops, width))
+        limits |= _race(world, sizes, ("swap",), _exchange)
+        if rank == 0:
+            (folder / "row").write_text(widest.model_copy(update=limits).model_dump_json())
+    world.poll(None)
+    os._exit(0)  # Tearing down process groups can hang.
+
+
+def _race(
+    world: World, sizes: list[int], names: tuple[str, ...], prepare: Callable[[Group, int], Callable[[], object]]
+) -> dict[str, int]:
+    def show(*cells: object) -> None:
+        if world.tp.rank == 0:
+            print("".join(f"{cell:>14}" for cell in cells), flush=True)
+
+    routes, times = {route.name: route for route in world.tp.routes}, {name: list[float]() for name in (*names, "nccl")}
+    show("KiB", *(f"{name} us" for name in times))
+    for size in sizes:
+        for name, column in times.items():
+            fits = [routes[name]] if name in routes and size <= routes[name].limit else []
+            runs = fits or name == "nccl"
+            column.append(_time_us(world, prepare(world.tp.with_routes(fits), size)) if runs else math.inf)
+        show(size >> 10, *(f"{column[-1]:.1f}" if column[-1] < math.inf else "-" for column in times.values()))
+    return choose_limits(sizes, times)
+
+
+def _sum(ops: Ops, width: int, group: Group, size: int) -> Callable[[], object]:
+    x = torch.randn(size // (2 * width), width, dtype=torch.bfloat16, device="cuda")
+    return partial(group.add_norm, ops, Partial(x[:, None]), x, Norm(x[0], 1e-5), width % BLOCK == 0)
+
+
+def _exchange(group: Group, size: int) -> Callable[[], object]:
+    return partial(group.exchange, torch.zeros(group.size, size // (4 * group.size), dtype=torch.int32, device="cuda"))
+
+
+def _time_us(world: World, call: Callable[[], object]) -> float:
+    """The slowest rank's median. The first replay lines the ranks up, and is left out."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for _ in range(CALLS):
+            call()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return max(world.poll(statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])))) * 1e3 / CALLS
