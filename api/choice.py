@@ -21,7 +21,7 @@ class Parsing:
     schemas: dict[str, Json] = field(default_factory=dict)
     parallel: bool = True
     markers: frozenset[int] = frozenset()  # Special tokens that the parser must see.
-    verbatim: bool = False  # A grammar wrote the answer, so even its leading newlines count.
+    verbatim: bool = False  # The caller's constraint shapes the answer, so even its leading newlines count.
 
 
 class Choice:

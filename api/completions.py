@@ -165,7 +165,9 @@ class CompletionWriter(_Writer):
         scores: list[Logprob | None] = [*delta.logprobs]
         if self._body.echo and delta.index not in self._offsets:
             prompt = self._run.plan.requests[delta.index].prompt
-            text, tokens = self._run.tokenizer.decode(prompt) + text, prompt + tokens
+            given = self._body.prompts[delta.index // self._body.n]
+            as_given = isinstance(given, str) and self._body.truncate_prompt_tokens is None
+            text, tokens = (given if as_given else self._run.tokenizer.decode(prompt)) + text, prompt + tokens
             scores = [None, *self._run.prompt_logprobs[delta.index // self._body.n], *scores]
         logprobs, offset = None, self._offsets.get(delta.index, 0)
         if self._body.logprobs is not None:

@@ -5,7 +5,6 @@ import re
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,7 +12,7 @@ from braid.api import limits
 from braid.api.choice import Parsing
 from braid.api.errors import ApiError, Overflow
 from braid.api.grammar import Grammar, check_size, constraint_of
-from braid.api.schema import Chat, Completion, Json, Named, Options, Part, convert
+from braid.api.schema import Chat, Completion, Constraint, Json, Named, Options, Part, convert
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
 from braid.config import Config, ConfigError, checkpoint_folder
@@ -81,7 +80,8 @@ class Planner:
         text, tokens = self.prompt(chat)
         assert self._template is not None
         form = self._template.call_format if chat.tools and chat.tool_choice != "none" else None
-        grammar = self._chat_grammar(chat)
+        constraint = constraint_of(chat)
+        grammar = self._chat_grammar(chat, constraint)
         thinking = self._thinking(chat, text)
         markup = repr(form)
         parsing = Parsing(
@@ -91,7 +91,7 @@ class Planner:
             schemas={tool.function.name: tool.function.parameters or {} for tool in chat.tools},
             parallel=chat.parallel_tool_calls,
             markers=frozenset(token for marker, token in self.tokenizer.added.items() if form and marker in markup),
-            verbatim=grammar is not None,
+            verbatim=constraint is not None,
         )
         sampling = replace(self._sampling(chat, info), thinking=thinking, grammar=grammar)
         logprobs = chat.top_logprobs or 0 if chat.logprobs else None
@@ -102,15 +102,14 @@ class Planner:
         _refuse_unserved(body)
         if body.max_tokens == 0 and not body.echo:
             raise ApiError("max_tokens must be at least 1, or 0 with echo", "max_tokens")
-        given: Any = [body.prompt] if isinstance(body.prompt, str) or isinstance(body.prompt[0], int) else body.prompt
-        if len(given) * body.n > limits.SEQUENCES:
+        if len(body.prompts) * body.n > limits.SEQUENCES:
             raise ApiError(f"Prompts times n may be at most {limits.SEQUENCES}", "prompt")
         prompts = [
             self.encode(prompt, body) if isinstance(prompt, str) else check_ids(prompt, info, "prompt")
-            for prompt in given
+            for prompt in body.prompts
         ]
         constraint = constraint_of(body)
-        grammar = constraint and Grammar(self.tokenizer).constrained(constraint)
+        grammar = Grammar(self.tokenizer).constrained(constraint) if constraint else None
         scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         sampling = replace(self._sampling(body, info), grammar=grammar)
         requests = self._requests(body, prompts, sampling, info, 16, body.logprobs, max(scored, default=None))
@@ -207,8 +206,8 @@ class Planner:
         budget = self._config.thinking_token_budget if budget is None else budget
         return Thinking(start, end, is_open, None if budget is None or budget < 0 else min(budget, 2**31 - 1))
 
-    def _chat_grammar(self, chat: Chat) -> str | None:
-        constraint, choice = constraint_of(chat), chat.tool_choice
+    def _chat_grammar(self, chat: Chat, constraint: Constraint | None) -> str | None:
+        choice = chat.tool_choice
         functions = [tool.function for tool in chat.tools if choice != "none"]
         if isinstance(choice, Named):
             functions = [function for function in functions if function.name == choice.function.name]

@@ -172,6 +172,11 @@ class Completion(Options, kw_only=True):
     logprobs: TopCount | None = None
     suffix: str = ""  # Refused, as above.
 
+    @property
+    def prompts(self) -> list[Any]:
+        """Each is text or a list of ids, unless the request is malformed."""
+        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
+
 
 def parse(body: bytes) -> Json:
     """A request's JSON object, without its nulls, which mean "unset"."""
