@@ -29,13 +29,15 @@ class Trial:
 
     def run(self) -> int:
         """Raises unless every result is right. Returns a checksum of the results that ranks must share to the bit."""
-        checksum = 0
-        for group, case, wanted in self._cases:
+        outputs, checksum = [], 0
+        for group, case, _ in self._cases:  # All of them first: a rank that left early would stall the others.
             if self._abandoned:
-                break
-            results, route = case(group), group.routes[0]
+                return checksum
+            outputs.append(case(group))
             if self._device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
+        for (group, _, wanted), results in zip(self._cases, outputs, strict=True):
+            [route] = group.routes
             for number, (got, want) in enumerate(zip(results, wanted, strict=True)):
                 slack = (0, 2**-6, 2**-2)[number] if got.is_floating_point() else 0  # Two steps of BF16, or of FP8.
                 if not (torch.allclose(got, want, rtol=slack, atol=slack / 16) if slack else torch.equal(got, want)):

@@ -1,12 +1,12 @@
 """Nodes and cards without GPUs: the real gate and the real kernel source, built by g++, over shared files."""
 
 import ctypes
+import fcntl
 import functools
 import itertools
 import os
 import shutil
 import subprocess
-import tempfile
 import threading
 import weakref
 from pathlib import Path
@@ -65,12 +65,12 @@ def _rendezvous(buffer, peers):
 @functools.cache
 def _build(folder, program):
     built = Path(folder, "".join(program.flags) + ".so")
-    if not built.exists():
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as out:
-            options = ["-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-o", out.name]
+    with open(f"{built}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # One rank builds for all.
+        if not built.exists():
+            options = ["-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-o", built]
             headers = ["-include", HERE.parent / "ops/emulator.h", "-include", HERE / "primitives.h"]
             subprocess.run(["g++", *options, *program.flags, *headers, "-x", "c++", program.path], check=True)
-        os.replace(out.name, built)
     return ctypes.CDLL(str(built))
 
 

@@ -21,7 +21,7 @@ from tests.ranks import on_ranks
 
 pytestmark = needs_emulator
 
-WIDTH, FAULTY, DEADLINE_S = 128, 2, 1.5
+WIDTH, FAULTY, DEADLINE_S = 128, 2, 1.0
 FAST = ["one_shot", "two_shot", "swap"]
 STAGES = {"compiling": "_compile", "allocating": "_allocate", "rendezvous": "_meet", "trial": "_add_norm"}
 
