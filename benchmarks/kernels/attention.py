@@ -1,6 +1,7 @@
 """Time the attention kernels at one TP8 rank's shapes: `python -m benchmarks.kernels.attention`.
 
-The floor is the time to move each op's bytes from memory once. Prefill rereads keys from L2, so it can beat it.
+The floor is the time to move each op's bytes from memory once. Sparse rows that share keys find them in L2, and
+so can beat it. GQA's prefill is bound by arithmetic, so its floor says little.
 """
 
 from collections.abc import Callable

@@ -169,27 +169,19 @@ def _attend(
     tl.store(out + place[:, None] * DIM + channel, total * factor[:, None], live[:, None] & (channel < DIM))
 
 
-def _tile(queries: int, dim: int, widened: bool) -> tuple[int, int, int, int]:
-    """Queries in a tile, warps, stages, and the programs that fill a multiprocessor."""
-    if widened:
-        tile = min(padded(queries), 64 * 128 // dim)
-        return tile, 4, 3, 4 if tile * dim <= 16 * 128 else 2
-    return min(padded(queries), 64), 4, 5 if dim <= 128 else 3, 2
-
-
 def gqa(q: Tensor, cache: KVCache, batch: Batch, scale: float) -> Attended:
     rows, heads, dim = q.shape
     kv_heads, pages = cache.keys.values.shape[1], batch.page_table.shape[1]
     queries = batch.group * heads // kv_heads
     widened = not INTERPRETED and cache.keys.scales is not None and dim in (128, 256)
-    tile, warps, stages, resident = _tile(queries, dim, widened)
+    tile = min(padded(queries), 64 * 128 // dim if widened else 64)
     programs = rows // batch.group * triton.cdiv(queries, tile) * kv_heads
-    pieces = count_pieces(programs, resident * SMS, min(128, triton.cdiv(pages, 2)))
+    pieces = count_pieces(programs, 2 * SMS, min(128, triton.cdiv(pages, 2)))
     attended = empty_attended(q, pieces, dim)
     tensors = q, *cache.keys, *cache.values, batch.page_table, batch.slots, batch.visible, *attended
     arguments = *tensors, scale, batch.group, pages, kv_heads, heads // kv_heads, dim, tile
     if widened:
-        launch(gqa_fp8.attend, (programs, pieces), *arguments, stages)
+        launch(gqa_fp8.attend, (programs, pieces), *arguments, STAGES=3)
     else:
-        launch(_attend, (programs, pieces), *arguments, padded(dim), num_warps=warps, num_stages=stages)
+        launch(_attend, (programs, pieces), *arguments, padded(dim), num_stages=5 if dim <= 128 else 3)
     return attended

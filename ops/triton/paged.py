@@ -121,14 +121,17 @@ def _merge(
     out += row.to(tl.int64) * out_row + (head.to(tl.int64) * out_head + channel)[:, None] + piece * out_piece
     wait()
     release()
-    x = tl.load(out[:, :, None] + tl.arange(0, RUN)[None, None, :], live[:, :, None])
-    weights, total = piece_weights(tl.load(lse, live, other=-float("inf")))
-    merged = tl.sum(tl.where(weights[:, :, None] > 0, x.to(tl.float32), 0.0) * weights[:, :, None], 1)
+    x = tl.load(out[:, :, None] + tl.arange(0, RUN)[None, None, :], live[:, :, None]).to(tl.float32)
+    sums = tl.load(lse, live, other=-float("inf"))
+    # Weighing in x's shape repeats some arithmetic, but otherwise Triton moves all of x through shared memory.
+    spread = tl.broadcast_to(sums[:, :, None], x.shape)
+    weights = tl.exp(spread - tl.maximum(tl.max(spread, 1, keep_dims=True), NO_SCORE))
+    merged = tl.sum(tl.where(weights > 0, x, 0.0) * weights, 1) / tl.maximum(tl.sum(weights, 1), 1e-30)
     block = first + tl.arange(0, BLOCKS)
     merged = tl.reshape(merged, (BLOCKS, BLOCK))
     store_activation(values, codes, scales, merged, row, block, block * BLOCK < HEADS * DIM, rows, HEADS * DIM)
     if merged_lse is not None:
-        tl.store(merged_lse + row * HEADS + head, total, (head < HEADS) & (channel == 0))
+        tl.store(merged_lse + row * HEADS + head, piece_weights(sums)[1], (head < HEADS) & (channel == 0))
 
 
 def _merge_into(attended: Attended, result: Activation, lse: Tensor | None) -> None:
@@ -138,7 +141,7 @@ def _merge_into(attended: Attended, result: Activation, lse: Tensor | None) -> N
     strides = *attended.out.stride()[:3], *attended.lse.stride()
     sizes = pieces, heads, dim, piece_tile, blocks, math.gcd(dim, BLOCK.value)
     grid = rows, triton.cdiv(width, blocks)
-    launch(_merge, grid, *attended, *result, lse, rows, *strides, *sizes, num_warps=8 if pieces > 32 else 4)
+    launch(_merge, grid, *attended, *result, lse, rows, *strides, *sizes, num_warps=max(1, piece_tile // 16))
 
 
 def merge(attended: Attended) -> Attended:

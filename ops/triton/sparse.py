@@ -82,11 +82,14 @@ def published(rank: int, rope: int = sparse_wide.ROPE.value) -> bool:
     return not INTERPRETED and (rank, rope) == (sparse_wide.RANK.value, sparse_wide.ROPE.value)
 
 
-def _plan(programs: int, tiles: int, fp8: bool) -> tuple[int, int, int | None]:
-    """Pieces, stages and registers. Programs hide each other's loads once there are enough of them."""
+def _plan(programs: int, tiles: int, fp8: bool) -> tuple[int, int]:
+    """Pieces and stages. With enough programs one stage is best, since they hide each other's loads."""
+    if programs * tiles <= SMS and tiles <= 32:
+        return tiles, 1
     stages = 2 if fp8 and programs <= SMS else 1
-    most = max(1, min(16, (4 if fp8 and stages == 1 else 2) * SMS // programs))
-    return triton.cdiv(tiles, triton.cdiv(tiles, most)), stages, None
+    resident = 4 if fp8 and stages == 1 else 2
+    most = max(1, min(16, resident * SMS // programs))
+    return triton.cdiv(tiles, triton.cdiv(tiles, most)), stages
 
 
 def sparse_mla(q: Tensor, cache: LatentCache, selection: Selection, scale: float) -> Attended:
@@ -94,23 +97,15 @@ def sparse_mla(q: Tensor, cache: LatentCache, selection: Selection, scale: float
     (size, rank), top_k = cache.latent.values.shape, selection.cache_rows.shape[1]
     head_tile = 16 if heads % 16 == 0 else 8
     programs = rows * triton.cdiv(heads, head_tile)
-    pieces, stages, registers = _plan(programs, triton.cdiv(top_k, KEYS.value), cache.latent.scales is not None)
+    fp8 = cache.latent.scales is not None
+    pieces, stages = _plan(programs, triton.cdiv(top_k, KEYS.value), fp8)
     attended = empty_attended(q, pieces, rank)
     grid, arguments = (programs, pieces), (q, *cache.latent, cache.rope.values, *selection, *attended, scale)
     if published(rank, width - rank) and heads % head_tile == 0:
-        launch(
-            sparse_wide.attend,
-            grid,
-            *arguments,
-            size,
-            top_k,
-            heads,
-            head_tile,
-            stages,
-            programs <= SMS,
-            maxnreg=registers,
-        )
+        registers = 168 if fp8 and stages == 1 and head_tile == 16 else None  # Lets a third program in.
+        sizes = size, top_k, heads, head_tile, stages, programs <= SMS
+        launch(sparse_wide.attend, grid, *arguments, *sizes, maxnreg=registers)
     else:
-        sizes = top_k, heads, rank, width - rank, head_tile, padded(rank), padded(width - rank)
-        launch(_attend, grid, *arguments, *sizes, num_warps=4, num_stages=2)
+        widths = top_k, heads, rank, width - rank, head_tile, padded(rank), padded(width - rank)
+        launch(_attend, grid, *arguments, *widths, num_warps=4, num_stages=2)
     return attended
