@@ -26,9 +26,9 @@ def random_cache() -> Store:
 
 def random_batch(requests: int, rows: int, context: int, group: int, max_len: int = MAX_LEN, shards: int = 1) -> Batch:
     """Each request's last `rows` positions of `context`."""
-    table = torch.randint(POOL_PAGES, (requests, max_len // PAGE_TOKENS // shards), dtype=torch.int32)
+    table = torch.randint(POOL_PAGES, (1 + requests, max_len // PAGE_TOKENS // shards), dtype=torch.int32)
     positions = torch.arange(context - rows, context, dtype=torch.int32).repeat(requests)
-    slots = torch.arange(requests, dtype=torch.int32).repeat_interleave(rows // group)
+    slots = torch.arange(1, 1 + requests, dtype=torch.int32).repeat_interleave(rows // group)
     return locate(positions, 0, slots, Paging(table, torch.rand(ROPE // 2), 0, shards))
 
 

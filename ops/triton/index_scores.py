@@ -8,20 +8,16 @@ from braid.config import PAGE_TOKENS
 from braid.ops.indexer import IndexQuery
 from braid.ops.paged import Store
 from braid.ops.tensors import Batch
-from braid.ops.triton.launch import INTERPRETED, SMS, launch, prefetch, release, wait
+from braid.ops.triton.launch import SMS, launch, prefetch, release, wait
 
 PAGE = tl.constexpr(PAGE_TOKENS)
-MAX_TEAMS = 256  # A team is the rows of one group that share each read of a key: one to four quads of rows.
-TILES = {
-    1: (3, 5, 1),
-    2: (2, 5, 1),
-    4: (2, 5, 1),
-}  # For a team's quads: programs on a multiprocessor, and pipeline stages.
+SETUP = tl.constexpr(4)  # Starting on a team takes about as long as this many pages.
+MAX_TEAMS = 256  # In one launch. A team is the rows of one group that share each read of a key: one or two quads.
 
 
 def team_rows(group: int, heads: int) -> int:
-    """As many rows as the registers can hold the weights of."""
-    return max(4, min(triton.next_power_of_2(group), 512 // triton.next_power_of_2(max(heads, 32))))
+    """As many rows as leave registers for several programs on a multiprocessor."""
+    return 8 if group > 4 and heads <= 32 else 4
 
 
 def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Tensor) -> None:
@@ -31,8 +27,9 @@ def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Te
     """
     _, heads, dim = query.heads.shape
     rows = team_rows(batch.group, heads)
-    programs, stages, direct = TILES[rows // 4]
-    teams, pages = len(batch.slots) * triton.cdiv(batch.group, rows), batch.page_table.shape[1]
+    programs = 2 if heads > 32 else 3 if rows == 8 else 4  # On a multiprocessor: one sums while another multiplies.
+    parts = triton.cdiv(batch.group, rows)
+    teams, pages = len(batch.slots) * parts, batch.page_table.shape[1]
     assert teams <= MAX_TEAMS
     launch(
         _score_keys,
@@ -51,8 +48,7 @@ def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Te
         DIM=dim,
         QUADS=rows // 4,
         TEAMS=MAX_TEAMS,
-        STAGES=stages,
-        DIRECT=direct,
+        PARTS=parts,
         maxnreg=min(255, 512 // programs // 8 * 8),
     )
 
@@ -62,22 +58,6 @@ def sortable(score: tl.tensor) -> tl.tensor:
     """An int32 that orders as the float32 does. The two zeros are equal."""
     bits = score.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(2**31) - bits, bits)
-
-
-@triton.jit
-def _store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Store int32 values from the threads that hold them. `tl.store` would first regroup them, behind two barriers."""
-    if INTERPRETED:
-        tl.store(pointers, values, mask)
-    else:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.b32 [$1], $2; mov.u32 $0, 0; }",
-            "=r,l,r,r",
-            [pointers.to(tl.int64), values, mask.to(tl.int32)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )
 
 
 @triton.jit
@@ -113,20 +93,19 @@ def _score_keys(
     DIM: tl.constexpr,
     QUADS: tl.constexpr,
     TEAMS: tl.constexpr,
-    STAGES: tl.constexpr,
-    DIRECT: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     """Lay all teams' pages end to end, and take an equal share of them.
 
-    `index_query` waits before it releases, so the batch is settled and can be read ahead of `wait`.
+    A group has PARTS teams. `index_query` waits before it releases, so the batch can be read ahead of `wait`.
     """
     release()
     ROWS: tl.constexpr = 4 * QUADS
-    parts = tl.cdiv(group, ROWS)
-    each = tl.arange(0, TEAMS)[:, None]
-    member = each % parts * ROWS + tl.arange(0, ROWS)
-    seen = tl.max(tl.load(visible + each // parts * group + member, (each < teams) & (member < group), 0), 1)
-    ends = tl.cumsum(tl.where(seen > skip, tl.cdiv(seen, PAGE), 0))
+    each = tl.arange(0, TEAMS)
+    member = each % PARTS * ROWS + tl.arange(0, ROWS)[:, None]
+    seen = tl.max(tl.load(visible + each // PARTS * group + member, (each < teams) & (member < group), 0), 0)
+    slot = tl.load(slots + each // PARTS, each < teams, 0)
+    ends = tl.cumsum(tl.where(seen > skip, SETUP + tl.cdiv(seen, PAGE), 0))
     total = tl.max(ends)
     share = tl.cdiv(total, tl.num_programs(0))
     done = tl.program_id(0) * share
@@ -134,22 +113,23 @@ def _score_keys(
     key, channel = tl.arange(0, PAGE), tl.arange(0, max(32, triton.next_power_of_2(DIM)))
     while done < stop:
         team = tl.sum((ends <= done).to(tl.int32))
-        begin = tl.max(tl.where(ends <= done, ends, 0))
+        begin = tl.max(tl.where(ends <= done, ends, 0)) + SETUP
         end = tl.min(tl.where(ends > done, tl.minimum(ends, stop), stop))
-        table = page_table + tl.load(slots + team // parts) * pages
-        lane = tl.arange(0, 128)
-        ahead = (lane % 32 == 0) & (done + lane // 32 < end)
-        page = tl.load(table + done - begin + lane // 32, ahead, 0).to(tl.int64)
+        done = tl.maximum(done, begin)
+        table = page_table + tl.max(tl.where(each == team, slot, 0)) * pages
+        lane = tl.arange(0, 128)  # One thread prefetches each of the first QUADS pages.
+        ahead = (lane % (128 // QUADS) == 0) & (done + lane // (128 // QUADS) < end)
+        page = tl.load(table + done - begin + lane // (128 // QUADS), ahead, 0).to(tl.int64)
         prefetch(keys + page * (PAGE * DIM), tl.where(ahead, PAGE * DIM, 0))
         prefetch(key_scales + page * PAGE, tl.where(ahead, PAGE * 4, 0))
         wait()
 
-        first, last = team // parts * group + team % parts * ROWS, (team // parts + 1) * group
+        first, last = team // PARTS * group + team % PARTS * ROWS, (team // PARTS + 1) * group
         quads, places = (), ()
         for quad in tl.static_range(QUADS):
             quads += (_load_quad(heads, weights, first + 4 * quad, last, HEADS, DIM),)
             places += (out + ((first + 4 * quad + tl.arange(0, 4)) * pages * PAGE + key[:, None]),)
-        for number in tl.range(done - begin, end - begin, num_stages=STAGES):
+        for number in tl.range(done - begin, end - begin, num_stages=5):
             start = tl.load(table + number).to(tl.int64) * PAGE
             tile = tl.load(keys + start * DIM + (key[:, None] * DIM + channel), channel < DIM, 0.0)
             scale = tl.load(key_scales + start + key)
@@ -158,9 +138,6 @@ def _score_keys(
                 terms = tl.maximum(tl.dot(tile, query), 0.0) * weight
                 score = tl.sum(tl.sum(terms.reshape(PAGE, terms.shape[1] // 8, 4, 2), 1), 2) * scale[:, None]
                 row = first + 4 * quad + tl.arange(0, 4)
-                if DIRECT:
-                    _store(places[quad] + number * PAGE, sortable(score), row < last)
-                else:
-                    tl.store(places[quad] + number * PAGE, sortable(score), row < last)
+                tl.store(places[quad] + number * PAGE, sortable(score), row < last)
         done = end
     wait()

@@ -66,11 +66,13 @@ def _scored_pieces(query: IndexQuery, cache: Store, batch: Batch, skip: int) -> 
 
 
 def _top_k(kernel: str, rows: int, top_k: int, *arguments: Tensor | int) -> None:
-    _program(top_k, rows).launch(kernel, rows, *arguments)
+    # Few rows would leave multiprocessors idle. With many, two small blocks on each hide one another's barriers.
+    cluster, threads = (8, 512) if 8 * rows <= SMS else (1, 1024) if rows <= SMS else (1, 512)
+    _program(top_k, cluster, threads).launch(kernel, rows * cluster, *arguments)
 
 
-def _program(top_k: int, rows: int) -> Program:
-    if top_k > MAX_TOP_K:
-        raise ConfigError(f"index_topk is {top_k}, and the GPU kernels select at most {MAX_TOP_K} keys")
-    threads = 1024 if rows <= SMS else 512  # Two smaller blocks on a multiprocessor hide each other's barriers.
-    return Program("top_k.cu", threads, 73 * 1024 + 4 * top_k, (("TOP_K", top_k), ("PAGE", PAGE_TOKENS)))
+def _program(top_k: int, cluster: int, threads: int) -> Program:
+    if top_k > MAX_TOP_K or top_k % 4:
+        raise ConfigError(f"index_topk is {top_k}, and the GPU kernels need a multiple of 4 up to {MAX_TOP_K}")
+    macros = ("TOP_K", top_k), ("PAGE", PAGE_TOKENS), ("CLUSTER", cluster)
+    return Program("top_k.cu", threads, 73 * 1024 + 4 * top_k, macros)

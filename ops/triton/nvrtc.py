@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.runtime.cache import get_cache_manager
 
 from braid.ops.triton.launch import compile_only
 
@@ -34,7 +36,7 @@ class Program(NamedTuple):
             values = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else ctypes.c_int(a) for a in args]
             _run(self, name, blocks, values)
         elif torch.cuda.is_available():
-            _compile(self)
+            _cubin(self)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -45,6 +47,13 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
+def _cubin(program: Program) -> bytes:
+    """The machine code, kept in Triton's cache folder."""
+    identity = program.path.read_text(), program.flags, torch.version.cuda
+    cache, name = get_cache_manager(hashlib.sha256(repr(identity).encode()).hexdigest()), f"{program.path.stem}.cubin"
+    return Path(cache.get_file(name) or cache.put(_compile(program), name)).read_bytes()
+
+
 def _compile(program: Program) -> bytes:
     from cuda.bindings import nvrtc  # It comes with the CUDA build of torch alone.
 
@@ -68,7 +77,7 @@ def _function(program: Program, name: str, device: int) -> Any:
 
     if not int(_checked(driver.cuCtxGetCurrent())):  # A thread has no context until it first uses the device.
         _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
-    module = _checked(driver.cuModuleLoadData(_compile(program)))
+    module = _checked(driver.cuModuleLoadData(_cubin(program)))
     function = _checked(driver.cuModuleGetFunction(module, name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuFuncSetAttribute(function, limit, program.shared_bytes))

@@ -1,29 +1,66 @@
-// The exact top-k of the indexer's scores: one block a row, results in rising position, ties to the lower position.
-// It is CUDA C++ because a radix select lives on atomics in shared memory, which Triton does not offer.
-// The host defines TOP_K, PAGE, THREADS and SHARED_BYTES. Scores are ints that order as their floats do.
+// The exact top-k of the indexer's scores: results in rising position, and ties to the lower position.
+// It is CUDA C++ because Triton offers neither atomics in shared memory nor clusters.
+//
+// A cluster of blocks takes a row, and each block a slice of it. The block lists its slice in shared memory; if that is
+// too long, only the scores above a floor guessed from a sample. A radix select then runs on these shortlists, or on
+// the whole row if the guess proves bad.
+//
+// The host defines TOP_K, PAGE, CLUSTER, THREADS and SHARED_BYTES. Scores are ints that order as their floats do, and
+// never LOWEST.
 
-constexpr int BINS = 2048, ROOM = 8192, SAMPLES = 4096;
+constexpr int ROOM = 8192, DIGIT = 10, BINS = 1 << DIGIT;
 constexpr int HIGHEST = 0x7fffffff, LOWEST = -HIGHEST - 1;
 constexpr unsigned WARP = 0xffffffff;
 
+struct alignas(16) Four {
+  int at[4];
+};
+
 struct alignas(16) Shared {
   int scores[ROOM], keys[ROOM];  // The shortlist, in rising order of key.
-  int bins[BINS];                // All zero between rounds.
-  int sums[2][32], found[4];
+  // Rounds take the two histograms in turn, so that one is cleared while peers read the other.
+  int bins[2][BINS], coarse[2][BINS / 32];
+  int sums[2][32], found[4], offers[4];
   int chosen[TOP_K];  // Places in the shortlist.
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && 2 * TOP_K <= ROOM);
+static_assert(sizeof(Shared) <= SHARED_BYTES && 2 * TOP_K <= ROOM && TOP_K % 4 == 0);
 extern __shared__ Shared shared[];
+
+#ifdef __CUDACC__
+__device__ void release() { asm("griddepcontrol.launch_dependents;"); }
+__device__ void wait() { asm("griddepcontrol.wait;" ::: "memory"); }
+
+// A barrier that orders shared memory alone, which is far quicker than the default.
+__device__ void sync_cluster() {
+  if (CLUSTER == 1) return __syncthreads();
+  asm("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+          : "memory");
+}
+
+__device__ int read_peer(const int* mine, int block) {
+  int value;
+  asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.b32 %0, [at]; }"
+               : "=r"(value)
+               : "r"(unsigned(__cvta_generic_to_shared(mine))), "r"(block)
+               : "memory");
+  return value;
+}
+#endif
+
+__device__ Four& four(const int* first) { return *(Four*)first; }
 
 // Turns a float's bits into a sortable int, and back.
 __device__ int sortable(int bits) { return bits < 0 ? LOWEST - bits : bits; }
 
-__device__ void begin() {
-  asm("griddepcontrol.launch_dependents;");
-  for (int i = threadIdx.x; i < BINS; i += THREADS) shared->bins[i] = 0;
-}
+struct Slice {
+  int first, size, longest;
+};
 
-__device__ void wait() { asm("griddepcontrol.wait;" ::: "memory"); }
+// This block's share of n items.
+__device__ Slice slice_of(int n) {
+  int longest = (n + 4 * CLUSTER - 1u) / (4 * CLUSTER) * 4, first = blockIdx.x % CLUSTER * longest;
+  return {first, min(max(n - first, 0), longest), longest};
+}
 
 // The sum over this lane and the lower ones.
 __device__ unsigned scan_lanes(unsigned x) {
@@ -48,47 +85,29 @@ __device__ Sums scan_warps(int x, int side) {
   return {__reduce_add_sync(WARP, lane < warp ? sum : 0), __reduce_add_sync(WARP, sum)};
 }
 
+// Sums of what each block of the cluster holds. A `side` serves once.
+__device__ Sums scan_blocks(int x, int side) {
+  if (CLUSTER == 1) return {0, x};
+  int lane = threadIdx.x % 32;
+  if (threadIdx.x == 0) shared->offers[side] = x;
+  sync_cluster();
+  int sum = lane < CLUSTER ? read_peer(shared->offers + side, lane) : 0;
+  return {__reduce_add_sync(WARP, lane < blockIdx.x % CLUSTER ? sum : 0), __reduce_add_sync(WARP, sum)};
+}
+
 struct Floor {
-  int value, wanted, tied;  // If wanted < tied, only that many of the `tied` items at `value` fit.
+  int value, wanted, tied;  // If wanted < tied, only that many of the `tied` lowest items that reach `value` fit.
 };
 
-// A floor under the k greatest of value(0) to value(n - 1), found 11 bits a round.
-template <class Value>
-__device__ Floor find_floor(int n, int k, Value value) {
-  constexpr int EACH = BINS / THREADS;
-  Floor floor = {LOWEST, k, n};
-  __syncthreads();
-#pragma unroll 1
-  for (int open = 32; open > 0 && floor.wanted < floor.tied; open -= 11) {
-    int shift = max(open - 11, 0);
-    unsigned bins = 1u << (open - shift);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < n; i += 4 * THREADS) {
-      unsigned bin[4];
+// The one of 32 bins, summed over BLOCKS blocks, that holds the `wanted`-th item from the top. A warp calls it.
+template <int BLOCKS>
+__device__ Floor cross(const int* bins, int wanted) {
+  const int* bin = bins + 31 - threadIdx.x;
+  int count = 0;
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        bin[j] = i + j * THREADS < n ? (unsigned(value(i + j * THREADS)) - floor.value) >> shift : bins;
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        if (bin[j] < bins) atomicAdd(shared->bins + bin[j], 1);
-    }
-    __syncthreads();
-    int top = BINS - 1 - threadIdx.x * EACH, counts[EACH], mine = 0;
-#pragma unroll
-    for (int j = 0; j < EACH; ++j) {
-      mine += counts[j] = shared->bins[top - j];
-      shared->bins[top - j] = 0;
-    }
-    int running = scan_lanes(mine);
-    int wanted = floor.wanted - (scan_warps(running, 0).before + running - mine);
-#pragma unroll
-    for (int j = 0; j < EACH; wanted -= counts[j++])
-      if (0 < wanted && wanted <= counts[j]) *(int4*)shared->found = {top - j, wanted, counts[j], 0};
-    __syncthreads();
-    int4 found = *(int4*)shared->found;
-    floor = {int(floor.value + (unsigned(found.x) << shift)), found.y, found.z};
-  }
-  return floor;
+  for (int block = 0; block < BLOCKS; ++block) count += BLOCKS > 1 ? read_peer(bin, block) : *bin;
+  int running = scan_lanes(count), lane = __reduce_add_sync(WARP, running < wanted);
+  return {31 - lane, wanted - int(__shfl_sync(WARP, running - count, lane)), int(__shfl_sync(WARP, count, lane))};
 }
 
 struct Cut {
@@ -98,14 +117,83 @@ struct Cut {
   }
 };
 
-// The cut that keeps the best TOP_K of n items, or all of them if there are no more.
-template <class Score, class Key>
-__device__ Cut find_cut(int n, Score score, Key key) {
-  Floor floor = find_floor(n, TOP_K, score);
-  if (floor.wanted >= floor.tied) return {floor.value, HIGHEST};
-  auto earliness = [&](int i) { return score(i) == floor.value ? ~key(i) : LOWEST; };
-  return {floor.value, ~find_floor(n, floor.wanted, earliness).value};
-}
+// Radix selects. Each block has n items of its own, and load(i) gives its items i to i + 3.
+struct Radix {
+  int turn = 0;
+
+  __device__ Radix() { clear(); }
+
+  __device__ void clear() {
+    if (threadIdx.x < BINS / 4) four(shared->bins[turn] + 4 * threadIdx.x) = {};
+  }
+
+  // A floor that the k greatest items of BLOCKS blocks reach, and at most `slack` others unless they tie.
+  template <int BLOCKS, class Load>
+  __device__ Floor find_floor(int n, int k, int slack, Load load) {
+    Floor floor = {LOWEST, k, HIGHEST};
+    __syncthreads();
+#pragma unroll 1
+    for (int open = 32; open > 0 && floor.wanted + slack < floor.tied; open -= DIGIT) {
+      int shift = max(open - DIGIT, 0), *bins = shared->bins[turn], *coarse = shared->coarse[turn];
+      unsigned limit = 1u << (open - shift);
+#pragma unroll 1
+      for (int i = 4 * threadIdx.x; i < n; i += 4 * THREADS) {
+        Four items = load(i);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          unsigned bin = (unsigned(items.at[e]) - floor.value) >> shift;
+          if (bin < limit && e < n - i) atomicAdd(bins + bin, 1);
+        }
+      }
+      __syncthreads();
+#pragma unroll
+      for (int j = 0, i = threadIdx.x; j < BINS / THREADS; ++j, i += THREADS)
+        coarse[i / 32] = __reduce_add_sync(WARP, bins[i]);
+      BLOCKS > 1 ? sync_cluster() : __syncthreads();
+      turn ^= 1;
+      if (threadIdx.x < 32) {  // Reading a peer is slow, so one warp reads 32 coarse bins and then 32 fine ones.
+        Floor rough = cross<BLOCKS>(coarse, floor.wanted), fine = cross<BLOCKS>(bins + 32 * rough.value, rough.wanted);
+        four(shared->found) = {32 * rough.value + fine.value, fine.wanted, fine.tied};
+      }
+      clear();
+      __syncthreads();
+      Four found = four(shared->found);
+      floor = {int(floor.value + (unsigned(found.at[0]) << shift)), found.at[1], found.at[2]};
+    }
+    return floor;
+  }
+
+  // The cut that keeps the cluster's best TOP_K items, of at least as many. Padding has the key -1.
+  template <class Scores, class Keys>
+  __device__ Cut find_cut(int n, Scores load_scores, Keys load_keys) {
+    Floor floor = find_floor<CLUSTER>(n, TOP_K, 0, load_scores);
+    if (floor.wanted == floor.tied) return {floor.value, HIGHEST};
+    auto earliness = [&](int i) {
+      Four scores = load_scores(i), keys = load_keys(i);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) keys.at[e] = scores.at[e] == floor.value ? ~(keys.at[e] & HIGHEST) : LOWEST;
+      return keys;
+    };
+    return {floor.value, ~find_floor<CLUSTER>(n, floor.wanted, 0, earliness).value};
+  }
+
+  // A score that somewhat more than TOP_K of the row probably reach. Only speed depends on the guess.
+  __device__ int guess_floor(const int* row, int n) {
+    int samples = min(max(n / 128, 1024), ROOM);
+    float gap = float(n) / samples, share = float(samples) / n;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < samples; first += 1024) {
+      int sampled[1024 / THREADS];
+#pragma unroll
+      for (int j = 0; j < 1024 / THREADS; ++j) sampled[j] = row[min(int((first + j * THREADS) * gap), n - 1)];
+#pragma unroll
+      for (int j = 0; j < 1024 / THREADS; ++j) shared->scores[first + j * THREADS] = sampled[j];
+    }
+    float mean = TOP_K * share;  // Of the samples that belong to the best. The margin is over three deviations.
+    int rank = fminf(mean + 3 * sqrtf(mean) + 5, 0.7f * ROOM * CLUSTER * share + 1);
+    return find_floor<1>(samples, rank, rank / 8, [](int i) { return four(shared->scores + i); }).value;
+  }
+};
 
 // Calls emit(place, values[i], i) for each i < n with keep(values[i], i), places counting up with i. Returns how
 // many there are, but gives up once they exceed ROOM. `values` is aligned and padded to 16 bytes.
@@ -113,25 +201,24 @@ template <int LOADS, class Keep, class Emit>
 __device__ int compact(const int* values, int n, Keep keep, Emit emit) {
   constexpr int TILE = THREADS * 4 * LOADS;
   int first = threadIdx.x / 32 * (128 * LOADS) + threadIdx.x % 32 * 4, count = 0;
-  int4 next[LOADS] = {};
+  Four next[LOADS] = {};
   auto load = [&](int start) {
 #pragma unroll
     for (int j = 0; j < LOADS; ++j)
-      if (start + 128 * j < n) next[j] = *(const int4*)(values + start + 128 * j);
+      if (start + 128 * j < n) next[j] = four(values + start + 128 * j);
   };
   load(first);
 #pragma unroll 1
   for (int tile = 0; tile * TILE < n; ++tile, first += TILE) {
-    int value[LOADS][4];
+    Four held[LOADS];
     unsigned kept[LOADS], mine = 0;  // `mine` has a byte for each load, so one scan serves them all.
 #pragma unroll
     for (int j = 0; j < LOADS; ++j) {
       int i = first + 128 * j;
-      value[j][0] = next[j].x, value[j][1] = next[j].y, value[j][2] = next[j].z, value[j][3] = next[j].w;
-      kept[j] = 0;
+      held[j] = next[j], kept[j] = 0;
 #pragma unroll
       for (int e = 0; e < 4; ++e)
-        if (keep(value[j][e], i + e)) kept[j] |= 1 << e;
+        if (keep(held[j].at[e], i + e)) kept[j] |= 1 << e;
       kept[j] &= 15 >> min(max(i + 4 - n, 0), 4);
       mine += __popc(kept[j]) << 8 * j;
     }
@@ -145,98 +232,137 @@ __device__ int compact(const int* values, int n, Keep keep, Emit emit) {
       int place = start + ((running - mine) >> 8 * j & 255);
 #pragma unroll
       for (int e = 0; e < 4; ++e)
-        if (kept[j] >> e & 1) emit(place++, value[j][e], first + 128 * j + e);
+        if (kept[j] >> e & 1) emit(place++, held[j].at[e], first + 128 * j + e);
     }
   }
   __syncthreads();
   return count;
 }
 
-// A score that, by an even sample, somewhat more than TOP_K of the row reach. Only speed depends on the guess.
-__device__ int guess_floor(const int* row, int n) {
-  if (n <= ROOM) return LOWEST;
-  constexpr int RUNS = SAMPLES / 4;
-#pragma unroll
-  for (int i = 0; i < RUNS; i += THREADS)
-    ((int4*)shared->scores)[i + threadIdx.x] = ((const int4*)row)[(i + threadIdx.x) * (n / 4ull) / RUNS];
-  float gap = float(n) / RUNS;  // Neighbours score alike, so the margin treats a run as one sample.
-  float aim = fminf(TOP_K + 3 * sqrtf(TOP_K * gap) + 4 * gap, 0.625f * ROOM);
-  return find_floor(SAMPLES, max(int(aim * SAMPLES / n), 1), [](int i) { return shared->scores[i]; }).value;
-}
-
-// Fills `chosen` with the shortlist's items that pass the cut, and returns their number.
-__device__ int choose(int listed, Cut cut) {
-  auto keep = [&](int score, int i) { return shared->keys[i] >= 0 && cut.keeps(score, shared->keys[i]); };
-  return compact<1>(shared->scores, listed, keep, [](int place, int, int i) { shared->chosen[place] = i; });
-}
-
-// Chooses the best of a row. One pass over it usually gives a shortlist that holds them all.
-__device__ int choose_best(const int* row, int n) {
-  auto list = [](int place, int score, int key) { shared->scores[place] = score, shared->keys[place] = key; };
-  int floor = guess_floor(row, n);
-  int listed = compact<4>(row, n, [&](int score, int) { return score >= floor; }, list);
-  if (listed < min(n, TOP_K) || listed > ROOM) {
-    Cut cut = find_cut(n, [&](int i) { return row[i]; }, [](int i) { return i; });
-    listed = compact<1>(row, n, [&](int score, int i) { return cut.keeps(score, i); }, list);
+// Calls write(place, score, name(key)) for the cluster's shortlisted items that pass the cut. Returns their number.
+template <class Name, class Write>
+__device__ int write_kept(int listed, Cut cut, Name name, Write write) {
+  if (cut.key != HIGHEST) {  // Ties are rare, so the losers are struck out here and the pass below ignores keys.
+#pragma unroll 1
+    for (int i = threadIdx.x; i < listed; i += THREADS)
+      if (!cut.keeps(shared->scores[i], shared->keys[i])) shared->scores[i] = LOWEST;
+    __syncthreads();
   }
-  Cut cut = find_cut(listed, [](int i) { return shared->scores[i]; }, [](int i) { return shared->keys[i]; });
-  return choose(listed, cut);
-}
-
-// Writes this row of a Selection, whose i-th entry is this rank's key(i)-th key.
-template <class Key>
-__device__ void write_selection(const int* table, int* cache_rows, int* counts, int count, Key key) {
-  cache_rows += (long long)blockIdx.x * TOP_K;
+  auto keep = [floor = max(cut.score, LOWEST + 1)](int score, int) { return score >= floor; };
+  constexpr int LOADS = (CLUSTER > 1 ? 1536 : 1024) / THREADS;  // One tile usually covers the shortlist.
+  int count = compact<LOADS>(shared->scores, listed, keep, [](int place, int, int i) { shared->chosen[place] = i; });
   constexpr int EACH = (TOP_K + THREADS - 1) / THREADS;
-  int found[EACH] = {};
+  int scores[EACH], names[EACH];
 #pragma unroll
-  for (unsigned j = 0, i = threadIdx.x; j < EACH; ++j, i += THREADS)
-    if (i < count) found[j] = table[unsigned(key(i)) / PAGE] * PAGE + unsigned(key(i)) % PAGE;
+  for (int j = 0, i = threadIdx.x; j < EACH; ++j, i += THREADS)
+    if (i < count) scores[j] = shared->scores[shared->chosen[i]], names[j] = name(shared->keys[shared->chosen[i]]);
+  Sums sums = scan_blocks(count, 1);
 #pragma unroll
-  for (unsigned j = 0, i = threadIdx.x; j < EACH; ++j, i += THREADS)
-    if (i < TOP_K) cache_rows[i] = found[j];
-  if (threadIdx.x == 0) counts[blockIdx.x] = count;
+  for (int j = 0, i = threadIdx.x; j < EACH; ++j, i += THREADS)
+    if (i < count) write(sums.before + i, scores[j], names[j]);
+  if (CLUSTER > 1) sync_cluster();  // A block's shared memory must outlive its peers' reads.
+  return sums.all;
 }
 
+// The same for the best TOP_K of a row of n scores.
+template <class Name, class Write>
+__device__ int write_best(const int* row, int n, Name name, Write write) {
+  Radix radix;
+  Slice slice = slice_of(n);
+  const int* mine = row + slice.first;
+  auto scores = [&](int i) { return four(mine + i); };
+  auto keys = [&](int i) { return i += slice.first, Four{i, i + 1, i + 2, i + 3}; };
+  int listed = slice.size;
+  if (slice.longest <= ROOM) {
+    Four loaded[ROOM / 4 / THREADS];
+#pragma unroll
+    for (int j = 0, i = 4 * threadIdx.x; j < ROOM / 4 / THREADS; ++j, i += 4 * THREADS)
+      if (i < listed) loaded[j] = scores(i);
+#pragma unroll
+    for (int j = 0, i = 4 * threadIdx.x; j < ROOM / 4 / THREADS; ++j, i += 4 * THREADS)
+      if (i < listed) four(shared->scores + i) = loaded[j], four(shared->keys + i) = keys(i);
+    __syncthreads();
+  } else {
+    auto list = [&](int at, int score, int i) { shared->scores[at] = score, shared->keys[at] = slice.first + i; };
+    int floor = radix.guess_floor(row, n);
+    listed = compact<4>(mine, slice.size, [&](int score, int) { return score >= floor; }, list);
+    if (scan_blocks(listed > ROOM ? -CLUSTER * ROOM : listed, 0).all < TOP_K) {
+      Cut cut = radix.find_cut(slice.size, scores, keys);
+      listed = compact<1>(mine, slice.size, [&](int score, int i) { return cut.keeps(score, slice.first + i); }, list);
+    }
+  }
+  auto listed_scores = [](int i) { return four(shared->scores + i); };
+  auto listed_keys = [](int i) { return four(shared->keys + i); };
+  Cut cut = n > TOP_K ? radix.find_cut(listed, listed_scores, listed_keys) : Cut{LOWEST, HIGHEST};
+  return write_kept(listed, cut, name, write);
+}
+
+// Calls fill(i) for each i from `first` to TOP_K, somewhere in the cluster.
+template <class Fill>
+__device__ void fill_from(int first, Fill fill) {
+#pragma unroll 1
+  for (int i = first + blockIdx.x % CLUSTER * THREADS + threadIdx.x; i < TOP_K; i += CLUSTER * THREADS) fill(i);
+}
+
+__device__ int cache_row(const int* table, unsigned key) { return table[key / PAGE] * PAGE + key % PAGE; }
+
+#if CLUSTER > 1
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) __cluster_dims__(CLUSTER, 1, 1)
+#else
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+#endif
 
 // `index_query` waits before it releases, so the two kernels that follow it can read the batch ahead of `wait`.
 KERNEL index_select(const int* scores, const int* visible, const int* slots, const int* page_table, int* cache_rows,
                     int* counts, int group, int pages) {
-  begin();
-  int n = visible[blockIdx.x];
-  const int* table = page_table + (long long)slots[blockIdx.x / group] * pages;
+  release();
+  unsigned row = blockIdx.x / CLUSTER;
+  int n = visible[row], *out = cache_rows + size_t(row) * TOP_K;
+  const int* table = page_table + size_t(slots[row / group]) * pages;
+  auto name = [&](int key) { return cache_row(table, key); };
   wait();
-  if (n <= TOP_K) return write_selection(table, cache_rows, counts, n, [](int i) { return i; });
-  int count = choose_best(scores + (long long)blockIdx.x * pages * PAGE, n);
-  write_selection(table, cache_rows, counts, count, [](int i) { return shared->keys[shared->chosen[i]]; });
+  if (n > TOP_K)
+    write_best(scores + size_t(row) * pages * PAGE, n, name, [&](int place, int, int named) { out[place] = named; });
+  else
+    fill_from(0, [&](int i) { out[i] = i < n ? name(i) : 0; });
+  if (threadIdx.x == 0) counts[row] = min(n, TOP_K);
 }
 
 KERNEL index_candidates(const int* scores, const int* visible, int* candidates, int pages, int shard, int shards) {
-  begin();
-  int n = visible[blockIdx.x];
+  release();
+  size_t row = blockIdx.x / CLUSTER;
+  int n = visible[row], *bits = candidates + row * 2 * TOP_K, *positions = bits + TOP_K;
+  auto write = [&](int place, int score, int position) { bits[place] = sortable(score), positions[place] = position; };
   wait();
-  int count = n ? choose_best(scores + (long long)blockIdx.x * pages * PAGE, n) : 0;
-  candidates += (long long)blockIdx.x * 2 * TOP_K;
-  for (int i = threadIdx.x; i < TOP_K; i += THREADS) {
-    candidates[i] = i < count ? sortable(shared->scores[shared->chosen[i]]) : int(0xff800000);  // -inf
-    candidates[TOP_K + i] = i < count ? shared->keys[shared->chosen[i]] * shards + shard : -1;
-  }
+  int count = n ? write_best(scores + row * pages * PAGE, n, [&](int key) { return key * shards + shard; }, write) : 0;
+  fill_from(count, [&](int i) { bits[i] = 0xff800000 /* -inf */, positions[i] = -1; });
 }
 
 KERNEL index_merge(const int* candidates, const int* slots, const int* page_table, int* cache_rows, int* counts,
                    int group, int pages, int shard, int shards) {
-  begin();
+  release();
   wait();
-  const int* table = page_table + (long long)slots[blockIdx.x / group] * pages;
-  long long rows = gridDim.x;
-  auto at = [&](unsigned i) { return candidates + (i / TOP_K * rows + blockIdx.x) * 2 * TOP_K + i % TOP_K; };
-  auto score = [&](int i) { return sortable(*at(i)); };
-  int own = shard * TOP_K, count = 0;
-  if (at(own)[TOP_K] >= 0) {
-    for (int i = threadIdx.x; i < TOP_K; i += THREADS)
-      shared->scores[i] = score(own + i), shared->keys[i] = at(own + i)[TOP_K];
-    count = choose(TOP_K, find_cut(shards * TOP_K, score, [&](int i) { return at(i)[TOP_K] & HIGHEST; }));
+  size_t row = blockIdx.x / CLUSTER, rows = gridDim.x / CLUSTER;
+  int count = 0, *out = cache_rows + row * TOP_K;
+  const int* table = page_table + size_t(slots[unsigned(row) / group]) * pages;
+  auto at = [&](unsigned i) { return candidates + (i / TOP_K * rows + row) * 2 * TOP_K + i % TOP_K; };
+  auto positions = [&](int i) { return four(at(i) + TOP_K); };
+  auto scores = [&](int i) {
+    Four bits = four(at(i));
+    return Four{sortable(bits.at[0]), sortable(bits.at[1]), sortable(bits.at[2]), sortable(bits.at[3])};
+  };
+  if (positions(shard * TOP_K).at[0] >= 0) {
+    Slice own = slice_of(TOP_K), all = slice_of(shards * TOP_K);
+    for (int i = threadIdx.x; i < own.size; i += THREADS) {
+      const int* candidate = at(shard * TOP_K + own.first + i);
+      int score = sortable(*candidate), position = candidate[TOP_K];
+      shared->scores[i] = position < 0 ? LOWEST : score, shared->keys[i] = position;
+    }
+    Cut cut = Radix().find_cut(
+        all.size, [&](int i) { return scores(all.first + i); }, [&](int i) { return positions(all.first + i); });
+    auto name = [&](unsigned position) { return cache_row(table, position / shards); };
+    count = write_kept(own.size, cut, name, [&](int place, int, int named) { out[place] = named; });
   }
-  write_selection(table, cache_rows, counts, count, [&](int i) { return shared->keys[shared->chosen[i]] / shards; });
+  fill_from(count, [&](int i) { out[i] = 0; });
+  if (threadIdx.x == 0) counts[row] = count;
 }

@@ -1,4 +1,4 @@
-// Just enough of CUDA to run a kernel on one CPU thread. Each CUDA thread is a coroutine, and a warp runs as far
+// Just enough of CUDA to run a kernel on one CPU thread. Each CUDA thread is a coroutine. A warp or a block runs as far
 // ahead of the others as its barriers allow, so that a missing barrier gives wrong results.
 #include <algorithm>
 #include <cmath>
@@ -11,48 +11,67 @@
 #define __global__
 #define __shared__
 #define __launch_bounds__(...)
-#define asm(...)
+#define __cluster_dims__(...)
 
 using std::max, std::min;
-struct alignas(16) int4 {
-  int x, y, z, w;
-};
 struct {
   unsigned x;
 } threadIdx, blockIdx, gridDim;
-alignas(16) char shared_memory[SHARED_BYTES] __asm__("shared");
+alignas(16) char shared_memory[SHARED_BYTES] __asm__("shared");  // The running block's.
 
 namespace emulator {
-enum Stop { WARP, BLOCK, END } stop;
-jmp_buf scheduler, threads[THREADS];
-char stacks[THREADS][16 << 10];
+enum Stop { WARP, BLOCK, PEERS, END } stop;
+struct Thread {
+  jmp_buf paused;
+  bool started;
+  char stack[16 << 10];
+} threads[CLUSTER][THREADS];
+jmp_buf scheduler;
+char parked[CLUSTER][SHARED_BYTES];
 unsigned offered[32], exchanged[32];
 void (*kernel)(...);
 const long* args;
 
+Thread& current() { return threads[blockIdx.x % CLUSTER][threadIdx.x]; }
+
 void pause(Stop why) {
   stop = why;
-  if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
+  if (!_setjmp(current().paused)) _longjmp(scheduler, 1);
 }
 
-void thread() {
+void serve() {
   for (;;) {
+    const long* a = args;
+    kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11]);
     pause(END);
-    kernel(args[0], args[1], args[2], args[3], args[4], args[5], args[6], args[7], args[8], args[9], args[10], args[11]);
   }
 }
 
 void resume() {
-  static bool started[THREADS];
+  if (_setjmp(scheduler)) return;
+  if (current().started) _longjmp(current().paused, 1);
   static ucontext_t context;
-  if (!started[threadIdx.x] && !_setjmp(scheduler)) {
-    started[threadIdx.x] = true;
-    getcontext(&context);
-    context.uc_stack.ss_sp = stacks[threadIdx.x], context.uc_stack.ss_size = sizeof stacks[0];
-    makecontext(&context, thread, 0);
-    setcontext(&context);
-  }
-  if (!_setjmp(scheduler)) _longjmp(threads[threadIdx.x], 1);
+  current().started = true;
+  getcontext(&context);
+  context.uc_stack.ss_sp = current().stack, context.uc_stack.ss_size = sizeof current().stack;
+  makecontext(&context, serve, 0);
+  setcontext(&context);
+}
+
+// Runs the block to its next cluster barrier, or its end.
+void run_block(bool upwards) {
+  char* own = parked[blockIdx.x % CLUSTER];
+  memcpy(shared_memory, own, SHARED_BYTES);
+  do {
+    for (int turn = 0; turn < THREADS; turn += 32) {
+      unsigned first = upwards ? turn : THREADS - 32 - turn;
+      do {
+        for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x) resume();
+        memcpy(exchanged, offered, sizeof offered);
+      } while (stop == WARP);
+    }
+  } while (stop == BLOCK);
+  stop == END ? memset(own, 0x55, SHARED_BYTES) : memcpy(own, shared_memory, SHARED_BYTES);
 }
 
 const unsigned* exchange(unsigned x) {
@@ -63,17 +82,15 @@ const unsigned* exchange(unsigned x) {
 
 extern "C" void run(void (*function)(...), int blocks, const long* twelve_args) {
   kernel = function, args = twelve_args, gridDim.x = blocks;
-  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-    memset(shared_memory, 0x55, SHARED_BYTES);
+  memset(parked, 0x55, sizeof parked);
+  for (int first = 0; first < blocks; first += CLUSTER) {
+    bool upwards = first / CLUSTER % 2;
     do {
-      for (int turn = 0; turn < THREADS; turn += 32) {
-        unsigned first = blockIdx.x % 2 ? turn : THREADS - 32 - turn;
-        do {
-          for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x) resume();
-          memcpy(exchanged, offered, sizeof offered);
-        } while (stop == WARP);
+      for (int turn = 0; turn < CLUSTER; ++turn) {
+        blockIdx.x = first + (upwards ? turn : CLUSTER - 1 - turn);
+        run_block(upwards);
       }
-    } while (stop == BLOCK);
+    } while (stop == PEERS);
   }
 }
 }  // namespace emulator
@@ -93,4 +110,13 @@ int __popc(unsigned x) { return __builtin_popcount(x); }
 unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
   return sum;
+}
+
+// What the kernels write in PTX.
+void release() {}
+void wait() {}
+void sync_cluster() { emulator::pause(CLUSTER > 1 ? emulator::PEERS : emulator::BLOCK); }
+int read_peer(const int* mine, int block) {
+  if (block == blockIdx.x % CLUSTER) return *mine;
+  return *(int*)(emulator::parked[block] + ((char*)mine - shared_memory));
 }
