@@ -13,10 +13,15 @@ import torch
 
 from braid.comm import gate
 from braid.comm.group import Partial
-from braid.comm.lanes import FlashInferLane, SymmetricLane
+from braid.comm.lanes import FlashInferLane, SymmetricLane, symmetric_words
+from braid.model.indexer import Share
+from braid.ops.indexer import IndexQuery
 from braid.ops.table import Ops
+from braid.ops.tensors import Selection
 from braid.workers.fabric import accelerate
 from tests.comm.cases import Sum, Swap, verdicts
+from tests.ops.harness import scattered_batch
+from tests.ops.test_indexer import assert_same_selection, exact_cache, exact_query
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu
@@ -150,3 +155,22 @@ def test_the_benchmark_writes_a_table_that_ranks_then_follow(tmp_path):
 def limits(rank, file):
     world = open_world(rank, "auto", Ops().use_kernels(), communication_crossovers=file)
     return {route.name: route.limit for route in world.tp.routes}
+
+
+def test_a_new_buffer_keeps_what_another_stream_writes_while_the_default_one_is_busy():
+    torch.cuda._sleep(100_000_000)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        words = symmetric_words(1 << 20, torch.device("cuda:0")).fill_(-1)
+    torch.cuda.synchronize()
+    assert bool((words == -1).all())
+
+
+@pytest.mark.parametrize("group", [1, 4])
+def test_the_indexers_kernels_select_the_same_keys_share_by_share(group):
+    torch.manual_seed(0)
+    batch, size = scattered_batch([(1000 * n + 7, group) for n in range(11)], group, 64)
+    query, cache, ops = exact_query(11 * group, 32, 128), exact_cache(size, 128), Ops().use_kernels()
+    shares = [Share(batch, holder, 4) for holder in range(4)]
+    parts = [ops.index_select(IndexQuery(*(x[s.rows] for x in query)), cache, s.batch, 2048) for s in shares]
+    joined = Selection(*(shares[0].join(torch.stack(field)) for field in zip(*parts, strict=True)))
+    assert_same_selection(joined, Ops.index_select(query, cache, batch, 2048))
