@@ -13,8 +13,8 @@ from braid.config import ConfigError
 
 CACHE_CHARS = 64 << 20  # About 16M tokens of history, in about 250 MB.
 ENTRY_CHARS = 64  # What an entry's bookkeeping is counted as.
-PIECE_CHARS = 4096
-BATCH_PIECES = 64  # Bounds the memory that the tokenizer uses for a long prompt.
+PIECE_CHARS = 1024
+BATCH_PIECES = 256  # Bounds the memory that the tokenizer uses for a long prompt.
 WORD_GAP = re.compile(r"(?<=[A-Za-z]) [A-Za-z]")
 
 
@@ -57,7 +57,7 @@ class Tokenizer:
         """Requests with different salts share nothing, so that timing tells one nothing of another's text."""
         pieces = list(self._pieces(text))
         with self._lock:
-            known = {piece: self._cache.get((salt, piece), ()) for piece in pieces}
+            known = {piece: self._recall((salt, piece)) for piece in pieces}
         missing = [piece for piece, ids in known.items() if not ids]
         for start in range(0, len(missing), BATCH_PIECES):
             batch = missing[start : start + BATCH_PIECES]
@@ -65,7 +65,7 @@ class Tokenizer:
                 batch, self._inner.encode_batch_fast(batch, add_special_tokens=False), strict=True
             ):
                 known[piece] = tuple(map(self._ids.__getitem__, encoded.ids))
-        self._remember(salt, known)
+        self._remember(salt, {piece: known[piece] for piece in missing})
         tokens: list[int] = []
         for piece in pieces:
             tokens += known[piece]
@@ -92,6 +92,11 @@ class Tokenizer:
             if end > start:
                 yield text[start:end]
             start = end
+
+    def _recall(self, key: tuple[str, str]) -> tuple[int, ...]:
+        if ids := self._cache.get(key, ()):
+            self._cache.move_to_end(key)
+        return ids
 
     def _remember(self, salt: str, pieces: dict[str, tuple[int, ...]]) -> None:
         with self._lock:

@@ -96,9 +96,9 @@ async def prompts(config: Config) -> None:
     ids = random.Random(0).choices(range(19000), k=32768)
     report("token ids", [await reach("/v1/completions", {"prompt": ids}) for _ in range(21)])
     text = source_text(400_000, 0)
-    turns = [{"messages": history(text[: 270_000 + 3000 * turn]), "tools": TOOLS} for turn in range(22)]
+    turns = [{"messages": history(text[: 297_000 + 3000 * turn]), "tools": TOOLS} for turn in range(22)]
     report("next turn of a cached history", [await reach("/v1/chat/completions", turn) for turn in turns][1:])
-    questions = [{"messages": [{"role": "user", "content": f"{text[:370_000]} Question {i}?"}]} for i in range(22)]
+    questions = [{"messages": [{"role": "user", "content": f"{text} Question {i}?"}]} for i in range(22)]
     report("next question on one cached message", [await reach("/v1/chat/completions", q) for q in questions][1:])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for seed, chars in enumerate((450_000, 900_000, 1_800_000, 3_600_000), 1):

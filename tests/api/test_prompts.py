@@ -248,7 +248,7 @@ def test_the_next_turn_tokenises_only_its_new_text(tmp_path):
     history = "<|a|>" + "".join(f"the cat {number} " for number in range(20000))
     for text, salt, least, most in [
         (history, "", 200000, 300000),
-        (history + "The end", "", 1, 4200),
+        (history + "The end", "", 1, 1100),
         (history, "s", 200000, 300000),
     ]:
         seen.clear()
