@@ -39,14 +39,15 @@ class Plan(NamedTuple):
 
 
 def _plan(rows: int, slots: int, experts: Experts) -> Plan:
-    load = rows * slots / len(experts.down.values)
+    """From timings on an H200, with even and skewed routing."""
+    load = rows * slots / len(experts.down.values)  # Visits to the average expert.
     if rows <= 4:
         # Few experts need narrow programs to fill the card. A deep pipeline keeps two from sharing a multiprocessor.
         return Plan(16, 32, 2, 6 if rows == 1 else 4, 3, 12)
-    if load <= 2:
-        return Plan(16, 64, 1, 4, 3, 12)
+    if load <= 3:
+        return Plan(16, 64, 1, 4, 3, 12 if load <= 2 else 6)
     if load <= 12:
-        return Plan(32, 64, 1, 4, 3, 8)
+        return Plan(32, 64, 1, 4, 3, 4)
     return Plan(64, 64, 1, 3, 3, 4)
 
 
@@ -159,9 +160,8 @@ def _gate_up(
             gate, up = both.reshape(2, HALF, ROWS).permute(1, 2, 0).split()
         inner = gate * tl.sigmoid(gate) * up
         column = first + tl.arange(0, HALF)[None, :]
-        tl.store(
-            out + visit[:, None] * WIDTH + column, inner.T if ROWS < 64 else inner, live[:, None] & (column < WIDTH)
-        )
+        inner = inner.T if ROWS < 64 else inner
+        tl.store(out + visit[:, None] * WIDTH + column, inner, live[:, None] & (column < WIDTH))
         tl.debug_barrier()
         tl.atomic_add(counters + EXPERTS + tile, 1, sem="release")
 
@@ -266,7 +266,8 @@ def down(inner: Tensor, experts: Experts, visits: Visits, out: Terms) -> None:
     arguments = inner, *weight, _describe(weight, plan), *visits, out, rows, triton.cdiv(width, plan.channels), span
     sizes = hidden, width, count, triton.next_power_of_2(count), plan.rows
     steps = triton.cdiv(width * weight.values.element_size(), 128 * parts)
-    launch(_down, grid, *arguments, *sizes, steps, plan.down_stages, maxnreg=_registers(plan))
+    registers = _registers(plan) if steps <= 2 else None  # Wider experts would spill.
+    launch(_down, grid, *arguments, *sizes, steps, plan.down_stages, maxnreg=registers)
 
 
 def _registers(plan: Plan) -> int:

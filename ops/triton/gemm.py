@@ -147,7 +147,7 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
     size = weight.values.element_size()
     blocks = triton.cdiv(depth, tensors.BLOCK)
     if rows <= 32 or (width <= NARROW and rows <= 64):
-        height = 16 if rows <= 16 else 32
+        height = 16 if rows <= 16 or width <= NARROW else 32
         steps = max(triton.cdiv(blocks, max_parts), min(blocks, 4 // size))
         if steps * tensors.BLOCK * 64 * size <= HELD_BYTES and width * depth * size <= HELD_TOTAL:
             return Tiling(height, 64, triton.cdiv(blocks, steps), 0)
@@ -157,7 +157,7 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
     elif weight.quantized:
         tiling = Tiling(64, 128, 1, 4 if rows <= 64 else 3)
     else:
-        tiling = Tiling(64, 128, 1, 4, depth=64) if rows <= 64 else Tiling(128, 128, 1, 4, 8, 64)
+        tiling = Tiling(64, 128, 1, 4, depth=64) if rows <= 64 else Tiling(128, 128, 1, 6, 8, 64)
     resident = 3 if tiling.rows < 128 else 1
     programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(width, tiling.channels)
     return tiling._replace(parts=max(1, min(resident * SMS // programs, max_parts, blocks // 4)))

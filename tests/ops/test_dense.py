@@ -54,7 +54,7 @@ def test_add_norm(width, parts, first, fp8):
     [
         *[(rows, 328, 1152, True) for rows in (1, 20, 70, 260)],
         *[(rows, 264, 568, False) for rows in (3, 70, 260)],
-        (40, 32, 1152, False),
+        *[(rows, 32, 1152, False) for rows in (20, 70)],
         (1100, 136, 96, False),
         (4, 72, 9216, True),
         *on_gpu(*[(rows, 2624, 6144, True) for rows in (4, 24, 64, 256, 2000)]),
