@@ -171,6 +171,7 @@ class Task(threading.Thread):
     def run(self) -> None:
         try:
             if self._stream:
+                torch.cuda.set_device(self.device)  # A new thread starts on device 0.
                 torch.cuda.set_stream(self._stream)
             result = self._work()
             if self._stream:

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+MIN_CORES = 8  # On fewer, the ranks of a node could be made to queue for a core.
+
 
 @dataclass(frozen=True)
 class Card:
@@ -94,6 +96,6 @@ def can_multicast(cards: Sequence[Card]) -> bool:
 
 def stay_near(card: Card) -> None:
     """Keep this thread, and so the pinned memory that it touches, on the card's NUMA node, within its own mask."""
-    if cores := card.cores & os.sched_getaffinity(0):
+    if len(cores := card.cores & os.sched_getaffinity(0)) >= MIN_CORES:
         with suppress(OSError):
             os.sched_setaffinity(0, cores)

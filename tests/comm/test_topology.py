@@ -35,7 +35,7 @@ def nvml(linked=lambda a, b: True, switch=True, hidden=()):
         nvmlDeviceGetP2PStatus=lambda a, b, ability: 0 if ability == 1 or linked(a, b) else 5,
         nvmlDeviceGetNvLinkState=lambda card, link: found(1, link < 18),
         nvmlDeviceGetNvLinkRemoteDeviceType=lambda card, link: 2 if switch else 0,
-        nvmlDeviceGetCpuAffinity=lambda card, words: [0b11, 0] if card < 4 else [0, 0b101],
+        nvmlDeviceGetCpuAffinity=lambda card, words: [0xFFF, 0] if card < 4 else [0, 0b101],
         nvmlDeviceGetMemoryInfo=lambda card: SimpleNamespace(free=1000 + card),
     )
 
@@ -48,7 +48,7 @@ def read(library, numbers):
 def test_cards_on_a_switch_can_share_buffers_and_multicast():
     cards = read(nvml(hidden=[7]), [4, 6, 1, 3])
     assert obstacle(cards, 1) is None and can_multicast(cards)
-    assert [(card.free_bytes, card.cores) for card in cards[1:3]] == [(1006, {64, 66}), (1001, {0, 1})]
+    assert [(card.free_bytes, card.cores) for card in cards[1:3]] == [(1006, {64, 66}), (1001, set(range(12)))]
 
 
 def test_bridged_pairs_can_share_buffers_only_within_a_pair():
@@ -88,8 +88,8 @@ def test_two_replicas_on_one_node_pass_the_gate_on_four_distinct_cards(ids):
     assert len(used) == 4
 
 
-@pytest.mark.parametrize(("allowed", "pinned"), [({1, 2, 64}, [{1}]), ({2, 64}, [])])
-def test_a_rank_keeps_to_its_cards_cores_within_its_own_mask(allowed, pinned):
+@pytest.mark.parametrize(("allowed", "pinned"), [(set(range(4, 40)), [set(range(4, 12))]), (set(range(5, 40)), [])])
+def test_a_rank_keeps_to_its_cards_cores_within_its_own_mask_if_enough_remain(allowed, pinned):
     [card], calls = read(nvml(), [0]), []
     with patch.multiple(os, sched_getaffinity=lambda pid: allowed, sched_setaffinity=lambda pid, c: calls.append(c)):
         stay_near(card)
