@@ -16,6 +16,7 @@ applications:
     served_model_name: glm-5.2
     device: cuda
     kv_cache_dtype: fp8
+    max_model_len: 262144 # Prefill's scratch is sized from this. The model's full 1M has not run on a GPU.
     api_key_file: /etc/braid/api-keys
     tensor_parallel_size: 16
     decode_context_parallel_size: 4

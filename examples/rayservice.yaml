@@ -14,6 +14,7 @@ spec:
         served_model_name: glm-5.2
         device: cuda
         kv_cache_dtype: fp8
+        max_model_len: 262144 # Prefill's scratch is sized from this. The model's full 1M has not run on a GPU.
         tensor_parallel_size: 8
         api_key_file: /etc/braid/api-keys
         autoscaling: {min_replicas: 1, max_replicas: 4}

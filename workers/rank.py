@@ -9,7 +9,6 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +18,7 @@ import zmq
 from huggingface_hub.constants import HF_HUB_CACHE
 from msgspec import msgpack
 
-from braid.config import Config, ConfigError, checkpoint_folder
+from braid.config import Config, ConfigError
 from braid.placement.seats import Seat
 from braid.workers.link import Failed, Heartbeat, Link, Meet, Ready, connect, lossless
 from braid.workers.logs import log_to_stderr
@@ -41,7 +40,7 @@ def run_rank(config: Config, seat: Seat) -> None:
     log_to_stderr(f"rank {seat.rank}", logging.WARNING if seat.rank else logging.INFO)
     context = zmq.Context()
     link = Link(context, seat)
-    pulse = Pulse(context, seat, link)
+    pulse = Pulse(context, config, seat, link)
     try:
         _serve(config, seat, link, pulse)
     except ConfigError as error:
@@ -58,16 +57,15 @@ def run_rank(config: Config, seat: Seat) -> None:
 class Pulse:
     """The heartbeat thread, and what it reports."""
 
-    def __init__(self, context: "zmq.Context[Any]", seat: Seat, link: Link) -> None:
+    def __init__(self, context: "zmq.Context[Any]", config: Config, seat: Seat, link: Link) -> None:
         self._link, self._stage, self._calls = link, "importing torch", 0
-        self._measure: Callable[[], int] = lambda: len(sys.modules)
+        self._config = config
         self._worker: Worker | None = None
         self._stopped = threading.Event()
         threading.Thread(target=self._beat, args=(context, seat), name="heartbeat", daemon=True).start()
 
-    def progress(self, stage: str, measure: Callable[[], int] = int) -> None:
-        """Start-up has advanced. For a stage that makes no calls, a change in `measure` counts as well."""
-        self._stage, self._measure = stage, measure
+    def progress(self, stage: str) -> None:
+        self._stage = stage
         self._calls += 1
 
     def serving(self, worker: "Worker") -> None:
@@ -81,7 +79,9 @@ class Pulse:
         with connect(lossless(context.socket(zmq.DEALER)), seat.supervisor) as supervisor:
             while True:
                 steps = (self._worker.launched, self._worker.landed) if self._worker else (0, 0)
-                progress = self._calls + self._measure()
+                progress = self._calls
+                if not self._worker:  # Importing and downloading make no calls, but they are progress.
+                    progress += len(sys.modules) + _downloaded_bytes(self._config)
                 beat = Heartbeat(seat.rank, os.getpid(), self._stage, progress, self._link.polls, *steps)
                 supervisor.send(msgpack.encode(beat))
                 if self._stopped.wait(BEAT_S):
@@ -94,7 +94,6 @@ def _serve(config: Config, seat: Seat, link: Link, pulse: Pulse) -> None:
     from braid.workers import loop
     from braid.workers.worker import Worker
 
-    _fetch(config, pulse)
     pulse.progress("waiting for the other ranks")
     store = _meet(config, seat, link)
     worker = Worker(config, world.connect(config, store, seat.rank, device), pulse.progress)
@@ -151,17 +150,11 @@ def _meet(config: Config, seat: Seat, link: Link) -> "Store":
     return store
 
 
-def _fetch(config: Config, pulse: Pulse) -> None:
-    """Progress is the size of the model in this node's Hugging Face cache, whichever rank is downloading it."""
-    cache = Path(HF_HUB_CACHE, "models--" + config.model.replace("/", "--"))
-
-    def downloaded_bytes() -> int:
-        total = 0
-        for folder, _, names in os.walk(cache):
-            for name in names:
-                with suppress(OSError):  # A finished file is renamed.
-                    total += os.stat(Path(folder, name)).st_blocks * 512
-        return total
-
-    pulse.progress("fetching the checkpoint", downloaded_bytes)
-    checkpoint_folder(config, weights=True)
+def _downloaded_bytes(config: Config) -> int:
+    """Of the model in this node's Hugging Face cache, whichever rank is downloading it."""
+    total = 0
+    for folder, _, names in os.walk(Path(HF_HUB_CACHE, "models--" + config.model.replace("/", "--"))):
+        for name in names:
+            with suppress(OSError):  # A finished file is renamed.
+                total += os.stat(Path(folder, name)).st_blocks * 512
+    return total

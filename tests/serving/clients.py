@@ -45,7 +45,8 @@ def assert_logprobs_match_transformers(client, folder, prompts, tokens=12):
                 assert choice.logprobs.token_logprobs == pytest.approx(expected, abs=1e-3)
                 best = [max(top.values()) for top in choice.logprobs.top_logprobs]
                 assert best == pytest.approx(rows.max(-1).values.tolist(), abs=1e-3)
-                assert (reply.usage.prompt_tokens_details.cached_tokens > 0) == (temperature and len(prompt) > 256)
+                if len(prompt) > 256:  # More than a block at any DCP size that is tested.
+                    assert (reply.usage.prompt_tokens_details.cached_tokens > 0) == (temperature == 1)
 
 
 def assert_streams_survive(client, fault, tokens=120):

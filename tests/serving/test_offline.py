@@ -167,8 +167,16 @@ os.kill(os.getpid(), 9)
     wait_until(lambda: not process_status(pid), 10, "the rank to end")
 
 
-@pytest.mark.parametrize(("pause", "outcome"), [(2, "serving"), (600, "rank 0 is at 'fetching the checkpoint'")])
-def test_a_slow_download_is_progress_and_a_stalled_one_is_not(tiny, tmp_path, pause, outcome):
+@pytest.mark.parametrize(
+    ("pause", "length", "outcome"),
+    [
+        (2, 2048, "serving"),
+        (600, 2048, "(startup_timeout_s): rank 0 is at"),
+        (600, 10**6, "ConfigError: max_model_len"),
+    ],
+    ids=["slow", "stalled", "refused first"],
+)
+def test_a_download_of_weights_is_watched_and_comes_after_the_checks(tiny, tmp_path, pause, length, outcome):
     folder = shutil.copytree(tiny, tmp_path / "hub")
     shard = sorted(folder.glob("*.safetensors"))[0]
     data, padding = shard.read_bytes(), 80 << 20  # The client writes 10 MiB at a time. A header may end in spaces.
@@ -180,7 +188,8 @@ def test_a_slow_download_is_progress_and_a_stalled_one_is_not(tiny, tmp_path, pa
         try:
             done = run_script(
                 tmp_path,
-                "import braid\nbraid.Engine('org/tiny', device='cpu', startup_timeout_s=10)\nprint('serving')",
+                f"import braid\nbraid.Engine('org/tiny', device='cpu', startup_timeout_s=10, max_model_len={length})\n"
+                "print('serving')",
                 HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
                 HF_HOME=str(tmp_path / "cache"),
                 HF_HUB_OFFLINE="0",
