@@ -50,3 +50,4 @@ class Result(Struct):
     drafts: list[int] = []  # What the next step will verify.
     logprobs: list[Logprob] = []
     scores: list[Logprob] = []
+    error: str | None = None  # The tokens mean nothing, and the request must end.

@@ -43,7 +43,7 @@ def sparse_mla(q: Tensor, cache: LatentCache, selection: Selection, scale: float
     outs, lses = [], []
     for query, chosen, counts in zip(*(x.split(64) for x in (q, *selection)), strict=True):
         valid = torch.arange(chosen.shape[1], device=q.device) < counts[:, None]
-        latent, rope = (store.read(chosen * valid) for store in cache)
+        latent, rope = (store.read(chosen * valid).masked_fill_(~valid[..., None], 0) for store in cache)
         scores = torch.einsum("thd,tkd->thk", query.float(), torch.cat([latent, rope], -1)) * scale
         scores = scores.masked_fill(~valid[:, None], -torch.inf)
         outs.append(scores.softmax(-1) @ latent)

@@ -52,6 +52,7 @@ MASS_KEPT, MASS_PAST_CELLS, RAW_MASS = range(2 * FRONT, 2 * FRONT + 3)
 UNIT = 2.0**40
 
 RECORD = 2 + 2 * MAX_TOP_LOGPROBS  # A token's logprob and rank, the likeliest ids, their logprobs; floats as bits.
+RANK, NO_TOKEN = 1, -1  # The rank's column holds this, asked for or not, if every value of the row was NaN or masked.
 
 GOLDEN, MIX_1, MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15  # SplitMix64's, signed.
 
@@ -148,6 +149,7 @@ def choose(nominees: Tensor, heard: Tensor, ballot: Ballot, state: SamplerState)
                 lines[row, TOP_ID, :MAX_TOP_LOGPROBS],
                 top - top[0] - log_total,
             )
+    records[from_key(lines[:, VALUE].amax(1)) == -torch.inf, RANK] = NO_TOKEN
     return tokens, records
 
 

@@ -28,6 +28,7 @@ from braid.workers.step import Shape, Step
 log = logging.getLogger(__name__)
 
 META = torch.device("meta")
+GRAPH_BYTES = 512 << 20  # An allowance for the graphs themselves, which exist only once the KV pool does.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,6 @@ def rehearse(step: Step, buckets: Iterable[Shape], progress: Callable[[str], Non
     for shape in buckets:
         progress(f"warming up {shape}")
         list(step.run(shape))
-    step.score(0, torch.zeros_like(step.prefill_inputs[0, :1]))
 
 
 def start(config: Config, world: World, progress: Callable[[str], None]) -> tuple[Step, EngineInfo, Graphs | None]:
@@ -96,7 +96,8 @@ def start(config: Config, world: World, progress: Callable[[str], None]) -> tupl
 
     scratch, room = 0, None
     if world.device.type == "cuda":
-        scratch = _worst_scratch(step, buckets, progress)
+        scratch = _peak_bytes(lambda: rehearse(step, buckets, progress)) + GRAPH_BYTES
+        scratch += _peak_bytes(lambda: step.score(0, step.decode_slots[:1]))  # Outside the graphs' pool.
         world.poll(None)  # Ranks that share a card must all have let go of their scratch.
         room = min(world.poll(spare_gpu_bytes(config) - scratch))
     memory = MemoryPlan(sum(weights), scratch, plan.allocate(outline.model, blocks=1), room)
@@ -131,11 +132,11 @@ def _load(plan: Blueprint, size: int, progress: Callable[[str], None]) -> Step:
         return plan.build(plan.world.device, loaded)
 
 
-def _worst_scratch(step: Step, buckets: Buckets, progress: Callable[[str], None]) -> int:
+def _peak_bytes(work: Callable[[], object]) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
-    rehearse(step, buckets, progress)
+    work()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     return torch.cuda.max_memory_reserved() - before

@@ -12,6 +12,7 @@ from braid.comm.world import World
 from braid.config import PREFILL_GROUP, Config, checkpoint_folder
 from braid.engine.grammar import Grammars
 from braid.engine.plan import Chunk, Plan, Result
+from braid.ops.sampling import NO_TOKEN, RANK
 from braid.workers.graphs import Buckets, padded
 from braid.workers.sampler import read_logprob
 from braid.workers.startup import start
@@ -93,6 +94,9 @@ class Worker:
         counts, tokens = parts[1].tolist(), parts[2].reshape(flight.shape.requests, -1).tolist()
         records = parts[3].reshape(len(tokens), len(tokens[0]), -1)
         results = [Result(tokens[i][: counts[i]], drafts[slot]) for i, slot in enumerate(flight.plan.slots)]
+        for i, row in np.argwhere(records[..., RANK] == NO_TOKEN).tolist():
+            if row < counts[i]:
+                results[i].error = "no token is possible: the logits are NaN, or the constraints exclude each other"
         for i, top in enumerate(flight.tops):
             if top is not None:
                 results[i].logprobs = [read_logprob(record, top) for record in records[i, : counts[i]].tolist()]

@@ -160,13 +160,14 @@ def _choose(
         passes &= above.to(tl.float32) < top_p * kept.to(tl.float32)
     place = tl.min(tl.where(passes | (keys == tl.max(keys)) | (filtered == 0), lane, K.FRONT))
     tl.store(tokens + row, _entry(ids, place))
+    rank = _summed(sums + K.RAW_ABOVE + place, sums_stride, RANKS) + 1
+    tl.store(records + K.RANK, tl.where(peak == -float("inf"), K.NO_TOKEN, tl.where(listed > 0, rank, 0)))
     if listed:
         peak, shown = from_key(tl.load(nominees + K.TOP_RAW * K.FRONT)), lane < K.MAX_TOP_LOGPROBS
         log_total = tl.log(_summed(sums + K.RAW_MASS, sums_stride, RANKS).to(tl.float32) / K.UNIT)
         value = from_key(tl.load(nominees + K.RAW * K.FRONT + place)) - peak - log_total
         top = from_key(tl.load(nominees + K.TOP_RAW * K.FRONT + lane)) - peak - log_total
         tl.store(records, value.to(tl.int32, bitcast=True))
-        tl.store(records + 1, _summed(sums + K.RAW_ABOVE + place, sums_stride, RANKS) + 1)
         tl.store(records + 2 + lane, tl.load(nominees + K.TOP_ID * K.FRONT + lane), shown)
         tl.store(records + 2 + K.MAX_TOP_LOGPROBS + lane, top.to(tl.int32, bitcast=True), shown)
 

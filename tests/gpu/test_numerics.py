@@ -103,8 +103,9 @@ def bar(real_shapes):
 
 @pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 2)])
 def test_kl_from_fp32_is_within_half_again_of_a_plain_emulation(real_shapes, bar, tp, dcp):
-    [(ours, _)] = on_ranks(tp, divergences, real_shapes, dcp, ["symm_mem"])
+    [(ours, _)] = on_ranks(tp, divergences, real_shapes, dcp, ["auto"])
     assert within(ours, bar)
+    assert ours["prefill"] <= 1.05 * bar["prefill"]  # The bar is high on random weights, but this mean is steady.
 
 
 def test_each_backend_keeps_that_bound_at_tp4_with_dcp2(tmp_path):

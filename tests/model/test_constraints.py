@@ -32,3 +32,17 @@ def test_constraints_give_the_same_valid_text_with_drafts(draftable):
         assert json.loads(tokenizer.decode(output.tokens[budget + 1 :])) in ({"port": 22}, {"port": 443})
     assert re.fullmatch(r"( w\d+){12}", tokenizer.decode(words.tokens))
     assert broken.finish == "error" and "missing" in broken.error
+
+
+def test_a_row_with_no_possible_token_fails_its_request_alone(tiny):
+    def run(rank):
+        worker = rank.worker(tiny, num_speculative_tokens=0, kv_cache_tokens=512)
+        worker.step.model.table[7] = float("nan")
+        clash = Sampling(grammar='start: "a"', allowed_token_ids=(300,))
+        greedy = Sampling(temperature=0)
+        requests = [Request("nan", [7], 3), Request("clash", [1], 3, clash), Request("fine", [1], 3, greedy)]
+        return rank.drive(worker, lambda rank: rank.generate(requests))
+
+    *failed, fine = on_ranks(1, run)
+    assert all(output.tokens == [] and "no token is possible" in output.error for output in failed)
+    assert (fine.finish, len(fine.tokens)) == ("length", 3)

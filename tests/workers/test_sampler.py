@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from braid.comm.group import Group
-from braid.ops.sampling import gumbel
+from braid.ops.sampling import NO_TOKEN, RANK, gumbel
 from braid.ops.table import Ops
 from braid.protocol import Request, Sampling, Thinking
 from braid.workers.sampler import Sampler, read_logprob
@@ -310,16 +310,18 @@ def test_a_draft_from_the_same_logits_is_the_sample(kernels):
 
 
 @each_path
-def test_broken_logits_and_impossible_requests_still_give_a_token(kernels):
+def test_broken_logits_and_impossible_requests_give_a_valid_id_and_are_flagged(kernels):
     logits = torch.zeros(6, VOCAB)
     logits[0], logits[1], logits[2, 20], logits[5] = math.nan, -math.inf, math.inf, math.nan
     filtered = ask(top_k=3, top_p=0.5, min_p=0.1, logprobs=2)
     requests = [filtered] * 3 + [ask(min_tokens=5, allowed_token_ids=(17,)), ask(temperature=1e-300, top_p=0.5), ask()]
 
     def work(sampler, shard):
-        return sample_rows(sampler, shard(logits), [2] * 5 + [-1]).tokens.tolist()
+        tokens, records = sample_rows(sampler, shard(logits), [2] * 5 + [-1])
+        return tokens.tolist(), (records[:5, RANK] == NO_TOKEN).tolist()
 
-    assert on_ranks(3 if GPU else 1, kernels, VOCAB, requests, work) == [0, 0, 20, 17, 0, 0]
+    tokens, flagged = on_ranks(3 if GPU else 1, kernels, VOCAB, requests, work)
+    assert tokens == [0, 0, 20, 17, 0, 0] and flagged == [True, True, False, False, False]
 
 
 def test_no_exchange_grows_with_the_vocabulary():
