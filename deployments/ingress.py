@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import AsyncGenerator, Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
+from contextvars import Context
 from typing import Any
 
 import ray
@@ -127,7 +128,7 @@ class Ingress:
             return
         config = self._config
         limit = config.resume_timeout_s if config.autoscaling.min_replicas else config.startup_timeout_s
-        wake = self._replicas.report_to.remote(self._address)  # A call queued in Serve is what starts a first replica.
+        wake = self._call("report_to", self._address)  # A call queued in Serve is what starts a first replica.
         try:
             async with asyncio.timeout(limit):
                 while not self._fleet.live:
@@ -151,7 +152,7 @@ class Ingress:
             return
         prefer = self._fleet.rank(request)
         mailbox = self._mailboxes[key] = Mailbox(prefer[0])
-        call = self._replicas.generate.remote(payload, self._address, prefer=prefer)
+        call = self._call("generate", payload, self._address, prefer=prefer)
         self._start(self._await_call(call, mailbox))
         stopped = False
         try:
@@ -168,8 +169,12 @@ class Ingress:
         """A cancellation carries no reason, so a replica is told first if it was a stop string that ended it."""
         if stopped_on:
             with suppress(Exception):
-                await asyncio.wait_for(self._replicas.stop.remote(key, prefer=[stopped_on]), SUBSCRIBE_S)
+                await asyncio.wait_for(self._call("stop", key, prefer=[stopped_on]), SUBSCRIBE_S)
         call.cancel()
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Outside the HTTP request's context, or all its calls would share one id, on which Serve's router spins."""
+        return Context().run(getattr(self._replicas, method).remote, *args, **kwargs)
 
     def _start(self, job: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(job)

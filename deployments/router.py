@@ -1,24 +1,13 @@
 """Serve's request router. The ingress ranks the replicas (see `fleet`), and this follows that ranking."""
 
-import asyncio
 import time
-from typing import Any
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 PATIENCE_S = 1.0  # A replica that is slow to answer Serve's probe is still worth more than a cold cache.
 
 
-class _PatientReplica(RunningReplica):
-    async def get_queue_len(self, *, deadline_s: float) -> int:
-        """A late probe is left to finish: Serve would cancel it with a blocking Ray call on the ingress's loop."""
-        return await asyncio.shield(super().get_queue_len(deadline_s=deadline_s))
-
-
 class PreferenceRouter(RequestRouter):
-    def create_replica_wrapper(self, replica_info: Any) -> RunningReplica:
-        return _PatientReplica(replica_info)
-
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:

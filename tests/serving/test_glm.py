@@ -95,6 +95,11 @@ def test_a_stop_string_ends_the_work_and_counts_as_a_stop(server, client):
     await_idle(server)
 
 
+def test_one_request_may_hold_many_sequences(client):
+    reply = complete(client.with_options(timeout=60), [[1], [2], [3], [4]], 2, n=3)
+    assert [len(choice.token_ids) for choice in reply.choices] == [2] * 12
+
+
 def test_requests_that_share_an_id_do_not_mix(client):
     def run(length):
         return complete(client, [1], length, extra_headers={"X-Request-Id": "same"}).usage.completion_tokens
