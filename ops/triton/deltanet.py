@@ -256,11 +256,6 @@ def _finish(
     tl.store(starts + slot, position, last & (row % group == 0) & (first == 0))
 
 
-def _tile(prefill: bool) -> tuple[int, int, int]:
-    """The matrix rows of a program of `_recur`, its warps and its stages."""
-    return (64, 4, 3) if prefill else (64, 4, 1)
-
-
 def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
     (rows, parts, _), (taps, channels), (_, _, key_heads, dim) = qkvz.shape, weights.taps.shape, state.keys.shape
     if dim not in (16, 32, 64, 128):
@@ -279,7 +274,7 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
     sizes = group, ab.shape[1], key_heads, heads, dim, tile
     launch(_couple, (groups, heads), mixed, *gates, batch.positions, couplings, decays, *sizes, num_warps=1)
 
-    values, warps, stages = _tile(group == PREFILL_GROUP)
+    values = min(64, dim)
     arguments = (
         mixed,
         couplings,
@@ -292,10 +287,10 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
         key_heads,
         heads,
         dim,
-        min(values, dim),
+        values,
     )
-    grid = triton.cdiv(dim, values), heads, groups
-    launch(_recur, grid, *arguments, group == PREFILL_GROUP, num_warps=warps, num_stages=stages)
+    grid = dim // values, heads, groups
+    launch(_recur, grid, *arguments, group == PREFILL_GROUP, num_stages=3 if group == PREFILL_GROUP else 1)
 
     kept = state.start, state.keys, state.decays, state.inputs
     arguments = *x, mixed, decays, out, weights.norm.weight, weights.norm.eps, *kept, *where, *result, group, rows

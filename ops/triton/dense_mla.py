@@ -10,7 +10,8 @@ from torch import Tensor
 from braid.config import PAGE_TOKENS
 from braid.ops.mla import LatentCache
 from braid.ops.tensors import Attended, Batch
-from braid.ops.triton.launch import SMS, launch, release, wait
+from braid.ops.triton import dense_wide
+from braid.ops.triton.launch import INTERPRETED, SMS, launch, release, wait
 from braid.ops.triton.paged import (
     LOG2E,
     NO_SCORE,
@@ -89,19 +90,18 @@ def _attend(
     tl.store(out + place[None, :] * RANK + channel[:, None], total * factor[None, :], held)
 
 
-def _tile(queries: int) -> tuple[int, int, int]:
-    """Queries in a tile, warps and stages."""
-    return (16, 4, 2) if queries <= 16 else (32, 8, 2)
-
-
 def dense_mla(q: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Attended:
     rows, heads, width = q.shape
     rank, pages = cache.latent.values.shape[1], batch.page_table.shape[1]
-    tile, warps, stages = _tile(batch.group * heads)
+    wide = (rank, width - rank) == (dense_wide.RANK, dense_wide.ROPE) and not INTERPRETED
+    tile = dense_wide.QUERIES.value if wide else 16
     programs = rows // batch.group * triton.cdiv(batch.group * heads, tile)
     pieces = count_pieces(programs, SMS, min(64, triton.cdiv(pages, 2)))
     attended = empty_attended(q, pieces, rank)
     tensors = q, *cache.latent, cache.rope.values, batch.page_table, batch.slots, batch.visible, *attended
-    sizes = batch.group, pages, heads, rank, width - rank, tile, padded(rank), padded(width - rank)
-    launch(_attend, (programs, pieces), *tensors, scale, *sizes, num_warps=warps, num_stages=stages)
+    if wide:
+        launch(dense_wide.attend, (programs, pieces), *tensors, scale, batch.group, pages, heads, num_warps=8)
+    else:
+        sizes = batch.group, pages, heads, rank, width - rank, tile, padded(rank), padded(width - rank)
+        launch(_attend, (programs, pieces), *tensors, scale, *sizes, num_warps=4, num_stages=2)
     return attended

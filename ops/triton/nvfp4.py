@@ -189,9 +189,9 @@ def _down(
 def _plan(load: float) -> Plan:
     """`load` is an expert's mean number of visits."""
     if load <= 4:
-        return Plan(8, 64, 64, 4, 4, 8)
+        return Plan(8, 128, 64, 3, 4, 4)
     if load <= 24:
-        return Plan(32, 128, 32, 4, 4, 4)
+        return Plan(16, 64, 64, 4, 4, 8)
     return Plan(128, 128, 32, 3, 8, 8)
 
 
@@ -214,14 +214,11 @@ def moe_nvfp4(
 
     assert shared is None or shared.is_contiguous()
     sizes = 0 if shared is None else shared.shape[1], slots, hidden
-    launch(
-        _prepare, (rows, triton.cdiv(hidden, SPAN.value)), x, reordered, shared, visits.shares, positions, out, *sizes
-    )
+    grid = rows, triton.cdiv(hidden, SPAN.value)
+    launch(_prepare, grid, x, reordered, shared, visits.shares, positions, out, *sizes)
 
-    tiling, options = (
-        (experts, triton.next_power_of_2(experts), plan.rows),
-        dict(num_warps=plan.warps, num_stages=plan.stages),
-    )
+    tiling = experts, triton.next_power_of_2(experts), plan.rows
+    options = dict(num_warps=plan.warps, num_stages=plan.stages)
     lines, words = _fitting(plan.lines, 2 * width), _fitting(plan.words, hidden // 4)
     arguments = reordered, *gate_up, counters, members, inner, rows, hidden, width, slots, *tiling, lines, words
     launch(_gate_up, (2 * width // lines, tiles), *arguments, **options)
