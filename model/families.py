@@ -116,7 +116,7 @@ def _gqa(c: Fields, qk_norm: bool) -> tuple[GQASpec, Rope]:
 
 def _mla(c: Fields) -> tuple[MLASpec, Rope]:
     require(c, rope_interleave=True, attention_bias=False)
-    if not c["q_lora_rank"]:
+    if not c.get("q_lora_rank"):
         raise ConfigError("config.json asks for MLA without a query latent ('q_lora_rank'), which is not supported")
     nope_dim, rope_dim = c["qk_nope_head_dim"], c["qk_rope_head_dim"]  # `head_dim` is something else here.
     rope = read_rope(c, rope_dim, latent=True)
@@ -151,7 +151,7 @@ def _deepseek_stack(c: Fields, rope: Rope, attention: Callable[[int], MLASpec | 
         width=c["moe_intermediate_size"],
         experts=c["n_routed_experts"],
         top_k=c["num_experts_per_tok"],
-        shared=c["n_shared_experts"] or 0,
+        shared=c.get("n_shared_experts", 0),
         scale=c["routed_scaling_factor"],
         groups=(c.get("n_group") or 1, c.get("topk_group") or 1),
     )

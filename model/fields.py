@@ -1,6 +1,8 @@
 """Reading config.json, and refusing by name what it asks for that is not built."""
 
 import json
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,37 @@ UNSUPPORTED = {
     "use_sliding_window": "sliding-window attention",
     "mlp_bias": "a bias in the MLP",
 }
+# The fields that the families read, by what they must hold.
+KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "a positive whole number": (
+        lambda x: type(x) is int and x > 0,
+        """head_dim hidden_size index_head_dim index_n_heads index_topk index_topk_freq intermediate_size kv_lora_rank
+        linear_key_head_dim linear_num_key_heads linear_num_value_heads max_position_embeddings moe_intermediate_size
+        n_group n_routed_experts num_attention_heads num_experts num_experts_per_tok num_hidden_layers
+        num_key_value_heads num_local_experts original_max_position_embeddings qk_nope_head_dim qk_rope_head_dim
+        topk_group v_head_dim vocab_size""",
+    ),
+    "a whole number": (
+        lambda x: type(x) is int and x >= 0,
+        """first_k_dense_replace index_skip_topk_offset mtp_num_hidden_layers n_shared_experts num_mtp_layers
+        num_nextn_predict_layers q_lora_rank""",
+    ),
+    "a positive number": (
+        lambda x: type(x) in (int, float) and 0 < x < math.inf,
+        """attention_factor beta_fast beta_slow factor high_freq_factor low_freq_factor partial_rotary_factor
+        rms_norm_eps rope_theta routed_scaling_factor""",
+    ),
+    "a number": (lambda x: type(x) in (int, float) and math.isfinite(x), "mscale mscale_all_dim"),
+    "true or false": (
+        lambda x: type(x) is bool,
+        "attention_bias index_share_for_mtp_iteration indexer_rope_interleave tie_word_embeddings use_qk_norm",
+    ),
+    "a list of names": (
+        lambda x: isinstance(x, list | str) and all(isinstance(name, str) for name in x),
+        "index_topk_pattern indexer_types layer_types",
+    ),
+    "an object": (lambda x: isinstance(x, dict), "quantization_config rope_parameters rope_scaling text_config"),
+}
 FORMATS: dict[str, tuple[object, ...]] = {
     "quant_method": ("fp8", "modelopt"),
     "quant_algo": ("NVFP4", "FP8", "MIXED_PRECISION"),
@@ -29,8 +62,8 @@ def read_fields(folder: Path) -> Fields:
     """The language model's fields, which a multimodal checkpoint nests."""
     if not (folder / "config.json").exists() and any(folder.glob("*.gguf")):
         raise ConfigError(f"{folder} holds GGUF weights, which are not supported")
-    outer = read_json(folder / "config.json")
-    fields = outer | (outer.get("text_config") or {})
+    outer = typed(read_json(folder / "config.json"))
+    fields = outer | typed(outer.get("text_config", {}))
     fields |= {name: outer[name] for name in ("model_type", "tie_word_embeddings") if name in outer}
     for field, feature in UNSUPPORTED.items():
         if fields.get(field):
@@ -51,6 +84,16 @@ def read_json(path: Path) -> Fields:
         raise ConfigError(f"cannot read {path}: {error}") from None
     if not isinstance(fields, dict):
         raise ConfigError(f"{path} does not hold a JSON object")
+    return fields
+
+
+def typed(fields: Fields) -> Fields:
+    """The fields that are not null, once each has been found to hold what it must."""
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for kind, (holds, names) in KINDS.items():
+        for name in names.split():
+            if name in fields and not holds(fields[name]):
+                raise ConfigError(f"config.json has {name} {fields[name]!r}, which must be {kind}")
     return fields
 
 

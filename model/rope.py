@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from braid.config import ConfigError
-from braid.model.fields import Fields, require
+from braid.model.fields import Fields, require, typed
 
 
 class Rope(NamedTuple):
@@ -15,7 +15,7 @@ class Rope(NamedTuple):
 def read_rope(c: Fields, dim: int, latent: bool = False) -> Rope:
     """`dim` is the head's width, or with `latent` that of MLA's rotated part."""
     rope = {name: c[name] for name in ("rope_theta", "partial_rotary_factor") if c.get(name)}
-    rope |= c.get("rope_parameters") or c.get("rope_scaling") or {}
+    rope |= typed(c.get("rope_parameters") or c.get("rope_scaling") or {})
     theta, width = rope.get("rope_theta", 10000), int(dim * rope.get("partial_rotary_factor", 1))
     plain = [theta ** (-i / width) for i in range(0, width, 2)]
     match rope.get("rope_type") or rope.get("type") or "default":

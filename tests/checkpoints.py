@@ -179,9 +179,9 @@ def auto_class(config):
     return AutoModelForImageTextToText if config.model_type in MULTIMODAL else AutoModelForCausalLM
 
 
-def _as_fp8(x, height):
-    """x rounded to FP8, with one scale for each block of `height` rows and 128 columns."""
-    blocks = x.float().reshape(-1, height, x.shape[-1] // 128, 128)
+def _as_fp8(x, height, width=128):
+    """x rounded to FP8, with one scale for each block of `height` rows and `width` columns."""
+    blocks = x.float().reshape(-1, height, x.shape[-1] // width, width)
     scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-10) / 448
     return ((blocks / scales).to(FP8).float() * scales).view(x.shape).to(x.dtype)
 
@@ -199,6 +199,8 @@ def _oracle(folder, dtype=torch.float32, fp8_inputs="", fp8_weights=""):
             module.variance_epsilon = model.config.rms_norm_eps
         if name.endswith(("_proj", ".experts")) and fnmatchcase(name, fp8_inputs):
             module.register_forward_pre_hook(lambda _, inputs: (_as_fp8(inputs[0], 1), *inputs[1:]))
+        if name.endswith(("indexer.wq_b", "indexer.k_norm")) and dtype == torch.bfloat16:  # As served, it is FP8.
+            module.register_forward_hook(lambda _, inputs, out: _as_fp8(out, 1, model.config.index_head_dim))
     for name, weight in model.named_parameters():
         if name.endswith(("_proj", "_proj.weight")) and fnmatchcase(name, fp8_weights):
             weight.data = _as_fp8(weight.data, 128)

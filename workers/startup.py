@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from tqdm import tqdm
@@ -59,6 +59,10 @@ def draw_up(config: Config, world: World, progress: Callable[[str], None]) -> Bl
     spec = read_spec(checkpoint_folder(config, weights=False))  # Before the weights: a refusal should be quick.
     spec.check_split(world.tp.size, world.dcp.size)
     sizes = choose_sizes(config, spec, world.device)
+    checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))
+    if spec.draft and not any(name.startswith(f"{spec.draft.root}.") for name in checkpoint):
+        spec = replace(spec, draft=None)  # transformers saves the field, but not the layer.
+        sizes = choose_sizes(config, spec, world.device)
     half = config.dtype == "bfloat16" or (config.dtype == "auto" and world.device.type == "cuda")
     dtype = torch.bfloat16 if half else torch.float32
     ops = select_ops(world.device, dtype)
@@ -67,7 +71,6 @@ def draw_up(config: Config, world: World, progress: Callable[[str], None]) -> Bl
         ops.reason += ": another rank cannot run the kernels"
     rows = max(sizes.max_num_batched_tokens, sizes.max_num_seqs * (sizes.drafts + 1))
     world = accelerate(config, world, ops, spec.hidden, rows, progress)
-    checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     to_fp8 = config.quantized_modules if config.quantization else None
     return Blueprint(spec, checkpoint, world, ops, dtype, cache_dtype, sizes, to_fp8)

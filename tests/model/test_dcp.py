@@ -4,6 +4,7 @@ import pytest
 
 from braid.config import Config
 from braid.model.checkpoint import Checkpoint
+from braid.model.context import nbytes
 from braid.model.families import read_spec
 from braid.protocol import Request, Sampling
 from tests.checkpoints import tiny_model
@@ -29,12 +30,13 @@ def history(rank):
 
 def histories(rank, model, dcp):
     plain = rank.worker(model, dcp, **SETTINGS)
-    caches = [attention.cache.latent.values for attention in plain.step.model.stack.attentions]
+    layers = plain.step.model.attentions  # The MTP layer's is among them.
+    stores = [store for mla in layers for store in mla.cache] + [mla.indexer.cache for mla in layers if mla.indexer]
     outputs = rank.drive(plain, history)
     fp8 = rank.drive(
         rank.worker(model, min(dcp, 2), kv_cache_dtype="fp8", **SETTINGS), lambda r: ask(r, prompt(320, 9))
     )
-    return outputs, fp8, plain.info, sum(cache.nbytes for cache in caches)
+    return outputs, fp8, plain.info, nbytes(*stores)
 
 
 @pytest.fixture(scope="module")

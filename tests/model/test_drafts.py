@@ -56,6 +56,13 @@ def test_every_draft_matches_a_plain_reference_after_chunks_and_cache_hits(tiny,
     check_drafts(on_ranks(tp, record_drafts, tiny, dcp), PlainGLM(tiny).draft_logits)
 
 
+def test_the_drafts_that_follow_accepted_ones_match_a_plain_reference(draftable):
+    runs = on_ranks(1, record_drafts, draftable, 1)
+    gains = [seen[DRAFTS][0] - seen[0][0] for _, _, seen in runs]
+    assert max(gains) > 1
+    check_drafts(runs, PlainGLM(draftable).draft_logits)
+
+
 @pytest.mark.parametrize("family", DRAFTING)
 def test_each_familys_drafts_match_its_layer_in_transformers(tmp_path, family):
     model = tiny_model(tmp_path, family)
@@ -94,6 +101,31 @@ def test_each_familys_greedy_output_is_the_same_with_drafts_accepted_and_rejecte
     (plain, _), (drafted, stats) = (on_ranks(1, generate, model, drafts, requests) for drafts in (0, 3))
     assert_same(drafted, plain, tolerance=1e-4)
     assert 0 < stats.accepted_by_position[2] < stats.accepted_by_position[0] < stats.drafts
+
+
+def resume(rank, model, requests):
+    """Also returns where each admission of a request with generated tokens began its prefill."""
+    sizes = dict(max_model_len=240, kv_cache_tokens=320, max_num_batched_tokens=48)
+    worker, starts = rank.worker(model, num_speculative_tokens=3, **sizes), []
+    launch = worker.launch
+
+    def spy(plan):
+        resumed = {admission.slot for admission in plan.admissions if admission.request.generated}
+        starts.extend(chunk.start for chunk in plan.chunks if chunk.slot in resumed)
+        launch(plan)
+
+    worker.launch = spy
+    return rank.drive(worker, lambda rank: rank.generate(requests)), starts
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])
+def test_a_preempted_request_resumes_through_a_cache_hit(draftable, tmp_path, family):
+    model = tiny_model(tmp_path, family, draftable=True) if family in DRAFTING else draftable
+    samplings = [Sampling(temperature=0), Sampling(seed=1, frequency_penalty=0.5, top_p=0.9)] * 2
+    requests = [Request(str(n), [*prompt(100 + n, 0), n], 30, s, logprobs=0) for n, s in enumerate(samplings)]
+    outputs, starts = on_ranks(1, resume, model, requests)
+    assert starts and min(starts) > 0
+    assert_same(outputs, on_ranks(1, generate, model, 0, requests)[0])
 
 
 def test_a_stop_token_inside_an_accepted_run_ends_tokens_and_logprobs_there(draftable):

@@ -58,6 +58,13 @@ def cut_shard(folder):
         (edit_config(q_lora_rank=None), "without a query latent"),
         (edit_config(attention_bias=True), "attention_bias"),
         (edit_config(rope_parameters=YARN), "YaRN that lengthens only a part of each head"),
+        (edit_config(num_attention_heads=None), "has no 'num_attention_heads'"),
+        (edit_config(num_hidden_layers=0), "num_hidden_layers 0, which must be a positive whole number"),
+        (edit_config(rms_norm_eps="1e-5"), "rms_norm_eps '1e-5', which must be a positive number"),
+        (edit_config(tie_word_embeddings="false"), "tie_word_embeddings 'false', which must be true or false"),
+        (edit_config(indexer_types=3), "indexer_types 3, which must be a list"),
+        (edit_config(rope_parameters=[1]), "rope_parameters .* must be an object"),
+        (edit_config(rope_parameters={"rope_theta": "big"}), "rope_theta 'big'"),
         (edit_config(alibi=True), "ALiBi"),
         (edit_config(blocksparse_block_size=64), "block-sparse attention"),
         (edit_config(rope_parameters={"rope_type": "longrope"}), "RoPE scaling 'longrope'"),
@@ -89,6 +96,14 @@ def test_impossible_settings_are_refused_by_name(tmp_path, settings, message):
 def test_sizes_that_do_not_divide_are_refused_by_name(tmp_path, tp, dcp, message):
     with pytest.raises(ConfigError, match=message):
         read_spec(tiny_model(tmp_path, "llama")).check_split(tp, dcp)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text"])
+def test_an_mtp_layer_that_is_declared_but_not_stored_means_no_drafts(tmp_path, family):
+    unstored = tiny_model(tmp_path, family) / "mtp"  # As transformers would save it.
+    assert read_spec(unstored).draft and on_ranks(1, start, unstored).info.drafts == 0
+    with pytest.raises(ConfigError, match="num_speculative_tokens is 2, but the checkpoint has no MTP layer"):
+        on_ranks(1, lambda rank: start(rank, unstored, num_speculative_tokens=2))
 
 
 def test_fp8_slices_keep_their_scales(tmp_path):

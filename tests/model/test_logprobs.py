@@ -1,6 +1,7 @@
 """Every family against transformers, with concurrent prompts chunked, cached and preempted."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -23,17 +24,17 @@ def request(name, ids, tokens=4, **options):
     return Request(name, ids, tokens, Sampling(seed=len(ids)), logprobs=5, **options)
 
 
-def workload(rank):
-    """Three waves: short and long prompts side by side, cache hits, and a pool that runs out."""
-    scheduler, long, pairs = rank.leader.scheduler, prompt(700, 0), []
+def workload(rank, hit):
+    """Three waves: short and long prompts side by side, cache hits of `hit` tokens, and a pool that runs out."""
+    scheduler, long, pairs = rank.leader.scheduler, prompt(hit + 188, 0), []
 
     def wave(*requests):
         pairs.extend(zip(requests, rank.generate(list(requests)), strict=True))
 
     wave(request("long", long), *(request(f"short {n}", prompt(n, n)) for n in (1, 2, 3, 65)))
     wave(
-        request("one more", long[:513]),
-        request("diverges", long[:520] + prompt(30, 4)),
+        request("one more", long[: hit + 1]),
+        request("diverges", long[: hit + 8] + prompt(30, 4)),
         request("scored", long[:170], 1, prompt_logprobs=5),
     )
     edge = scheduler.info.block_tokens - lookahead(scheduler.info.drafts) - 1  # Soon outgrows its one block.
@@ -43,14 +44,14 @@ def workload(rank):
     return pairs, scheduler.stats()
 
 
-def run(rank, model, layouts):
+def run(rank, model, layouts, hit=512):
     return [
-        rank.drive(rank.worker(model, dcp, num_speculative_tokens=drafts, **SETTINGS), workload)
+        rank.drive(rank.worker(model, dcp, num_speculative_tokens=drafts, **SETTINGS), partial(workload, hit=hit))
         for dcp, drafts in layouts
     ]
 
 
-def check(model, results, recurrent=False):
+def check(model, results, hit=512, recurrent=False):
     oracle = {}
     for pairs, stats in results:
         for asked, output in pairs:
@@ -66,8 +67,8 @@ def check(model, results, recurrent=False):
                 assert (got - want[[ids[position], *logprob.top_ids]]).abs().max() < TOLERANCE, (asked.id, position)
                 assert (got[1:] - want.topk(5).values).abs().max() < TOLERANCE
         cached = {asked.id: output.cached_tokens for asked, output in pairs}
-        # A recurrent model saves a state at 512 only once a prompt has parted from the long one there.
-        assert cached["one more"] == (0 if recurrent else 512) and cached["diverges"] >= 512 and cached["scored"] == 0
+        # A recurrent model saves a state at `hit` only once a prompt has parted from the long one there.
+        assert cached["one more"] == (0 if recurrent else hit) and cached["diverges"] >= hit and cached["scored"] == 0
         assert stats.preemptions > 0 and stats.kv_usage == 0
 
 
@@ -82,7 +83,10 @@ def families(tmp_path_factory):
 
 
 def run_each(rank, models, dcp):
-    return {family: run(rank, model, [(dcp, 1 if read_spec(model).draft else 0)]) for family, model in models.items()}
+    return {
+        family: run(rank, model, [(dcp, 1 if read_spec(model).draft else 0)], hit=128)
+        for family, model in models.items()
+    }
 
 
 @pytest.fixture(scope="module", params=[(1, 1), (2, 1), (4, 2)], ids="tp{0[0]}-dcp{0[1]}".format)
@@ -94,4 +98,4 @@ def results(request, families):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_each_family_matches_transformers(families, results, family):
-    check(families[family], results[family], recurrent=family.startswith("qwen3_5"))
+    check(families[family], results[family], hit=128, recurrent=family.startswith("qwen3_5"))
