@@ -162,13 +162,13 @@ async def stream(config: Config) -> None:
 
 
 async def served(_: Config) -> None:
-    from tests.checkpoints import tiny_glm
+    from tests.make_checkpoint import write_checkpoint
     from tests.serving.server import process_status, serve_run
 
     settings = {"device": "cpu", "max_model_len": 1024, "max_num_seqs": STREAMS}
-    for drafts, tokens in ((0, 150), (3, 450)):
+    for drafts, tokens in ((3, 300), (0, 150)):
         with tempfile.TemporaryDirectory() as folder:
-            model = str(tiny_glm(folder, draftable=True))
+            model = str(write_checkpoint("tiny", Path(folder), layers=3, draftable=True))
             with serve_run(model=model, num_speculative_tokens=drafts, **settings) as server:
                 sessions = {str(process.pid) for process in (*server.nodes, server.process)}
                 ranks = {pid for pids in server.ranks().values() for pid in pids}
@@ -178,7 +178,7 @@ async def served(_: Config) -> None:
                 marks = [(cpu_s(pids), time.monotonic())]
                 chunks = await read_streams(server.url, tokens)
                 marks.append((cpu_s(pids), time.monotonic()))
-                await asyncio.sleep(20)
+                await asyncio.sleep(10)
                 marks.append((cpu_s(pids), time.monotonic()))
         (busy, busy_s), (idle, idle_s) = ((b[0] - a[0], b[1] - a[1]) for a, b in (marks[:2], marks[1:]))
         cost, run = (busy - idle * busy_s / idle_s) / (STREAMS * tokens) * 1e6, STREAMS * tokens / len(chunks)

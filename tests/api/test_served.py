@@ -212,6 +212,17 @@ def test_a_stop_inside_an_accepted_run(client):
         assert (reply.usage.completion_tokens, choice.stop_reason) == (at + 1, words[at])
 
 
+def test_one_request_may_hold_many_sequences(client, folder):
+    """As lm-eval sends them. Each is a call of its own through Serve's router."""
+    prompts = [[number, 7, 9] for number in range(6)]
+    fields = dict(model="m", prompt=prompts, n=3, max_tokens=1, echo=True, logprobs=1, timeout=60)
+    choices = client.completions.create(**fields).choices
+    assert [choice.index for choice in choices] == list(range(18))
+    for choice in choices:
+        rows = oracle_logprobs(folder, prompts[choice.index // 3])
+        assert choice.logprobs.token_logprobs[1:-1] == pytest.approx([rows[0, 7].item(), rows[1, 9].item()], abs=1e-3)
+
+
 def test_neither_bad_requests_nor_hang_ups_disturb_a_stream(server, client):
     fields = dict(model="m", prompt="Tides", max_tokens=60, seed=1, extra_body={"ignore_eos": True})
     expected = client.completions.create(**fields).choices[0].text
