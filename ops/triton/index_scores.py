@@ -127,14 +127,14 @@ def _score_keys(
         first, last = team // PARTS * group + team % PARTS * ROWS, (team // PARTS + 1) * group
         quads, places = (), ()
         for quad in tl.static_range(QUADS):
-            quads += (_load_quad(heads, weights, first + 4 * quad, last, HEADS, DIM),)
-            places += (out + ((first + 4 * quad + tl.arange(0, 4)) * pages * PAGE + key[:, None]),)
+            quads += (_load_quad(heads, weights, first + 4 * quad, last, HEADS, DIM),)  # type: ignore[assignment]
+            places += (out + ((first + 4 * quad + tl.arange(0, 4)) * pages * PAGE + key[:, None]),)  # type: ignore[assignment]
         for number in tl.range(done - begin, end - begin, num_stages=5):
             start = tl.load(table + number).to(tl.int64) * PAGE
             tile = tl.load(keys + start * DIM + (key[:, None] * DIM + channel), channel < DIM, 0.0)
             scale = tl.load(key_scales + start + key)
             for quad in tl.static_range(QUADS):
-                query, weight = quads[quad]
+                query, weight = quads[quad]  # type: ignore[var-annotated]
                 terms = tl.maximum(tl.dot(tile, query), 0.0) * weight
                 score = tl.sum(tl.sum(terms.reshape(PAGE, terms.shape[1] // 8, 4, 2), 1), 2) * scale[:, None]
                 row = first + 4 * quad + tl.arange(0, 4)
