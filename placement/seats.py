@@ -32,7 +32,8 @@ class Seat:
 
 def wants_all_gpus_visible(config: Config) -> bool:
     """Under Ray's masking every rank is cuda:0, which buffers shared between GPUs refuse. NCCL does not mind."""
-    return config.device == "cuda" and config.tensor_parallel_size > 1 and config.communication_backend != "nccl"
+    possible = config.device == "cuda" and config.tensor_parallel_size > 1 and config.dtype != "float32"
+    return possible and config.communication_backend != "nccl"
 
 
 def ordinal(slot: Slot) -> int:

@@ -31,8 +31,12 @@ HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Below the range that the kernel hands out, where one of Ray's own sockets could take a port first."""
+    ports = set()
+    while len(ports) < count:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 20000 + secrets.randbelow(10000))) as probe:
+            ports.add(probe.getsockname()[1])
+    return list(ports)
 
 
 def wait_until(condition, timeout_s, what):
