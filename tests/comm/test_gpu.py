@@ -57,6 +57,10 @@ def every_route(rank, backend, replays):
             captured += cases_for(group, world.device, ops, rows, turn + number)
         if group.routes and group.routes[0].name != "swap":  # Several rows for each block.
             eager += cases_for(group, world.device, ops, most, 1)
+        if not group.routes:  # Narrow, since NCCL goes through sockets between ranks that share a card.
+            captured.append(Sum(group, world.device, ops, 8192, 1, 128, fp8=True, exact=False))
+        if not group.routes or group.routes[0].name == "swap":
+            captured += [Swap(group, world.device, 8192, 16, gather) for gather in (False, True)]
     beyond = world.tp.with_routes(world.tp.routes)
     eager.append(Sum(beyond, world.device, ops, 8192, 1, WIDTH, fp8=True, exact=False))
     eager += [Swap(beyond, world.device, 8192, 512, gather) for gather in (False, True)]

@@ -61,7 +61,12 @@ def test_ranks_share_their_nodes_cores():
 
 def test_the_mask_is_lifted_only_where_buffers_could_be_shared():
     assert wants_all_gpus_visible(config())
-    for settings in ({"communication_backend": "nccl"}, {"tensor_parallel_size": 1}, {"device": "cpu"}):
+    for settings in (
+        {"communication_backend": "nccl"},
+        {"tensor_parallel_size": 1},
+        {"device": "cpu"},
+        {"dtype": "float32"},
+    ):
         assert not wants_all_gpus_visible(config(**settings))
 
 
