@@ -1,6 +1,6 @@
 """Compiles each new grammar in a child process before an engine sees it.
 
-A small grammar can keep the compiler busy for minutes, or overflow its stack, which ends the process. Here that costs
+A grammar can keep the compiler busy for a long time, or overflow its stack, which ends the process. Here that costs
 one child. The child runs this file as a script, so the file imports nothing from Braid.
 """
 
