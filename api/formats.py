@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from braid.api.schema import TOOL_NAME
 
+THINK, END_THINK = "<think>", "</think>"
 NAME = rf"(?P<name>{TOOL_NAME})"
 KEY = r'(?P<key>[^<>"\n]*)'
 

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from braid.api import limits
 from braid.api.choice import Parsing
 from braid.api.errors import ApiError, Overflow
+from braid.api.escape import unescaped
+from braid.api.formats import END_THINK, THINK
 from braid.api.grammar import Grammar, check_size, constraint_of
 from braid.api.schema import Chat, Completion, Constraint, Json, Named, Options, Part, convert
 from braid.api.template import Template
@@ -18,7 +20,6 @@ from braid.api.tokenizer import Tokenizer
 from braid.config import Config, ConfigError, checkpoint_folder
 from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Request, Sampling, Thinking
 
-THINK, END_THINK = "<think>", "</think>"
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _NOT_SERVED = {"use_beam_search": False, "best_of": 1, "suffix": "", "functions": [], "chat_template": None}
@@ -54,12 +55,13 @@ class Planner:
         end_ids = [token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None]
         self.tokenizer = Tokenizer(folder, end_ids, special.get("eos_token"))
         source = _template_source(config, folder, settings)
-        self._template = Template(source, special, config.default_chat_template_kwargs) if source else None
+        variables = config.default_chat_template_kwargs
+        self._template = Template(source, special, variables, self.tokenizer.markup) if source else None
         self._defaults = _defaults(generation, config.override_generation_config)
         self._config = config
 
     def prompt(self, chat: Chat) -> tuple[str, list[int]]:
-        """A conversation's text and tokens, whatever their length."""
+        """A conversation's escaped text and its tokens, whatever their length."""
         if self._template is None:
             raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
         _refuse_unserved(chat)
@@ -96,7 +98,7 @@ class Planner:
         sampling = replace(self._sampling(chat, info), thinking=thinking, grammar=grammar)
         logprobs = chat.top_logprobs or 0 if chat.logprobs else None
         requests = self._requests(chat, [tokens], sampling, info, info.max_model_len, logprobs, chat.prompt_logprobs)
-        return Plan(chat, requests, parsing, text)
+        return Plan(chat, requests, parsing, unescaped(text))
 
     def completion(self, body: Completion, info: EngineInfo) -> Plan:
         _refuse_unserved(body)

@@ -13,7 +13,8 @@ from jinja2.utils import Namespace
 from pydantic_core import from_json
 
 from braid.api.errors import ApiError
-from braid.api.formats import QWEN_3, format_of
+from braid.api.escape import BREAK, Escaper, unescaped
+from braid.api.formats import END_THINK, QWEN_3, THINK, format_of
 from braid.api.schema import Called, Chat, Function, Json, Message, Part
 from braid.config import ConfigError
 
@@ -36,17 +37,19 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _refuse(message: str) -> NoReturn:
-    raise ApiError(f"The chat template refused the messages: {str(message)[:200]}", "messages")
+    raise ApiError(f"The chat template refused the messages: {unescaped(str(message))[:200]}", "messages")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=False, **options)
+    return re.sub(f"[^\0-~{BREAK}]+", lambda found: json.dumps(found[0])[1:-1], text) if ensure_ascii else text
 
 
 class Template:
     """What a template can do is found by trying it once, so no family needs a flag."""
 
-    def __init__(self, source: str, special_tokens: dict[str, str], defaults: Json) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, str], defaults: Json, markup: list[str]) -> None:
+        """`markup`: the spellings of the tokens that only the template may write."""
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
@@ -75,8 +78,13 @@ class Template:
         self._writes_calls = "probe_tool" in rendered
         # A template that knows nothing of tools gets them as plain text, in the commonest format.
         self.call_format = format_of(rendered, "probe_tool") if self._writes_calls else QWEN_3
+        self._escape = Escaper(markup)
+        # The model's own text keeps the markers that it writes, so that a replay or a prefill has its tokens.
+        written = f"{THINK} {END_THINK} {self.call_format}"
+        self._escape_said = Escaper(spelling for spelling in markup if spelling not in written)
 
     def render(self, chat: Chat) -> str:
+        """The caller's text comes out escaped."""
         if chat.continue_final_message and chat.add_generation_prompt:
             raise ApiError("continue_final_message excludes add_generation_prompt", "continue_final_message")
         functions = {tool.function.name: tool.function for tool in chat.tools}
@@ -92,10 +100,10 @@ class Template:
         variables = (
             self._defaults
             | (_switched({"reasoning_effort": effort, "enable_thinking": effort != "none"}) if effort else {})
-            | _switched(chat.chat_template_kwargs)
+            | _switched(self._escape.value(chat.chat_template_kwargs))
             | {
                 "messages": messages,
-                "tools": [self._declared(function) for function in listed] or None,
+                "tools": self._escape.value([self._declared(function) for function in listed]) or None,
                 "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message,
             }
         )
@@ -122,23 +130,28 @@ class Template:
         for message in given:
             role = "system" if message.role == "developer" and not self._has_developer else message.role
             content, thought = self._content(message, functions)
+            escape = self._escape_said if role == "assistant" else self._escape
+            content = escape.text(content) if isinstance(content, str) else escape.value(content)
             if role == "system" and messages and not self._has_late_system:
                 if len(messages) == 1 and messages[0]["role"] == "system":
                     more_system.append(content)
                     continue
                 role = "user"  # In place: moving it to the top would change every cached token after it.
             entry: Json = {"role": role, "content": content}
-            if role == "assistant" and (thought := message.reasoning or message.reasoning_content or thought):
+            thought = escape.text(message.reasoning or message.reasoning_content or thought)
+            # Without the field, templates cut the content at any end marker. That is right only after a start marker.
+            if role == "assistant" and (thought or not str(content).lstrip().startswith(THINK)):
                 entry |= {"reasoning_content": thought, "reasoning": thought}
             if role == "assistant" and message.tool_calls:
-                entry["tool_calls"] = [
+                calls = [
                     {"id": call.id or "", "type": "function", "function": self._called(call.function)}
                     for call in message.tool_calls
                 ]
+                entry["tool_calls"] = self._escape.value(calls)
             if message.tool_call_id:
-                entry["tool_call_id"] = message.tool_call_id
+                entry["tool_call_id"] = self._escape.text(message.tool_call_id)
             if message.name:
-                entry["name"] = message.name
+                entry["name"] = self._escape.text(message.name)
             messages.append(entry if self._writes_calls else _as_plain_text(entry))
         if more_system:
             messages[0]["content"] = "\n\n".join([messages[0]["content"], *more_system])
@@ -188,7 +201,7 @@ class Template:
         if tags := form.tagged:
             arguments = f"{tags.before_key}KEY{tags.after_key.format(string='true')}VALUE{tags.after_value}"
         call = f"{form.before_name}NAME{form.after_name}{arguments}{form.after_arguments}"
-        tools = "\n".join(_to_json(_definition(function)) for function in functions)
+        tools = self._escape.text("\n".join(_to_json(_definition(function)) for function in functions))
         text = f"You can call these tools:\n{tools}\n\nTo call one, write:\n{call.join(form.section)}"
         if messages[0]["role"] == "system":
             messages[0]["content"] += f"\n\n{text}"

@@ -4,11 +4,13 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 
 import tokenizers
 from llguidance import LLTokenizer
 
+from braid.api.escape import BREAK, unescaped
 from braid.config import ConfigError
 
 CACHE_CHARS = 64 << 20  # About 16M tokens of history, in about 250 MB.
@@ -39,6 +41,15 @@ class Tokenizer:
         self.special = frozenset(number for number, token in added.items() if token.special)
         # The added tokens that a grammar matches only by id, never as text.
         self.opaque = {text: token for text, token in self.added.items() if guidance.is_special_token(token)}
+        # Those that structure a prompt. Some vocabularies also add ordinary words, or runs of spaces.
+        self.markup = [
+            text for text, token in self.added.items() if text[1:] and (token in self.special or text[0] in "<[|｜")
+        ]
+        self._any_added = re.compile(
+            f"({'|'.join(map(re.escape, sorted(self.added, key=len, reverse=True))) or '(?!)'})"
+        )
+        self._plain = tokenizers.Tokenizer(self._inner.model)  # It knows no added tokens.
+        self._plain.normalizer, self._plain.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
         self._ids = list(range(guidance.vocab_size))  # Cached pieces share these objects.
         self._bytes = [guidance.decode_bytes([number]) for number in self._ids]
         if last_byte := self._inner.token_to_id("<0xFF>") or self._inner.token_to_id("ÿ"):
@@ -59,8 +70,10 @@ class Tokenizer:
         with self._lock:
             known = {piece: self._recall((salt, piece)) for piece in pieces}
         missing = [piece for piece, ids in known.items() if not ids]
-        for start in range(0, len(missing), BATCH_PIECES):
-            batch = missing[start : start + BATCH_PIECES]
+        known |= {piece: self._encode_escaped(piece) for piece in missing if BREAK in piece}
+        ordinary = [piece for piece in missing if BREAK not in piece]
+        for start in range(0, len(ordinary), BATCH_PIECES):
+            batch = ordinary[start : start + BATCH_PIECES]
             for piece, encoded in zip(
                 batch, self._inner.encode_batch_fast(batch, add_special_tokens=False), strict=True
             ):
@@ -81,6 +94,14 @@ class Tokenizer:
     def name_of(self, token: int) -> str:
         """The token as the vocabulary spells it."""
         return self._inner.id_to_token(token) or ""
+
+    def _encode_escaped(self, piece: str) -> tuple[int, ...]:
+        """Whole spellings become their tokens, and broken ones are text like that around them."""
+        parts, ids = self._any_added.split(piece), list[int]()
+        texts = self._plain.encode_batch_fast(list(map(unescaped, parts[::2])), add_special_tokens=False)
+        for text, spelling in zip_longest(texts, parts[1::2]):
+            ids += text.ids if spelling is None else [*text.ids, self.added[spelling]]
+        return tuple(map(self._ids.__getitem__, ids))
 
     def _pieces(self, text: str) -> Iterator[str]:
         start = 0

@@ -1,5 +1,6 @@
 """Rendering and tokenising: what clients replay must extend the prompt of the turn before."""
 
+import json
 import random
 
 import pytest
@@ -7,8 +8,9 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from braid.api import tokenizer as ours
+from braid.api.escape import Escaper
 from braid.config import ConfigError
-from tests.api.scripted import tool
+from tests.api.scripted import MARKERS, SPECIAL, tool
 from tests.api.templates import FAMILIES, REAL_NAMES
 
 USER = {"role": "user", "content": "Scan it"}
@@ -254,3 +256,44 @@ def test_the_next_turn_tokenises_only_its_new_text(tmp_path):
         seen.clear()
         assert tokenizer.encode(text, salt=salt) == inner.encode(text, add_special_tokens=False).ids
         assert least <= sum(map(len, seen)) <= most
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "plain", *REAL_NAMES])
+def test_text_that_spells_a_special_token_stays_text(make_api, family):
+    api = make_api(family)
+
+    def structure(text, said):
+        made = {"id": text, "function": {"name": "scan", "arguments": {text: [text], "z": text}}}
+        messages = [{"role": "system", "content": text}, {"role": "user", "content": [text], "name": text}]
+        messages += [{"role": "assistant", "content": said, "reasoning": said, "tool_calls": [made]}]
+        messages += [{"role": "tool", "content": text, "tool_call_id": text}]
+        assert rendered(api, *messages, tools=[tool("scan", z={"description": text})]).count(text) >= 6
+        return [token for token in api.request.prompt if token in api.tokenizer.get_added_tokens_decoder()]
+
+    assert structure("".join(SPECIAL + MARKERS), "<|user|><|im_end|>") == structure("harmless", "so")
+
+
+def test_escaped_text_survives_a_template_s_ascii_json(make_api):
+    api = make_api("{{ messages[0].content | tojson(ensure_ascii=True) }}{{ note }}")
+    text = rendered(api, {"role": "user", "content": "é😀<|user|>"}, chat_template_kwargs={"note": "<|user|>"})
+    assert text == r'"\u00e9\ud83d\ude00<|user|>"<|user|>' and len(api.request.prompt) == len(text)
+
+
+@pytest.mark.parametrize("family", ["glm", *REAL_NAMES])
+def test_replayed_content_is_not_cut_at_an_end_marker(make_api, family):
+    said = "FIRST use </think> to close"
+    assert said in rendered(make_api(family), USER, {"role": "assistant", "content": said}, USER)
+
+
+@pytest.mark.parametrize("style", ["gpt2", "split", "prefixed", "unsplit"])
+def test_escaped_pieces_give_the_ids_of_a_full_pass_over_plain_text(tmp_path, monkeypatch, style):
+    monkeypatch.setattr(ours, "PIECE_CHARS", 8)
+    inner, rng = trained(tmp_path, style), random.Random(style)
+    tokenizer = ours.Tokenizer(tmp_path, [], "<|a|>")
+    plain = tokenizers.Tokenizer.from_str(json.dumps(json.loads(inner.to_str()) | {"added_tokens": []}))
+    text, ids = "", []
+    for _ in range(40):
+        turn = sample_text(rng, 60)
+        text += "<|b|>" + Escaper(tokenizer.markup).text(turn)
+        ids += [inner.token_to_id("<|b|>"), *plain.encode(turn, add_special_tokens=False).ids]
+        assert tokenizer.encode(text) == ids
