@@ -24,6 +24,10 @@ class Constraint:
         self._ends = request.stop_token_ids or (self._eos,)  # A request that ignores its end pads with it.
         self._thinking = thinking = request.sampling.thinking
         self._phase: Phase = "matching" if thinking is None else "reasoning" if thinking.open else "may_reason"
+        # A turn that ended inside its reasoning would escape the grammar.
+        self._reasoning_mask = bytearray(b"\xff" * self._size)
+        for token in {self._eos, *self._ends} - {thinking.end_token} if thinking else ():
+            self._reasoning_mask[token // 8] &= ~(1 << token % 8)
         self.advance(request.generated)
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -61,7 +65,7 @@ class Constraint:
 
     def _mask(self, matcher: LLMatcher, phase: Phase) -> bytes | bytearray:
         if phase == "reasoning":
-            return b"\xff" * self._size
+            return self._reasoning_mask
         mask = bytearray(self._size if phase == "ended" else matcher.compute_bitmask()[: self._size])
         _check(matcher)
         mask[self._eos // 8] &= ~(1 << self._eos % 8)  # The request's own ends take its place.

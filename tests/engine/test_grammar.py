@@ -11,6 +11,7 @@ from braid.protocol import Request, Sampling, Thinking
 ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
 EOS, USER, OPEN, CLOSE = range(256, 260)
 VOCAB, EVERYTHING = 288, set(range(288))  # Checkpoints pad their vocabulary beyond the tokenizer's.
+THOUGHTS = EVERYTHING - {EOS, USER}
 A, B, C = map(ALPHABET.index, "abc")
 ABC = 'start: "a" "b"+ "c"?'
 
@@ -65,15 +66,20 @@ def test_a_draft_that_breaks_the_grammar_is_only_a_rejection(grammars):
 
 def test_the_grammar_takes_exactly_the_tokens_after_the_reasoning(grammars):
     constraint = start(grammars, ABC, Thinking(OPEN, CLOSE, True))
-    assert allowed(constraint, C, CLOSE, A) == [EVERYTHING, EVERYTHING, {A}, {B}]
-    assert allowed(constraint) == [EVERYTHING]
+    assert allowed(constraint, C, CLOSE, A) == [THOUGHTS, THOUGHTS, {A}, {B}]
+    assert allowed(constraint) == [THOUGHTS]
     constraint.advance([C, CLOSE, A])
     assert allowed(constraint) == [{B}]
 
 
+def test_a_turn_cannot_end_inside_its_reasoning(grammars):
+    for stops, barred in [((USER, C), {EOS, USER, C}), ((), {EOS}), ((CLOSE,), {EOS})]:
+        assert allowed(start(grammars, ABC, Thinking(OPEN, CLOSE, True), stops)) == [EVERYTHING - barred]
+
+
 def test_a_model_may_open_its_reasoning_with_its_first_token(grammars):
     constraint = start(grammars, ABC, Thinking(OPEN, CLOSE, False))
-    assert allowed(constraint, OPEN, CLOSE) == [{A, OPEN}, EVERYTHING, {A}]
+    assert allowed(constraint, OPEN, CLOSE) == [{A, OPEN}, THOUGHTS, {A}]
     assert allowed(constraint, A) == [{A, OPEN}, {B}]
     assert allowed(constraint) == [{A, OPEN}]
 

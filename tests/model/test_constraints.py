@@ -46,3 +46,12 @@ def test_a_row_with_no_possible_token_fails_its_request_alone(tiny):
     *failed, fine = on_ranks(1, run)
     assert all(output.tokens == [] and "no token is possible" in output.error for output in failed)
     assert (fine.finish, len(fine.tokens)) == ("length", 3)
+
+
+def test_a_model_that_wants_to_end_in_its_reasoning_still_meets_the_grammar(draftable):
+    tokenizer = Tokenizer.from_file(str(draftable / "tokenizer.json"))
+    start, end, stop = map(tokenizer.token_to_id, ["<think>", "</think>", "<|user|>"])
+    bias, thinking = {stop: 2000.0, end: 1000.0}, Thinking(start, end, True)
+    sampling = Sampling(temperature=0, logit_bias=bias, grammar='start: "ok"', thinking=thinking)
+    [output], _ = on_ranks(1, generate, draftable, 3, [Request("r", prompt(9, 0), 9, sampling, stop_token_ids=(stop,))])
+    assert (output.tokens[0], tokenizer.decode(output.tokens[1:-1]), output.tokens[-1]) == (end, "ok", stop)
