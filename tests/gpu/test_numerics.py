@@ -1,6 +1,7 @@
 """The kernels, in CUDA graphs, may stray from FP32 only about as far as FP8 arithmetic itself does."""
 
 import gc
+import math
 import random
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from braid.engine.plan import Admission, Chunk, Growth, Plan
+from braid.model import indexer
 from braid.model.families import read_spec
 from braid.protocol import Request, Sampling
 from braid.workers.sampler import Sampler
@@ -101,7 +103,7 @@ def bar(real_shapes):
     return emulation_kl(real_shapes)
 
 
-@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 2)])
+@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 1), (2, 2)])
 def test_kl_from_fp32_is_within_half_again_of_a_plain_emulation(real_shapes, bar, tp, dcp):
     [(ours, _)] = on_ranks(tp, divergences, real_shapes, dcp, ["auto"])
     assert within(ours, bar)
@@ -114,3 +116,59 @@ def test_each_backend_keeps_that_bound_at_tp4_with_dcp2(tmp_path):
     torch.cuda.empty_cache()
     for backend, (ours, routes) in zip(backends, on_ranks(4, divergences, model, 2, backends), strict=True):
         assert within(ours, bar) and routes == ROUTES[backend], backend
+
+
+def shared_and_alone(rank, model, device, lengths, steps):
+    """Every indexer that shares out its rows also scores them all, in the same graph, and tallies on the device.
+
+    Each rank gives the slots' tokens and drafts after every step, and for prefill and decode how many rows had to
+    choose between keys and how many values differed.
+    """
+    tally, select = torch.zeros(2, 2, dtype=torch.int64, device=device), indexer.Indexer.__call__
+
+    def spy(self, x, q, k, batch):
+        with patch.object(indexer, "MIN_SHARED_GROUPS", math.inf):
+            alone = select(self, x, q, k, batch)
+        sent = self.context.tp.calls.total()
+        shared = select(self, x, q, k, batch)
+        if self.context.tp.calls.total() > sent:
+            meant = torch.arange(self.spec.top_k, device=device) < alone.counts[:, None]
+            wrong = (shared.counts != alone.counts).sum() + ((shared.cache_rows != alone.cache_rows) & meant).sum()
+            tally[int(batch.group == GROUP)].add_(torch.stack([(batch.visible > self.spec.top_k).sum(), wrong]))
+        return shared
+
+    chunk, rng, states = 496, random.Random(0), []  # 31 groups, so that the two shares overlap.
+    sizes = dict(max_num_seqs=len(lengths), max_num_batched_tokens=chunk, max_model_len=3000, kv_cache_tokens=16384)
+    settings = dict(kv_cache_dtype="fp8", communication_backend="symm_mem") if device == "cuda" else {}
+    with patch.object(indexer.Indexer, "__call__", spy):
+        worker = rank.worker(model, 1, device, num_speculative_tokens=GROUP - 1, **settings, **sizes)
+        assert worker.graphs is not None or device == "cpu"
+        tally.zero_()
+        plans, blocks = [], rng.sample(range(worker.info.blocks), worker.info.blocks)
+        for slot, length in enumerate(lengths, 1):
+            ids = rng.choices(range(worker.info.vocab_size), k=length)
+            own = [blocks.pop() for _ in range((length + (steps + 2) * GROUP) // worker.info.block_tokens + 1)]
+            admitted = [Admission(slot, Request(str(slot), ids, 100, Sampling(seed=slot)))], [Growth(slot, 0, own)]
+            for start in range(0, length, chunk):
+                following = ids[start + chunk] if start + chunk < length else None
+                plans.append(Plan(*admitted, chunks=[Chunk(slot, start, ids[start : start + chunk], following)]))
+        plans += [Plan(decoding=rng.sample(range(1, len(lengths) + 1), len(lengths))) for _ in range(steps)]
+        for plan in plans:
+            worker.launch(plan)
+            worker.land()
+            states.append(worker.step.state[1:].tolist())
+    return worker.world.poll((states, tally.tolist()))
+
+
+def check_sharing(model, device, top_k):
+    lengths, steps = [top_k + extra for extra in (301, 5, 430, 64, 170)], 6
+    ranks = on_ranks(2, shared_and_alone, model, device, lengths, steps)
+    for states, ((prefill_rows, prefill_wrong), (decode_rows, decode_wrong)) in ranks:
+        assert (prefill_wrong, decode_wrong) == (0, 0)
+        assert prefill_rows >= 430 and decode_rows >= steps * len(lengths) * GROUP
+        assert states == ranks[0][0]
+        assert all(state[0] >= length + steps for state, length in zip(states[-1], lengths, strict=True))
+
+
+def test_tp2_shares_out_five_requests_and_selects_what_each_rank_would_alone(real_shapes):
+    check_sharing(real_shapes, "cuda", top_k=2048)
