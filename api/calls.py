@@ -114,9 +114,16 @@ class CallParser:
                 self._emit("arguments", json.dumps(held, ensure_ascii=False)[1:-1])
                 held = ""
 
-        if whole := (yield from self._until(tags.value_ends, take)):
-            self._emit("arguments", '"' if streaming else typed(held, types))
-        return whole
+        while end := (yield from self._until(tags.value_ends, take)):
+            # The value may spell its own end marker. The real one comes before a key or the call's end.
+            followed = yield from self._peek(tags.key_pattern, self._form.end_pattern)
+            if followed or (self._ended and not self._cut and not self._text.strip()):
+                self._emit("arguments", '"' if streaming else typed(held, types))
+                return True
+            if self._ended and tags.value_ends[-1] not in self._text:
+                break  # What follows may be half of the next markup.
+            take(end)
+        return False
 
     def _json(self) -> Reading[bool]:
         """Passes one JSON object through as it is written."""
@@ -142,28 +149,32 @@ class CallParser:
                 return bool(whole)
             yield
 
-    def _until(self, markers: Sequence[str], take: Callable[[str], None]) -> Reading[bool]:
-        """Hands over the text before the first marker, and skips the marker. False if the text ends first."""
+    def _until(self, markers: Sequence[str], take: Callable[[str], None]) -> Reading[str]:
+        """Hands over the text before the first marker, then skips and returns it. Empty if the text ends first."""
         while True:
             text = self._text
             if hits := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
                 at, marker = min(hits)
                 self._text = text[at + len(marker) :]
                 take(text[:at])
-                return True
+                return marker
             cut = undecided(text, markers)
             self._text = text[cut:]
             take(text[:cut])
             if self._ended:
-                return False
+                return ""
             yield
 
     def _expect(self, *patterns: str) -> Reading[re.Match[str] | None]:
         """Consumes the markup that comes next. None, with nothing consumed, if something else does."""
+        if found := (yield from self._peek(*patterns)):
+            self._text = self._text[found.end() :]
+        return found
+
+    def _peek(self, *patterns: str) -> Reading[re.Match[str] | None]:
         while True:
             for pattern in patterns:
                 if found := re.match(pattern, self._text[:MARKUP_CHARS]):
-                    self._text = self._text[found.end() :]
                     return found
             if self._ended or len(self._text) >= MARKUP_CHARS:
                 return None

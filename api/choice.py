@@ -22,6 +22,7 @@ class Parsing:
     parallel: bool = True
     markers: frozenset[int] = frozenset()  # Special tokens that the parser must see.
     verbatim: bool = False  # The caller's constraint shapes the answer, so even its leading newlines count.
+    json_or_calls: bool = False  # The answer is one or the other, so markup inside the JSON is only text.
 
 
 class Choice:
@@ -33,6 +34,7 @@ class Choice:
         self._hidden = tokenizer.special - parsing.markers if options.skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._calls = parsing.form and CallParser(parsing.form, parsing.schemas, parallel=parsing.parallel)
+        self._may_be_json = parsing.json_or_calls  # Until the answer's first visible character.
         self._reasoning = bool(parsing.thinking and parsing.thinking.open)
         self._may_open = parsing.thinking is not None  # Until the first visible text.
         self._trim = parsing.thinking is not None and not parsing.verbatim  # Newlines that frame the markers.
@@ -62,6 +64,8 @@ class Choice:
             called = self._flush(cut=length or asked is not None or self._matched is not None)
             delta.stop_reason = self._matched or asked
             by_itself = called and delta.stop_reason is None
+            # A model that ends inside a call has made half of one, just as if it had run out of tokens.
+            length |= by_itself and bool(self._calls and self._calls.broken)
             delta.finish = "length" if length else "tool_calls" if by_itself else "stop"
         pieces, self._pieces = self._pieces, []
         if not self._parsing.show_reasoning:
@@ -114,6 +118,11 @@ class Choice:
         return text[:cut]
 
     def _answer(self, text: str) -> None:
+        if self._calls and self._may_be_json and text.strip():
+            self._may_be_json = False
+            if not text.lstrip().startswith("<"):  # As every opener does, and no JSON.
+                self._pieces += self._calls.finish(cut=False)
+                self._calls = None
         if self._calls:
             self._pieces += self._calls.feed(text)
         elif text:

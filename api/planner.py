@@ -94,6 +94,7 @@ class Planner:
             parallel=chat.parallel_tool_calls,
             markers=frozenset(token for marker, token in self.tokenizer.added.items() if form and marker in markup),
             verbatim=constraint is not None,
+            json_or_calls=constraint is not None and constraint.json is not None,
         )
         sampling = replace(self._sampling(chat, info), thinking=thinking, grammar=grammar)
         logprobs = chat.top_logprobs or 0 if chat.logprobs else None
@@ -138,6 +139,10 @@ class Planner:
         max_tokens = next(count for count in wanted if count is not None)
         if options.min_tokens > max_tokens:
             raise ApiError(f"min_tokens ({options.min_tokens}) exceeds max_tokens ({max_tokens})", "min_tokens")
+        if (
+            options.min_tokens and sampling.grammar is not None
+        ):  # A complete grammar allows only the end, which it bars.
+            raise ApiError("min_tokens cannot be combined with a format, or a forced or strict tool", "min_tokens")
         stops = {*check_ids(options.stop_token_ids, info, "stop_token_ids")}
         stops.update(() if options.ignore_eos else self.tokenizer.end_ids)
         if options.min_tokens and sampling.allowed_token_ids and stops.issuperset(sampling.allowed_token_ids):

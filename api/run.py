@@ -1,6 +1,7 @@
 """One HTTP request's sequences on the backend, as one stream of deltas."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -11,8 +12,9 @@ from braid.api.errors import ApiError
 from braid.api.events import Delta, Usage
 from braid.api.planner import Plan
 from braid.api.tokenizer import Tokenizer
-from braid.protocol import Logprob, Output
+from braid.protocol import Logprob, Output, Sampling
 
+log = logging.getLogger("braid.api")
 KEEP_ALIVE_S = 15.0
 
 
@@ -59,7 +61,7 @@ class Run:
                 index, output = item
                 if index not in live:
                     continue
-                output = _checked(output)
+                output = self._checked(output, plan.requests[index].sampling)
                 if index in unanswered:
                     unanswered.remove(index)
                     self.usage.cached += output.cached_tokens
@@ -78,12 +80,16 @@ class Run:
                 pumps[index].cancel()
             await asyncio.shield(asyncio.gather(*pumps.values(), return_exceptions=True))
 
-
-def _checked(output: Output | Exception) -> Output:
-    if isinstance(output, Exception):
-        raise output
-    if output.finish == "error":
-        raise ApiError(output.error or "The engine refused the request")
-    if output.finish == "abort":
-        raise Unavailable("The engine dropped the request")
-    return output
+    def _checked(self, output: Output | Exception, sampling: Sampling) -> Output:
+        if isinstance(output, Exception):
+            raise output
+        if output.finish == "error":
+            message = output.error or "The engine refused the request"
+            cause = message.partition(":")[0]  # The details may quote a grammar.
+            log.error("request %s: the engine failed it: %s", self.id, cause)
+            # With nothing that could exclude every token, the model's logits are at fault.
+            masked = sampling.grammar or sampling.allowed_token_ids
+            raise ApiError(message, status=500 if cause == "no token is possible" and not masked else 400)
+        if output.finish == "abort":
+            raise Unavailable("The engine dropped the request")
+        return output

@@ -270,3 +270,35 @@ def test_reasoning_is_written_under_the_chosen_names(make_api, field):
     }
     assert api.chat().json["choices"][0]["message"] == expected | {"role": "assistant"}
     assert api.chat(stream=True).events[1]["choices"][0]["delta"] == expected
+
+
+@pytest.mark.parametrize("family", ["glm", "glm4.5", "qwen3.5", "deepseek3.2"])
+def test_a_value_may_spell_its_own_end_marker(make_api, family):
+    api, tools = make_api(family), [tool("run", command="string", note="string")]
+    form = formats.format_of(said_by(api, tools, [("run", {})]), "run")
+    for end in form.tagged.value_ends:
+        arguments = {"command": f"rm -rf /a/{end}/b", "note": f"{end}{end}" + "x" * 600}
+        api.say(said_by(api, tools, [("run", arguments)]), runs=[3])
+        answer = api.answer(tools=tools, reasoning_effort="none")
+        assert (answer.calls, answer.finish) == ([("run", json.dumps(arguments, ensure_ascii=False))], "tool_calls")
+
+
+def test_markup_inside_a_json_answer_is_not_a_call(api):
+    fields, text = dict(tools=[READ], response_format={"type": "json_object"}), '{"a": "<tool_call>read</tool_call>"}'
+    api.say("</think>" + text)
+    answer = api.answer(**fields)
+    assert (answer.content, answer.calls, answer.finish) == (text, [], "stop")
+    api.say("</think>\n" + call("read", path="a"))
+    assert api.answer(**fields).calls == [("read", '{"path": "a"}')]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_end_token_inside_an_argument_is_not_a_finished_call(make_api, family):
+    api, off = make_api(family), dict(reasoning_effort="none")
+    api.say(said_by(api, [READ], [("read", {"path": "/a/CUT"})]).partition("CUT")[0])
+    answer = api.answer(tools=[READ], **off)
+    assert (answer.calls, answer.finish) == ([("read", '{"path": "/a/')], "length")
+    body = dict(messages=[{"role": "user", "content": "Go"}], tools=[{"name": "read"}], **off)
+    assert api.send("/v1/messages", body).json["stop_reason"] == "max_tokens"
+    reply = api.send("/v1/responses", dict(input="Go", tools=[{"type": "function", "name": "read"}], **off)).json
+    assert reply["status"] == reply["output"][-1]["status"] == "incomplete"

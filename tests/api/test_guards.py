@@ -100,6 +100,17 @@ def test_a_bad_body_is_refused_in_the_dialect_s_shape(api, monkeypatch, path):
     assert api.send(path, [b" " * 60] * 2).status == api.send(path, b"{}", {"content-length": "101"}).status == 413
 
 
+def test_impossible_logits_are_the_server_s_fault_unless_the_request_masks_them(api):
+    api.say(Output("", finish="error", error="no token is possible: the logits are NaN"))
+    assert [api.chat(**fields).status for fields in ({}, {"guided_regex": "a"})] == [500, 400]
+
+
+def test_min_tokens_is_refused_with_a_grammar(api):
+    for fields in ({"guided_regex": "a"}, {"tools": [tool("f")], "tool_choice": "required"}):
+        assert api.chat(min_tokens=5, **fields).json["error"]["param"] == "min_tokens"
+    assert not api.backend.requests
+
+
 def test_a_small_request_cannot_ask_for_a_huge_answer(api):
     body = {"prompt": [1] * 2000, "n": 128, "logprobs": 20, "max_tokens": 1}
     assert api.send(TEXT, body | {"echo": True}).status == 400 and not api.backend.requests
@@ -146,7 +157,7 @@ def test_a_failure_never_looks_like_a_finish(api, caplog, path, fault, status):
         assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
     else:
         assert reply.events[-1]["type"] == ("error" if path == MESSAGES else "response.failed")
-    assert "SECRET" not in reply.body.decode() + caplog.text and (status == 400 or "trace" in caplog.text)
+    assert "SECRET" not in reply.body.decode() + caplog.text and "trace" in caplog.text
     assert api.backend.open == 0
 
 
