@@ -1,5 +1,6 @@
 """A short run of each route, on sums that BF16 holds exactly, against the group's plain collectives."""
 
+import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,6 +14,10 @@ from braid.ops.tensors import BLOCK, Norm
 
 Case = Callable[[Group], Sequence[Tensor]]  # Its first result must be exact, and so must any of integers.
 
+LARGE_CASES = 2  # A route's first cases are at its limit, and the rest are small.
+ROUNDS = 8
+HOLD_CYCLES = 100_000_000  # About 50 ms, in which the host queues every round.
+
 
 class Trial:
     """Making one runs the plain collectives, so that a rank that stalls in `run` cannot leave them out of step."""
@@ -20,23 +25,32 @@ class Trial:
     def __init__(self, plain: Group, routes: Sequence[Route], width: int, device: torch.device) -> None:
         self._device, self._own = device, torch.Generator(device).manual_seed(plain.rank)
         self._shared = torch.Generator(device).manual_seed(plain.size)
-        self._cases = [
-            (plain.with_routes([route]), case, case(plain))
-            for route in routes
-            for case in (self._sums(route, width) if isinstance(route, Reducer) else self._swaps(route, plain.size))
-        ]
+        self._singly: list[tuple[Group, Case, Sequence[Tensor]]] = []
+        small = []
+        for route in routes:
+            cases = self._sums(route, width) if isinstance(route, Reducer) else self._swaps(route, plain.size)
+            calls = [(plain.with_routes([route]), case, case(plain)) for case in cases]
+            self._singly += calls
+            small += calls[LARGE_CASES:]
+        self._queued = random.Random(0).sample(small * ROUNDS, len(small) * ROUNDS)  # The same order on every rank.
         self._abandoned = False
 
     def run(self) -> int:
-        """Raises unless every result is right. Returns a checksum of the results that ranks must share to the bit."""
+        """Raises unless every result is right. Returns a checksum of the results that ranks must share to the bit.
+
+        Each case runs singly. The small ones then run back to back, as in a step, where a rank can get a call ahead.
+        """
+        calls, singly, cuda = self._singly + self._queued, len(self._singly), self._device.type == "cuda"
         outputs, checksum = [], 0
-        for group, case, _ in self._cases:  # All of them first: a rank that left early would stall the others.
+        for turn, (group, case, _) in enumerate(calls):  # Checks wait: a rank that left early would stall the others.
             if self._abandoned:
                 return checksum
+            if cuda and turn == singly:  # Python launches more slowly than these kernels run.
+                torch.cuda._sleep(HOLD_CYCLES)
             outputs.append(case(group))
-            if self._device.type == "cuda":
+            if cuda and (turn < singly or turn == len(calls) - 1):
                 torch.cuda.current_stream().synchronize()
-        for (group, _, wanted), results in zip(self._cases, outputs, strict=True):
+        for (group, _, wanted), results in zip(calls, outputs, strict=True):
             [route] = group.routes
             for number, (got, want) in enumerate(zip(results, wanted, strict=True)):
                 slack = (0, 2**-6, 2**-2)[number] if got.is_floating_point() else 0  # Two steps of BF16, or of FP8.
