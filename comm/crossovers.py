@@ -70,6 +70,14 @@ def look_up(measured: list[Crossovers], gpu: str, ranks: int) -> Crossovers:
     return min(own or defaults or DEFAULTS[-1:], key=lambda row: row.ranks)
 
 
+def choose_sum_limits(sizes: Sequence[int], times: Mapping[str, Sequence[float]]) -> dict[str, int]:
+    """Our routes' limits ignore FlashInfer, since sums of open terms take them even where it wins a plain sum."""
+    ours = {name: column for name, column in times.items() if name != "flashinfer"}
+    limits = choose_limits(sizes, ours)
+    taken = [next(ours[name][i] for name in ours if size <= limits.get(name, size)) for i, size in enumerate(sizes)]
+    return limits | choose_limits(sizes, {"flashinfer": times["flashinfer"], "ours": taken})
+
+
 def choose_limits(sizes: Sequence[int], times: Mapping[str, Sequence[float]]) -> dict[str, int]:
     """Give the routes bands of the rising `sizes`, in their order, that lose least against the best time at each.
 

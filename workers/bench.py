@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from braid.comm.crossovers import MIB, Crossovers, choose_limits, read_table, write_row
+from braid.comm.crossovers import MIB, Crossovers, choose_limits, choose_sum_limits, read_table, write_row
 from braid.comm.group import Group, Partial
 from braid.comm.world import World, connect
 from braid.config import Config, ConfigError
@@ -55,8 +55,8 @@ def _rank(rank: int, config: Config, width: int, max_rows: int, folder: Path) ->
     if world.tp.routes:
         counts = [n for power in range(max_rows.bit_length()) for n in (2 << power, 3 << power) if n <= max_rows]
         sizes = [2 * width * rows for rows in (1, *counts)]
-        limits = _race(world, sizes, ("flashinfer", "one_shot", "two_shot"), partial(_sum, ops, width))
-        limits |= _race(world, sizes, ("swap",), _exchange)
+        sums = _race(world, sizes, ("flashinfer", "one_shot", "two_shot"), partial(_sum, ops, width))
+        limits = choose_sum_limits(sizes, sums) | choose_limits(sizes, _race(world, sizes, ("swap",), _exchange))
         if rank == 0:
             (folder / "row").write_text(widest.model_copy(update=limits).model_dump_json())
     world.poll(None)
@@ -65,7 +65,7 @@ def _rank(rank: int, config: Config, width: int, max_rows: int, folder: Path) ->
 
 def _race(
     world: World, sizes: list[int], names: tuple[str, ...], prepare: Callable[[Group, int], Callable[[], object]]
-) -> dict[str, int]:
+) -> dict[str, list[float]]:
     def show(*cells: object) -> None:
         if world.tp.rank == 0:
             print("".join(f"{cell:>14}" for cell in cells), flush=True)
@@ -78,7 +78,7 @@ def _race(
             runs = fits or name == "nccl"
             column.append(_time_us(world, prepare(world.tp.with_routes(fits), size)) if runs else math.inf)
         show(size >> 10, *(f"{column[-1]:.1f}" if column[-1] < math.inf else "-" for column in times.values()))
-    return choose_limits(sizes, times)
+    return times
 
 
 def _sum(ops: Ops, width: int, group: Group, size: int) -> Callable[[], object]:

@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from braid.cli import app
-from braid.comm.crossovers import MIB, Crossovers, choose_limits, look_up, read_table, write_row
+from braid.comm.crossovers import MIB, Crossovers, choose_limits, choose_sum_limits, look_up, read_table, write_row
 from braid.comm.group import Group, Partial, Reducer
 from braid.config import ConfigError
 from braid.ops.table import Ops
@@ -21,6 +21,14 @@ def test_each_route_gets_the_band_in_which_it_wins_despite_a_stray_time():
     times = {"absent": [math.inf] * 5, "small": [5, 9, 9, 40, math.inf], "middle": [8, 8, 12, 20, 90]}
     limits = choose_limits([1, 2, 4, 8, 16], times | {"nccl": [20, 20, 20, 30, 60]})
     assert limits == {"absent": 0, "small": 4, "middle": 8}
+
+
+@pytest.mark.parametrize(
+    ("flashinfer", "limit"), [([4.9, 5.9, 11, 30], 2), ([1, 1, 1, 1], 8), ([6, 7, 11, 30], 0), ([math.inf] * 4, 0)]
+)
+def test_flashinfer_gets_the_sizes_that_it_wins_and_moves_no_other_limit(flashinfer, limit):
+    times = {"flashinfer": flashinfer, "one_shot": [5, 6, 12, 40], "two_shot": [8, 8, 10, 25], "nccl": [20] * 4}
+    assert choose_sum_limits([1, 2, 4, 8], times) == {"flashinfer": limit, "one_shot": 2, "two_shot": 4}
 
 
 def test_a_measured_row_replaces_the_default_for_its_card_and_size_alone(tmp_path):
