@@ -49,7 +49,7 @@ class Mesh:
         stream = torch.empty_like(out.values)
         tensors = (self._null if x is None else x for x in (terms.contiguous(), residual, norm.weight, stream, *out))
         [eps_bits] = struct.unpack("i", struct.pack("f", norm.eps))
-        blocks = min(rows, self._sms) * self._cluster
+        blocks = min(rows, self._sms // 2) * self._cluster  # Two a multiprocessor; at any size, three or more fit.
         self.program.launch("add_norm", blocks, self._table, *tensors, rows, parts, eps_bits, shots)
         return out, stream
 
