@@ -4,7 +4,7 @@ import torch
 
 from braid.comm.group import Partial
 from braid.ops import dense
-from braid.ops.tensors import BLOCK, Norm
+from braid.ops.tensors import BLOCK, Activation, Norm
 
 
 class Case:
@@ -51,6 +51,22 @@ class Sum(Case):
         for result in (self.stream, *self.out[: 3 if self.fp8 else 1]):
             bits = result.view(torch.uint8).flatten()
             self.checksum += (bits * (torch.arange(len(bits), device=self.device) % 8191)).sum()
+
+
+class Poisoned(Sum):
+    """The first row of the terms and the residual is all ones, which is what our kernels take for missing data."""
+
+    def refill(self):
+        super().refill()
+        self.terms.view(torch.int16)[:, 0] = self.residual.view(torch.int16)[0] = -1
+
+    def check(self):
+        self.wrong += (~self.stream[0].isnan()).sum()
+        whole = self.terms, self.residual
+        self.terms, self.residual = self.terms[:, 1:], self.residual[1:]
+        self.out, self.stream = Activation(self.out.values[1:]), self.stream[1:]
+        super().check()
+        self.terms, self.residual = whole
 
 
 class Swap(Case):

@@ -24,7 +24,11 @@ void post(void* at, Vector v) {
   memcpy(at, &v, sizeof v), fence();
 }
 template <class Vector>
-void post_multicast(void*, Vector) {}  // Lost, as on a broken fabric.
+void post_multicast(void* at, Vector v) {
+  const long *mesh = (const long*)emulator::args[0], multicast = mesh[6], *buffers = mesh + 7;
+  if (multicast == 1) return;  // The address of a broken fabric, which loses every store.
+  for (int rank = 0; rank < RANKS; ++rank) post((void*)(buffers[rank] + (long)at - multicast), v);
+}
 void raise_flag(unsigned* at) { fence(), *at = 0; }
 unsigned read_flag(const unsigned* at) { return peek(at); }
 

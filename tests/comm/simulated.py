@@ -17,7 +17,9 @@ import torch
 
 from braid.comm import lanes
 from braid.comm.crossovers import Crossovers
+from braid.comm.group import Group
 from braid.comm.world import poll
+from braid.ops.tensors import Norm
 from braid.ops.triton import nvrtc
 from braid.placement.topology import Card
 from braid.workers.fabric import judge
@@ -27,6 +29,7 @@ needs_emulator = pytest.mark.skipif(
 )
 
 HERE = Path(__file__).parent
+MULTICAST = 1 << 60  # Nothing is mapped there. See primitives.h.
 buffers = weakref.WeakValueDictionary()  # This rank's, by file.
 _names, _turn = itertools.count(), threading.Lock()
 
@@ -45,9 +48,33 @@ def open_world(rank, folder, width, dcp=1, backend="auto", on=None, unfit=None, 
     lanes.rendezvous = _rendezvous
     world = rank.world(rank.config("none", dcp))
     config = rank.config("none", dcp, "cuda", communication_backend=backend)
-    limits = dict(flashinfer=flashinfer, one_shot=8 * width, two_shot=16 * width, swap=1 << 17)
-    measured = [Crossovers(gpu="H200", ranks=size, **limits) for size in (2, 3, 4)]
+    limits = dict(flashinfer=flashinfer, one_shot=8 * width, two_shot=16 * width)
+    measured = [Crossovers(gpu="H200", ranks=size, swap=size << 15, **limits) for size in (2, 3, 4, 8)]
     return judge(config, world, on or cards(rank.size), unfit, measured, width, 8192, str)
+
+
+class StubFlashInferLane(lanes.FlashInferLane):
+    """The real lane, with an emulated kernel of ours where the library's would be."""
+
+    def _compile(self):
+        patterns = SimpleNamespace(kAllReduce=0, kARResidualRMSNorm=1)
+        self._api = SimpleNamespace(
+            AllReduceFusionPattern=patterns, trtllm_destroy_ipc_workspace_for_all_reduce_fusion=str
+        )
+
+    def _meet(self, peers):
+        limits = Crossovers(gpu="", ranks=self._size, flashinfer=0, one_shot=self._limit, two_shot=0, swap=0)
+        inner = lanes.SymmetricLane(Group(self._rank, self._size), torch.device("cpu"), self.width, limits, False)
+        inner._allocate()
+        self._workspace = SimpleNamespace(ipc_handles=[], destroy=inner.close, add_norm=inner._add_norm)
+        self._awaited.append(inner._buffer)
+        inner._meet(peers)
+
+    def _launch(self, local, pattern, residual_in=None, rms_gamma=None, rms_eps=1.0, **outputs):
+        norm = Norm(rms_gamma if pattern else local[0], rms_eps)
+        out, stream = self._workspace.add_norm(1, None, local[:, None], residual_in, norm, False)
+        for name, output in outputs.items():
+            output.copy_(out.values if name == "norm_out" else stream)
 
 
 def _words(folder, count, device):
@@ -59,7 +86,7 @@ def _words(folder, count, device):
 def _rendezvous(buffer, peers):
     [name] = [name for name, words in buffers.items() if words is buffer]
     mapped = [torch.from_file(name, shared=True, size=len(buffer), dtype=torch.int32) for name in poll(peers, name)]
-    return SimpleNamespace(mapped=mapped, buffer_ptrs=[words.data_ptr() for words in mapped], multicast_ptr=1)
+    return SimpleNamespace(mapped=mapped, buffer_ptrs=[words.data_ptr() for words in mapped], multicast_ptr=MULTICAST)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Four ranks on simulated nodes go through the real gate, with faults injected on one of them."""
 
+import itertools
 import logging
 import threading
 from dataclasses import replace
@@ -15,8 +16,9 @@ from braid.comm import gate
 from braid.comm.lanes import SymmetricLane
 from braid.config import ConfigError
 from braid.ops.table import Ops
+from tests.comm import simulated
 from tests.comm.cases import Sum, Swap, verdicts
-from tests.comm.simulated import buffers, cards, needs_emulator, open_world
+from tests.comm.simulated import StubFlashInferLane, buffers, cards, needs_emulator, open_world
 from tests.ranks import on_ranks
 
 pytestmark = needs_emulator
@@ -24,6 +26,7 @@ pytestmark = needs_emulator
 WIDTH, FAULTY, DEADLINE_S = 128, 2, 1.0
 FAST = ["one_shot", "two_shot", "swap"]
 STAGES = {"compiling": "_compile", "allocating": "_allocate", "rendezvous": "_meet", "trial": "_add_norm"}
+FLASHINFER_STAGES = ["compiling", "rendezvous", "trial"]
 
 
 def outcome(rank, folder, short=(), wake=None, **options):
@@ -54,9 +57,10 @@ def outcome(rank, folder, short=(), wake=None, **options):
     return world.poll(result)
 
 
-def injected(rank, folder, stage, fault, **options):
+def injected(rank, folder, stage, fault, lane="symm_mem", **options):
     """A stalled rank wakes, and carries on with its stage, only after all have fallen back."""
-    wake, real = threading.Event(), getattr(SymmetricLane, STAGES[stage])
+    kind = SymmetricLane if lane == "symm_mem" else StubFlashInferLane
+    wake, real, calls = threading.Event(), getattr(kind, STAGES[stage]), itertools.count()
 
     def faulty(lane, *arguments):
         if stage == "rendezvous":
@@ -68,12 +72,14 @@ def injected(rank, folder, stage, fault, **options):
         result = real(lane, *arguments)
         if rank.rank == FAULTY and fault == "wrong sum":
             result[1][-1, -1] += 1
+        if rank.rank == FAULTY and fault == "one queued sum" and next(calls) == 20:  # The first 8 run singly.
+            result[1][-1, -1] += 1
         if rank.rank == FAULTY and fault == "last bit":
             result[0].values.view(torch.int16)[-1, -1] ^= 1
         return result
 
-    with patch.object(SymmetricLane, STAGES[stage], faulty):
-        return outcome(rank, folder, [f"symm_mem: {stage}"] if fault in ("failure", "stall") else [], wake, **options)
+    with patch.object(kind, STAGES[stage], faulty):
+        return outcome(rank, folder, [f"{lane}: {stage}"] if fault in ("failure", "stall") else [], wake, **options)
 
 
 def scenarios(rank, folder):
@@ -87,16 +93,26 @@ def scenarios(rank, folder):
         "one card unlinked": outcome(rank, folder, dcp=2, on=unlinked),
         "no kernels": outcome(rank, folder, unfit="the kernels do not run float32"),
         "no memory": outcome(rank, folder, on=crowded),
-        "lost multicast": outcome(rank, folder, ["symm_mem with multicast: trial"], on=cards(4, switched=True)),
         "failure, by name": injected(rank, folder, "allocating", "failure", backend="symm_mem"),
     }
+    with patch.object(simulated, "MULTICAST", 1):
+        results["lost multicast"] = outcome(
+            rank, folder, ["symm_mem with multicast: trial"], on=cards(4, switched=True)
+        )
+    with (
+        patch.object(gate.metadata, "version", lambda name: "0.7.6"),
+        patch.object(gate, "FlashInferLane", StubFlashInferLane),
+    ):
+        results["flashinfer"] = outcome(rank, folder, flashinfer=1024)
+        for stage, fault in itertools.product(FLASHINFER_STAGES, ("failure", "stall")):
+            results["flashinfer", stage, fault] = injected(rank, folder, stage, fault, "flashinfer", flashinfer=1024)
     with patch.object(gate.metadata, "version", lambda name: "0.7.6" if rank.rank != FAULTY else "0.8.0"):
         results["new flashinfer"] = outcome(rank, folder, flashinfer=1024)
         results["new flashinfer, by name"] = outcome(rank, folder, backend="flashinfer")
     with patch.object(torch, "__version__", f"2.{11 + (rank.rank == FAULTY)}"):
         results["two torches"] = outcome(rank, folder)
     faults = [(stage, fault) for stage in STAGES for fault in ("failure", "stall")]
-    for stage, fault in [*faults, ("trial", "wrong sum"), ("trial", "last bit")]:
+    for stage, fault in [*faults, ("trial", "wrong sum"), ("trial", "one queued sum"), ("trial", "last bit")]:
         results[stage, fault] = injected(rank, folder, stage, fault)
     return results
 
@@ -113,6 +129,7 @@ def left_with(ranks):
 def test_linked_cards_get_every_route(results):
     assert left_with(results["healthy"]) == [(FAST, ["swap"], 2)] * 4
     assert "TP ranks 0 to 3 use one_shot to 1 KiB, two_shot to 2 KiB, swap" in results["healthy"][0]["log"]
+    assert left_with(results["flashinfer"]) == [(["flashinfer", *FAST], [], 2)] * 4
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -124,10 +141,20 @@ def test_a_fault_on_one_rank_at_any_stage_leaves_all_on_the_fallback_with_nothin
     assert cause == "rank 2 failed (OSError: injected)" if fault == "failure" else "2" in cause and "stalled" in cause
 
 
+@pytest.mark.parametrize("stage", FLASHINFER_STAGES)
+@pytest.mark.parametrize("fault", ["failure", "stall"])
+def test_a_fault_at_any_of_flashinfers_stages_frees_its_workspace_and_leaves_our_routes(results, stage, fault):
+    ranks = results["flashinfer", stage, fault]
+    assert left_with(ranks) == [(FAST, [], 1)] * 4
+    cause = ranks[0]["log"].partition(f"Not flashinfer: {stage}: ")[2]
+    assert cause == "rank 2 failed (OSError: injected)" if fault == "failure" else "2" in cause and "stalled" in cause
+
+
 @pytest.mark.parametrize(
     ("scenario", "reason"),
     [
         (("trial", "wrong sum"), "rank 2 failed (RuntimeError: one_shot and gloo disagree"),
+        (("trial", "one queued sum"), "_shot and gloo disagree"),
         (("trial", "last bit"), "trial: the ranks differ"),
         ("two torches", "the ranks differ"),
         ("no kernels", "float32"),

@@ -1,17 +1,21 @@
 """The kernels of mesh.cu, emulated in one process for each rank, and the plain collectives that they stand in for."""
 
 import random
+import signal
 import time
 
+import pytest
+
 from braid.ops.table import Ops
-from tests.comm.cases import Sum, Swap, verdicts
-from tests.comm.simulated import needs_emulator, open_world
+from tests.comm.cases import Poisoned, Sum, Swap, verdicts
+from tests.comm.simulated import cards, needs_emulator, open_world
 from tests.ranks import on_ranks
 
 
-def shuffled_calls(rank, folder, width):
+def shuffled_calls(rank, folder, width, multicast):
     """Sizes and routes change from call to call, and one rank is late."""
-    world, order = open_world(rank, folder, width), random.Random(0)
+    world, order = open_world(rank, folder, width, on=cards(rank.size, switched=multicast)), random.Random(0)
+    signal.alarm(300)  # A kernel that waits for ever ends its rank.
     group, device, fp8 = world.tp, world.device, width % 128 == 0
     cases = [
         Sum(group, device, Ops(), rows, parts, width, residual, fp8 and rows % 2, exact=rows <= 8)
@@ -24,6 +28,7 @@ def shuffled_calls(rank, folder, width):
             (9, 2, True),
         ]
     ]
+    cases += [Poisoned(group, device, Ops(), rows, 1, width) for rows in (2, 5)]
     cases += [Swap(group, device, *shape, gather) for shape in [(1, 4), (3, 1400), (9, 1400)] for gather in (0, 1)]
     for case in order.sample(cases * 5, 5 * len(cases)):
         case.refill()
@@ -31,15 +36,18 @@ def shuffled_calls(rank, folder, width):
             time.sleep(0.005)
         case.run()
         case.check()
-    return verdicts(world, cases), group.calls
+    return verdicts(world, cases), group.calls, group.routes[0].add_norm.func.__self__.name
 
 
-def both_widths(rank, folder):
-    return [shuffled_calls(rank, folder, width) for width in (1024, 104)]  # A cluster; and a warp that is not full.
+def each_kind(rank, folder, kinds):
+    return [shuffled_calls(rank, folder, *kind) for kind in kinds]
 
 
 @needs_emulator
-def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path):
-    for results, calls in on_ranks(3, both_widths, tmp_path):
+@pytest.mark.parametrize("size", [3, pytest.param(8, marks=pytest.mark.long)])
+def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path, size):
+    kinds = [(1024, size == 8), (104, False), (104, True)]  # A cluster; and a warp that is not full.
+    for (_, multicast), (results, calls, lane) in zip(kinds, on_ranks(size, each_kind, tmp_path, kinds), strict=True):
         assert set(results) == {(0, 1)}, results
-        assert calls == {"one_shot": 15, "two_shot": 10, "swap": 20, "gloo": 15}
+        assert calls == {"one_shot": 20, "two_shot": 15, "swap": 20, "gloo": 15}
+        assert lane == ("symm_mem with multicast" if multicast else "symm_mem")
