@@ -129,12 +129,14 @@ class _Routes:
 
         def answer() -> Response:
             fields = parse(exchange.body)
+            body: Chat | Completion
             if "messages" in fields:
-                tokens = self._planner.prompt(self._typed(exchange, fields, Chat))[1]
+                tokens = self._planner.prompt(body := self._typed(exchange, fields, Chat))[1]
             elif isinstance((body := self._typed(exchange, fields, Completion)).prompt, str):
                 tokens = self._planner.encode(body.prompt, body)
             else:
                 raise ApiError("prompt must be a string", "prompt")
+            tokens = self._planner.truncated(tokens, body, info)
             names = list(map(self._planner.tokenizer.name_of, tokens)) if fields.get("return_token_strs") else None
             sizes = {"count": len(tokens), "max_model_len": info.max_model_len}
             return json_response(sizes | {"tokens": tokens, "token_strs": names})
@@ -184,16 +186,22 @@ class _Routes:
 
     async def _answer(self, exchange: Exchange, plan: Plan, make: Callable[[Run], Writer]) -> Response | None:
         if (grammar := plan.requests[0].sampling.grammar) is not None:
-            try:
-                plan = plan.with_grammar(await self._trials.passed(grammar))
-            except BadGrammar as error:
-                raise ApiError(f"The schema or grammar cannot be compiled: {error}") from None
+            plan = plan.with_grammar(await self._compilable(grammar, plan.options))
         run = Run(plan, self._planner.tokenizer, exchange.id, self._model(plan.options))
         async with aclosing(run.deltas(self._backend)) as deltas:
             if not plan.options.stream:
                 return await reply.whole(self._noted(deltas), make(run))
             await reply.stream(self._noted(deltas), make(run), exchange.send, exchange.id)
         return None
+
+    async def _compilable(self, grammar: str, options: Options) -> str:
+        try:
+            return await self._trials.passed(grammar)
+        except BadGrammar as error:
+            if (looser := await self._aside(self._planner.grammar, options, True)) and looser != grammar:
+                with suppress(BadGrammar):
+                    return await self._trials.passed(looser)
+            raise ApiError(f"The schema or grammar cannot be compiled: {error}") from None
 
     async def _noted(self, deltas: AsyncIterator[Delta | None]) -> AsyncIterator[Delta | None]:
         async for delta in deltas:

@@ -17,11 +17,14 @@ from braid.api.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
 _UNENFORCED = {"not", "if", "minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired"}
+# Keywords of which the compiler refuses some values: a lookahead, a word boundary, the largest float.
+_FRAGILE = {"pattern", "patternProperties", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 WHITESPACE = r"[ \t\n\r]{1,40}"  # Room to indent, but not to pad until the token limit.
 
 
 class _Schema(msgspec.Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class _Format(msgspec.Struct):
@@ -46,6 +49,9 @@ def constraint_of(options: Options) -> Constraint | None:
         options.structured_outputs or Constraint(),
         Constraint(options.guided_json, options.guided_regex, options.guided_choice, options.guided_grammar),
     ]
+    for name in ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"):
+        if getattr(given[0], name):
+            raise ApiError(f"{name} is not supported", f"structured_outputs.{name}")
     if options.response_format is not None:
         form = convert(options.response_format, _Format, "response_format")
         if form.type == "json_schema":
@@ -66,6 +72,12 @@ def constraint_of(options: Options) -> Constraint | None:
     return Constraint(json={"type": "object"}) if fields[0][0] == "json_object" else Constraint(**dict(fields))
 
 
+def is_strict(options: Options) -> bool:
+    """A request's constraint is, unless its `response_format` says otherwise."""
+    form = convert(options.response_format or {"type": "text"}, _Format, "response_format")
+    return form.json_schema is None or form.json_schema.strict is not False
+
+
 def check_size(schema: Any, param: str) -> int:
     if (size := len(msgspec.json.encode(schema))) > limits.SCHEMA_BYTES:
         raise ApiError(f"A schema or grammar in {param} exceeds {limits.SCHEMA_BYTES} bytes", param)
@@ -75,7 +87,9 @@ def check_size(schema: Any, param: str) -> int:
 class Grammar:
     """Builds a grammar in llguidance's Lark syntax. Its methods return expressions to use in later rules."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, loose: bool) -> None:
+        """`loose`: schemas that are not strict lose their fragile keywords."""
+        self._loose = loose
         self._special = tokenizer.opaque
         self._splitter = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
         self._names: dict[str, str] = {}
@@ -85,7 +99,7 @@ class Grammar:
         rules = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
         return "\n".join(rules)
 
-    def constrained(self, constraint: Constraint) -> str:
+    def constrained(self, constraint: Constraint, *, strict: bool) -> str:
         """The whole grammar for a constraint that stands alone. The caller's own may still be GBNF."""
         if constraint.grammar is not None:
             return constraint.grammar
@@ -95,19 +109,19 @@ class Grammar:
             return self.finish(" | ".join(self._literal(text) or '""' for text in constraint.choice))
         if constraint.structural_tag is not None:
             return self.finish(self._tags(convert(_loaded(constraint.structural_tag), _Tags, "structural_tag")))
-        return self.finish(self.json(constraint.json))
+        return self.finish(self.json(constraint.json, strict=strict))
 
     def json(self, schema: Any, *, strict: bool = True) -> str:
         """`strict`: refuse keywords that cannot be enforced, rather than skip them."""
         options = {"whitespace_pattern": WHITESPACE, "coerce_one_of": True, "lenient": not strict}
-        return self._rule("%json " + json.dumps(_loaded(schema) | {"x-guidance": options}))
+        return self._rule("%json " + json.dumps(self._kept(_loaded(schema), strict) | {"x-guidance": options}))
 
     def calls(self, form: CallFormat, functions: list[tuple[Function, bool]], *, parallel: bool) -> str:
         """One call or more. Each function comes with whether its arguments are held to its schema."""
         options = []
         for function, enforced in functions:
-            schema = (function.parameters or {"additionalProperties": False}) if enforced else {}
             strict = bool(function.strict)
+            schema = self._kept(function.parameters or {"additionalProperties": False}, strict) if enforced else {}
             if form.tagged:
                 ways = [self._tagged(form.tagged, branch, schema, strict) for branch in _ways(schema, schema, strict)]
                 arguments = self._rule(" | ".join(way or '""' for way in ways) or '""')
@@ -127,6 +141,9 @@ class Grammar:
 
     def text_without(self, *markers: str) -> str:
         return self._terminal(_without(ANY_TEXT, *markers))
+
+    def _kept(self, schema: Json, strict: bool) -> Json:
+        return _loosened(schema) if self._loose and not strict else schema
 
     def _tagged(self, tags: Tagged, schema: Json, root: Json, strict: bool) -> str:
         if not properties(schema) and schema.get("additionalProperties") is not False:
@@ -196,6 +213,22 @@ def _ways(schema: Any, root: Json, strict: bool) -> list[Json]:
             reason = ", ".join(sorted(branch.keys() & _UNENFORCED)) or "so many alternatives"
             raise ApiError(f"A strict tool's schema cannot be enforced with {reason}", "tools")
     return found
+
+
+def _loosened(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_loosened, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: value for key, value in schema.items() if key not in _FRAGILE}
+    if "patternProperties" in schema:  # The keys that it allowed must stay allowed.
+        kept.pop("additionalProperties", None)
+    for key, value in kept.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):  # Names, not keywords.
+            kept[key] = {name: _loosened(part) for name, part in value.items()}
+        elif key not in ("const", "enum"):
+            kept[key] = _loosened(value)
+    return kept
 
 
 def _without(text: str, *markers: str) -> str:

@@ -13,7 +13,7 @@ from braid.api.choice import Parsing
 from braid.api.errors import ApiError, Overflow
 from braid.api.escape import unescaped
 from braid.api.formats import END_THINK, THINK
-from braid.api.grammar import Grammar, check_size, constraint_of
+from braid.api.grammar import Grammar, check_size, constraint_of, is_strict
 from braid.api.schema import Chat, Completion, Constraint, Json, Named, Options, Part, convert
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
@@ -83,7 +83,7 @@ class Planner:
         assert self._template is not None
         form = self._template.call_format if chat.tools and chat.tool_choice != "none" else None
         constraint = constraint_of(chat)
-        grammar = self._chat_grammar(chat, constraint)
+        grammar = self.grammar(chat)
         thinking = self._thinking(chat, text)
         markup = repr(form)
         parsing = Parsing(
@@ -98,7 +98,7 @@ class Planner:
         )
         sampling = replace(self._sampling(chat, info), thinking=thinking, grammar=grammar)
         logprobs = chat.top_logprobs or 0 if chat.logprobs else None
-        requests = self._requests(chat, [tokens], sampling, info, info.max_model_len, logprobs, chat.prompt_logprobs)
+        requests = self._requests(chat, [tokens], sampling, info, logprobs, chat.prompt_logprobs)
         return Plan(chat, requests, parsing, unescaped(text))
 
     def completion(self, body: Completion, info: EngineInfo) -> Plan:
@@ -111,15 +111,33 @@ class Planner:
             self.encode(prompt, body) if isinstance(prompt, str) else check_ids(prompt, info, "prompt")
             for prompt in body.prompts
         ]
-        constraint = constraint_of(body)
-        grammar = Grammar(self.tokenizer).constrained(constraint) if constraint else None
+        grammar = self.grammar(body)
         scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         sampling = replace(self._sampling(body, info), grammar=grammar)
-        requests = self._requests(body, prompts, sampling, info, 16, body.logprobs, max(scored, default=None))
+        requests = self._requests(body, prompts, sampling, info, body.logprobs, max(scored, default=None))
         echoed = sum(len(request.prompt) for request in requests) * (1 + max(scored, default=0))
         if (body.echo or scored or body.return_token_ids) and echoed > limits.ECHOED:
             raise ApiError(f"The answer would repeat over {limits.ECHOED} prompt tokens and logprobs", "prompt")
         return Plan(body, requests)
+
+    def grammar(self, options: Options, loose: bool = False) -> str | None:
+        """`loose`: a second attempt, for a request whose first grammar did not compile."""
+        constraint, grammar = constraint_of(options), Grammar(self.tokenizer, loose=loose)
+        if isinstance(options, Chat):
+            return self._chat_grammar(options, constraint, grammar)
+        return grammar.constrained(constraint, strict=is_strict(options)) if constraint else None
+
+    def truncated(self, prompt: list[int], options: Options, info: EngineInfo) -> list[int]:
+        if (keep := options.truncate_prompt_tokens) is None:
+            return prompt
+        if keep == -1:
+            max_tokens = self._max_tokens(options, info)
+            keep = info.max_model_len - (max(max_tokens, 1) if max_tokens < info.max_model_len else 1)
+        return prompt[max(0, len(prompt) - keep) :] if options.truncation_side == "left" else prompt[:keep]
+
+    def _max_tokens(self, options: Options, info: EngineInfo) -> int:
+        wanted = (options.max_tokens, self._defaults.max_tokens, 16 if isinstance(options, Completion) else None)
+        return next((count for count in wanted if count is not None), info.max_model_len)
 
     def _requests(
         self,
@@ -127,7 +145,6 @@ class Planner:
         prompts: list[list[int]],
         sampling: Sampling,
         info: EngineInfo,
-        default_tokens: int,
         logprobs: int | None,
         prompt_logprobs: int | None,
     ) -> list[Request]:
@@ -135,8 +152,7 @@ class Planner:
             raise ApiError("stream_options needs stream: true", "stream_options")
         if options.stream and options.prompt_logprobs is not None:
             raise ApiError("prompt_logprobs cannot be streamed", "prompt_logprobs")
-        wanted = (options.max_completion_tokens, options.max_tokens, self._defaults.max_tokens, default_tokens)
-        max_tokens = next(count for count in wanted if count is not None)
+        max_tokens = self._max_tokens(options, info)
         if options.min_tokens > max_tokens:
             raise ApiError(f"min_tokens ({options.min_tokens}) exceeds max_tokens ({max_tokens})", "min_tokens")
         if (
@@ -149,7 +165,7 @@ class Planner:
             raise ApiError("min_tokens bars every one of allowed_token_ids", "allowed_token_ids")
         name, requests = secrets.token_hex(8), list[Request]()
         for prompt in prompts:
-            prompt = _fitted(prompt, options, max_tokens, info.max_model_len)
+            prompt = _fitting(self.truncated(prompt, options, info), info.max_model_len)
             most = min(max(max_tokens, 1), info.max_model_len - len(prompt))
             for sample in range(options.n):
                 seed = secrets.randbits(64) if options.seed is None else options.seed + sample * SEED_STRIDE
@@ -213,7 +229,7 @@ class Planner:
         budget = self._config.thinking_token_budget if budget is None else budget
         return Thinking(start, end, is_open, None if budget is None or budget < 0 else min(budget, 2**31 - 1))
 
-    def _chat_grammar(self, chat: Chat, constraint: Constraint | None) -> str | None:
+    def _chat_grammar(self, chat: Chat, constraint: Constraint | None, grammar: Grammar) -> str | None:
         choice = chat.tool_choice
         functions = [tool.function for tool in chat.tools if choice != "none"]
         if isinstance(choice, Named):
@@ -227,15 +243,16 @@ class Planner:
         if constraint and (not functions or constraint.json is None):
             if forced:
                 raise ApiError("A forced tool call can be combined only with a JSON format", "tool_choice")
-            return Grammar(self.tokenizer).constrained(constraint)
+            return grammar.constrained(constraint, strict=is_strict(chat))
         held = [(function, forced or bool(function.strict) or self._config.strict_tools) for function in functions]
         if form is None or not (constraint or any(enforced for _, enforced in held)):
             return None
-        grammar = Grammar(self.tokenizer)
         calls = grammar.calls(form, held, parallel=chat.parallel_tool_calls and not isinstance(choice, Named))
         start = grammar.opened(form, calls, after_text=not forced and not constraint)
-        if not forced:
-            start += f" | {grammar.json(constraint.json) if constraint else grammar.text_without(form.opener)}"
+        if not forced and constraint:
+            start += f" | {grammar.json(constraint.json, strict=is_strict(chat))}"
+        elif not forced:
+            start += f" | {grammar.text_without(form.opener)}"
         return grammar.finish(start)
 
 
@@ -248,11 +265,7 @@ def check_ids(tokens: list[int], info: EngineInfo, param: str) -> list[int]:
     raise ApiError(f"{param} holds a token id outside the vocabulary of {info.vocab_size}", param)
 
 
-def _fitted(prompt: list[int], options: Options, max_tokens: int, max_model_len: int) -> list[int]:
-    if (keep := options.truncate_prompt_tokens) is not None:
-        if keep == -1:
-            keep = max_model_len - (max(max_tokens, 1) if max_tokens < max_model_len else 1)
-        prompt = prompt[max(0, len(prompt) - keep) :] if options.truncation_side == "left" else prompt[:keep]
+def _fitting(prompt: list[int], max_model_len: int) -> list[int]:
     if not prompt:
         raise ApiError("The prompt is empty", "prompt")
     if len(prompt) >= max_model_len:

@@ -36,7 +36,7 @@ _WHOLE_CHARS = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..\\u.{4}|\\u(?![d
 
 
 class _Item(Struct):
-    type: str = "message"
+    type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[Part | str] | None = None
     summary: list[Part] | None = None
@@ -78,6 +78,7 @@ class Responses(Conversing, kw_only=True):
     conversation: Any = None
     prompt: Any = None
     background: bool = False
+    top_logprobs: int = 0
     truncation: Literal["disabled"] = "disabled"
 
 
@@ -94,14 +95,16 @@ def responses_as_chat(body: Responses) -> tuple[Chat, dict[str, Declared]]:
     for name in ("previous_response_id", "conversation", "prompt", "background"):
         if getattr(body, name):
             raise ApiError(f"{name} needs stored state, and this server keeps none. Send the whole input", name)
-    if "message.output_text.logprobs" in body.include:
-        raise ApiError("Logprobs are served on /v1/chat/completions and /v1/completions", "include")
+    if body.top_logprobs or "message.output_text.logprobs" in body.include:
+        param = "top_logprobs" if body.top_logprobs else "include"
+        raise ApiError("Logprobs are served on /v1/chat/completions and /v1/completions", param)
     tools, declared = list[Tool](), dict[str, Declared]()
     for number, outer in enumerate(body.tools):
         path, grouped = f"tools[{number}]", outer.get("type") == "namespace"
         namespace = convert(outer.get("name"), str, f"{path}.name") if grouped else None
         for tool in convert(outer.get("tools"), list[Json], f"{path}.tools") if grouped else [outer]:
-            if tool.get("type") in ("function", "custom"):  # Hosted tools are left out.
+            tool = tool | {"type": tool.get("type") or "function"}
+            if tool["type"] in ("function", "custom"):  # Hosted tools are left out.
                 name = convert(tool.get("name"), str, f"{path}.name")
                 tools.append(Tool(_function(tool | {"name": _flat(name, namespace)}, path)))
                 declared[_flat(name, namespace)] = Declared(tool["type"], name, namespace)
@@ -148,6 +151,7 @@ def _conversation(body: Responses) -> list[Message]:
         said += parts
 
     for item in [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input:
+        item.type = item.type or "message"
         parts: list[Part | str] = [item.content] if isinstance(item.content, str) else item.content or []
         if item.type == "message" and item.role == "assistant":
             say(*parts)

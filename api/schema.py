@@ -13,6 +13,7 @@ from braid.protocol import MAX_TOP_LOGPROBS
 T = TypeVar("T")
 Json = dict[str, Any]
 TOOL_NAME = rf"[\w.:/-]{{1,{limits.NAME_CHARS}}}"
+_SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, lt=2**63 - 1)]
@@ -40,6 +41,11 @@ class Constraint(Struct):
     grammar: str | None = None
     json_object: bool | None = None
     structural_tag: Json | str | None = None
+
+    # Named so that they are refused rather than ignored.
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    whitespace_pattern: Label | None = None
 
 
 class Options(Struct, kw_only=True):
@@ -91,6 +97,9 @@ class Options(Struct, kw_only=True):
     use_beam_search: bool = False
     best_of: int = 1
 
+    def __post_init__(self) -> None:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+
 
 class Conversing(Options, kw_only=True):
     """What the three chat dialects share beyond sampling."""
@@ -129,6 +138,7 @@ class Message(Struct):
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    function_call: None = None  # The form before `tool_calls`: refused rather than left out of the prompt.
 
 
 class Function(Struct, omit_defaults=True):
@@ -141,7 +151,7 @@ class Function(Struct, omit_defaults=True):
 
 class Tool(Struct):
     function: Function
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 class Named(Struct):
@@ -181,7 +191,10 @@ class Completion(Options, kw_only=True):
 def parse(body: bytes) -> Json:
     """A request's JSON object, without its nulls, which mean "unset"."""
     try:
-        value = msgspec.json.decode(body)
+        try:
+            value = msgspec.json.decode(body)
+        except msgspec.DecodeError:
+            value = msgspec.json.decode(mended(body))
     except ValueError as error:
         reason = error if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
         raise ApiError(f"The body is not valid JSON: {reason}") from None
@@ -192,6 +205,11 @@ def parse(body: bytes) -> Json:
     if body.count(b"[") + body.count(b"{") > limits.JSON_DEPTH and too_deep(value):  # Spares long lists of ids.
         raise ApiError(f"The body nests deeper than {limits.JSON_DEPTH} levels")
     return {key: item for key, item in value.items() if item is not None}
+
+
+def mended(text: bytes) -> bytes:
+    """JSON with U+FFFD for each lone surrogate. JavaScript clients write one when they cut a string inside an emoji."""
+    return _SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
 
 
 def too_deep(value: Any) -> bool:

@@ -15,7 +15,7 @@ from pydantic_core import from_json
 from braid.api.errors import ApiError
 from braid.api.escape import BREAK, Escaper, unescaped
 from braid.api.formats import END_THINK, QWEN_3, THINK, format_of
-from braid.api.schema import Called, Chat, Function, Json, Message, Part
+from braid.api.schema import Called, Chat, Function, Json, Message, Part, mended
 from braid.config import ConfigError
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -184,7 +184,7 @@ class Template:
             return {"name": called.name, "arguments": arguments if isinstance(arguments, str) else _to_json(arguments)}
         if isinstance(arguments, str):
             try:  # A call that was cut short comes back in every later turn, and must not end the conversation.
-                arguments = from_json(arguments, allow_partial="trailing-strings")
+                arguments = from_json(mended(arguments.encode()), allow_partial="trailing-strings")
             except ValueError:
                 arguments = {}
         return {"name": called.name, "arguments": arguments if isinstance(arguments, dict) else {}}

@@ -21,13 +21,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
 CPU_S = 3.0
+QUICK_S = 0.1  # A grammar that needs longer starts again on other threads, so that small ones do not wait for it.
 MEMORY_BYTES = 4 << 30
 STACK_BYTES = 2 << 20  # A quarter of an engine thread's, so that what passes here has room there.
-REMEMBERED = 4096
+REMEMBERED_CHARS = 16 << 20
+ENTRY_CHARS = 1024  # What an entry is counted as, besides its converted grammar.
+TOO_COMPLEX = "it is too complex"
 # Otherwise llguidance tokenises fixed text itself, and fails where that text spells a special token.
 NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
-_threads = ThreadPoolExecutor(4, "braid-trial")
+_quick, _slow = ThreadPoolExecutor(4, "braid-trial"), ThreadPoolExecutor(2, "braid-slow-trial")
 _own = threading.local()  # Each thread keeps one child, which ends when its input closes.
 
 
@@ -39,23 +42,29 @@ class Trials:
     def __init__(self, special: dict[str, int]) -> None:
         """`special`: the tokens that a grammar may name."""
         self._special = json.dumps(special)
-        self._passed: OrderedDict[bytes, None] = OrderedDict()
+        self._known: OrderedDict[bytes, tuple[str, str]] = OrderedDict()
+        self._chars = 0
 
     async def passed(self, grammar: str) -> str:
         """A Lark or GBNF grammar as Lark that compiles. Raises `BadGrammar`."""
         key = sha256(grammar.encode()).digest()
-        if key not in self._passed:
-            job = [self._special, grammar, CPU_S]
-            problem, converted = await asyncio.get_running_loop().run_in_executor(_threads, _ask, job)
-            if problem:
-                raise BadGrammar(problem)
-            if converted:
-                return converted + NO_FORCING
-        self._passed[key] = None
-        self._passed.move_to_end(key)
-        if len(self._passed) > REMEMBERED:
-            self._passed.popitem(last=False)
-        return grammar + NO_FORCING
+        problem, converted = verdict = self._known.get(key) or await self._tried(grammar)
+        if key not in self._known:
+            self._known[key] = verdict
+            self._chars += ENTRY_CHARS + len(converted)
+        self._known.move_to_end(key)
+        while self._chars > REMEMBERED_CHARS:
+            self._chars -= ENTRY_CHARS + len(self._known.popitem(last=False)[1][1])
+        if problem:
+            raise BadGrammar(problem)
+        return (converted or grammar) + NO_FORCING
+
+    async def _tried(self, grammar: str) -> tuple[str, str]:
+        for threads, seconds in ((_quick, min(QUICK_S, CPU_S)), (_slow, CPU_S)):
+            verdict = await asyncio.get_running_loop().run_in_executor(threads, _ask, [self._special, grammar, seconds])
+            if verdict[0] != TOO_COMPLEX:
+                return verdict
+        raise BadGrammar(TOO_COMPLEX)  # Not remembered, since a busy machine may be the cause.
 
 
 def _ask(job: object) -> tuple[str, str]:
@@ -73,7 +82,7 @@ def _ask(job: object) -> tuple[str, str]:
     child.communicate()
     if child.returncode >= 0:  # Not a signal, so not the grammar's doing.
         raise ChildProcessError
-    return "it is too complex", ""
+    return TOO_COMPLEX, ""
 
 
 class _Bytes:

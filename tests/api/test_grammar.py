@@ -160,3 +160,32 @@ def test_fixed_text_may_spell_a_special_token(api, fields):
 )
 def test_a_constraint_that_cannot_be_met_never_reaches_the_engine(api, fields):
     assert api.chat(**fields).status == 400 and not api.backend.requests
+
+
+FRAGILE = [
+    ({"type": "string", "pattern": "^(?!-)a+$"}, "aa"),
+    ({"type": "string", "pattern": r"\ba\b"}, "a"),
+    ({"type": "array", "items": {"type": "number", "maximum": 1.797e308}}, [1.5]),
+]
+
+
+@pytest.mark.parametrize("family", ["glm", "qwen3"])
+@pytest.mark.parametrize(("schema", "value"), FRAGILE)
+def test_only_a_strict_schema_is_refused_for_a_keyword_that_does_not_compile(make_api, family, schema, value):
+    api = make_api(family)
+    tools = [tool("grep", pattern=schema, maximum="integer")]
+    good, bad = (said_by(api, tools, [("grep", {"pattern": value, "maximum": most})]) for most in (1, "x"))
+    assert allowed(api, [good, bad], tools=tools, tool_choice="required") == [good]
+    assert api.chat(tools=[tool("grep", strict=True, pattern=schema)], tool_choice="required").status == 400
+
+    def form(strict):
+        return {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+
+    for more in ({}, {"tools": [tool("f")]}):
+        assert allowed(api, [json.dumps(value), "{}"], response_format=form(False), **more) == [json.dumps(value)]
+        assert api.chat(response_format=form(True), **more).status == 400
+
+
+def test_a_schema_that_compiles_keeps_its_keywords_without_strict(api):
+    tools, texts = [tool("f", a={"type": "string", "pattern": "^a$"})], [call("f", a="a"), call("f", a="b")]
+    assert allowed(api, texts, tools=tools, tool_choice="required") == texts[:1]

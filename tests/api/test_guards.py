@@ -93,7 +93,7 @@ def test_a_bad_body_is_refused_in_the_dialect_s_shape(api, monkeypatch, path):
         return json.dumps(BODIES[path]).encode()[:-1] + b', "x": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
 
     assert api.send(path, nested(limits.JSON_DEPTH)).status == 200
-    for body in (b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": "\\ud83d"}', b'{"a": NaN}', nested(65), nested(10**5)):
+    for body in (b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": NaN}', nested(65), nested(10**5)):
         reply = api.send(path, body)
         assert reply.status == 400 and set(reply.json) == ({"type", "error"} if path == MESSAGES else {"error"})
     monkeypatch.setattr(limits, "BODY_BYTES", 100)
@@ -109,6 +109,45 @@ def test_min_tokens_is_refused_with_a_grammar(api):
     for fields in ({"guided_regex": "a"}, {"tools": [tool("f")], "tool_choice": "required"}):
         assert api.chat(min_tokens=5, **fields).json["error"]["param"] == "min_tokens"
     assert not api.backend.requests
+
+
+def test_a_nested_null_means_unset(api):
+    assert api.chat(tools=[tool("f") | {"type": None}]).status == 200
+    body = {"input": [USER | {"type": None}], "tools": [{"type": None, "name": "listed"}]}
+    assert api.send(RESPONSES, body).status == 200 and "listed" in api.prompt
+
+
+def test_max_completion_tokens_wins_even_over_zero(api):
+    api.say("</think>abcdef")
+    assert api.answer(max_tokens=0, max_completion_tokens=5).content == "abcd"
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+@pytest.mark.parametrize("keep", [1, -1])
+def test_tokenize_truncates_as_generation_does(make_api, path, keep):
+    api, body = make_api(max_model_len=20), {"truncate_prompt_tokens": keep}
+    body |= {"prompt": "ab" * 20} if path == TEXT else {"messages": [USER] * 9}
+    assert api.send(path, body).status == 200 and api.send("/tokenize", body).json["tokens"] == api.request.prompt
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        (RESPONSES, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}, "disable_any_whitespace"),
+        (TEXT, {"structured_outputs": {"json_object": True, "whitespace_pattern": " "}}, "whitespace_pattern"),
+        (CHAT, {"messages": [USER, {"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
+    ],
+)
+def test_a_known_field_that_is_not_served_is_refused(api, path, fields, name):
+    assert api.send(path, BODIES[path] | fields).json["error"]["param"].endswith(name)
+
+
+def test_a_lone_surrogate_becomes_a_replacement_character(api):
+    text, mended = "a\ud83d 😀 \ude00 \\ud83d <\ud800", "a\ufffd 😀 \ufffd \\ud83d <\ufffd"
+    made = {"function": {"name": "f", "arguments": json.dumps({"k": text})}}
+    messages = [{"role": "user", "content": text}, {"role": "assistant", "tool_calls": [made]}]
+    assert api.chat(messages=messages).status == 200 and api.prompt.count(mended) == 2
 
 
 def test_a_small_request_cannot_ask_for_a_huge_answer(api):
@@ -221,6 +260,41 @@ def test_slow_grammars_delay_no_other_request(api, monkeypatch):
         assert {reply.status for reply in await asyncio.gather(*slow)} == {200}
 
     asyncio.run(main())
+
+
+def test_a_small_new_grammar_passes_slow_ones(api, monkeypatch):
+    waiting, release = [], threading.Event()
+
+    def ask(job):
+        _, grammar, seconds = job
+        if "slow" in grammar and seconds < trial.CPU_S:
+            return trial.TOO_COMPLEX, ""
+        if "slow" in grammar:
+            waiting.append(grammar)
+            release.wait(60)
+        return "", ""
+
+    async def main():
+        slow = [asyncio.create_task(api.call(CHAT, BODIES[CHAT] | {"guided_regex": f"slow{i}"})) for i in range(20)]
+        await until(lambda: len(waiting) >= 2)
+        assert (await api.call(CHAT, BODIES[CHAT] | {"guided_regex": "new"})).status == 200
+        assert not any(call.done() for call in slow)
+        release.set()
+        assert {reply.status for reply in await asyncio.gather(*slow)} == {200}
+
+    monkeypatch.setattr(trial, "_ask", ask)
+    asyncio.run(main())
+
+
+def test_each_grammar_is_tried_once_while_there_is_room(api, monkeypatch):
+    jobs, ask = [], trial._ask
+    monkeypatch.setattr(trial, "QUICK_S", trial.CPU_S)
+    monkeypatch.setattr(trial, "_ask", lambda job: (jobs.append(job), ask(job))[1])
+    grammars = ['root ::= "a"', 'start: "a"', "start: missing"]
+    assert [api.chat(guided_grammar=grammar).status for grammar in grammars * 2] == [200, 200, 400] * 2
+    assert len(jobs) == 3 and api.backend.requests[0].sampling.grammar == api.backend.requests[2].sampling.grammar
+    monkeypatch.setattr(trial, "REMEMBERED_CHARS", 0)
+    assert [api.chat(guided_grammar=grammars[0]).status for _ in range(2)] == [200, 200] and len(jobs) == 4
 
 
 def test_a_grammar_that_would_crash_or_stall_the_compiler_gets_a_400(api, monkeypatch):
