@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 
 from braid.api.backend import Unavailable
 from braid.api.errors import ApiError
-from braid.config import Config, ConfigError
+from braid.config import Config, ConfigError, read_saved_text
 
 
 class Keys:
@@ -35,6 +35,6 @@ class Keys:
         if self._file is None:
             return [self._key.encode()] if self._key else []
         try:
-            return [key for line in self._file.read_bytes().splitlines() if (key := line.strip())]
+            return [key.encode() for line in read_saved_text(self._file).splitlines() if (key := line.strip())]
         except OSError:
             return []

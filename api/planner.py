@@ -17,7 +17,7 @@ from braid.api.grammar import Grammar, check_size, constraint_of, is_strict
 from braid.api.schema import Chat, Completion, Constraint, Json, Named, Options, Part, convert
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
-from braid.config import Config, ConfigError, checkpoint_folder
+from braid.config import Config, ConfigError, checkpoint_folder, read_saved_text
 from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Request, Sampling, Thinking
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
@@ -310,7 +310,7 @@ def _template_source(config: Config, folder: Path, settings: Json) -> str | None
     file = Path(config.chat_template).expanduser() if config.chat_template else folder / "chat_template.jinja"
     if config.chat_template or file.exists():
         try:
-            return file.read_text(encoding="utf-8")
+            return read_saved_text(file)
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot read chat_template '{file}': {error}") from error
     source = settings.get("chat_template")

@@ -1,5 +1,7 @@
 """Every setting, validated once. `docs/settings.md` explains them."""
 
+import codecs
+import errno
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -95,6 +97,16 @@ class Config(BaseModel):
     def model_names(self) -> tuple[str, ...]:
         names = self.served_model_name or self.model
         return (names,) if isinstance(names, str) else names
+
+
+def read_saved_text(path: Path) -> str:
+    """A file as any editor saves it: with or without a byte-order mark, with any line ends. Raises only OSError."""
+    with path.open("rb") as file:
+        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    try:
+        return path.read_text("utf-16" if wide else "utf-8-sig")
+    except UnicodeError:
+        raise OSError(errno.EILSEQ, "it is not UTF-8 text") from None
 
 
 def checkpoint_folder(config: Config, *, weights: bool) -> Path:

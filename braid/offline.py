@@ -220,7 +220,7 @@ def _end_tokens(folder: Path) -> list[int]:
     tokens: set[int] = set()
     for file in filter(Path.is_file, (folder / "config.json", folder / "generation_config.json")):
         try:
-            fields = json.loads(file.read_text())
+            fields = json.loads(file.read_bytes())
             found = fields.get("eos_token_id", (fields.get("text_config") or {}).get("eos_token_id"))
         except (ValueError, AttributeError) as error:
             raise ConfigError(f"{file} is not a JSON object: {error}") from error

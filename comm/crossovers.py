@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from braid.config import ConfigError
+from braid.config import ConfigError, read_saved_text
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -48,7 +48,7 @@ DEFAULTS = [
 
 def read_table(path: str | Path) -> list[Crossovers]:
     try:
-        return Table.model_validate_json(Path(path).expanduser().read_bytes()).crossovers
+        return Table.model_validate_json(read_saved_text(Path(path).expanduser())).crossovers
     except OSError as error:
         raise ConfigError(f"communication_crossovers '{path}' cannot be read: {error.strerror}") from error
     except ValidationError as error:

@@ -174,8 +174,8 @@ def test_keys_rotate_without_a_restart_and_fail_closed(make_api, tmp_path):
         make_api(api_key_file=str(file))
     file.write_text("old\n\nnew\n")
     api = make_api(api_key_file=str(file))
-    for text, statuses in [("old\n\nnew\n", [200, 200, 401]), ("new", [401, 200, 401]), ("\n", [503] * 3)]:
-        file.write_text(text)
+    for text, statuses in [("old\n\nnew\n", [200, 200, 401]), ("\ufeffnew\r\n", [401, 200, 401]), ("\n", [503] * 3)]:
+        file.write_text(text, "utf-8")
         assert [api.send("/v1/models", None, {"x-api-key": key}).status for key in ("old", "new", "")] == statuses
 
 

@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from braid.config import Config, read_saved_text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, end):
+    (file := tmp_path / "file").write_bytes(f"é{end}b{end}".encode(encoding))
+    assert read_saved_text(file) == "é\nb\n"
+
+
+def test_text_in_another_encoding_is_refused(tmp_path):
+    (file := tmp_path / "file").write_bytes("é\n".encode("latin-1"))
+    with pytest.raises(OSError, match="not UTF-8"):
+        read_saved_text(file)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"tensor_paralel_size": 2}, "tensor_paralel_size"),
+        ({"tensor_parallel_size": 4, "decode_context_parallel_size": 3}, "must divide tensor_parallel_size"),
+        ({"num_speculative_tokens": 8}, "num_speculative_tokens"),
+        ({"device": "cpu", "communication_backend": "nccl"}, "needs GPUs"),
+        ({"autoscaling": {"min_replicas": 2}}, "exceeds max_replicas"),
+    ],
+)
+def test_impossible_settings_are_refused_by_name(settings, cause):
+    with pytest.raises(ValidationError, match=cause):
+        Config(model="m", **settings)
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    assert Config.model_fields.keys() <= set(re.findall(r"`(\w+)`", manual))
