@@ -72,9 +72,17 @@ def check(model, results, hit=512, recurrent=False):
         assert stats.preemptions > 0 and stats.kv_usage == 0
 
 
-@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 2), (4, 2), (4, 4)])
-def test_glm_matches_transformers_with_any_number_of_drafts(tiny, tp, dcp):
-    check(tiny, on_ranks(tp, run, tiny, [(dcp, drafts) for drafts in range(6)]))
+@pytest.mark.parametrize(
+    ("tp", "dcps", "counts"),
+    [
+        (1, [1], range(6)),
+        (2, [2], range(6)),
+        (4, [2, 4], [0, 5]),
+        pytest.param(4, [2, 4], range(1, 5), marks=pytest.mark.long),
+    ],
+)
+def test_glm_matches_transformers_with_any_number_of_drafts(tiny, tp, dcps, counts):
+    check(tiny, on_ranks(tp, run, tiny, [(dcp, drafts) for dcp in dcps for drafts in counts]))
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ with serve_run(model=str(folder), tensor_parallel_size=2) as server:
     openai.OpenAI(base_url=server.url + "/v1", api_key="none")
 """
 
+import json
 import os
 import re
 import secrets
@@ -25,6 +26,18 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).resolve().parents[2]
 RAY = "from ray.scripts.scripts import main; main()"  # The commands, wherever their scripts were installed.
 SERVE = "from ray.serve.scripts import cli; cli()"
+# On loopback `ray start` makes only a head, so further nodes start as those of ray.cluster_utils do.
+JOIN = """
+import json, signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict.fromkeys(["node_manager_port", "min_worker_port", "max_worker_port", "dashboard_agent_listen_port"], 0)
+sizes = dict(num_cpus=2, object_store_memory=80_000_000, resources=json.loads(sys.argv[2]))
+where = dict(gcs_address=sys.argv[1], node_ip_address="127.0.0.1")
+node = Node(RayParams(include_log_monitor=False, **where, **ports, **sizes))
+print("Ray runtime started", flush=True)
+signal.pause()
+"""
 FAILED = re.compile(r"cannot start: .*|Deploying app '\w+' failed|Received unexpected error")
 READY = re.compile(r"replica (\w+): ready: (.*)")
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -104,16 +117,20 @@ class Server:
         self._env["RAY_SERVE_HAPROXY_SERVER_STATE_BASE"] = str(self.folder)
         self.nodes = []
 
-    def add_node(self, *options, **env):
-        """Start a Ray node, the first as the head. `kill_session` on the result is the loss of that node."""
+    def add_node(self, *options, resources=None, **env):
+        """Start a Ray node; `options` are for the first, the head. `kill_session` on the result is that node's loss."""
         address = f"127.0.0.1:{self._gcs_port}"
         head = ["--head", f"--port={self._gcs_port}", "--include-dashboard=false"]
         head += [f"--metrics-export-port={self.metrics_port}"]
-        common = ["--block", "--object-store-memory=80000000", "--dashboard-agent-listen-port=0"]
-        common += ["--min-worker-port=0", "--max-worker-port=0"]
+        head += ["--block", "--object-store-memory=80000000", "--dashboard-agent-listen-port=0"]
+        head += ["--min-worker-port=0", "--max-worker-port=0"]
         self._env |= env
         started = self.log().count("Ray runtime started")
-        node = self._start(RAY, "start", *([f"--address={address}"] if self.nodes else head), *common, *options)
+        custom = json.dumps(resources or {})
+        if self.nodes:
+            node = self._start(JOIN, address, custom)
+        else:
+            node = self._start(RAY, "start", *head, f"--resources={custom}", *options)
         self.nodes.append(node)
         wait_until(lambda: self.log().count("Ray runtime started") > started or node.poll(), 180, "a Ray node")
         assert node.poll() is None, self.log()

@@ -129,7 +129,11 @@ def test_a_full_queue_is_a_503_and_hang_ups_return_the_gauges_to_zero(server, cl
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [(signal.SIGKILL, "rank 1 died"), (signal.SIGSTOP, "rank 1 sends no heartbeat")]
+    ("fault", "message"),
+    [
+        (signal.SIGKILL, "rank 1 died"),
+        pytest.param(signal.SIGSTOP, "rank 1 sends no heartbeat", marks=pytest.mark.long),
+    ],
 )
 def test_streams_outlive_a_lost_rank(server, client, fault, message):
     [name] = server.engines()

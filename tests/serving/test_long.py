@@ -197,18 +197,20 @@ def test_an_update_cuts_no_stream_and_new_bounds_restart_nothing(tiny):
 
 def test_a_replica_spans_two_nodes_and_streams_outlive_one_of_them_and_the_replica(tiny):
     placed = {"placement_group_bundles": [{"CPU": 0.1, "seat": 1}] * 4, "placement_group_strategy": "PACK"}
-    seats = ("--num-cpus=2", '--resources={"seat": 2}')
+    seats = {"seat": 2}
+    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # A lost ingress loses its streams.
+    ingress = {"name": "Ingress", "ray_actor_options": on_head}
     with cluster() as server:
-        server.add_node(*seats)
-        doomed = server.add_node(*seats)
+        server.add_node(resources=seats)
+        doomed = server.add_node(resources=seats)
         shape = {"tensor_parallel_size": 4, "decode_context_parallel_size": 2, "num_speculative_tokens": 0}
-        server.deploy({"model": str(tiny), **TINY, **shape}, [{"name": "Replica", **placed}])
+        server.deploy({"model": str(tiny), **TINY, **shape}, [{"name": "Replica", **placed}, ingress])
         server.await_health()
         [pids], client = server.ranks().values(), connect(server)
         nodes = [process_status(pid)[3] for pid in pids]
         assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
         assert_logprobs_match_transformers(client, tiny, PROMPTS[:4])
-        server.add_node(*seats)
+        server.add_node(resources=seats)
 
         def timed(fault):
             def strike():
