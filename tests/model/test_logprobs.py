@@ -76,9 +76,10 @@ def check(model, results, hit=512, recurrent=False):
     ("tp", "dcps", "counts"),
     [
         (1, [1], range(6)),
-        (2, [2], range(6)),
-        (4, [2, 4], [0, 5]),
-        pytest.param(4, [2, 4], range(1, 5), marks=pytest.mark.long),
+        (2, [2], [0, 1, 5]),
+        (4, [2, 4], [3]),
+        pytest.param(2, [2], [2, 3, 4], marks=pytest.mark.long),
+        pytest.param(4, [2, 4], [0, 1, 2, 4, 5], marks=pytest.mark.long),
     ],
 )
 def test_glm_matches_transformers_with_any_number_of_drafts(tiny, tp, dcps, counts):

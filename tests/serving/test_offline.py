@@ -170,8 +170,8 @@ os.kill(os.getpid(), 9)
 @pytest.mark.parametrize(
     ("pause", "length", "outcome"),
     [
-        (2, 2048, "serving"),
-        (600, 2048, "(startup_timeout_s): rank 0 is at"),
+        pytest.param(2, 2048, "serving", marks=pytest.mark.long),
+        pytest.param(600, 2048, "(startup_timeout_s): rank 0 is at", marks=pytest.mark.long),
         (600, 10**6, "ConfigError: max_model_len"),
     ],
     ids=["slow", "stalled", "refused first"],
