@@ -57,7 +57,10 @@ class Config(BaseModel):
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     kv_cache_tokens: int | None = Field(default=None, ge=PAGE_TOKENS)
     enable_prefix_caching: bool = True
+    kv_offload_gb: float = Field(default=0, ge=0, allow_inf_nan=False)
     enforce_eager: bool = False
+    kernel_cache_dir: str | None = Field(default=None, min_length=1)
+    benchmark_accepted_length: int | None = Field(default=None, ge=1, le=MAX_DRAFTS + 1)
 
     step_timeout_s: float = Field(default=60, gt=0)
     startup_timeout_s: float = Field(default=600, gt=0)
@@ -73,6 +76,8 @@ class Config(BaseModel):
     reasoning_field: Literal["both", "reasoning", "reasoning_content"] = "both"
     strict_tools: bool = False
     enable_control_routes: bool = False
+    profile_dir: str | None = Field(default=None, min_length=1)
+    recording_dir: str | None = Field(default=None, min_length=1)
     api_key: str | None = Field(default=None, min_length=1, repr=False)
     api_key_file: str | None = None
 

@@ -63,7 +63,13 @@ class ResetPrefixCache(Struct, frozen=True, tag=True):
     pass
 
 
-Command = Request | Abort | ResetPrefixCache
+class Profile(Struct, frozen=True, tag=True):
+    """Start tracing on every rank, or stop and write the traces. Saying either twice does nothing."""
+
+    on: bool
+
+
+Command = Request | Abort | ResetPrefixCache | Profile
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -86,6 +92,7 @@ class Output(Struct, omit_defaults=True):
     queued_s: float = 0.0  # From arrival to first admission. On the first output.
     finish: Finish | None = None
     error: str | None = None  # With finish "error": why the engine refused or dropped the request.
+    fault: bool = False  # The error may be the engine's, not the request's.
 
 
 class Stats(Struct):

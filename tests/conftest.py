@@ -25,3 +25,17 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.checkpoints import tiny_glm
+
+    return tiny_glm(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def draftable(tmp_path_factory):
+    from tests.checkpoints import tiny_glm
+
+    return tiny_glm(tmp_path_factory.mktemp("draftable"), draftable=True)

@@ -1,19 +1,15 @@
-"""The `braid` command."""
+"""`braid bench comm`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from braid.config import Config, ConfigError
-
-app = typer.Typer(help="Tools for a Braid deployment.", no_args_is_help=True, add_completion=False)
-bench = typer.Typer(help="Measure this machine.", no_args_is_help=True)
-app.add_typer(bench, name="bench")
+from braid.cli.output import refusing
+from braid.config import Config
 
 
-@bench.command()
-def comm(
+def command(
     tensor_parallel_size: Annotated[int, typer.Option(min=2, max=8, help="Ranks in the group, one a GPU.")],
     output: Annotated[Path, typer.Option(dir_okay=False, help="Its other rows are kept.")] = Path("crossovers.json"),
     hidden_size: Annotated[int, typer.Option(min=8, max=8192, help="The model's.")] = 6144,
@@ -24,13 +20,6 @@ def comm(
     from braid.workers.bench import measure  # It imports torch, which --help should not wait for.
 
     config = Config(model="none", device="cuda", tensor_parallel_size=tensor_parallel_size, ranks_per_gpu=ranks_per_gpu)
-    try:
+    with refusing():
         measure(config, hidden_size, max_rows, output)
-    except ConfigError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
     typer.echo(f"Wrote {output}. Give its path, on every node, as communication_crossovers.")
-
-
-if __name__ == "__main__":
-    app()

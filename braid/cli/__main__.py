@@ -1,0 +1,3 @@
+from braid.cli import app
+
+app(prog_name="braid")

@@ -1,0 +1,41 @@
+"""What every command prints: tables for people and JSON for programs on stdout; progress and errors on stderr."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from braid.config import ConfigError
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+
+
+def print_json(report: dict[str, object]) -> None:
+    typer.echo(json.dumps({"version": 1, **report}, allow_nan=False))
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells are plain text, never markup."""
+    table = Table(title=Text(title), title_justify="left", box=None)
+    for column in columns:
+        table.add_column(Text(column), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    console = Console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(table, "")
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Bad input ends a command with its cause and status 1, and no traceback."""
+    try:
+        yield
+    except ConfigError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
