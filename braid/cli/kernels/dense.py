@@ -1,0 +1,113 @@
+"""Norms, matrix products and the MoE."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from braid.cli.kernels.inputs import inputs, normal, weight
+from braid.cli.kernels.race import Calls, Case
+from braid.ops.moe import Experts, Router, route
+from braid.ops.tensors import BLOCK, Activation, Norm, Weight
+from braid.ops.triton import dense
+from braid.ops.triton import moe as sparse
+
+HIDDEN, ROUTED, WIDTH, TOP_K, VOCAB = 6144, 256, 256, 8, 19360
+ROWS = (4, 16, 64, 256, 8192)
+LINEARS = {"qkv_a": (2624, HIDDEN), "q_b": (2048, 2048), "o_proj": (HIDDEN, 2048)}
+CYCLED_BYTES = 200 << 20  # Several times L2.
+
+
+def _copies(width: int, depth: int, fp8: bool) -> list[Weight]:
+    return [weight(width, depth, fp8=fp8) for _ in range(max(CYCLED_BYTES // (width * depth * (2 - fp8)), 2))]
+
+
+def _operand(x: Activation) -> tuple[Tensor, Tensor]:
+    assert x.codes is not None and x.scales is not None
+    return x.codes, x.scales.T
+
+
+def _deep_gemm(x: Activation, weights: list[Weight]) -> Calls:
+    import deep_gemm
+
+    deep_gemm.set_pdl(True)
+    out = x.values.new_empty(len(x.values), len(weights[0].values))
+    return [partial(deep_gemm.fp8_gemm_nt, _operand(x), tuple(w), out, compiled_dims="nk") for w in weights]
+
+
+def _cublas(x: Tensor, weights: list[Weight], dtype: torch.dtype) -> Calls:
+    return [partial(torch.mm, x, w.dense(x.dtype).T, out_dtype=dtype) for w in weights]
+
+
+def linear() -> Iterator[Case]:
+    for name, (width, depth) in LINEARS.items():
+        copies = _copies(width, depth, fp8=True)
+        for rows in ROWS:
+            x, weights = inputs(rows, depth), copies if rows <= 256 else copies[:2]
+            calls = [partial(dense.linear, x, w) for w in weights]
+            libraries = {"deep_gemm": partial(_deep_gemm, x, weights)}
+            libraries["cuBLAS in BF16"] = partial(_cublas, x.values, weights, torch.bfloat16)
+            yield Case("linear", f"{name}, {rows} rows", calls, width * depth, 2 * rows * width * depth, libraries)
+
+
+def logits() -> Iterator[Case]:
+    heads = _copies(VOCAB, HIDDEN, fp8=False)
+    for rows in ROWS[:-1]:
+        x, size = normal(rows, HIDDEN), heads[0].values.nbytes
+        calls = [partial(dense.logits, x, head.values) for head in heads]
+        libraries = {"cuBLAS": partial(_cublas, x, heads, torch.float32)}
+        yield Case("logits", f"{rows} rows", calls, size, 2 * rows * size, libraries)
+
+
+def _torch_norm(terms: Tensor, residual: Tensor, norm: Norm) -> Calls:
+    return [lambda: functional.rms_norm(terms.sum(1) + residual, [HIDDEN], norm.weight, norm.eps)] * 16
+
+
+def add_norm() -> Iterator[Case]:
+    """On a token's experts, which in decode are still in L2."""
+    for rows in ROWS:
+        operands = normal(rows, TOP_K + 1, HIDDEN), normal(rows, HIDDEN), Norm(normal(HIDDEN), 1e-5)
+        calls, size = [partial(dense.add_norm, *operands, True)] * 16, operands[0].nbytes + 3.5 * operands[1].nbytes
+        libraries = {"torch, not quantising": partial(_torch_norm, *operands)}
+        yield Case("add_norm", f"{rows} rows", calls, size, 0, libraries)
+
+
+def _grouped(ids: Tensor, layers: list[Experts]) -> Calls:
+    """A bound on any MoE built from deep_gemm: no routing, gathering, SiLU or quantising."""
+    import deep_gemm
+
+    tile = deep_gemm.get_mk_alignment_for_contiguous_layout()
+    visits = torch.cat([ids.flatten().bincount(minlength=ROUTED), torch.tensor([len(ids)])])
+    owners = torch.arange(ROUTED + 1, dtype=torch.int32).repeat_interleave(-(-visits // tile) * tile)
+    operands = [
+        (_operand(inputs(len(owners), k)), normal(len(owners), n)) for n, k in (w.values.shape[1:] for w in layers[0])
+    ]
+
+    def products(experts: Experts) -> None:
+        for (x, out), w in zip(operands, experts, strict=True):
+            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x, tuple(w), out, owners)
+
+    return [partial(products, experts) for experts in layers]
+
+
+def moe() -> Iterator[Case]:
+    shapes = (ROUTED + 1, 2 * WIDTH, HIDDEN), (ROUTED + 1, HIDDEN, WIDTH)
+    layers = [Experts(*(weight(*shape, fp8=True) for shape in shapes)) for _ in range(2)]
+    gates, expert = [weight(ROUTED, HIDDEN, fp8=False).values for _ in range(12)], 3 * WIDTH * HIDDEN
+    for routing, skew in ("even", 0.0), ("skewed", 0.1):
+        every = [Router(gate, torch.randn(ROUTED) * skew, TOP_K, 2.5) for gate in gates]
+        for rows in ROWS:
+            x, positions = inputs(rows, HIDDEN), torch.zeros(rows, dtype=torch.int32)
+            routers = every if rows <= 256 else every[:2]
+            chosen = [route(x.values, router)[0] for router in routers]
+            size = sum(len(ids.unique()) + 1 for ids in chosen) / len(chosen) * expert + gates[0].nbytes
+            calls = [partial(sparse.moe, x, router, layers[i % 2], positions) for i, router in enumerate(routers)]
+            libraries = {"deep_gemm's two products alone": partial(_grouped, chosen[0], layers)} if rows >= 256 else {}
+            yield Case(
+                "moe", f"{routing} routing, {rows} rows", calls, size, 2 * rows * (TOP_K + 1) * expert, libraries
+            )
+
+
+OPS = {"add_norm": add_norm, "linear": linear, "logits": logits, "moe": moe}
