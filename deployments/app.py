@@ -1,5 +1,6 @@
 """Binds the Ingress and the Replica, with settings that suit long streams. A `deployments:` block overrides them."""
 
+import secrets
 from typing import Any
 
 from pydantic import ValidationError
@@ -37,7 +38,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         autoscaling_config={
             "policy": {"policy_function": "braid.deployments.scaling:replicas_for_demand"},
             "min_replicas": scaling.min_replicas,
-            "initial_replicas": max(scaling.min_replicas, 1),  # So that a bad checkpoint fails the deployment.
+            "initial_replicas": None if scaling.min_replicas else 1,  # So that a bad checkpoint fails the deployment.
             "max_replicas": scaling.max_replicas,
             "upscale_delay_s": scaling.upscale_delay_s,
             "downscale_delay_s": scaling.downscale_delay_s,
@@ -47,4 +48,5 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         **COMMON,
     )
     ingress = serve.deployment(serve.ingress()(Ingress), max_surge_percent=100, **COMMON)
-    return ingress.bind(config, replica.bind(config))
+    recording_key = secrets.token_bytes(32)  # One for all ingresses, so that their digests agree. It is never written.
+    return ingress.bind(config, replica.bind(config), recording_key)

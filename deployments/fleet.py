@@ -1,6 +1,5 @@
 """The replicas as one ingress sees them, and which of them should take a request. No Ray and no sockets."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
@@ -33,7 +32,7 @@ class Member:
 class Fleet:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
-        self._forks: Counter[int] = Counter()  # For a mark, the prompts whose best match ended there.
+        self._forks: dict[int, tuple[int, int]] = {}  # For a mark: the forks there, and the longest prompt so far.
 
     @property
     def live(self) -> dict[str, Member]:
@@ -72,7 +71,8 @@ class Fleet:
         marks = prompt_marks(request, next(iter(members.values())).status.info.block_tokens)
         session = session_marks(request)
         depths = {name: member.prefixes.depth(marks) for name, member in members.items()}
-        popular = (deepest := max(depths.values())) > 0 and self._fork(marks[deepest - 1]) > POPULAR_FORKS
+        deepest = max(depths.values())
+        popular = deepest > 0 and self._fork(marks[deepest - 1], len(request.prompt)) > POPULAR_FORKS
 
         def cost(name: str) -> tuple[int, ...]:
             member, depth = members[name], depths[name]
@@ -86,8 +86,10 @@ class Fleet:
         members[ranked[0]].prefixes.add(reversed(session + marks))
         return ranked
 
-    def _fork(self, mark: int) -> int:
+    def _fork(self, mark: int, length: int) -> int:
+        """Short turns of one conversation also end their matches at one mark, but each is longer than the last."""
         if len(self._forks) > MAX_FORK_POINTS:
             self._forks.clear()
-        self._forks[mark] += 1
-        return self._forks[mark]
+        forks, longest = self._forks.get(mark, (0, length))
+        self._forks[mark] = forks + (length <= longest), max(length, longest)
+        return self._forks[mark][0]

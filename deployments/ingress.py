@@ -20,11 +20,12 @@ from braid.api.app import create_app
 from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
 from braid.deployments import metrics
-from braid.deployments.fleet import Fleet
+from braid.deployments.fleet import STALE_S, Fleet
 from braid.deployments.mailbox import Mailbox
 from braid.deployments.wire import STATUS_S, SUBSCRIBE_S, Delivery, Farewell, Lost, Push, Status
 from braid.placement import bundles, cluster
-from braid.protocol import EngineInfo, Output, Request
+from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache
+from braid.recording import Recorder
 from braid.workers.link import bind, lossless
 from braid.workers.logs import log_to_stderr
 
@@ -41,9 +42,10 @@ COMPLAIN_S = 30.0
 class Ingress:
     """Implements `api.backend.Backend`."""
 
-    async def __init__(self, config: Config, replicas: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+    async def __init__(self, config: Config, replicas: DeploymentHandle[Any], recording_key: bytes) -> None:  # type: ignore[misc]
         log_to_stderr("ingress")
         self._config, self._replicas = config, replicas
+        self._recorder = Recorder(config.recording_dir, recording_key) if config.recording_dir else None
         self._socket = lossless(zmq.asyncio.Context.instance().socket(zmq.PULL))
         self._address = bind(self._socket, ray.util.get_node_ip_address())
         self._fleet, self._heard = Fleet(), asyncio.Event()
@@ -58,7 +60,11 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> Any:
         return create_app(self._config, self)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+    def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        outputs = self._generate(request)
+        return self._recorder.watch(request, outputs) if self._recorder else outputs
+
+    async def _generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """A request caught in a second loss may be the cause, so it goes on trial: such requests restart one at a
         time, and one that is lost again before it is well under way fails."""
         if self._fleet.overloaded(self._streams, self._config.max_queued_requests):
@@ -84,7 +90,7 @@ class Ingress:
                     while output := await mailbox.take():
                         if cached_tokens is None:
                             cached_tokens, attempt = output.cached_tokens, replace(attempt, prompt_logprobs=None)
-                        output.id, output.cached_tokens = request.id, cached_tokens
+                        output.id, output.cached_tokens, output.replica = request.id, cached_tokens, mailbox.replica
                         attempt.generated.extend(output.tokens)
                         last = output.finish is not None
                         yield output
@@ -114,9 +120,9 @@ class Ingress:
     async def metrics(self) -> bytes:
         return metrics.render(self._config.model_names[0], [member.status for member in self._fleet.live.values()])
 
-    async def reset_prefix_cache(self) -> None:
-        with suppress(DeploymentUnavailableError):  # No replica, so no cache.
-            await self._replicas.broadcast("reset_prefix_cache").results_async()
+    async def control(self, command: ResetPrefixCache | Profile) -> None:
+        with suppress(DeploymentUnavailableError):  # No replica, so nothing to tell.
+            await self._replicas.broadcast("control", command).results_async()
 
     async def check_health(self) -> None:
         for task in self._tasks:
@@ -247,6 +253,10 @@ class Ingress:
                         mailbox.lose(Lost(f"replica {name} went silent"))
             wanted = self._streams or self._config.autoscaling.min_replicas
             alone_s = alone_s + STATUS_S if wanted and not self._fleet.live else 0.0
+            if alone_s > STALE_S:  # A call that missed the last replica would wait in Serve's queue without limit.
+                for mailbox in self._mailboxes.values():
+                    if mailbox.replica not in self._fleet.members:
+                        mailbox.lose(Lost("no replica took it", started=False))
             if alone_s >= COMPLAIN_S:
                 alone_s = 0.0
                 with suppress(Exception):  # Only a log line, and Ray's head may be what is down.

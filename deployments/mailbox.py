@@ -30,7 +30,7 @@ class Mailbox:
         else:
             self._unread.tokens += output.tokens
             self._unread.logprobs += output.logprobs
-            self._unread.finish, self._unread.error = output.finish, output.error
+            self._unread.finish, self._unread.error, self._unread.fault = output.finish, output.error, output.fault
 
     def lose(self, lost: Lost) -> None:
         if not (self.finished or self.lost):

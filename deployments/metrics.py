@@ -45,6 +45,12 @@ SCALARS = {  # Each is one field of Stats.
     "spec_decode_num_drafts": ("counter", "drafts", "Verifications: one for each request in each step."),
     "spec_decode_num_draft_tokens": ("counter", "draft_tokens", "Draft tokens verified."),
 }
+GPU = {
+    "memory_used_bytes": "Memory in use on a rank's card.",
+    "memory_total_bytes": "Memory of a rank's card.",
+    "utilization": "Share of the time in which a kernel ran on a rank's card, from 0 to 1.",
+    "power_watts": "Power that a rank's card draws.",
+}
 RAY_EXPORT_S = 5.0
 
 
@@ -117,10 +123,11 @@ class _Snapshot:
         families: dict[str, Metric] = {}
         for status in self.statuses:
             for name, kind, text, suffix, labels, value in _samples(status):
+                name = name if ":" in name else f"vllm:{name}"
                 if name not in families:
-                    families[name] = Metric(f"vllm:{name}", text, kind)
+                    families[name] = Metric(name, text, kind)
                 labels = {"model_name": self.model, "engine": status.replica, **labels}
-                families[name].add_sample(f"vllm:{name}{'_total' if kind == 'counter' else suffix}", labels, value)
+                families[name].add_sample(name + ("_total" if kind == "counter" else suffix), labels, value)
         return families.values()
 
 
@@ -129,7 +136,7 @@ def render(model: str, statuses: Sequence[Status]) -> bytes:
 
 
 class RayExporter:
-    """Mirrors a replica's series on its node's metrics port, as ray_vllm_*. Gauges carry them all, value for value."""
+    """Mirrors a replica's series on its node's metrics port, `a:b` as `ray_a_b`. Gauges carry them all."""
 
     def __init__(self, model: str) -> None:
         self._model, self._due = model, 0.0
@@ -167,3 +174,9 @@ def _samples(status: Status) -> Iterator[tuple[str, str, str, str, dict[str, str
             yield name, "histogram", text, "_bucket", {"le": bound}, count
         yield name, "histogram", text, "_count", {}, sum(histogram.counts)
         yield name, "histogram", text, "_sum", {}, histogram.total
+    for rank, gpu in status.gpus.items():
+        card, text = {"rank": str(rank), "gpu": gpu.uuid}, "1 while a rank's card slows its clocks for this reason."
+        for name in GPU.keys() & gpu.values.keys():
+            yield f"braid:gpu_{name}", "gauge", GPU[name], "", card, gpu.values[name]
+        for reason, throttled in gpu.throttled.items():
+            yield "braid:gpu_throttled", "gauge", text, "", card | {"reason": reason}, int(throttled)

@@ -19,7 +19,7 @@ from braid.deployments.metrics import Meter, RayExporter, Timeline
 from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
 from braid.deployments.scaling import demand
 from braid.deployments.wire import STATUS_S, Delivery, Farewell, Lost, Push, Status
-from braid.protocol import Abort, Finish, Output, Request, ResetPrefixCache, Stats, Update
+from braid.protocol import Abort, Finish, Output, Profile, Request, ResetPrefixCache, Stats, Update
 from braid.workers.actor import spawn
 from braid.workers.link import connect
 from braid.workers.logs import log_to_stderr
@@ -67,7 +67,7 @@ class Replica:
         self._tasks: list[asyncio.Task[None]] = []
         self._engine = Supervisor(config, ray.util.get_node_ip_address(), self._relay)
         try:
-            self._info = await self._engine.start(*await spawn(config))
+            self._info = await self._engine.start(*await spawn(config, self._name))
         except Exception as error:
             log.error("cannot start: %s", error)
             raise
@@ -101,8 +101,8 @@ class Replica:
     async def report_to(self, ingress: str) -> None:
         self._subscriber(ingress)
 
-    async def reset_prefix_cache(self) -> None:
-        self._engine.send(ResetPrefixCache())
+    async def control(self, command: ResetPrefixCache | Profile) -> None:
+        self._engine.send(command)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         least = self._busy / self._info.max_num_seqs  # Short requests come and go between two samples.
@@ -161,7 +161,8 @@ class Replica:
     async def _report(self) -> None:
         exporter = RayExporter(self._config.model_names[0])
         while not self._lost:
-            status = Status(self._name, self._info, self._stats, self._meter.finished, self._meter.histograms)
+            meter, gpus = self._meter, self._engine.watchdog.gpus
+            status = Status(self._name, self._info, self._stats, meter.finished, meter.histograms, gpus=gpus)
             in_use = {job.ingress for job in self._jobs.values()}
             for address, subscriber in list(self._subscribers.items()):
                 subscriber.push(replace(status, marks=subscriber.marks))

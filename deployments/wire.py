@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from braid.protocol import EngineInfo, Output, Stats
+from braid.workers.nvml import Reading
 
 STATUS_S = 0.2  # Between statuses: the most by which /metrics trails an engine.
 SUBSCRIBE_S = 1.0  # Between an ingress's calls for statuses: how soon it finds a new replica.
@@ -27,6 +28,7 @@ class Status(Struct, frozen=True, tag=True):
     finished: dict[str, int]  # Requests, by reason.
     histograms: dict[str, Histogram]
     marks: list[int] = []  # Of the prompts taken since the last status to this ingress; see `prefixes`.
+    gpus: dict[int, Reading] = {}  # By rank.
 
 
 class Farewell(Struct, frozen=True, tag=True):

@@ -24,7 +24,7 @@ class RankWorker:
         run_rank(config, seat)
 
 
-async def spawn(config: Config) -> tuple[list[Slot], list[Runner]]:
+async def spawn(config: Config, replica: str) -> tuple[list[Slot], list[Runner]]:
     """One actor in each bundle of the caller's placement group. They die with the caller."""
     group = ray.util.get_current_placement_group()
     assert group is not None, "a replica runs in a placement group"
@@ -32,6 +32,7 @@ async def spawn(config: Config) -> tuple[list[Slot], list[Runner]]:
     actors: list[Any] = [
         ray.remote(RankWorker)
         .options(
+            name=f"replica {replica}, bundle {index}",  # Its rank depends on the device that it is given.
             num_cpus=0,
             num_gpus=bundle(config).get("GPU", 0),
             runtime_env={"env_vars": env},
@@ -47,12 +48,12 @@ async def spawn(config: Config) -> tuple[list[Slot], list[Runner]]:
         raise EngineError(
             f"Ray did not start every rank in {config.startup_timeout_s:g} s (startup_timeout_s)"
         ) from None
-    return slots, [partial(_run, actor) for actor in actors]
+    return slots, [partial(_run, actor, replica) for actor in actors]
 
 
-async def _run(actor: Any, config: Config, seat: Seat) -> str:
+async def _run(actor: Any, replica: str, config: Config, seat: Seat) -> str:
     try:
-        await actor.run.remote(config, seat)
+        await actor.run.options(name=f"rank {seat.rank} of replica {replica}").remote(config, seat)
         return "its step loop ended"
     except RayError as error:
         return f"its process or node is gone ({type(error).__name__})"

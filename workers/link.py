@@ -7,6 +7,7 @@ from msgspec import Struct, msgpack
 
 from braid.placement.seats import Seat
 from braid.protocol import Command, EngineInfo, Update
+from braid.workers.nvml import Reading
 
 WAIT_MS = 50
 
@@ -23,6 +24,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
     polls: int = 0  # Times that the step loop has looked for commands.
     launched: int = 0
     landed: int = 0
+    gpu: Reading | None = None
 
 
 class Meet(Struct, frozen=True, tag=True):

@@ -22,6 +22,7 @@ from braid.config import Config, ConfigError
 from braid.placement.seats import Seat
 from braid.workers.link import Failed, Heartbeat, Link, Meet, Ready, connect, lossless
 from braid.workers.logs import log_to_stderr
+from braid.workers.nvml import Card
 from braid.workers.watchdog import BEAT_S
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Pulse:
         self._link, self._stage, self._calls = link, "importing torch", 0
         self._config = config
         self._worker: Worker | None = None
+        self._card: Card | None = None
         self._stopped = threading.Event()
         threading.Thread(target=self._beat, args=(context, seat), name="heartbeat", daemon=True).start()
 
@@ -68,8 +70,8 @@ class Pulse:
         self._stage = stage
         self._calls += 1
 
-    def serving(self, worker: "Worker") -> None:
-        self._worker = worker
+    def serving(self, worker: "Worker", card: Card | None) -> None:
+        self._worker, self._card = worker, card
         self.progress("serving")
 
     def stop(self) -> None:
@@ -82,7 +84,8 @@ class Pulse:
                 progress = self._calls
                 if not self._worker:  # Importing and downloading make no calls, but they are progress.
                     progress += len(sys.modules) + _downloaded_bytes(self._config)
-                beat = Heartbeat(seat.rank, os.getpid(), self._stage, progress, self._link.polls, *steps)
+                gpu = self._card.read() if self._card else None
+                beat = Heartbeat(seat.rank, os.getpid(), self._stage, progress, self._link.polls, *steps, gpu)
                 supervisor.send(msgpack.encode(beat))
                 if self._stopped.wait(BEAT_S):
                     return
@@ -99,7 +102,7 @@ def _serve(config: Config, seat: Seat, link: Link, pulse: Pulse) -> None:
     worker = Worker(config, world.connect(config, store, seat.rank, device), pulse.progress)
     gc.collect()
     gc.freeze()  # A full collection of everything that start-up made would stall many steps.
-    pulse.serving(worker)
+    pulse.serving(worker, open_card(device))
     link.send(Ready(seat.rank, worker.info))
     if seat.rank:
         loop.follow(worker, link)
@@ -126,6 +129,12 @@ def bind_device(config: Config, seat: Seat) -> "torch.device":
     torch.set_num_threads(min(seat.threads, GPU_RANK_THREADS))
     torch.cuda.set_device(seat.ordinal)
     return torch.device("cuda", seat.ordinal)
+
+
+def open_card(device: "torch.device") -> Card | None:
+    import torch
+
+    return Card(f"GPU-{torch.cuda.get_device_properties(device).uuid}") if device.type == "cuda" else None
 
 
 def _meet(config: Config, seat: Seat, link: Link) -> "Store":

@@ -35,7 +35,7 @@ class Supervisor:
         self._config, self._on_update = config, on_update
         self._socket = lossless(zmq.asyncio.Context.instance().socket(zmq.ROUTER))
         self._address = bind(self._socket, host)
-        self._watchdog = Watchdog(config)
+        self.watchdog = Watchdog(config)
         self._ranks: list[asyncio.Future[str]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._infos: dict[int, EngineInfo] = {}
@@ -58,7 +58,7 @@ class Supervisor:
         except BaseException:
             await self._kill()
             raise
-        pids, seats = self._watchdog.pids, sorted(seats, key=lambda seat: seat.rank)
+        pids, seats = self.watchdog.pids, sorted(seats, key=lambda seat: seat.rank)
         log.info("ready: %s", ", ".join(f"rank {s.rank} is process {pids[s.rank]} on {s.host}" for s in seats))
         return self._infos[0]
 
@@ -108,7 +108,7 @@ class Supervisor:
     async def _watch(self) -> None:
         while not self._stall:
             await asyncio.sleep(BEAT_S)
-            self._stall = self._watchdog.tick()
+            self._stall = self.watchdog.tick()
         self._alarm()
 
     async def _listen(self) -> None:
@@ -121,7 +121,7 @@ class Supervisor:
                     case Update():
                         self._on_update(report)
                     case Heartbeat():
-                        self._watchdog.hear(report)
+                        self.watchdog.hear(report)
                     case Meet():
                         if report.port:
                             store = data
@@ -132,7 +132,7 @@ class Supervisor:
                     case Ready():
                         self._infos[report.rank] = report.info
                         if len(self._infos) == len(self._ranks):
-                            self._watchdog.start_serving()
+                            self.watchdog.start_serving()
                             self._ready.set()
                     case Failed():
                         self._failures[report.rank] = report

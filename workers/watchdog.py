@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from braid.config import Config
 from braid.workers.link import Heartbeat
+from braid.workers.nvml import Reading
 
 BEAT_S = 0.25
 MISSED_BEATS = 4  # A rank that has missed this many is the suspect when the replica stalls.
@@ -25,6 +26,10 @@ class Watchdog:
     @property
     def pids(self) -> list[int | None]:
         return [rank.beat.pid if rank.beat else None for rank in self._ranks]
+
+    @property
+    def gpus(self) -> dict[int, Reading]:
+        return {rank.beat.rank: rank.beat.gpu for rank in self._ranks if rank.beat and rank.beat.gpu}
 
     def hear(self, beat: Heartbeat) -> None:
         self._ranks[beat.rank] = _Rank(beat)

@@ -56,6 +56,11 @@ def test_agents_with_one_system_prompt_spread_out_and_stay_on_their_cache(ingres
     assert max(served.values()) <= 1.5 * 320 / 3
 
 
+def test_turns_shorter_than_a_block_stay_on_their_cache():
+    fleet = fleet_of(status("idle"), status("home", prompt_marks(request(range(256)), 64), running=9))
+    assert {fleet.rank(request(range(length)))[0] for length in range(260, 320, 5)} == {"home"}
+
+
 def test_a_full_replica_spills_over_and_a_new_one_takes_no_conversation():
     turn = request(range(256))
     marks = prompt_marks(turn, 64)
