@@ -2,10 +2,11 @@
 
 import codecs
 import errno
+import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 PAGE_TOKENS = 64  # Positions in one rank's page. A scheduler block spans this many times the DCP size.
 PREFILL_GROUP = 16  # A prefill chunk is padded to a multiple of this many rows.
@@ -16,13 +17,22 @@ class ConfigError(ValueError):
     """The settings or the checkpoint cannot be served. The message names the cause."""
 
 
+def count_tokens(value: object) -> object:
+    """`128k` is 131,072, and `1m` is 1,048,576. Anything else is left for pydantic to judge."""
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([km])\s*", value, re.IGNORECASE) if isinstance(value, str) else None
+    return int(float(found[1]) * 1024 ** (1 + (found[2] in "mM"))) if found else value
+
+
+Tokens = Annotated[int, BeforeValidator(count_tokens)]
+
+
 class Autoscaling(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     min_replicas: int = Field(default=1, ge=0)
     max_replicas: int = Field(default=1, ge=1)
     target_kv_usage: float = Field(default=0.7, gt=0, le=1)
-    target_waiting_tokens: int = Field(default=65536, ge=1)
+    target_waiting_tokens: Tokens = Field(default=65536, ge=1)
     upscale_delay_s: float = Field(default=10, ge=0)
     downscale_delay_s: float = Field(default=600, ge=0)
 
@@ -51,11 +61,11 @@ class Config(BaseModel):
     ranks_per_gpu: int = Field(default=1, ge=1)  # For tests: ranks that share a card take turns, so it is slow.
 
     num_speculative_tokens: int | Literal["auto"] = "auto"
-    max_model_len: int | None = Field(default=None, ge=2)
+    max_model_len: Tokens | None = Field(default=None, ge=2)
     max_num_seqs: int | None = Field(default=None, ge=1)
-    max_num_batched_tokens: int | None = Field(default=None, ge=PREFILL_GROUP)
+    max_num_batched_tokens: Tokens | None = Field(default=None, ge=PREFILL_GROUP)
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
-    kv_cache_tokens: int | None = Field(default=None, ge=PAGE_TOKENS)
+    kv_cache_tokens: Tokens | None = Field(default=None, ge=PAGE_TOKENS)
     enable_prefix_caching: bool = True
     kv_offload_gb: float = Field(default=0, ge=0, allow_inf_nan=False)
     enforce_eager: bool = False
@@ -72,7 +82,7 @@ class Config(BaseModel):
     chat_template: str | None = None
     default_chat_template_kwargs: dict[str, Any] = {}
     override_generation_config: dict[str, Any] = {}
-    thinking_token_budget: int | None = Field(default=None, ge=0)
+    thinking_token_budget: Tokens | None = Field(default=None, ge=0)
     reasoning_field: Literal["both", "reasoning", "reasoning_content"] = "both"
     strict_tools: bool = False
     enable_control_routes: bool = False
@@ -88,6 +98,9 @@ class Config(BaseModel):
             raise ValueError(f"decode_context_parallel_size ({dcp}) must divide tensor_parallel_size ({tp})")
         if drafts != "auto" and not 0 <= drafts <= MAX_DRAFTS:
             raise ValueError(f"num_speculative_tokens must be 'auto' or from 0 to {MAX_DRAFTS}, not {drafts}")
+        if self.benchmark_accepted_length and (drafts == "auto" or self.benchmark_accepted_length > drafts + 1):
+            least = self.benchmark_accepted_length - 1
+            raise ValueError(f"benchmark_accepted_length needs num_speculative_tokens set to {least} or more")
         if self.device == "cpu" and self.communication_backend != "auto":
             raise ValueError(f"communication_backend '{self.communication_backend}' needs GPUs, but device is 'cpu'")
         if self.quantized_modules != "*" and not self.quantization:
@@ -97,6 +110,15 @@ class Config(BaseModel):
         if self.served_model_name in ("", ()):
             raise ValueError("served_model_name is empty")
         return self
+
+    @classmethod
+    def checked(cls, **settings: object) -> Self:
+        """For commands: a refusal is a `ConfigError` that names each setting at fault."""
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            faults = (": ".join([*map(str, fault["loc"][:1]), fault["msg"]]) for fault in error.errors())
+            raise ConfigError("; ".join(faults).replace("Value error, ", "")) from None
 
     @property
     def model_names(self) -> tuple[str, ...]:

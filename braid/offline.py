@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import itertools
-import json
 import threading
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
@@ -16,6 +15,7 @@ from typing import Any, Self, cast
 import msgspec
 from tokenizers import Tokenizer
 
+from braid.api.checkpoint import end_tokens
 from braid.config import Config, ConfigError, checkpoint_folder
 from braid.placement.seats import local_slots
 from braid.protocol import (
@@ -62,7 +62,8 @@ class Engine:
         self.config = Config.model_validate(base | settings)
         self.stats = Stats()  # As of the latest step.
         folder = checkpoint_folder(self.config, weights=False)
-        self._tokenizer, self._end_tokens = _tokenizer(folder), _end_tokens(folder)
+        self._tokenizer = _tokenizer(folder)
+        self._end_tokens = end_tokens(folder, self._tokenizer)
         self._ids = map(str, itertools.count())
         self._inboxes: dict[str, SimpleQueue[Output | None]] = {}
         self._lock, self._ended = threading.Lock(), ""
@@ -214,15 +215,3 @@ def _tokenizer(folder: Path) -> Tokenizer | None:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
-
-
-def _end_tokens(folder: Path) -> list[int]:
-    tokens: set[int] = set()
-    for file in filter(Path.is_file, (folder / "config.json", folder / "generation_config.json")):
-        try:
-            fields = json.loads(file.read_bytes())
-            found = fields.get("eos_token_id", (fields.get("text_config") or {}).get("eos_token_id"))
-        except (ValueError, AttributeError) as error:
-            raise ConfigError(f"{file} is not a JSON object: {error}") from error
-        tokens.update([found] if isinstance(found, int) else found or ())
-    return sorted(tokens)

@@ -93,6 +93,7 @@ class Output(Struct, omit_defaults=True):
     finish: Finish | None = None
     error: str | None = None  # With finish "error": why the engine refused or dropped the request.
     fault: bool = False  # The error may be the engine's, not the request's.
+    replica: str = ""  # Which one made it. Set by the ingress.
 
 
 class Stats(Struct):
@@ -129,5 +130,15 @@ class EngineInfo(Struct, frozen=True, tag=True):
     max_num_batched_tokens: int
     block_tokens: int
     blocks: int
-    drafts: int
+    drafts: int  # The most in a step.
     saved_states: int = 0  # Snapshots of recurrent state that the prefix cache may keep.
+    fewer_drafts: tuple[int, ...] = ()  # Other counts that a step may take, rising.
+
+    @property
+    def draft_counts(self) -> tuple[int, ...]:
+        return (*self.fewer_drafts, self.drafts)
+
+    @property
+    def grammar_drafts(self) -> int:
+        """Steps with a grammar need graphs of their own, so they always take the middle count."""
+        return self.draft_counts[len(self.draft_counts) // 2]

@@ -37,6 +37,7 @@ class Plan(Struct, frozen=True):
     decoding: list[int] = []  # Slots. The ranks hold their positions, tokens and drafts.
     copies: list[tuple[int, int]] = []  # Recurrent states to copy first, in this order: from which slot to which.
     constrained: bool = False  # Sampling must wait for grammar masks.
+    drafts: int = 0  # That a decode step verifies, and makes.
 
     @property
     def slots(self) -> list[int]:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from braid.config import PREFILL_GROUP
 from braid.engine.blocks import BlockPool, SavedStates, extend_names
+from braid.engine.drafts import DraftTuner
 from braid.engine.plan import Admission, Chunk, Growth, Plan, Result
 from braid.engine.sequence import Sequence
 from braid.protocol import EngineInfo, Output, Request, Stats
@@ -45,6 +46,7 @@ class Run:
 class Scheduler:
     def __init__(self, info: EngineInfo, prefix_caching: bool = True, headroom: int = HEADROOM_TOKENS) -> None:
         self.info, self.pool = info, BlockPool(info.blocks)
+        self.tuner = DraftTuner(info.draft_counts)
         self._prefix_caching, self._headroom = prefix_caching, headroom
         self._waiting: list[Sequence] = []
         self.running: dict[str, Run] = {}
@@ -94,6 +96,8 @@ class Scheduler:
                 plan.growth.append(Growth(run.slot, run.announced, run.blocks[run.announced :]))
                 run.announced = len(run.blocks)
         plan = replace(plan, constrained=any(run.decoding and run.sequence.request.sampling.grammar for run in runs))
+        if plan.decoding:
+            plan = replace(plan, drafts=self.info.grammar_drafts if plan.constrained else self.tuner.choose(len(runs)))
         self._flights.append((plan, runs))
         return plan
 
@@ -102,7 +106,7 @@ class Scheduler:
         plan, runs = self._flights.popleft()
         counters, outputs = self._counters, []
         counters.steps += 1
-        counters.step_tokens += sum(len(c.tokens) for c in plan.chunks) + len(plan.decoding) * (self.info.drafts + 1)
+        counters.step_tokens += sum(len(c.tokens) for c in plan.chunks) + len(plan.decoding) * (plan.drafts + 1)
         for run, result in zip(runs, results, strict=True):
             sequence = run.sequence
             if self.running.get(sequence.request.id) is not run:
@@ -111,9 +115,9 @@ class Scheduler:
                 sequence.scores += result.scores
             if not result.tokens:
                 continue
-            if plan.decoding and self.info.drafts:
+            if plan.drafts:
                 counters.drafts += 1
-                counters.draft_tokens += self.info.drafts
+                counters.draft_tokens += plan.drafts
                 for position in range(len(result.tokens) - 1):
                     counters.accepted_by_position[position] += 1
             run.awaited -= 1

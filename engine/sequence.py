@@ -23,7 +23,7 @@ class Sequence:
     def extend(self, result: Result) -> Output:
         """Take a step's tokens, as far as a stop token or the limit."""
         if result.error:
-            return Output(self.request.id, finish="error", error=result.error)
+            return Output(self.request.id, finish="error", error=result.error, fault=True)
         output = Output(self.request.id, cached_tokens=self.cached_tokens or 0, queued_s=self.queued_s)
         for token in result.tokens:
             self.tokens.append(token)

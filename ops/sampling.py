@@ -153,6 +153,14 @@ def choose(nominees: Tensor, heard: Tensor, ballot: Ballot, state: SamplerState)
     return tokens, records
 
 
+def elect(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """As `choose`, for greedy rows. pairs: [ranks, rows, 2], each rank's greatest value as a key, and its id."""
+    best, tokens = best_pair(_pair(pairs[..., 0], ~pairs[..., 1]).T)
+    records = tokens.new_zeros(len(tokens), RECORD)
+    records[from_key((best >> 32).int()) == -torch.inf, RANK] = NO_TOKEN
+    return tokens, records
+
+
 def remember(slots: Tensor, tokens: Tensor, counts: Tensor, state: SamplerState) -> None:
     """Add the first counts[i] of tokens [requests, group] to each slot's history."""
     for slot, run, count in zip(slots.tolist(), tokens, counts.tolist(), strict=True):

@@ -39,7 +39,7 @@ def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Bat
 def open_decode(slots: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """The ids and positions of each slot's rows, both [requests * group]. Slot 0 is padding.
 
-    state: [slots, 1 + group], each slot's next position, then the token there and its drafts.
+    state: [slots, 1 + group], each slot's next position, then the token there and its drafts. Rows may be strided.
     """
     rows, live = state[slots], slots[:, None] > 0
     positions = rows[:, :1] + torch.arange(state.shape[1] - 1, dtype=torch.int32, device=slots.device)
@@ -59,5 +59,5 @@ def take_rows(rows: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def save_rows(state: Tensor, slots: Tensor, positions: Tensor, tokens: Sequence[Tensor]) -> None:
-    """Record what `open_decode` will read: `tokens` follow `positions`. Each is [requests]."""
-    state[slots] = torch.stack([positions + 1, *tokens], 1)
+    """Record what `open_decode` will read: `tokens` follow `positions`. Each is [requests]. Further columns stay."""
+    state[slots, : 1 + len(tokens)] = torch.stack([positions + 1, *tokens], 1)

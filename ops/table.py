@@ -46,6 +46,7 @@ class Ops:
     narrow = staticmethod(sampling.narrow)
     tally = staticmethod(sampling.tally)
     choose = staticmethod(sampling.choose)
+    elect = staticmethod(sampling.elect)
     remember = staticmethod(sampling.remember)
     guess = staticmethod(sampling.guess)
     best_pair = staticmethod(sampling.best_pair)

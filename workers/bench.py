@@ -1,27 +1,22 @@
 """Times every route on this machine's GPUs, in CUDA graphs as the engine runs them, to find their crossovers."""
 
-import logging
 import math
 import os
 import statistics
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from braid.comm.crossovers import MIB, Crossovers, choose_limits, choose_sum_limits, read_table, write_row
 from braid.comm.group import Group, Partial
-from braid.comm.world import World, connect
+from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.ops.table import Ops, select_ops
 from braid.ops.tensors import BLOCK, Norm
-from braid.placement.seats import assign_seats, local_slots
 from braid.workers.fabric import judge, own_card
-from braid.workers.logs import log_to_stderr
-from braid.workers.rank import bind_device
+from braid.workers.local import on_ranks
 
 WIDEST = {"flashinfer": 16 * MIB, "one_shot": 8 * MIB, "two_shot": 64 * MIB, "swap": 64 * MIB}
 CALLS, REPLAYS = 16, 5
@@ -29,38 +24,26 @@ CALLS, REPLAYS = 16, 5
 
 def measure(config: Config, width: int, max_rows: int, output: Path) -> None:
     """Print the times, and put this card's and group size's row in `output`."""
-    ranks = config.tensor_parallel_size
     if output.exists():
         read_table(output)
     if not os.access(output if output.exists() else output.parent, os.W_OK):
         raise ConfigError(f"{output} cannot be written")
-    if (found := torch.cuda.device_count()) * config.ranks_per_gpu < ranks:
-        raise ConfigError(f"{ranks} ranks need as many GPUs, and torch sees {found}")
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (config, width, max_rows, Path(folder)), ranks)
-        if not (row := Path(folder, "row")).exists():
-            raise ConfigError("no route but NCCL can run here, so there are no crossovers")
-        write_row(output, Crossovers.model_validate_json(row.read_text()))
+    if not (row := on_ranks(config, partial(_crossovers, config, width, max_rows))):
+        raise ConfigError("no route but NCCL can run here, so there are no crossovers")
+    write_row(output, row)
 
 
-def _rank(rank: int, config: Config, width: int, max_rows: int, folder: Path) -> None:
-    log_to_stderr(f"rank {rank}", logging.INFO)
-    for library in ("GLOO", "NCCL"):
-        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
-    device = bind_device(config, assign_seats(config, local_slots(config), "")[rank])
-    world = connect(config, dist.FileStore(str(folder / "store"), config.tensor_parallel_size), rank, device)
-    ops, cards = select_ops(device, torch.bfloat16), world.poll(own_card(device))
+def _crossovers(config: Config, width: int, max_rows: int, world: World) -> Crossovers | None:
+    ops, cards = select_ops(world.device, torch.bfloat16), world.poll(own_card(world.device))
     widest = Crossovers(gpu=cards[0].name, ranks=world.tp.size, **WIDEST)
     world = judge(config, world, cards, None if ops.kernels else ops.reason, [widest], width, max_rows, lambda _: None)
-    if world.tp.routes:
-        counts = [n for power in range(max_rows.bit_length()) for n in (2 << power, 3 << power) if n <= max_rows]
-        sizes = [2 * width * rows for rows in (1, *counts)]
-        sums = _race(world, sizes, ("flashinfer", "one_shot", "two_shot"), partial(_sum, ops, width))
-        limits = choose_sum_limits(sizes, sums) | choose_limits(sizes, _race(world, sizes, ("swap",), _exchange))
-        if rank == 0:
-            (folder / "row").write_text(widest.model_copy(update=limits).model_dump_json())
-    world.poll(None)
-    os._exit(0)  # Tearing down process groups can hang.
+    if not world.tp.routes:
+        return None
+    counts = [n for power in range(max_rows.bit_length()) for n in (2 << power, 3 << power) if n <= max_rows]
+    sizes = [2 * width * rows for rows in (1, *counts)]
+    sums = _race(world, sizes, ("flashinfer", "one_shot", "two_shot"), partial(_sum, ops, width))
+    limits = choose_sum_limits(sizes, sums) | choose_limits(sizes, _race(world, sizes, ("swap",), _exchange))
+    return widest.model_copy(update=limits)
 
 
 def _race(

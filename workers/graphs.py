@@ -21,19 +21,28 @@ def _ladder(unit: int, most: int) -> list[int]:
 
 
 class Buckets:
-    def __init__(self, sizes: EngineInfo) -> None:
-        seqs = sizes.max_num_seqs
-        self.decode = [Shape(n) for n in sorted({*range(1, min(seqs, 16) + 1), *_ladder(8, seqs)})]
-        rows = _ladder(PREFILL_GROUP, sizes.max_num_batched_tokens)
+    def __init__(self, sizes: EngineInfo, ranks: int) -> None:
+        seqs, rows = sizes.max_num_seqs, _ladder(PREFILL_GROUP, sizes.max_num_batched_tokens)
+        self._requests, self._ranks = sorted({*range(1, min(seqs, 16) + 1), *_ladder(8, seqs)}), ranks
         self.prefill = [Shape(min(seqs, n // PREFILL_GROUP), n) for n in rows]
+        self.decode: list[Shape] = []
+        for requests in self._requests:
+            self.decode.append(Shape(requests, 0, sizes.grammar_drafts, "grammar"))
+            for drafts in sizes.draft_counts:
+                self.decode.append(Shape(requests, 0, drafts))
+                if ranks > 1:  # What a greedy step saves is exchanges.
+                    self.decode.append(Shape(requests, 0, drafts, "greedy"))
 
     def __iter__(self) -> Iterator[Shape]:
         """The largest first, so that the rest fit in the memory that it leaves."""
         return reversed(self.decode + self.prefill)
 
-    def fit(self, plan: Plan) -> Shape:
+    def fit(self, plan: Plan, greedy: bool) -> Shape:
         if plan.decoding:
-            return next(shape for shape in self.decode if shape.requests >= len(plan.decoding))
+            requests = next(count for count in self._requests if count >= len(plan.decoding))
+            if plan.constrained:
+                return Shape(requests, 0, plan.drafts, "grammar")
+            return Shape(requests, 0, plan.drafts, "greedy" if greedy and self._ranks > 1 else "any")
         rows = sum(padded(len(chunk.tokens)) for chunk in plan.chunks)
         return next(shape for shape in self.prefill if shape.prefill_rows >= rows)
 
@@ -41,24 +50,21 @@ class Buckets:
 class Graphs:
     """All graphs share one pool, so serving allocates nothing that start-up has not.
 
-    A step with a grammar replays as two graphs, cut where the program pauses. What the first leaves in the
-    pool is safe there, because no other graph runs between the two.
+    A step that may have a grammar replays as two graphs, cut where the program pauses. What the first leaves in
+    the pool is safe there, because no other graph runs between the two.
     """
 
     def __init__(self, step: Step, buckets: Buckets, progress: Callable[[str], None]) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        self._halves, self._whole = {}, {}
+        self._graphs: dict[Shape, list[torch.cuda.CUDAGraph]] = {}
         torch.cuda.synchronize()
         for shape in buckets:
             progress(f"capturing {shape}")
-            program = step.run(shape)
-            self._halves[shape] = [self._capture(program, to_end=False), self._capture(program, to_end=True)]
-            if not shape.prefill_rows:
-                self._whole[shape] = [self._capture(step.run(shape), to_end=True)]
+            program, cut = step.run(shape), shape.prefill_rows or shape.kind == "grammar"
+            self._graphs[shape] = [self._capture(program, to_end) for to_end in ((False, True) if cut else (True,))]
 
-    def run(self, shape: Shape, pause: bool) -> Iterator[None]:
-        graphs = self._halves[shape] if pause or shape.prefill_rows else self._whole[shape]
-        for graph in graphs:
+    def run(self, shape: Shape) -> Iterator[None]:
+        for graph in self._graphs[shape]:
             graph.replay()
             yield
 

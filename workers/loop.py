@@ -12,7 +12,7 @@ from braid.engine.grammar import Constraint
 from braid.engine.plan import Plan
 from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import check
-from braid.protocol import Abort, Command, Output, Request, Update
+from braid.protocol import Abort, Command, Output, Profile, Request, Update
 from braid.workers.worker import Worker
 
 STALL_S = 0.1  # While others decode, a prefill chunk is sized to take about this long.
@@ -36,6 +36,7 @@ class Order(msgspec.Struct, array_like=True):
     launch: Plan | None = None
     land: bool = False
     masks: dict[int, bytes] | None = None
+    trace: bool | None = None
 
 
 class Leader:
@@ -76,6 +77,9 @@ class Leader:
             self._submit(command)
         elif isinstance(command, Abort):
             self._drop(command.id)
+        elif isinstance(command, Profile):
+            self._tell(Order(trace=command.on))
+            self.worker.trace.switch(command.on)
         else:
             self.scheduler.pool.forget()
 
@@ -105,7 +109,9 @@ class Leader:
                 self.scheduler.submit(request, time.monotonic())
 
     def _land(self, plan: Plan) -> None:
-        for output in self.scheduler.commit(self.worker.land()):
+        results, now = self.worker.land(), time.monotonic()
+        seconds, self._flying_since = now - self._flying_since, now
+        for output in self.scheduler.commit(results):
             self._outputs.append(output)
             if output.finish:
                 self._constraints.pop(output.id, None)
@@ -115,10 +121,10 @@ class Leader:
                 except ValueError as error:
                     self._outputs.pop()
                     self._fail(output.id, error)
-        now, rows = time.monotonic(), sum(len(chunk.tokens) for chunk in plan.chunks)
-        if rows >= LEAST_SHARED_ROWS:
-            self._shared_rows = max(LEAST_SHARED_ROWS, int(rows * STALL_S / (now - self._flying_since)))
-        self._flying_since = now
+        if plan.decoding:
+            self.scheduler.tuner.observe(plan.drafts, [len(result.tokens) for result in results], seconds)
+        elif (rows := sum(len(chunk.tokens) for chunk in plan.chunks)) >= LEAST_SHARED_ROWS:
+            self._shared_rows = max(LEAST_SHARED_ROWS, int(rows * STALL_S / seconds))
 
     def _masks(self, plan: Plan) -> dict[int, bytes]:
         masks, slots = {}, set(plan.slots)
@@ -126,7 +132,7 @@ class Leader:
             run = self.scheduler.running.get(request_id)
             if run and run.decoding and run.slot in slots:
                 try:
-                    masks[run.slot] = constraint.masks(run.sequence.drafts if plan.decoding else [])
+                    masks[run.slot] = constraint.masks(run.sequence.drafts[: plan.drafts])
                 except ValueError as error:
                     self._fail(request_id, error)
         return masks
@@ -161,3 +167,5 @@ def follow(worker: Worker, link: Link) -> None:
             worker.land()
         if order.masks is not None:
             worker.resume(order.masks)
+        if order.trace is not None:
+            worker.trace.switch(order.trace)

@@ -10,7 +10,7 @@ from braid.engine.scheduler import lookahead
 from braid.model.spec import Spec
 from braid.protocol import EngineInfo
 
-AUTO_DRAFTS = 3
+AUTO_DRAFTS = (1, 3, 5)  # Each count has its own graphs.
 CPU_POOL_BYTES = 1 << 29
 MAX_BLOCKS = 1 << 18  # Only a toy model would reach it.
 GIB = 1 << 30
@@ -20,9 +20,8 @@ STATE_BYTES = 8 * GIB  # A rank's recurrent matrices stay within this, unless `m
 
 def choose_sizes(config: Config, spec: Spec, device: torch.device) -> EngineInfo:
     """`blocks` is what one longest sequence needs, until `MemoryPlan.fit` has seen the memory."""
-    drafts = config.num_speculative_tokens
-    if drafts == "auto":
-        drafts = AUTO_DRAFTS if spec.draft else 0
+    asked = config.num_speculative_tokens
+    *fewer, drafts = (asked,) if asked != "auto" else AUTO_DRAFTS if spec.draft else (0,)
     if drafts and not spec.draft:
         raise ConfigError(f"num_speculative_tokens is {drafts}, but the checkpoint has no MTP layer")
     length = config.max_model_len or spec.max_positions
@@ -43,6 +42,7 @@ def choose_sizes(config: Config, spec: Spec, device: torch.device) -> EngineInfo
         blocks=-(-(length + lookahead(drafts)) // block_tokens),
         drafts=drafts,
         saved_states=saved if state else 0,
+        fewer_drafts=tuple(fewer),
     )
 
 

@@ -33,6 +33,11 @@ def read_logprob(record: list[int], top: int) -> Logprob:
     return Logprob(value, record[1], record[2 : 2 + top], top_values)
 
 
+def is_greedy(request: Request) -> bool:
+    """Whether its greatest value is all that the request needs."""
+    return request.sampling.temperature <= 1 / LARGEST and request.logprobs is None
+
+
 class Sampler:
     """Slot 0 is padding. Rank r holds the r-th of `tp.size` equal ranges of ids.
 
@@ -40,7 +45,7 @@ class Sampler:
     order, and never wait for the device. ops/sampling.py explains the method.
     """
 
-    def __init__(self, slots: int, vocab_size: int, rows: int, tp: Group, ops: Ops, device: torch.device) -> None:
+    def __init__(self, slots: int, vocab_size: int, tp: Group, ops: Ops, device: torch.device) -> None:
         self._vocab_size, self._width, self._tp, self._ops = vocab_size, vocab_size // tp.size, tp, ops
         first_id = tp.rank * self._width
         self._mask_bytes = slice(first_id // 8, -(-(first_id + self._width) // 8))
@@ -78,8 +83,8 @@ class Sampler:
         _upload(slots, np.fromiter(masks, np.int64))
         table[slots, : own.shape[1]] = staged
 
-    def sample(self, logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor) -> Sampled:
-        """The token that follows each row.
+    def sample(self, logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, greedy: bool = False) -> Sampled:
+        """The token that follows each row. With `greedy`, every request must satisfy `is_greedy`.
 
         logits: [requests * group, this rank's ids], float32. ids: [requests, group], each row's input; a row counts
         the drafts up to its own as history. positions: [requests * group], the inputs', -1 for padding.
@@ -88,6 +93,9 @@ class Sampler:
         ballot, pieces = ops.nominate(logits, ids, positions, slots, state)
         nominees, heard = ballot.messages[0, :, PAYLOAD:], ballot.messages[:1]
         ops.shortlist(pieces, ballot, state, nominees)
+        if greedy:
+            pairs = nominees.unflatten(1, (sampling.LINES, -1))[:, sampling.VALUE : sampling.ID + 1, 0]
+            return Sampled(*ops.elect(self._tp.gather(pairs.contiguous())))
         for turn in range(ROUNDS):
             ops.narrow(turn, heard, ballot, state)
             if turn == ROUNDS - 1:

@@ -1,16 +1,18 @@
 """From settings to a step that is ready to run: check, load, compile, plan memory, capture."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 from braid.comm.world import World
-from braid.config import PAGE_TOKENS, Config, checkpoint_folder
+from braid.config import PAGE_TOKENS, Config, ConfigError, checkpoint_folder
 from braid.model.checkpoint import Checkpoint
 from braid.model.context import CachePlan, Context
 from braid.model.families import read_spec
@@ -43,13 +45,14 @@ class Blueprint:
     cache_dtype: torch.dtype
     sizes: EngineInfo
     to_fp8: str | None = None  # The modules to quantise while loading.
+    accepted_length: int | None = None
 
     def build(self, device: torch.device, loaded: Callable[[int], None]) -> Step:
         """The model and its step, with a cache of one block."""
         loader = Loader(self.checkpoint, self.dtype, device, loaded, self.to_fp8)
         model = Transformer(Context(self.spec, self.ops, self.world.tp, self.world.dcp, loader), self.sizes.drafts > 0)
         self.allocate(model, blocks=1)
-        return Step(model, self.sizes, pages=self.sizes.blocks)
+        return Step(model, self.sizes, self.sizes.blocks, self.accepted_length)
 
     def allocate(self, model: Transformer, blocks: int) -> int:
         return model.allocate(CachePlan(blocks * PAGE_TOKENS, self.cache_dtype))
@@ -73,21 +76,23 @@ def draw_up(config: Config, world: World, progress: Callable[[str], None]) -> Bl
     world = accelerate(config, world, ops, spec.hidden, rows, progress)
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     to_fp8 = config.quantized_modules if config.quantization else None
-    return Blueprint(spec, checkpoint, world, ops, dtype, cache_dtype, sizes, to_fp8)
+    return Blueprint(spec, checkpoint, world, ops, dtype, cache_dtype, sizes, to_fp8, config.benchmark_accepted_length)
 
 
 def rehearse(step: Step, buckets: Iterable[Shape], progress: Callable[[str], None]) -> None:
     """Run every shape on padding. Kernels and their scratch depend on shapes alone, so this meets them all."""
-    for shape in buckets:
+    for shape in (shape for shape in buckets if shape.kind != "grammar"):  # Those repeat others' kernels.
         progress(f"warming up {shape}")
         list(step.run(shape))
 
 
 def start(config: Config, world: World, progress: Callable[[str], None]) -> tuple[Step, EngineInfo, Graphs | None]:
     began = time.monotonic()
+    if config.kernel_cache_dir:
+        _keep_kernels_in(Path(config.kernel_cache_dir).expanduser())
     progress("finding the checkpoint")
     plan = draw_up(config, world, progress)
-    buckets, weights = Buckets(plan.sizes), list[int]()
+    buckets, weights = Buckets(plan.sizes, world.tp.size), list[int]()
     outline = plan.build(META, weights.append)
     with _compiling(plan.ops):  # Kernels compile for the outline while the weights load.
         if plan.ops.kernels:
@@ -113,7 +118,24 @@ def start(config: Config, world: World, progress: Callable[[str], None]) -> tupl
         log.info("Memory: %s. %s", memory.describe(info, info.blocks), info)
         times = loaded - began, compiled - loaded, time.monotonic() - compiled
         log.info("Ready after %.0f s of loading, %.0f s more of compiling and %.0f s of warming up", *times)
+        if length := config.benchmark_accepted_length:
+            log.warning("OUTPUTS ARE WRONG: benchmark_accepted_length makes every decode step give %d tokens", length)
     return step, info, graphs
+
+
+def _keep_kernels_in(folder: Path) -> None:
+    """Each library writes its files atomically or under a lock, so replicas may share the folder."""
+    libraries = {
+        "TRITON_CACHE_DIR": "triton",
+        "DG_JIT_CACHE_DIR": "deep_gemm",
+        "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    }
+    for variable, name in libraries.items():
+        try:
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"kernel_cache_dir cannot be written: {error}") from None
+        os.environ[variable] = str(folder.resolve() / name)
 
 
 def _compiling(ops: Ops) -> AbstractContextManager[None]:

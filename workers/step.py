@@ -5,7 +5,7 @@ bucket in a CUDA graph once. A CPU runs the same code directly.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,9 @@ SCORE_ROWS = 128  # A prompt is scored in pieces of this many rows, which bounds
 
 class Shape(NamedTuple):
     requests: int
-    prefill_rows: int = 0  # 0 is a decode step.
+    prefill_rows: int = 0  # 0 is a decode step, and only there do the rest apply.
+    drafts: int = 0
+    kind: Literal["any", "greedy", "grammar"] = "any"  # Every row is greedy; some row has a grammar.
 
 
 class PrefillInputs(NamedTuple):
@@ -40,8 +42,8 @@ class PrefillInputs(NamedTuple):
 
 
 class Step:
-    def __init__(self, model: Transformer, sizes: EngineInfo, pages: int) -> None:
-        """`pages` is the most that one sequence can hold."""
+    def __init__(self, model: Transformer, sizes: EngineInfo, pages: int, accepted_length: int | None = None) -> None:
+        """`pages` is the most that one sequence can hold. `accepted_length` is for benchmarks, and spoils outputs."""
         context, slots = model.context, sizes.max_num_seqs + 1
         self.model, self.ops, self.drafts, device = model, context.ops, sizes.drafts, context.load.device
 
@@ -50,7 +52,7 @@ class Step:
 
         model.allocate_states(slots + sizes.saved_states)
         rows = sizes.max_num_seqs * (sizes.drafts + 1)
-        self.sampler = Sampler(slots, sizes.vocab_size, rows, context.tp, self.ops, device)
+        self.sampler = Sampler(slots, sizes.vocab_size, context.tp, self.ops, device)
         frequencies = torch.tensor(context.spec.frequencies, dtype=torch.float32, device=device)
         self.paging = Paging(buffer(slots, pages), frequencies, context.dcp.rank, context.dcp.size)
         self.state = buffer(slots, 2 + sizes.drafts)  # See `open_decode`.
@@ -59,10 +61,13 @@ class Step:
         self.prefill_states = model.table.new_zeros(sizes.max_num_batched_tokens, context.spec.hidden)  # For scoring.
         PrefillInputs(*self.prefill_inputs).last_positions.fill_(-1)
         self.outputs = buffer(self.state.numel() + sizes.max_num_seqs + rows * (1 + RECORD))
+        self._pinned = buffer(2, sizes.max_num_seqs, sizes.drafts + 1) if accepted_length else None
+        if accepted_length and self._pinned is not None:  # Inputs and samples that agree for just so long.
+            self._pinned[1, :, accepted_length - 1 :] = 1
 
     def run(self, shape: Shape) -> Iterator[None]:
         """Pauses once, between the logits and their sampling: grammar masks are not needed until then."""
-        return self._prefill(*shape) if shape.prefill_rows else self._decode(shape.requests)
+        return self._prefill(shape.requests, shape.prefill_rows) if shape.prefill_rows else self._decode(shape)
 
     def score(self, first_row: int, tokens: Tensor) -> Tensor:
         """Logprob records for `tokens`, under the last prefill's rows from `first_row` on."""
@@ -71,18 +76,20 @@ class Step:
         records = self.sampler.score(self.model.logits(states), functional.pad(tokens, (0, SCORE_ROWS - len(tokens))))
         return records[: len(tokens)]
 
-    def _decode(self, requests: int) -> Iterator[None]:
-        slots = self.decode_slots[:requests]
-        ids, positions = self.ops.open_decode(slots, self.state)
+    def _decode(self, shape: Shape) -> Iterator[None]:
+        requests, slots = shape.requests, self.decode_slots[: shape.requests]
+        ids, positions = self.ops.open_decode(slots, self.state[:, : 2 + shape.drafts])
         batch = self.ops.locate(positions, 0, slots, self.paging)
         states = self.model(ids, Pass(batch))
         logits = self.model.logits(states)
         yield
-        sampled = self.sampler.sample(logits, ids.view(requests, -1), positions, slots)
+        inputs = ids.view(requests, -1)
+        sampled = self.sampler.sample(logits, inputs, positions, slots, greedy=shape.kind == "greedy")
         tokens = sampled.tokens.view(requests, -1)
-        counts, last_rows = self.ops.accept(ids.view(requests, -1), tokens, slots)
+        compared = (inputs, tokens) if self._pinned is None else self._pinned[:, :requests]
+        counts, last_rows = self.ops.accept(compared[0], compared[1], slots)
         self.sampler.commit(slots, tokens, counts)
-        self._draft(sampled.tokens, states, batch, last_rows, slots)
+        self._draft(shape.drafts, sampled.tokens, states, batch, last_rows, slots)
         self._report(counts, sampled)
 
     def _prefill(self, requests: int, rows: int) -> Iterator[None]:
@@ -98,24 +105,26 @@ class Step:
         counts = slots.clamp(max=1)
         self.sampler.commit(slots, sampled.tokens[:, None], counts)
         next_ids = torch.where(next_ids < 0, sampled.tokens[(-1 - next_ids).clamp(min=0)], next_ids)
-        self._draft(next_ids, states, batch, last_rows, slots)
+        self._draft(self.drafts, next_ids, states, batch, last_rows, slots)
         self._report(counts, sampled)
 
-    def _draft(self, next_ids: Tensor, states: Tensor, batch: Batch, last_rows: Tensor, slots: Tensor) -> None:
+    def _draft(
+        self, drafts: int, next_ids: Tensor, states: Tensor, batch: Batch, last_rows: Tensor, slots: Tensor
+    ) -> None:
         """Leave each slot's new token and its drafts for the next step.
 
         The first pass takes every row, which fills the draft layer's cache from the target's own states. Rows
         after a rejected draft leave wrong entries, as they do in the target, and later steps overwrite them.
         """
         first = Pass(batch)
-        if self.drafts:
+        if drafts:
             states = self.model.draft(next_ids, states, first)
         carried = [next_ids, batch.positions, states]
         if first.selection and self.model.context.spec.drafts_share_keys:
             carried += first.selection
         token, positions, state, *keys = self.ops.take_rows(last_rows, carried)
         tokens = [token]
-        for ahead in range(self.drafts):
+        for ahead in range(drafts):
             if ahead:
                 step = Pass(self.ops.locate(positions, ahead, slots, self.paging))
                 if keys:
@@ -130,5 +139,5 @@ class Step:
 
     def output_sizes(self, shape: Shape) -> list[int]:
         """The lengths of what a step leaves in `outputs`: slot state, counts, tokens and logprob records."""
-        rows = shape.requests * (1 if shape.prefill_rows else self.drafts + 1)
+        rows = shape.requests * (shape.drafts + 1)
         return [self.state.numel(), shape.requests, rows, rows * RECORD]

@@ -14,9 +14,10 @@ from braid.engine.grammar import Grammars
 from braid.engine.plan import Chunk, Plan, Result
 from braid.ops.sampling import NO_TOKEN, RANK
 from braid.workers.graphs import Buckets, padded
-from braid.workers.sampler import read_logprob
+from braid.workers.sampler import is_greedy, read_logprob
 from braid.workers.startup import start
 from braid.workers.step import SCORE_ROWS, PrefillInputs, Shape
+from braid.workers.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class Worker:
         if world.tp.rank == 0:
             self.grammars.preload()
         self.launched = self.landed = 0
-        self._buckets = Buckets(self.info)
+        self.trace = Trace(config.profile_dir, world.tp.rank)
+        self._buckets = Buckets(self.info, world.tp.size)
+        self._greedy: dict[int, bool] = {}
         self._tops: dict[int, int | None] = {}
         self._flights: deque[Flight] = deque()
         self._paused: tuple[Plan, Shape, Iterator[None]] | None = None
@@ -47,10 +50,12 @@ class Worker:
     def launch(self, plan: Plan) -> None:
         """Queue a step. A constrained one stops short of sampling until `resume` brings its masks."""
         self.launched += 1
-        step, shape = self.step, self._buckets.fit(plan)
+        step = self.step
         for admission in plan.admissions:
             step.sampler.admit(admission.slot, admission.request)
             self._tops[admission.slot] = admission.request.logprobs
+            self._greedy[admission.slot] = is_greedy(admission.request)
+        shape = self._buckets.fit(plan, greedy=all(self._greedy[slot] for slot in plan.decoding))
         for source, target in plan.copies:
             step.model.copy_state(source, target)
         for growth in plan.growth:
@@ -59,7 +64,7 @@ class Worker:
             self._upload(step.decode_slots, plan.decoding + [0] * (shape.requests - len(plan.decoding)))
         else:
             self._upload(step.prefill_inputs, _lay_out(plan.chunks, step.prefill_inputs.shape))
-        program = self.graphs.run(shape, pause=plan.constrained) if self.graphs else step.run(shape)
+        program = self.graphs.run(shape) if self.graphs else step.run(shape)
         self._paused = plan, shape, program
         if plan.constrained:
             next(program)
@@ -87,6 +92,7 @@ class Worker:
         if flight.done:
             flight.done.synchronize()
         self.landed += 1
+        self.trace.count_step()
         if self.world.tp.rank:
             return []
         parts = np.split(flight.outputs.numpy(), np.cumsum(self.step.output_sizes(flight.shape))[:-1])

@@ -180,6 +180,26 @@ def choose(nominees: Tensor, heard: Tensor, ballot: Ballot, state: SamplerState)
     return tokens, records
 
 
+@triton.jit
+def _elect(
+    pairs: tl.tensor, tokens: tl.tensor, records: tl.tensor, RANKS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, rank = tl.program_id(0), tl.minimum(tl.arange(0, BLOCK), RANKS - 1)
+    pairs += (rank * tl.num_programs(0) + row) * 2
+    release()
+    wait()
+    keys, ids = tl.load(pairs), tl.load(pairs + 1)
+    tl.store(tokens + row, tl.min(tl.where(keys == tl.max(keys), ids, 2**31 - 1)))
+    tl.store(records + row * K.RECORD + K.RANK, tl.where(from_key(tl.max(keys)) == -float("inf"), K.NO_TOKEN, 0))
+
+
+def elect(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    ranks, rows, _ = pairs.shape
+    tokens, records = pairs.new_empty(rows), pairs.new_empty(rows, RECORD)
+    launch(_elect, (rows,), pairs, tokens, records, RANKS=ranks, BLOCK=triton.next_power_of_2(ranks), num_warps=1)
+    return tokens, records
+
+
 @triton.jit(do_not_specialize=["stride", "first_id"])
 def _remember(
     slots: tl.tensor, tokens: tl.tensor, counts: tl.tensor, settings: tl.tensor, marks: tl.tensor,

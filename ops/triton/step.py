@@ -53,15 +53,15 @@ def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Bat
     return Batch(group, slots, moved, visible, write_at, rotation, table, shard, shards)
 
 
-@triton.jit(do_not_specialize=["requests", "group"])
+@triton.jit(do_not_specialize=["requests", "group", "stride"])
 def _open_decode(
-    slots: tl.tensor, state: tl.tensor, ids: tl.tensor, positions: tl.tensor, requests: int, group: int,
+    slots: tl.tensor, state: tl.tensor, ids: tl.tensor, positions: tl.tensor, requests: int, group: int, stride: int,
 ) -> None:  # fmt: skip
     request, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     release()
     wait()
     slot = tl.load(slots + request, request < requests, 0)
-    real, saved = (request < requests) & (column < group), state + slot * (group + 1)
+    real, saved = (request < requests) & (column < group), state + slot * stride
     tl.store(ids + request * group + column, tl.load(saved + 1 + column, real & (slot > 0), 0), real)
     tl.store(positions + request * group + column, tl.where(slot > 0, tl.load(saved) + column, -1), real)
 
@@ -69,7 +69,7 @@ def _open_decode(
 def open_decode(slots: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     group = state.shape[1] - 1
     ids, positions = (slots.new_empty(len(slots) * group) for _ in range(2))
-    launch(_open_decode, _grid(len(slots)), slots, state, ids, positions, len(slots), group, num_warps=2)
+    launch(_open_decode, _grid(len(slots)), slots, state, ids, positions, len(slots), group, state.stride(0), num_warps=2)
     return ids, positions
 
 
@@ -115,22 +115,22 @@ def take_rows(rows: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     return taken
 
 
-@triton.jit(do_not_specialize=["requests"])
+@triton.jit(do_not_specialize=["requests", "stride"])
 def _save_rows(
-    state: tl.tensor, slots: tl.tensor, positions: tl.tensor, tokens: tl.tuple, requests: int,
+    state: tl.tensor, slots: tl.tensor, positions: tl.tensor, tokens: tl.tuple, requests: int, stride: int,
 ) -> None:  # fmt: skip
     request = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     release()
     wait()
     real = request < requests
-    saved = state + tl.load(slots + request, real, 0) * (len(tokens) + 1)
+    saved = state + tl.load(slots + request, real, 0) * stride
     tl.store(saved, tl.load(positions + request, real) + 1, real)
     for i in tl.static_range(len(tokens)):
         tl.store(saved + 1 + i, tl.load(tokens[i] + request, real), real)
 
 
 def save_rows(state: Tensor, slots: Tensor, positions: Tensor, tokens: Sequence[Tensor]) -> None:
-    launch(_save_rows, _grid(len(slots)), state, slots, positions, tuple(tokens), len(slots), num_warps=1)
+    launch(_save_rows, _grid(len(slots)), state, slots, positions, tuple(tokens), len(slots), state.stride(0), num_warps=1)
 
 
 def _grid(rows: int) -> tuple[int]:

@@ -68,7 +68,7 @@ def test_a_layer_makes_two_exchanges_two_more_with_dcp_and_one_more_with_an_inde
     sent, _ = steps[VOCABULARIES[0], dcp][sampling]
     layer = 2 if dcp == 1 else 4
     verify = 1 + LAYERS * layer + INDEXERS  # The embedding's sum comes first.
-    sample = 4
+    sample = 1 if sampling == "greedy" else 4
     draft = DRAFTS * (2 + layer + 1) + 1  # The embedding and its mix; the layer; the token. Only one pass indexes.
     assert 0 < INDEXERS < LAYERS and len(sent) == verify + sample + draft
 
@@ -78,6 +78,12 @@ def test_a_layer_makes_two_exchanges_two_more_with_dcp_and_one_more_with_an_inde
 def test_no_message_grows_with_the_vocabulary(steps, dcp, sampling):
     small, large = (steps[size, dcp][sampling][0] for size in VOCABULARIES)
     assert small == large
+
+
+@pytest.mark.parametrize("dcp", [1, 2])
+def test_greedy_rows_and_drafts_send_one_pair_each(steps, dcp):
+    sent, _ = steps[VOCABULARIES[0], dcp]["greedy"]
+    assert sent[1 + LAYERS * 2 * dcp + INDEXERS] == 8 * REQUESTS * (DRAFTS + 1) and sent[-1] == 8 * REQUESTS
 
 
 @pytest.mark.parametrize("dcp", [1, 2])

@@ -34,10 +34,10 @@ def teacher_forced_logits(rank, model, dcp, backend):
     """Two and a half chunks of prefill, then verify passes whose token and drafts are set to the text's own."""
     verified, sample = torch.zeros(GROUP, read_spec(model).vocab // rank.size, device="cuda"), Sampler.sample
 
-    def spy(self, logits, ids, *rest):
+    def spy(self, logits, ids, *rest, **options):
         if ids.shape == (1, GROUP) and not logits.is_meta:
             verified.copy_(logits)
-        return sample(self, logits, ids, *rest)
+        return sample(self, logits, ids, *rest, **options)
 
     sizes = dict(max_num_seqs=1, max_num_batched_tokens=CHUNK, max_model_len=8000, kv_cache_tokens=8192)
     settings = dict(kv_cache_dtype="fp8", num_speculative_tokens=GROUP - 1, communication_backend=backend)
@@ -54,7 +54,7 @@ def teacher_forced_logits(rank, model, dcp, backend):
         logits.append(step.model.logits(step.prefill_states)[: end - start])
     for start in range(PREFILL, len(IDS), GROUP):
         step.state[1] = torch.tensor([start, *IDS[start : start + GROUP]])
-        worker.launch(Plan(decoding=[1]))
+        worker.launch(Plan(decoding=[1], drafts=GROUP - 1))
         worker.land()
         logits.append(verified.clone())
     context = step.model.context
@@ -152,7 +152,8 @@ def shared_and_alone(rank, model, device, lengths, steps):
             for start in range(0, length, chunk):
                 following = ids[start + chunk] if start + chunk < length else None
                 plans.append(Plan(*admitted, chunks=[Chunk(slot, start, ids[start : start + chunk], following)]))
-        plans += [Plan(decoding=rng.sample(range(1, len(lengths) + 1), len(lengths))) for _ in range(steps)]
+        slots = range(1, len(lengths) + 1)
+        plans += [Plan(decoding=rng.sample(slots, len(slots)), drafts=GROUP - 1) for _ in range(steps)]
         for plan in plans:
             worker.launch(plan)
             worker.land()

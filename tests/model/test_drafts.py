@@ -1,11 +1,14 @@
 """Mistakes in drafting never change the output, only its speed, so the draft logits are checked directly."""
 
 import functools
+import random
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from braid.engine.drafts import DraftTuner
 from braid.protocol import Request, Sampling
 from tests.checkpoints import DRAFTING, oracle_draft_logits, oracle_logprobs, tiny_model
 from tests.model.test_dcp import assert_same
@@ -156,3 +159,22 @@ def test_sampled_tokens_follow_the_models_distribution_under_drafts(tiny):
         expected |= {(first, second): count * p * q for second, q in choices([*ids, first])}
     assert seen.keys() <= expected.keys()
     assert sum((seen[pair] - mean) ** 2 / mean for pair, mean in expected.items()) < 37.7  # p = 0.001, 15 degrees
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])
+def test_tokens_are_the_same_when_the_number_of_drafts_changes_with_every_step(draftable, tmp_path, family):
+    model, rng = tiny_model(tmp_path, family, draftable=True) if family in DRAFTING else draftable, random.Random(0)
+    samplings = [Sampling(temperature=0, frequency_penalty=0.1), Sampling(seed=2, top_p=0.9)]
+    requests = [Request(str(n), prompt(50 + n, n), 30, s, logprobs=0) for n, s in enumerate(samplings)]
+    with patch.object(DraftTuner, "choose", lambda *_: rng.choice([1, 3, 5])):
+        outputs, stats = on_ranks(1, generate, model, "auto", requests)
+    assert_same(outputs, on_ranks(1, generate, model, 0, requests)[0], tolerance=1e-4)
+    assert stats.drafts < stats.draft_tokens < 5 * stats.drafts and stats.accepted_by_position[1] > 0
+
+
+@pytest.mark.parametrize("length", [1, 3, 4])
+def test_a_benchmark_can_pin_the_accepted_length(tiny, length, caplog):
+    request = Request("a", prompt(9, 0), 1 + 4 * length, Sampling(seed=0))
+    _, stats = on_ranks(1, lambda rank: generate(rank, tiny, 3, [request], benchmark_accepted_length=length))
+    assert stats.accepted_by_position == [4 * (position < length - 1) for position in range(3)]
+    assert "OUTPUTS ARE WRONG" in caplog.text

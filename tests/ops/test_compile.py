@@ -50,7 +50,7 @@ def compile_steps(dcp, max_num_seqs, rows):
     pretend_hopper()
     triton.knobs.runtime.jit_post_compile_hook = report
     with compiling():
-        rehearse(step, [Shape(1), Shape(max_num_seqs, rows)], str)
+        rehearse(step, [Shape(1, 0, 3), Shape(1, 0, 3, "greedy"), Shape(max_num_seqs, rows)], str)
 
 
 def test_a_step_compiles_fits_in_shared_memory_and_keeps_the_chain():

@@ -27,9 +27,9 @@ def test_a_decode_step_reads_what_the_last_one_saved(group):
     slots = ints([*range(11, 0, -1), 0])
     positions, *tokens = torch.randint(1000, (group + 1, 12), dtype=torch.int32, device=DEVICE)
     for ops in (kernels, step):
-        state = torch.zeros(12, group + 1, dtype=torch.int32, device=DEVICE)
+        state = torch.zeros(12, 9, dtype=torch.int32, device=DEVICE)
         ops.save_rows(state, slots, positions, tokens)
-        ids, at = (x.view(12, group) for x in ops.open_decode(slots, state))
+        ids, at = (x.view(12, group) for x in ops.open_decode(slots, state[:, : group + 1]))
         assert torch.equal(ids[:-1], torch.stack(tokens, 1)[:-1]) and not ids[-1].any()
         assert at.tolist() == [[*range(p + 1, p + 1 + group)] for p in positions[:-1].tolist()] + [[-1] * group]
 

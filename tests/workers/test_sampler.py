@@ -48,7 +48,7 @@ def on_ranks(size, kernels, vocab, requests, work):
     def run(rank):
         with turn:
             ops, group = Ops().use_kernels() if kernels else Ops(), ThreadGroup(rank, posts, turn, barrier)
-            sampler = Sampler(len(requests) + 1, vocab, 8, group, ops, DEVICE)
+            sampler = Sampler(len(requests) + 1, vocab, group, ops, DEVICE)
             for slot, request in enumerate(requests, 1):
                 sampler.admit(slot, request)
             return work(sampler, lambda logits: logits.chunk(size, -1)[rank].contiguous().to(DEVICE))
@@ -310,6 +310,21 @@ def test_a_draft_from_the_same_logits_is_the_sample(kernels):
 
 
 @each_path
+def test_greedy_rows_need_one_pair_from_each_rank(kernels):
+    logits = torch.randn(5, VOCAB, generator=torch.Generator().manual_seed(0))
+    logits[1, [VOCAB - 1, VOCAB // 2, VOCAB // 2 + 1]], logits[2], logits[3] = 9, -logits[2].abs() - 1, math.nan
+    requests = [ask(temperature=0)] * 4 + [ask(temperature=0, top_k=2, logit_bias={VOCAB - 2: 50})]
+
+    def work(sampler, shard):
+        tokens, records = sampler.sample(shard(logits), ints([[0]] * 5), ints([2] * 5), ints(range(1, 6)), greedy=True)
+        return tokens.tolist(), (records[:, RANK] == NO_TOKEN).tolist(), sampler._tp.sent
+
+    tokens, flagged, sent = on_ranks(3, kernels, VOCAB, requests, work)
+    assert tokens == [logits[0].argmax(), VOCAB // 2, logits[2].argmax(), 0, VOCAB - 2]
+    assert flagged == [False, False, False, True, False] and sent == [5 * 8]
+
+
+@each_path
 def test_broken_logits_and_impossible_requests_give_a_valid_id_and_are_flagged(kernels):
     logits = torch.zeros(6, VOCAB)
     logits[0], logits[1], logits[2, 20], logits[5] = math.nan, -math.inf, math.inf, math.nan
@@ -338,7 +353,7 @@ def test_no_exchange_grows_with_the_vocabulary():
 
 @pytest.mark.gpu
 def test_a_graph_follows_later_admissions_without_synchronising():
-    sampler = Sampler(2, 19_360, 4, Group(), Ops().use_kernels(), DEVICE)
+    sampler = Sampler(2, 19_360, Group(), Ops().use_kernels(), DEVICE)
     logits, ids, positions, slots = torch.randn(4, 19_360, device=DEVICE), ints([[1] * 4]), ints(range(4)), ints([1])
     sampler.sample(logits, ids, positions, slots)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -1,0 +1,138 @@
+"""Timing steps on one rank. The cache holds random values, so no context has to be computed first."""
+
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from braid.cli.forward import ROOM, Case
+from braid.cli.forward.traffic import bytes_read
+from braid.cli.kernels.race import floor_us
+from braid.comm.world import World
+from braid.config import Config, ConfigError
+from braid.engine.plan import Admission, Chunk, Growth, Plan
+from braid.ops.table import Ops
+from braid.protocol import Request, Sampling
+from braid.workers.graphs import Buckets
+from braid.workers.worker import Worker
+
+DECODE_STEPS, PREFILL_STEPS, TRACED_STEPS = 40, 3, 4
+MARK, OTHER = "spin_kernel", "other"  # The kernel of `torch.cuda._sleep`; whatever no op launched.
+
+
+def measure(config: Config, cases: list[Case], traces: Path | None, world: World) -> list[dict[str, Any]]:
+    try:
+        if traces:
+            traces.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"--traces cannot be written: {error}") from None
+    worker = Worker(config, world)
+    fill_cache(worker)
+    return [time_case(worker, case, None if world.tp.rank else traces) for case in cases]
+
+
+def fill_cache(worker: Worker) -> None:
+    for attention in worker.step.model.attentions:
+        indexer = getattr(attention, "indexer", None)
+        for values, scales in (*getattr(attention, "cache"), *([indexer.cache] if indexer else [])):  # noqa: B009
+            values.copy_(torch.randn_like(values, dtype=torch.bfloat16))
+            if scales is not None:
+                scales.fill_(1)
+
+
+def time_case(worker: Worker, case: Case, traces: Path | None) -> dict[str, Any]:
+    rng, blocks = random.Random(0), (case.context + case.rows + ROOM // 2) // worker.info.block_tokens
+    slots = list(range(1, case.requests + 1))
+    for slot in slots:
+        ids = rng.choices(range(worker.info.vocab_size), k=case.rows or 1)
+        admission = Admission(slot, Request("", ids, 1, Sampling(top_p=0.95, seed=slot)))
+        growth = Growth(slot, 0, list(range((slot - 1) * blocks, slot * blocks)))
+        _repeat(worker, plan := Plan([admission], [growth], [Chunk(slot, case.context, ids, None)]), 1)
+    if not case.rows:
+        plan = Plan(decoding=slots, drafts=worker.info.drafts)
+    _repeat(worker, plan, 2)
+    step_ms, tokens = _repeat(worker, plan, PREFILL_STEPS if case.rows else DECODE_STEPS)
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        _repeat(worker, plan, TRACED_STEPS)
+    if traces:
+        trace.export_chrome_trace(str(traces / f"{case.name}.json"))
+    kernels = _kernels(trace)
+    each = len(kernels) // TRACED_STEPS
+    idle = (kernels[-each][1] - kernels[-each - 1][2]) / 1e3 / step_ms
+    ops = _by_op(worker, plan)
+    report = dict(case=case.name, step_ms=step_ms, floor_ms=sum(op["floor_us"] for op in ops) / 1e3)
+    return dict(report, idle=idle, tokens_per_step=tokens, ops=ops)
+
+
+def _repeat(worker: Worker, plan: Plan, steps: int) -> tuple[float, float]:
+    """Milliseconds a step with the host one step ahead, and tokens a step for each request."""
+    began, results = time.perf_counter(), []
+    worker.launch(plan)
+    for _ in range(steps - 1):
+        worker.launch(plan)
+        results += worker.land()
+    results += worker.land()
+    tokens = sum(len(result.tokens) for result in results) / max(1, len(results))
+    return (time.perf_counter() - began) * 1e3 / steps, tokens
+
+
+def _kernels(trace: profile) -> list[tuple[str, float, float]]:
+    """Names, starts and ends in microseconds, in the order of launching."""
+    events = [e for e in trace.events() if e.device_type.name == "CUDA" and not e.name.lower().startswith("mem")]
+    return sorted(((e.name, e.time_range.start, e.time_range.end) for e in events), key=lambda kernel: kernel[1])
+
+
+def _by_op(worker: Worker, plan: Plan) -> list[dict[str, Any]]:
+    """One step's graph gives the times. The same step, run eagerly, says whose kernels they are and what they read.
+
+    Kernels overlap, so each is charged from its predecessor's end to its own.
+    """
+    step, shape = worker.step, Buckets(worker.info, worker.world.tp.size).fit(plan, greedy=False)
+    assert worker.graphs is not None
+    state, owners, read = step.state.clone(), list[str | None]([OTHER]), Counter[str]()
+
+    def mark(owner: str | None) -> None:
+        owners.append(owner)
+        torch.cuda._sleep(1)
+
+    def marked(name: str, op: Callable[..., object], *args: Any, **options: Any) -> object:
+        mark(None)
+        read[name] += bytes_read(name, args)
+        mark(name)
+        result = op(*args, **options)
+        mark(OTHER)
+        return result
+
+    with profile(activities=[ProfilerActivity.CUDA]) as replayed:
+        list(worker.graphs.run(shape))
+        torch.cuda.synchronize()
+    step.state.copy_(state)
+    names = [name for name, member in vars(Ops).items() if isinstance(member, staticmethod)]
+    spies = {name: partial(marked, name, getattr(step.ops, name)) for name in names}
+    with patch.dict(vars(step.ops), spies), profile(activities=[ProfilerActivity.CUDA]) as eager:
+        list(step.run(shape))
+        torch.cuda.synchronize()
+    launched, marks = [], 0
+    for name, _, _ in _kernels(eager):
+        marks += MARK in name
+        if MARK not in name and (owner := owners[marks]):
+            launched.append(owner)
+
+    kernels, spent = _kernels(replayed), defaultdict[str, defaultdict[str, list[float]]](lambda: defaultdict(list))
+    ends = [kernels[0][1], *(end for _, _, end in kernels)]
+    for owner, (name, _, _), (before, end) in zip(launched, kernels, pairwise(ends), strict=True):
+        spent[owner][name].append(end - before)
+    ops: list[dict[str, Any]] = []
+    for op, times in spent.items():
+        own = [dict(name=name, launches=len(us), us=sum(us)) for name, us in times.items()]
+        total = sum(map(sum, times.values()))
+        ops.append(dict(op=op, us=total, bytes=read[op], floor_us=floor_us(read[op]), kernels=own))
+    return sorted(ops, key=lambda op: -op["us"])
