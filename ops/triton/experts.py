@@ -28,6 +28,10 @@ class Visits(NamedTuple):
     members: Tensor  # [experts, rows], each expert's visits
     shares: Tensor  # [rows, slots], float32, each visit's weight
 
+    @property
+    def tiles(self) -> int:
+        return len(self.counters) - len(self.members)
+
 
 class Plan(NamedTuple):
     rows: int  # Visits in a tile.
@@ -38,7 +42,7 @@ class Plan(NamedTuple):
     pieces: int  # Programs that share a tile's down product.
 
 
-def _plan(rows: int, slots: int, experts: Experts) -> Plan:
+def plan_for(rows: int, slots: int, experts: Experts) -> Plan:
     """From timings on an H200, with even and skewed routing."""
     load = rows * slots / len(experts.down.values)  # Visits to the average expert.
     if rows <= 4:
@@ -51,16 +55,12 @@ def _plan(rows: int, slots: int, experts: Experts) -> Plan:
     return Plan(64, 64, 1, 3, 3, 4)
 
 
-def _tiles(rows: int, slots: int, experts: Experts) -> int:
-    """The most tiles that any routing can need."""
-    height, visited = _plan(rows, slots, experts).rows, min(rows * slots, len(experts.down.values))
-    return min(visited + (rows * slots - visited) // height, visited * triton.cdiv(rows, height))
-
-
-def visits_for(rows: int, slots: int, experts: Experts) -> Visits:
-    count, device = len(experts.down.values), experts.down.values.device
+def visits_for(rows: int, slots: int, count: int, height: int, device: torch.device) -> Visits:
+    """Room for `count` experts, and for the most tiles of `height` visits that any routing can need."""
+    visited = min(rows * slots, count)
+    tiles = min(visited + (rows * slots - visited) // height, visited * triton.cdiv(rows, height))
     return Visits(
-        torch.empty(count + _tiles(rows, slots, experts), dtype=torch.int32, device=device),
+        torch.empty(count + tiles, dtype=torch.int32, device=device),
         torch.empty(count, rows, dtype=torch.int32, device=device),
         torch.empty(rows, slots, dtype=torch.float32, device=device),
     )
@@ -246,9 +246,9 @@ def _describe(weight: Weight, plan: Plan) -> TensorDescriptor | None:
 def gate_up(x: Activation, experts: Experts, visits: Visits) -> Tensor:
     """Each visit's SiLU(gate) * up: [visits, width]."""
     (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
-    plan, weight = _plan(rows, slots, experts), experts.gate_up
+    plan, weight = plan_for(rows, slots, experts), experts.gate_up
     out = x.values.new_empty(rows * slots, width)
-    grid = triton.cdiv(width, plan.channels), _tiles(rows, slots, experts)
+    grid = triton.cdiv(width, plan.channels), visits.tiles
     inputs = (x.codes, x.scales) if weight.quantized else (x.values, None)
     arguments = *inputs, *weight, _describe(weight, plan), visits.counters, visits.members, out, rows
     sizes = hidden, width, slots, count, triton.next_power_of_2(count), plan.rows, plan.channels
@@ -260,9 +260,9 @@ def gate_up(x: Activation, experts: Experts, visits: Visits) -> Tensor:
 def down(inner: Tensor, experts: Experts, visits: Visits, out: Terms) -> None:
     """Write each visit's weighted output into its parts of `out`. This must directly follow `gate_up`."""
     (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
-    plan, weight, parts = _plan(rows, slots, experts), experts.down, down_parts(experts)
+    plan, weight, parts = plan_for(rows, slots, experts), experts.down, down_parts(experts)
     span = triton.cdiv(hidden, plan.pieces * CHANNELS.value) * CHANNELS.value
-    grid = triton.cdiv(hidden, span), _tiles(rows, slots, experts), parts
+    grid = triton.cdiv(hidden, span), visits.tiles, parts
     arguments = inner, *weight, _describe(weight, plan), *visits, out, rows, triton.cdiv(width, plan.channels), span
     sizes = hidden, width, count, triton.next_power_of_2(count), plan.rows
     steps = triton.cdiv(width * weight.values.element_size(), 128 * parts)

@@ -21,9 +21,12 @@ SMS = 132  # An H100's or H200's multiprocessors. It shapes grids; no result dep
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 _compiled: ContextVar[set[Any] | None] = ContextVar("compiled", default=None)
+_dry = ContextVar("dry", default=False)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    if _dry.get():
+        return
     compiled = _compiled.get()
     variant = kernel.run(*args, grid=grid, warmup=compiled is not None, launch_pdl=True, **options)
     if compiled is not None and isinstance(variant, triton.FutureKernel):
@@ -31,7 +34,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
 
 
 def compile_only() -> bool:
-    return _compiled.get() is not None
+    return _dry.get() or _compiled.get() is not None
+
+
+@contextmanager
+def dry_run() -> Iterator[None]:
+    """The body's ops allocate as they would, but compile and launch nothing, so they need no GPU."""
+    token = _dry.set(True)
+    try:
+        yield
+    finally:
+        _dry.reset(token)
 
 
 @contextmanager

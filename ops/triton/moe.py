@@ -8,7 +8,7 @@ from torch import Tensor
 from braid.config import ConfigError
 from braid.ops.moe import Experts, Router
 from braid.ops.tensors import BLOCK, Activation, Terms, Weight
-from braid.ops.triton.experts import Visits, down, down_parts, gate_up, visits_for
+from braid.ops.triton.experts import Visits, down, down_parts, gate_up, plan_for, visits_for
 from braid.ops.triton.gemm import NARROW_PARTS, product
 from braid.ops.triton.launch import launch, release, wait
 from braid.ops.triton.tiles import REGISTERS, load_total
@@ -126,7 +126,7 @@ def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> T
     if width % multiple:
         raise ConfigError(f"the GPU kernels need each rank's expert width to be a multiple of {multiple}, not {width}")
     slots = router.top_k + len(experts.down.values) - len(router.bias)
-    visits = visits_for(rows, slots, experts)
+    visits = visits_for(rows, slots, len(experts.down.values), plan_for(rows, slots, experts).rows, x.values.device)
     out = x.values.new_empty(rows, slots * down_parts(experts), hidden)
     group(x.values, router, positions, visits, out)
     down(gate_up(x, experts, visits), experts, visits, out)

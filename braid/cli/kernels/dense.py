@@ -10,7 +10,7 @@ from torch.nn import functional
 from braid.cli.kernels.inputs import inputs, normal, weight
 from braid.cli.kernels.race import Calls, Case
 from braid.ops.moe import Experts, Router, route
-from braid.ops.tensors import BLOCK, Activation, Norm, Weight
+from braid.ops.tensors import Activation, Norm, Weight
 from braid.ops.triton import dense
 from braid.ops.triton import moe as sparse
 
