@@ -1,17 +1,19 @@
 """The routes."""
 
 import asyncio
+import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import partial
+from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
 from typing import TypeVar, TypeVarTuple
 
 from fastapi import FastAPI
-from msgspec import Struct
+from msgspec import Struct, json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -21,25 +23,32 @@ from braid.api import reply
 from braid.api.backend import Backend, Unavailable
 from braid.api.completions import ChatWriter, CompletionWriter
 from braid.api.errors import ApiError, Overflow
-from braid.api.events import Delta, Usage
+from braid.api.events import Delta
 from braid.api.exchange import Endpoint, Exchange, Handler, error_response
-from braid.api.keys import Keys
+from braid.api.keys import Keys, offered
 from braid.api.messages import Messages, MessagesWriter, messages_as_chat
 from braid.api.planner import Plan, Planner, check_ids
 from braid.api.reply import Writer, json_response
 from braid.api.responses import Responses, ResponsesWriter, responses_as_chat
 from braid.api.run import Run
 from braid.api.schema import Chat, Completion, Count, Json, Options, convert, parse
+from braid.api.sessions import NOT_CACHED, UNKNOWN, Sessions, Turn, explain
 from braid.api.trial import BadGrammar, Trials
 from braid.config import Config
-from braid.protocol import Request
+from braid.protocol import Output, Profile, Request, ResetPrefixCache
 
+log = logging.getLogger("braid.api")
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 Body = TypeVar("Body", bound=Options)
 PLANNING_THREADS = 8  # Enough that a few long, cold prompts leave room for the rest.
 PROBE_TIMEOUT_S = 20.0
 PROOF_S = 2.0  # A token this recent shows that the ranks run the model, so a loaded server needs no probe.
+CONTROLS: dict[str, ResetPrefixCache | Profile] = {
+    "/reset_prefix_cache": ResetPrefixCache(),
+    "/start_profile": Profile(on=True),
+    "/stop_profile": Profile(on=False),
+}
 
 
 class _Tokens(Struct):
@@ -66,7 +75,7 @@ def create_app(config: Config, backend: Backend) -> FastAPI:
         ("GET", "/version", routes.version),
     ]
     if config.enable_control_routes:
-        table.append(("POST", "/reset_prefix_cache", routes.reset_prefix_cache))
+        table += [("POST", path, partial(routes.control, command)) for path, command in CONTROLS.items()]
     for method, path, handler in table:
         endpoint = Endpoint(handler, None if path.startswith("/health") else keys)
         app.router.routes.append(Route(path, endpoint, methods=[method]))
@@ -83,6 +92,7 @@ class _Routes:
         self._config, self._backend, self._planner = config, backend, Planner(config)
         self._threads = ThreadPoolExecutor(PLANNING_THREADS, "braid-plan")
         self._trials = Trials(self._planner.tokenizer.opaque)
+        self._sessions = Sessions()
         self._started = int(time.time())
         self._last_token = -PROOF_S
         self._probing = asyncio.Lock()
@@ -115,12 +125,14 @@ class _Routes:
         except Overflow as error:
             if not body.stream:
                 raise
-            return Response(writer(Usage(0)).failure(error), media_type="text/event-stream")  # As Codex expects it.
-        return await self._answer(exchange, plan, lambda run: writer(run.usage))
+            return Response(writer(None).failure(error), media_type="text/event-stream")  # As Codex expects it.
+        return await self._answer(exchange, plan, writer)
 
     async def models(self, _: Exchange) -> Response:
         info = await self._backend.info()
         shared = {"object": "model", "created": self._started, "owned_by": "braid", "root": self._config.model}
+        if pinned := self._config.benchmark_accepted_length:  # It makes the outputs wrong, so clients can check.
+            shared["benchmark_accepted_length"] = pinned
         data = [{"id": name, **shared, "max_model_len": info.max_model_len} for name in self._config.model_names]
         return json_response({"object": "list", "data": data})
 
@@ -180,19 +192,45 @@ class _Routes:
         except PackageNotFoundError:  # Run from a checkout that was never installed.
             return json_response({"version": "unknown"})
 
-    async def reset_prefix_cache(self, _: Exchange) -> Response:
-        await self._backend.reset_prefix_cache()
+    async def control(self, command: ResetPrefixCache | Profile, _: Exchange) -> Response:
+        await self._backend.control(command)
         return Response()
 
     async def _answer(self, exchange: Exchange, plan: Plan, make: Callable[[Run], Writer]) -> Response | None:
         if (grammar := plan.requests[0].sampling.grammar) is not None:
             plan = plan.with_grammar(await self._compilable(grammar, plan.options))
         run = Run(plan, self._planner.tokenizer, exchange.id, self._model(plan.options))
-        async with aclosing(run.deltas(self._backend)) as deltas:
+        async with aclosing(run.deltas(self._generator(exchange, run))) as deltas:
             if not plan.options.stream:
                 return await reply.whole(self._noted(deltas), make(run))
             await reply.stream(self._noted(deltas), make(run), exchange.send, exchange.id)
         return None
+
+    def _generator(self, exchange: Exchange, run: Run) -> Callable[[Request], AsyncGenerator[Output, None]]:
+        """The backend's, through which a chat's first choice becomes its session's latest turn."""
+        chat, first = run.plan.options, run.plan.requests[0]
+        if not isinstance(chat, Chat):
+            return self._backend.generate
+        asked = exchange.headers.get("x-explain-cache", "false").lower() not in ("false", "0")
+        cacheable = self._config.enable_prefix_caching and chat.prompt_logprobs is None
+        if not (cacheable and chat.session_id):
+            run.explanation = (UNKNOWN if cacheable else NOT_CACHED) if asked else None
+            return self._backend.generate
+        session = sha256(json.encode([offered(exchange.headers), chat.cache_salt, chat.session_id])).digest()
+
+        async def compare(earlier: Turn | None, output: Output) -> None:
+            info, place = await self._backend.info(), partial(self._planner.place, chat, len(first.prompt))
+            found = await self._aside(explain, earlier, first, output, info, place) if earlier else UNKNOWN
+            run.explanation = found
+            log.info("request %s: %d tokens cached: %r", run.id, output.cached_tokens, found)
+
+        def generate(request: Request) -> AsyncGenerator[Output, None]:
+            outputs = self._backend.generate(request)
+            if request is not first:
+                return outputs
+            return self._sessions.watch(session, request, outputs, compare if asked else None)
+
+        return generate
 
     async def _compilable(self, grammar: str, options: Options) -> str:
         try:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
-from braid.protocol import EngineInfo, Output, Request
+from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache
 
 STOPPED = "stopped"  # The message of the cancellation that ends a request whose text is complete, as at a stop string.
 
@@ -27,4 +27,5 @@ class Backend(Protocol):
     async def metrics(self) -> bytes:
         """Every metric, as Prometheus text."""
 
-    async def reset_prefix_cache(self) -> None: ...
+    async def control(self, command: ResetPrefixCache | Profile) -> None:
+        """Hands the command to every engine."""

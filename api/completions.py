@@ -144,7 +144,11 @@ class ChatWriter(_Writer):
 
     def _about_prompt(self) -> Json:
         about: Json = {"prompt_token_ids": self._run.plan.prompts[0]} if self._chat.return_token_ids else {}
-        return about | ({"prompt_text": self._run.plan.prompt_text} if self._chat.return_prompt_text else {})
+        return (
+            about
+            | self._run.extras
+            | ({"prompt_text": self._run.plan.prompt_text} if self._chat.return_prompt_text else {})
+        )
 
 
 class CompletionWriter(_Writer):

@@ -1,9 +1,9 @@
-"""A request's constraints as one llguidance grammar."""
+"""Schemas, tool calls and free text as one llguidance grammar."""
 
 import json
 import re
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from llguidance import regex_to_lark
@@ -12,7 +12,7 @@ from braid.api import limits
 from braid.api.arguments import UNEXPANDED, branches, properties
 from braid.api.errors import ApiError
 from braid.api.formats import CallFormat, Tagged
-from braid.api.schema import Constraint, Function, Json, Options, convert, too_deep
+from braid.api.schema import Function, Json, too_deep
 from braid.api.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
@@ -20,68 +20,6 @@ _UNENFORCED = {"not", "if", "minProperties", "maxProperties", "patternProperties
 # Keywords of which the compiler refuses some values: a lookahead, a word boundary, the largest float.
 _FRAGILE = {"pattern", "patternProperties", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 WHITESPACE = r"[ \t\n\r]{1,40}"  # Room to indent, but not to pad until the token limit.
-
-
-class _Schema(msgspec.Struct):
-    schema: Json | None = None
-    strict: bool | None = None
-
-
-class _Format(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema", "structural_tag"]
-    json_schema: _Schema | None = None
-
-
-class _Structure(msgspec.Struct):
-    begin: str
-    schema: Json
-    end: str
-
-
-class _Tags(msgspec.Struct):
-    structures: list[_Structure]
-    triggers: list[str]
-
-
-def constraint_of(options: Options) -> Constraint | None:
-    """The one constraint among `response_format`, `structured_outputs` and its `guided_` aliases."""
-    given = [
-        options.structured_outputs or Constraint(),
-        Constraint(options.guided_json, options.guided_regex, options.guided_choice, options.guided_grammar),
-    ]
-    for name in ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"):
-        if getattr(given[0], name):
-            raise ApiError(f"{name} is not supported", f"structured_outputs.{name}")
-    if options.response_format is not None:
-        form = convert(options.response_format, _Format, "response_format")
-        if form.type == "json_schema":
-            if form.json_schema is None or form.json_schema.schema is None:
-                raise ApiError("A json_schema format needs a schema", "response_format")
-            given.append(Constraint(json=form.json_schema.schema))
-        elif form.type == "structural_tag":
-            given.append(Constraint(structural_tag=options.response_format))
-        elif form.type == "json_object":
-            given.append(Constraint(json_object=True))
-    fields = [(name, value) for one in given for name, value in msgspec.structs.asdict(one).items()]
-    fields = [(name, value) for name, value in fields if value is not None and value is not False]
-    if len(fields) > 1 or (options.structured_outputs and not fields):
-        raise ApiError("Give exactly one constraint in response_format or structured_outputs", "structured_outputs")
-    if not fields:
-        return None
-    check_size(fields[0][1], "structured_outputs")
-    return Constraint(json={"type": "object"}) if fields[0][0] == "json_object" else Constraint(**dict(fields))
-
-
-def is_strict(options: Options) -> bool:
-    """A request's constraint is, unless its `response_format` says otherwise."""
-    form = convert(options.response_format or {"type": "text"}, _Format, "response_format")
-    return form.json_schema is None or form.json_schema.strict is not False
-
-
-def check_size(schema: Any, param: str) -> int:
-    if (size := len(msgspec.json.encode(schema))) > limits.SCHEMA_BYTES:
-        raise ApiError(f"A schema or grammar in {param} exceeds {limits.SCHEMA_BYTES} bytes", param)
-    return size
 
 
 class Grammar:
@@ -99,22 +37,10 @@ class Grammar:
         rules = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
         return "\n".join(rules)
 
-    def constrained(self, constraint: Constraint, *, strict: bool) -> str:
-        """The whole grammar for a constraint that stands alone. The caller's own may still be GBNF."""
-        if constraint.grammar is not None:
-            return constraint.grammar
-        if constraint.regex is not None:
-            return self.finish(f"/(?:{regex_to_lark(constraint.regex, 'dw')})/")
-        if constraint.choice is not None:
-            return self.finish(" | ".join(self._literal(text) or '""' for text in constraint.choice))
-        if constraint.structural_tag is not None:
-            return self.finish(self._tags(convert(_loaded(constraint.structural_tag), _Tags, "structural_tag")))
-        return self.finish(self.json(constraint.json, strict=strict))
-
     def json(self, schema: Any, *, strict: bool = True) -> str:
         """`strict`: refuse keywords that cannot be enforced, rather than skip them."""
         options = {"whitespace_pattern": WHITESPACE, "coerce_one_of": True, "lenient": not strict}
-        return self._rule("%json " + json.dumps(self._kept(_loaded(schema), strict) | {"x-guidance": options}))
+        return self.rule("%json " + json.dumps(self._kept(loaded(schema), strict) | {"x-guidance": options}))
 
     def calls(self, form: CallFormat, functions: list[tuple[Function, bool]], *, parallel: bool) -> str:
         """One call or more. Each function comes with whether its arguments are held to its schema."""
@@ -122,22 +48,24 @@ class Grammar:
         for function, enforced in functions:
             strict = bool(function.strict)
             schema = self._kept(function.parameters or {"additionalProperties": False}, strict) if enforced else {}
-            if form.tagged:
-                ways = [self._tagged(form.tagged, branch, schema, strict) for branch in _ways(schema, schema, strict)]
-                arguments = self._rule(" | ".join(way or '""' for way in ways) or '""')
-            else:
-                arguments = self.json({"type": "object"} | schema, strict=strict)
-            options.append(f"{self._literal(function.name + form.after_name)} {arguments}")
-        named = self._rule(" | ".join(options))
-        body = self._rule(f"{named} {self._literal(form.after_arguments)}")
-        more = f"({self._literal(form.between + form.before_name)} {body})*" if parallel else ""
+            arguments = self.arguments(form.tagged, schema, strict=strict)
+            options.append(f"{self.literal(function.name + form.after_name)} {arguments}")
+        named = self.rule(" | ".join(options))
+        body = self.rule(f"{named} {self.literal(form.after_arguments)}")
+        more = f"({self.literal(form.between + form.before_name)} {body})*" if parallel else ""
         head = (form.section[0] + form.before_name).removeprefix(form.opener)
-        return self._rule(f"{self._literal(head)} {body} {more} {self._literal(form.section[1])}")
+        return self.rule(f"{self.literal(head)} {body} {more} {self.literal(form.section[1])}")
+
+    def arguments(self, tags: Tagged | None, schema: Json, *, strict: bool) -> str:
+        if tags is None:
+            return self.json({"type": "object"} | schema, strict=strict)
+        ways = [self._tagged(tags, branch, schema, strict) for branch in _ways(schema, schema, strict)]
+        return self.rule(" | ".join(way or '""' for way in ways) or '""')
 
     def opened(self, form: CallFormat, calls: str, *, after_text: bool) -> str:
         """`calls` behind their opener, which may follow free text or only the newlines that frame it."""
         before = ANY_TEXT if after_text else r"/\n{0,2}/"
-        return f"{self._ended(before, form.opener, form.opener)} {calls}"
+        return f"{self.ended(before, form.opener, form.opener)} {calls}"
 
     def text_without(self, *markers: str) -> str:
         return self._terminal(_without(ANY_TEXT, *markers))
@@ -147,11 +75,11 @@ class Grammar:
 
     def _tagged(self, tags: Tagged, schema: Json, root: Json, strict: bool) -> str:
         if not properties(schema) and schema.get("additionalProperties") is not False:
-            key = f"{self._literal(tags.before_key)} /[A-Za-z0-9_.-]{{1,128}}/"
+            key = f"{self.literal(tags.before_key)} /[A-Za-z0-9_.-]{{1,128}}/"
             return f"({key} {self._value(tags, schema.get('additionalProperties'), root, strict)})*"
         required = set(map(str, schema["required"])) if isinstance(schema.get("required"), list) else set()
         return " ".join(
-            f"({self._literal(tags.before_key + key)} {self._value(tags, value, root, strict)})"
+            f"({self.literal(tags.before_key + key)} {self._value(tags, value, root, strict)})"
             + ("" if key in required else "?")
             for key, value in properties(schema).items()
         )
@@ -161,32 +89,22 @@ class Grammar:
         options = []
         for branch in _ways(schema, root, strict):
             if branch.get("type", "string") == "string":
-                value = self._ended(_bare_string(branch), tags.after_value, tags.value_ends[-1])
-                options.append(f"{self._literal(tags.after_key.format(string='true'))} {value}")
+                value = self.ended(_bare_string(branch), tags.after_value, tags.value_ends[-1])
+                options.append(f"{self.literal(tags.after_key.format(string='true'))} {value}")
             if branch.get("type") != "string" and ("type" in branch or "{string}" in tags.after_key):
-                value = f"{self.json(_rooted(branch, root), strict=strict)} {self._literal(tags.after_value)}"
-                options.append(f"{self._literal(tags.after_key.format(string='false'))} {value}")
+                value = f"{self.json(_rooted(branch, root), strict=strict)} {self.literal(tags.after_value)}"
+                options.append(f"{self.literal(tags.after_key.format(string='false'))} {value}")
         if not options:
             raise ApiError("A tool has an argument that no value can satisfy", "tools")
-        return self._rule(" | ".join(options))
+        return self.rule(" | ".join(options))
 
-    def _tags(self, tags: _Tags) -> str:
-        options = []
-        for tag in tags.structures:
-            trigger = next((trigger for trigger in tags.triggers if trigger and tag.begin.startswith(trigger)), None)
-            if trigger is None:
-                raise ApiError("Each structure must begin with one of the triggers", "structural_tag")
-            begin = f"{self._ended(ANY_TEXT, trigger, *tags.triggers)} {self._literal(tag.begin[len(trigger) :])}"
-            options.append(f"{begin} {self.json(tag.schema)} {self._literal(tag.end)}")
-        return f"({' | '.join(options)})* {self.text_without(*tags.triggers)}"
-
-    def _ended(self, text: str, end: str, *barred: str) -> str:
+    def ended(self, text: str, end: str, *barred: str) -> str:
         """Text free of `barred`, then `end`. The lexer is greedy, so both are one terminal up to a special token."""
         plain = re.split(self._splitter, end, maxsplit=1)[0]
-        terminal = self._terminal(f"({_without(text, *barred)}) {self._literal(plain)}")
-        return f"{terminal} {self._literal(end[len(plain) :])}"
+        terminal = self._terminal(f"({_without(text, *barred)}) {self.literal(plain)}")
+        return f"{terminal} {self.literal(end[len(plain) :])}"
 
-    def _literal(self, text: str) -> str:
+    def literal(self, text: str) -> str:
         """Markers that are single tokens stay single tokens, as the model learnt them."""
         return " ".join(
             f"<[{self._special[part]}]>" if part in self._special else json.dumps(part, ensure_ascii=False)
@@ -195,13 +113,17 @@ class Grammar:
         )
 
     def _terminal(self, body: str) -> str:
-        return self._rule(body, "T")
+        return self.rule(body, "T")
 
-    def _rule(self, body: str, prefix: str = "r") -> str:
+    def rule(self, body: str, prefix: str = "r") -> str:
         self._size += len(body)
         if self._size > limits.GRAMMAR_BYTES:
             raise ApiError(f"The request's grammar exceeds {limits.GRAMMAR_BYTES} bytes", "tools")
         return self._names.setdefault(body, f"{prefix}{len(self._names)}")
+
+
+def regex(pattern: str) -> str:
+    return f"/(?:{regex_to_lark(pattern, 'dw')})/"
 
 
 def _ways(schema: Any, root: Json, strict: bool) -> list[Json]:
@@ -261,8 +183,8 @@ def _alternatives(pattern: str) -> list[str]:
 
 def _searching(pattern: str) -> str:
     closed = pattern.endswith("$") and not pattern.endswith("\\$")
-    core = regex_to_lark(pattern[pattern.startswith("^") : len(pattern) - closed], "dw")
-    return f"{'' if pattern.startswith('^') else ANY_TEXT} /(?:{core})/ {'' if closed else ANY_TEXT}"
+    core = regex(pattern[pattern.startswith("^") : len(pattern) - closed])
+    return f"{'' if pattern.startswith('^') else ANY_TEXT} {core} {'' if closed else ANY_TEXT}"
 
 
 def _rooted(schema: Json, root: Json) -> Json:
@@ -274,11 +196,11 @@ def _rooted(schema: Json, root: Json) -> Json:
     return moved[0] | {"$defs": {"root": moved[1]}}
 
 
-def _loaded(value: Json | str) -> Json:
+def loaded(value: Json | str) -> Json:
     try:
-        loaded = msgspec.json.decode(value, type=Json) if isinstance(value, str) else value
-        if loaded is value or not too_deep(loaded):
-            return loaded
+        schema = msgspec.json.decode(value, type=Json) if isinstance(value, str) else value
+        if schema is value or not too_deep(schema):
+            return schema
     except (ValueError, RecursionError):
         pass
     raise ApiError(f"A schema must be a JSON object of at most {limits.JSON_DEPTH} levels", "structured_outputs")

@@ -11,6 +11,13 @@ from braid.api.errors import ApiError
 from braid.config import Config, ConfigError, read_saved_text
 
 
+def offered(headers: Headers) -> list[bytes]:
+    """The caller's keys as digests. Those have one length, so a comparison's time tells nothing of a key's."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return [hashlib.sha256(key.encode("latin-1")).digest() for key in keys]
+
+
 class Keys:
     def __init__(self, config: Config) -> None:
         self._key = config.api_key
@@ -23,10 +30,7 @@ class Keys:
             return
         if not (valid := self._valid()):
             raise Unavailable("The server cannot read its API keys")
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        # Digests have one length, so the time taken tells nothing of a key's length either.
-        digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered]
+        digests = offered(headers)
         if not sum(hmac.compare_digest(digest, hashlib.sha256(key).digest()) for key in valid for digest in digests):
             raise ApiError("The API key is missing or wrong", status=401)
 

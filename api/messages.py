@@ -25,6 +25,7 @@ from braid.api.schema import (
     Stops,
     Tool,
     ToolName,
+    Translated,
     as_chat,
     convert,
 )
@@ -94,7 +95,7 @@ def messages_as_chat(body: Messages) -> Chat:
     tools = [Tool(Function(t.name, t.description, t.input_schema, t.strict, t.defer_loading)) for t in body.tools]
     messages: list[Message] = []
     for number, message in enumerate([_Message("system", body.system), *body.messages], -1):
-        messages += _translated(message, f"messages[{number}].content")
+        messages += _translated(message, f"messages[{number}]" if number >= 0 else "system")
 
     choice, output = body.tool_choice or _ToolChoice("auto"), body.output_config or _OutputConfig()
     chosen = {"any": "required", "tool": Named(Called(choice.name or ""))}.get(choice.type, choice.type)
@@ -121,7 +122,7 @@ def _translated(message: _Message, path: str) -> list[Message]:
     results, calls, parts = list[Message](), list[Call](), list[Part | str]()
     for number, block in enumerate(blocks):
         if block.type == "tool_result":
-            results.append(_result(block, f"{path}[{number}].content"))
+            results.append(_result(block, path, number))
         elif block.type == "tool_use":
             calls.append(Call(Called(block.name or "", block.input if isinstance(block.input, dict) else {}), block.id))
         elif message.role != "system" or block.type != "text":
@@ -129,15 +130,15 @@ def _translated(message: _Message, path: str) -> list[Message]:
         elif text := block.text or "":
             parts += filter(None, [text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text])
     if parts or calls or (message.role != "system" and not results):
-        results.append(Message(message.role, parts, tool_calls=calls))
+        results.append(Translated(message.role, parts, tool_calls=calls, path=path))
     return results
 
 
-def _result(block: _Block, path: str) -> Message:
-    content = block.content or ""
-    parts = [Part("text", content)] if isinstance(content, str) else map(_part, convert(content, list[_Block], path))
+def _result(block: _Block, path: str, number: int) -> Message:
+    content, where = block.content or "", f"{path}.content[{number}].content"
+    parts = [Part("text", content)] if isinstance(content, str) else map(_part, convert(content, list[_Block], where))
     marked: list[Part | str] = ["Error:", *parts] if block.is_error else [*parts]
-    return Message("tool", marked, tool_call_id=block.tool_use_id)
+    return Translated("tool", marked, tool_call_id=block.tool_use_id, path=path)
 
 
 def _part(block: _Block) -> Part:
@@ -159,7 +160,7 @@ class MessagesWriter(BlockWriter):
 
     def end(self) -> bytes:
         closing = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        return named_event(closing) + named_event({"type": "message_stop"})
+        return named_event(closing | self._run.extras) + named_event({"type": "message_stop"})
 
     def failure(self, error: ApiError) -> bytes:
         return named_event(error.anthropic())
@@ -207,7 +208,8 @@ class MessagesWriter(BlockWriter):
         return named_event({"type": f"content_block_{kind}", "index": len(self._content) - 1, **fields})
 
     def _message(self) -> Json:
-        head = {"id": f"msg_{self._run.id}", "type": "message", "role": "assistant", "model": self._run.model}
+        head: Json = {"id": f"msg_{self._run.id}", "type": "message", "role": "assistant", "model": self._run.model}
+        head |= self._run.extras
         return head | {"content": self._content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
     def _stop(self) -> Json:

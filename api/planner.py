@@ -1,23 +1,24 @@
 """Validates a request, and turns it into what the engine and the parsers need."""
 
-import json
 import re
 import secrets
+from bisect import bisect_right
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from braid.api import limits
+from braid.api.checkpoint import read_json, special_tokens, template_source
 from braid.api.choice import Parsing
+from braid.api.constraint import check_size, constrained, constraint_of, is_strict
 from braid.api.errors import ApiError, Overflow
 from braid.api.escape import unescaped
 from braid.api.formats import END_THINK, THINK
-from braid.api.grammar import Grammar, check_size, constraint_of, is_strict
-from braid.api.schema import Chat, Completion, Constraint, Json, Named, Options, Part, convert
+from braid.api.grammar import Grammar
+from braid.api.schema import Chat, Completion, Constraint, Json, Named, Options, Part, Translated, convert
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
-from braid.config import Config, ConfigError, checkpoint_folder, read_saved_text
+from braid.config import Config, ConfigError, checkpoint_folder
 from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Request, Sampling, Thinking
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
@@ -46,18 +47,11 @@ class Planner:
 
     def __init__(self, config: Config) -> None:
         folder = checkpoint_folder(config, weights=False)
-        model, generation, settings = (
-            _read_json(folder / f"{name}.json") for name in ("config", "generation_config", "tokenizer_config")
-        )
-        texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-        special = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
-        ends = [part.get("eos_token_id") for part in (model, model.get("text_config", {}), generation)]
-        end_ids = [token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None]
-        self.tokenizer = Tokenizer(folder, end_ids, special.get("eos_token"))
-        source = _template_source(config, folder, settings)
+        self.tokenizer = Tokenizer(folder)
+        source, special = template_source(config, folder), special_tokens(folder)
         variables = config.default_chat_template_kwargs
         self._template = Template(source, special, variables, self.tokenizer.markup) if source else None
-        self._defaults = _defaults(generation, config.override_generation_config)
+        self._defaults = _defaults(read_json(folder, "generation_config"), config.override_generation_config)
         self._config = config
 
     def prompt(self, chat: Chat) -> tuple[str, list[int]]:
@@ -120,12 +114,26 @@ class Planner:
             raise ApiError(f"The answer would repeat over {limits.ECHOED} prompt tokens and logprobs", "prompt")
         return Plan(body, requests)
 
+    def place(self, chat: Chat, length: int, position: int, earlier_token: int) -> str:
+        """The part of the request behind a position of its prompt, where another prompt has `earlier_token`."""
+        assert self._template is not None
+        text, spans = self._template.spans(chat)
+        tokens = self.encode(text, chat)
+        position += len(tokens) - length if chat.truncation_side == "left" else 0
+        if tokens[position] in self.tokenizer.special and earlier_token not in self.tokenizer.special:
+            position -= 1  # It is the text before that ends too soon.
+        after = bisect_right(spans, position, key=lambda span: len(self.encode(text[: span[0]], chat)))
+        if (number := spans[max(after - 1, 0)][1]) is None:
+            return "generation_prompt" if after == len(spans) > 1 else "preamble"
+        message = chat.messages[number]
+        return message.path if isinstance(message, Translated) else f"messages[{number}]"
+
     def grammar(self, options: Options, loose: bool = False) -> str | None:
         """`loose`: a second attempt, for a request whose first grammar did not compile."""
         constraint, grammar = constraint_of(options), Grammar(self.tokenizer, loose=loose)
         if isinstance(options, Chat):
             return self._chat_grammar(options, constraint, grammar)
-        return grammar.constrained(constraint, strict=is_strict(options)) if constraint else None
+        return constrained(grammar, constraint, strict=is_strict(options)) if constraint else None
 
     def truncated(self, prompt: list[int], options: Options, info: EngineInfo) -> list[int]:
         if (keep := options.truncate_prompt_tokens) is None:
@@ -243,7 +251,7 @@ class Planner:
         if constraint and (not functions or constraint.json is None):
             if forced:
                 raise ApiError("A forced tool call can be combined only with a JSON format", "tool_choice")
-            return grammar.constrained(constraint, strict=is_strict(chat))
+            return constrained(grammar, constraint, strict=is_strict(chat))
         held = [(function, forced or bool(function.strict) or self._config.strict_tools) for function in functions]
         if form is None or not (constraint or any(enforced for _, enforced in held)):
             return None
@@ -304,23 +312,3 @@ def _defaults(generation: Json, override: Json) -> Options:
         return convert(values | {"max_tokens": values.get("max_new_tokens") or None}, Options)
     except ApiError as error:
         raise ConfigError(f"override_generation_config or generation_config.json: {error}") from None
-
-
-def _template_source(config: Config, folder: Path, settings: Json) -> str | None:
-    file = Path(config.chat_template).expanduser() if config.chat_template else folder / "chat_template.jinja"
-    if config.chat_template or file.exists():
-        try:
-            return read_saved_text(file)
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"cannot read chat_template '{file}': {error}") from error
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
-
-
-def _read_json(file: Path) -> Json:
-    try:
-        return json.loads(file.read_bytes()) if file.exists() else {}
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read '{file}': {error}") from error

@@ -12,6 +12,7 @@ from braid.api.blocks import Block, BlockWriter
 from braid.api.errors import ApiError, Overflow
 from braid.api.events import Delta, Usage
 from braid.api.reply import named_event
+from braid.api.run import Run
 from braid.api.schema import (
     Call,
     Called,
@@ -25,6 +26,7 @@ from braid.api.schema import (
     Part,
     Positive,
     Tool,
+    Translated,
     as_chat,
     convert,
 )
@@ -137,12 +139,14 @@ def _function(tool: Json, path: str) -> Function:
 
 
 def _conversation(body: Responses) -> list[Message]:
-    messages = [Message("system", body.instructions)] if body.instructions else []
+    messages: list[Message] = (
+        [Translated("system", body.instructions, path="instructions")] if body.instructions else []
+    )
 
     def turn() -> Message:
         """Adjacent reasoning, text and calls are one assistant turn."""
         if not messages or messages[-1].role != "assistant":
-            messages.append(Message("assistant", [], tool_calls=[]))
+            messages.append(Translated("assistant", [], tool_calls=[], path=path))
         return messages[-1]
 
     def say(*parts: Part | str) -> None:
@@ -150,13 +154,14 @@ def _conversation(body: Responses) -> list[Message]:
         assert isinstance(said, list)
         said += parts
 
-    for item in [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input:
-        item.type = item.type or "message"
+    items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    for number, item in enumerate(items):
+        item.type, path = item.type or "message", f"input[{number}]"
         parts: list[Part | str] = [item.content] if isinstance(item.content, str) else item.content or []
         if item.type == "message" and item.role == "assistant":
             say(*parts)
         elif item.type == "message" and item.role:
-            messages.append(Message(item.role, parts))
+            messages.append(Translated(item.role, parts, path=path))
         elif item.type == "reasoning":
             texts = [part if isinstance(part, str) else part.text for part in parts or item.summary or []]
             say(*(Part("reasoning", text) for text in texts if text))
@@ -169,7 +174,7 @@ def _conversation(body: Responses) -> list[Message]:
             assert calls is not None
             calls.append(Call(called, item.call_id))
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append(Message("tool", item.output, tool_call_id=item.call_id))
+            messages.append(Translated("tool", item.output, tool_call_id=item.call_id, path=path))
         elif not item.type.endswith(("_call", "_output")):  # Hosted tools' items are left out, as the tools are.
             problem = "has no role" if item.type == "message" else "is not supported"
             raise ApiError(f"An input item of type {item.type[:40]!r} {problem}", "input")
@@ -178,10 +183,11 @@ def _conversation(body: Responses) -> list[Message]:
 
 class ResponsesWriter(BlockWriter):
     def __init__(
-        self, body: Responses, declared: dict[str, Declared], request_id: str, model: str, usage: Usage
+        self, body: Responses, declared: dict[str, Declared], request_id: str, model: str, run: Run | None
     ) -> None:
+        """Without a run it can only write a failure."""
         super().__init__()
-        self._declared, self._usage = declared, usage
+        self._declared, self._run = declared, run
         self._items: list[Json] = []
         self._sequence = 0
         self._custom = _CustomInput()
@@ -270,7 +276,7 @@ class ResponsesWriter(BlockWriter):
         return "incomplete" if self._last.finish == "length" else "completed"
 
     def _response(self, status: str) -> Json:
-        usage = self._usage
+        usage, extras = (self._run.usage, self._run.extras) if self._run else (Usage(0), {})
         counts = {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
@@ -278,7 +284,9 @@ class ResponsesWriter(BlockWriter):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.completion,
         }
-        return self._head | {
+        return {
+            **self._head,
+            **extras,
             "object": "response",
             "status": status,
             "store": False,

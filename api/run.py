@@ -3,16 +3,18 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-from braid.api.backend import STOPPED, Backend, Unavailable
+from braid.api.backend import STOPPED, Unavailable
 from braid.api.choice import Choice
 from braid.api.errors import ApiError
 from braid.api.events import Delta, Usage
 from braid.api.planner import Plan
+from braid.api.schema import Json
+from braid.api.sessions import Explanation
 from braid.api.tokenizer import Tokenizer
-from braid.protocol import Logprob, Output, Sampling
+from braid.protocol import Logprob, Output, Request, Sampling
 
 log = logging.getLogger("braid.api")
 KEEP_ALIVE_S = 15.0
@@ -24,8 +26,16 @@ class Run:
         self.created = int(time.time())
         self.usage = Usage(prompt=sum(map(len, plan.prompts)))  # Up to the latest delta.
         self.prompt_logprobs: dict[int, list[Logprob]] = {}  # By prompt, from its first delta on.
+        self.explanation: Explanation | None = None  # If it was asked for. Final from the first delta on.
 
-    async def deltas(self, backend: Backend) -> AsyncGenerator[Delta | None, None]:
+    @property
+    def extras(self) -> Json:
+        """Fields that every dialect adds to its answer."""
+        return {"cache_explanation": self.explanation} if self.explanation else {}
+
+    async def deltas(
+        self, generate: Callable[[Request], AsyncGenerator[Output, None]]
+    ) -> AsyncGenerator[Delta | None, None]:
         """Ends when every choice has. None comes every `KEEP_ALIVE_S`. Closing it aborts what still runs."""
         plan, loop = self.plan, asyncio.get_running_loop()
         inbox: asyncio.Queue[tuple[int, Output | Exception] | None] = asyncio.Queue()
@@ -36,7 +46,7 @@ class Run:
 
         async def pump(index: int) -> None:
             try:
-                async with aclosing(backend.generate(plan.requests[index])) as outputs:
+                async with aclosing(generate(plan.requests[index])) as outputs:
                     async for output in outputs:
                         inbox.put_nowait((index, output))
                         if output.finish:
@@ -89,7 +99,7 @@ class Run:
             log.error("request %s: the engine failed it: %s", self.id, cause)
             # With nothing that could exclude every token, the model's logits are at fault.
             masked = sampling.grammar or sampling.allowed_token_ids
-            raise ApiError(message, status=500 if cause == "no token is possible" and not masked else 400)
+            raise ApiError(message, status=500 if output.fault and not masked else 400)
         if output.finish == "abort":
             raise Unavailable("The engine dropped the request")
         return output

@@ -141,6 +141,12 @@ class Message(Struct):
     function_call: None = None  # The form before `tool_calls`: refused rather than left out of the prompt.
 
 
+class Translated(Message):
+    """A message of another dialect."""
+
+    path: str = ""  # Where it starts in that dialect's body.
+
+
 class Function(Struct, omit_defaults=True):
     name: ToolName
     description: str | None = None

@@ -6,10 +6,11 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import msgspec
-from jinja2 import TemplateSyntaxError, meta
+from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 from pydantic_core import from_json
 
 from braid.api.errors import ApiError
@@ -36,6 +37,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
+class _Tracer(NodeTransformer):
+    """Makes a template report each loop's opening, items and closing to the function `braid_trace`."""
+
+    def visit_For(self, loop: nodes.For) -> list[nodes.Node]:
+        def report(event: str, *item: nodes.Expr) -> nodes.Node:
+            call = nodes.Call(nodes.Name("braid_trace", "load"), [nodes.Const(event), *item], [], None, None)
+            return nodes.ExprStmt(call).set_lineno(loop.lineno)
+
+        self.generic_visit(loop)
+        if isinstance(loop.target, nodes.Name):
+            loop.body.insert(0, report("item", nodes.Name(loop.target.name, "load")))
+        return [report("open"), loop, report("close")]
+
+
 def _refuse(message: str) -> NoReturn:
     raise ApiError(f"The chat template refused the messages: {unescaped(str(message))[:200]}", "messages")
 
@@ -57,6 +72,7 @@ class Template:
         source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
         try:
             self._template = sandbox.from_string(source)
+            self._traced = sandbox.from_string(_Tracer().visit(sandbox.parse(source)).set_environment(sandbox))
         except TemplateSyntaxError as error:
             raise ConfigError(f"the chat template is not valid Jinja: line {error.lineno}: {error}") from error
         self._defaults = special_tokens | _switched(defaults)
@@ -85,10 +101,55 @@ class Template:
 
     def render(self, chat: Chat) -> str:
         """The caller's text comes out escaped."""
+        variables, _ = self._variables(chat)
+        try:
+            text = self._template.render(variables)
+        except ApiError:
+            raise
+        except Exception as error:  # A template is a program, and its input is the caller's.
+            raise ApiError(f"The chat template failed on these messages ({type(error).__name__})", "messages") from None
+        if chat.continue_final_message:
+            text, found, _ = text.rpartition(_OPEN_END)
+            if not found:
+                raise ApiError("The chat template leaves out the final message", "continue_final_message")
+        return text
+
+    def spans(self, chat: Chat) -> tuple[str, list[tuple[int, int | None]]]:
+        """The text, and where each run of it starts that one message, or none, accounts for. For a chat that renders.
+
+        A run belongs to the message that the template was looping over when it wrote it.
+        """
+        variables, numbers = self._variables(chat)
+        owners: list[int | None] = [None]  # One for each open loop.
+
+        def trace(event: str, item: object = None) -> None:
+            if event == "open":
+                owners.append(owners[-1])
+            elif event == "close":
+                owners.pop()
+            elif owners[-2] is None:
+                owners[-1] = numbers.get(id(item))
+
+        spans, at = list[tuple[int, int | None]]([(0, None)]), 0
+        for chunk in self._traced.generate(variables | {"braid_trace": trace}):
+            if chunk and owners[-1] != spans[-1][1]:
+                spans.append((at, owners[-1]))
+            at += len(chunk)
+        text, first = self.render(chat), variables["messages"][0]
+        if first["role"] == "system" and spans[1:] and spans[1][1]:  # Written before the loop, as Qwen's templates do.
+            content = str(first["content"]).strip()
+            if content and (at := text.find(content, 0, spans[1][0])) >= 0:
+                own, end = numbers.get(id(first)), at + len(content) + 1
+                spans[1:1] = [(at, own), *([(end, None)] if end < spans[1][0] else [])]
+        return text, spans
+
+    def _variables(self, chat: Chat) -> tuple[Json, dict[int, int]]:
+        """Also, by its identity, each message's number in the request."""
         if chat.continue_final_message and chat.add_generation_prompt:
             raise ApiError("continue_final_message excludes add_generation_prompt", "continue_final_message")
         functions = {tool.function.name: tool.function for tool in chat.tools}
-        messages = self._conversation(chat.messages, functions)
+        numbered = self._conversation(chat.messages, functions)
+        messages = list(numbered.values())
         listed = [function for function in functions.values() if self._defers_tools or not function.defer_loading]
         if listed and not self._lists_tools:
             self._announce(messages, listed)
@@ -107,17 +168,7 @@ class Template:
                 "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message,
             }
         )
-        try:
-            text = self._template.render(variables)
-        except ApiError:
-            raise
-        except Exception as error:  # A template is a program, and its input is the caller's.
-            raise ApiError(f"The chat template failed on these messages ({type(error).__name__})", "messages") from None
-        if chat.continue_final_message:
-            text, found, _ = text.rpartition(_OPEN_END)
-            if not found:
-                raise ApiError("The chat template leaves out the final message", "continue_final_message")
-        return text
+        return variables, {id(message): number for number, message in numbered.items()}
 
     def _try(self, *messages: Json) -> str:
         try:
@@ -125,9 +176,9 @@ class Template:
         except Exception:
             return ""
 
-    def _conversation(self, given: list[Message], functions: dict[str, Function]) -> list[Json]:
-        messages, more_system = list[Json](), list[Any]()
-        for message in given:
+    def _conversation(self, given: list[Message], functions: dict[str, Function]) -> dict[int, Json]:
+        messages, more_system = dict[int, Json](), list[Any]()
+        for number, message in enumerate(given):
             role = "system" if message.role == "developer" and not self._has_developer else message.role
             content, thought = self._content(message, functions)
             escape = self._escape_said if role == "assistant" else self._escape
@@ -152,7 +203,7 @@ class Template:
                 entry["tool_call_id"] = self._escape.text(message.tool_call_id)
             if message.name:
                 entry["name"] = self._escape.text(message.name)
-            messages.append(entry if self._writes_calls else _as_plain_text(entry))
+            messages[number] = entry if self._writes_calls else _as_plain_text(entry)
         if more_system:
             messages[0]["content"] = "\n\n".join([messages[0]["content"], *more_system])
         return messages

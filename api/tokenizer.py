@@ -10,6 +10,7 @@ from pathlib import Path
 import tokenizers
 from llguidance import LLTokenizer
 
+from braid.api.checkpoint import end_tokens, special_tokens
 from braid.api.escape import BREAK, unescaped
 from braid.config import ConfigError
 
@@ -26,16 +27,17 @@ class Tokenizer:
     The ids are those of one full pass, and a conversation's next turn costs only its new text.
     """
 
-    def __init__(self, folder: Path, end_ids: Iterable[int], end_text: str | None) -> None:
+    def __init__(self, folder: Path) -> None:
+        end_text = special_tokens(folder).get("eos_token")
         try:
             self._inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
             self._inner.no_padding()
             self._inner.no_truncation()
             own_end = self._inner.token_to_id(end_text) if end_text else None
-            self.end_ids = tuple(sorted({*end_ids, *([] if own_end is None else [own_end])}))
             guidance = LLTokenizer(self._inner.to_str(), slices=[], eos_token=own_end)
         except Exception as error:
             raise ConfigError(f"cannot use tokenizer.json of '{folder}': {error}") from error
+        self.end_ids = end_tokens(folder, self._inner)
         added = self._inner.get_added_tokens_decoder()
         self.added = {token.content: number for number, token in added.items()}
         self.special = frozenset(number for number, token in added.items() if token.special)

@@ -42,8 +42,8 @@ class Scripted:
 
     def __init__(self, tokenizer, max_model_len):
         self.tokenizer, self.max_model_len = tokenizer, max_model_len
-        self.script, self.runs, self.cached = ["Hi"], [1], 0
-        self.requests, self.open, self.resets, self.up = [], 0, 0, True
+        self.script, self.runs, self.cached, self.replica, self.saved_states = ["Hi"], [1], 0, "a", 0
+        self.requests, self.open, self.commands, self.up = [], 0, [], True
 
     def say(self, *script, runs=(1,)):
         """Items are text, lists of ids, exceptions, outputs to pass on, or events to wait for."""
@@ -90,10 +90,12 @@ class Scripted:
         prompt = (
             scores(request.prompt[1:], request.prompt_logprobs) if first and request.prompt_logprobs is not None else []
         )
-        return Output(request.id, tokens, scores(tokens, request.logprobs), prompt, self.cached)
+        return Output(request.id, tokens, scores(tokens, request.logprobs), prompt, self.cached, replica=self.replica)
 
     async def info(self):
-        return EngineInfo(self.tokenizer.get_vocab_size() + 8, self.max_model_len, 8, 256, 64, 100, 0)
+        return EngineInfo(
+            self.tokenizer.get_vocab_size() + 8, self.max_model_len, 8, 256, 64, 100, 0, self.saved_states
+        )
 
     async def healthy(self):
         return self.up
@@ -101,8 +103,8 @@ class Scripted:
     async def metrics(self):
         return b"vllm:num_requests_running 0\n"
 
-    async def reset_prefix_cache(self):
-        self.resets += 1
+    async def control(self, command):
+        self.commands.append(command)
 
 
 @dataclass

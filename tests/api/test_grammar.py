@@ -83,9 +83,9 @@ def test_only_strict_tools_are_held_to_their_schema_under_auto(make_api):
 
 
 def test_a_json_format_leaves_room_for_calls(api):
-    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
+    shape = form("json_schema", json_schema={"name": "n", "schema": SCHEMA})
     good = ['{"n": 1}', call("f")]
-    assert allowed(api, [*good, "Hello", "{}"], tools=[tool("f")], response_format=form) == good
+    assert allowed(api, [*good, "Hello", "{}"], tools=[tool("f")], response_format=shape) == good
 
 
 TAGS = {"structures": [{"begin": "<f=n>", "schema": SCHEMA, "end": "</f>"}], "triggers": ["<f="]}
@@ -115,6 +115,64 @@ def test_each_kind_of_constraint_is_enforced(api, fields, good, bad):
     grammar = api.request.sampling.grammar
     api.send("/v1/completions", {"prompt": "x"} | fields)
     assert api.request.sampling.grammar == grammar
+
+
+def form(kind, **fields):
+    return {"type": kind, **fields}
+
+
+def const(value):
+    return form("const_string", value=value)
+
+
+TEXT, DIGITS, F, G = form("any_text"), form("regex", pattern="[0-9]+"), '<f=n>{"n":1}</f>', "<f=g>any < text</g>"
+BOTH = [
+    {"begin": "<f=n>", "content": form("json_schema", json_schema=SCHEMA), "end": "</f>"},
+    form("tag", begin="<f=g>", content=TEXT, end=["</g>", "</f>"]),
+]
+TRIGGERED = form("triggered_tags", triggers=["<f="], tags=BOTH)
+SEPARATED = form("tags_with_separator", separator=",", tags=BOTH)
+GLM_CALL = form("tag", begin="<tool_call>f", end="</tool_call>")
+GLM_CALL["content"] = form("json_schema", json_schema=SCHEMA, style="glm_xml")
+
+
+@pytest.mark.parametrize(
+    ("shape", "good", "bad"),
+    [
+        (TRIGGERED | {"excludes": ["no"]}, ["", "hi", f"a{F}b{G}{F}c"], ["<f=n>{}</f>", "<f=g>open", "<f=x>", "a no"]),
+        (TRIGGERED | {"at_least_one": True}, [F, f"{G}a{F}b"], ["", "hi", f"a{F}"]),
+        (TRIGGERED | {"stop_after_first": True}, ["hi", f"a{F}"], [f"{F}a", F + F]),
+        (TRIGGERED | {"at_least_one": True, "stop_after_first": True}, [F, G], ["", f"a{F}", f"{F}a"]),
+        (SEPARATED, ["", F, f"{F},{G},{F}"], ["a", F + F, f"{F},"]),
+        (SEPARATED | {"at_least_one": True, "stop_after_first": True}, [F], ["", f"{F},{F}"]),
+        (form("tag", begin="[", content=TRIGGERED, end="]"), ["[]", f"[a{F}b]"], ["[a", "[a]b]"]),
+        (form("sequence", elements=[TEXT, BOTH[1], DIGITS, const("0")]), [f"a{G}100", f"{G}10"], ["a", f"{G}0"]),
+        (form("or", elements=[const("yes"), DIGITS, const("")]), ["yes", "12", ""], ["yes1"]),
+        (form("any_text", excludes=["x"]), ["", "abc"], ["axb"]),
+        (form("json_schema", json_schema=True), ["[1]"], ["["]),
+        (form("repeat", min=2, max=3, content=const("ab")), ["abab", "ababab"], ["ab", "abababab"]),
+        (form("plus", content=form("optional", content=BOTH[1])), ["", G + G], ["a"]),
+        (form("star", content=GLM_CALL), ["", call("f", n=1) * 2], [call("f", n="x"), call("f")]),
+    ],
+)
+def test_each_structural_format_is_enforced(api, shape, good, bad):
+    assert allowed(api, good + bad, response_format={"type": "structural_tag", "format": shape}) == good
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        None,
+        form("token", token=1),
+        form("or", elements=[]),
+        form("sequence", elements=[TEXT, DIGITS]),
+        form("repeat", min=3, max=2, content=DIGITS),
+        TRIGGERED | {"triggers": ["<g="]},
+    ],
+)
+def test_a_structural_format_that_cannot_be_enforced_is_refused(api, shape):
+    error = api.chat(response_format={"type": "structural_tag", "format": shape}).json["error"]
+    assert error["code"] == 400 and error["param"].startswith("structural_tag")
 
 
 @pytest.mark.parametrize(
@@ -178,12 +236,12 @@ def test_only_a_strict_schema_is_refused_for_a_keyword_that_does_not_compile(mak
     assert allowed(api, [good, bad], tools=tools, tool_choice="required") == [good]
     assert api.chat(tools=[tool("grep", strict=True, pattern=schema)], tool_choice="required").status == 400
 
-    def form(strict):
-        return {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+    def held(strict):
+        return form("json_schema", json_schema={"schema": schema, "strict": strict})
 
     for more in ({}, {"tools": [tool("f")]}):
-        assert allowed(api, [json.dumps(value), "{}"], response_format=form(False), **more) == [json.dumps(value)]
-        assert api.chat(response_format=form(True), **more).status == 400
+        assert allowed(api, [json.dumps(value), "{}"], response_format=held(False), **more) == [json.dumps(value)]
+        assert api.chat(response_format=held(True), **more).status == 400
 
 
 def test_a_schema_that_compiles_keeps_its_keywords_without_strict(api):

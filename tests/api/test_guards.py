@@ -101,8 +101,10 @@ def test_a_bad_body_is_refused_in_the_dialect_s_shape(api, monkeypatch, path):
 
 
 def test_impossible_logits_are_the_server_s_fault_unless_the_request_masks_them(api):
-    api.say(Output("", finish="error", error="no token is possible: the logits are NaN"))
+    api.say(Output("", finish="error", error="the logits are NaN", fault=True))
     assert [api.chat(**fields).status for fields in ({}, {"guided_regex": "a"})] == [500, 400]
+    api.say(Output("", finish="error", error="the logits are NaN"))
+    assert api.chat().status == 400
 
 
 def test_min_tokens_is_refused_with_a_grammar(api):

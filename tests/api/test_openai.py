@@ -5,7 +5,7 @@ import random
 import pytest
 
 from braid.config import ConfigError
-from braid.protocol import Sampling
+from braid.protocol import Profile, ResetPrefixCache, Sampling
 from tests.api.scripted import END
 
 
@@ -201,10 +201,12 @@ def test_models_health_and_control(make_api):
     assert [api.chat(model=name).json["model"] for name in ("small", None)] == ["small", "big"]
     assert api.chat(model="other").json["error"]["type"] == "NotFoundError"
     assert api.send("/metrics").body.startswith(b"vllm:") and api.send("/version").json["version"]
-    assert api.send("/reset_prefix_cache", {}).status == 404
+    controls = ["/reset_prefix_cache", "/start_profile", "/stop_profile"]
+    assert [api.send(path, {}).status for path in controls] == [404] * 3
 
     api = make_api(enable_control_routes=True)
-    assert api.send("/reset_prefix_cache", b"").status == 200 and api.backend.resets == 1
+    assert [api.send(path, b"").status for path in controls] == [200] * 3
+    assert api.backend.commands == [ResetPrefixCache(), Profile(on=True), Profile(on=False)]
     api.say(RuntimeError())
     assert api.send("/health_generate").status != 200
     api.say("Hi")

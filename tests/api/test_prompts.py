@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from braid.api import tokenizer as ours
 from braid.api.escape import Escaper
 from braid.config import ConfigError
-from tests.api.scripted import MARKERS, SPECIAL, tool
+from tests.api.scripted import MARKERS, SPECIAL, Api, tool
 from tests.api.templates import FAMILIES, REAL_NAMES
 
 USER = {"role": "user", "content": "Scan it"}
@@ -142,6 +142,34 @@ def test_a_final_message_can_be_continued(make_api):
     assert api.prompt.endswith("assistant\nIt is ")
 
 
+def test_deepseek_v3_2_gets_a_built_in_template(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "deepseek_v32"}')
+    api, thinking = Api(tmp_path, None), {"chat_template_kwargs": {"thinking": True}}
+    calls = (
+        '\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="scan">\n'
+        '<｜DSML｜parameter name="z" string="true">é</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="a" string="false">1</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>'
+    )
+    api.say(f"Hm</think>On it{calls}")
+    said = api.chat(messages=[USER], tools=[SCAN], **thinking).json["choices"][0]["message"]
+    assert api.prompt.startswith("You can call these tools") and said["tool_calls"][0]["function"] == CALL["function"]
+
+    loop = [{"role": "system", "content": "Be brief."}, USER, said, *[{"role": "tool", "content": "6.1"}] * 2]
+    start = "Be brief.<｜User｜>Scan it<｜Assistant｜>"
+    rest = (
+        f"</think>On it{calls}<|end|>\n\n<function_results>"
+        + "\n<result>6.1</result>" * 2
+        + "\n</function_results>\n\n"
+    )
+    assert rendered(api, *loop, **thinking) == f"{start}<think>Hm{rest}<think>"
+    assert rendered(api, *loop) == f"{start}{rest}</think>"
+    later = [{"role": "assistant", "content": "Done", "reasoning": "Good"}, {"role": "system", "content": "More"}]
+    assert (
+        rendered(api, *loop, *later, **thinking)
+        == f"{start}{rest}</think>Done<|end|><｜User｜>More<｜Assistant｜><think>"
+    )
+
+
 def test_a_call_that_was_cut_short_can_be_replayed(api):
     broken = {"role": "assistant", "tool_calls": [{"function": {"name": "scan", "arguments": '{"z": "half'}}]}
     assert "<arg_value>half</arg_value>" in rendered(api, USER, broken, USER)
@@ -221,6 +249,7 @@ def trained(folder, style):
         "<|a|> $A", special_tokens=[("<|a|>", inner.token_to_id("<|a|>"))]
     )
     inner.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|a|>"}')
     return inner
 
 
@@ -229,7 +258,7 @@ def test_cached_pieces_give_the_ids_of_a_full_pass(tmp_path, monkeypatch, style)
     monkeypatch.setattr(ours, "PIECE_CHARS", 8)
     monkeypatch.setattr(ours, "CACHE_CHARS", 20000)
     inner, rng, text = trained(tmp_path, style), random.Random(style), ""
-    tokenizer = ours.Tokenizer(tmp_path, [], "<|a|>")
+    tokenizer = ours.Tokenizer(tmp_path)
     for _ in range(300):
         text = text[: rng.randint(len(text) * 3 // 4, len(text))] + sample_text(rng, 40)
         special = rng.random() < 0.5
@@ -239,7 +268,7 @@ def test_cached_pieces_give_the_ids_of_a_full_pass(tmp_path, monkeypatch, style)
 
 def test_the_next_turn_tokenises_only_its_new_text(tmp_path):
     inner, seen = trained(tmp_path, "split"), []
-    tokenizer = ours.Tokenizer(tmp_path, [], "<|a|>")
+    tokenizer = ours.Tokenizer(tmp_path)
 
     class Counting:
         def encode_batch_fast(self, texts, **options):
@@ -289,7 +318,7 @@ def test_replayed_content_is_not_cut_at_an_end_marker(make_api, family):
 def test_escaped_pieces_give_the_ids_of_a_full_pass_over_plain_text(tmp_path, monkeypatch, style):
     monkeypatch.setattr(ours, "PIECE_CHARS", 8)
     inner, rng = trained(tmp_path, style), random.Random(style)
-    tokenizer = ours.Tokenizer(tmp_path, [], "<|a|>")
+    tokenizer = ours.Tokenizer(tmp_path)
     plain = tokenizers.Tokenizer.from_str(json.dumps(json.loads(inner.to_str()) | {"added_tokens": []}))
     text, ids = "", []
     for _ in range(40):

@@ -39,6 +39,7 @@ def server(folder):
     sizes = dict(
         max_model_len=2048, max_num_seqs=8, kv_cache_tokens=16384, num_speculative_tokens=3, thinking_token_budget=3
     )
+    sizes |= dict(enable_control_routes=True, profile_dir=str(folder / "traces"))
     with serve_run(model=str(folder), served_model_name="m", device="cpu", api_key_file=str(keys), **sizes) as server:
         yield server
 
@@ -154,6 +155,30 @@ def test_a_tool_loop_over_responses(client, stream):
     assert turn(**saying(TWO_CALLS + call("patch", input='+"a"\n'))) == ("Also:", [*TWO_ARGUMENTS, '+"a"\n'])
     assert turn(**saying(FINAL)) == (FINAL, [])
     assert_each_turn_reused_the_last(usages)
+
+
+def test_a_turn_says_why_it_missed_the_cache(server, client):
+    def why(*questions):
+        messages = [{"role": "system", "content": SYSTEM * 2}, *({"role": "user", "content": q} for q in questions)]
+        headers = {"x-session-id": "s", "x-explain-cache": "true"}
+        reply = client.chat.completions.create(model="m", messages=messages, max_tokens=1, extra_headers=headers)
+        found, cached = reply.cache_explanation, reply.usage.prompt_tokens_details.cached_tokens
+        return found["reason"], found["diverged_in"], cached and cached == found["matched_tokens"]
+
+    assert why("One", "Two")[0] == "unknown"
+    assert why("One", "Two") == ("hit", None, True)
+    assert why("One", "Three") == ("diverged", "messages[2]", True)
+    client.post(server.url + "/reset_prefix_cache", cast_to=object)
+    assert why("One", "Three") == ("evicted", None, 0)
+
+
+def test_a_profile_leaves_a_trace(server, client, folder):
+    client.post(server.url + "/start_profile", cast_to=object)
+    client.completions.create(model="m", prompt="Tides", max_tokens=1)
+    client.post(server.url + "/stop_profile", cast_to=object)
+    client.completions.create(model="m", prompt="Tides", max_tokens=1)  # The rank takes this after it has written.
+    [trace] = (folder / "traces").iterdir()
+    assert any(event["name"].startswith("aten::") for event in json.loads(trace.read_bytes())["traceEvents"])
 
 
 def test_the_sdks_raise_their_own_errors(server, client):

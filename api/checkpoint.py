@@ -1,0 +1,55 @@
+"""What a checkpoint's small files say about its text."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from braid.config import Config, ConfigError, read_saved_text
+
+BUILT_IN = Path(__file__).parent / "templates"  # By `model_type`, for checkpoints that ship no template.
+
+
+def read_json(folder: Path, name: str) -> dict[str, Any]:
+    """Empty if the checkpoint lacks the file."""
+    file = folder / f"{name}.json"
+    try:
+        fields = json.loads(file.read_bytes()) if file.exists() else {}
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read '{file}' as a JSON object: {error}") from error
+    if not isinstance(fields, dict):
+        raise ConfigError(f"'{file}' is not a JSON object")
+    return fields
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """Spellings, under names such as `eos_token`."""
+    settings = read_json(folder, "tokenizer_config")
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+
+
+def end_tokens(folder: Path, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """Every token that any of its files says ends the model's turn."""
+    model = read_json(folder, "config")
+    parts = (model, model.get("text_config") or {}, read_json(folder, "generation_config"))
+    ends = [part.get("eos_token_id") for part in parts]
+    if tokenizer and (spelling := special_tokens(folder).get("eos_token")):
+        ends.append(tokenizer.token_to_id(spelling))
+    tokens = {token for end in ends for token in (end if isinstance(end, list) else [end])}
+    return tuple(sorted(tokens - {None}))
+
+
+def template_source(config: Config, folder: Path) -> str | None:
+    file = Path(config.chat_template).expanduser() if config.chat_template else folder / "chat_template.jinja"
+    if config.chat_template or file.exists():
+        try:
+            return read_saved_text(file)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read chat_template '{file}': {error}") from error
+    source = read_json(folder, "tokenizer_config").get("chat_template")
+    if isinstance(source, list):
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    family = read_json(folder, "config").get("model_type")
+    return source or next((file.read_text("utf-8") for file in BUILT_IN.iterdir() if file.stem == family), None)

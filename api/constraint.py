@@ -1,0 +1,75 @@
+"""The one constraint that a request puts on its whole answer, however it is spelled."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from braid.api import limits
+from braid.api.errors import ApiError
+from braid.api.grammar import Grammar, loaded, regex
+from braid.api.schema import Constraint, Json, Options, convert
+from braid.api.tags import structural_tag
+
+
+class _Schema(msgspec.Struct):
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Format(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: _Schema | None = None
+
+
+def constraint_of(options: Options) -> Constraint | None:
+    """The one constraint among `response_format`, `structured_outputs` and its `guided_` aliases."""
+    given = [
+        options.structured_outputs or Constraint(),
+        Constraint(options.guided_json, options.guided_regex, options.guided_choice, options.guided_grammar),
+    ]
+    for name in ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"):
+        if getattr(given[0], name):
+            raise ApiError(f"{name} is not supported", f"structured_outputs.{name}")
+    if options.response_format is not None:
+        form = convert(options.response_format, _Format, "response_format")
+        if form.type == "json_schema":
+            if form.json_schema is None or form.json_schema.schema is None:
+                raise ApiError("A json_schema format needs a schema", "response_format")
+            given.append(Constraint(json=form.json_schema.schema))
+        elif form.type == "structural_tag":
+            given.append(Constraint(structural_tag=options.response_format))
+        elif form.type == "json_object":
+            given.append(Constraint(json_object=True))
+    fields = [(name, value) for one in given for name, value in msgspec.structs.asdict(one).items()]
+    fields = [(name, value) for name, value in fields if value is not None and value is not False]
+    if len(fields) > 1 or (options.structured_outputs and not fields):
+        raise ApiError("Give exactly one constraint in response_format or structured_outputs", "structured_outputs")
+    if not fields:
+        return None
+    check_size(fields[0][1], "structured_outputs")
+    return Constraint(json={"type": "object"}) if fields[0][0] == "json_object" else Constraint(**dict(fields))
+
+
+def is_strict(options: Options) -> bool:
+    """A request's constraint is, unless its `response_format` says otherwise."""
+    form = convert(options.response_format or {"type": "text"}, _Format, "response_format")
+    return form.json_schema is None or form.json_schema.strict is not False
+
+
+def check_size(schema: Any, param: str) -> int:
+    if (size := len(msgspec.json.encode(schema))) > limits.SCHEMA_BYTES:
+        raise ApiError(f"A schema or grammar in {param} exceeds {limits.SCHEMA_BYTES} bytes", param)
+    return size
+
+
+def constrained(grammar: Grammar, constraint: Constraint, *, strict: bool) -> str:
+    """The whole grammar for a constraint that stands alone. The caller's own may still be GBNF."""
+    if constraint.grammar is not None:
+        return constraint.grammar
+    if constraint.regex is not None:
+        return grammar.finish(regex(constraint.regex))
+    if constraint.choice is not None:
+        return grammar.finish(" | ".join(grammar.literal(text) or '""' for text in constraint.choice))
+    if constraint.structural_tag is not None:
+        return grammar.finish(structural_tag(grammar, loaded(constraint.structural_tag)))
+    return grammar.finish(grammar.json(constraint.json, strict=strict))
