@@ -53,9 +53,5 @@ class Sublayer(Protocol):
 
 
 class Attention(Sublayer, Protocol):
-    def allocate(self, plan: CachePlan) -> int:
-        """Replace the cache with an empty one. Returns its bytes."""
-
-
-def nbytes(*stores: Store) -> int:
-    return sum(tensor.nbytes for store in stores for tensor in store if tensor is not None)
+    def allocate(self, plan: CachePlan) -> list[Store]:
+        """Replace the cache with an empty one, and return all of it."""

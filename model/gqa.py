@@ -2,7 +2,7 @@
 
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
-from braid.model.context import CachePlan, Context, Pass, nbytes
+from braid.model.context import CachePlan, Context, Pass
 from braid.model.loader import Matrix
 from braid.model.spec import GQASpec
 from braid.ops.gqa import KVCache
@@ -35,10 +35,10 @@ class GQA:
         self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, spec.heads * spec.dim))
         self.fp8 = self.qkv.quantized
 
-    def allocate(self, plan: CachePlan) -> int:
+    def allocate(self, plan: CachePlan) -> list[Store]:
         shape = (plan.rows, self.kv_heads, self.spec.dim)
         self.cache = KVCache(*(Store.allocate(shape, plan.dtype, self.context.load.device) for _ in range(2)))
-        return nbytes(*self.cache)
+        return list(self.cache)
 
     def __call__(self, x: Activation, step: Pass) -> Partial:
         ops, dtype = self.context.ops, x.values.dtype

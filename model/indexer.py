@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from braid.model.context import Context, nbytes
+from braid.model.context import Context
 from braid.model.loader import Matrix
 from braid.model.spec import IndexerSpec
 from braid.ops.indexer import IndexQuery
@@ -23,11 +23,11 @@ class Indexer:
         self.key_norm = load.norm(f"{name}.k_norm", spec.dim, eps=1e-6, bias=True)
         self.head_weights = Weight(load.dense(Matrix.whole(f"{name}.weights_proj", spec.heads, context.spec.hidden)))
 
-    def allocate(self, rows: int) -> int:
+    def allocate(self, rows: int) -> Store:
         load = self.context.load
         dtype = load.dtype if load.dtype == torch.float32 else FP8
         self.cache = Store.allocate((rows, self.spec.dim), dtype, load.device)
-        return nbytes(self.cache)
+        return self.cache
 
     def __call__(self, x: Activation, q: Terms, k: Terms, batch: Batch) -> Selection:
         ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
-from braid.model.context import CachePlan, Context, Pass, nbytes
+from braid.model.context import CachePlan, Context, Pass
 from braid.model.indexer import Indexer
 from braid.model.loader import Matrix
 from braid.model.spec import MLASpec
@@ -40,13 +40,13 @@ class MLA:
         self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, spec.heads * spec.v_dim))
         self.fp8 = self.down.quantized
 
-    def allocate(self, plan: CachePlan) -> int:
+    def allocate(self, plan: CachePlan) -> list[Store]:
         load = self.context.load
         self.cache = LatentCache(
             Store.allocate((plan.rows, self.spec.kv_rank), plan.dtype, load.device),
             Store.allocate((plan.rows, self.spec.rope_dim), load.dtype, load.device),
         )
-        return nbytes(*self.cache) + (self.indexer.allocate(plan.rows) if self.indexer else 0)
+        return [*self.cache, self.indexer.allocate(plan.rows)] if self.indexer else list(self.cache)
 
     def __call__(self, x: Activation, step: Pass) -> Partial:
         ops, spec, batch = self.context.ops, self.spec, step.batch

@@ -93,7 +93,8 @@ class Transformer:
 
     def allocate(self, plan: CachePlan) -> int:
         """Give every attention layer an empty cache. Returns their bytes."""
-        return sum(attention.allocate(plan) for attention in self.attentions)
+        self.stores = [store for attention in self.attentions for store in attention.allocate(plan)]
+        return sum(tensor.nbytes for store in self.stores for tensor in store if tensor is not None)
 
     def allocate_states(self, slots: int) -> None:
         """Give the recurrent layers their states. They share tensors, so that copying a slot takes few launches."""
