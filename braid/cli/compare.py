@@ -1,0 +1,154 @@
+"""`braid bench compare`."""
+
+import asyncio
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from braid.cli import agents as load
+from braid.cli.agents import FIGURES
+from braid.cli.measuring import WORSE, ApiKey, Body, Model, Url, finite, heading, progress, shown
+from braid.cli.output import AsJson, print_json, print_table, refusing
+from braid.config import ConfigError
+
+Figures = dict[str, float | None]
+Row = dict[str, Any]
+
+
+def judge(runs: list[Figures], tolerance: float) -> dict[str, Row]:
+    """`runs` went A B B A, over and over. Changes and intervals are in each figure's own unit.
+
+    A pair is two neighbouring runs, so slow drift cancels. The control treats the runs of one server as two servers.
+    """
+    import numpy as np
+
+    from braid.cli.intervals import margins
+
+    table = np.array([[run[name] for name in FIGURES] for run in runs], dtype=float).reshape(-1, 4, len(FIGURES))
+    a, b = (table[:, places].reshape(-1, len(FIGURES)) for places in ((0, 3), (1, 2)))
+    known = ~np.isnan(table).any(axis=(0, 1))
+    changes, controls = np.where(known, b - a, 0), np.where(known, np.vstack([x[1::2] - x[::2] for x in (a, b)]), 0)
+    spans = [np.stack([d.mean(0) + side * margins(d) for side in (-1, 1)], 1).tolist() for d in (changes, controls)]
+    rows = {}
+    for index, (name, (_, faster)) in enumerate(FIGURES.items()):
+        row: Row = {side: None if np.isnan(m := x[:, index].mean()) else float(m) for side, x in (("a", a), ("b", b))}
+        rows[name] = row | dict.fromkeys(("change", "interval", "control", "verdict"))
+        if known[index]:
+            (low, high), slack = spans[0][index], row["a"] * tolerance / 100
+            sign = (low > slack) - (high < -slack)
+            verdict = (
+                ("unproven", "better", "worse")[sign * faster] if faster else ("unproven", "higher", "lower")[sign]
+            )
+            rows[name] |= dict(change=row["b"] - row["a"], interval=[low, high], control=spans[1][index])
+            rows[name]["verdict"] = verdict
+    return rows
+
+
+def _cells(row: Row) -> list[str]:
+    if row["verdict"] is None:
+        return [shown(row["a"]), shown(row["b"]), "", "", "", ""]
+    change, *ends = (
+        f"{value / row['a']:+.1%}" if row["a"] else f"{value:+.2f}"
+        for value in (row["change"], *row["interval"], *row["control"])
+    )
+    return [shown(row["a"]), shown(row["b"]), change, " to ".join(ends[:2]), " to ".join(ends[2:]), row["verdict"]]
+
+
+def _draw(report: Row, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = {FIGURES[name][0]: row for name, row in report["figures"].items() if row["verdict"] and row["a"]}
+    figure = Figure(figsize=(9, 1.8 + 0.45 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for key, label, colour, shift in (
+        ("interval", "B against A", "C0", -0.12),
+        ("control", "A/A control", "0.6", 0.12),
+    ):
+        middles = [50 * sum(row[key]) / row["a"] for row in rows.values()]
+        halves = [50 * (row[key][1] - row[key][0]) / row["a"] for row in rows.values()]
+        axes.errorbar(middles, [i + shift for i in range(len(rows))], xerr=halves, fmt="o", color=colour, label=label)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [f"{label}: {row['verdict']}" for label, row in rows.items()])
+    axes.invert_yaxis()
+    axes.set_xlabel("Change, % of A, with joint 95% intervals")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(f"A: {heading(report['a'])}\nB: {heading(report['b'])}", fontsize=9, parse_math=False)
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def command(
+    given: typer.Context,
+    a: Url,
+    b: Url,
+    rounds: Annotated[int, typer.Option(min=3, max=200, help="Each runs the workload on A, B, B and A.")] = 5,
+    tolerance: Annotated[float, typer.Option(callback=finite, help="A change, in percent, too small to count.")] = 0,
+    plot: Annotated[Path | None, typer.Option(dir_okay=False, help="A .png, .svg or .pdf file to draw.")] = None,
+    agents: load.Agents = 16,
+    turns: load.Turns = 8,
+    context: load.Context = 32768,
+    shared: load.Shared = None,
+    new: load.New = 1024,
+    output: load.Output = 256,
+    pause: load.Pause = 0.5,
+    seed: load.Seed = 0,
+    replay: load.Replay = None,
+    model: Model = None,
+    api_key: ApiKey = None,
+    body: Body = "{}",
+    as_json: AsJson = False,
+) -> None:
+    """Is B faster than A, under the load of `bench agents`? Exits with 3 if B is shown to be slower in any figure."""
+    from braid.cli.agents.run import Bench
+    from braid.cli.client import connect
+
+    async def measure(planned: list[load.Turn]) -> Row:
+        order, runs = [0, 1] + [0, 1, 1, 0] * rounds, []  # The first two only warm up.
+        async with connect([a, b], model, api_key) as servers:
+            benches = [Bench(server, planned, body, seed) for server in servers]
+            for bench in benches:
+                await bench.prepare()
+            with progress("Rounds", len(order) * len(planned)) as advance:
+                for side in order:
+                    runs.append({"server": "ab"[side]} | await benches[side].run(advance))
+                    if runs[-1]["failed"]:
+                        raise ConfigError(f"a request failed: {runs[-1]['first_error']}")
+        figures = judge([run["figures"] for run in runs[2:]], tolerance)
+        return {"a": servers[0].about, "b": servers[1].about, "figures": figures, "runs": runs[2:]}
+
+    with refusing():
+        if plot and not find_spec("matplotlib"):
+            raise ConfigError("--plot needs matplotlib: pip install 'braid-serve[plot]'")
+        if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK)):
+            raise ConfigError(f"--plot needs a .png, .svg or .pdf file in a folder that can be written, not {plot}")
+        report = asyncio.run(measure(load.workload(given)))
+        rows = {FIGURES[name][0]: row for name, row in report["figures"].items()}
+        if as_json:
+            print_json(report)
+        else:
+            typer.echo(f"A: {heading(report['a'])}\nB: {heading(report['b'])}")
+            columns = ("Figure", "A", "B", "Change", "95% interval", "A/A control", "B is")
+            print_table(f"{rounds} rounds", columns, [(label, *_cells(row)) for label, row in rows.items()])
+        for doubt in _doubts(report):
+            typer.echo(f"Warning: {doubt}", err=True)
+        if plot:
+            _draw(report, plot)
+    raise typer.Exit(WORSE if any(row["verdict"] == "worse" for row in rows.values()) else 0)
+
+
+def _doubts(report: Row) -> list[str]:
+    doubts = [
+        f"{name} differs between runs of one server, so the machine may be drifting."
+        for name, row in report["figures"].items()
+        if row["control"] and not row["control"][0] <= 0 <= row["control"][1]
+    ]
+    for name in ("prompt_tokens", "output_tokens"):
+        a, b = (sum(run[name] for run in report["runs"] if run["server"] == side) for side in "ab")
+        if abs(a - b) > 0.01 * a:
+            doubts.append(f"the servers did different work: {a:,} {name} on A, and {b:,} on B.")
+    return doubts
