@@ -105,6 +105,8 @@ class Config(BaseModel):
             raise ValueError(f"communication_backend '{self.communication_backend}' needs GPUs, but device is 'cpu'")
         if self.quantized_modules != "*" and not self.quantization:
             raise ValueError("quantized_modules needs quantization: fp8")
+        if self.kv_offload_gb and not self.enable_prefix_caching:
+            raise ValueError("kv_offload_gb needs enable_prefix_caching")
         if self.api_key and self.api_key_file:
             raise ValueError("set api_key or api_key_file, not both")
         if self.served_model_name in ("", ()):

@@ -112,6 +112,8 @@ class Stats(Struct):
     drafts: int = 0  # Verifications: one for each request in each speculative step.
     draft_tokens: int = 0
     accepted_by_position: list[int] = []
+    offloaded_tokens: int = 0  # Copied to host memory.
+    restored_tokens: int = 0  # Copied back.
 
 
 class Update(Struct, frozen=True, tag=True):
@@ -133,6 +135,9 @@ class EngineInfo(Struct, frozen=True, tag=True):
     drafts: int  # The most in a step.
     saved_states: int = 0  # Snapshots of recurrent state that the prefix cache may keep.
     fewer_drafts: tuple[int, ...] = ()  # Other counts that a step may take, rising.
+    host_blocks: int = 0  # What `kv_offload_gb` holds.
+    host_states: int = 0
+    restore_blocks: int = 0  # The most that return from the host in one step.
 
     @property
     def draft_counts(self) -> tuple[int, ...]:

@@ -84,6 +84,11 @@ class Group:
         heard = self.swap(*(x.reshape(1, 1, -1).expand(1, self.size, -1) for x in xs))
         return [out.view(self.size, *x.shape) for out, x in zip(heard, xs, strict=True)]
 
+    def gather_in_place(self, x: Tensor) -> None:
+        """Fill x[r] from rank r. Any bits pass unchanged, and nothing is allocated."""
+        if self.size > 1:
+            self._run(dist.all_gather_into_tensor, x.view(-1), x[self.rank].view(-1))
+
     def exchange(self, x: Tensor) -> Tensor:
         """Send x[r] to rank r. Returns what each rank sent here, in rank order."""
         return self.swap(x.reshape(1, self.size, -1))[0].view(x.shape)

@@ -6,7 +6,21 @@ from typing import Self
 import torch
 
 from braid.config import ConfigError
-from braid.ops import deltanet, dense, dense_mla, gqa, indexer, mla, moe, nvfp4, paged, pointwise, sampling, step
+from braid.ops import (
+    deltanet,
+    dense,
+    dense_mla,
+    gqa,
+    indexer,
+    mla,
+    moe,
+    nvfp4,
+    packing,
+    paged,
+    pointwise,
+    sampling,
+    step,
+)
 
 
 class Ops:
@@ -36,6 +50,7 @@ class Ops:
     index_candidates = staticmethod(indexer.index_candidates)
     index_merge = staticmethod(indexer.index_merge)
     index_select = staticmethod(indexer.index_select)
+    move_rows = staticmethod(packing.move_rows)
     locate = staticmethod(step.locate)
     open_decode = staticmethod(step.open_decode)
     accept = staticmethod(step.accept)

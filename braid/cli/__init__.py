@@ -2,11 +2,16 @@
 
 import typer
 
-from braid.cli import comm, forward, kernels
+from braid.cli import agents, check, comm, compare, evaluate, forward, kernels, plan
 
 app = typer.Typer(help="Tools for a Braid deployment.", no_args_is_help=True, add_completion=False)
 bench = typer.Typer(help="Measure this machine, or a server.", no_args_is_help=True)
+app.command("plan")(plan.command)
+app.command("check")(check.command)
 app.add_typer(bench, name="bench")
+app.add_typer(evaluate.app, name="eval")
+bench.command("agents")(agents.command)
+bench.command("compare")(compare.command)
 bench.command("comm")(comm.command)
 bench.command("forward")(forward.command)
 bench.command("kernels")(kernels.command)

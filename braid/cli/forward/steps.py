@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from braid.cli.forward import ROOM, Case
 from braid.cli.forward.traffic import bytes_read
-from braid.cli.kernels.race import floor_us
+from braid.cli.kernels.race import BANDWIDTH
 from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.engine.plan import Admission, Chunk, Growth, Plan
@@ -131,8 +131,9 @@ def _by_op(worker: Worker, plan: Plan) -> list[dict[str, Any]]:
     for owner, (name, _, _), (before, end) in zip(launched, kernels, pairwise(ends), strict=True):
         spent[owner][name].append(end - before)
     ops: list[dict[str, Any]] = []
+    rate = BANDWIDTH["H200" if "H200" in torch.cuda.get_device_name() else "H100"]
     for op, times in spent.items():
         own = [dict(name=name, launches=len(us), us=sum(us)) for name, us in times.items()]
         total = sum(map(sum, times.values()))
-        ops.append(dict(op=op, us=total, bytes=read[op], floor_us=floor_us(read[op]), kernels=own))
+        ops.append(dict(op=op, us=total, bytes=read[op], floor_us=read[op] / rate * 1e6, kernels=own))
     return sorted(ops, key=lambda op: -op["us"])
