@@ -55,3 +55,7 @@ class Sublayer(Protocol):
 class Attention(Sublayer, Protocol):
     def allocate(self, plan: CachePlan) -> list[Store]:
         """Replace the cache with an empty one, and return all of it."""
+
+
+def nbytes(*stores: Store) -> int:
+    return sum(tensor.nbytes for store in stores for tensor in store if tensor is not None)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from braid.comm.group import Partial
-from braid.model.context import Attention, CachePlan, Context, Pass, Sublayer
+from braid.model.context import Attention, CachePlan, Context, Pass, Sublayer, nbytes
 from braid.model.deltanet import DeltaNet
 from braid.model.ffn import build_ffn
 from braid.model.gqa import GQA
@@ -94,7 +94,7 @@ class Transformer:
     def allocate(self, plan: CachePlan) -> int:
         """Give every attention layer an empty cache. Returns their bytes."""
         self.stores = [store for attention in self.attentions for store in attention.allocate(plan)]
-        return sum(tensor.nbytes for store in self.stores for tensor in store if tensor is not None)
+        return nbytes(*self.stores)
 
     def allocate_states(self, slots: int) -> None:
         """Give the recurrent layers their states. They share tensors, so that copying a slot takes few launches."""
