@@ -10,7 +10,7 @@ import torch
 from braid.config import ConfigError
 from braid.ops.table import select_ops
 
-MODULES = ("dense", "sampling")  # Beside this one. Each has OPS: for each op's name, a generator of its cases.
+MODULES = ("attention", "indexer", "dense", "sampling")  # Beside this one. Each has OPS: for each op's name, a generator of its cases.
 BANDWIDTH = {"H200": 4.3e12, "H100": 3.15e12}  # Bytes a second, as measured on a large read.
 FP8_RATE = 1.5e15  # FLOP a second: about what a large FP8 product reaches on either card. BF16 has half.
 
@@ -92,8 +92,12 @@ def _library_us(make: Callable[[], Calls]) -> float | str:
         return f"failed with {type(error).__name__}: {' '.join(str(error).split())[:100]}"
 
 
-def measure(case: Case) -> Result:
-    """Other Hopper cards are held to an H100's floor."""
+def floor_us(size: float, flop: float = 0) -> float:
+    """The least time to move `size` bytes, or for the arithmetic. Other Hopper cards are held to an H100's."""
     bandwidth = BANDWIDTH["H200" if "H200" in torch.cuda.get_device_name() else "H100"]
-    floor, us = max(case.size / bandwidth, case.flop / FP8_RATE) * 1e6, replay_us(case.calls)
-    return Result(case.op, case.shape, us, floor, {name: _library_us(make) for name, make in case.libraries.items()})
+    return max(size / bandwidth, flop / FP8_RATE) * 1e6
+
+
+def measure(case: Case) -> Result:
+    us, libraries = replay_us(case.calls), {name: _library_us(make) for name, make in case.libraries.items()}
+    return Result(case.op, case.shape, us, floor_us(case.size, case.flop), libraries)
