@@ -36,7 +36,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         placement_group_strategy=bundles.strategy(config, nodes),
         request_router_config={"request_router_class": "braid.deployments.router:PreferenceRouter"},
         autoscaling_config={
-            "policy": {"policy_function": "braid.deployments.scaling:replicas_for_demand"},
+            "policy": {"policy_function": "braid.deployments:replicas_for_demand"},
             "min_replicas": scaling.min_replicas,
             "initial_replicas": None if scaling.min_replicas else 1,  # So that a bad checkpoint fails the deployment.
             "max_replicas": scaling.max_replicas,

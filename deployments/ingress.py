@@ -194,7 +194,7 @@ class Ingress:
             lost = Lost("its call was cancelled")
         except Exception as error:
             self._fleet.members.pop(mailbox.replica, None)  # If it lives after all, its next status brings it back.
-            lost = Lost(f"its process or node is gone ({type(error).__name__})")
+            lost = Lost(f"the process or node of replica {mailbox.replica} is gone ({type(error).__name__})")
         if lost is None and not mailbox.finished:
             await asyncio.sleep(LATE_OUTPUT_S)
         mailbox.lose(lost or Lost("its last output did not arrive"))

@@ -19,8 +19,12 @@ applications:
     max_model_len: 262144 # Prefill's scratch is sized from this. The model's full 1M has not run on a GPU.
     api_key_file: /etc/braid/api-keys
     tensor_parallel_size: 8
-    autoscaling: {min_replicas: 2, max_replicas: 8, target_kv_usage: 0.7}
-  deployments: # Unlike args, these change without restarting a replica.
+    autoscaling: {target_kv_usage: 0.7}
+  deployments: # Unlike args, these numbers change without restarting a replica.
   - {name: Ingress, num_replicas: 2}
   - name: Replica
     max_surge_percent: 25 # An update starts new replicas before it drains old ones. It needs spare GPUs.
+    autoscaling_config:
+      min_replicas: 2
+      max_replicas: 8
+      policy: {policy_function: "braid.deployments:replicas_for_demand"} # Without it, Serve counts requests instead.

@@ -17,3 +17,6 @@ groups:
   - alert: BraidReplicasChurn
     expr: count(last_over_time(vllm:cache_config_info[30m]) unless vllm:cache_config_info) >= 3
     annotations: {summary: "Three replicas left in 30 minutes. If no update or scaling explains it, read their logs."}
+  - alert: BraidGpuIsThrottled
+    expr: avg_over_time(braid:gpu_throttled{reason!="power"}[5m]) > 0.5
+    annotations: {summary: "Card {{ $labels.gpu }} is too hot or short of power, and slows every rank of its replica."}

@@ -12,6 +12,14 @@ from tests.serving.server import wait_until
 TINY = {"device": "cpu", "served_model_name": "m", "max_model_len": 2048}
 
 
+def replicas(count):
+    return {"autoscaling": {"min_replicas": count, "max_replicas": count}}
+
+
+def await_engines(server, count, timeout_s=240):
+    wait_until(lambda: len(server.engines()) == count, timeout_s, f"{count} replicas", every_s=1)
+
+
 def connect(server):
     return openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0, timeout=240)
 

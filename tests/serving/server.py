@@ -40,6 +40,13 @@ signal.pause()
 """
 FAILED = re.compile(r"cannot start: .*|Deploying app '\w+' failed|Received unexpected error")
 READY = re.compile(r"replica (\w+): ready: (.*)")
+ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+INGRESS_ON_HEAD = {"name": "Ingress", "ray_actor_options": ON_HEAD}  # A lost ingress loses its streams.
+GROUPS = """
+import ray
+ray.init()
+print("placement groups:", sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values()))
+"""
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -52,11 +59,11 @@ def free_ports(count):
     return list(ports)
 
 
-def wait_until(condition, timeout_s, what):
+def wait_until(condition, timeout_s, what, every_s=0.2):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
-        time.sleep(0.2)
+        time.sleep(every_s)
     return value
 
 
@@ -84,6 +91,13 @@ def kill_session(leader):
     leader.wait()
 
 
+def patched_replica(folder, code):
+    """An entry for `deployments` under which each replica and rank first runs this code."""
+    (folder / "sitecustomize.py").write_text(code)
+    env = {"env_vars": {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}}
+    return {"name": "Replica", "ray_actor_options": {"num_cpus": 0, "runtime_env": env}}
+
+
 class Server:
     def __init__(self, stack, installed):
         self._stack, self._python = stack, installed or sys.executable
@@ -93,13 +107,14 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = self.folder / "serve.log"
         self._log.touch()
+        self.token = secrets.token_hex(16)
         self._env = os.environ | {
             "PYTHONPATH": "" if installed else os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
             "PYTHONUNBUFFERED": "1",
             "RAY_ADDRESS": "local",
             "RAY_TMPDIR": str(self.folder),
             "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_AUTH_TOKEN": self.token,
             "RAY_DEDUP_LOGS": "0",
             "RAY_enable_worker_prestart": "0",
             "RAY_SERVE_HAPROXY_METRICS_PORT": str(others[0]),
@@ -120,28 +135,30 @@ class Server:
     def add_node(self, *options, resources=None, **env):
         """Start a Ray node; `options` are for the first, the head. `kill_session` on the result is that node's loss."""
         address = f"127.0.0.1:{self._gcs_port}"
-        head = ["--head", f"--port={self._gcs_port}", "--include-dashboard=false"]
+        head = ["--head", f"--port={self._gcs_port}", "--include-dashboard=false", "--no-monitor"]
         head += [f"--metrics-export-port={self.metrics_port}"]
         head += ["--block", "--object-store-memory=80000000", "--dashboard-agent-listen-port=0"]
         head += ["--min-worker-port=0", "--max-worker-port=0"]
         self._env |= env
         started = self.log().count("Ray runtime started")
         custom = json.dumps(resources or {})
-        if self.nodes:
-            node = self._start(JOIN, address, custom)
-        else:
-            node = self._start(RAY, "start", *head, f"--resources={custom}", *options)
-        self.nodes.append(node)
-        wait_until(lambda: self.log().count("Ray runtime started") > started or node.poll(), 180, "a Ray node")
+        command = (JOIN, address, custom) if self.nodes else (RAY, "start", *head, f"--resources={custom}", *options)
+        for _ in range(3):  # Ray gives a node a fixed 30 s to register, which busy cores can miss.
+            node = self._start(*command)
+            wait_until(lambda n=node: self.log().count("Ray runtime started") > started or n.poll(), 240, "a Ray node")
+            if node.poll() is None:
+                break
+            kill_session(node)
         assert node.poll() is None, self.log()
+        self.nodes.append(node)
         self._env["RAY_ADDRESS"] = address
         return node
 
-    def deploy(self, args, deployments=(), fast=True, blocking=True):
+    def deploy(self, args, deployments=(), fast=True, blocking=True, **application):
         """Run `serve run`. Without `fast` Serve keeps its default proxy and transport."""
         config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
         config["http_options"]["port"] = self.port
-        config["applications"][0] |= {"args": args, "deployments": list(deployments)}
+        config["applications"][0] |= {"args": args, "deployments": list(deployments), **application}
         if not fast:
             del config["controller_options"]
         (file := self.folder / "config.yaml").write_text(yaml.safe_dump(config))
@@ -151,6 +168,17 @@ class Server:
         """As a driver on this cluster. What it prints goes to the log."""
         assert self._start(code).wait(240) == 0, self.log()
 
+    def assert_nothing_leaked(self):
+        """Only the replicas that serve have processes, and so ports and memory, or a placement group."""
+
+        def alive():
+            ranks = self.ranks().items()
+            return {name for name, pids in ranks if any(map(process_status, [self.replica_pid(name), *pids]))}
+
+        wait_until(lambda: alive() == self.engines(), 60, "the processes of former replicas to end")
+        self.run_python(GROUPS)
+        assert int(re.findall(r"placement groups: (\d+)", self.log())[-1]) == len(self.engines())
+
     def await_health(self, timeout_s=300):
         def healthy():
             assert not FAILED.search(self.log()) and not self.process.poll(), self.log()
@@ -158,10 +186,11 @@ class Server:
 
         wait_until(healthy, timeout_s, "/health")
 
-    def get(self, path):
+    def get(self, path, key="none"):
         """(status, text), with status 0 if nothing answers."""
         try:
-            with HTTP.open(self.url + path, timeout=30) as reply:
+            request = urllib.request.Request(self.url + path, headers={"Authorization": f"Bearer {key}"})
+            with HTTP.open(request, timeout=30) as reply:
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()

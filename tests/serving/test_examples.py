@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 import subprocess
+import time
 from urllib.parse import urlencode
 
 import pytest
@@ -10,9 +11,16 @@ from ray.serve.schema import ServeDeploySchema
 
 from braid.deployments import build_app
 from tests.serving.clients import TINY, complete, connect, random_ids
-from tests.serving.server import HTTP, ROOT, free_ports, serve_run, wait_until
+from tests.serving.server import HTTP, ROOT, cluster, free_ports, patched_replica, wait_until
 
 MONITORING = ROOT / "examples/monitoring"
+A_CARD = """
+from types import SimpleNamespace
+from braid.workers import nvml, rank
+values = {"memory_used_bytes": 1e9, "memory_total_bytes": 8e10, "utilization": 0.5, "power_watts": 300.0}
+reading = nvml.Reading("GPU-0", values, dict.fromkeys(nvml.THROTTLES, False))
+rank.open_card = lambda device: SimpleNamespace(read=lambda: reading)
+"""
 
 
 @pytest.mark.parametrize(
@@ -25,12 +33,15 @@ def test_a_shipped_config_builds(file):
     [application] = ServeDeploySchema.model_validate(config).applications
     assert application.import_path == "braid.deployments:build_app"
     assert {each.name for each in application.deployments} <= {"Ingress", "Replica"}
+    for each in application.deployments:  # Serve replaces the whole of this setting.
+        assert not isinstance(each.autoscaling_config, dict) or "policy" in each.autoscaling_config
     build_app(application.args)
 
 
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on PATH")
-def test_every_panel_gets_data_from_prometheus(draftable, tmp_path):
+def test_every_panel_gets_data_from_prometheus_and_ray_has_the_same_series(shallow, tmp_path):
+    """The card is a stand-in: tests/gpu/test_nvml.py reads a real one."""
     [port] = free_ports(1)
 
     def ask(route, **query):
@@ -43,9 +54,26 @@ def test_every_panel_gets_data_from_prometheus(draftable, tmp_path):
         rows = ask("query", query=query.replace("$__rate_interval", "1m")).get("result")
         return rows and all(math.isfinite(float(row["value"][1])) for row in rows)
 
-    with serve_run(model=str(draftable), **TINY) as server:
-        job = {"job_name": "braid", "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}]}
-        settings = {"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "scrape_configs": [job]}
+    def series(pattern):
+        """Over a span, since Ray shows each value to one scrape only."""
+        names = ask("label/__name__/values", **{"match[]": f'{{__name__=~"{pattern}"}}'})
+        rows = [(name, row) for name in names for row in ask("query", query=f"last_over_time({name}[1m])")["result"]]
+        labels = ("engine", "le", "rank", "reason", "position", "finished_reason")
+        return {
+            (name.removeprefix("ray_").replace(":", "_"), *map(row["metric"].get, labels)): float(row["value"][1])
+            for name, row in rows
+        }
+
+    with cluster() as server:
+        server.add_node()
+        server.deploy({"model": str(shallow), **TINY}, [patched_replica(tmp_path, A_CARD)])
+        server.await_health()
+        jobs = [
+            {"job_name": name, "static_configs": [{"targets": [f"127.0.0.1:{target}"]}]}
+            | {"authorization": {"credentials": server.token}}
+            for name, target in (("braid", server.port), ("ray", server.metrics_port))
+        ]
+        settings = {"global": {"scrape_interval": "3s", "evaluation_interval": "3s"}, "scrape_configs": jobs}
         (tmp_path / "prometheus.yml").write_text(yaml.dump(settings | {"rule_files": [f"{MONITORING}/alerts.yaml"]}))
         command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
         with subprocess.Popen([*command, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path) as prometheus:
@@ -54,8 +82,13 @@ def test_every_panel_gets_data_from_prometheus(draftable, tmp_path):
                 complete(connect(server), random_ids(100), 30)
                 for panel in json.loads((MONITORING / "grafana.json").read_text())["panels"]:
                     for target in panel["targets"]:
-                        wait_until(lambda target=target: has_data(target["expr"]), 20, panel["title"])
+                        wait_until(lambda target=target: has_data(target["expr"]), 40, panel["title"])
                 [group] = ask("rules")["groups"]
                 assert {(rule["health"], rule["state"]) for rule in group["rules"]} == {("ok", "inactive")}
+                ours = series("(vllm|braid):.*")
+                wait_until(lambda: series("ray_(vllm|braid)_.*").keys() >= ours.keys(), 60, "Ray's series", every_s=3)
+                time.sleep(20)  # For Ray to pass on the last values.
+                assert series("ray_(vllm|braid)_.*") == pytest.approx(ours)
+                print(f"\n{len(ours)} series agree")
             finally:
                 prometheus.kill()

@@ -7,6 +7,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import openai
 import pytest
@@ -71,6 +72,12 @@ def test_every_series_exists_and_counts_a_request(server, client):
     drafts, accepted = added("spec_decode_num_drafts_total"), added("spec_decode_num_accepted_tokens_total")
     assert accepted > 0 and drafts + accepted >= 28 and added("spec_decode_num_draft_tokens_total") == 3 * drafts
     assert all(sample.labels["model_name"] == "m" for sample in server.samples())
+
+
+def test_each_rank_is_named_in_its_process_title(server):
+    [(name, pids)] = server.ranks().items()
+    for rank, pid in enumerate(pids):
+        assert f"rank {rank} of replica {name}" in Path(f"/proc/{pid}/cmdline").read_text()
 
 
 def test_logprobs_match_transformers(client, draftable):

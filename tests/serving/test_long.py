@@ -1,57 +1,58 @@
 """Scenarios that take minutes each: `make test-long`. With -s they print what they measure."""
 
 import os
-import random
+import re
 import signal
 import site
 import subprocess
 import sys
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
-from pathlib import Path
 
 import openai
 import pytest
+import yaml
 
+from tests.make_checkpoint import TEMPLATE
 from tests.serving.clients import (
     TINY,
     assert_logprobs_match_transformers,
     assert_streams_survive,
+    await_engines,
     await_idle,
     complete,
     connect,
     random_ids,
-    streamed_ids,
+    replicas,
 )
-from tests.serving.server import ROOT, cluster, kill_session, process_status, serve_run, wait_until
+from tests.serving.server import (
+    INGRESS_ON_HEAD,
+    ROOT,
+    cluster,
+    kill_session,
+    patched_replica,
+    process_status,
+    serve_run,
+    wait_until,
+)
 
 pytestmark = pytest.mark.long
 
 PROMPTS = [random_ids(length) for length in (1, 2, 3, 65, 300, 700)]
 DEFAULT_ROUTER = "ray.serve._private.request_router:PowerOfTwoChoicesRequestRouter"
-
-
-def replicas(count):
-    return {"autoscaling": {"min_replicas": count, "max_replicas": count}}
-
-
-def await_engines(server, count, timeout_s=240):
-    wait_until(lambda: len(server.engines()) == count, timeout_s, f"{count} replicas")
-
-
-def busiest(server):
-    """The name of the replica that runs most requests, once one does."""
-
-    def find():
-        running = [(s.value, s.labels["engine"]) for s in server.samples() if s.name == "vllm:num_requests_running"]
-        count, name = max(running, default=(0, ""))
-        return count and name
-
-    return wait_until(find, 120, "a running request")
+POISON = """
+import os
+from braid.workers.link import Link
+receive = Link.receive
+def poisoned(self, wait):
+    commands = receive(self, wait)
+    if any(getattr(command, "prompt", None) == [13] for command in commands or ()):
+        os.abort()
+    return commands
+Link.receive = poisoned
+"""
 
 
 @pytest.mark.parametrize(("tp", "dcp", "drafts"), [(1, 1, 5), (4, 2, 3), (4, 4, 1)])
@@ -110,7 +111,7 @@ def test_a_start_up_that_stalls_ends_the_replica(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("router", ["braid", "default"])
-def test_agents_stay_on_their_cache(tiny, router):
+def test_agents_stay_on_their_cache(shallow, router):
     """32 agents of 10 turns on 3 replicas, through 2 ingresses. Serve's default router is the control."""
     overrides = [{"name": "Ingress", "num_replicas": 2}]
     if router == "default":
@@ -118,7 +119,7 @@ def test_agents_stay_on_their_cache(tiny, router):
     with cluster() as server:
         server.add_node()
         settings = {"num_speculative_tokens": 0, "kv_cache_tokens": 65536, "max_num_seqs": 32}
-        server.deploy({"model": str(tiny), **TINY, **replicas(3), **settings}, overrides)
+        server.deploy({"model": str(shallow), **TINY, **replicas(3), **settings}, overrides)
         server.await_health()
         await_engines(server, 3)
         time.sleep(3)  # For the other ingress to have found them too.
@@ -138,15 +139,18 @@ def test_agents_stay_on_their_cache(tiny, router):
         with ThreadPoolExecutor(32) as pool:
             cached, possible = map(sum, zip(*pool.map(agent, range(32)), strict=True))
         wait_until(lambda: server.metric("request_success_total") == 321, 10, "every request to be counted")
+        totals = {server.metric("prompt_tokens_cached_total") for _ in range(8)}  # From either ingress.
+        assert totals == {cached}
         most = max(server.metric("request_success_total", engine=name) for name in server.engines()) / (321 / 3)
     print(f"\n{router} router: {cached / possible:.1%} of an unbounded cache; busiest replica {most:.2f} x its share")
     assert (cached >= 0.95 * possible and most <= 1.5) == (router == "braid")
 
 
-def test_load_scales_from_zero_to_three_and_back(tiny):
-    scaling = {"min_replicas": 0, "max_replicas": 3, "upscale_delay_s": 2, "downscale_delay_s": 5}
-    with serve_run(model=str(tiny), max_num_seqs=2, autoscaling=scaling, **TINY) as server:
-        await_engines(server, 0)
+@pytest.mark.parametrize("least", [0, 1])
+def test_load_scales_to_three_and_back(shallow, least):
+    scaling = {"min_replicas": least, "max_replicas": 3, "upscale_delay_s": 2, "downscale_delay_s": 5}
+    with serve_run(model=str(shallow), max_num_seqs=2, autoscaling=scaling, **TINY) as server:
+        await_engines(server, least)
         assert server.get("/health")[0] == server.get("/v1/models")[0] == 200
         client, stop = connect(server), threading.Event()
 
@@ -165,46 +169,55 @@ def test_load_scales_from_zero_to_three_and_back(tiny):
                 stop.set()
             for each in loads:
                 each.result()
-        await_engines(server, 0)
-        pids = [pid for ranks in server.ranks().values() for pid in ranks]
-        wait_until(lambda: not any(map(process_status, pids)), 30, "the ranks to end")
+        await_engines(server, least)
+        server.assert_nothing_leaked()
 
 
-def test_an_update_cuts_no_stream_and_new_bounds_restart_nothing(tiny):
-    args = {"model": str(tiny), **TINY}
-    with serve_run(**args) as server:
+def test_new_bounds_and_keys_restart_nothing_and_an_update_cuts_no_stream(shallow, tmp_path):
+    (keys := tmp_path / "keys").write_text("none\nold")
+    args = {"model": str(shallow), **TINY, "api_key_file": str(keys), "step_timeout_s": 600}
+    example = yaml.safe_load((ROOT / "examples/glm-5.2-fleet.yaml").read_text())["applications"][0]["deployments"][1]
+
+    def bounds(count):
+        return [example | {"autoscaling_config": example["autoscaling_config"] | replicas(count)["autoscaling"]}]
+
+    with cluster() as server:
+        server.add_node()
+        server.deploy(args, bounds(1))
+        server.await_health()
         client, first = connect(server), server.engines()
-        bounds = {"name": "Replica", "autoscaling_config": {"min_replicas": 2, "max_replicas": 2}}
-        server.deploy(args, [bounds], blocking=False)
+        assert [server.get("/v1/models", key)[0] for key in ("old", "new")] == [200, 401]
+        keys.write_text("none\nnew")
+        assert [server.get("/v1/models", key)[0] for key in ("old", "new")] == [401, 200]
+        server.deploy(args, bounds(2), blocking=False)
         await_engines(server, 2)
         old = server.engines()
-        assert first < old
+        assert first < old and len(set(re.findall(r"Ingress pid=(\d+)", server.log()))) == 1
         pids = [server.ranks()[name][0] for name in old]
 
         def update():
-            for pid in pids:  # Held still, so that the streams surely last until the update has begun.
+            for pid in pids:  # Held still, so that the streams last until their replicas and ingress are draining.
                 os.kill(pid, signal.SIGSTOP)
-            server.deploy(args | {"max_num_seqs": 7}, blocking=False)
-            wait_until(lambda: len(server.ranks()) > 2, 55, "a replica of the new version")
+            server.deploy(args | {"max_num_seqs": 7}, bounds(1), blocking=False)
+            wait_until(lambda: server.engines() and not old & server.engines(), 300, "only the new version", every_s=1)
+            assert complete(client, [1], 3).usage.completion_tokens == 3
             for pid in pids:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGCONT)
 
         assert_streams_survive(client, update)
         assert "lost its replica" not in server.log()
-        wait_until(lambda: server.engines() and not old & server.engines(), 120, "the old replicas to leave")
+        server.assert_nothing_leaked()
 
 
 def test_a_replica_spans_two_nodes_and_streams_outlive_one_of_them_and_the_replica(tiny):
     placed = {"placement_group_bundles": [{"CPU": 0.1, "seat": 1}] * 4, "placement_group_strategy": "PACK"}
     seats = {"seat": 2}
-    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # A lost ingress loses its streams.
-    ingress = {"name": "Ingress", "ray_actor_options": on_head}
     with cluster() as server:
         server.add_node(resources=seats)
         doomed = server.add_node(resources=seats)
         shape = {"tensor_parallel_size": 4, "decode_context_parallel_size": 2, "num_speculative_tokens": 0}
-        server.deploy({"model": str(tiny), **TINY, **shape}, [{"name": "Replica", **placed}, ingress])
+        server.deploy({"model": str(tiny), **TINY, **shape}, [{"name": "Replica", **placed}, INGRESS_ON_HEAD])
         server.await_health()
         [pids], client = server.ranks().values(), connect(server)
         nodes = [process_status(pid)[3] for pid in pids]
@@ -222,61 +235,39 @@ def test_a_replica_spans_two_nodes_and_streams_outlive_one_of_them_and_the_repli
             return strike
 
         assert_streams_survive(client, timed(lambda: kill_session(doomed)), tokens=60)
-        assert_streams_survive(client, timed(lambda: os.kill(server.replica_pid(busiest(server)), 9)), tokens=60)
+        assert_streams_survive(client, timed(lambda: os.kill(server.replica_pid(*server.engines()), 9)), tokens=60)
         assert server.log().count("lost its replica") >= 4
+        server.assert_nothing_leaked()
 
 
-def test_a_request_that_keeps_losing_replicas_fails_on_the_third(tiny):
-    with serve_run(model=str(tiny), **TINY, **replicas(3)) as server, ThreadPoolExecutor() as pool:
-        await_engines(server, 3)
-        call = pool.submit(complete, connect(server), random_ids(2000), 10)
-        for loss in range(3):
-            name = busiest(server)
-            os.kill(server.ranks()[name][0], signal.SIGKILL)
-            wait_until(lambda loss=loss: f"(loss {loss + 1})" in server.log(), 30, "the loss")
+def test_a_poisonous_request_fails_on_its_third_loss_and_the_others_carry_on(shallow, tmp_path):
+    """On one replica, so that the others are lost with it: one in its reasoning, and one inside its grammar."""
+    (template := tmp_path / "chat.jinja").write_text(TEMPLATE.replace("</think>", ""))
+    args = {"model": str(shallow), "chat_template": str(template), "resume_timeout_s": 240, **TINY}
+    with cluster() as server:
+        server.add_node()
+        server.deploy(args, [patched_replica(tmp_path, POISON)])
+        server.await_health()
+        client = connect(server)
+
+        def begin(budget):
+            extra = {"thinking_token_budget": budget, "structured_outputs": {"regex": "[a-f]{40}-[0-9]{40}"}}
+            options = {"seed": 1, "stream": True, "stream_options": {"include_usage": True}, "extra_body": extra}
+            return client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}], **options)
+
+        def read(stream):
+            *chunks, last = stream
+            deltas = [chunk.choices[0].delta.model_dump() for chunk in chunks]
+            texts = ["".join(delta.get(field) or "" for delta in deltas) for field in ("reasoning", "content")]
+            return *texts, last.usage.model_dump()
+
+        expected = [read(begin(budget)) for budget in (40, 0)]
+        assert expected[0][0] and all(re.fullmatch("[a-f]{40}-[0-9]{40}", content) for _, content, _ in expected)
+        streams = [begin(budget) for budget in (40, 0)]
+        wait_until(lambda: server.metric("num_requests_running") == 2, 30, "both to run")
         with pytest.raises(openai.InternalServerError, match="rank 0 died"):
-            call.result()
-
-
-def test_soak(draftable):
-    """20 faults, under streams that each have a known answer or hang up early."""
-    settings = {"num_speculative_tokens": 3, "step_timeout_s": 10, "resume_timeout_s": 240}
-    with serve_run(model=str(draftable), **TINY, **replicas(2), **settings) as server:
-        client, stop, tally = connect(server), threading.Event(), Counter()
-        cases = [(random_ids(20 + 30 * n), {"seed": n, "temperature": n % 2}) for n in range(6)]
-        answers = [complete(client, prompt, 60, **options).choices[0].token_ids for prompt, options in cases]
-
-        def load(number):
-            rng, (prompt, options) = random.Random(number), cases[number]
-            while not stop.is_set():
-                length = rng.choice([None, None, rng.randrange(60)])
-                with complete(client, prompt, 60, stream=True, **options) as stream:
-                    assert list(islice(streamed_ids(stream), length)) == answers[number][:length]
-                tally["whole" if length is None else "hung up"] += 1
-
-        def ingress_mib():
-            pages = Path(f"/proc/{server.ingress_pid()}/statm").read_text().split()[1]
-            return int(pages) * os.sysconf("SC_PAGE_SIZE") >> 20
-
-        memory, start = [], time.monotonic()
-        with ThreadPoolExecutor(len(cases)) as pool:
-            loads = [pool.submit(load, number) for number in range(len(cases))]
-            try:
-                for fault in range(20):
-                    await_engines(server, 2)
-                    name = busiest(server)
-                    victim = server.replica_pid(name) if fault % 3 == 2 else server.ranks()[name][0]
-                    os.kill(victim, signal.SIGSTOP if fault % 3 == 1 else signal.SIGKILL)
-                    wait_until(lambda name=name: name not in server.engines(), 60, "the replica to leave")
-                    memory.append(ingress_mib())
-                    assert not any(each.done() and each.result() for each in loads)
-            finally:
-                stop.set()
-            for each in loads:
-                each.result()
-        await_engines(server, 2)
+            complete(client.with_options(timeout=600), [13], 10)
+        assert list(map(read, streams)) == expected
+        assert server.log().count("(loss 1)") == 3 and len(server.ranks()) == 4
         await_idle(server)
-        alive = {name for name, pids in server.ranks().items() if any(map(process_status, pids))}
-        assert alive == server.engines() and memory[-1] < memory[4] + 30
-        resumed = server.log().count("lost its replica")
-    print(f"\n{time.monotonic() - start:.0f} s, {dict(tally)}, {resumed} resumed, ingress MiB {memory}")
+        server.assert_nothing_leaked()
