@@ -1,6 +1,7 @@
 """Real ranks in plain processes, which run many engines one after another and let a test reach inside them."""
 
 import itertools
+import multiprocessing
 import os
 import tempfile
 from datetime import timedelta
@@ -88,5 +89,6 @@ def on_ranks(size, function, *args):
     if size == 1:
         return function(Rank(0, 1, None), *args)
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_main, (size, folder, function, args), size)
+        multiprocessing.set_forkserver_preload(["pytest", "braid.workers.loop"])  # Importing torch outlasts most tests.
+        torch.multiprocessing.start_processes(_main, (size, folder, function, args), size, start_method="forkserver")
         return torch.load(Path(folder) / "result", weights_only=False)

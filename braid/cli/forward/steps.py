@@ -1,9 +1,8 @@
 """Timing steps on one rank. The cache holds random values, so no context has to be computed first."""
 
 import random
-import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +21,7 @@ from braid.engine.plan import Admission, Chunk, Growth, Plan
 from braid.ops.table import Ops
 from braid.protocol import Request, Sampling
 from braid.workers.graphs import Buckets
+from braid.workers.step import Shape
 from braid.workers.worker import Worker
 
 DECODE_STEPS, PREFILL_STEPS, TRACED_STEPS = 40, 3, 4
@@ -55,33 +55,40 @@ def time_case(worker: Worker, case: Case, traces: Path | None) -> dict[str, Any]
         ids = rng.choices(range(worker.info.vocab_size), k=case.rows or 1)
         admission = Admission(slot, Request("", ids, 1, Sampling(top_p=0.95, seed=slot)))
         growth = Growth(slot, 0, list(range((slot - 1) * blocks, slot * blocks)))
-        _repeat(worker, plan := Plan([admission], [growth], [Chunk(slot, case.context, ids, None)]), 1)
+        worker.launch(plan := Plan([admission], [growth], [Chunk(slot, case.context, ids, None)]))
+        worker.land()
     if not case.rows:
         plan = Plan(decoding=slots, drafts=worker.info.drafts)
     _repeat(worker, plan, 2)
-    step_ms, tokens = _repeat(worker, plan, PREFILL_STEPS if case.rows else DECODE_STEPS)
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        _repeat(worker, plan, TRACED_STEPS)
+    step_ms, idle, tokens = _repeat(worker, plan, PREFILL_STEPS if case.rows else DECODE_STEPS)
     if traces:
+        with profile() as trace:
+            _repeat(worker, plan, TRACED_STEPS)
         trace.export_chrome_trace(str(traces / f"{case.name}.json"))
-    kernels = _kernels(trace)
-    each = len(kernels) // TRACED_STEPS
-    idle = (kernels[-each][1] - kernels[-each - 1][2]) / 1e3 / step_ms
     ops = _by_op(worker, plan)
     report = dict(case=case.name, step_ms=step_ms, floor_ms=sum(op["floor_us"] for op in ops) / 1e3)
     return dict(report, idle=idle, tokens_per_step=tokens, ops=ops)
 
 
-def _repeat(worker: Worker, plan: Plan, steps: int) -> tuple[float, float]:
-    """Milliseconds a step with the host one step ahead, and tokens a step for each request."""
-    began, results = time.perf_counter(), []
-    worker.launch(plan)
-    for _ in range(steps - 1):
+def _repeat(worker: Worker, plan: Plan, steps: int) -> tuple[float, float, float]:
+    """With the host one step ahead: milliseconds a step, the share outside its graph, and tokens for each request."""
+    assert worker.graphs is not None
+    replay, marks, results = worker.graphs.run, [], []
+
+    def timed(shape: Shape) -> Iterator[None]:
+        marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
+        yield from replay(shape)
+        marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
+
+    with patch.object(worker.graphs, "run", timed):
         worker.launch(plan)
-        results += worker.land()
-    results += worker.land()
+        for _ in range(steps):
+            worker.launch(plan)
+            results += worker.land()
+        worker.land()
+    spans = [before.elapsed_time(after) for before, after in pairwise(marks[1:])]  # A gap, then a graph, and so on.
     tokens = sum(len(result.tokens) for result in results) / max(1, len(results))
-    return (time.perf_counter() - began) * 1e3 / steps, tokens
+    return sum(spans) / steps, sum(spans[::2]) / sum(spans), tokens
 
 
 def _kernels(trace: profile) -> list[tuple[str, float, float]]:
