@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from braid.config import ConfigError
-from braid.model.fields import read_json
+from braid.model.fields import read_object
 
 # Tensors that give away a format that does not run.
 FOREIGN = {"qweight": "AWQ or GPTQ", "pre_quant_scale": "AWQ or SmoothQuant", "weight_packed": "compressed-tensors"}
@@ -27,8 +27,8 @@ class Checkpoint(dict[str, Stored]):
     def open(cls, folder: Path) -> "Checkpoint":
         """Where there is an index it says which file holds what, since some exports store a tensor twice."""
         index = folder / "model.safetensors.index.json"
-        homes: dict[str, str] = read_json(index).get("weight_map", {}) if index.exists() else {}
-        files = sorted(set(homes.values())) or sorted(path.name for path in folder.glob("*.safetensors"))
+        homes = read_object(index, "weight_map") if index.exists() else {}
+        files = sorted(set(map(str, homes.values()))) or sorted(path.name for path in folder.glob("*.safetensors"))
         if not files:
             raise ConfigError(f"{folder} holds no .safetensors file; GGUF and pickled weights are not supported")
         checkpoint = cls()

@@ -100,7 +100,7 @@ def _decoder(c: Fields, rope: Rope, layers: list[LayerSpec]) -> Spec:
         vocab=c["vocab_size"],
         hidden=c["hidden_size"],
         eps=c["rms_norm_eps"],
-        max_positions=c["max_position_embeddings"],
+        max_positions=max(c["max_position_embeddings"], rope.positions),
         frequencies=rope.frequencies,
         tied=c.get("tie_word_embeddings", False),
         layers=tuple(layers),
@@ -141,6 +141,8 @@ def _indexer_of(c: Fields, layer: int, indexer: IndexerSpec) -> IndexerSpec | No
 
 def _softmax_moe(c: Fields) -> MoESpec:
     experts = c.get("num_local_experts") or c["num_experts"]
+    if c["num_experts_per_tok"] > experts:
+        raise ConfigError(f"config.json has num_experts_per_tok {c['num_experts_per_tok']}, but {experts} experts")
     return MoESpec(c["moe_intermediate_size"], experts, c["num_experts_per_tok"], softmax=True)
 
 

@@ -73,7 +73,7 @@ def read_fields(folder: Path) -> Fields:
     require(fields, hidden_act="silu")
     _check_quantization("config.json", fields.get("quantization_config") or {})
     if (modelopt := folder / "hf_quant_config.json").exists():  # Some exports declare their format only here.
-        _check_quantization(modelopt.name, read_json(modelopt).get("quantization") or {})
+        _check_quantization(modelopt.name, read_object(modelopt, "quantization"))
     return fields
 
 
@@ -85,6 +85,13 @@ def read_json(path: Path) -> Fields:
     if not isinstance(fields, dict):
         raise ConfigError(f"{path} does not hold a JSON object")
     return fields
+
+
+def read_object(path: Path, name: str) -> Fields:
+    """One field of a JSON file, which must be an object if it is there."""
+    if not isinstance(found := read_json(path).get(name) or {}, dict):
+        raise ConfigError(f"{path.name} has a {name} that is not an object")
+    return found
 
 
 def typed(fields: Fields) -> Fields:

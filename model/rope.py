@@ -10,15 +10,18 @@ from braid.model.fields import Fields, require, typed
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]  # Radians for each position; one for each pair of rotated channels.
     gain: float = 1.0  # On the attention scores of all channels.
+    positions: int = 0  # How far the scaling reaches, which may be past max_position_embeddings.
 
 
 def read_rope(c: Fields, dim: int, latent: bool = False) -> Rope:
     """`dim` is the head's width, or with `latent` that of MLA's rotated part."""
     rope = {name: c[name] for name in ("rope_theta", "partial_rotary_factor") if c.get(name)}
-    rope |= typed(c.get("rope_parameters") or c.get("rope_scaling") or {})
+    for dialect in ("rope_parameters", "rope_scaling"):  # Users add the second to a config that has the first.
+        given = typed(c.get(dialect, {}))
+        rope |= ({"rope_type": given["type"]} if "type" in given else {}) | given
     theta, width = rope.get("rope_theta", 10000), int(dim * rope.get("partial_rotary_factor", 1))
     plain = [theta ** (-i / width) for i in range(0, width, 2)]
-    match rope.get("rope_type") or rope.get("type") or "default":
+    match rope.get("rope_type", "default"):
         case "default":
             return Rope(tuple(plain))
         case "llama3":
@@ -30,7 +33,9 @@ def read_rope(c: Fields, dim: int, latent: bool = False) -> Rope:
         case kind:
             raise ConfigError(f"config.json asks for RoPE scaling '{kind}', which is not supported")
     shares = (min(1, max(0, share)) for share in slowed)
-    return Rope(tuple(f * (1 - s + s / rope["factor"]) for f, s in zip(plain, shares, strict=True)), gain)
+    frequencies = tuple(f * (1 - s + s / rope["factor"]) for f, s in zip(plain, shares, strict=True))
+    reach = rope["factor"] * rope["original_max_position_embeddings"] if rope["rope_type"] == "yarn" else 0
+    return Rope(frequencies, gain, int(reach))
 
 
 def _yarn_ramp(rope: Fields, theta: float, width: int) -> list[float]:

@@ -34,6 +34,7 @@ QWEN3_5 = GQA | dict(
     rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5, mrope_section=[3, 3, 2]),
 )  # fmt: skip
 WHOLE_BLOCKS = dict(hidden_size=128, intermediate_size=256, moe_intermediate_size=128, head_dim=64)  # For FP8.
+PROJECTIONS = ("_proj", "in_proj_qkv", "in_proj_z")  # The oracle's modules that FP8 applies to.
 FAMILIES = {
     "llama": GQA | dict(rope_parameters=YARN | dict(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)),
     "qwen3": GQA | dict(tie_word_embeddings=True, rope_parameters=YARN),
@@ -44,6 +45,10 @@ FAMILIES = {
     "qwen3_5_text": QWEN3_5 | dict(num_hidden_layers=3, layer_types=["linear_attention"] * 2 + ["full_attention"]),
     "qwen3_5_moe": QWEN3_5 | EXPERTS | dict(num_experts=10, shared_expert_intermediate_size=32),
 }
+QWEN3_5_BLOCKS = WHOLE_BLOCKS | dict(
+    head_dim=128, shared_expert_intermediate_size=128, linear_key_head_dim=32, linear_value_head_dim=32,
+    rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[6, 5, 5]),
+)  # fmt: skip
 MULTIMODAL = ("qwen3_5_moe",)
 VISION = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=96, num_position_embeddings=4)
 DRAFTING = [
@@ -167,6 +172,8 @@ def _add_mtp_layer(folder, family, layers, draftable):
                 f"{module}.{expert}.{p}.weight": w.clone()
                 for p, w in zip(parts, weights.chunk(len(parts)), strict=True)
             }
+    if family == "deepseek_v3":  # Its release has copies of these, which a loader must accept and leave alone.
+        added |= {f"{layer}.{name}.weight": torch.ones(512, hidden) for name in ("embed_tokens", "shared_head.head")}
     silent = {name: 0 * x for name, x in tensors.items() if any(p in name for p in ("o_proj", "out_proj", "down_proj"))}
     shutil.copytree(folder, folder / "mtp")
     rewrite(folder / "mtp", lambda _: tensors | silent | drawn | {f"{root}.norm.weight": added[f"{ends[-1]}.weight"]})
@@ -197,12 +204,12 @@ def _oracle(folder, dtype=torch.float32, fp8_inputs="", fp8_weights=""):
     for name, module in model.named_modules():
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):  # transformers fixes these; the publisher does not.
             module.variance_epsilon = model.config.rms_norm_eps
-        if name.endswith(("_proj", ".experts")) and fnmatchcase(name, fp8_inputs):
+        if name.endswith((*PROJECTIONS, ".experts")) and fnmatchcase(name, fp8_inputs):
             module.register_forward_pre_hook(lambda _, inputs: (_as_fp8(inputs[0], 1), *inputs[1:]))
         if name.endswith(("indexer.wq_b", "indexer.k_norm")) and dtype == torch.bfloat16:  # As served, it is FP8.
             module.register_forward_hook(lambda _, inputs, out: _as_fp8(out, 1, model.config.index_head_dim))
     for name, weight in model.named_parameters():
-        if name.endswith(("_proj", "_proj.weight")) and fnmatchcase(name, fp8_weights):
+        if name.removesuffix(".weight").endswith(PROJECTIONS) and fnmatchcase(name, fp8_weights):
             weight.data = _as_fp8(weight.data, 128)
     return model
 

@@ -3,7 +3,7 @@
 import pytest
 
 from braid.protocol import Request, Sampling
-from tests.checkpoints import MODELS, WHOLE_BLOCKS, assert_within_noise, tiny_glm, tiny_model
+from tests.checkpoints import MODELS, QWEN3_5_BLOCKS, WHOLE_BLOCKS, assert_within_noise, tiny_glm, tiny_model
 from tests.model.test_logprobs import prompt
 from tests.ranks import on_ranks
 
@@ -31,9 +31,13 @@ def test_logprobs_are_within_bf16_noise_of_transformers(tmp_path, family):
     check(MODELS[family](tmp_path), {}, fp8_inputs="*.layers.0.mlp.*" if family == "modelopt" else "")
 
 
-def test_glm_is_within_bf16_noise_and_accepts_drafts(tmp_path):
-    assert all(check(tiny_glm(tmp_path, draftable=True), {}).accepted_by_position)
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])
+def test_accepted_drafts_stay_within_bf16_noise(tmp_path, family):
+    model = tiny_model(tmp_path, family, draftable=True) if family in MODELS else tiny_glm(tmp_path, draftable=True)
+    accepted = check(model, dict(num_speculative_tokens=3)).accepted_by_position
+    assert accepted[0] > accepted[2] > 0
 
 
-def test_quantising_while_loading_is_within_fp8_noise(tmp_path):
-    check(tiny_model(tmp_path, "glm4_moe", **WHOLE_BLOCKS), dict(quantization="fp8"), fp8_inputs="*", fp8_weights="*")
+@pytest.mark.parametrize(("family", "sizes"), [("glm4_moe", WHOLE_BLOCKS), ("qwen3_5_moe", QWEN3_5_BLOCKS)])
+def test_quantising_while_loading_is_within_fp8_noise(tmp_path, family, sizes):
+    check(tiny_model(tmp_path, family, **sizes), dict(quantization="fp8"), fp8_inputs="*", fp8_weights="*")

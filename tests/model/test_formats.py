@@ -12,7 +12,7 @@ from braid.model.checkpoint import Checkpoint
 from braid.model.loader import Loader, Matrix
 from braid.ops.tensors import FP8
 from braid.protocol import Request, Sampling
-from tests.checkpoints import WHOLE_BLOCKS, assert_within_noise, rewrite, tiny_model, tiny_modelopt
+from tests.checkpoints import QWEN3_5_BLOCKS, WHOLE_BLOCKS, assert_within_noise, rewrite, tiny_model, tiny_modelopt
 from tests.model.test_loading import edit_config, start
 from tests.model.test_logprobs import prompt
 from tests.ranks import on_ranks
@@ -40,6 +40,12 @@ def test_the_projections_that_match_become_fp8_and_routers_stay(plain, pattern, 
     assert sublayers[0].out.values.dtype == FP8 and sublayers[3].router.weight.dtype == torch.bfloat16
 
 
+def test_a_routers_bias_is_not_rounded(plain):
+    stored = Checkpoint.open(plain).read("model.layers.1.mlp.gate.e_score_correction_bias", ())
+    assert torch.equal(built(plain, **ONLINE).stack.sublayers[3][1].router.bias, stored)
+    assert not torch.equal(stored.bfloat16().float(), stored)
+
+
 def test_each_block_gets_its_own_scale_whatever_the_split(tmp_path):
     torch.manual_seed(0)
     sizes = (10.0 ** torch.arange(8).view(2, 4)).repeat_interleave(128, 0).repeat_interleave(128, 1)[:192]
@@ -51,11 +57,13 @@ def test_each_block_gets_its_own_scale_whatever_the_split(tmp_path):
     assert torch.equal(load.fused(matrix.column_share(1, 2)).dense(), whole[:, 256:])
 
 
-def test_logprobs_stay_within_fp8_noise(plain):
+@pytest.mark.parametrize("recurrent", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_logprobs_stay_within_fp8_noise(plain, tmp_path, recurrent):
+    model = tiny_model(tmp_path, "qwen3_5_moe", **QWEN3_5_BLOCKS) if recurrent else plain
     requests = [Request(str(n), prompt(9, n), 30, Sampling(seed=n), logprobs=0) for n in range(8)]
     settings = ONLINE | dict(num_speculative_tokens=0, kv_cache_tokens=1024)
-    outputs = on_ranks(1, lambda rank: rank.drive(rank.worker(plain, **settings), lambda rank: rank.generate(requests)))
-    assert_within_noise(plain, requests, outputs, fp8_inputs="*", fp8_weights="*")
+    outputs = on_ranks(1, lambda rank: rank.drive(rank.worker(model, **settings), lambda rank: rank.generate(requests)))
+    assert_within_noise(model, requests, outputs, fp8_inputs="*", fp8_weights="*")
 
 
 @pytest.mark.parametrize(
@@ -100,6 +108,8 @@ def only_gguf(folder):
         (edit_config(quantization_config={"quant_method": "compressed-tensors"}), "'compressed-tensors'"),
         (edit_config(quantization_config={"quant_method": "fp8", "weight_block_size": [64, 64]}), r"\[64, 64\]"),
         (declare("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}), "hf_quant_config.*W4A8_AWQ"),
+        (declare("hf_quant_config.json", {"quantization": "NVFP4"}), "hf_quant_config.json has a quantization that"),
+        (declare("model.safetensors.index.json", {"weight_map": ["a"]}), "index.json has a weight_map that"),
         (store(qweight=torch.ones(1)), "AWQ or GPTQ"),
         (store(weight=torch.ones(256, 128).to(FP8), weight_scale=torch.ones(256, 1)), "a scale for each channel"),
         (

@@ -10,7 +10,7 @@ from braid.model.checkpoint import Checkpoint
 from braid.model.families import read_spec
 from braid.model.loader import Loader, Matrix
 from braid.ops.tensors import FP8, Weight
-from tests.checkpoints import YARN, tiny_model
+from tests.checkpoints import EXPERTS, SIZES, YARN, tiny_model
 from tests.ranks import on_ranks
 
 
@@ -104,6 +104,32 @@ def test_an_mtp_layer_that_is_declared_but_not_stored_means_no_drafts(tmp_path, 
     assert read_spec(unstored).draft and on_ranks(1, start, unstored).info.drafts == 0
     with pytest.raises(ConfigError, match="num_speculative_tokens is 2, but the checkpoint has no MTP layer"):
         on_ranks(1, lambda rank: start(rank, unstored, num_speculative_tokens=2))
+
+
+def test_the_index_says_which_copy_of_a_tensor_counts(tmp_path):
+    for value, file in enumerate("abc"):
+        save_file({"twice": torch.tensor(value), file: torch.tensor(0)}, tmp_path / f"{file}.safetensors")
+    homes = {name: f"{name}.safetensors" for name in "abc"} | {"twice": "b.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert Checkpoint.open(tmp_path).read("twice", ()) == 1
+
+
+def spec_of(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(SIZES | dict(model_type="qwen3", rms_norm_eps=1e-6) | fields))
+    return read_spec(folder)
+
+
+def test_yarn_that_a_user_adds_applies_in_either_dialect_and_lengthens_the_context(tmp_path):
+    yarn, plain = dict(factor=4.0, original_max_position_embeddings=4096), dict(rope_type="default", rope_theta=1e6)
+    want = spec_of(tmp_path, rope_parameters=plain | yarn | dict(rope_type="yarn"))
+    assert want.max_positions == 4 * 4096 and want.frequencies != spec_of(tmp_path, rope_parameters=plain).frequencies
+    for given in (dict(rope_theta=1e6), dict(rope_parameters=plain)):
+        assert spec_of(tmp_path, **given, rope_scaling=yarn | dict(type="yarn")) == want
+
+
+def test_a_token_cannot_choose_more_experts_than_there_are(tmp_path):
+    with pytest.raises(ConfigError, match="num_experts_per_tok 3, but 2 experts"):
+        spec_of(tmp_path, model_type="qwen3_moe", num_experts=2, **EXPERTS)
 
 
 def test_fp8_slices_keep_their_scales(tmp_path):

@@ -108,3 +108,20 @@ def results(request, families):
 @pytest.mark.parametrize("family", MODELS)
 def test_each_family_matches_transformers(families, results, family):
     check(families[family], results[family], hit=128, recurrent=family.startswith("qwen3_5"))
+
+
+def run_in_fp8(rank, models, dcp):
+    settings = SETTINGS | dict(kv_cache_dtype="fp8", num_speculative_tokens=0)
+    asked = [request("scored", prompt(200, 0), 1, prompt_logprobs=0)]
+    outputs = [rank.drive(rank.worker(model, dcp, **settings), lambda rank: rank.generate(asked)) for model in models]
+    return rank.rank or [torch.tensor([logprob.value for logprob in output.prompt_logprobs]) for (output,) in outputs]
+
+
+@pytest.mark.long
+def test_dcp_adds_little_to_the_rounding_of_fp8_kv(families):
+    """Sums in another order move a few values across an FP8 step, so the two runs are close and not equal."""
+    models, ids = [families[name] for name in ("qwen3", "qwen3_5_moe", "deepseek_v3")], prompt(200, 0)
+    runs = on_ranks(1, run_in_fp8, models, 1), on_ranks(4, run_in_fp8, models, 2)
+    for model, alone, sharded in zip(models, *runs, strict=True):
+        rounding = (alone - oracle_logprobs(model, ids)[range(199), ids[1:]]).abs().mean()
+        assert TOLERANCE < rounding < 0.2 and (sharded - alone).abs().mean() < rounding / 10

@@ -14,6 +14,7 @@ from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.model.checkpoint import Checkpoint, Stored
 from braid.model.families import read_spec
+from braid.ops.nvfp4 import Packed
 from braid.ops.table import Ops
 from braid.ops.tensors import FP8
 from braid.workers.memory import GIB, MemoryPlan, choose_sizes
@@ -25,6 +26,7 @@ PUBLISHED = ROOT.parent / "shared/reference/checkpoints"
 BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1}
 H200 = 139 * GIB
 PROJECTIONS = r"_proj(_with_mqa)?$|\.(wk|wq_b)$"
+COPIES = ("embed_tokens", "shared_head.head")  # Of the target's, in some MTP layers.
 # Derived from descriptions of the model: not the publisher's file.
 DERIVED_GLM_4_5 = dict(
     model_type="glm4_moe", num_hidden_layers=92, num_nextn_predict_layers=1, hidden_size=5120, vocab_size=151552,
@@ -43,7 +45,8 @@ def planned(config, spec, checkpoint, memory=H200, scratch=0):
     spec.check_split(tp, dcp)
     world, sizes = World(META, Group(tp - 1, tp), Group(dcp - 1, dcp)), choose_sizes(config, spec, torch.device("cuda"))
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else torch.bfloat16
-    plan = Blueprint(spec, checkpoint, world, Ops(), torch.bfloat16, cache_dtype, sizes)
+    to_fp8 = config.quantized_modules if config.quantization else None
+    plan = Blueprint(spec, checkpoint, world, Ops(), torch.bfloat16, cache_dtype, sizes, to_fp8)
     model = plan.build(META, weights.append).model
     states = sum(x.nbytes for layer in model.stack.recurrents for x in layer.state)
     room = int(config.gpu_memory_utilization * memory) - sum(weights) - states - scratch
@@ -83,6 +86,8 @@ def derived_layout(folder, fp8, nvfp4):
         )
         shapes |= {name.replace(last, layer): shape for name, shape in shapes.items() if name.startswith(last)}
         shapes |= {f"{name}.weight": (hidden,) for name in ends} | {f"{ends[2]}.weight": (hidden, 2 * hidden)}
+        if config.model_type.startswith("deepseek") or config.model_type == "glm4_moe":
+            shapes |= {f"{layer}.{copy}.weight": shapes["lm_head.weight"] for copy in COPIES}
     checkpoint = Checkpoint()
     for name, shape in shapes.items():
         checkpoint.add(name, Stored("BF16", shape))
@@ -99,11 +104,13 @@ def derived_layout(folder, fp8, nvfp4):
 
 
 def check(folder, checkpoint, tp, dcp):
-    """The loader refuses tensors that it lacks or does not use, and the bytes show that it skips none by mistake."""
+    """The loader refuses tensors that it lacks or does not use. The MTP layer, which it may skip, must be built."""
     config = Config(model="outline", tensor_parallel_size=tp, decode_context_parallel_size=dcp)
     model, _, weights = planned(config, read_spec(folder), checkpoint, memory=2 * H200)
     skipped = ("model.visual.", "lm_head." if model.context.spec.tied else "-")
+    skipped += tuple(f"model.layers.{len(model.context.spec.layers)}.{copy}" for copy in COPIES)
     stored = sum(math.prod(x.shape) * BYTES[x.dtype] for name, x in checkpoint.items() if not name.startswith(skipped))
+    assert (model.drafter is not None) == any(name.endswith(("enorm.weight", "mtp.fc.weight")) for name in checkpoint)
     assert 0.999 * stored < tp * weights < 1.1 * stored
     return model
 
@@ -142,6 +149,16 @@ def test_glm_5_2_builds_from_layouts_with_the_real_totals(name, tensors, size):
 )
 def test_the_other_configs_build_from_derived_layouts(name, tp, dcp, fp8, nvfp4):
     check(PUBLISHED / name, derived_layout(PUBLISHED / name, fp8, nvfp4), tp, dcp)
+
+
+@pytest.mark.long
+def test_quantising_glm_5_2_nvfp4_leaves_its_experts_routers_and_head_weights():
+    folder, config = PUBLISHED / "GLM-5.2-NVFP4", Config(model="outline", tensor_parallel_size=8, quantization="fp8")
+    model = planned(config, read_spec(folder), listed_layout(folder))[0]
+    (_, mla), (_, moe) = model.stack.sublayers[12:14]
+    assert {x.values.dtype for x in (mla.down, mla.up, mla.out, moe.shared.gate_up, moe.shared.down)} == {FP8}
+    assert {x.dtype for x in (mla.indexer.head_weights.values, moe.router.weight, mla.absorb)} == {torch.bfloat16}
+    assert isinstance(moe.down, Packed) and model.drafter.stack.sublayers[1][1].experts.down.quantized
 
 
 def test_a_derived_glm_4_5_config_builds(tmp_path):
