@@ -19,6 +19,9 @@ class BlockPool:
         """Blocks that no sequence uses, cached or not."""
         return len(self._unused)
 
+    def find(self, name: bytes) -> int | None:
+        return self._block_of.get(name)
+
     def match(self, names: Iterable[bytes]) -> list[int]:
         """The cached blocks for as many of the first `names` as possible."""
         blocks = []
@@ -68,6 +71,9 @@ class SavedStates:
         self._spare = list(slots)
         self._slot_of: OrderedDict[bytes, int] = OrderedDict()  # In the order of eviction.
 
+    def find(self, name: bytes) -> int | None:
+        return self._slot_of.get(name)
+
     def match(self, names: list[bytes]) -> int:
         """How many of these blocks the latest saved state covers."""
         return next((count for count in range(len(names), 0, -1) if names[count - 1] in self._slot_of), 0)
@@ -86,7 +92,7 @@ def extend_names(names: list[bytes], tokens: list[int], block_tokens: int, salt:
     That includes the token after the block, which the draft layer's last row takes as its input. It also
     means that a prompt's last token is never cached, and that one has to be computed to sample from.
     """
-    for index in range(len(names), (len(tokens) - 1) // block_tokens):
+    tail = memoryview(array("I", tokens[len(names) * block_tokens :]))
+    for start in range(0, len(tail) - block_tokens, block_tokens):
         before = names[-1] if names else hashlib.sha256(salt.encode()).digest()
-        content = array("i", tokens[index * block_tokens : (index + 1) * block_tokens + 1])
-        names.append(hashlib.sha256(before + content.tobytes()).digest())
+        names.append(hashlib.sha256(before + tail[start : start + block_tokens + 1]).digest())

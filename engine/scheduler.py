@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from braid.config import PREFILL_GROUP
 from braid.engine.blocks import BlockPool, SavedStates, extend_names
 from braid.engine.drafts import DraftTuner
+from braid.engine.offload import HostCache
 from braid.engine.plan import Admission, Chunk, Growth, Plan, Result
 from braid.engine.sequence import Sequence
 from braid.protocol import EngineInfo, Output, Request, Stats
@@ -52,6 +53,7 @@ class Scheduler:
         self.running: dict[str, Run] = {}
         self._slots = list(range(info.max_num_seqs, 0, -1))  # Slot 0 is padding.
         self._states = SavedStates(range(info.max_num_seqs + 1, info.max_num_seqs + 1 + info.saved_states))
+        self.host = HostCache(info, self.pool, self._states)
         self._flights: deque[tuple[Plan, list[Run]]] = deque()
         self._arrivals = itertools.count()
         self._prefilled_last = False
@@ -62,7 +64,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self.running or self._flights)
+        return not (self._waiting or self.running or self._flights or self.host.held)
 
     def submit(self, request: Request, now: float = 0.0) -> None:
         limit = min(len(request.prompt) + request.max_tokens, self.info.max_model_len)
@@ -77,6 +79,11 @@ class Scheduler:
             self._release(run)
         else:
             self._waiting = [sequence for sequence in self._waiting if sequence.request.id != request_id]
+
+    def forget(self) -> None:
+        """Empty the prefix cache."""
+        self.pool.forget()
+        self.host.forget()
 
     def plan(self, now: float = 0.0, shared_rows: int | None = None) -> Plan | None:
         """The next step. Prefill and decode take turns, and then a prefill has at most `shared_rows` rows."""
@@ -135,6 +142,8 @@ class Scheduler:
             waiting=len(self._waiting),
             waiting_tokens=sum(len(sequence.tokens) for sequence in self._waiting),
             kv_usage=1 - self.pool.free / self.pool.size,
+            offloaded_tokens=self.host.saved_blocks * self.info.block_tokens,
+            restored_tokens=self.host.restored_blocks * self.info.block_tokens,
             accepted_by_position=list(self._counters.accepted_by_position),
         )
 
@@ -145,7 +154,7 @@ class Scheduler:
             sequence, start = run.sequence, run.planned
             if start in run.stops:
                 run.stops.remove(start)
-                plan.copies.append((run.slot, self._states.slot(self._name_at(sequence, start))))
+                plan.copies.append((run.slot, self._state_at(sequence, start)))
             run.planned = end = min(len(sequence.tokens), start + rows - rows % PREFILL_GROUP, *run.stops)
             run.decoding = end == len(sequence.tokens)
             next_token = None if run.decoding else sequence.tokens[end]
@@ -158,7 +167,7 @@ class Scheduler:
 
     def _admit(self, plan: Plan, now: float) -> Run | None:
         """Start the first in line, if all of its prompt fits and nobody is likely to be preempted for it."""
-        if not (self._waiting and self._slots):
+        if not (self._waiting and self._slots) or self.host.held:
             return None
         sequence = self._waiting[0]
         cached, stops = self._match(sequence)
@@ -168,12 +177,14 @@ class Scheduler:
         owed = sum(self._blocks(run.sequence, self._headroom) - len(run.blocks) for run in self.running.values())
         if self._blocks(sequence, self._headroom) - self.pool.in_use(cached) + owed > self.pool.free:
             return None
+        if sequence.scores is None and self.host.restore(sequence.names):
+            return None
         del self._waiting[0]
         self.pool.share(cached)
         blocks = cached + self.pool.take(self._blocks(sequence) - len(cached))
         run = Run(sequence, self._slots.pop(), blocks, len(cached) * self.info.block_tokens, len(cached), stops)
         if cached and self.info.saved_states:
-            plan.copies.append((self._states.slot(self._name_at(sequence, run.planned)), run.slot))
+            plan.copies.append((self._state_at(sequence, run.planned), run.slot))
         request = sequence.request
         self.running[request.id] = run
         if sequence.cached_tokens is None:
@@ -196,9 +207,8 @@ class Scheduler:
         if not self.info.saved_states:
             return cached, set()
         usable = self._states.match(names[: len(cached)])
-        return cached[:usable], {
-            count * self.info.block_tokens for count in (len(cached), len(names)) if count > usable
-        }
+        known = len(cached) + len(self.host.blocks.match(names[len(cached) :]))
+        return cached[:usable], {count * self.info.block_tokens for count in (known, len(names)) if count > usable}
 
     def _plan_decode(self, decoders: list[Run]) -> tuple[Plan, list[Run]]:
         runs = []
@@ -222,6 +232,7 @@ class Scheduler:
         del self.running[run.sequence.request.id]
         self._slots.append(run.slot)
         self.pool.release(run.blocks)
+        self.host.blocks.offer(run.sequence.names[: run.published])
 
     def _publish(self, run: Run, computed: int) -> None:
         if self._prefix_caching and computed // self.info.block_tokens > run.published:
@@ -229,6 +240,7 @@ class Scheduler:
             whole = min(len(names), computed // self.info.block_tokens)
             for index in range(run.published, whole):
                 self.pool.publish(run.blocks[index], names[index])
+            self.host.blocks.offer(names[run.published : whole])
             run.published = whole
 
     def _names(self, sequence: Sequence) -> list[bytes]:
@@ -238,6 +250,11 @@ class Scheduler:
     def _name_at(self, sequence: Sequence, position: int) -> bytes:
         """The name of the block that ends there."""
         return sequence.names[position // self.info.block_tokens - 1]
+
+    def _state_at(self, sequence: Sequence, position: int) -> int:
+        """The slot that has, or is to get, its recurrent state there."""
+        self.host.states.offer([name := self._name_at(sequence, position)])
+        return self._states.slot(name)
 
     def _blocks(self, sequence: Sequence, more_tokens: int = 0) -> int:
         tokens = min(len(sequence.tokens) + more_tokens, sequence.limit) + lookahead(self.info.drafts)

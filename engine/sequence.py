@@ -1,7 +1,11 @@
 """One request as the engine holds it, and the checks that it must pass first."""
 
 import math
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from braid.engine.plan import Result
 from braid.protocol import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_TOP_LOGPROBS, Logprob, Output, Request
@@ -39,6 +43,14 @@ class Sequence:
         return output
 
 
+def _below(tokens: Iterable[int], limit: int) -> bool:
+    """Several times faster than min and max, which would hold up a step for a long prompt."""
+    try:
+        return bool(np.asarray(array("I", tokens)).max() < limit)
+    except OverflowError:
+        return False
+
+
 def check(request: Request, vocab_size: int, max_model_len: int) -> None:
     """Raise ValueError for whatever could harm the step that it would share with others."""
     sampling, length = request.sampling, len(request.prompt) + len(request.generated)
@@ -60,7 +72,7 @@ def check(request: Request, vocab_size: int, max_model_len: int) -> None:
         "thinking": thinking and (thinking.start_token, thinking.end_token),
     }
     for name, tokens in ids.items():
-        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+        if tokens and not _below(tokens, vocab_size):
             raise ValueError(f"{name} has a token id outside the vocabulary (0 to {vocab_size - 1})")
     valid = {
         "max_tokens": request.max_tokens > len(request.generated),

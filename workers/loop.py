@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from braid.engine.grammar import Constraint
+from braid.engine.offload import Transfer
 from braid.engine.plan import Plan
 from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import check
@@ -33,6 +34,7 @@ class Link(Protocol):
 class Order(msgspec.Struct, array_like=True):
     """What every rank does next, in this order."""
 
+    transfers: list[Transfer] = []
     launch: Plan | None = None
     land: bool = False
     masks: dict[int, bytes] | None = None
@@ -55,10 +57,12 @@ class Leader:
         for command in commands:
             self._obey(command)
         self._collect_grammars()
+        transfers = self.scheduler.host.transfers()
         plan, flying = self.scheduler.plan(time.monotonic(), self._shared_rows), self._flying
         if not flying:
             self._flying_since = time.monotonic()
-        self._tell(Order(plan, land=flying is not None))
+        self._tell(Order(transfers, plan, land=flying is not None))
+        self.worker.transfer(transfers)
         if plan:
             self.worker.launch(plan)
         if flying:
@@ -68,7 +72,7 @@ class Leader:
             self._tell(Order(masks=masks))
             self.worker.resume(masks)
         self._flying = plan
-        if flying or commands or self._outputs:
+        if flying or commands or transfers or self._outputs:
             self.link.send(Update(self._outputs, self.scheduler.stats()))
             self._outputs = []
 
@@ -81,7 +85,7 @@ class Leader:
             self._tell(Order(trace=command.on))
             self.worker.trace.switch(command.on)
         else:
-            self.scheduler.pool.forget()
+            self.scheduler.forget()
 
     def _submit(self, request: Request) -> None:
         try:
@@ -161,6 +165,7 @@ def follow(worker: Worker, link: Link) -> None:
     decoder = msgspec.msgpack.Decoder(Order)
     while (message := link.next_order()) is not None:
         order = decoder.decode(message)
+        worker.transfer(order.transfers)
         if order.launch:
             worker.launch(order.launch)
         if order.land:

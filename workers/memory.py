@@ -55,7 +55,7 @@ class MemoryPlan:
     block: int  # One page of every layer's cache.
     room: int | None  # What is left for the pool on a GPU.
 
-    def fit(self, config: Config, sizes: EngineInfo) -> EngineInfo:
+    def blocks(self, config: Config, sizes: EngineInfo) -> int:
         blocks = min(MAX_BLOCKS, (CPU_POOL_BYTES if self.room is None else max(0, self.room)) // self.block)
         if config.kv_cache_tokens:
             wanted = config.kv_cache_tokens // sizes.block_tokens
@@ -64,6 +64,10 @@ class MemoryPlan:
             blocks = wanted
         elif self.room is None and config.max_model_len:
             blocks = max(blocks, sizes.blocks)
+        return blocks
+
+    def fit(self, config: Config, sizes: EngineInfo) -> EngineInfo:
+        blocks = self.blocks(config, sizes)
         longest = blocks * sizes.block_tokens - lookahead(sizes.drafts)
         if longest < (config.max_model_len or 2):
             pool = self.describe(sizes, blocks)
@@ -82,7 +86,6 @@ class MemoryPlan:
         )
 
 
-def spare_gpu_bytes(config: Config) -> int:
+def spare_gpu_bytes(config: Config, free: int, total: int) -> int:
     """This rank's part of what is free on its card, within `gpu_memory_utilization`."""
-    free, total = torch.cuda.mem_get_info()
     return int(free - (1 - config.gpu_memory_utilization) * total) // config.ranks_per_gpu

@@ -25,6 +25,7 @@ from braid.protocol import EngineInfo
 from braid.workers.fabric import accelerate
 from braid.workers.graphs import Buckets, Graphs
 from braid.workers.memory import MemoryPlan, choose_sizes, spare_gpu_bytes
+from braid.workers.offload import staging_bytes
 from braid.workers.step import Shape, Step
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,9 @@ class Blueprint:
         """The model and its step, with a cache of one block."""
         loader = Loader(self.checkpoint, self.dtype, device, loaded, self.to_fp8)
         model = Transformer(Context(self.spec, self.ops, self.world.tp, self.world.dcp, loader), self.sizes.drafts > 0)
+        return self.step(model)
+
+    def step(self, model: Transformer) -> Step:
         self.allocate(model, blocks=1)
         return Step(model, self.sizes, self.sizes.blocks, self.accepted_length)
 
@@ -58,25 +62,36 @@ class Blueprint:
         return model.allocate(CachePlan(blocks * PAGE_TOKENS, self.cache_dtype))
 
 
-def draw_up(config: Config, world: World, progress: Callable[[str], None]) -> Blueprint:
-    spec = read_spec(checkpoint_folder(config, weights=False))  # Before the weights: a refusal should be quick.
+def sketch(config: Config, spec: Spec, checkpoint: Checkpoint, world: World) -> Blueprint:
+    """All that can be decided without a device: the ops are the references, and the groups have no fast routes."""
     spec.check_split(world.tp.size, world.dcp.size)
-    sizes = choose_sizes(config, spec, world.device)
-    checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))
     if spec.draft and not any(name.startswith(f"{spec.draft.root}.") for name in checkpoint):
         spec = replace(spec, draft=None)  # transformers saves the field, but not the layer.
-        sizes = choose_sizes(config, spec, world.device)
     half = config.dtype == "bfloat16" or (config.dtype == "auto" and world.device.type == "cuda")
-    dtype = torch.bfloat16 if half else torch.float32
-    ops = select_ops(world.device, dtype)
+    dtype, sizes = torch.bfloat16 if half else torch.float32, choose_sizes(config, spec, world.device)
+    cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
+    to_fp8, accepted = config.quantized_modules if config.quantization else None, config.benchmark_accepted_length
+    return Blueprint(spec, checkpoint, world, Ops(), dtype, cache_dtype, sizes, to_fp8, accepted)
+
+
+def equip(config: Config, plan: Blueprint, progress: Callable[[str], None]) -> Blueprint:
+    """With the kernels and the routes that all ranks can run."""
+    if config.kernel_cache_dir:
+        _keep_kernels_in(Path(config.kernel_cache_dir).expanduser())
+    world, sizes, ops = plan.world, plan.sizes, select_ops(plan.world.device, plan.dtype)
     if not all(world.poll(ops.kernels)) and ops.kernels:
         ops = Ops()
         ops.reason += ": another rank cannot run the kernels"
     rows = max(sizes.max_num_batched_tokens, sizes.max_num_seqs * (sizes.drafts + 1))
-    world = accelerate(config, world, ops, spec.hidden, rows, progress)
-    cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
-    to_fp8 = config.quantized_modules if config.quantization else None
-    return Blueprint(spec, checkpoint, world, ops, dtype, cache_dtype, sizes, to_fp8, config.benchmark_accepted_length)
+    return replace(plan, ops=ops, world=accelerate(config, world, ops, plan.spec.hidden, rows, progress))
+
+
+def draw_up(config: Config, world: World, progress: Callable[[str], None]) -> Blueprint:
+    spec = read_spec(checkpoint_folder(config, weights=False))
+    spec.check_split(world.tp.size, world.dcp.size)  # These two before any download: a refusal should be quick.
+    choose_sizes(config, spec, world.device)
+    checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))
+    return equip(config, sketch(config, spec, checkpoint, world), progress)
 
 
 def rehearse(step: Step, buckets: Iterable[Shape], progress: Callable[[str], None]) -> None:
@@ -86,15 +101,21 @@ def rehearse(step: Step, buckets: Iterable[Shape], progress: Callable[[str], Non
         list(step.run(shape))
 
 
+def measure_scratch(
+    step: Step, buckets: Iterable[Shape], progress: Callable[[str], None], peak: Callable[[Callable[[], object]], int]
+) -> int:
+    """`peak` gives the most memory that some work reserves. Scoring a prompt runs outside the graphs' pool."""
+    steps = peak(lambda: rehearse(step, buckets, progress))
+    return steps + GRAPH_BYTES + peak(lambda: step.score(0, step.decode_slots[:1]))
+
+
 def start(config: Config, world: World, progress: Callable[[str], None]) -> tuple[Step, EngineInfo, Graphs | None]:
     began = time.monotonic()
-    if config.kernel_cache_dir:
-        _keep_kernels_in(Path(config.kernel_cache_dir).expanduser())
     progress("finding the checkpoint")
     plan = draw_up(config, world, progress)
     buckets, weights = Buckets(plan.sizes, world.tp.size), list[int]()
     outline = plan.build(META, weights.append)
-    with _compiling(plan.ops):  # Kernels compile for the outline while the weights load.
+    with compiling(plan.ops):  # Kernels compile for the outline while the weights load.
         if plan.ops.kernels:
             rehearse(outline, buckets, progress)
         step = _load(plan, sum(weights), progress)
@@ -104,10 +125,9 @@ def start(config: Config, world: World, progress: Callable[[str], None]) -> tupl
 
     scratch, room = 0, None
     if world.device.type == "cuda":
-        scratch = _peak_bytes(lambda: rehearse(step, buckets, progress)) + GRAPH_BYTES
-        scratch += _peak_bytes(lambda: step.score(0, step.decode_slots[:1]))  # Outside the graphs' pool.
+        scratch = measure_scratch(step, buckets, progress, _peak_bytes) + staging_bytes(config, step.model, plan.sizes)
         world.poll(None)  # Ranks that share a card must all have let go of their scratch.
-        room = min(world.poll(spare_gpu_bytes(config) - scratch))
+        room = min(world.poll(spare_gpu_bytes(config, *torch.cuda.mem_get_info()) - scratch))
     memory = MemoryPlan(sum(weights), scratch, plan.allocate(outline.model, blocks=1), room)
     info = memory.fit(config, plan.sizes)
     plan.allocate(step.model, info.blocks)
@@ -138,12 +158,12 @@ def _keep_kernels_in(folder: Path) -> None:
         os.environ[variable] = str(folder.resolve() / name)
 
 
-def _compiling(ops: Ops) -> AbstractContextManager[None]:
+def compiling(ops: Ops) -> AbstractContextManager[None]:
     if not ops.kernels:
         return nullcontext()
-    from braid.ops.triton.launch import compiling  # A CPU install has no Triton.
+    from braid.ops.triton import launch  # A CPU install has no Triton.
 
-    return compiling()
+    return launch.compiling()
 
 
 def _load(plan: Blueprint, size: int, progress: Callable[[str], None]) -> Step:

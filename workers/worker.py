@@ -11,9 +11,11 @@ from torch import Tensor
 from braid.comm.world import World
 from braid.config import PREFILL_GROUP, Config, checkpoint_folder
 from braid.engine.grammar import Grammars
+from braid.engine.offload import Transfer
 from braid.engine.plan import Chunk, Plan, Result
 from braid.ops.sampling import NO_TOKEN, RANK
 from braid.workers.graphs import Buckets, padded
+from braid.workers.offload import Mover, check_host_memory, layouts, with_host
 from braid.workers.sampler import is_greedy, read_logprob
 from braid.workers.startup import start
 from braid.workers.step import SCORE_ROWS, PrefillInputs, Shape
@@ -35,7 +37,11 @@ class Flight:
 class Worker:
     def __init__(self, config: Config, world: World, progress: Callable[[str], None] = lambda stage: None) -> None:
         self.config, self.world, self._cuda = config, world, world.device.type == "cuda"
-        self.step, self.info, self.graphs = start(config, world, progress)
+        check_host_memory(config, world)
+        self.step, sizes, self.graphs = start(config, world, progress)
+        check_host_memory(config, world)  # Again, since loading takes minutes.
+        self.info = with_host(config, model := self.step.model, sizes)
+        self.movers = [Mover(layout, model, progress) for layout in layouts(config, model, sizes)]
         self.grammars = Grammars(checkpoint_folder(config, weights=False), self.info.vocab_size)
         if world.tp.rank == 0:
             self.grammars.preload()
@@ -46,6 +52,10 @@ class Worker:
         self._tops: dict[int, int | None] = {}
         self._flights: deque[Flight] = deque()
         self._paused: tuple[Plan, Shape, Iterator[None]] | None = None
+
+    def transfer(self, transfers: list[Transfer]) -> None:
+        for transfer in transfers:
+            self.movers[transfer.states].run(transfer)
 
     def launch(self, plan: Plan) -> None:
         """Queue a step. A constrained one stops short of sampling until `resume` brings its masks."""
@@ -63,7 +73,7 @@ class Worker:
         if plan.decoding:
             self._upload(step.decode_slots, plan.decoding + [0] * (shape.requests - len(plan.decoding)))
         else:
-            self._upload(step.prefill_inputs, _lay_out(plan.chunks, step.prefill_inputs.shape))
+            self._upload(step.prefill_inputs, lay_out(plan.chunks, step.prefill_inputs.shape))
         program = self.graphs.run(shape) if self.graphs else step.run(shape)
         self._paused = plan, shape, program
         if plan.constrained:
@@ -125,7 +135,7 @@ class Worker:
         return tensor.to("cpu", non_blocking=True, copy=True)
 
 
-def _lay_out(chunks: list[Chunk], shape: torch.Size) -> Tensor:
+def lay_out(chunks: list[Chunk], shape: torch.Size) -> Tensor:
     buffer = np.zeros(shape, np.int32)
     ids, next_ids, positions, group_slots, slots, last_rows, last_positions = buffer  # As in `PrefillInputs`.
     positions[:] = last_positions[:] = -1

@@ -2,8 +2,10 @@
 
 import random
 from collections import deque
+from itertools import product
 
 import pytest
+from msgspec.structs import astuple
 
 from braid.engine.plan import Result
 from braid.engine.scheduler import Scheduler
@@ -11,8 +13,8 @@ from braid.engine.sequence import check
 from braid.protocol import EngineInfo, Request, Sampling
 
 
-def sizes(blocks=64, drafts=0, seqs=4, rows=32, saved=0):
-    return EngineInfo(5, 100, seqs, rows, block_tokens=4, blocks=blocks, drafts=drafts, saved_states=saved)
+def sizes(blocks=64, drafts=0, seqs=4, rows=32, saved=0, **host):
+    return EngineInfo(5, 100, seqs, rows, block_tokens=4, blocks=blocks, drafts=drafts, saved_states=saved, **host)
 
 
 def following(tokens):
@@ -27,7 +29,22 @@ class Device:
 
     def __init__(self, info, rng):
         self.info, self.rng, self.tables, self.cache, self.state = info, rng, {}, {}, {}
-        self.taken = {}
+        self.taken, self.host, self.staging = {}, {}, {}
+
+    def transfer(self, transfers):
+        """What was loaded must arrive in the very next transfer, since its staging buffer also serves saves."""
+        for states, arrivals, saves, loads in map(astuple, transfers):
+            store, keys = (
+                (self.taken, lambda row: [row]) if states else (self.cache, lambda row: product([row], range(4)))
+            )
+            staged = self.staging.pop(states, None)
+            for row, contents in zip(arrivals, staged, strict=True) if arrivals else ():
+                store.update(zip(keys(row), contents, strict=True))
+            for slot, row in saves:
+                assert 0 <= slot < (self.info.host_states if states else self.info.host_blocks)
+                self.host[states, slot] = [store[key] for key in keys(row)]
+            assert len(loads) <= (1 if states else self.info.restore_blocks)
+            self.staging[states] = [self.host[states, slot] for slot in loads]
 
     def run(self, plan):
         for source, target in plan.copies:
@@ -79,12 +96,16 @@ def expected(request):
     return tokens[len(request.prompt) :]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(140))
 def test_any_history_gives_every_request_its_own_tokens_and_frees_everything(seed):
     rng = random.Random(seed)
-    saved = rng.choice([1, 3, 20]) if seed >= 40 else 0
-    info = sizes(blocks=rng.choice([30, 45, 200]), drafts=rng.choice([0, 1, 3]), rows=rng.choice([16, 48]), saved=saved)
-    scheduler, device = Scheduler(info, seed % 5 > 0, headroom=rng.choice([0, 8])), Device(info, rng)
+    saved = rng.choice([1, 3, 20]) if seed % 3 == 0 else 0
+    host, blocks = {}, rng.choice([30, 45, 200])
+    if seed >= 60:
+        host = dict(host_blocks=rng.choice([9, 60, 900]), restore_blocks=rng.choice([1, 3, 30]))
+        host["host_states"], blocks = saved and rng.choice([2, 90]), min(blocks, 60)
+    info = sizes(blocks, drafts=rng.choice([0, 1, 3]), rows=rng.choice([16, 48]), saved=saved, **host)
+    scheduler, device = Scheduler(info, seed % 5 > 0 or seed >= 60, headroom=rng.choice([0, 8])), Device(info, rng)
     stems, asked, got, finished, flights = [[]], {}, {}, set(), deque()
     for step in range(5000):
         if step < 150 and rng.random() < 0.3:
@@ -96,6 +117,11 @@ def test_any_history_gives_every_request_its_own_tokens_and_frees_everything(see
             scheduler.submit(request)
         if step < 150 and asked and rng.random() < 0.04:
             scheduler.abort(asked.pop(rng.choice(list(asked))).id)
+        if scheduler.host.held and rng.random() < 0.02:
+            scheduler.forget()
+        if scheduler.host.held and asked.keys() - finished and rng.random() < 0.05:
+            scheduler.abort(asked.pop(min(asked.keys() - finished, key=lambda name: int(name))).id)
+        device.transfer(scheduler.host.transfers())
         plan = scheduler.plan()
         landing = flights.popleft() if flights else None
         if plan:
@@ -108,12 +134,20 @@ def test_any_history_gives_every_request_its_own_tokens_and_frees_everything(see
             break
     assert {name: got[name] for name in asked} == {name: expected(request) for name, request in asked.items()}
     assert asked.keys() <= finished and scheduler.pool.free == info.blocks
+    assert scheduler.stats().restored_tokens > 0 or info.host_blocks < 900 or info.host_states == 2
 
 
-def serve(scheduler):
-    device, outputs = Device(scheduler.info, random.Random(0)), []
-    while plan := scheduler.plan():
-        outputs += scheduler.commit(device.run(plan))
+def tick(scheduler, device):
+    device.transfer(scheduler.host.transfers())
+    return scheduler.commit(device.run(plan)) if (plan := scheduler.plan()) else []
+
+
+def serve(scheduler, device=None, *requests):
+    device, outputs = device or Device(scheduler.info, random.Random(0)), []
+    for request in requests:
+        scheduler.submit(request)
+    while not scheduler.idle:
+        outputs += tick(scheduler, device)
     return outputs
 
 
@@ -155,6 +189,51 @@ def test_a_long_prefill_takes_turns_with_decode_in_capped_chunks():
         steps.append([len(chunk.tokens) for chunk in plan.chunks])
         scheduler.commit([Result([2] * len(plan.decoding))])
     assert steps == [[], [32], [], [32]]
+
+
+STORY = [1, 2, 3] * 27
+
+
+@pytest.fixture(params=[0, 1], ids=["attention", "recurrent"])
+def evicted(request):
+    """The host has STORY's 20 blocks, and the device has none."""
+    host = dict(host_blocks=100, host_states=9 * request.param, restore_blocks=2)
+    scheduler = Scheduler(sizes(blocks=40, saved=request.param, **host))
+    device = Device(scheduler.info, random.Random(0))
+    for ids in (STORY, [0] * 90, [4] * 90):
+        serve(scheduler, device, Request("a", ids, 1))
+    return scheduler, device
+
+
+def test_an_evicted_prefix_returns_once_for_all_who_share_its_salt(evicted):
+    requests = Request("a", STORY, 1), Request("b", STORY, 1), Request("c", STORY, 1, cache_salt="other")
+    assert [output.cached_tokens for output in serve(*evicted, *requests)] == [80, 80, 0]
+    tick(*evicted)  # Saves what the last step computed.
+    stats = evicted[0].stats()
+    assert (stats.restored_tokens, stats.offloaded_tokens) == (80, 80 + 88 + 88 + 80)
+
+
+def test_decode_takes_every_step_of_a_restore_that_outlives_its_request(evicted):
+    scheduler, _ = evicted
+    scheduler.submit(Request("stream", [1], 40))
+    tick(*evicted)
+    scheduler.submit(Request("gone", STORY, 1))
+    for step in range(12):
+        assert [output.id for output in tick(*evicted)] == ["stream"]
+        assert step < 11 or scheduler.stats().restored_tokens == 80
+        if step == 4:
+            scheduler.abort("gone")
+    assert [output.cached_tokens for output in serve(*evicted, Request("a", STORY, 1)) if output.id == "a"] == [80]
+    assert scheduler.stats().restored_tokens == 80 and scheduler.pool.free == 40
+
+
+@pytest.mark.parametrize("ticks", [0, 4])
+def test_a_reset_empties_the_host_too_even_in_mid_restore(evicted, ticks):
+    evicted[0].submit(Request("a", STORY, 1))
+    for _ in range(ticks):
+        tick(*evicted)
+    evicted[0].forget()
+    assert [output.cached_tokens for output in serve(*evicted)] == [0]
 
 
 @pytest.mark.parametrize(
