@@ -1,0 +1,50 @@
+"""`braid check`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from braid.cli.output import AsJson, print_json, print_table, refusing
+
+
+def command(
+    config: Annotated[Path, typer.Argument(help="A Serve config, or a RayService that holds one.")],
+    config_only: Annotated[bool, typer.Option("--config-only", help="Ask nothing of this machine.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Validate a config, then prove on this machine the kernels and the routes that it would use."""
+    from braid.cli.check.serve_file import read_serve_file
+
+    with refusing():
+        configs = read_serve_file(config)
+    from braid.cli.check import node
+
+    libraries, cards = ({}, []) if config_only else (node.libraries(), node.cards())
+    if not as_json:
+        _print_rows("Software", [{"name": name, "version": version} for name, version in libraries.items()])
+        _print_rows("GPUs", cards)
+    reports = {name: node.check(settings, run=not config_only) for name, settings in configs.items()}
+    failed = [f"{name}, {x['name']}: {x['detail']}" for name in reports for x in reports[name].steps if not x["ok"]]
+    if as_json:
+        applications = {name: asdict(report) for name, report in reports.items()}
+        print_json({"ok": not failed, "libraries": libraries, "gpus": cards, "applications": applications})
+    else:
+        for name, report in reports.items():
+            _print_rows("What the server would choose", [{"": choice} for choice in report.choices])
+            _print_rows("Against the references: the worst row's relative error", report.comparisons)
+            _print_rows(f"Application '{name}' of {config}", report.steps)
+    if failed:
+        typer.echo("\n".join(f"Error: {fault}" for fault in failed), err=True)
+        raise typer.Exit(1)
+
+
+def _print_rows(title: str, rows: list[dict[str, Any]]) -> None:
+    def cell(column: str, value: object) -> object:
+        if column == "ok":
+            return "ok" if value else "FAILED"
+        return f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value
+
+    if rows:
+        print_table(title, [name.replace("_", " ") for name in rows[0]], (list(map(cell, x, x.values())) for x in rows))

@@ -1,0 +1,163 @@
+"""One rank's part of `braid check`: the model's first layers, with random weights, through every size of step."""
+
+import faulthandler
+import itertools
+import logging
+import random
+import re
+import threading
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from msgspec import structs
+from torch import Tensor
+from torch.distributed import HashStore
+from tqdm import tqdm
+
+from braid.cli.check.twins import Finding, Ledger, TwinGroup, twin_moves, twin_ops, twin_sampler
+from braid.cli.plan.outline import Outline
+from braid.comm.world import World, connect
+from braid.config import PREFILL_GROUP, Config, ConfigError
+from braid.engine.plan import Chunk
+from braid.model.checkpoint import Checkpoint
+from braid.model.spec import Spec
+from braid.ops.tensors import FP8
+from braid.protocol import Request, Sampling
+from braid.workers.graphs import Buckets
+from braid.workers.offload import layouts
+from braid.workers.startup import META, Blueprint, compiling, equip, rehearse, sketch
+from braid.workers.step import Shape, Step
+from braid.workers.worker import lay_out
+
+LONG = 16384  # One sequence has this much context before any comparison, if `max_model_len` allows.
+SAMPLINGS = [
+    Sampling(top_p=0.9),
+    Sampling(temperature=0),
+    Sampling(temperature=0.7, top_k=40, min_p=0.02),
+    Sampling(frequency_penalty=0.5, repetition_penalty=1.2),
+]
+
+
+class RandomCheckpoint(Checkpoint):
+    """Values that keep activations near 1. Ranks that read the same slice get the same ones."""
+
+    device: torch.device
+
+    def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
+        (module, _, kind), stored = name.rpartition("."), self[name]
+        shape = [span.stop - span.start for span in part] or stored.shape
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{name}{part}".encode()))
+        noise = torch.randn(shape, generator=generator, device=self.device)
+        if stored.dtype == "U8":
+            return noise.view(torch.int32).byte()
+        if stored.dtype == "F8_E4M3":
+            return (noise if kind == "weight" else (noise / 4).exp() / 4).to(FP8)
+        if kind.startswith("weight_scale"):
+            return (noise / 4).exp() * self[f"{module}.weight"].shape[1] ** -0.5
+        if len(shape) > 1:
+            return noise * stored.shape[-1] ** -0.5
+        return 1 + noise / 5 if kind == "weight" else 2 * noise - 3 if kind == "A_log" else noise / 20
+
+
+def first_layers(outline: Outline, device: torch.device) -> tuple[Spec, Checkpoint]:
+    """Enough layers to have one of each kind, and the draft layer."""
+    spec, count, depth = outline.spec, outline.typical_layers, len(outline.spec.layers)
+    checkpoint = RandomCheckpoint()
+    checkpoint.device = device
+    for name, stored in outline.checkpoint.items():
+        layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", name)
+        if not layer or not count <= int(layer[1]) < depth:
+            checkpoint[name] = stored
+    return replace(spec, layers=spec.layers[:count]), checkpoint
+
+
+def examine(config: Config, outline: Outline, world: World) -> tuple[list[str], dict[str, Finding]]:
+    """What the server would log of its choices, and each op's and route's worst result on any rank."""
+    choices, handler, log = list[str](), logging.Handler(), logging.getLogger("braid.workers.fabric")
+    handler.emit = lambda record: choices.append(record.getMessage())  # type: ignore[method-assign]
+    log.addHandler(handler)
+    log.propagate, stage = False, ""
+    tqdm.set_lock(threading.RLock())  # Its own would outlive the rank's abrupt exit.
+    bar = tqdm(desc="Checking", bar_format="{desc}: {elapsed}{postfix}", leave=False, disable=world.tp.rank > 0 or None)
+
+    def progress(now: str) -> None:
+        nonlocal stage
+        bar.set_postfix_str(stage := now, refresh=False)
+        bar.update()
+        faulthandler.dump_traceback_later(config.startup_timeout_s, exit=True)  # A hang ends, and shows where.
+
+    try:
+        progress("choosing kernels and routes")
+        plan = equip(config, sketch(config, *first_layers(outline, world.device), world), progress)
+        plain, cpu = config.model_copy(update={"communication_backend": "auto"}), torch.device("cpu")
+        findings = exercise(config, plan, connect(plain, world.store or HashStore(), world.tp.rank, cpu), progress)
+    except RuntimeError as error:
+        raise ConfigError(f"rank {world.tp.rank} failed in '{stage}': {error}") from error
+    bar.close()
+    heard, worst = world.poll((choices, findings)), dict[str, Finding]()
+    for name, finding in (item for _, own in heard for item in own.items()):
+        worst[name] = max(worst.get(name, finding), finding, key=lambda each: each.error / each.limit)
+    return [f"Ops: {plan.ops.reason}", *(line for lines, _ in heard for line in lines)], worst
+
+
+def exercise(config: Config, plan: Blueprint, host: World, progress: Callable[[str], None]) -> dict[str, Finding]:
+    """`host` has the same groups as the plan's world, over gloo."""
+    torch.manual_seed(0)
+    world, sizes, ledger = plan.world, plan.sizes, Ledger(progress, open=False)
+    buckets = Buckets(sizes, world.tp.size)
+    decodes = [shape for shape in buckets.decode if shape.kind != "grammar"]
+    warming = [buckets.prefill[-1]] * (2 * min(LONG, sizes.max_model_len) // sizes.max_num_batched_tokens)
+    prefills, lengths = _prompts(warming + buckets.prefill, sizes.max_num_seqs, sizes.vocab_size)
+    pages = [(length + (len(decodes) + 2) * (sizes.drafts + 1)) // sizes.block_tokens + 1 for length in lengths]
+    plan = replace(plan, sizes=structs.replace(sizes, blocks=max(sizes.blocks, *pages)))
+    if plan.ops.kernels:
+        with compiling(plan.ops):
+            rehearse(plan.build(META, int), buckets, progress)
+            progress("compiling kernels")
+
+    tp, dcp = (TwinGroup(*each, ledger) for each in (("TP", world.tp, host.tp), ("DCP", world.dcp, host.dcp)))
+    plan = replace(plan, ops=twin_ops(plan.ops, ledger), world=replace(world, tp=tp, dcp=dcp))
+    step = plan.build(world.device, lambda _: progress("making weights"))
+    plan.allocate(step.model, sum(pages))
+    twin_sampler(step.sampler, ledger)
+    _admit(step, pages)
+    for number, (shape, chunks) in enumerate(prefills):
+        ledger.open = number >= len(warming)
+        step.prefill_inputs.copy_(lay_out(chunks, step.prefill_inputs.shape))
+        rehearse(step, [shape], progress)
+    for shape in decodes:
+        step.decode_slots.copy_(torch.arange(1, sizes.max_num_seqs + 1))
+        step.decode_slots[max(2, shape.requests - 1) :] = 0  # The last of three or more is padding.
+        rehearse(step, [shape], progress)
+    step.score(0, step.decode_slots[:1])
+    for layout in layouts(config, step.model, sizes):
+        twin_moves(plan.ops, layout.tensors, ledger)
+    if world.tp.size > 1:
+        ledger.compare("tokens, against rank 0's", step.state[1:].cpu(), host.tp.gather(step.state[1:].cpu())[0])
+    return ledger.findings
+
+
+def _prompts(shapes: list[Shape], seqs: int, vocab: int) -> tuple[list[tuple[Shape, list[Chunk]]], list[int]]:
+    """Each step's chunks, and each slot's final length. Slot 1 gets half of every step, and the rest take turns."""
+    rng, lengths, others, steps = random.Random(0), [0] * (seqs + 1), itertools.cycle(range(2, seqs + 1)), []
+    for shape in shapes:
+        groups, chunks = shape.prefill_rows // PREFILL_GROUP, []
+        count = min(shape.requests - 1, groups // 2, 7)
+        shares = {next(others): groups // 2 // count for _ in range(count)}
+        for slot, share in ({1: groups - sum(shares.values())} | shares).items():
+            tokens = rng.choices(range(vocab), k=share * PREFILL_GROUP - rng.randrange(PREFILL_GROUP))
+            chunks.append(Chunk(slot, lengths[slot], tokens, None))
+            lengths[slot] += len(tokens)
+        steps.append((shape, chunks))
+    return steps, lengths
+
+
+def _admit(step: Step, pages: list[int]) -> None:
+    blocks = iter(random.Random(0).sample(range(sum(pages)), sum(pages)))
+    for slot, count in enumerate(pages):
+        step.paging.page_table[slot, :count] = torch.tensor(list(itertools.islice(blocks, count)))
+        if slot:
+            sampling = structs.replace(SAMPLINGS[(slot - 1) % len(SAMPLINGS)], seed=slot)
+            step.sampler.admit(slot, Request(str(slot), [0], 1, sampling, logprobs=1))

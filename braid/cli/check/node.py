@@ -1,0 +1,129 @@
+"""Everything that `braid check` asks of this machine, for one application."""
+
+import os
+import platform
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from braid.api.keys import Keys
+from braid.api.planner import Planner
+from braid.cli.check.exercise import examine
+from braid.cli.plan.footprint import Footprint
+from braid.cli.plan.outline import Outline, read_outline
+from braid.comm.crossovers import read_table
+from braid.comm.group import Group
+from braid.comm.world import World
+from braid.config import Config, ConfigError
+from braid.placement.topology import read_card
+from braid.workers.local import on_ranks
+from braid.workers.memory import GIB, MemoryPlan
+from braid.workers.startup import META, sketch
+
+LIBRARIES = "braid-serve", "ray", "torch", "triton", "cuda-bindings", "flashinfer-python", "nvidia-ml-py"
+
+
+def libraries() -> dict[str, str]:
+    versions = {"python": platform.python_version()} | dict.fromkeys(LIBRARIES, "not installed")
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    if torch.cuda.is_available():
+        versions |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+        with suppress(Exception):  # `cards` says why NVML cannot be asked.
+            import pynvml
+
+            pynvml.nvmlInit()
+            versions["driver"] = pynvml.nvmlSystemGetDriverVersion()
+    return versions
+
+
+def cards() -> list[dict[str, Any]]:
+    found = [torch.cuda.get_device_properties(ordinal) for ordinal in range(torch.cuda.device_count())]
+    read = [read_card(f"GPU-{each.uuid}", each.name, ordinal) for ordinal, each in enumerate(found)]
+    return [
+        {
+            "gpu": card.ordinal,
+            "name": card.name,
+            "total_gib": round(each.total_memory / GIB, 2),
+            "free_gib": round(card.free_bytes / GIB, 2),
+            "nvlink_peers": [other.ordinal for other in read if other is not card and other.uuid in card.peers],
+            "nvswitch": card.switched,
+            "near_cores": len(card.cores & os.sched_getaffinity(0)),
+            "nvml_error": card.unknown,
+        }
+        for card, each in zip(read, found, strict=True)
+    ]
+
+
+@dataclass
+class Report:
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    choices: list[str] = field(default_factory=list)
+    comparisons: list[dict[str, Any]] = field(default_factory=list)
+
+    def attempt(self, name: str, work: Callable[[], str]) -> bool:
+        try:
+            ok, detail = True, work()
+        except (
+            ConfigError,
+            torch.multiprocessing.ProcessExitedException,
+            torch.multiprocessing.ProcessRaisedException,
+        ) as error:
+            ok, detail = False, str(error)
+        self.steps.append({"name": name, "ok": ok, "detail": detail})
+        return ok
+
+
+def check(config: Config, run: bool) -> Report:
+    """Without `run`, only what holds on any machine."""
+    if config.device == "auto":
+        gpus = torch.cuda.is_available() or config.communication_backend != "auto"
+        config = config.model_copy(update={"device": "cuda" if gpus else "cpu"})
+    report, outlines = Report(), list[Outline]()
+
+    def checkpoint() -> str:
+        outlines.append(outline := read_outline(config))
+        tp, dcp, weights = config.tensor_parallel_size, config.decode_context_parallel_size, list[int]()
+        world = World(torch.device(config.device), Group(tp - 1, tp), Group(dcp - 1, dcp))
+        plan = sketch(config, outline.spec, outline.checkpoint, world)
+        block = plan.allocate(plan.build(META, weights.append).model, blocks=1)
+        if config.device == "cpu":
+            MemoryPlan(sum(weights), 0, block, None).fit(config, plan.sizes)
+        return f"{sum(weights) / GIB:.2f} GiB of weights a rank, from {outline.source}"
+
+    if report.attempt("checkpoint", checkpoint) and run:
+        report.attempt("files", partial(_files, config))
+        if config.device == "cuda" and config.dtype != "float32" and torch.cuda.is_available():
+            report.attempt("memory", partial(_memory, config, outlines[0]))
+        report.attempt("ops and routes", partial(_compare, config, outlines[0], report))
+    return report
+
+
+def _files(config: Config) -> str:
+    Keys(config), Planner(config)
+    if config.communication_crossovers:
+        read_table(config.communication_crossovers)
+    return "the tokenizer, the template and every file that the settings name can be used"
+
+
+def _memory(config: Config, outline: Outline) -> str:
+    """On the smallest card, as if nothing else ran there."""
+    total = min(torch.cuda.get_device_properties(ordinal).total_memory for ordinal in range(torch.cuda.device_count()))
+    footprint = Footprint(config, outline)
+    memory = footprint.memory(config, total)
+    return f"an empty card has room for {memory.describe(footprint.sizes, memory.fit(config, footprint.sizes).blocks)}"
+
+
+def _compare(config: Config, outline: Outline, report: Report) -> str:
+    report.choices, findings = on_ranks(config, partial(examine, config, outline))
+    for name, finding in findings.items():
+        report.comparisons.append({"name": name, "ok": finding.error <= finding.limit, **vars(finding)})
+    if wrong := [each["name"] for each in report.comparisons if not each["ok"]]:
+        raise ConfigError(f"these differ from their references: {'; '.join(wrong)}")
+    return f"all {len(findings)} match their references"

@@ -1,0 +1,114 @@
+"""Reading a Serve config as `serve run` does, and naming the line of each fault."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from ray.serve import schema
+
+from braid.config import Config, ConfigError
+
+IMPORT_PATHS = ("braid.deployments:build_app", "braid.deployments.build_app")
+DEPLOYMENTS = ("Ingress", "Replica")
+Place = tuple[str | int, ...]
+
+
+def read_serve_file(path: Path) -> dict[str, Config]:
+    """The settings of each Braid application, by its name. The file may also be a RayService that holds a config."""
+    try:
+        data = path.read_bytes()
+        document = Document(path, data.decode())
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: it is not UTF-8, which is all that Serve reads") from None
+    if isinstance(spec := document.fields.get("spec"), dict) and isinstance(inner := spec.get("serveConfigV2"), str):
+        document = Document(path, "\n" * document.lines["spec", "serveConfigV2"] + inner)
+    serve, configs = document.validate(schema.ServeDeploySchema, (), document.fields), {}
+    for number, application in enumerate(serve.applications if serve else ()):
+        if application.import_path in IMPORT_PATHS:
+            place = "applications", number
+            configs[application.name] = document.validate(Config, (*place, "args"), application.args)
+            for at, deployment in enumerate(application.deployments):
+                if deployment.name not in DEPLOYMENTS:
+                    document.blame((*place, "deployments", at, "name"), f"use {' or '.join(DEPLOYMENTS)}")
+    if serve and not configs:
+        document.blame(("applications",), f"none has import_path {IMPORT_PATHS[0]}")
+    if document.faults:
+        raise ConfigError("\n".join(document.faults))
+    return configs
+
+
+class Document:
+    def __init__(self, path: Path, text: str) -> None:
+        self.path, self.lines, self.faults = path, dict[Place, int](), list[str]()
+        with self._parsing(text):
+            self.fields = yaml.safe_load(text)
+            self._index(yaml.compose(text, yaml.SafeLoader), (), set())
+        if not isinstance(self.fields, dict):
+            raise ConfigError(f"{path}, line 1: a Serve config is a mapping with `applications`")
+
+    def blame(self, place: Place, cause: str) -> None:
+        """Never with the value, which may be a key."""
+        while place and place not in self.lines:  # A missing key, or pydantic's name for a branch of a union.
+            cause, place = f"{place[-1]}: {cause}" if cause == "Field required" else cause, place[:-1]
+        name = next((f"{part}: " for part in reversed(place) if isinstance(part, str)), "")
+        self.faults.append(f"{self.path}, line {self.lines.get(place, 1)}: {name}{cause}")
+
+    def validate(self, model: type[BaseModel], place: Place, fields: dict[str, Any]) -> Any:
+        try:
+            parsed = model.model_validate(fields)
+        except ValidationError as error:
+            for fault in error.errors():
+                cause = (
+                    "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
+                )
+                named = [(word,) for word in cause.split() if not fault["loc"] and (*place, word) in self.lines]
+                self.blame((*place, *next(iter(named), fault["loc"])), cause)
+            return None
+        self._find_ignored(parsed, place, fields)
+        return parsed
+
+    def _find_ignored(self, parsed: object, place: Place, given: Any) -> None:
+        """Serve drops a misspelt key without a word."""
+        if isinstance(parsed, list) and isinstance(given, list):
+            for number, (part, value) in enumerate(zip(parsed, given, strict=False)):
+                self._find_ignored(part, (*place, number), value)
+        elif isinstance(parsed, BaseModel) and isinstance(given, dict):
+            for key, value in given.items():
+                if key in type(parsed).model_fields:
+                    self._find_ignored(getattr(parsed, key), (*place, key), value)
+                elif not str(key).startswith("x-"):  # A home for anchors.
+                    self.blame((*place, str(key)), "unknown key, which Serve would ignore")
+
+    def _index(self, node: yaml.Node | None, place: Place, seen: set[int]) -> None:
+        if not isinstance(node, yaml.CollectionNode) or id(node) in seen:  # An alias stays at its own line.
+            return
+        seen.add(id(node))
+        for number, item in enumerate(node.value):
+            key, value = item if isinstance(node, yaml.MappingNode) else (item, item)
+            inner = *place, key.value if isinstance(node, yaml.MappingNode) else number
+            first, self.lines[inner] = self.lines.get(inner), key.start_mark.line + 1
+            if first:
+                self.blame(inner, f"it was already given on line {first}")
+            self._index(value, inner, seen)
+
+    @contextmanager
+    def _parsing(self, text: str) -> Iterator[None]:
+        try:
+            yield
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            within = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+            raise ConfigError(f"{self.path}, line {line}: {error.problem}{within}") from None
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position) + 1
+            raise ConfigError(
+                f"{self.path}, line {line}: YAML does not allow the character U+{error.character:04X}"
+            ) from None
+        except (ValueError, RecursionError) as error:  # Such as a date that does not exist.
+            raise ConfigError(f"{self.path}: {error}") from None

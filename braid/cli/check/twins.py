@@ -1,0 +1,220 @@
+"""Ops, groups and a sampler that also give each call's inputs to the reference, and note how far the two differ.
+
+The error is that of the worst row, relative to the row's norm, so one wrong row cannot hide among thousands.
+It is 1 at most, as for integers that differ and for NaN. Both get the same inputs, so a fault stays with its op.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from braid.comm.group import Group, Partial
+from braid.ops import paged, sampling
+from braid.ops.deltanet import Recurrent
+from braid.ops.gqa import KVCache
+from braid.ops.indexer import IndexQuery
+from braid.ops.mla import LatentCache
+from braid.ops.moe import Router, route
+from braid.ops.packing import packing
+from braid.ops.step import Accepted
+from braid.ops.table import Ops
+from braid.ops.tensors import FP8, Activation, Attended, Batch, Norm, Selection, total
+from braid.workers.sampler import Sampled, Sampler
+
+CLOSE = 2**-6  # Two steps of BF16.
+COARSE = 2**-4  # Half a step of FP8: for its codes, and for ops that quantise between two products.
+REQUANTIZING = ("mlp", "moe")
+ROUNDS = ("nominate", "shortlist", "narrow", "tally", "choose", "elect")  # Only their outcome is specified.
+WRITTEN = (paged.Store, LatentCache, KVCache, Recurrent, sampling.SamplerState)
+
+
+@dataclass
+class Finding:
+    comparisons: int = 0
+    error: float = 0.0  # That which came nearest to its limit, or furthest past it.
+    limit: float = CLOSE
+    rows: int = 0  # Of the tensor that had it.
+
+
+@dataclass
+class Ledger:
+    progress: Callable[[str], None]
+    findings: dict[str, Finding] = field(default_factory=dict)
+    open: bool = True
+    _seen: set[object] = field(default_factory=set)
+
+    def wants(self, name: str, args: object) -> bool:
+        """Once for each set of shapes, since those choose a kernel's variant. All ranks give the same answer."""
+        leaves = (x.group if isinstance(x, Batch) else x for x in tree_leaves(args))
+        key = name, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves)
+        if not self.open or key in self._seen:
+            return False
+        self._seen.add(key)
+        self.progress(name)
+        return True
+
+    def compare(self, name: str, got: object, want: object, live: Tensor | None = None, limit: float = CLOSE) -> None:
+        """Rows that are not `live` need only be finite."""
+        finding = self.findings.setdefault(name, Finding())
+        finding.comparisons += 1
+        for ours, theirs in zip(_meaning(got), _meaning(want), strict=True):
+            error, bound = _error(ours, theirs, live), COARSE if theirs.dtype == FP8 else limit
+            if error / bound > finding.error / finding.limit:
+                finding.error, finding.limit, finding.rows = error, bound, len(theirs)
+
+
+def _meaning(value: Any) -> Iterator[Tensor]:
+    """A result's tensors, rows first, without what an implementation is free to choose."""
+    match value:
+        case Activation(values, codes, scales):
+            yield from _meaning([values, codes, None if scales is None else scales.T])
+        case Attended():
+            out, lse = paged.merge(value)
+            yield from (out, lse.exp())
+        case Selection(cache_rows, counts):
+            yield cache_rows.where(
+                torch.arange(cache_rows.shape[1], device=counts.device) < counts[:, None], -1
+            ).sort()[0]
+        case Accepted(counts, last_rows):
+            yield from (counts, last_rows * (counts > 0))
+        case Batch():
+            yield from (
+                value.positions,
+                value.visible,
+                value.write_at,
+                value.rotation * (value.positions >= 0).view(-1, 1, 1),
+            )
+        case Tensor():
+            yield value
+        case tuple() | list():
+            for part in value:
+                yield from _meaning(part)
+
+
+def _error(got: Tensor, want: Tensor, live: Tensor | None) -> float:
+    if got.shape != want.shape:
+        return 1.0
+    got, want = (x.reshape(len(x), -1) for x in (got, want))
+    if want.is_floating_point():
+        got, want = got.float(), want.float()
+        errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-20)
+    else:
+        errors = (got != want).any(1).float()
+    if live is not None and len(live) == len(errors):
+        errors = errors.where(live | ~got.isfinite().all(1), 0)
+    return float(errors.nan_to_num(1).clamp(max=1).max())
+
+
+def twin_ops(chosen: Ops, ledger: Ledger) -> Ops:
+    ops = copy.copy(chosen)
+    for name, member in vars(Ops).items():
+        if isinstance(member, staticmethod) and name not in (*ROUNDS, "move_rows"):
+            setattr(ops, name, partial(_both, ledger, name, getattr(chosen, name)))
+    return ops
+
+
+def _both(ledger: Ledger, name: str, kernel: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if not ledger.wants(name, (args, options)):
+        return kernel(*args, **options)
+    if name in ("index_select", "index_candidates"):
+        args = *_exactly_scored(*args[:2]), *args[2:]
+    written = [at for at, arg in enumerate(args) if isinstance(arg, WRITTEN) or (name, at) == ("save_rows", 0)]
+    copies = [copy.deepcopy(arg) if at in written else arg for at, arg in enumerate(args)]
+    want = getattr(Ops, name)(*copies, **options)
+    result = got = kernel(*args, **options)
+    live = next((arg.positions >= 0 for arg in args if isinstance(arg, Batch)), None)
+    if name in ("embed", "linear", "mlp", "moe", "moe_nvfp4", "add_bias"):
+        got, want = total(got), total(want)
+    if name in ("moe", "moe_nvfp4"):
+        live = _clearly_routed(args[0].values if name == "moe" else args[0], args[1])
+    elif name == "guess":
+        got, want, live = sampling.best_pair(got)[1], sampling.best_pair(want)[1], args[3] > 0
+    elif name == "save_rows":  # Padding rows race for slot 0.
+        args, copies = (args[0][1:],), [copies[0][1:]]
+    limit = COARSE if name in REQUANTIZING and args[0].codes is not None else CLOSE
+    if want is not None:
+        ledger.compare(name, got, want, live, limit)
+    for at in written:
+        ledger.compare(name, args[at], copies[at])
+    return result
+
+
+def _exactly_scored(query: IndexQuery, cache: paged.Store) -> tuple[IndexQuery, paged.Store]:
+    """The same in small whole numbers, so that no order of summing changes a score, and selections must be equal."""
+
+    def whole(x: Tensor, most: int) -> Tensor:
+        return (most * x.float() / x.float().abs().amax(-1, keepdim=True).clamp(min=1e-20)).round().to(x.dtype)
+
+    scales = None if cache.scales is None else cache.scales.log2().round().exp2()
+    return IndexQuery(whole(query.heads, 3), whole(query.weights, 7)), paged.Store(whole(cache.values, 3), scales)
+
+
+def _clearly_routed(x: Tensor, router: Router) -> Tensor:
+    """The rows whose experts a nudge does not change. In the others, rounding may rightly choose either way."""
+    nudges = [5e-4 * torch.randn_like(x, dtype=torch.float32) for _ in range(3)]
+    choices = torch.stack([route(x * (1 + sign * nudge), router)[0].sort()[0] for nudge in nudges for sign in (1, -1)])
+    return (choices == choices[0]).all(0).all(1)
+
+
+class TwinGroup(Group):
+    """Holds whichever route a message takes, NCCL included, to gloo on the host."""
+
+    def __init__(self, name: str, group: Group, host: Group, ledger: Ledger) -> None:
+        super().__init__(group.rank, group.size, group._group, group.routes)
+        self._name, self._host, self._ledger = name, host, ledger
+
+    def add_norm(
+        self, ops: Ops, update: Partial, residual: Tensor | None, norm: Norm, fp8: bool
+    ) -> tuple[Activation, Tensor]:
+        if self.size == 1 or not self._ledger.wants(f"{self._name} sum", (update.terms, residual, fp8)):
+            return super().add_norm(ops, update, residual, norm, fp8)
+        closed, before = total(update.terms).cpu(), self.calls.copy()
+        dist.all_reduce(closed, group=self._host._group)
+        want = Ops.add_norm(closed.to(norm.weight.device)[:, None], residual, norm, fp8)
+        got = super().add_norm(ops, update, residual, norm, fp8)
+        self._ledger.compare(f"{self._name} sum by {', '.join(self.calls - before)}", got, want)
+        return got
+
+    def swap(self, *parts: Tensor) -> list[Tensor]:
+        if self.size == 1 or not self._ledger.wants(f"{self._name} exchange", parts):
+            return super().swap(*parts)
+        want, before = self._host.swap(*(part.cpu() for part in parts)), self.calls.copy()
+        got = super().swap(*parts)
+        bits = tree_map(lambda x: x.cpu().flatten().view(torch.uint8)[None], (got, want))
+        self._ledger.compare(f"{self._name} exchange by {', '.join(self.calls - before)}", *bits)
+        return got
+
+
+def twin_sampler(sampler: Sampler, ledger: Ledger) -> None:
+    plain, sample = copy.copy(sampler), sampler.sample  # They share the requests' state, which sampling only reads.
+    plain._ops = Ops()
+
+    def both(logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, greedy: bool = False) -> Sampled:
+        got = sample(logits, ids, positions, slots, greedy)
+        if ledger.wants("sampling", (ids, greedy)):
+            pair = got, plain.sample(logits, ids, positions, slots, greedy)
+            ours, theirs = ([x.tokens, None if greedy else x.records[:, 0].view(torch.float32).exp()] for x in pair)
+            name = ", ".join((*ROUNDS[:2], ROUNDS[-1]) if greedy else ROUNDS[:-1])
+            ledger.compare(name, ours, theirs, (positions >= 0) & (slots > 0).repeat_interleave(ids.shape[1]))
+        return got
+
+    sampler.sample = both  # type: ignore[method-assign]
+
+
+def twin_moves(ops: Ops, tensors: list[Tensor], ledger: Ledger) -> None:
+    """What offloading does to the cache: pack some rows, and unpack them over others. tensors: [rows, any], int32."""
+    width, results = sum(x.shape[1] for x in tensors), []
+    source, target = torch.randperm(len(tensors[0]), device=tensors[0].device)[: len(tensors[0]) // 2 * 2].chunk(2)
+    for move in (ops.move_rows, Ops.move_rows):
+        own, packed = [x.clone() for x in tensors], tensors[0].new_zeros(1, len(source), width)
+        move(packing(own, width), source, packed, unpack=False)
+        move(packing(own, width), target, packed, unpack=True)
+        results.append([packed[0], *own])
+    ledger.compare("move_rows", results[0], results[1])

@@ -1,0 +1,126 @@
+"""`braid plan`."""
+
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+import yaml
+from rich.console import Console
+
+from braid.cli.output import AsJson, print_json, print_table, refusing
+from braid.config import Config, ConfigError, count_tokens
+
+if TYPE_CHECKING:
+    from braid.cli.plan.layouts import Layout
+
+SERVE_FILE = """\
+# From `braid plan`. Before opening the host to others, set api_key_file.
+http_options: {host: 127.0.0.1, port: 8000}
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_LOG_TO_STDERR: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "67108864"
+applications:
+- name: braid
+  import_path: braid.deployments:build_app
+  args:
+"""
+COLUMNS = "", "Replicas", "TP", "DCP", "KV dtype", "Weights", "Scratch", "Other", "KV", "Tokens", "Agents", "Floor, ms"
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A folder or a Hugging Face id. No weights are read.")],
+    gpus: Annotated[str, typer.Option(help="As in 8xH200 or 16xH100.")],
+    agents: Annotated[int, typer.Option(min=1, help="Sequences to hold at once.")] = 1,
+    context: Annotated[str, typer.Option(help="The tokens of each, output included: 128k or 131072.")] = "32k",
+    pins: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+    output: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the Serve config here.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a model fits some GPUs, and how to lay it out. It needs no GPU."""
+    with refusing(), Console(stderr=True).status("Reading the model") as status:
+        length = _length(context)
+        settings = _settings(model, length, pins or [])
+        from braid.cli.plan.layouts import Gpus, Planner
+        from braid.cli.plan.outline import read_outline
+
+        cards, outline = Gpus.parse(gpus), read_outline(Config.checked(**settings))
+        planner = Planner(settings, outline, agents, length, lambda split: status.update(f"Tracing {split}"))
+        layouts = planner.layouts(cards)
+        if not layouts:
+            raise ConfigError(f"the sizes given with --set do not fit {cards}")
+        if all(layout.refusal for layout in layouts):
+            raise ConfigError(layouts[0].refusal)
+        best = next((layout for layout in layouts if layout.fits), None)
+        advice, text = ([], _serve_file(settings, best)) if best else (planner.advice(cards, layouts), None)
+        if output and text:
+            try:
+                output.write_text(text, "utf-8")
+            except OSError as error:
+                raise ConfigError(f"{output} cannot be written: {error.strerror}") from None
+    if as_json:
+        asked = {"model": model, "source": outline.source, "gpus": str(cards), "agents": agents, "context": length}
+        found = {"layouts": list(map(asdict, layouts)), "recommended": best and asdict(best), "would_fit": advice}
+        print_json(asked | found | {"serve_config": text})
+    else:
+        title = f"{model}, from {outline.source}, on {cards} for {agents:,} x {length:,} tokens. GiB a rank"
+        _print_layouts(title, layouts, best)
+        typer.echo(f"Wrote {output}." if output and text else text or "", nl=bool(output and text))
+    if not best:
+        hint = f" It would with {', or with '.join(advice)}." if advice else ""
+        typer.echo(f"Error: {agents:,} x {length:,} tokens does not fit {cards}.{hint}", err=True)
+        raise typer.Exit(1)
+
+
+def _length(context: str) -> int:
+    length = str(count_tokens(context)).strip()
+    if not length.isdecimal() or int(length) < 2:
+        raise ConfigError(f"--context is '{context}'; give 2 or more tokens, as in 128k or 131072")
+    return int(length)
+
+
+def _settings(model: str, length: int, pins: list[str]) -> dict[str, Any]:
+    """Only what was given, as the server will read it."""
+    folder = Path(model).expanduser()
+    given: dict[str, Any] = {"model": str(folder.resolve()) if folder.is_dir() else model, "max_model_len": length}
+    if folder.is_dir():
+        given["served_model_name"] = folder.resolve().name
+    for pin in pins:
+        name, _, value = pin.partition("=")
+        try:
+            given[name.strip()] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            given[name.strip()] = value  # A pattern such as *experts*.
+    split = {"tensor_parallel_size": given.get("decode_context_parallel_size", 1)}  # Until a layout has its own.
+    config = Config.checked(**split | given)
+    if (config.max_model_len or length) < length:
+        raise ConfigError(f"--context ({length}) exceeds max_model_len ({config.max_model_len})")
+    parsed = config.model_dump(mode="json", exclude_unset=True)
+    return {name: parsed[name] for name in given}
+
+
+def _serve_file(settings: dict[str, Any], layout: "Layout") -> str:
+    scaling = {"autoscaling": dict.fromkeys(("min_replicas", "max_replicas"), layout.replicas)}
+    args = settings | layout.settings | (scaling if layout.replicas > 1 else {}) | settings
+    return SERVE_FILE + textwrap.indent(yaml.safe_dump(args, sort_keys=False), "    ")
+
+
+def _print_layouts(title: str, layouts: list["Layout"], best: "Layout | None") -> None:
+    rows, refusals = [], dict[str, str]()
+    for x in sorted(layouts, key=lambda layout: layout.tensor_parallel_size):
+        if x.refusal:
+            refusals.setdefault(x.refusal, f"Not TP {x.tensor_parallel_size} x DCP {x.decode_context_parallel_size}")
+            continue
+        sizes = x.weights_bytes, x.scratch_bytes, x.other_bytes, x.kv_bytes
+        cells = *(f"{n / 2**30:.2f}" if n else "-" for n in sizes), f"{x.kv_tokens:,}", f"{x.agents:,}"
+        mark = "best" if x is best else "fits" if x.fits else ""
+        rows.append([mark, x.replicas, *x.settings.values(), *cells, x.floor_ms or "-"])
+    print_table(title, COLUMNS, rows)
+    for refusal, split in refusals.items():
+        typer.echo(f"# {split}: {refusal}")

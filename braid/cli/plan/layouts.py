@@ -1,0 +1,132 @@
+"""Every way to lay a model out on some GPUs, and which to prefer."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from braid.cli.plan.footprint import Footprint
+from braid.cli.plan.outline import Outline
+from braid.config import Config, ConfigError
+from braid.engine.scheduler import lookahead
+from braid.workers.memory import GIB
+
+MOST_GPUS = 64  # Advice looks no further.
+
+
+class Card(NamedTuple):
+    nbytes: int  # As CUDA reports it.
+    bandwidth: float  # Bytes a second, as a large read achieves.
+
+
+CARDS = {"H100": Card(int(79.18 * GIB), 3.15e12), "H200": Card(150_109_880_320, 4.3e12)}
+
+
+class Gpus(NamedTuple):
+    number: int
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Gpus":
+        found = re.fullmatch(r"\s*(?:([1-9]\d{0,3})\s*[X×*]\s*)?(\w+)\s*", text.upper())
+        if not found or found[2] not in CARDS:
+            raise ConfigError(f"--gpus is '{text}'; give a count and one of {', '.join(CARDS)}, as in 8xH200")
+        return cls(int(found[1] or 1), found[2])
+
+    def __str__(self) -> str:
+        return f"{self.number}x{self.name}"
+
+
+@dataclass
+class Layout:
+    """Bytes are one rank's, and `kv_tokens` one replica's."""
+
+    tensor_parallel_size: int
+    decode_context_parallel_size: int
+    kv_cache_dtype: str
+    replicas: int
+    weights_bytes: int = 0
+    scratch_bytes: int = 0
+    other_bytes: int = 0
+    kv_bytes: int = 0
+    kv_tokens: int = 0
+    agents: int = 0  # How many of the asked context all replicas hold, sharing no prefix.
+    floor_ms: float | None = None
+    fits: bool = False
+    refusal: str | None = None  # Why the model cannot be split so.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(list(vars(self).items())[:3])
+
+
+@dataclass
+class Planner:
+    """`settings` are the user's, and may pin any part of the layout."""
+
+    settings: dict[str, Any]
+    outline: Outline
+    agents: int
+    context: int
+    progress: Callable[[str], None]
+    _footprints: dict[int, Footprint] = field(default_factory=dict)
+
+    def layouts(self, gpus: Gpus) -> list[Layout]:
+        """In order of preference: the fewest exchanges, so least DCP and then least TP, and then the finer KV."""
+        sizes = [size for size in range(1, min(gpus.number, MOST_GPUS) + 1) if gpus.number % size == 0]
+        layouts = [
+            Layout(tp, dcp, dtype, gpus.number // tp)
+            for dcp in self._pinned("decode_context_parallel_size", sizes)
+            for tp in self._pinned("tensor_parallel_size", sizes)
+            for dtype in self._pinned("kv_cache_dtype", ["auto", "fp8"])
+            if tp % dcp == 0 and tp <= gpus.number
+        ]
+        too_few = 0  # Ranks that cannot hold the weights alone. That is shown once, and fewer are not tried.
+        for layout in sorted(layouts, key=lambda layout: -layout.tensor_parallel_size):
+            if layout.tensor_parallel_size <= too_few:
+                layouts.remove(layout)
+                continue
+            try:
+                self._fill(layout, CARDS[gpus.name])
+            except ConfigError as error:
+                layout.refusal = str(error)
+            if layout.weights_bytes >= CARDS[gpus.name].nbytes:
+                too_few = layout.tensor_parallel_size
+        return layouts
+
+    def _pinned(self, name: str, choices: list[Any]) -> list[Any]:
+        return [self.settings[name]] if name in self.settings else choices
+
+    def _fill(self, layout: Layout, card: Card) -> None:
+        config = Config.checked(**self.settings | layout.settings)
+        tp, dcp = layout.tensor_parallel_size, layout.decode_context_parallel_size
+        self.progress(f"TP {tp} x DCP {dcp}")
+        footprint = self._footprints[tp] = self._footprints.get(tp) or Footprint(config, self.outline)
+        layout.weights_bytes = footprint.weights
+        if footprint.weights >= card.nbytes:
+            return
+        memory, each = footprint.memory(config, card.nbytes), -(-self.agents // layout.replicas)
+        layout.scratch_bytes, layout.other_bytes, sizes = memory.scratch, footprint.other, footprint.sizes
+        blocks = memory.blocks(config, sizes)
+        layout.kv_bytes, layout.kv_tokens = blocks * memory.block, blocks * sizes.block_tokens
+        if blocks >= sizes.blocks:
+            held = blocks // -(-(self.context + lookahead(sizes.drafts)) // sizes.block_tokens)
+            layout.agents, layout.fits = layout.replicas * held, held >= each
+        if layout.fits:
+            read = footprint.step_bytes(min(each, sizes.max_num_seqs), self.context)
+            layout.floor_ms = round(1e3 * read / card.bandwidth, 2)
+
+    def advice(self, gpus: Gpus, layouts: list[Layout]) -> list[str]:
+        """What would fit, when none of `layouts` does: less work on these GPUs, or the fewest of each card."""
+        advice = []
+        if most := max((layout.agents for layout in layouts), default=0):
+            advice.append(f"--agents {most}")
+        rooms = (x.kv_tokens // -(-self.agents // x.replicas) for x in layouts)
+        if 1 < (room := max(rooms, default=0) >> 10) <= self.context >> 10:
+            advice.append(f"--context {room - 1}k")  # The rest is for part-filled blocks.
+        for name, card in CARDS.items():
+            counts = (1 << power for power in range(MOST_GPUS.bit_length()))
+            larger = (Gpus(n, name) for n in counts if n * card.nbytes > gpus.number * CARDS[gpus.name].nbytes)
+            if found := next((more for more in larger if any(x.fits for x in self.layouts(more))), None):
+                advice.append(f"--gpus {found}")
+        return advice

@@ -1,0 +1,142 @@
+import json
+import shlex
+
+import pytest
+import torch
+import yaml
+from typer.testing import CliRunner
+
+from braid.cli import app
+from braid.cli.check.serve_file import read_serve_file
+from braid.cli.plan.footprint import MIB, Allocator, Footprint
+from braid.cli.plan.layouts import CARDS
+from braid.cli.plan.outline import read_outline
+from braid.config import Config
+from braid.workers.memory import GIB
+from tests.make_checkpoint import glm_config
+from tests.model.test_published import PUBLISHED, listed_layout
+from tests.serving.clients import complete, connect, random_ids
+from tests.serving.server import ROOT, serve_run
+
+DENSE = dict(  # 38 GiB in BF16, and 32 KiB of KV a token.
+    model_type="llama", num_hidden_layers=4, hidden_size=16384, intermediate_size=81920, vocab_size=65536,
+    num_attention_heads=128, num_key_value_heads=16, rms_norm_eps=1e-5, rope_theta=1e6, max_position_embeddings=1 << 20,
+)  # fmt: skip
+published = pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the publishers' configs")
+
+
+def described(folder, fields):
+    (folder / "config.json").write_text(json.dumps(fields))
+    return str(folder)
+
+
+def plan(model, options, status=0):
+    result = CliRunner().invoke(app, ["plan", str(model), *shlex.split(options)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout) if "--json" in options else result.output
+
+
+def test_it_agrees_with_what_a_server_reported_on_an_h200(tmp_path):
+    """The figures and the floors are those of docs/performance.md's model."""
+    sizes = dict(max_model_len=135168, max_num_seqs=64, num_speculative_tokens=3)
+    config = Config(model=described(tmp_path, glm_config("rank")), kv_cache_dtype="fp8", **sizes)
+    footprint = Footprint(config, read_outline(config))
+    memory = footprint.memory(config, CARDS["H200"].nbytes)
+    assert round(memory.weights / GIB, 2) == 28.84 and round(83_493 * memory.block / GIB, 2) == 92.44
+    assert memory.fit(config, footprint.sizes).blocks == pytest.approx(83_493, rel=0.01)
+    floors = [footprint.step_bytes(*case) / 4.3e9 for case in ((1, 32768), (4, 131072), (64, 8192))]
+    assert floors == pytest.approx([1.5, 3.6, 10.1], rel=0.04)
+
+
+def test_the_allocator_splits_merges_and_keeps_its_segments():
+    def take(mib):
+        return torch.empty(mib * MIB, dtype=torch.uint8, device="meta")
+
+    with Allocator() as allocator:
+        take(100)
+        first, second = take(40), take(40)
+        view = first[1:].view(-1)
+        del first
+        assert (allocator.reserved, allocator.used) == (100 * MIB, 80 * MIB)
+        del view
+        take(50)  # 60 are free, but not in one piece.
+        del second
+        take(100), take(1)
+    assert (allocator.reserved, allocator.used) == (152 * MIB, 0)
+
+
+def test_the_config_alone_gives_the_tensors_that_the_headers_list(tiny, tmp_path):
+    folders = tiny, described(tmp_path, json.loads((tiny / "config.json").read_text()))
+    real, assumed = (read_outline(Config(model=str(folder))) for folder in folders)
+    assert (real.source, assumed.source) == ("tensor headers", "the config alone")
+    assert {n: x.shape for n, x in real.checkpoint.items()} == {n: x.shape for n, x in assumed.checkpoint.items()}
+
+
+def test_each_piece_of_advice_fits_and_one_more_agent_does_not(tmp_path):
+    model, asked = described(tmp_path, DENSE), "--gpus h100 --agents 20 --context 128K --json"
+    report = plan(model, asked, status=1)
+    assert report["recommended"] is None and report["serve_config"] is None
+    agents, context, *gpus = report["would_fit"]
+    assert gpus == ["--gpus 2xH100", "--gpus 1xH200"] and context.startswith("--context")
+    for advice in report["would_fit"]:
+        assert plan(model, f"{asked} {advice}")["recommended"]["agents"] >= int(agents.split()[1])
+    assert "It would with --agents" in plan(model, f"--gpus H100 --context 128k --agents {int(agents[9:]) + 1}", 1)
+
+
+def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
+    model, file = described(tmp_path, DENSE), tmp_path / "serve.yaml"
+    report = plan(model, "--gpus 2xH200 --context 128k --set max_num_batched_tokens=2k --json")
+    table = plan(model, f"--gpus '2 X h200' --context 131072 --set max_num_batched_tokens=2048 --output {file}")
+    assert file.read_text() == report["serve_config"] and f"{report['recommended']['kv_tokens']:,}" in table
+    [config] = read_serve_file(file).values()
+    assert (config.max_model_len, config.max_num_batched_tokens, config.autoscaling.min_replicas) == (131072, 2048, 2)
+    ours, example = (yaml.safe_load(path.read_text()) for path in (file, ROOT / "examples/glm-5.2-tp8.yaml"))
+    assert ours["controller_options"] == example["controller_options"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--gpus 8xA100", "one of H100, H200"),
+        ("--gpus 0xH200", "--gpus is '0xH200'"),
+        ("--gpus H200 --context lots", "--context is 'lots'"),
+        ("--gpus H200 --context 2m", "exceeds the model's 1048576 positions"),
+        ("--gpus H200 --set max_model_len=1k", "--context (32768) exceeds max_model_len (1024)"),
+        ("--gpus H200 --set max_seqs=1", "max_seqs"),
+        ("--gpus H200 --set tensor_parallel_size=2", "do not fit 1xH200"),
+        ("--gpus 3xH200 --set tensor_parallel_size=3", "must divide the model's KV heads (16)"),
+        ("--gpus H200 --output /no/such/folder.yaml", "cannot be written"),
+    ],
+)
+def test_a_refusal_names_its_cause(tmp_path, options, cause):
+    assert cause in plan(described(tmp_path, DENSE), options, status=1)
+
+
+@pytest.mark.long
+def test_its_config_serves(draftable, tmp_path):
+    file = tmp_path / "serve.yaml"
+    plan(draftable, f"--gpus 2xH200 --context 1k --set tensor_parallel_size=2 --output {file}")
+    [application] = yaml.safe_load(file.read_text())["applications"]
+    with serve_run(**application["args"] | dict(served_model_name="tiny")) as server:
+        assert complete(connect(server), random_ids(100), 8)
+
+
+@published
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["GLM-5.2-FP8", "GLM-5.2-NVFP4"])
+def test_published_configs_give_their_checkpoints_shapes_and_formats(name):
+    def layout(checkpoint):
+        kept = ((n, x) for n, x in checkpoint.items() if not n.endswith("input_scale"))
+        return {n: (x.shape, x.dtype if x.dtype in ("U8", "F8_E4M3") else "plain") for n, x in kept}
+
+    assert layout(read_outline(Config(model=str(PUBLISHED / name))).checkpoint) == layout(
+        listed_layout(PUBLISHED / name)
+    )
+
+
+@pytest.mark.long
+def test_glm_5_2_fp8_fits_eight_h200_and_not_eight_h100(tmp_path):
+    model, asked = described(tmp_path, glm_config("rank", layers=78, ranks=8)), "--agents 16 --context 128k --json"
+    best = plan(model, f"--gpus 8xH200 {asked}")["recommended"]
+    assert list(best.values())[:4] == [8, 4, "fp8", 1]
+    assert plan(model, f"--gpus 8xH100 {asked}", status=1)["would_fit"] == ["--gpus 16xH100", "--gpus 8xH200"]
