@@ -31,7 +31,7 @@ from braid.api.planner import Plan, Planner, check_ids
 from braid.api.reply import Writer, json_response
 from braid.api.responses import Responses, ResponsesWriter, responses_as_chat
 from braid.api.run import Run
-from braid.api.schema import Chat, Completion, Count, Json, Options, convert, parse
+from braid.api.schema import Chat, Completion, Count, Json, Options, convert, parse, refuse_unserved
 from braid.api.sessions import NOT_CACHED, UNKNOWN, Sessions, Turn, explain
 from braid.api.trial import BadGrammar, Trials
 from braid.config import Config
@@ -197,8 +197,8 @@ class _Routes:
         return Response()
 
     async def _answer(self, exchange: Exchange, plan: Plan, make: Callable[[Run], Writer]) -> Response | None:
-        if (grammar := plan.requests[0].sampling.grammar) is not None:
-            plan = plan.with_grammar(await self._compilable(grammar, plan.options))
+        grammar = plan.requests[0].sampling.grammar
+        plan = plan.settled(exchange.id, None if grammar is None else await self._compilable(grammar, plan.options))
         run = Run(plan, self._planner.tokenizer, exchange.id, self._model(plan.options))
         async with aclosing(run.deltas(self._generator(exchange, run))) as deltas:
             if not plan.options.stream:
@@ -265,6 +265,7 @@ class _Routes:
                 hints["priority"] = int(priority)
             except ValueError:
                 raise ApiError("X-Vllm-Priority must be an integer", "priority") from None
+        refuse_unserved(fields)
         body = convert(hints | fields, kind)
         self._check_model(body.model)
         return body

@@ -22,7 +22,7 @@ class Escaper:
     def text(self, text: str) -> str:
         for first, pattern in self._patterns.items():
             if first in text:
-                text = pattern.sub(rf"\g<0>{BREAK}", text)
+                text = pattern.sub(lambda found: found[0] + BREAK, text)
         return text
 
     def value(self, value: T) -> T:

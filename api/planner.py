@@ -23,7 +23,6 @@ from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Request, Sampling, T
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-_NOT_SERVED = {"use_beam_search": False, "best_of": 1, "suffix": "", "functions": [], "chat_template": None}
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,12 @@ class Plan:
     def prompts(self) -> list[list[int]]:
         return [request.prompt for request in self.requests[:: self.options.n]]
 
-    def with_grammar(self, grammar: str) -> "Plan":
-        requests = [replace(one, sampling=replace(one.sampling, grammar=grammar)) for one in self.requests]
+    def settled(self, name: str, grammar: str | None) -> "Plan":
+        """With the HTTP request's id in its requests', for the logs, and the grammar that compiled."""
+        requests = [
+            replace(one, id=f"{name}-{number}", sampling=replace(one.sampling, grammar=grammar))
+            for number, one in enumerate(self.requests)
+        ]
         return Plan(self.options, requests, self.parsing, self.prompt_text)
 
 
@@ -58,7 +61,6 @@ class Planner:
         """A conversation's escaped text and its tokens, whatever their length."""
         if self._template is None:
             raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
-        _refuse_unserved(chat)
         _check_sizes(chat)
         text = self._template.render(chat)
         return text, self.encode(text, chat)
@@ -96,7 +98,6 @@ class Planner:
         return Plan(chat, requests, parsing, unescaped(text))
 
     def completion(self, body: Completion, info: EngineInfo) -> Plan:
-        _refuse_unserved(body)
         if body.max_tokens == 0 and not body.echo:
             raise ApiError("max_tokens must be at least 1, or 0 with echo", "max_tokens")
         if len(body.prompts) * body.n > limits.SEQUENCES:
@@ -120,7 +121,8 @@ class Planner:
         text, spans = self._template.spans(chat)
         tokens = self.encode(text, chat)
         position += len(tokens) - length if chat.truncation_side == "left" else 0
-        if tokens[position] in self.tokenizer.special and earlier_token not in self.tokenizer.special:
+        markup = {self.tokenizer.added[spelling] for spelling in self.tokenizer.markup}
+        if tokens[position] in markup and earlier_token not in markup:
             position -= 1  # It is the text before that ends too soon.
         after = bisect_right(spans, position, key=lambda span: len(self.encode(text[: span[0]], chat)))
         if (number := spans[max(after - 1, 0)][1]) is None:
@@ -171,7 +173,7 @@ class Planner:
         stops.update(() if options.ignore_eos else self.tokenizer.end_ids)
         if options.min_tokens and sampling.allowed_token_ids and stops.issuperset(sampling.allowed_token_ids):
             raise ApiError("min_tokens bars every one of allowed_token_ids", "allowed_token_ids")
-        name, requests = secrets.token_hex(8), list[Request]()
+        requests = list[Request]()
         for prompt in prompts:
             prompt = _fitting(self.truncated(prompt, options, info), info.max_model_len)
             most = min(max(max_tokens, 1), info.max_model_len - len(prompt))
@@ -179,7 +181,7 @@ class Planner:
                 seed = secrets.randbits(64) if options.seed is None else options.seed + sample * SEED_STRIDE
                 own = replace(sampling, seed=(seed + 2**63) % 2**64 - 2**63, min_tokens=min(options.min_tokens, most))
                 request = Request(
-                    id=f"{name}-{len(requests)}",
+                    id="",
                     prompt=prompt,
                     max_tokens=most,
                     sampling=own,
@@ -295,12 +297,6 @@ def _check_sizes(chat: Chat) -> None:
     ]
     if len(loaded) > limits.TOOLS or sum(loaded) > limits.BODY_BYTES:  # Each is rendered as the whole tool.
         raise ApiError("The messages load deferred tools too many times", "messages")
-
-
-def _refuse_unserved(body: Options) -> None:
-    for name, neutral in _NOT_SERVED.items():
-        if getattr(body, name, neutral) != neutral:
-            raise ApiError(f"{name} is not supported", name)
 
 
 def _defaults(generation: Json, override: Json) -> Options:

@@ -14,6 +14,11 @@ T = TypeVar("T")
 Json = dict[str, Any]
 TOOL_NAME = rf"[\w.:/-]{{1,{limits.NAME_CHARS}}}"
 _SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
+# Fields that would change the answer elsewhere. They are refused, rather than ignored, unless they are empty.
+_NOT_SERVED = (
+    "use_beam_search", "best_of", "suffix", "functions", "chat_template", "documents", "prompt_embeds",
+    "logits_processors", "repetition_detection", "guided_whitespace_pattern", "structural_tag", "audio", "mcp_servers",
+)  # fmt: skip
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, lt=2**63 - 1)]
@@ -93,10 +98,6 @@ class Options(Struct, kw_only=True):
     guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
     guided_grammar: str | None = None
 
-    # Known to vLLM and not served here: named so that they are refused rather than ignored.
-    use_beam_search: bool = False
-    best_of: int = 1
-
     def __post_init__(self) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
 
@@ -174,11 +175,7 @@ class Chat(Conversing, kw_only=True):
     logprobs: bool = False
     top_logprobs: TopCount | None = None
     return_prompt_text: bool = False
-
-    # Refused, as above.
-    chat_template: str | None = None
-    functions: list[Any] = []
-    echo: bool = False
+    echo: bool = False  # Named so that it is refused rather than ignored.
 
 
 class Completion(Options, kw_only=True):
@@ -186,7 +183,6 @@ class Completion(Options, kw_only=True):
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: TopCount | None = None
-    suffix: str = ""  # Refused, as above.
 
     @property
     def prompts(self) -> list[Any]:
@@ -208,9 +204,16 @@ def parse(body: bytes) -> Json:
         raise ApiError(f"The body nests deeper than {limits.JSON_DEPTH} levels") from None
     if not isinstance(value, dict):
         raise ApiError("The body must be a JSON object")
-    if body.count(b"[") + body.count(b"{") > limits.JSON_DEPTH and too_deep(value):  # Spares long lists of ids.
+    flat = "prompt" in value and body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH  # Spares long lists of ids.
+    if not flat and too_deep(value):
         raise ApiError(f"The body nests deeper than {limits.JSON_DEPTH} levels")
     return {key: item for key, item in value.items() if item is not None}
+
+
+def refuse_unserved(fields: Json) -> None:
+    for name in _NOT_SERVED:
+        if fields.get(name) and (name, fields[name]) != ("best_of", 1):
+            raise ApiError(f"{name} is not supported", name)
 
 
 def mended(text: bytes) -> bytes:

@@ -3,11 +3,12 @@
 import json
 import re
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import msgspec
 from jinja2 import TemplateSyntaxError, meta, nodes
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -21,20 +22,27 @@ from braid.config import ConfigError
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _OPEN_END = "braid-continue-4f1c9a"  # Marks where a final message that is to be continued ends.
+_JSON = json.JSONEncoder(ensure_ascii=False)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _HARMLESS = {(str, "strip"), (dict, "items"), *((LoopContext, name) for name in ("index0", "first", "last"))}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Takes short cuts to what the sandbox always allows. Its checks are most of what a long history costs."""
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Short cuts to what the sandbox always allows. Its checks are most of what a long history costs."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if (type(obj), attribute) in _HARMLESS:
-            return getattr(obj, attribute)
-        if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
-            return getattr(obj, attribute)
+        harmless = (kind, attribute) in _HARMLESS or (kind is Namespace and not attribute.startswith("_"))
+        if harmless and (value := getattr(obj, attribute, None)) is not None:
+            return value
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, _loop_vars: Any = None, **kwargs: Any) -> Any:
+        if type(obj) in (Macro, BuiltinMethodType) and not kwargs:
+            return obj(*args)
+        return super().call(context, obj, *args, _loop_vars=_loop_vars, **kwargs)
 
 
 class _Tracer(NodeTransformer):
@@ -56,7 +64,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, **options)
+    text = json.dumps(value, ensure_ascii=False, **options) if options else _JSON.encode(value)
     return re.sub(f"[^\0-~{BREAK}]+", lambda found: json.dumps(found[0])[1:-1], text) if ensure_ascii else text
 
 

@@ -147,12 +147,15 @@ class Tokenizer:
 
 
 def _safe_markers(added: list[tokenizers.AddedToken]) -> re.Pattern[str] | None:
-    """The added tokens before which text can be cut: those matched first, whatever stands before them."""
+    """The added tokens before which text can be cut: those matched first, whatever stands before them.
+
+    Only those that start with "<", since a search for one first character is ten times as fast as for two.
+    """
     unsafe = {char for token in added for char in token.content[1:]}  # Such a start may lie inside another token.
     unsafe |= {token.content[0] for token in added if token.lstrip or token.single_word}
     safe = [
         re.escape(token.content)
         for token in added
-        if not token.normalized and token.content[0] in "<[" and token.content[0] not in unsafe
+        if not token.normalized and token.content[0] == "<" and "<" not in unsafe
     ]
     return re.compile("|".join(safe)) if safe else None

@@ -3,7 +3,9 @@
     python -m benchmarks.constraints --port 8000
 
 Each case streams at temperature 1 and top-p 0.95, and counts the engine's steps while all its requests decode.
-The cases generate different text, so expert routing differs between them too. Plain runs twice, to show the noise.
+A step's time follows the experts that it reads, so the cases say much the same: the schema lets free strings through,
+and the other cases' prompts end in an opening quote. Plain runs twice, to show the noise. Pin the server's
+`num_speculative_tokens`, or the cases may verify different numbers of drafts.
 """
 
 import argparse
@@ -14,23 +16,21 @@ import random
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-FIELDS = {"host": {"type": "string", "maxLength": 64}, "port": {"type": "integer", "minimum": 0, "maximum": 65535}}
-ITEM = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 CASES = {
     "plain": {},
     "penalties": {"presence_penalty": 0.3, "frequency_penalty": 0.3, "repetition_penalty": 1.05},
-    "schema": {"structured_outputs": {"json": {"type": "array", "items": ITEM, "minItems": 1000}}},
+    "schema": {"structured_outputs": {"json": {"type": "array", "items": {"type": "string"}, "minItems": 1000}}},
     "plain again": {},
 }
 
 
 async def counters(http):
-    """Seconds spent decoding, summed over requests; steps; tokens; and the requests now running. All of one moment."""
+    """Seconds spent decoding, summed over requests; steps; tokens; drafts; and the requests now running."""
     async with http.get("/metrics") as reply:
         text = await reply.text()
     values = {s.name: s.value for family in text_string_to_metric_families(text) for s in family.samples}
     totals = ("inter_token_latency_seconds_sum", "iteration_tokens_total_count", "generation_tokens_total")
-    return [values[f"vllm:{name}"] for name in (*totals, "num_requests_running")]
+    return [values[f"vllm:{name}"] for name in (*totals, "spec_decode_num_draft_tokens_total", "num_requests_running")]
 
 
 async def begin(http, body):
@@ -44,27 +44,26 @@ async def begin(http, body):
     raise SystemExit("a stream ended with no token")
 
 
-async def fresh_counters(http):
+async def fresh_counters(http, requests):
     """/metrics trails the engine, so wait until it moves."""
     stale = await counters(http)
-    async with asyncio.timeout(30):
-        while (fresh := await counters(http)) == stale:
-            await asyncio.sleep(0.03)
-    return fresh
+    for _ in range(200):
+        if (fresh := await counters(http)) != stale and fresh[-1] == requests:
+            return fresh
+        await asyncio.sleep(0.02)
+    raise SystemExit(f"{requests} requests should decode throughout, but {fresh[-1]:.0f} run")
 
 
 async def measure(http, bodies, seconds):
-    """Milliseconds a step, and each request's tokens a step."""
+    """Milliseconds a step, and each request's tokens and drafts a step."""
     replies = await asyncio.gather(*(begin(http, body) for body in bodies))
-    before = await fresh_counters(http)
+    before = await fresh_counters(http, len(bodies))
     await asyncio.sleep(seconds)
-    after = await fresh_counters(http)
+    after = await fresh_counters(http, len(bodies))
     for reply in replies:
         reply.close()
-    elapsed, steps, tokens, _ = (late - early for late, early in zip(after, before, strict=True))
-    if not (steps and before[-1] == after[-1] == len(bodies)):
-        raise SystemExit(f"{len(bodies)} requests should decode throughout, but {before[-1]}, then {after[-1]} ran")
-    return 1e3 * elapsed / steps / len(bodies), tokens / steps / len(bodies)
+    elapsed, steps, tokens, drafts, _ = (late - early for late, early in zip(after, before, strict=True))
+    return [total / steps / len(bodies) for total in (1e3 * elapsed, tokens, drafts)]
 
 
 async def main():
@@ -78,18 +77,21 @@ async def main():
     async with aiohttp.ClientSession(f"http://127.0.0.1:{args.port}", **options) as http:
         async with http.get("/v1/models") as reply:
             model = (await reply.json())["data"][0]["id"]
-        common = {"model": model, "max_tokens": 4096, "temperature": 1.0, "top_p": 0.95, "ignore_eos": True}
+        async with http.post("/tokenize", json={"prompt": '"', "add_special_tokens": False}) as reply:
+            quote = (await reply.json())["tokens"]
+        common = {"model": model, "max_tokens": 8192, "temperature": 1.0, "top_p": 0.95, "ignore_eos": True}
         common |= {"stream": True, "return_token_ids": True}
         for requests in args.requests:
             prompts = [random.Random(n).choices(range(256), k=args.context) for n in range(requests)]
             plain = None
             for case, fields in CASES.items():
-                bodies = [common | fields | {"prompt": prompt, "seed": n} for n, prompt in enumerate(prompts)]
-                step_ms, tokens = await measure(http, bodies, args.seconds)
+                tail = [] if case == "schema" else quote
+                bodies = [common | fields | {"prompt": prompt + tail, "seed": n} for n, prompt in enumerate(prompts)]
+                step_ms, tokens, drafts = await measure(http, bodies, args.seconds)
                 plain = plain or step_ms
                 row = {"requests": requests, "context": args.context, "case": case, "step_ms": round(step_ms, 3)}
                 row |= {"over_plain": f"{step_ms / plain - 1:+.1%}", "tokens_per_step": round(tokens, 2)}
-                print(json.dumps(row), flush=True)
+                print(json.dumps(row | {"drafts": round(drafts, 2)}), flush=True)
 
 
 if __name__ == "__main__":

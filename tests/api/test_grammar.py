@@ -148,6 +148,7 @@ GLM_CALL["content"] = form("json_schema", json_schema=SCHEMA, style="glm_xml")
         (form("tag", begin="[", content=TRIGGERED, end="]"), ["[]", f"[a{F}b]"], ["[a", "[a]b]"]),
         (form("sequence", elements=[TEXT, BOTH[1], DIGITS, const("0")]), [f"a{G}100", f"{G}10"], ["a", f"{G}0"]),
         (form("or", elements=[const("yes"), DIGITS, const("")]), ["yes", "12", ""], ["yes1"]),
+        (form("sequence", elements=[form("or", elements=[const("")] * 2)] * 99 + [DIGITS]), ["1"], [""]),
         (form("any_text", excludes=["x"]), ["", "abc"], ["axb"]),
         (form("json_schema", json_schema=True), ["[1]"], ["["]),
         (form("repeat", min=2, max=3, content=const("ab")), ["abab", "ababab"], ["ab", "abababab"]),

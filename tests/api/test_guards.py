@@ -136,13 +136,18 @@ def test_tokenize_truncates_as_generation_does(make_api, path, keep):
     ("path", "fields", "name"),
     [
         (RESPONSES, {"top_logprobs": 2}, "top_logprobs"),
+        (RESPONSES, {"chat_template": "x"}, "chat_template"),
+        (MESSAGES, {"mcp_servers": [{"name": "x"}]}, "mcp_servers"),
+        (CHAT, {"best_of": 1, "functions": [], "documents": [{"text": "x"}]}, "documents"),
+        (TEXT, {"use_beam_search": False, "prompt_embeds": "AAAA"}, "prompt_embeds"),
         (CHAT, {"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}, "disable_any_whitespace"),
         (TEXT, {"structured_outputs": {"json_object": True, "whitespace_pattern": " "}}, "whitespace_pattern"),
         (CHAT, {"messages": [USER, {"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
     ],
 )
 def test_a_known_field_that_is_not_served_is_refused(api, path, fields, name):
-    assert api.send(path, BODIES[path] | fields).json["error"]["param"].endswith(name)
+    error = api.send(path, BODIES[path] | fields).json["error"]
+    assert error["message"].startswith(name) if path == MESSAGES else error["param"].endswith(name)
 
 
 def test_a_lone_surrogate_becomes_a_replacement_character(api):
@@ -340,8 +345,13 @@ def seed_bodies():
     items += [{"type": "function_call", "name": "read", "arguments": "{}"}, {"type": "custom_tool_call", "input": "x"}]
     items += [{"type": "function_call_output", "output": "ok"}]
     tags = {"structures": [{"begin": "<f>", "schema": {}, "end": "</f>"}], "triggers": ["<f"]}
+    tag = {"type": "tag", "begin": "<f>", "content": {"type": "any_text", "excludes": ["x"]}, "end": ["</f>"]}
+    loops = [{"type": "repeat", "min": 1, "max": 2, "content": {"type": "json_schema", "json_schema": {}}}]
+    loops += [{"type": "triggered_tags", "triggers": ["<f"], "tags": [tag], "at_least_one": True}]
+    tree = {"type": "structural_tag", "format": {"type": "sequence", "elements": loops}}
     return [
         (CHAT, chat),
+        (CHAT, BODIES[CHAT] | {"response_format": tree}),
         (CHAT, BODIES[CHAT] | {"tools": tools, "response_format": {"type": "json_schema", "json_schema": form}}),
         (CHAT, BODIES[CHAT] | {"tools": [tool("f", a="object", b=nested)]}),
         (TEXT, {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 1, "stop": ["x"], "prompt_logprobs": 1}),
@@ -424,7 +434,7 @@ def test_arbitrary_bodies_never_give_a_500_or_disturb_a_stream(make_api, caplog,
         statuses = []
         for path, body in rng.choices(seeds, k=rounds):
             body = damaged(body, rng)
-            statuses.append((await api.call(path, body)).status)
+            statuses.append((await api.call(path, body, {"x-session-id": "s", "x-explain-cache": "1"})).status)
             assert statuses[-1] in (200, 400, 404) and not caplog.text, (path, body, caplog.text)
         gate.set()
         assert gathered(await beside).content == "one two"

@@ -38,6 +38,7 @@ def test_every_sampling_field_reaches_the_engine(api):
     assert (request.prompt, request.max_tokens, request.priority) == ([1, 2], 16, -3)
     assert (request.session_id, request.cache_salt) == ("s", "k")
     assert (reply.json["id"], reply.headers["x-request-id"]) == ("cmpl-trace-1", "trace-1")
+    assert api.request.id == "trace-1-0"  # The name under which a lost replica's requests are logged.
     for top_k in (-1, 0, 10**6):
         complete(api, top_k=top_k)
         assert api.request.sampling.top_k == 0
@@ -204,7 +205,8 @@ def test_models_health_and_control(make_api):
     controls = ["/reset_prefix_cache", "/start_profile", "/stop_profile"]
     assert [api.send(path, {}).status for path in controls] == [404] * 3
 
-    api = make_api(enable_control_routes=True)
+    api = make_api(enable_control_routes=True, benchmark_accepted_length=2, num_speculative_tokens=3)
+    assert api.send("/v1/models").json["data"][0]["benchmark_accepted_length"] == 2
     assert [api.send(path, b"").status for path in controls] == [200] * 3
     assert api.backend.commands == [ResetPrefixCache(), Profile(on=True), Profile(on=False)]
     api.say(RuntimeError())

@@ -1,0 +1,73 @@
+"""The real Ingress and Replica over a rank that runs no model, so that serving can be timed alone.
+
+The rank steps at an H200's pace. A request gets `seed` tokens a step, and each token's id tells when it was made.
+"""
+
+import asyncio
+import os
+import sys
+import time
+
+import zmq
+from msgspec import json
+
+from braid.config import Config
+from braid.placement.seats import Seat, local_slots
+from braid.protocol import Abort, EngineInfo, Output, Request, Stats, Update
+from braid.workers.link import Link, Ready
+from braid.workers.rank import Pulse
+
+INFO = EngineInfo(1 << 20, 1 << 22, 64, 8192, 64, 1 << 16, 0)
+STEP_S = 0.0134  # GLM-5.2's at 64 requests.
+TICK_S, TICKS, FIRST_ID = 0.00025, 40000, 1000
+
+
+def age_s(token: int, now: float) -> float:
+    """How long before `now` a token was made."""
+    return (now / TICK_S - (token - FIRST_ID)) % TICKS * TICK_S
+
+
+def build_app(args):
+    from braid.deployments import app, replica
+
+    async def run(config, seat):
+        process = await asyncio.create_subprocess_exec(sys.executable, "-m", "benchmarks.paced", json.encode(seat))
+        return f"exit status {await process.wait()}"
+
+    async def spawn(config, *_):
+        return local_slots(config), [run]
+
+    class Replica(replica.Replica):
+        async def __init__(self, config):
+            replica.spawn = spawn
+            await super().__init__(config)
+
+    app.Replica = Replica
+    return app.build_app(args)
+
+
+def main() -> None:
+    seat, context, parent = json.decode(sys.argv[1], type=Seat), zmq.Context(), os.getppid()
+    link, left, stats = Link(context, seat), {}, Stats()
+    pulse = Pulse(context, Config(model="."), seat, link)
+    time.sleep(1)  # For a first heartbeat, which gives this process's id.
+    link.send(Ready(0, INFO))
+    while os.getppid() == parent and (commands := link.receive(wait=not left)) is not None:
+        for command in commands:
+            if isinstance(command, Request):
+                left[command.id] = (command.max_tokens, command.sampling.seed)
+            elif isinstance(command, Abort):
+                left.pop(command.id, None)
+        if left:
+            token, outputs = FIRST_ID + int(time.monotonic() / TICK_S) % TICKS, []
+            for name, (count, run) in left.items():
+                outputs.append(Output(name, [token] * min(run, count), finish="length" if count <= run else None))
+            left = {name: (count - run, run) for name, (count, run) in left.items() if count > run}
+            stats.steps += 1
+            link.send(Update(outputs, stats))
+            time.sleep(STEP_S - time.monotonic() % STEP_S)
+    pulse.stop()
+
+
+if __name__ == "__main__":
+    main()
