@@ -218,9 +218,9 @@ def test_decode_takes_every_step_of_a_restore_that_outlives_its_request(evicted)
     scheduler.submit(Request("stream", [1], 40))
     tick(*evicted)
     scheduler.submit(Request("gone", STORY, 1))
-    for step in range(12):
+    for step in range(13):  # One decode step is owed, one starts the restore, ten load, and the last unpacks.
         assert [output.id for output in tick(*evicted)] == ["stream"]
-        assert step < 11 or scheduler.stats().restored_tokens == 80
+        assert step < 12 or scheduler.stats().restored_tokens == 80
         if step == 4:
             scheduler.abort("gone")
     assert [output.cached_tokens for output in serve(*evicted, Request("a", STORY, 1)) if output.id == "a"] == [80]
