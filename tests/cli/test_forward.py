@@ -1,0 +1,57 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from braid.cli import app
+from braid.cli.forward import Case
+from braid.cli.forward.traffic import bytes_read
+from braid.ops.moe import Experts, Router
+from braid.ops.paged import Store
+from braid.ops.tensors import FP8, Activation, Selection, Weight
+from tests.make_checkpoint import write_checkpoint
+from tests.ops.harness import scattered_batch
+
+
+def test_cases_are_read_however_sizes_are_written():
+    assert Case.parse("16X32K")[1:] == Case.parse("16x32768")[1:] == (16, 32768, 0)
+    assert Case.parse("8k@0")[1:] == (1, 0, 8192)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["0x1k"], "'0x1k' is neither"), (["1x1k", "--kv-cache-dtype", "int4"], "kv_cache_dtype")],
+)
+def test_bad_input_is_named(arguments, cause):
+    result = CliRunner().invoke(app, ["bench", "forward", "model", *arguments])
+    assert result.exit_code == 1 and cause in result.stderr
+
+
+def test_only_the_experts_that_real_rows_touch_are_counted():
+    router = Router(torch.eye(4), torch.zeros(4), top_k=1, scale=1)
+    experts = Experts(Weight(torch.zeros(5, 6, 4)), Weight(torch.zeros(5, 4, 3)))
+    x, positions = Activation(torch.eye(4)[[0, 0, 2, 3]]), torch.tensor([5, 6, 7, -1])
+    assert bytes_read("moe", (x, router, experts, positions)) == 4 * (16 + 3 * 36)  # Two routed, and the shared one.
+
+
+def test_a_key_counts_once_however_many_rows_read_it():
+    cache = Store.allocate((256, 128), FP8, torch.device("cpu"))
+    selection = Selection(torch.tensor([[1, 2, 9], [2, 3, 4]]), torch.tensor([2, 3]))
+    assert bytes_read("sparse_mla", (None, (cache,), selection, 1.0)) == 4 * 132
+    batch, _ = scattered_batch([(10, 2), (70, 2)], 2, 4)
+    assert bytes_read("index_select", (None, cache, batch, 8)) == (12 + 72) * 132
+
+
+@pytest.mark.gpu
+def test_a_steps_kernels_add_up_and_stay_above_their_floor(tmp_path):
+    model = write_checkpoint("rank", tmp_path / "model", 4)
+    options = ["2x4k", "48@1k", "--kv-cache-dtype", "fp8", "--json", "--traces", tmp_path / "traces"]
+    printed = subprocess.check_output([sys.executable, "-m", "braid.cli", "bench", "forward", model, *options])
+    for report in json.loads(printed)["results"]:
+        ops = {op["op"]: op for op in report["ops"]}
+        assert 0 < report["floor_ms"] < report["step_ms"] and 0 <= report["idle"] < 1
+        assert ops["logits"]["bytes"] == 4 * 19360 * 6144 * 2 and ops["moe"]["bytes"] > 0
+        assert json.loads((tmp_path / "traces" / f"{report['case']}.json").read_text())["traceEvents"]
