@@ -100,6 +100,11 @@ class Spec:
         mixers = (layer.attention for layer in self.layers)
         return sum(4 * mixer.heads * mixer.dim**2 for mixer in mixers if isinstance(mixer, DeltaNetSpec))
 
+    @property
+    def typical_layers(self) -> int:
+        """How many of the first layers it takes to have one of each kind."""
+        return min(len(self.layers), 1 + max(1, *map(self.layers.index, set(self.layers))))
+
     def check_split(self, tp: int, dcp: int) -> None:
         sizes = {"vocabulary": self.vocab}
         for layer in self.layers:

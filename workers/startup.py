@@ -117,6 +117,7 @@ def start(config: Config, world: World, progress: Callable[[str], None]) -> tupl
     outline = plan.build(META, weights.append)
     with compiling(plan.ops):  # Kernels compile for the outline while the weights load.
         if plan.ops.kernels:
+            del outline.model.stack.sublayers[2 * plan.spec.typical_layers :]  # The rest repeat their kernels.
             rehearse(outline, buckets, progress)
         step = _load(plan, sum(weights), progress)
         loaded = time.monotonic()
