@@ -106,7 +106,7 @@ class Weights:
             yield from self.norm(f"{attn}.indexer.k_norm", width)
             yield f"{attn}.indexer.k_norm.bias", (0.1 * self.normal(width)).to(self.dtype)
             yield from self.plain(f"{attn}.indexer.weights_proj", c["index_n_heads"], hidden)
-        if index < c["first_k_dense_replace"]:
+        if index < c["first_k_dense_replace"] and not is_mtp:
             yield from self.mlp(f"{at}.mlp", c["intermediate_size"])
         else:
             yield from self.plain(f"{at}.mlp.gate", c["n_routed_experts"], hidden)
