@@ -14,7 +14,7 @@ from braid.ops.tensors import Activation, Norm, Weight
 from braid.ops.triton import dense
 from braid.ops.triton import moe as sparse
 
-HIDDEN, ROUTED, WIDTH, TOP_K, VOCAB = 6144, 256, 256, 8, 19360
+HIDDEN, ROUTED, WIDTH, TOP_K, VOCAB = 6144, (256, 168), 256, 8, 19360
 ROWS = (4, 16, 64, 256, 8192)
 LINEARS = {"qkv_a": (2624, HIDDEN), "q_b": (2048, 2048), "o_proj": (HIDDEN, 2048)}
 CYCLED_BYTES = 200 << 20  # Several times L2.
@@ -78,9 +78,9 @@ def _grouped(ids: Tensor, layers: list[Experts]) -> Calls:
     """A bound on any MoE built from deep_gemm: no routing, gathering, SiLU or quantising."""
     import deep_gemm
 
-    tile = deep_gemm.get_mk_alignment_for_contiguous_layout()
-    visits = torch.cat([ids.flatten().bincount(minlength=ROUTED), torch.tensor([len(ids)])])
-    owners = torch.arange(ROUTED + 1, dtype=torch.int32).repeat_interleave(-(-visits // tile) * tile)
+    tile, count = deep_gemm.get_mk_alignment_for_contiguous_layout(), len(layers[0].down.values)
+    visits = torch.cat([ids.flatten().bincount(minlength=count - 1), torch.tensor([len(ids)])])
+    owners = torch.arange(count, dtype=torch.int32).repeat_interleave(-(-visits // tile) * tile)
     operands = [
         (_operand(inputs(len(owners), k)), normal(len(owners), n)) for n, k in (w.values.shape[1:] for w in layers[0])
     ]
@@ -92,22 +92,28 @@ def _grouped(ids: Tensor, layers: list[Experts]) -> Calls:
     return [partial(products, experts) for experts in layers]
 
 
-def moe() -> Iterator[Case]:
-    shapes = (ROUTED + 1, 2 * WIDTH, HIDDEN), (ROUTED + 1, HIDDEN, WIDTH)
+def _moe_cases(routed: int) -> Iterator[Case]:
+    shapes = (routed + 1, 2 * WIDTH, HIDDEN), (routed + 1, HIDDEN, WIDTH)
     layers = [Experts(*(weight(*shape, fp8=True) for shape in shapes)) for _ in range(2)]
-    gates, expert = [weight(ROUTED, HIDDEN, fp8=False).values for _ in range(12)], 3 * WIDTH * HIDDEN
+    gates, expert = [weight(routed, HIDDEN, fp8=False).values for _ in range(12)], 3 * WIDTH * HIDDEN
     for routing, skew in ("even", 0.0), ("skewed", 0.1):
-        every = [Router(gate, torch.randn(ROUTED) * skew, TOP_K, 2.5) for gate in gates]
+        every = [Router(gate, torch.randn(routed) * skew, TOP_K, 2.5) for gate in gates]
         for rows in ROWS:
             x, positions = inputs(rows, HIDDEN), torch.zeros(rows, dtype=torch.int32)
             routers = every if rows <= 256 else every[:2]
             chosen = [route(x.values, router)[0] for router in routers]
             size = sum(len(ids.unique()) + 1 for ids in chosen) / len(chosen) * expert + gates[0].nbytes
             calls = [partial(sparse.moe, x, router, layers[i % 2], positions) for i, router in enumerate(routers)]
-            libraries = {"deep_gemm's two products alone": partial(_grouped, chosen[0], layers)} if rows >= 256 else {}
-            yield Case(
-                "moe", f"{routing} routing, {rows} rows", calls, size, 2 * rows * (TOP_K + 1) * expert, libraries
-            )
+            raced = rows >= 256 and routed == ROUTED[0]
+            libraries = {"deep_gemm's two products alone": partial(_grouped, chosen[0], layers)} if raced else {}
+            name = f"{routed} experts, {routing}, {rows} rows"
+            yield Case("moe", name, calls, size, 2 * rows * (TOP_K + 1) * expert, libraries)
+
+
+def moe() -> Iterator[Case]:
+    """With its router and a shared expert."""
+    for routed in ROUTED:
+        yield from _moe_cases(routed)
 
 
 OPS = {"add_norm": add_norm, "linear": linear, "logits": logits, "moe": moe}

@@ -36,7 +36,7 @@ def sample() -> Iterator[Case]:
         ids, slots = positions.view(requests, GROUP), positions[:requests] + 1
         for name, settings in SETTINGS.items():
             with torch.device("cpu"):  # Admission stages its uploads on the host.
-                sampler = Sampler(requests + 1, VOCAB, len(logits), Group(), Ops().use_kernels(), logits.device)
+                sampler = Sampler(requests + 1, VOCAB, Group(), Ops().use_kernels(), logits.device)
                 for slot in range(1, requests + 1):
                     sampler.admit(slot, Request("", [1], 1, settings))
             calls = [partial(sampler.sample, logits, ids, positions, slots)] * 10
