@@ -1,0 +1,32 @@
+"""A step has several graphs to choose from, and the choice changes no token."""
+
+import pytest
+
+from braid.protocol import Request, Sampling
+from tests.model.test_logprobs import prompt
+from tests.ranks import on_ranks
+
+pytestmark = pytest.mark.gpu
+
+SIZES = dict(max_num_seqs=2, max_num_batched_tokens=64, kv_cache_tokens=1024, enable_prefix_caching=False)
+
+
+def greedy_runs(rank, model):
+    """The tokens, and the kinds of decode graph that ran, without logprobs and then with them."""
+    worker, shapes = rank.worker(model, device="cuda", num_speculative_tokens=3, **SIZES), []
+    replay = worker.graphs.run
+    worker.graphs.run = lambda shape: shapes.append(shape) or replay(shape)
+
+    def run(logprobs):
+        shapes.clear()
+        requests = [Request(str(n), prompt(20, n), 30, Sampling(temperature=0), logprobs=logprobs) for n in range(2)]
+        tokens = [output.tokens for output in rank.generate(requests)]
+        return tokens, {shape.kind for shape in shapes if not shape.prefill_rows}
+
+    return rank.drive(worker, lambda rank: (run(None), run(0)))
+
+
+def test_the_greedy_graphs_give_the_tokens_of_the_general_ones(draftable):
+    (quick, quick_kinds), (general, general_kinds) = on_ranks(2, greedy_runs, draftable)
+    assert (quick_kinds, general_kinds) == ({"greedy"}, {"any"})
+    assert quick == general and len(set(quick[0])) > 1
