@@ -28,10 +28,10 @@ def session_marks(request: Request) -> list[int]:
 
 
 class Prefixes:
-    """The marks of the most recent prompts, as many as the replica has blocks."""
+    """The marks of the most recent prompts, as many as the replica has blocks on its devices or in host memory."""
 
     def __init__(self, info: EngineInfo) -> None:
-        self._capacity = info.blocks
+        self._capacity = max(info.blocks, info.host_blocks)  # The host has a copy of what the devices have.
         self.marks: OrderedDict[int, None] = OrderedDict()  # Oldest first.
 
     def add(self, marks: Iterable[int]) -> None:

@@ -76,12 +76,16 @@ def process_status(pid):
     return [] if fields[0] == "Z" else fields
 
 
+def session(leader):
+    pids = [int(pid) for pid in os.listdir("/proc") if pid.isdigit()]
+    return [pid for pid in pids if process_status(pid)[3:4] == [str(leader.pid)]]
+
+
 def kill_session(leader):
-    """Ray's processes leave their parent's process group, but not its session."""
+    """Ray's processes may leave their parent's process group, but not its session."""
 
     def kill_members():
-        pids = [int(pid) for pid in os.listdir("/proc") if pid.isdigit()]
-        members = [pid for pid in pids if process_status(pid)[3:4] == [str(leader.pid)]]
+        members = session(leader)
         for pid in members:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -201,9 +205,10 @@ class Server:
         return [each for family in text_string_to_metric_families(self.get("/metrics")[1]) for each in family.samples]
 
     def metric(self, name, **labels):
-        """vllm:NAME, summed over the series that have these labels."""
-        found = [s.value for s in self.samples() if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()]
-        assert found, f"/metrics has no vllm:{name} with {labels}"
+        """The sum of the series that have these labels. A name with no prefix is vLLM's."""
+        name = name if ":" in name else f"vllm:{name}"
+        found = [s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items()]
+        assert found, f"/metrics has no {name} with {labels}"
         return sum(found)
 
     def engines(self):

@@ -6,6 +6,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from braid.config import Autoscaling, ConfigError
 from braid.deployments import build_app
@@ -67,6 +68,14 @@ def test_a_full_replica_spills_over_and_a_new_one_takes_no_conversation():
     assert fleet_of(status("new"), status("home", marks, running=20)).rank(turn)[0] == "home"
     assert fleet_of(status("new"), status("home", marks, running=32)).rank(turn)[0] == "new"
     assert fleet_of(status("new"), status("home", marks, running=2, waiting=1, kv_usage=0.99)).rank(turn)[0] == "new"
+
+
+def test_a_prefix_that_only_host_memory_holds_still_attracts():
+    turn, later = request(range(128)), prompt_marks(request(range(1, 257)), 64)
+    for host_blocks, chosen in ((0, "idle"), (6, "home")):
+        home = status("home", prompt_marks(turn, 64) + later, running=1)
+        home = replace(home, info=replace(INFO, blocks=4, host_blocks=host_blocks))
+        assert fleet_of(status("idle"), home).rank(turn)[0] == chosen
 
 
 def test_a_session_returns_to_its_replica_when_no_prefix_decides():

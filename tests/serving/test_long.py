@@ -35,6 +35,7 @@ from tests.serving.server import (
     patched_replica,
     process_status,
     serve_run,
+    session,
     wait_until,
 )
 
@@ -95,6 +96,26 @@ def test_a_bad_checkpoint_and_a_group_that_cannot_fit_say_so(tiny, tmp_path):
         assert server.get("/health")[0] == 503
         with pytest.raises(openai.InternalServerError, match="No replica is ready"):
             complete(connect(server), [1], 1)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_a_signal_to_the_group_of_make_serve_leaves_nothing(shallow, stop):
+    with cluster() as server:
+        server.deploy({"model": str(shallow), **TINY})  # With no node, `serve run` starts its own.
+        server.await_health()
+        os.killpg(server.process.pid, stop)
+        wait_until(lambda: server.get("/health")[0] == 0, 10, "the port to close")
+        wait_until(lambda: not session(server.process), 60, "every process to end")
+
+
+def test_an_evicted_prefix_returns_from_host_memory(draftable):
+    shape = {"tensor_parallel_size": 2, "num_speculative_tokens": 2, "kv_cache_tokens": 768, "kv_offload_gb": 0.1}
+    with serve_run(model=str(draftable), **TINY | {"max_model_len": 512}, **shape) as server:
+        client = connect(server)
+        _, warm, *_, restored = (complete(client, random_ids(400, n), 8, seed=1, logprobs=3) for n in (0, 0, 1, 2, 0))
+        assert (restored.choices, restored.usage) == (warm.choices, warm.usage)
+        wait_until(lambda: server.metric("braid:kv_restored_tokens_total") == 384, 10, "the restore to be counted")
+        assert server.metric("braid:kv_offloaded_tokens_total") == 3 * 384
 
 
 def test_a_start_up_that_stalls_ends_the_replica(tiny, tmp_path):

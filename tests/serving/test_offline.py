@@ -86,7 +86,11 @@ def test_a_bad_prompt_drops_its_call_and_spares_the_engine(engine, prompt, optio
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [(signal.SIGKILL, "rank 1 died: Killed"), (signal.SIGSTOP, "rank 1 sends no heartbeat")]
+    ("fault", "message"),
+    [
+        (signal.SIGKILL, "rank 1 died: Killed"),
+        pytest.param(signal.SIGSTOP, "rank 1 sends no heartbeat", marks=pytest.mark.long),
+    ],
 )
 def test_a_lost_rank_is_named_and_ends_the_engine(tiny, caplog, fault, message):
     caplog.set_level(logging.INFO, "braid")

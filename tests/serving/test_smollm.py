@@ -11,7 +11,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Hello", "def fibonacci(n):", "A braid is made of three or more strands that cross each other. " * 20]
 
 
-@pytest.mark.parametrize(("ranks", "fast"), [(1, False), (3, True)], ids=["tp1-default-proxy", "tp3-haproxy"])
+@pytest.mark.parametrize(
+    ("ranks", "fast"),
+    [(1, False), pytest.param(3, True, marks=pytest.mark.long)],
+    ids=["tp1-default-proxy", "tp3-haproxy"],
+)
 def test_logprobs_match_transformers(ranks, fast):
     try:
         folder = checkpoint_folder(Config(model=MODEL), weights=True)
