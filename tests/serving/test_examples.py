@@ -2,7 +2,6 @@ import json
 import math
 import shutil
 import subprocess
-import time
 from urllib.parse import urlencode
 
 import pytest
@@ -38,6 +37,14 @@ def test_a_shipped_config_builds(file):
     build_app(application.args)
 
 
+def assert_an_evicted_prefix_returns(server):
+    client = connect(server)
+    _, warm, *_, restored = (complete(client, random_ids(400, n), 20, seed=1, logprobs=3) for n in (0, 0, 1, 2, 3, 0))
+    assert (restored.choices, restored.usage) == (warm.choices, warm.usage)
+    wait_until(lambda: server.metric("braid:kv_restored_tokens_total") == 384, 10, "the restore to be counted")
+    assert server.metric("braid:kv_offloaded_tokens_total") == 4 * 384
+
+
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on PATH")
 def test_every_panel_gets_data_from_prometheus_and_ray_has_the_same_series(shallow, tmp_path):
@@ -66,7 +73,8 @@ def test_every_panel_gets_data_from_prometheus_and_ray_has_the_same_series(shall
 
     with cluster() as server:
         server.add_node()
-        server.deploy({"model": str(shallow), **TINY}, [patched_replica(tmp_path, A_CARD)])
+        sizes = {"tensor_parallel_size": 2, "max_model_len": 512, "kv_cache_tokens": 768, "kv_offload_gb": 0.1}
+        server.deploy({"model": str(shallow), **TINY, **sizes}, [patched_replica(tmp_path, A_CARD)])
         server.await_health()
         jobs = [
             {"job_name": name, "static_configs": [{"targets": [f"127.0.0.1:{target}"]}]}
@@ -79,16 +87,18 @@ def test_every_panel_gets_data_from_prometheus_and_ray_has_the_same_series(shall
         with subprocess.Popen([*command, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path) as prometheus:
             try:
                 wait_until(lambda: has_data("vllm:cache_config_info"), 60, "a first scrape")
-                complete(connect(server), random_ids(100), 30)
+                assert_an_evicted_prefix_returns(server)
                 for panel in json.loads((MONITORING / "grafana.json").read_text())["panels"]:
                     for target in panel["targets"]:
                         wait_until(lambda target=target: has_data(target["expr"]), 40, panel["title"])
                 [group] = ask("rules")["groups"]
                 assert {(rule["health"], rule["state"]) for rule in group["rules"]} == {("ok", "inactive")}
-                ours = series("(vllm|braid):.*")
-                wait_until(lambda: series("ray_(vllm|braid)_.*").keys() >= ours.keys(), 60, "Ray's series", every_s=3)
-                time.sleep(20)  # For Ray to pass on the last values.
-                assert series("ray_(vllm|braid)_.*") == pytest.approx(ours)
-                print(f"\n{len(ours)} series agree")
+                assert len(ask("query", query="braid:gpu_power_watts")["result"]) == 2
+
+                def agreed():
+                    ours = series("(vllm|braid):.*")
+                    return series("ray_(vllm|braid)_.*") == pytest.approx(ours) and len(ours)
+
+                print(f"\n{wait_until(agreed, 90, 'the same series from Ray', every_s=3)} series agree")
             finally:
                 prometheus.kill()

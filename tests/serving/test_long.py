@@ -83,12 +83,15 @@ def test_an_install_outside_the_checkout_serves(tiny, tmp_path, source):
         assert_logprobs_match_transformers(connect(server), tiny, PROMPTS[:4])
 
 
-def test_a_bad_checkpoint_and_a_group_that_cannot_fit_say_so(tiny, tmp_path):
+def test_a_shape_that_the_checkpoint_cannot_take_says_so(tiny):
     with cluster() as server:
         server.add_node()
         server.deploy({"model": str(tiny), **TINY, "tensor_parallel_size": 3})
         wait_until(lambda: "cannot start: " in server.log(), 240, "the error")
         assert "tensor_parallel_size" in server.log().partition("cannot start: ")[2].splitlines()[0]
+
+
+def test_a_group_that_cannot_fit_says_so(tiny):
     with cluster() as server:
         server.add_node("--num-gpus=0")
         server.deploy({"model": str(tiny), **TINY, "device": "cuda", "resume_timeout_s": 1})
@@ -106,16 +109,6 @@ def test_a_signal_to_the_group_of_make_serve_leaves_nothing(shallow, stop):
         os.killpg(server.process.pid, stop)
         wait_until(lambda: server.get("/health")[0] == 0, 10, "the port to close")
         wait_until(lambda: not session(server.process), 60, "every process to end")
-
-
-def test_an_evicted_prefix_returns_from_host_memory(draftable):
-    shape = {"tensor_parallel_size": 2, "num_speculative_tokens": 2, "kv_cache_tokens": 768, "kv_offload_gb": 0.1}
-    with serve_run(model=str(draftable), **TINY | {"max_model_len": 512}, **shape) as server:
-        client = connect(server)
-        _, warm, *_, restored = (complete(client, random_ids(400, n), 8, seed=1, logprobs=3) for n in (0, 0, 1, 2, 0))
-        assert (restored.choices, restored.usage) == (warm.choices, warm.usage)
-        wait_until(lambda: server.metric("braid:kv_restored_tokens_total") == 384, 10, "the restore to be counted")
-        assert server.metric("braid:kv_offloaded_tokens_total") == 3 * 384
 
 
 def test_a_start_up_that_stalls_ends_the_replica(tiny, tmp_path):

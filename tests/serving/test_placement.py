@@ -92,7 +92,7 @@ from braid.placement.seats import assign_seats
 class Replica:
     async def seats(self, config):
         from braid.workers.actor import spawn
-        slots, self.ranks = await spawn(config)
+        slots, self.ranks = await spawn(config, ray.get_runtime_context().get_actor_id())
         return sorted((seat.rank, seat.ordinal, slot.gpu) for slot, seat in zip(slots, assign_seats(config, slots, "")))
 
 ray.init()
