@@ -18,12 +18,8 @@ from braid.model.formats import PLAIN, Format, Source, blocks
 from braid.ops import nvfp4
 from braid.ops.tensors import BLOCK, FP8, Norm, Weight
 
-UNUSED = (
-    "rotary_emb.inv_freq",
-    ".k_scale",
-    ".v_scale",
-    ".input_scale",
-)  # Leftovers, and scales for static activations.
+# Leftovers, and scales for static activations.
+UNUSED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale", ".input_scale")
 READERS = 8
 
 
@@ -128,7 +124,8 @@ class Loader:
         def fill(number: int) -> None:
             for part, matrix in enumerate(experts[number]):
                 codes, scale, factor = self._source(matrix).nvfp4(matrix.rows, matrix.columns, self.device)
-                words[number, part], scales[number, part], factors[number, part] = nvfp4.pack(codes), scale, factor
+                words[number, part], scales[number, part] = nvfp4.pack(codes, scale)
+                factors[number, part] = factor
 
         self._fill(fill, count, words.nbytes + scales.nbytes)
         return nvfp4.Packed(words.flatten(1, 2), scales.flatten(1, 2), factors)

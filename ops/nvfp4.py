@@ -16,18 +16,21 @@ from braid.ops.tensors import Terms, total
 GROUP = 16
 STEP = 64  # The kernel takes this many rows or columns at a time, or a multiple.
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-# Where `pack` puts the 16 bits of four codes: one shift and one mask then turn each of the first three into a bfloat16.
-PLACES = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 10, 11, 13, 14)
+# `pack` puts a word's four even codes in its low half and the odd ones in its high half, with their bits at these
+# places. One shift and one mask then turn each of the first three pairs into bfloat16.
+PLACES = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 14, 10, 11)
 
 
 class Packed(NamedTuple):
     words: Tensor  # [experts, out, in / 4], int16, from `pack`
-    scales: Tensor  # [experts, out, in / GROUP], FP8
+    scales: Tensor  # [experts, out, in / GROUP], FP8, from `pack`
     factors: Tensor  # [experts, matrices], float32, for each of the matrices whose rows are fused
 
     def dense(self, expert: int) -> Tensor:
         factors = self.factors[expert].repeat_interleave(self.words.shape[1] // self.factors.shape[1])
-        return dequantize(_unpack(self.words[expert]), self.scales[expert], factors[:, None])
+        stored = _move_bits(self.words[expert], True), self.scales[expert]
+        codes, scales = (_patched(x, self.scales.shape[2], True) for x in stored)
+        return dequantize(codes, scales, factors[:, None])
 
 
 def dequantize(codes: Tensor, scales: Tensor, factor: Tensor) -> Tensor:
@@ -38,19 +41,30 @@ def dequantize(codes: Tensor, scales: Tensor, factor: Tensor) -> Tensor:
 
 
 @functools.cache
-def _moved_bits(device: torch.device) -> tuple[Tensor, Tensor]:
-    """For every 16-bit word: the word with its bits at PLACES, and the word that it was moved from."""
-    words = torch.arange(1 << 16, device=device)
-    moved = torch.stack([(words >> bit & 1) << place for bit, place in enumerate(PLACES)]).sum(0)
-    return moved.short(), moved.argsort().short()
+def _tables(back: bool, device: torch.device) -> Tensor:
+    """For each half of a word and each value of it: those bits where `pack` moves them, or moves them from."""
+    places = torch.tensor([bit // 4 % 2 * 16 + PLACES[bit // 8 * 4 + bit % 4] for bit in range(32)], device=device)
+    bits = torch.arange(1 << 16, device=device)[:, None] >> torch.arange(16, device=device) & 1
+    return (bits << (places.argsort() if back else places).view(2, 1, 16)).sum(-1).int()
 
 
-def pack(codes: Tensor) -> Tensor:
-    return _moved_bits(codes.device)[0][codes.contiguous().view(torch.int16).int()]
+def _move_bits(x: Tensor, back: bool) -> Tensor:
+    words, (low, high) = x.view(torch.int32), _tables(back, x.device)
+    return (low[words & 0xFFFF] | high[words >> 16]).view(torch.uint8)
 
 
-def _unpack(words: Tensor) -> Tensor:
-    return _moved_bits(words.device)[1][words.int()].view(torch.uint8)
+def _patched(x: Tensor, groups: int, back: bool) -> Tensor:
+    """Move the bytes of each line's `groups` into the order of the kernel's patches and lanes, or back."""
+    sizes, order = (len(x) // 16, 8, 2, groups // 4, 4, -1), (0, 3, 1, 4, 2, 5)
+    if back:
+        return x.reshape([sizes[axis] for axis in order]).movedim(tuple(range(6)), order).reshape(x.shape)
+    return x.reshape(sizes).permute(order).reshape(x.shape)
+
+
+def pack(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """One matrix's words and scales, from its codes and scales on disk."""
+    groups = scales.shape[1]
+    return _move_bits(_patched(codes, groups, False), False).view(torch.int16), _patched(scales, groups, False)
 
 
 def moe_nvfp4(

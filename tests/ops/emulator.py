@@ -25,7 +25,8 @@ def _build(program):
         pytest.skip("needs a GPU or g++")
     with tempfile.TemporaryDirectory() as folder:
         options = ["-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-o", f"{folder}/kernels.so"]
-        sources = ["-include", Path(__file__).with_suffix(".h"), "-x", "c++", program.path]
+        headers = [Path(__file__).with_name(f"{stem}.h") for stem in ("emulator", program.path.stem)]
+        sources = [*(f"-include{header}" for header in headers if header.exists()), "-x", "c++", program.path]
         subprocess.run(["g++", *options, *program.flags, *sources], check=True)
         return ctypes.CDLL(f"{folder}/kernels.so")
 

@@ -5,6 +5,7 @@ from braid.ops import nvfp4
 from braid.ops.moe import Router
 from braid.ops.tensors import FP8, total
 from braid.ops.triton import nvfp4 as kernels
+from tests.ops.emulator import emulate_cuda
 from tests.ops.harness import DEVICE, DTYPE, normal
 
 
@@ -22,6 +23,7 @@ def layer(hidden, width, experts, top_k, gated=False):
 
 
 def check(rows, weights, parts):
+    emulate_cuda()
     hidden = weights[0].weight.shape[1]
     x, shared = normal(rows, hidden), normal(rows, parts, hidden, scale=0.2) if parts else None
     positions = torch.arange(rows, dtype=torch.int32, device=DEVICE)
@@ -31,17 +33,23 @@ def check(rows, weights, parts):
 
 
 def test_codes_mean_what_modelopt_says_and_survive_packing():
-    codes, scales = (
-        torch.tensor([[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]]).byte(),
-        torch.tensor([[3.0]]).to(FP8),
-    )
-    weight = nvfp4.Packed(nvfp4.pack(codes)[None], scales[None], torch.tensor([[2.0]]))
-    assert weight.dense(0).tolist() == [[0, 3, 6, 9, 12, 18, 24, 36, 0, -3, -6, -9, -12, -18, -24, -36]]
+    codes = torch.tensor([[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]]).byte()
+    values = nvfp4.dequantize(codes, torch.tensor([[3.0]]).to(FP8), torch.tensor(2.0))
+    assert values.tolist() == [[0, 3, 6, 9, 12, 18, 24, 36, 0, -3, -6, -9, -12, -18, -24, -36]]
+    torch.manual_seed(0)
+    codes, scales = torch.randint(256, (32, 96)).byte(), torch.randint(127, (32, 12)).byte().view(FP8)
+    weight = nvfp4.Packed(*(x[None] for x in nvfp4.pack(codes, scales)), torch.tensor([[2.0]]))
+    assert torch.equal(weight.dense(0), nvfp4.dequantize(codes, scales, torch.tensor(2.0)))
 
 
 @pytest.mark.parametrize(
     ("rows", "hidden", "width", "experts", "top_k", "parts", "gated"),
-    [(3, 512, 64, 5, 2, 3, False), (12, 192, 192, 3, 2, 0, False), (40, 128, 64, 2, 2, 1, True)],
+    [
+        (3, 512, 64, 5, 2, 3, False),
+        (12, 192, 192, 3, 2, 0, False),
+        (60, 128, 64, 2, 2, 1, True),
+        (1, 64, 640, 2, 1, 1, False),
+    ],
 )
 def test_moe(rows, hidden, width, experts, top_k, parts, gated):
     check(rows, layer(hidden, width, experts, top_k, gated), parts)
