@@ -20,10 +20,8 @@ class DeltaNet:
         sections = slice(0, keys), slice(keys, 2 * keys), slice(2 * keys, 2 * keys + width)
         qkv = [stored._replace(rows=rows).row_share(tp.rank, tp.size) for rows in sections]
         a, b = (context.by_rows(f"{name}.in_proj_{part}", spec.heads, hidden) for part in "ab")
-        self.qkvz, self.ab = (
-            load.fused(*qkv, context.by_rows(f"{name}.in_proj_z", width, hidden)),
-            Weight(load.dense(a, b)),
-        )
+        self.qkvz = load.fused(*qkv, context.by_rows(f"{name}.in_proj_z", width, hidden))
+        self.ab = Weight(load.dense(a, b))
         taps = load.tensor(f"{name}.conv1d.weight", 2 * keys + width, 1, spec.taps)
         self.weights = DeltaWeights(
             taps=torch.cat([taps[part.rows, 0] for part in qkv]).T.contiguous(),
@@ -37,6 +35,5 @@ class DeltaNet:
     def __call__(self, x: Activation, step: Pass) -> Partial:
         ops = self.ops
         qkvz, ab = ops.linear(x, self.qkvz), ops.linear(x, self.ab)
-        return Partial(
-            ops.linear(ops.delta_net(qkvz, ab, self.weights, self.state, step.batch, self.out.quantized), self.out)
-        )
+        heads = ops.delta_net(qkvz, ab, self.weights, self.state, step.batch, self.out.quantized)
+        return Partial(ops.linear(heads, self.out))

@@ -15,12 +15,8 @@ class GQA:
         self.context, self.spec = context, spec
         load, tp, hidden = context.load, context.tp, context.spec.hidden
         shares = min(tp.size, spec.kv_heads)
-        keys, values = (
-            Matrix.whole(f"{name}.{part}", spec.kv_heads * spec.dim, hidden).row_share(
-                tp.rank * shares // tp.size, shares
-            )
-            for part in ("k_proj", "v_proj")
-        )
+        stored = (Matrix.whole(f"{name}.{part}_proj", spec.kv_heads * spec.dim, hidden) for part in "kv")
+        keys, values = (matrix.row_share(tp.rank * shares // tp.size, shares) for matrix in stored)
         self.kv_heads = spec.kv_heads // shares
         queries = context.by_rows(f"{name}.q_proj", spec.heads * spec.dim * (1 + spec.gated), hidden)
         inputs, heads = [queries, keys, values], spec.heads // tp.size

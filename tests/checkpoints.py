@@ -49,7 +49,9 @@ QWEN3_5_BLOCKS = WHOLE_BLOCKS | dict(
     head_dim=128, shared_expert_intermediate_size=128, linear_key_head_dim=32, linear_value_head_dim=32,
     rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[6, 5, 5]),
 )  # fmt: skip
-MULTIMODAL = ("qwen3_5_moe",)
+# Qwen3.5's other two layouts. Only names differ, so these rows need not run everywhere.
+RELAID = {"qwen3_5": FAMILIES["qwen3_5_text"], "qwen3_5_moe_text": FAMILIES["qwen3_5_moe"]}
+MULTIMODAL = ("qwen3_5", "qwen3_5_moe")
 VISION = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=96, num_position_embeddings=4)
 DRAFTING = [
     name for name, row in FAMILIES.items() if row.keys() & {"num_nextn_predict_layers", "mtp_num_hidden_layers"}
@@ -69,7 +71,7 @@ def tiny_model(folder, family, draftable=False, **fields):
     from transformers import AutoConfig
 
     torch.manual_seed(0)
-    folder, fields = Path(folder), copy.deepcopy(SIZES | FAMILIES[family] | fields)
+    folder, fields = Path(folder), copy.deepcopy(SIZES | (FAMILIES | RELAID)[family] | fields)
     config = AutoConfig.for_model(
         family, **dict(text_config=fields, vision_config=VISION) if family in MULTIMODAL else fields
     )
@@ -77,7 +79,7 @@ def tiny_model(folder, family, draftable=False, **fields):
     for name, tensor in model.state_dict().items():
         tensor.copy_(_random(name, tensor.shape, draftable, stored_less_one=family.startswith("qwen3_5")))
     model.save_pretrained(folder, save_original_format=family not in MULTIMODAL)  # The latter fuse their experts.
-    if family in DRAFTING:
+    if family in (*DRAFTING, *RELAID):
         _add_mtp_layer(folder, family, fields["num_hidden_layers"], draftable)
     return folder
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from braid.engine.scheduler import lookahead
-from braid.model.families import read_spec
+from braid.model.families import FAMILIES, read_spec
 from braid.protocol import Request, Sampling
-from tests.checkpoints import MODELS, oracle_logprobs
+from tests.checkpoints import MODELS, RELAID, oracle_logprobs, tiny_model
 from tests.ranks import on_ranks
 
 TOLERANCE = 1e-3
@@ -108,6 +108,17 @@ def results(request, families):
 @pytest.mark.parametrize("family", MODELS)
 def test_each_family_matches_transformers(families, results, family):
     check(families[family], results[family], hit=128, recurrent=family.startswith("qwen3_5"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", RELAID)
+def test_qwen3_5_matches_transformers_in_its_other_layout(tmp_path, family):
+    model = tiny_model(tmp_path, family)
+    check(model, on_ranks(1, run, model, [(1, 1)], 128), hit=128, recurrent=True)
+
+
+def test_every_model_type_has_a_row():
+    assert FAMILIES.keys() <= {"glm_moe_dsa", *MODELS, *RELAID}
 
 
 def run_in_fp8(rank, models, dcp):
