@@ -27,9 +27,8 @@ class Parsing:
 
 class Choice:
     def __init__(self, index: int, tokenizer: Tokenizer, options: Options, parsing: Parsing, usage: Usage) -> None:
-        self._index, self._tokenizer, self._options, self._parsing, self._usage = (
-            index, tokenizer, options, parsing, usage
-        )  # fmt: skip
+        self._index, self._tokenizer, self._usage = index, tokenizer, usage
+        self._options, self._parsing = options, parsing
         self._stops = [options.stop] if isinstance(options.stop, str) else options.stop
         self._hidden = tokenizer.special - parsing.markers if options.skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -1,4 +1,4 @@
-"""The one constraint that a request puts on its whole answer, however it is spelled."""
+"""What a request asks of its answer's shape, however it is spelled, and the one grammar that enforces it."""
 
 from typing import Any, Literal
 
@@ -6,8 +6,9 @@ import msgspec
 
 from braid.api import limits
 from braid.api.errors import ApiError
+from braid.api.formats import CallFormat
 from braid.api.grammar import Grammar, loaded, regex
-from braid.api.schema import Constraint, Json, Options, convert
+from braid.api.schema import Chat, Constraint, Json, Named, Options, convert
 from braid.api.tags import structural_tag
 
 
@@ -19,6 +20,35 @@ class _Schema(msgspec.Struct):
 class _Format(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: _Schema | None = None
+
+
+def grammar_of(options: Options, grammar: Grammar, form: CallFormat | None, *, strict_tools: bool) -> str | None:
+    """For the request's constraint and its forced or strict tools. None if the model may say anything."""
+    constraint, strict = constraint_of(options), _is_strict(options)
+    if not isinstance(options, Chat):
+        return _alone(grammar, constraint, strict=strict) if constraint else None
+    choice = options.tool_choice
+    functions = [tool.function for tool in options.tools if choice != "none"]
+    if isinstance(choice, Named):
+        functions = [function for function in functions if function.name == choice.function.name]
+    forced = choice not in ("auto", "none")
+    if forced and not functions:
+        raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
+    if functions and form is None:
+        raise ApiError("This model's chat template writes tool calls in a format that is not supported", "tools")
+    if constraint and (not functions or constraint.json is None):
+        if forced:
+            raise ApiError("A forced tool call can be combined only with a JSON format", "tool_choice")
+        return _alone(grammar, constraint, strict=strict)
+    held = [(function, forced or bool(function.strict) or strict_tools) for function in functions]
+    if form is None or not (constraint or any(enforced for _, enforced in held)):
+        return None
+    calls = grammar.calls(form, held, parallel=options.parallel_tool_calls and not isinstance(choice, Named))
+    start = grammar.opened(form, calls, after_text=not forced and not constraint)
+    if not forced:
+        answer = grammar.json(constraint.json, strict=strict) if constraint else grammar.text_without(form.opener)
+        start += f" | {answer}"
+    return grammar.finish(start)
 
 
 def constraint_of(options: Options) -> Constraint | None:
@@ -50,7 +80,7 @@ def constraint_of(options: Options) -> Constraint | None:
     return Constraint(json={"type": "object"}) if fields[0][0] == "json_object" else Constraint(**dict(fields))
 
 
-def is_strict(options: Options) -> bool:
+def _is_strict(options: Options) -> bool:
     """A request's constraint is, unless its `response_format` says otherwise."""
     form = convert(options.response_format or {"type": "text"}, _Format, "response_format")
     return form.json_schema is None or form.json_schema.strict is not False
@@ -62,7 +92,7 @@ def check_size(schema: Any, param: str) -> int:
     return size
 
 
-def constrained(grammar: Grammar, constraint: Constraint, *, strict: bool) -> str:
+def _alone(grammar: Grammar, constraint: Constraint, *, strict: bool) -> str:
     """The whole grammar for a constraint that stands alone. The caller's own may still be GBNF."""
     if constraint.grammar is not None:
         return constraint.grammar

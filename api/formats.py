@@ -35,6 +35,17 @@ class CallFormat:
     between: str = ""
     section: tuple[str, str] = ("", "")  # Around all of a turn's calls.
 
+    def written(self, name: str, arguments: str) -> str:
+        return self.before_name + name + self.after_name + arguments + self.after_arguments
+
+    @property
+    def example(self) -> str:
+        """A turn of one call, which has all of the format's markup."""
+        arguments = '{"KEY": "VALUE"}'
+        if tags := self.tagged:
+            arguments = f"{tags.before_key}KEY{tags.after_key.format(string='true')}VALUE{tags.after_value}"
+        return self.written("NAME", arguments).join(self.section)
+
 
 GLM = CallFormat(
     opener="<tool_call>",

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from braid.api import limits
 from braid.api.checkpoint import read_json, special_tokens, template_source
 from braid.api.choice import Parsing
-from braid.api.constraint import check_size, constrained, constraint_of, is_strict
+from braid.api.constraint import check_size, constraint_of, grammar_of
 from braid.api.errors import ApiError, Overflow
 from braid.api.escape import unescaped
 from braid.api.formats import END_THINK, THINK
 from braid.api.grammar import Grammar
-from braid.api.schema import Chat, Completion, Constraint, Json, Named, Options, Part, Translated, convert
+from braid.api.schema import Chat, Completion, Json, Options, Part, Translated, convert
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
 from braid.config import Config, ConfigError, checkpoint_folder
@@ -81,14 +81,14 @@ class Planner:
         constraint = constraint_of(chat)
         grammar = self.grammar(chat)
         thinking = self._thinking(chat, text)
-        markup = repr(form)
+        markup = form.example if form else ""
         parsing = Parsing(
             thinking=thinking,
             show_reasoning=chat.include_reasoning,
             form=form,
             schemas={tool.function.name: tool.function.parameters or {} for tool in chat.tools},
             parallel=chat.parallel_tool_calls,
-            markers=frozenset(token for marker, token in self.tokenizer.added.items() if form and marker in markup),
+            markers=frozenset(token for marker, token in self.tokenizer.added.items() if marker in markup),
             verbatim=constraint is not None,
             json_or_calls=constraint is not None and constraint.json is not None,
         )
@@ -132,10 +132,8 @@ class Planner:
 
     def grammar(self, options: Options, loose: bool = False) -> str | None:
         """`loose`: a second attempt, for a request whose first grammar did not compile."""
-        constraint, grammar = constraint_of(options), Grammar(self.tokenizer, loose=loose)
-        if isinstance(options, Chat):
-            return self._chat_grammar(options, constraint, grammar)
-        return constrained(grammar, constraint, strict=is_strict(options)) if constraint else None
+        form = self._template.call_format if self._template else None
+        return grammar_of(options, Grammar(self.tokenizer, loose=loose), form, strict_tools=self._config.strict_tools)
 
     def truncated(self, prompt: list[int], options: Options, info: EngineInfo) -> list[int]:
         if (keep := options.truncate_prompt_tokens) is None:
@@ -165,9 +163,7 @@ class Planner:
         max_tokens = self._max_tokens(options, info)
         if options.min_tokens > max_tokens:
             raise ApiError(f"min_tokens ({options.min_tokens}) exceeds max_tokens ({max_tokens})", "min_tokens")
-        if (
-            options.min_tokens and sampling.grammar is not None
-        ):  # A complete grammar allows only the end, which it bars.
+        if options.min_tokens and sampling.grammar is not None:  # It would bar all that a complete grammar allows.
             raise ApiError("min_tokens cannot be combined with a format, or a forced or strict tool", "min_tokens")
         stops = {*check_ids(options.stop_token_ids, info, "stop_token_ids")}
         stops.update(() if options.ignore_eos else self.tokenizer.end_ids)
@@ -238,32 +234,6 @@ class Planner:
         budget = chat.thinking_token_budget
         budget = self._config.thinking_token_budget if budget is None else budget
         return Thinking(start, end, is_open, None if budget is None or budget < 0 else min(budget, 2**31 - 1))
-
-    def _chat_grammar(self, chat: Chat, constraint: Constraint | None, grammar: Grammar) -> str | None:
-        choice = chat.tool_choice
-        functions = [tool.function for tool in chat.tools if choice != "none"]
-        if isinstance(choice, Named):
-            functions = [function for function in functions if function.name == choice.function.name]
-        forced = choice not in ("auto", "none")
-        if forced and not functions:
-            raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
-        form = self._template.call_format if self._template else None
-        if functions and form is None:
-            raise ApiError("This model's chat template writes tool calls in a format that is not supported", "tools")
-        if constraint and (not functions or constraint.json is None):
-            if forced:
-                raise ApiError("A forced tool call can be combined only with a JSON format", "tool_choice")
-            return constrained(grammar, constraint, strict=is_strict(chat))
-        held = [(function, forced or bool(function.strict) or self._config.strict_tools) for function in functions]
-        if form is None or not (constraint or any(enforced for _, enforced in held)):
-            return None
-        calls = grammar.calls(form, held, parallel=chat.parallel_tool_calls and not isinstance(choice, Named))
-        start = grammar.opened(form, calls, after_text=not forced and not constraint)
-        if not forced and constraint:
-            start += f" | {grammar.json(constraint.json, strict=is_strict(chat))}"
-        elif not forced:
-            start += f" | {grammar.text_without(form.opener)}"
-        return grammar.finish(start)
 
 
 def check_ids(tokens: list[int], info: EngineInfo, param: str) -> list[int]:

@@ -228,9 +228,11 @@ def too_deep(value: Any) -> bool:
             child
             for node in level
             for child in (node.values() if type(node) is dict else node)
-            if type(child) in (dict, list)
+            if type(child) is dict or type(child) is list
         ]
-    return bool(level)
+        if not level:
+            return False
+    return True
 
 
 def convert(value: Any, kind: type[T], path: str = "") -> T:

@@ -3,9 +3,11 @@
 import json
 import re
 from datetime import datetime
+from functools import cached_property
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
+import jinja2
 import msgspec
 from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.runtime import Context, LoopContext, Macro
@@ -79,12 +81,11 @@ class Template:
         source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)  # A training mask, no more.
         source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
         try:
-            self._template = sandbox.from_string(source)
-            self._traced = sandbox.from_string(_Tracer().visit(sandbox.parse(source)).set_environment(sandbox))
+            self._lists_tools = "tools" in meta.find_undeclared_variables(tree := sandbox.parse(source))
+            self._template = sandbox.from_string(tree)
         except TemplateSyntaxError as error:
             raise ConfigError(f"the chat template is not valid Jinja: line {error.lineno}: {error}") from error
-        self._defaults = special_tokens | _switched(defaults)
-        self._lists_tools = "tools" in meta.find_undeclared_variables(sandbox.parse(source))
+        self._source, self._defaults = source, special_tokens | _switched(defaults)
         self._defers_tools = "defer_loading" in source and "tool_reference" in source
 
         user, reply = {"role": "user", "content": "probe_user"}, {"role": "assistant", "content": "probe_reply"}
@@ -104,7 +105,7 @@ class Template:
         self.call_format = format_of(rendered, "probe_tool") if self._writes_calls else QWEN_3
         self._escape = Escaper(markup)
         # The model's own text keeps the markers that it writes, so that a replay or a prefill has its tokens.
-        written = f"{THINK} {END_THINK} {self.call_format}"
+        written = THINK + END_THINK + (self.call_format.example if self.call_format else "")
         self._escape_said = Escaper(spelling for spelling in markup if spelling not in written)
 
     def render(self, chat: Chat) -> str:
@@ -150,6 +151,11 @@ class Template:
                 own, end = numbers.get(id(first)), at + len(content) + 1
                 spans[1:1] = [(at, own), *([(end, None)] if end < spans[1][0] else [])]
         return text, spans
+
+    @cached_property
+    def _traced(self) -> jinja2.Template:
+        sandbox = self._template.environment
+        return sandbox.from_string(_Tracer().visit(sandbox.parse(self._source)).set_environment(sandbox))
 
     def _variables(self, chat: Chat) -> tuple[Json, dict[int, int]]:
         """Also, by its identity, each message's number in the request."""
@@ -256,12 +262,8 @@ class Template:
         """Lists the tools after the system text, for a template that does not."""
         if (form := self.call_format) is None:
             raise ApiError("The chat template has no place for tools", "tools")
-        arguments = '{"KEY": "VALUE"}'
-        if tags := form.tagged:
-            arguments = f"{tags.before_key}KEY{tags.after_key.format(string='true')}VALUE{tags.after_value}"
-        call = f"{form.before_name}NAME{form.after_name}{arguments}{form.after_arguments}"
         tools = self._escape.text("\n".join(_to_json(_definition(function)) for function in functions))
-        text = f"You can call these tools:\n{tools}\n\nTo call one, write:\n{call.join(form.section)}"
+        text = f"You can call these tools:\n{tools}\n\nTo call one, write:\n{form.example}"
         if messages[0]["role"] == "system":
             messages[0]["content"] += f"\n\n{text}"
         else:
@@ -277,8 +279,7 @@ def _as_plain_text(message: Json) -> Json:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     if calls := [call["function"] for call in message.pop("tool_calls", [])]:
-        form = QWEN_3
-        texts = [form.before_name + c["name"] + form.after_name + c["arguments"] + form.after_arguments for c in calls]
+        texts = [QWEN_3.written(call["name"], call["arguments"]) for call in calls]
         message["content"] = "\n".join(filter(None, [message["content"], *texts]))
     return message
 

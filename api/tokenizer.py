@@ -18,7 +18,7 @@ CACHE_CHARS = 64 << 20  # About 16M tokens of history, in about 250 MB.
 ENTRY_CHARS = 64  # What an entry's bookkeeping is counted as.
 PIECE_CHARS = 1024
 BATCH_PIECES = 256  # Bounds the memory that the tokenizer uses for a long prompt.
-WORD_GAP = re.compile(r"(?<=[A-Za-z]) [A-Za-z]")
+WORD_GAP = r" (?<=[A-Za-z] )[A-Za-z]"  # The space comes first, which makes the search twice as fast.
 
 
 class Tokenizer:
@@ -56,8 +56,8 @@ class Tokenizer:
         self._bytes = [guidance.decode_bytes([number]) for number in self._ids]
         if last_byte := self._inner.token_to_id("<0xFF>") or self._inner.token_to_id("ÿ"):
             self._bytes[last_byte] = b"\xff"  # llguidance hides it, since it marks special tokens with that byte.
-        self._markers = _safe_markers(list(added.values()))
-        self._cuts_words = self._words_are_independent()
+        cuts = _safe_markers(list(added.values())) + ([WORD_GAP] if self._words_are_independent() else [])
+        self._cut = re.compile("|".join(cuts) or "(?!)")
         self._cache: OrderedDict[tuple[str, str], tuple[int, ...]] = OrderedDict()
         self._cached_chars = 0
         self._lock = threading.Lock()
@@ -76,9 +76,8 @@ class Tokenizer:
         ordinary = [piece for piece in missing if BREAK not in piece]
         for start in range(0, len(ordinary), BATCH_PIECES):
             batch = ordinary[start : start + BATCH_PIECES]
-            for piece, encoded in zip(
-                batch, self._inner.encode_batch_fast(batch, add_special_tokens=False), strict=True
-            ):
+            encodings = self._inner.encode_batch_fast(batch, add_special_tokens=False)
+            for piece, encoded in zip(batch, encodings, strict=True):
                 known[piece] = tuple(map(self._ids.__getitem__, encoded.ids))
         self._remember(salt, {piece: known[piece] for piece in missing})
         tokens: list[int] = []
@@ -106,15 +105,12 @@ class Tokenizer:
         return tuple(map(self._ids.__getitem__, ids))
 
     def _pieces(self, text: str) -> Iterator[str]:
+        """A cut depends only on the text up to it, so a longer text begins with the same pieces."""
         start = 0
-        marks = [found.start() for found in self._markers.finditer(text)] if self._markers else []
-        for end in (*marks, len(text)):
-            while self._cuts_words and (gap := WORD_GAP.search(text, start + PIECE_CHARS, end)):
-                yield text[start : gap.start()]
-                start = gap.start()
-            if end > start:
-                yield text[start:end]
-            start = end
+        while cut := self._cut.search(text, start + PIECE_CHARS):
+            yield text[start : cut.start()]
+            start = cut.start()
+        yield text[start:]
 
     def _recall(self, key: tuple[str, str]) -> tuple[int, ...]:
         if ids := self._cache.get(key, ()):
@@ -133,7 +129,7 @@ class Tokenizer:
     def _words_are_independent(self) -> bool:
         """Whether the pre-tokenizer always splits before the space between two words, as the GPT family's do."""
         splitter, normalizer = self._inner.pre_tokenizer, self._inner.normalizer
-        if splitter is None or any(WORD_GAP.search(f"a{text}a") for text in self.added):
+        if splitter is None or any(re.search(WORD_GAP, f"a{text}a") for text in self.added):
             return False
 
         def words(text: str) -> list[str]:
@@ -146,16 +142,9 @@ class Tokenizer:
         return not strips and all(words(left + right) == words(left) + words(right) for left, right in probes)
 
 
-def _safe_markers(added: list[tokenizers.AddedToken]) -> re.Pattern[str] | None:
-    """The added tokens before which text can be cut: those matched first, whatever stands before them.
-
-    Only those that start with "<", since a search for one first character is ten times as fast as for two.
-    """
+def _safe_markers(added: list[tokenizers.AddedToken]) -> list[str]:
+    """Patterns of the added tokens before which text can be cut: those matched first, whatever stands before them."""
     unsafe = {char for token in added for char in token.content[1:]}  # Such a start may lie inside another token.
     unsafe |= {token.content[0] for token in added if token.lstrip or token.single_word}
-    safe = [
-        re.escape(token.content)
-        for token in added
-        if not token.normalized and token.content[0] == "<" and "<" not in unsafe
-    ]
-    return re.compile("|".join(safe)) if safe else None
+    rests = [re.escape(token.content[1:]) for token in added if not token.normalized and token.content[0] == "<"]
+    return [f"<(?:{'|'.join(rests)})"] if rests and "<" not in unsafe else []

@@ -180,7 +180,7 @@ def test_truncation_invents_no_brace_and_leaks_no_markup(make_api, family):
     api, tools = make_api(family), [tool("run", command="string", timeout="integer")]
     arguments = {"command": "rm -r /tmp/x", "timeout": 10}
     text = "On it." + said_by(api, tools, [("run", arguments)])
-    api.say(text, runs=[4])
+    api.say(text, runs=[37])
     tokens = api.tokenizer.encode(text).ids
     for count in range(9, len(tokens)):
         answer = api.answer(tools=tools, max_tokens=count, reasoning_effort="none")

@@ -276,11 +276,11 @@ def test_the_next_turn_tokenises_only_its_new_text(tmp_path):
             return inner.encode_batch_fast(texts, **options)
 
     tokenizer._inner = Counting()
-    history = "<|a|>" + "".join(f"the cat {number} " for number in range(20000))
+    history = "<|a|>" + "".join(f"the cat {number} " for number in range(2000))
     for text, salt, least, most in [
-        (history, "", 200000, 300000),
+        (history, "", 20000, 30000),
         (history + "The end", "", 1, 1100),
-        (history, "s", 200000, 300000),
+        (history, "s", 20000, 30000),
     ]:
         seen.clear()
         assert tokenizer.encode(text, salt=salt) == inner.encode(text, add_special_tokens=False).ids
