@@ -3,7 +3,7 @@
 prompts  The HTTP layer alone, from a request's first byte to the backend: cached turns, and cold prompts.
 served   Through `serve run`, over a paced rank (see paced.py): a cached turn's way to the rank, and 64 streams.
 
-Figures on the clock need an idle machine.
+The figures go to standard output, and Ray's log to standard error. Figures on the clock need an idle machine.
 """
 
 import argparse
@@ -12,8 +12,10 @@ import json
 import os
 import random
 import statistics
+import sys
 import sysconfig
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import aiohttp
@@ -63,9 +65,9 @@ def history(text: str, turn_chars: int = 3000) -> list[dict]:
 
 
 def turns(count: int) -> list[dict]:
-    """An agent's requests, from about 100k tokens on. Each adds a call and 3 KB of result."""
+    """An agent's requests, of about 100k tokens at the median. Each adds a call and 3 KB of result."""
     text, shared = source_text(400_000, 0), {"tools": TOOLS, "session_id": "agent", "max_tokens": 1, "seed": 1}
-    return [shared | {"messages": history(text[: 270_000 + 3000 * turn])} for turn in range(count)]
+    return [shared | {"messages": history(text[: 300_000 + 3000 * turn])} for turn in range(count)]
 
 
 def peak_mb() -> tuple[int, int]:
@@ -114,15 +116,16 @@ def cpu_s(pids: list[int]) -> float:
 
 
 async def cached_turns(http: aiohttp.ClientSession) -> None:
-    delays = []
+    delays, sizes = [], []
     for body in [json.dumps(turn | {"return_token_ids": True}).encode() for turn in turns(22)]:
         await asyncio.sleep(0.1)
         start = time.monotonic()
         async with http.post("/v1/chat/completions", data=body) as reply:
             answer, now = await reply.json(), time.monotonic()
         delays.append((now - paced.age_s(answer["choices"][0]["token_ids"][0], now) - start) * 1e3)
-    tokens, delay = answer["usage"]["prompt_tokens"], statistics.median(delays[1:])
-    print(f"next turn of a cached history, up to {tokens:,} tokens: {delay:.1f} ms from client to rank", flush=True)
+        sizes.append(answer["usage"]["prompt_tokens"])
+    tokens, delay = statistics.median(sizes[1:]), statistics.median(delays[1:])
+    print(f"next turn of a cached history: {tokens:,} tokens, {delay:.1f} ms from client to rank", flush=True)
 
 
 async def streams(http: aiohttp.ClientSession, pids: list[int], run: int, steps: int) -> None:
@@ -152,7 +155,7 @@ async def served(settings: dict) -> None:
     """The CPU time is that of all of Ray's and Serve's processes, with what they use when idle."""
     from tests.serving.server import cluster, process_status
 
-    with cluster() as server:
+    with redirect_stdout(sys.stderr), cluster() as server, redirect_stdout(sys.__stdout__):  # It prints its log last.
         server.add_node()
         server.deploy(settings | {"device": "cpu"}, import_path="benchmarks.paced:build_app")
         server.await_health()
@@ -171,14 +174,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer and template")
-    parser.add_argument("--chat-template", help="a file to use instead of the model's")
+    parser.add_argument("--chat-template", type=os.path.abspath, help="a file to use instead of the model's")
     args = parser.parse_args()
     for name in args.parts:
-        asyncio.run(
-            parts[name](
-                {"model": args.model, "chat_template": args.chat_template and os.path.abspath(args.chat_template)}
-            )
-        )
+        asyncio.run(parts[name]({"model": args.model, "chat_template": args.chat_template}))
 
 
 if __name__ == "__main__":

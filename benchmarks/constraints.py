@@ -3,25 +3,35 @@
     python -m benchmarks.constraints --port 8000
 
 Each case streams at temperature 1 and top-p 0.95, and counts the engine's steps while all its requests decode.
-A step's time follows the experts that it reads, so the cases say much the same: the schema lets free strings through,
-and the other cases' prompts end in an opening quote. Plain runs twice, to show the noise. Pin the server's
-`num_speculative_tokens`, or the cases may verify different numbers of drafts.
+A step's time follows the experts that it reads, so the cases are made to say much the same. The schema is an array of
+strings whose first starts with the request's own letter, and the other cases' prompts end in a quote and that letter.
+Plain runs twice, to show the noise. Pin the server's `num_speculative_tokens`, or the cases may verify different
+numbers of drafts.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import string
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-CASES = {
-    "plain": {},
-    "penalties": {"presence_penalty": 0.3, "frequency_penalty": 0.3, "repetition_penalty": 1.05},
-    "schema": {"structured_outputs": {"json": {"type": "array", "items": {"type": "string"}, "minItems": 1000}}},
-    "plain again": {},
-}
+CASES = ("plain", "penalties", "schema", "plain again")
+PENALTIES = {"presence_penalty": 0.3, "frequency_penalty": 0.3, "repetition_penalty": 1.05}
+LETTERS = string.ascii_letters + string.digits
+UNTIMED_TOKENS = 48  # Random weights first use up all the whitespace that JSON may have.
+
+
+def fields(case, number, context, openings):
+    """What sets one request of a case apart."""
+    prompt, letter = random.Random(number).choices(range(256), k=context), LETTERS[number % len(LETTERS)]
+    if case == "schema":
+        schema = {"type": "array", "items": {"type": "string"}, "minItems": 1000}
+        schema["prefixItems"] = [{"type": "string", "pattern": f"^{letter}"}]
+        return {"prompt": prompt, "seed": number, "structured_outputs": {"json": schema}}
+    return {"prompt": prompt + openings[letter], "seed": number} | (PENALTIES if case == "penalties" else {})
 
 
 async def counters(http):
@@ -34,14 +44,16 @@ async def counters(http):
 
 
 async def begin(http, body):
-    """A stream that has had its first token."""
-    reply = await http.post("/v1/completions", json=body)
+    """A stream that is under way."""
+    count, reply = 0, await http.post("/v1/completions", json=body)
     if reply.status != 200:
         raise SystemExit(f"HTTP {reply.status}: {await reply.text()}")
     async for line in reply.content:
-        if line.startswith(b"data: {") and any(c.get("token_ids") for c in json.loads(line[6:]).get("choices", ())):
+        if line.startswith(b"data: {"):
+            count += sum(len(choice["token_ids"]) for choice in json.loads(line[6:]).get("choices", ()))
+        if count >= UNTIMED_TOKENS:
             return reply
-    raise SystemExit("a stream ended with no token")
+    raise SystemExit(f"a stream ended after {count} tokens")
 
 
 async def fresh_counters(http, requests):
@@ -68,25 +80,25 @@ async def measure(http, bodies, seconds):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("requests", nargs="*", type=int, default=[1, 16])
+    parser.add_argument("requests", nargs="*", type=int, default=[1, 16, 64])
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--context", type=int, default=4096)
-    parser.add_argument("--seconds", type=float, default=0.7, help="how long each case is timed")
+    parser.add_argument("--context", type=int, default=2048)
+    parser.add_argument("--seconds", type=float, default=0.5, help="how long each case is timed")
     args = parser.parse_args()
     options = {"timeout": aiohttp.ClientTimeout(total=300), "read_bufsize": 1 << 22}  # Holds a whole unread stream.
     async with aiohttp.ClientSession(f"http://127.0.0.1:{args.port}", **options) as http:
         async with http.get("/v1/models") as reply:
             model = (await reply.json())["data"][0]["id"]
-        async with http.post("/tokenize", json={"prompt": '"', "add_special_tokens": False}) as reply:
-            quote = (await reply.json())["tokens"]
+        openings = {}
+        for letter in LETTERS:
+            async with http.post("/tokenize", json={"prompt": f'"{letter}', "add_special_tokens": False}) as reply:
+                openings[letter] = (await reply.json())["tokens"]
         common = {"model": model, "max_tokens": 8192, "temperature": 1.0, "top_p": 0.95, "ignore_eos": True}
         common |= {"stream": True, "return_token_ids": True}
         for requests in args.requests:
-            prompts = [random.Random(n).choices(range(256), k=args.context) for n in range(requests)]
             plain = None
-            for case, fields in CASES.items():
-                tail = [] if case == "schema" else quote
-                bodies = [common | fields | {"prompt": prompt + tail, "seed": n} for n, prompt in enumerate(prompts)]
+            for case in CASES:
+                bodies = [common | fields(case, number, args.context, openings) for number in range(requests)]
                 step_ms, tokens, drafts = await measure(http, bodies, args.seconds)
                 plain = plain or step_ms
                 row = {"requests": requests, "context": args.context, "case": case, "step_ms": round(step_ms, 3)}
