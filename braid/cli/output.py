@@ -21,14 +21,14 @@ def print_json(report: dict[str, object]) -> None:
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Cells are plain text, never markup."""
-    table = Table(title=Text(title), title_justify="left", box=None)
+    table = Table(box=None)
     for column in columns:
         table.add_column(Text(column), overflow="fold")
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     console = Console()
     console.width = console.width if console.is_terminal else 200
-    console.print(table, "")
+    console.print(Text(title, "bold"), table, "")
 
 
 @contextmanager

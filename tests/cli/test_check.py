@@ -70,6 +70,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, data):
         (FILE + "    api_key: [hunter2]", "line 9: api_key: Input should be a valid string$"),
         (FILE + "  deployments: [{name: ingress}]", "line 9: name: use Ingress or Replica"),
         (FILE.replace("    max", "\tmax"), "line 7: found character"),
+        (FILE.replace("model: ", "model:\xa0"), "line 7: .*Line 6 has a no-break space"),
         (FILE.replace("some", "so\x00me"), r"line 6: YAML does not allow the character U\+0000"),
         (FILE.replace("braid.dep", "other.dep"), "line 2: applications: none has import_path"),
         (FILE.replace("some", "café").encode("latin-1"), "line 6: it is not UTF-8"),
@@ -94,6 +95,7 @@ def check(folder, *options, **args):
     return result.exit_code, result
 
 
+@pytest.mark.long
 def test_two_ranks_pass_with_their_exchanges(tiny, tmp_path):
     split = dict(tensor_parallel_size=2, decode_context_parallel_size=2, ranks_per_gpu=2)
     status, result = check(tmp_path, "--json", model=str(tiny), **SMALL, **split)
@@ -101,6 +103,7 @@ def test_two_ranks_pass_with_their_exchanges(tiny, tmp_path):
     assert status == 0 and report["ok"], result.output
     names = " ".join(each["name"] for each in report["applications"]["braid"]["comparisons"])
     assert all(name in names for name in ("TP sum by", "DCP exchange by", "index_merge", "elect", "tokens"))
+    assert ("NO KERNEL" in result.stdout) != GPU
 
 
 def test_settings_that_the_model_or_the_machine_refuses_fail(tiny, tmp_path):

@@ -63,7 +63,7 @@ class RandomCheckpoint(Checkpoint):
 
 def first_layers(outline: Outline, device: torch.device) -> tuple[Spec, Checkpoint]:
     """Enough layers to have one of each kind, and the draft layer."""
-    spec, count, depth = outline.spec, outline.typical_layers, len(outline.spec.layers)
+    spec, count, depth = outline.spec, outline.spec.typical_layers, len(outline.spec.layers)
     checkpoint = RandomCheckpoint()
     checkpoint.device = device
     for name, stored in outline.checkpoint.items():

@@ -20,6 +20,7 @@ from braid.comm.crossovers import read_table
 from braid.comm.group import Group
 from braid.comm.world import World
 from braid.config import Config, ConfigError
+from braid.ops.table import Ops
 from braid.placement.topology import read_card
 from braid.workers.local import on_ranks
 from braid.workers.memory import GIB, MemoryPlan
@@ -126,4 +127,6 @@ def _compare(config: Config, outline: Outline, report: Report) -> str:
         report.comparisons.append({"name": name, "ok": finding.error <= finding.limit, **vars(finding)})
     if wrong := [each["name"] for each in report.comparisons if not each["ok"]]:
         raise ConfigError(f"these differ from their references: {'; '.join(wrong)}")
+    if Ops.reason in report.choices[0]:
+        return f"a step of every size ran, but NO KERNEL was checked. {report.choices[0]}"
     return f"all {len(findings)} match their references"

@@ -104,6 +104,8 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             within = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+            if (pasted := text.find("\xa0")) >= 0:  # It looks like a space, and the fault shows on a later line.
+                within += ". Line {} has a no-break space".format(text.count("\n", 0, pasted) + 1)
             raise ConfigError(f"{self.path}, line {line}: {error.problem}{within}") from None
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1

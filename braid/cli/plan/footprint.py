@@ -104,7 +104,7 @@ class Footprint:
         groups = len({tp, config.decode_context_parallel_size} - {1})
         self.other = self._held.used - self.weights + CONTEXT_BYTES + groups * GROUP_BYTES
         buckets, sublayers = Buckets(plan.sizes, tp), model.stack.sublayers
-        model.stack.sublayers = sublayers[: 4 * self._outline.typical_layers]
+        model.stack.sublayers = sublayers[: 4 * self._outline.spec.typical_layers]
         try:
             with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
                 scratch = measure_scratch(self._step, [buckets.prefill[-1], buckets.decode[-1]], str, _peak_bytes)

@@ -31,12 +31,6 @@ class Outline(NamedTuple):
     checkpoint: Checkpoint
     source: str
 
-    @property
-    def typical_layers(self) -> int:
-        """How many of the first layers it takes to have one of each kind."""
-        layers = self.spec.layers
-        return min(len(layers), 1 + max(1, *map(layers.index, set(layers))))
-
 
 def read_outline(config: Config) -> Outline:
     folder = checkpoint_folder(config, weights=False)
