@@ -13,7 +13,8 @@ SIZES = dict(max_num_seqs=2, max_num_batched_tokens=64, kv_cache_tokens=1024, en
 
 def greedy_runs(rank, model):
     """The tokens, and the kinds of decode graph that ran, without logprobs and then with them."""
-    worker, shapes = rank.worker(model, device="cuda", num_speculative_tokens=3, **SIZES), []
+    settings = dict(num_speculative_tokens=3, communication_backend="symm_mem")
+    worker, shapes = rank.worker(model, device="cuda", **settings, **SIZES), []
     replay = worker.graphs.run
     worker.graphs.run = lambda shape: shapes.append(shape) or replay(shape)
 
