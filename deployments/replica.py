@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import ray
 import zmq
-from msgspec import ValidationError, msgpack
+from msgspec import Raw, ValidationError, msgpack
 from msgspec.structs import replace
 from ray import serve
 
@@ -30,6 +30,12 @@ log = logging.getLogger(__name__)
 LEASE_S = 10.0  # An ingress with no request here gets statuses for this long after it last asked.
 BACKLOG = 1 << 16  # Messages held for an ingress that does not read. Beyond it they drop, and its requests resume.
 EXIT_S = 0.3  # For the last messages to leave.
+
+
+class _Unread(Request, frozen=True, tag="Request"):
+    """A request but for its prompt, whose ids take milliseconds to decode. The API lets nothing else into one."""
+
+    prompt: Raw  # type: ignore[assignment]
 
 
 @dataclass
@@ -80,12 +86,13 @@ class Replica:
             return replace(self._lost, started=False)
         subscriber = self._subscriber(ingress)
         try:
-            request = msgpack.decode(payload, type=Request)
+            msgpack.decode(payload, type=_Unread)
         except ValidationError as error:
             refusal = Output(msgpack.decode(payload)["id"], finish="error", error=str(error))
             subscriber.push(Delivery(self._name, [(0, refusal)]))
             return None
-        self._engine.send(request)
+        self._engine.send(Raw(payload))
+        request = msgpack.decode(payload, type=Request)
         job = _Job(ingress, Timeline(len(request.prompt)), asyncio.get_running_loop().create_future())
         self._jobs[request.id], self._busy = job, True
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import zmq
 import zmq.asyncio
-from msgspec import msgpack
+from msgspec import Raw, msgpack
 
 from braid.config import Config, ConfigError
 from braid.placement.seats import Seat, Slot, assign_seats
@@ -62,7 +62,8 @@ class Supervisor:
         log.info("ready: %s", ", ".join(f"rank {s.rank} is process {pids[s.rank]} on {s.host}" for s in seats))
         return self._infos[0]
 
-    def send(self, command: Command | Stop) -> None:
+    def send(self, command: Command | Stop | Raw) -> None:
+        """`Raw` is a command that is already encoded."""
         if not self._socket.closed:
             self._socket.send_multipart([b"rank 0", msgpack.encode(command)])
 

@@ -5,11 +5,12 @@ import json
 from dataclasses import dataclass
 from itertools import cycle
 
+from msgspec import msgpack
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from braid.api.app import create_app
 from braid.config import Config
-from braid.protocol import EngineInfo, Logprob, Output
+from braid.protocol import EngineInfo, Logprob, Output, Request
 from tests.api.templates import TEMPLATES
 
 END = "<|end|>"
@@ -50,6 +51,7 @@ class Scripted:
         self.script, self.runs = script, runs
 
     async def generate(self, request):
+        msgpack.decode(msgpack.encode(request), type=Request)  # A rank would not survive what fails here.
         self.requests.append(request)
         self.open += 1
         try:
