@@ -30,13 +30,18 @@ class Program(NamedTuple):
         macros = (("THREADS", self.threads), ("SHARED_BYTES", self.shared_bytes), *self.macros)
         return ["-std=c++17", *(f"-D{name}={value}" for name, value in macros)]
 
-    def launch(self, name: str, blocks: int, *args: Tensor | int) -> None:
-        """Run a kernel whose parameters are pointers and 32-bit ints."""
+    def launch(self, name: str, blocks: int, *args: Tensor | int | float | None) -> None:
+        """Run a kernel whose parameters are pointers, and ints and floats of 32 bits."""
         if not compile_only():
-            values = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else ctypes.c_int(a) for a in args]
-            _run(self, name, blocks, values)
+            _run(self, name, blocks, list(map(_value, args)))
         elif torch.cuda.is_available():
             _cubin(self)
+
+
+def _value(argument: Tensor | int | float | None) -> Any:
+    if argument is None or isinstance(argument, Tensor):
+        return ctypes.c_void_p(None if argument is None else argument.data_ptr())
+    return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int(argument)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -49,7 +54,8 @@ def _checked(result: tuple[Any, ...]) -> Any:
 @functools.cache
 def _cubin(program: Program) -> bytes:
     """The machine code, kept in Triton's cache folder."""
-    identity = program.path.read_text(), program.flags, torch.version.cuda
+    sources = [path.read_text() for path in sorted(program.path.parent.glob("*.cu"))]  # It may include any of them.
+    identity = sources, program.file, program.flags, torch.version.cuda
     cache, name = get_cache_manager(hashlib.sha256(repr(identity).encode()).hexdigest()), f"{program.path.stem}.cubin"
     return Path(cache.get_file(name) or cache.put(_compile(program), name)).read_bytes()
 
@@ -59,7 +65,7 @@ def _compile(program: Program) -> bytes:
 
     handle = _checked(nvrtc.nvrtcCreateProgram(program.path.read_bytes(), program.file.encode(), 0, [], []))
     try:
-        flags = [flag.encode() for flag in ("-arch=sm_90", *program.flags)]
+        flags = [flag.encode() for flag in ("-arch=sm_90a", f"-I{program.path.parent}", *program.flags)]
         if nvrtc.nvrtcCompileProgram(handle, len(flags), flags)[0]:
             log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(handle)))
             _checked(nvrtc.nvrtcGetProgramLog(handle, log))
@@ -84,7 +90,7 @@ def _function(program: Program, name: str, device: int) -> Any:
     return function
 
 
-def _run(program: Program, name: str, blocks: int, values: list[ctypes.c_void_p | ctypes.c_int]) -> None:
+def _run(program: Program, name: str, blocks: int, values: list[Any]) -> None:
     from cuda.bindings import driver
 
     chained = driver.CUlaunchAttribute()
