@@ -1,4 +1,4 @@
-"""The steps into and out of MLA's latent space. The attention is in `sparse`, and decode's products in `mla_held`."""
+"""The steps into and out of MLA's latent space. The attention is in `attend`, and decode's products in `mla_held`."""
 
 import triton
 import triton.language as tl
@@ -8,9 +8,10 @@ from braid.config import ConfigError
 from braid.ops.mla import LatentCache
 from braid.ops.tensors import Activation, Attended, Batch, Norm, Terms
 from braid.ops.triton import mla_held
+from braid.ops.triton.attend import attend as sparse_mla
 from braid.ops.triton.launch import SMS, launch, prefetch, release, wait
+from braid.ops.triton.mla_held import published
 from braid.ops.triton.paged import padded, piece_weights, write_vectors
-from braid.ops.triton.sparse import published, sparse_mla
 from braid.ops.triton.tiles import BLOCK, empty_activation, load_total, store_activation
 
 __all__ = ["mla_latents", "mla_output", "mla_query", "sparse_mla"]
@@ -251,5 +252,8 @@ def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
     else:
         lines, warps = (128, 8) if rows > 512 else (64, 4)
         row_tile = max(1, lines // piece_tile)
-        launch(_output, (blocks, triton.cdiv(rows, row_tile)), *arguments, row_tile, rank, num_warps=warps)
+        grid = blocks, triton.cdiv(rows, row_tile)
+        # Five stages fill over half of a multiprocessor, so that early programs cannot crowd onto the first free ones.
+        stages = 5 if rows <= 512 and blocks * grid[1] <= SMS else 3
+        launch(_output, grid, *arguments, row_tile, rank, num_warps=warps, num_stages=stages)
     return result

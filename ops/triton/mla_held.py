@@ -8,12 +8,18 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from braid.ops.triton.launch import release, wait
+from braid.ops.triton.launch import INTERPRETED, release, wait
 from braid.ops.triton.paged import piece_weights
-from braid.ops.triton.sparse_wide import RANK, ROPE
 from braid.ops.triton.tiles import BLOCK, load_total, quantize
 
+RANK = gl.constexpr(512)
+ROPE = gl.constexpr(64)
 DEPTH = gl.constexpr(64)  # The inner dimension is cut into steps of this, whose products do not wait for each other.
+
+
+def published(rank: int, rope: int = ROPE.value) -> bool:
+    """Whether the Gluon kernels can run: they are written for the widths of every published MLA model."""
+    return not INTERPRETED and (rank, rope) == (RANK.value, ROPE.value)
 
 
 @gluon.constexpr_function

@@ -20,9 +20,10 @@ def padded(width: int) -> int:
     return max(16, triton.next_power_of_2(width))
 
 
-def count_pieces(programs: int, wanted: int, most: int) -> int:
-    """Into how many pieces to split the keys so that `programs` becomes at most `wanted`. A power of two."""
-    return 1 << max(1, min(wanted // programs, most)).bit_length() - 1
+def count_pieces(units: int, wanted: int, most: int) -> int:
+    """Into how many pieces to split the keys so that `units` of work become at most `wanted`."""
+    pieces = max(1, min(wanted // units, most))
+    return pieces // 32 * 32 or pieces  # A few more would double the tile that merges them.
 
 
 def empty_attended(q: Tensor, pieces: int, dim: int) -> Attended:
@@ -89,7 +90,7 @@ def piece_weights(lse: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return mass / safe[:, None], tl.where(total > 0, top + tl.log(safe), -float("inf"))
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["lse_row", "lse_piece", "lse_head"])
+@triton.jit(do_not_specialize=["rows", "pieces"], do_not_specialize_on_alignment=["lse_row", "lse_piece", "lse_head"])
 def _merge(
     out: tl.tensor,
     lse: tl.tensor,
@@ -98,13 +99,13 @@ def _merge(
     scales: tl.tensor,
     merged_lse: tl.tensor,
     rows: tl.tensor,
+    pieces: tl.tensor,
     out_row: tl.tensor,
     out_piece: tl.tensor,
     out_head: tl.tensor,
     lse_row: tl.tensor,
     lse_piece: tl.tensor,
     lse_head: tl.tensor,
-    PIECES: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PIECE_TILE: tl.constexpr,
@@ -116,7 +117,7 @@ def _merge(
     start = first * BLOCK + tl.arange(0, BLOCKS * BLOCK // RUN) * RUN
     head, channel = start // DIM, start // RUN % (DIM // RUN) * RUN
     piece = tl.arange(0, PIECE_TILE).to(tl.int64)[None, :]
-    live = (head < HEADS)[:, None] & (piece < PIECES)
+    live = (head < HEADS)[:, None] & (piece < pieces)
     lse += row.to(tl.int64) * lse_row + head[:, None] * lse_head + piece * lse_piece
     out += row.to(tl.int64) * out_row + (head.to(tl.int64) * out_head + channel)[:, None] + piece * out_piece
     wait()
@@ -139,9 +140,9 @@ def _merge_into(attended: Attended, result: Activation, lse: Tensor | None) -> N
     piece_tile, width = triton.next_power_of_2(pieces), triton.cdiv(heads * dim, BLOCK.value)
     blocks = min(max(1, 16 // piece_tile), triton.next_power_of_2(width))
     strides = *attended.out.stride()[:3], *attended.lse.stride()
-    sizes = pieces, heads, dim, piece_tile, blocks, math.gcd(dim, BLOCK.value)
+    sizes = heads, dim, piece_tile, blocks, math.gcd(dim, BLOCK.value)
     grid = rows, triton.cdiv(width, blocks)
-    launch(_merge, grid, *attended, *result, lse, rows, *strides, *sizes, num_warps=max(1, piece_tile // 16))
+    launch(_merge, grid, *attended, *result, lse, rows, pieces, *strides, *sizes, num_warps=max(1, piece_tile // 16))
 
 
 def merge(attended: Attended) -> Attended:

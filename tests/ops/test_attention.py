@@ -126,6 +126,7 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
         on_gpu(4, 16, 512, 64, 2048),
         on_gpu(300, 16, 512, 64, 2048),
         on_gpu(16, 64, 512, 64, 2048),
+        on_gpu(9, 12, 512, 64, 300),
     ],
 )
 def test_sparse_mla(rows, heads, rank, rope, top_k, kv):
@@ -137,6 +138,16 @@ def test_sparse_mla(rows, heads, rank, rope, top_k, kv):
 def test_small_fp8_scales_do_not_underflow_the_probabilities(rank, rope, top_k):
     case = sparse_case(4, 8, rank, rope, top_k, FP8, size=1e-3)
     check_attended(mla_kernels.sparse_mla(*case), mla.sparse_mla(*case))
+
+
+@CACHES
+@pytest.mark.parametrize(
+    ("rows", "heads", "rank", "rope", "top_k"),
+    [(4, 2, 64, 16, 100), on_gpu(200, 8, 512, 64, 2048), on_gpu(100, 64, 512, 64, 2048)],
+)
+def test_sparse_mla_follows_scores_that_tower_over_earlier_ones(rows, heads, rank, rope, top_k, kv):
+    *case, scale = sparse_case(rows, heads, rank, rope, top_k, kv)
+    check_attended(mla_kernels.sparse_mla(*case, 10 * scale), mla.sparse_mla(*case, 10 * scale))
 
 
 @pytest.mark.parametrize(
@@ -199,6 +210,8 @@ def test_gqa_query(heads, kv_heads, dim, rope, parts, normed, shards, kv):
         ([(55, 27)], 16, 5, 1, 32, 1),
         on_gpu([(9000, 4), (0, 0), (300, 2)], 4, 12, 1, 128, 2),
         on_gpu([(5000, 1)], 1, 16, 8, 128, 1),
+        on_gpu([(30000, 4), (0, 0), (62, 3)], 4, 16, 4, 128, 1),
+        on_gpu([(700, 100), (0, 9)], 16, 24, 2, 128, 1),
         on_gpu([(0, 2), (20000, 3)] * 40, 3, 14, 2, 128, 2),
         on_gpu([(1000, 1500), (0, 70)], 16, 16, 2, 256, 1),
     ],

@@ -1,0 +1,164 @@
+"""MLA and GQA. Sparse rows choose their keys at random, so they share fewer than real ones do."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from braid.cli.kernels.inputs import normal
+from braid.cli.kernels.race import Calls, Case
+from braid.config import PAGE_TOKENS
+from braid.ops.gqa import KVCache
+from braid.ops.mla import LatentCache
+from braid.ops.paged import Store, cache_rows
+from braid.ops.step import Paging, locate
+from braid.ops.tensors import FP8, Batch, Norm, Selection
+from braid.ops.triton import dense_mla as dense
+from braid.ops.triton import gqa as grouped
+from braid.ops.triton import mla, paged
+
+KINDS = {"FP8": FP8, "BF16": torch.bfloat16}
+SHAPES = (1, 4, 32768), (4, 4, 32768), (16, 4, 32768), (64, 4, 8192), (1, 8192, 32768)  # Requests, rows, context.
+POOL, TOP_K, SCALE = 1 << 21, 2048, 1 / 16
+
+
+def store(dtype: torch.dtype, *shape: int) -> Store:
+    if dtype != FP8:
+        return Store(normal(POOL, *shape), None)
+    return Store(normal(POOL, *shape, dtype=FP8, scale=50), (1 + torch.rand(POOL, *shape[:-1])) / 75)
+
+
+def batches(requests: int, rows: int, context: int) -> list[Batch]:
+    """The last `rows` positions of each request, on scattered pages that no other batch has. Slot 0 is padding."""
+    tables = torch.randperm(POOL // PAGE_TOKENS, dtype=torch.int32).view(-1, requests, context // PAGE_TOKENS)
+    positions = torch.arange(context - rows, context, dtype=torch.int32).repeat(requests)
+    slots = torch.arange(1, requests + 1, dtype=torch.int32).repeat_interleave(max(1, rows // 16))
+    pagings = (
+        Paging(torch.cat([table[:1], table]), torch.rand(32), 0, 1) for table in tables[: 40 if rows < 16 else 2]
+    )
+    return [locate(positions, 0, slots, paging) for paging in pagings]
+
+
+def label(requests: int, rows: int, context: int) -> str:
+    return f"{requests} x {rows} rows at {context // 1024}k"
+
+
+def _select(batch: Batch, context: int) -> Selection:
+    keys = torch.rand(len(batch.visible), context, dtype=torch.float16).topk(TOP_K).indices.sort().values
+    chosen = cache_rows(batch.page_table, batch.slots.repeat_interleave(batch.group)[:, None], keys)
+    return Selection(chosen.int(), torch.full_like(batch.visible, TOP_K))
+
+
+def _entry_bytes(cache: LatentCache | KVCache) -> int:
+    return sum(x[0].nbytes for part in cache for x in part if x is not None)
+
+
+def _flashinfer(q: Tensor, cache: LatentCache, tables: list[Tensor], page: int) -> Calls:
+    """Its MLA, with a request for each line of a table. Pages of one key make it sparse."""
+    from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
+
+    (requests, pages), scratch = tables[0].shape, torch.empty(128 << 20, dtype=torch.uint8)
+    starts = torch.arange(requests + 1, dtype=torch.int32)
+    lengths = torch.full_like(starts[1:], pages * page)
+    query, stores = tuple(q.split([512, 64], -1)), tuple(part.values.unflatten(0, (-1, page)) for part in cache)
+    sizes = dict(num_heads=q.shape[1], head_dim_ckv=512, head_dim_kpe=64, page_size=page, sm_scale=SCALE)
+    forms = dict(q_data_type=q.dtype, kv_data_type=q.dtype, query_layout="split", kv_cache_layout="split")
+    calls = []
+    for table in tables:
+        metadata = MLAPlanMetadata.csr(starts * (len(q) // requests), starts * pages, table.flatten(), lengths)
+        with torch.device("cpu"):
+            wrapper = BatchMLAPagedAttentionWrapper(scratch, backend="fa3")
+            wrapper.plan(metadata=metadata, causal=True, **sizes, **forms)
+        calls.append(partial(wrapper.run, query=query, kv_cache=stores))
+    return calls
+
+
+def _sparse_cases() -> Iterator[tuple[str, LatentCache, list[Batch], list[Selection], int]]:
+    """One TP8 rank of GLM-5.2. The last item is the bytes of the distinct keys that a call reads."""
+    for kind, dtype in KINDS.items():
+        cache = LatentCache(store(dtype, 512), store(torch.bfloat16, 64))
+        for shape in SHAPES:
+            every = batches(*shape)
+            chosen = [_select(batch, shape[2]) for batch in every]
+            size = len(chosen[0].cache_rows.unique()) * _entry_bytes(cache)
+            yield f"{label(*shape)}, {kind}", cache, every, chosen, size
+
+
+def sparse_mla() -> Iterator[Case]:
+    for name, cache, every, chosen, size in _sparse_cases():
+        q = normal(len(every[0].visible), 8, 576)
+        calls = [partial(mla.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
+        rival = {"FlashInfer": partial(_flashinfer, q, cache, [selection.cache_rows for selection in chosen], 1)}
+        yield Case(
+            "sparse_mla",
+            name,
+            calls,
+            size,
+            4 * len(q) * TOP_K * 8 * 1088,
+            {} if cache.latent.scales is not None else rival,
+        )
+
+
+def _layer(
+    cache: LatentCache, down: Tensor, q: Tensor, norms: list[Norm], weights: Tensor, batch: Batch, chosen: Selection
+) -> None:
+    absorb, expand = weights.split([8 * 512 * 192, 8 * 256 * 512])
+    mla.mla_latents(down[..., :2048], down[..., 2048:], norms[0], norms[1], cache, batch, True)
+    attended = mla.sparse_mla(mla.mla_query(q, absorb.view(8, 512, 192), batch), cache, chosen, SCALE)
+    mla.mla_output(attended, expand.view(8, 256, 512), True)
+
+
+def mla_layer() -> Iterator[Case]:
+    """`mla_latents`, `mla_query`, `sparse_mla` and `mla_output` in a chain."""
+    norms, weights = [Norm(normal(2048), 1e-5), Norm(normal(512), 1e-5)], normal(40, 8 * 512 * 448, scale=0.05)
+    for name, cache, every, chosen, size in _sparse_cases():
+        rows = len(every[0].visible)
+        parts = 4 if rows <= 64 else 2 if rows <= 256 else 1
+        layer = partial(
+            _layer, cache, normal(rows, 2 * parts - (parts == 1), 2624), normal(rows, parts, 2048, scale=0.5), norms
+        )
+        calls = [partial(layer, *each) for each in zip(weights, every, chosen, strict=False)]
+        yield Case("mla_layer", name, calls, size + weights[0].nbytes, 4 * rows * TOP_K * 8 * 1088)
+
+
+def dense_mla() -> Iterator[Case]:
+    """One TP8 rank of DeepSeek-V3, with the merge of its pieces."""
+
+    def attend(q: Tensor, cache: LatentCache, batch: Batch) -> None:
+        paged.merge_heads(dense.dense_mla(q, cache, batch, SCALE), q.dtype, False)
+
+    for kind, dtype in KINDS.items():
+        cache = LatentCache(store(dtype, 512), store(torch.bfloat16, 64))
+        for requests, rows in (1, 4), (16, 1), (16, 4):
+            q, every, keys = normal(requests * rows, 16, 576), batches(requests, rows, 32768)[:8], requests * 32768
+            rival = {"FlashInfer": partial(_flashinfer, q, cache, [b.page_table[1:] for b in every], PAGE_TOKENS)}
+            name, calls = f"{label(requests, rows, 32768)}, {kind}", [partial(attend, q, cache, b) for b in every]
+            work = keys * _entry_bytes(cache), 4 * keys * rows * 16 * 1088
+            yield Case("dense_mla", name, calls, *work, {} if dtype == FP8 else rival)
+
+
+def _sdpa(q: Tensor, kv_heads: int) -> Calls:
+    """All the queries for a KV head become rows of one head, so that its keys are read once."""
+    caches = normal(4, 2, 16, kv_heads, 32768, 128)
+    return [partial(functional.scaled_dot_product_attention, q.view(16, kv_heads, -1, 128), *kv) for kv in caches]
+
+
+def gqa() -> Iterator[Case]:
+    """One rank of Qwen3-8B at TP2 and of GLM-4.7 at TP8, with the merge of its pieces."""
+
+    def attend(q: Tensor, cache: KVCache, batch: Batch) -> None:
+        paged.merge_heads(grouped.gqa(q, cache, batch, SCALE), q.dtype, True)
+
+    for (heads, kv_heads), (kind, dtype) in product([(16, 4), (12, 1)], KINDS.items()):
+        cache, keys = KVCache(store(dtype, kv_heads, 128), store(dtype, kv_heads, 128)), 16 * 32768
+        for rows in 1, 4:
+            q, name = normal(16 * rows, heads, 128), f"{label(16, rows, 32768)}, {heads} heads on {kv_heads}, {kind}"
+            calls = [partial(attend, q, cache, batch) for batch in batches(16, rows, 32768) * 2]
+            rival = {} if dtype == FP8 else {"torch's SDPA, unpaged": partial(_sdpa, q, kv_heads)}
+            yield Case("gqa", name, calls, keys * _entry_bytes(cache), 4 * keys * rows * heads * 256, rival)
+
+
+OPS = {"sparse_mla": sparse_mla, "mla_layer": mla_layer, "dense_mla": dense_mla, "gqa": gqa}
