@@ -27,4 +27,5 @@ applications:
     autoscaling_config:
       min_replicas: 2
       max_replicas: 8
+      upscale_delay_s: 10
       policy: {policy_function: "braid.deployments:replicas_for_demand"} # Without it, Serve counts requests instead.

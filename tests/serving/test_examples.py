@@ -73,15 +73,16 @@ def test_every_panel_gets_data_from_prometheus_and_ray_has_the_same_series(shall
 
     with cluster() as server:
         server.add_node()
-        sizes = {"tensor_parallel_size": 2, "max_model_len": 512, "kv_cache_tokens": 768, "kv_offload_gb": 0.1}
-        server.deploy({"model": str(shallow), **TINY, **sizes}, [patched_replica(tmp_path, A_CARD)])
+        shape = {"tensor_parallel_size": 2, "num_speculative_tokens": 2}
+        sizes = {"max_model_len": 512, "kv_cache_tokens": 768, "kv_offload_gb": 0.1}
+        server.deploy({"model": str(shallow), **TINY, **shape, **sizes}, [patched_replica(tmp_path, A_CARD)])
         server.await_health()
         jobs = [
             {"job_name": name, "static_configs": [{"targets": [f"127.0.0.1:{target}"]}]}
             | {"authorization": {"credentials": server.token}}
             for name, target in (("braid", server.port), ("ray", server.metrics_port))
         ]
-        settings = {"global": {"scrape_interval": "3s", "evaluation_interval": "3s"}, "scrape_configs": jobs}
+        settings = {"global": {"scrape_interval": "5s", "evaluation_interval": "5s"}, "scrape_configs": jobs}
         (tmp_path / "prometheus.yml").write_text(yaml.dump(settings | {"rule_files": [f"{MONITORING}/alerts.yaml"]}))
         command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
         with subprocess.Popen([*command, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path) as prometheus:

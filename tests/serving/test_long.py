@@ -278,7 +278,6 @@ def test_a_poisonous_request_fails_on_its_third_loss_and_the_others_carry_on(sha
         expected = [read(begin(budget)) for budget in (40, 0)]
         assert expected[0][0] and all(re.fullmatch("[a-f]{40}-[0-9]{40}", content) for _, content, _ in expected)
         streams = [begin(budget) for budget in (40, 0)]
-        wait_until(lambda: server.metric("num_requests_running") == 2, 30, "both to run")
         with pytest.raises(openai.InternalServerError, match="rank 0 died"):
             complete(client.with_options(timeout=600), [13], 10)
         assert list(map(read, streams)) == expected

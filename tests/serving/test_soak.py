@@ -74,10 +74,10 @@ def test_soak(shallow):
                     streams = list(burst.map(begin, range(len(CASES)), [str(time.monotonic())] * len(CASES)))
                 strike(fault, name)
                 node, struck = spare, time.monotonic()
-                for case, stream in enumerate(streams):
-                    finish(case, stream)
                 wait_until(lambda name=name: server.engines() - {spared, name}, 400, "a replacement", every_s=1)
                 replaced_s[fault].append(round(time.monotonic() - struck))
+                for case, stream in enumerate(streams):
+                    finish(case, stream)
                 hits += server.log().count("lost its replica") > resumed  # A fault that met no stream does not count.
                 for role, pid in watched.items():
                     sizes[role].append(footprint(pid))
