@@ -1,8 +1,8 @@
 """Gated DeltaNet: a short causal convolution, then a matrix for each head that the delta rule updates.
 
 An update cannot be undone, so a pass never applies those of a request's last group of rows. It leaves them
-pending, and the next pass applies as many as its first position shows were kept. That is all the rollback
-that rejected drafts need, and a matrix is read and written once a pass.
+pending, and the next pass counts as many as its first position shows were kept. That is all the rollback
+that rejected drafts need. A matrix is read once a pass, and written only when the pending rows fill their room.
 """
 
 from typing import NamedTuple
@@ -28,8 +28,8 @@ class Recurrent(NamedTuple):
     """What a layer remembers of each slot's sequence. Position 0 ignores it, so a slot needs no clearing."""
 
     matrix: Tensor  # [slots, heads, value dim, key dim], float32, as it was before position `start`
-    start: Tensor  # [slots], int32
-    keys: Tensor  # [slots, KEPT, key heads, dim], of the pending rows
+    start: Tensor  # [slots, heads], int32. Heads share nothing, so that a kernel need not order them.
+    keys: Tensor  # [slots, KEPT, heads, dim], of the pending rows
     updates: Tensor  # [slots, KEPT, heads, dim]
     decays: Tensor  # [slots, KEPT, heads], float32: the logarithm of the decay from `start` through each row
     inputs: Tensor  # [slots, KEPT, channels], the convolution's, each at its position modulo KEPT
@@ -38,8 +38,8 @@ class Recurrent(NamedTuple):
     def allocate(cls, lead: tuple[int, ...], key_heads: int, heads: int, dim: int, like: Tensor) -> "Recurrent":
         return cls(
             like.new_zeros(*lead, heads, dim, dim, dtype=torch.float32),
-            like.new_zeros(lead, dtype=torch.int32),
-            like.new_zeros(*lead, KEPT, key_heads, dim),
+            like.new_zeros(*lead, heads, dtype=torch.int32),
+            like.new_zeros(*lead, KEPT, heads, dim),
             like.new_zeros(*lead, KEPT, heads, dim),
             like.new_zeros(*lead, KEPT, heads, dtype=torch.float32),
             like.new_zeros(*lead, KEPT, (2 * key_heads + heads) * dim),
@@ -51,7 +51,7 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
 
     qkvz holds the convolution's channels, then the output gate. ab holds each head's decay, then each one's step size.
     """
-    dtype, (_, _, key_heads, dim), heads = weights.taps.dtype, state.keys.shape, len(weights.rate)
+    dtype, (_, _, heads, dim) = weights.taps.dtype, state.keys.shape
     inputs, gate = total(qkvz).tensor_split([-heads * dim], -1)
     a, b = total(ab).chunk(2, -1)
     decays, steps = weights.rate * functional.softplus(a + weights.shift), b.sigmoid()
@@ -61,10 +61,16 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
             own, first = Recurrent(*(x[int(slot)] for x in state)), int(positions[0])
             rows = slice(number * batch.group, number * batch.group + count)
             mixed = _convolve(inputs[rows].to(dtype), weights.taps, own.inputs, first).unflatten(1, (-1, dim))
-            qk, v = mixed.tensor_split([2 * key_heads], 1)
-            q, k = (qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).chunk(2, 1)
-            _settle(own, first)
-            out[rows] = _recur(q * dim**-0.5, k, v, decays[rows], steps[rows], own)
+            qk, v = mixed.tensor_split([-heads], 1)
+            qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+            q, k = qk.repeat_interleave(2 * heads // qk.shape[1], 1).chunk(2, 1)
+            matrix, pending = _settle(own, first, batch.group)
+            out[rows], updates = _recur(q * dim**-0.5, k, v, decays[rows], steps[rows], matrix)
+            new = slice(pending, pending + batch.group)
+            for kept, fresh in ((own.keys, k), (own.updates, updates), (own.decays, decays[rows])):
+                kept[new] = 0  # Padding changes nothing.
+                kept[new][:count] = fresh
+            own.decays[new] = own.decays[new].cumsum(0) + (own.decays[pending - 1] if pending else 0)
     return activation((rms_norm(out, weights.norm).flatten(1) * functional.silu(gate)).to(dtype), fp8)
 
 
@@ -75,27 +81,27 @@ def _convolve(x: Tensor, taps: Tensor, kept: Tensor, first: int) -> Tensor:
     return functional.silu((window.unfold(0, len(taps), 1) * taps.T).sum(-1))
 
 
-def _settle(own: Recurrent, position: int) -> None:
-    """Bring one slot's matrix up to `position`."""
-    if position == 0:
-        own.matrix.zero_()
-    else:
-        count = position - int(own.start)
-        keys = own.keys[:count].float().repeat_interleave(len(own.matrix) // own.keys.shape[1], 1)
+def _settle(own: Recurrent, position: int, group: int) -> tuple[Tensor, int]:
+    """One slot's matrix before `position`, and how many of its rows stay pending: all, if a group fits after them."""
+    matrix, count = (own.matrix, position - int(own.start[0])) if position else (torch.zeros_like(own.matrix), 0)
+    if count:
         whole, left = own.decays[count - 1].exp(), (own.decays[count - 1] - own.decays[:count]).exp()
-        added = torch.einsum("thv,thk->hvk", own.updates[:count] * left[..., None], keys)
-        own.matrix.mul_(whole[:, None, None]).add_(added)
+        added = torch.einsum("thv,thk->hvk", own.updates[:count] * left[..., None], own.keys[:count].float())
+        matrix = own.matrix * whole[:, None, None] + added
+    if 0 < count <= KEPT - group:
+        return matrix, count
+    own.matrix.copy_(matrix)
     own.start.fill_(position)
+    return matrix, 0
 
 
-def _recur(q: Tensor, k: Tensor, v: Tensor, decays: Tensor, steps: Tensor, own: Recurrent) -> Tensor:
-    """One group's outputs. Its updates are left pending."""
-    own.keys[: len(k)], own.decays[: len(k)] = k, decays.cumsum(0)
-    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1)[:, :, None] for x in (q, k))
-    matrix, out = own.matrix, torch.empty_like(v)
+def _recur(q: Tensor, k: Tensor, v: Tensor, decays: Tensor, steps: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """One group's outputs and updates."""
+    q, k = q[:, :, None], k[:, :, None]
+    out, updates = torch.empty_like(v), torch.empty_like(v)
     for row in range(len(v)):
         matrix = matrix * decays[row, :, None, None].exp()
-        own.updates[row] = update = steps[row, :, None] * (v[row] - (matrix * k[row]).sum(-1))
-        matrix += update[..., None] * k[row]
+        updates[row] = steps[row, :, None] * (v[row] - (matrix * k[row]).sum(-1))
+        matrix += updates[row, :, :, None] * k[row]
         out[row] = (matrix * q[row]).sum(-1)
-    return out
+    return out, updates

@@ -1,4 +1,5 @@
-"""Gated DeltaNet in four launches: convolve; couple a group's rows; run through the groups; gate and remember.
+"""Gated DeltaNet. Decode with heads of 128 is deltanet.cu, and all else these four launches: convolve; couple a
+group's rows; run through the groups; gate and remember.
 
 Within a group the delta rule is a triangular system. With its inverse at hand, a group costs the matrix four small
 products, and only those are sequential.
@@ -13,6 +14,7 @@ from braid.ops import deltanet
 from braid.ops.deltanet import DeltaWeights, Recurrent
 from braid.ops.tensors import Activation, Batch, Terms
 from braid.ops.triton.launch import launch, release, wait
+from braid.ops.triton.nvrtc import Program
 from braid.ops.triton.tiles import BLOCK, empty_activation, load_total, store_activation
 
 KEPT = tl.constexpr(deltanet.KEPT)
@@ -26,9 +28,11 @@ def _convolve(
     part_stride: tl.tensor,
     taps: tl.tensor,
     kept: tl.tensor,
+    starts: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
+    counts: tl.tensor,
     group: tl.tensor,
     PARTS: tl.constexpr,
     TAPS: tl.constexpr,
@@ -37,13 +41,14 @@ def _convolve(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """One head of queries, keys or values for one group."""
+    """One head of queries, keys or values for one group, and the count of pending rows that the group follows."""
     number, head, i = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)[:, None]
     row, channel = number.to(tl.int64) * group + i, head * DIM + tl.arange(0, DIM)[None, :]
     wait()
     release()
     slot, position = tl.load(slots + number), tl.load(positions + row, i < group, -1)
     continued = tl.load(slots + number - 1, number > 0, -1) == slot
+    first, start = tl.load(positions + number * group), tl.load(starts + slot * (CHANNELS // DIM - 2 * KEY_HEADS))
     kept += slot.to(tl.int64) * KEPT * CHANNELS + channel
     total = tl.zeros((ROWS, DIM), tl.float32)
     for back in tl.static_range(TAPS):
@@ -56,6 +61,7 @@ def _convolve(
     if head < 2 * KEY_HEADS:
         total *= tl.rsqrt(tl.sum(total * total, 1) + 1e-6)[:, None]
     tl.store(out + row * CHANNELS + channel, total, i < group)
+    tl.store(counts + number, tl.where((first > 0) & ~continued, first - start, 0), head == 0)
 
 
 @triton.jit(do_not_specialize=["group"], do_not_specialize_on_alignment=["positions"])
@@ -105,6 +111,12 @@ def _couple(
 
 
 @triton.jit
+def _staying(count: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """How many of `count` pending rows stay pending: all, if a group fits after them."""
+    return tl.where((count > 0) & (count + group <= KEPT), count, 0)
+
+
+@triton.jit
 def _apply(matrix: tl.tensor, updates: tl.tensor, keys: tl.tensor, decay: tl.tensor, count: tl.tensor) -> tl.tensor:
     """The matrix [values, keys] after the first `count` of a group's updates [values, KEPT]."""
     i = tl.arange(0, KEPT)
@@ -149,8 +161,8 @@ def _recur(
     mixed: tl.tensor,
     couplings: tl.tensor,
     decays: tl.tensor,
+    counts: tl.tensor,
     matrices: tl.tensor,
-    starts: tl.tensor,
     pending_keys: tl.tensor,
     pending_updates: tl.tensor,
     pending_decays: tl.tensor,
@@ -173,13 +185,14 @@ def _recur(
     value, head, number = tl.program_id(0) * VALUES + tl.arange(0, VALUES), tl.program_id(1), tl.program_id(2)
     i, key = tl.arange(0, KEPT), tl.arange(0, DIM)[None, :]
     slot, position = tl.load(slots + number).to(tl.int64), tl.load(positions + number * group)
+    count = tl.load(counts + number, cache_modifier=".cg")
     if (position >= 0) & (tl.load(slots + number - 1, number > 0, -1) != slot):
         home = matrices + ((slot * HEADS + head) * DIM + value[:, None]) * DIM + key
         matrix = tl.load(home, position > 0, 0.0)
-        count, kept = tl.where(position > 0, position - tl.load(starts + slot), 0), slot * KEPT + i
+        kept = slot * KEPT + i
         pending = pending_updates + (kept[:, None] * HEADS + head) * DIM + value[None, :]
-        key_head, taken = head // (HEADS // KEY_HEADS), (i < count)[:, None]
-        keys = tl.load(pending_keys + (kept[:, None] * KEY_HEADS + key_head) * DIM + key, taken, 0.0)
+        taken = (i < count)[:, None]
+        keys = tl.load(pending_keys + (kept[:, None] * HEADS + head) * DIM + key, taken, 0.0)
         decay = tl.load(pending_decays + kept * HEADS + head, i < count, 0.0)
         matrix = _apply(matrix, tl.load(pending, taken, 0.0).T, keys, decay, count)
         wait()
@@ -191,9 +204,10 @@ def _recur(
             for n in range(number, last):
                 updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, n, KEPT, value, KEY_HEADS, HEADS)
                 matrix = _apply(matrix, updates, keys, decay, KEPT)
-        tl.store(home, matrix)
+        if _staying(count, group) == 0:
+            tl.store(home, matrix)
         updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, last, group, value, KEY_HEADS, HEADS)
-        tl.store(pending, updates.T, (i < group)[:, None])
+        tl.store(pending + _staying(count, group) * HEADS * DIM, updates.T, (i < group)[:, None])
     else:
         wait()
 
@@ -205,6 +219,7 @@ def _finish(
     part_stride: tl.tensor,
     mixed: tl.tensor,
     decays: tl.tensor,
+    counts: tl.tensor,
     heads: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
@@ -233,14 +248,18 @@ def _finish(
     channel = head[:, None] * DIM + tl.arange(0, DIM)[None, :]
     weight = tl.load(gain + tl.arange(0, DIM)[None, :]).to(tl.float32)
     x += row.to(tl.int64) * row_stride + channel
-    wait()
     slot, position = tl.load(slots + number).to(tl.int64), tl.load(positions + row)
-    last = (position >= 0) & (tl.load(slots + number + 1, (number + 1) * group < rows, -1) != slot)
+    staying = _staying(tl.load(counts + number, cache_modifier=".cg"), group)
+    last = tl.load(slots + number + 1, (number + 1) * group < rows, -1) != slot
+    last &= tl.load(positions + number * group) >= 0
     overtaken = tl.load(positions + row + KEPT, row + KEPT < rows, -1) == position + KEPT
     overtaken &= tl.load(slots + (row + KEPT) // group, row + KEPT < rows, -1) == slot
-    recent, place = (position >= 0) & ~overtaken & (channel < CHANNELS), slot * KEPT + row % group
+    recent, place = (position >= 0) & ~overtaken & (channel < CHANNELS), slot * KEPT + staying + row % group
+    before = tl.load(pending_decays + (slot * KEPT + staying - 1) * HEADS + head, (staying > 0) & (head < HEADS), 0.0)
+    wait()  # As in `_recur`, what `_convolve` saw or wrote could be read at once.
     inputs = load_total(x, part_stride, recent, PARTS)
-    keys = tl.load(mixed + row * CHANNELS + KEYS + channel, last & (channel < KEYS))
+    key = head[:, None] // (WIDTH // KEYS) * DIM + tl.arange(0, DIM)[None, :]
+    keys = tl.load(mixed + row * CHANNELS + KEYS + key, last & (channel < WIDTH))
     decay = tl.load(decays + (number * HEADS + head) * KEPT + row % group, last & (head < HEADS))
     if first < WIDTH:
         out = tl.load(heads + row * WIDTH + channel, (position >= 0) & (channel < WIDTH), 0.0).to(tl.float32)
@@ -251,48 +270,50 @@ def _finish(
             values, codes, scales, out.reshape(SPAN // BLOCK, BLOCK), row, block, block * BLOCK < WIDTH, rows, WIDTH
         )
     tl.store(kept + (slot * KEPT + position % KEPT) * CHANNELS + channel, inputs, recent)
-    tl.store(pending_keys + place * KEYS + channel, keys, last & (channel < KEYS))
-    tl.store(pending_decays + place * HEADS + head, decay, last & (head < HEADS))
-    tl.store(starts + slot, position, last & (row % group == 0) & (first == 0))
+    tl.store(pending_keys + place * WIDTH + channel, keys, last & (channel < WIDTH))
+    tl.store(pending_decays + place * HEADS + head, before + decay, last & (head < HEADS))
+    tl.store(starts + slot * HEADS + head, position, last & (place == slot * KEPT) & (head < HEADS))
+
+
+def _decode(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, result: Activation) -> None:
+    (taps, channels), (_, _, heads, dim) = weights.taps.shape, state.keys.shape
+    key_heads, group = (channels // dim - heads) // 2, batch.group
+    macros = dict(GROUP=group, KEPT=KEPT.value, TAPS=taps, HEADS=heads, KEY_HEADS=key_heads)
+    for name, terms in (("X", qkvz), ("AB", ab)):
+        sizes = dict(PARTS=terms.shape[1], BYTES=terms.element_size(), ROW=terms.stride(0), PART=terms.stride(1))
+        macros |= {f"{name}_{size}": value for size, value in sizes.items()}
+    inputs = qkvz, ab, weights.taps, weights.rate, weights.shift, weights.norm.weight, float(weights.norm.eps)
+    program = Program("deltanet.cu", 256, 70208 + 864 * group, tuple(macros.items()))
+    program.launch("decode", len(batch.slots) * heads, *inputs, *state, batch.slots, batch.positions, *result)
 
 
 def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
-    (rows, parts, _), (taps, channels), (_, _, key_heads, dim) = qkvz.shape, weights.taps.shape, state.keys.shape
+    (rows, parts, _), (taps, channels), (_, _, heads, dim) = qkvz.shape, weights.taps.shape, state.keys.shape
     if dim not in (16, 32, 64, 128):
         raise ConfigError(f"the GPU kernels need linear attention heads of 16, 32, 64 or 128 channels, not {dim}")
-    heads, group, groups = len(weights.rate), batch.group, len(batch.slots)
+    key_heads, group, groups = (channels // dim - heads) // 2, batch.group, len(batch.slots)
+    result, prefill = empty_activation(rows, heads * dim, weights.taps.dtype, qkvz.device, fp8), group == PREFILL_GROUP
+    if dim == 128 and group <= 8:
+        _decode(qkvz, ab, weights, state, batch, result)
+        return result
+
     x, where, tile = (qkvz, *qkvz.stride()[:2]), (batch.slots, batch.positions), triton.next_power_of_2(group)
     mixed, out = weights.taps.new_empty(rows, channels), weights.taps.new_empty(rows, heads * dim)
-    couplings = mixed.new_empty(groups, heads, 2, KEPT.value, KEPT.value)
+    couplings, counts = mixed.new_empty(groups, heads, 2, KEPT.value, KEPT.value), torch.empty_like(batch.slots)
     decays = mixed.new_empty(groups, heads, KEPT.value, dtype=torch.float32)
-    result = empty_activation(rows, heads * dim, mixed.dtype, mixed.device, fp8)
 
-    arguments = *x, weights.taps, state.inputs, *where, mixed, group, parts, taps, key_heads, channels, dim, tile
-    launch(_convolve, (groups, channels // dim), *arguments, num_warps=min(4, max(1, tile // 2)))
+    arguments = *x, weights.taps, state.inputs, state.start, *where, mixed, counts, group, parts, taps, key_heads
+    launch(_convolve, (groups, channels // dim), *arguments, channels, dim, tile, num_warps=min(4, max(1, tile // 2)))
 
     gates = ab, *ab.stride()[:2], weights.rate, weights.shift
     sizes = group, ab.shape[1], key_heads, heads, dim, tile
     launch(_couple, (groups, heads), mixed, *gates, batch.positions, couplings, decays, *sizes, num_warps=1)
 
-    values = min(64, dim)
-    arguments = (
-        mixed,
-        couplings,
-        decays,
-        *state[:5],
-        *where,
-        out,
-        group,
-        groups,
-        key_heads,
-        heads,
-        dim,
-        values,
-    )
-    grid = dim // values, heads, groups
-    launch(_recur, grid, *arguments, group == PREFILL_GROUP, num_stages=3 if group == PREFILL_GROUP else 1)
+    values, pending = min(64, dim), (state.keys, state.updates, state.decays)
+    arguments = mixed, couplings, decays, counts, state.matrix, *pending, *where, out, group, groups, key_heads, heads
+    launch(_recur, (dim // values, heads, groups), *arguments, dim, values, prefill, num_stages=3 if prefill else 1)
 
-    kept = state.start, state.keys, state.decays, state.inputs
-    arguments = *x, mixed, decays, out, weights.norm.weight, weights.norm.eps, *kept, *where, *result, group, rows
+    norm, kept = (weights.norm.weight, weights.norm.eps), (state.start, state.keys, state.decays, state.inputs)
+    arguments = *x, mixed, decays, counts, out, *norm, *kept, *where, *result, group, rows
     launch(_finish, (rows, triton.cdiv(channels, SPAN.value)), *arguments, parts, key_heads * dim, heads, dim)
     return result

@@ -5,17 +5,14 @@
 // of lines 2g and 2g + 1. Its codes become bfloat16 in registers, and are the tensor cores' left side.
 //
 // The host defines: GATED, for the gate and up product; a matrix's LINES and DEPTH; EXPERTS and SLOTS; a tile's ROWS;
-// how many patches a warp takes in one step, TALL by WIDE; STAGES; RESIDENT blocks; THREADS and SHARED_BYTES.
+// how many patches a warp takes in one step, TALL by WIDE; TURNS, STAGES, RESIDENT, THREADS and SHARED_BYTES.
+
+#include "ptx.cu"
 
 constexpr int WARPS = THREADS / 32, STEPS = DEPTH / 64 / WIDE;
 constexpr int OWN = GATED ? TALL / 2 : TALL;  // A warp's strips of 16 output channels.
-constexpr unsigned WARP = 0xffffffff;
 // A code's bits, as a bfloat16, are its value times 2^-126. The scales make up for as much of that as they can hold.
 constexpr float RAISED = 0x1p119f, REST = 0x1p7f;
-
-struct alignas(16) Four {
-  unsigned at[4];
-};
 
 struct Stage {
   Four codes[WARPS][TALL][WIDE][32];
@@ -31,16 +28,6 @@ static_assert(STAGES * sizeof(Stage) + ROWS * sizeof(Visit) <= SHARED_BYTES && W
 extern __shared__ Stage shared[];
 
 #ifdef __CUDACC__
-__device__ void release() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
-__device__ void wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-__device__ void copy(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(to))), "l"(from)
-               : "memory");
-}
-__device__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-__device__ void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory"); }
-
 __device__ void announce(int* counter) { asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory"); }
 __device__ int announced(const int* counter) {
   int count;
@@ -48,16 +35,11 @@ __device__ int announced(const int* counter) {
   return count;
 }
 
-__device__ unsigned rounded(float low, float high) {
-  unsigned pair;
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
-}
-
 // Two FP8 scales times RAISED, as bfloat16.
 __device__ unsigned raised(unsigned short scales) {
   float low, high;
-  asm("{ .reg .b32 x; .reg .b16 a, b; cvt.rn.f16x2.e4m3x2 x, %2; mov.b32 {a, b}, x; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+  asm("{ .reg .b32 x; .reg .b16 a, b; cvt.rn.f16x2.e4m3x2 x, %2; mov.b32 {a, b}, x; cvt.f32.f16 %0, a; cvt.f32.f16 %1, "
+      "b; }"
       : "=f"(low), "=f"(high)
       : "h"(scales));
   return rounded(low * RAISED, high * RAISED);
@@ -69,12 +51,6 @@ __device__ unsigned scaled(unsigned pair, unsigned scales, int which) {
       : "+r"(pair)
       : "h"((unsigned short)(scales >> 16 * which)));
   return pair;
-}
-
-__device__ void multiply(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(total[0]), "+f"(total[1]), "+f"(total[2]), "+f"(total[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 #endif
 
@@ -125,14 +101,16 @@ __device__ __forceinline__ void add_stage(float (&totals)[TALL][ROWS / 8][4], co
     Four codes[TALL];
     unsigned scales[TALL];
 #pragma unroll
-    for (int m = 0; m < TALL; ++m) codes[m] = stage.codes[warp][m][k][lane], scales[m] = raised(stage.scales[warp][m][k][lane]);
+    for (int m = 0; m < TALL; ++m)
+      codes[m] = stage.codes[warp][m][k][lane], scales[m] = raised(stage.scales[warp][m][k][lane]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       unsigned weights[TALL][2][4];
 #pragma unroll
       for (int m = 0; m < TALL; ++m)
 #pragma unroll
-        for (int i = 0; i < 8; ++i) weights[m][i / 4][i % 4] = widened(codes[m].at[i % 2 * 2 + half], i / 2, scales[m], i % 2);
+        for (int i = 0; i < 8; ++i)
+          weights[m][i / 4][i % 4] = widened(codes[m].at[i % 2 * 2 + half], i / 2, scales[m], i % 2);
 #pragma unroll
       for (int n = 0; n < EIGHTS; ++n) {
         Four x = stage.inputs[8 * n + lane / 4][8 * k + lane % 4 * 2 + half];
@@ -145,16 +123,16 @@ __device__ __forceinline__ void add_stage(float (&totals)[TALL][ROWS / 8][4], co
   }
 }
 
-// A block takes one tile, and `turns` times WARPS * OWN strips. GATED, it writes SiLU(gate) * up, and counts itself
+// A block takes one tile, and TURNS times WARPS * OWN strips. GATED, it writes SiLU(gate) * up, and counts itself
 // in `counters`. Otherwise it writes the weighted output, and waits for its tile's `producers` as `experts._down` does.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     product(const Four* x, const Four* codes, const Four* scales, const float* factors, int* counters,
-            const int* members, const float* shares, unsigned* out, int rows, int turns, int producers) {
+            const int* members, const float* shares, unsigned* out, int rows, int producers) {
   constexpr int STRIPS = LINES / 16, PATCHES = DEPTH / 64, MATRICES = 1 + GATED;
   constexpr int SPACING = THREADS / (8 * WIDE), COPIES = (ROWS + SPACING - 1) / SPACING;
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  int pieces = (STRIPS - 1) / (turns * WARPS * OWN) + 1, number = blockIdx.x / pieces;
-  int first = (blockIdx.x % pieces * turns * WARPS + warp) * OWN, *finished = counters + EXPERTS + 1 + number;
+  int pieces = (STRIPS - 1) / (TURNS * WARPS * OWN) + 1, number = blockIdx.x / pieces;
+  int first = (blockIdx.x % pieces * TURNS * WARPS + warp) * OWN, *finished = counters + EXPERTS + 1 + number;
   if (GATED) wait();
   release();  // Only now: the down kernel reads the routing without waiting.
   Tile tile = find_tile(counters, number);
@@ -172,17 +150,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         if (lane < 4 * WIDE) copy((Four*)stage.scales[warp][m] + lane, scales + patch * 4);
       }
     };
-    int steps = turns * STEPS, row = threadIdx.x / (8 * WIDE), column = threadIdx.x % (8 * WIDE);
+    int steps = TURNS * STEPS, row = threadIdx.x / (8 * WIDE), column = threadIdx.x % (8 * WIDE);
     for (int step = 0; step < min(STAGES - 1, steps); ++step) copy_weights(step, shared[step]);
 
     unsigned sources[COPIES];
 #pragma unroll
     for (int i = 0; i < COPIES; ++i)
-      sources[i] = __ldcg(members + min(row + i * SPACING, tile.count - 1)) / (GATED ? SLOTS : 1) * (DEPTH / 8) + column;
+      sources[i] =
+          __ldcg(members + min(row + i * SPACING, tile.count - 1)) / (GATED ? SLOTS : 1) * (DEPTH / 8) + column;
     auto copy_inputs = [&](unsigned step, Stage& stage) {  // Rubbish past `count` reaches no result that is kept.
 #pragma unroll
       for (int i = 0; i < COPIES; ++i)
-        if (row + i * SPACING < tile.count) copy(&stage.inputs[row + i * SPACING][column], x + (sources[i] + step % STEPS * 8 * WIDE));
+        if (row + i * SPACING < tile.count)
+          copy(&stage.inputs[row + i * SPACING][column], x + (sources[i] + step % STEPS * 8 * WIDE));
     };
     Visit* visits = (Visit*)(shared + STAGES);
     for (int i = threadIdx.x; i < tile.count; i += THREADS) {
@@ -191,7 +171,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
     float factor = factors[MATRICES * tile.expert] * REST, last_factor = factors[MATRICES * tile.expert + GATED] * REST;
     if (!GATED) {
-      while (threadIdx.x == 0 && announced(finished) < producers) {}
+      while (threadIdx.x == 0 && announced(finished) < producers) {
+      }
       __syncthreads();
     }
     for (int step = 0; step < STAGES - 1; ++step) {
@@ -199,11 +180,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       commit_copies();
     }
 
-    for (int turn = 0, reading = 0, writing = STAGES - 1; turn < turns; ++turn) {
+    for (int turn = 0, reading = 0, writing = STAGES - 1; turn < TURNS; ++turn) {
       float totals[TALL][ROWS / 8][4] = {};
 #pragma unroll 1
       for (int ahead = turn * STEPS + STAGES - 1; ahead < (turn + 1) * STEPS + STAGES - 1; ++ahead) {
-        await_copies();
+        await_copies<STAGES - 2>();
         __syncthreads();
         if (ahead < steps) copy_weights(ahead, shared[writing]), copy_inputs(ahead, shared[writing]);
         commit_copies();
@@ -219,7 +200,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         auto result = [&](int m, int line) {
           float value = totals[m][i / 2][2 * line + i % 2] * factor;
           if (!GATED) return value * visit.share;
-          return __fdividef(value, 1 + __expf(-value)) * totals[TALL - OWN + m][i / 2][2 * line + i % 2] * last_factor;
+          return value * sigmoid(value) * totals[TALL - OWN + m][i / 2][2 * line + i % 2] * last_factor;
         };
         unsigned* home = out + long(visit.number) * (LINES / 2) + strip * 8 + lane / 4;
 #pragma unroll

@@ -10,35 +10,34 @@ from braid.ops.moe import Router
 from braid.ops.nvfp4 import STEP, Packed
 from braid.ops.tensors import Terms
 from braid.ops.triton.experts import Visits, visits_for
-from braid.ops.triton.launch import launch, release, wait
+from braid.ops.triton.launch import SMS, launch, release, wait
 from braid.ops.triton.moe import group
 from braid.ops.triton.nvrtc import Program
 from braid.ops.triton.tiles import load_total
 
 SPAN = tl.constexpr(1024)  # Channels for one program of `_place_shared`.
+WARPS = 4
 
 
 class Plan(NamedTuple):
-    """The shape of one product's blocks. nvfp4.cu explains the words."""
+    """The shape of a block, in the words of nvfp4.cu."""
 
     rows: int
-    warps: int
     tall: int
     wide: int
     stages: int
     resident: int
-    turns: int = 1
 
 
-def _plans(load: float) -> tuple[Plan, Plan]:
-    """For the two products, from timings on an H200. `load` is an expert's mean number of visits."""
-    if load <= 0.4:
-        return Plan(16, 4, 2, 4, 3, 2), Plan(16, 4, 2, 2, 4, 4, 2)
-    if load <= 4:
-        return Plan(16, 4, 4, 2, 3, 3), Plan(16, 4, 2, 2, 4, 4, 4)
-    if load <= 24:
-        return Plan(32, 4, 4, 2, 3, 3), Plan(32, 4, 2, 4, 2, 3, 8)
-    return Plan(64, 4, 4, 2, 3, 2), Plan(64, 4, 4, 2, 3, 2, 8)
+def _plan(visits: int, experts: int, width: int) -> Plan:
+    """From timings on an H200."""
+    if visits * width <= 2 * SMS * 128 and visits <= experts:  # Few experts need short blocks to fill the card.
+        return Plan(16, 2, 4, 3, 2)
+    if visits <= 14 * experts:
+        return Plan(24, 4, 2, 3, 3)
+    if visits <= 26 * experts:
+        return Plan(32, 4, 2, 2, 3)
+    return Plan(64, 4, 2, 3, 2)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions"])
@@ -61,15 +60,15 @@ def _place_shared(
 
 
 def _product(x: Tensor, weight: Packed, visits: Visits, out: Tensor, plan: Plan, producers: int = 0) -> int:
-    """Launch one product, and return how many blocks share a tile."""
+    """Launch one product, and return how many blocks share a tile. Those of gate and up are down's `producers`."""
     (rows, slots), (experts, matrices), depth = visits.shares.shape, weight.factors.shape, x.shape[1]
-    wide = min(plan.wide, (depth & -depth) // STEP)
-    size = plan.stages * (plan.warps * plan.tall * wide * 576 + plan.rows * (128 * wide + 16)) + 8 * plan.rows
+    wide, turns = min(plan.wide, (depth & -depth) // STEP), 4 if producers else 1
+    size = plan.stages * (WARPS * plan.tall * wide * 576 + plan.rows * (128 * wide + 16)) + 8 * plan.rows
     macros = dict(GATED=matrices - 1, LINES=out.shape[-1], DEPTH=depth, EXPERTS=experts, SLOTS=slots, ROWS=plan.rows)
-    macros |= dict(TALL=plan.tall, WIDE=wide, STAGES=plan.stages, RESIDENT=plan.resident, CLUSTER=1)
-    pieces = triton.cdiv(weight.words.shape[1], 16 * plan.tall * plan.warps * plan.turns)
-    program = Program("nvfp4.cu", 32 * plan.warps, size, tuple(macros.items()))
-    program.launch("product", pieces * visits.tiles, x, *weight, *visits, out, rows, plan.turns, producers)
+    macros |= dict(TALL=plan.tall, WIDE=wide, STAGES=plan.stages, RESIDENT=plan.resident, TURNS=turns)
+    pieces = triton.cdiv(weight.words.shape[1], 16 * plan.tall * WARPS * turns)
+    program = Program("nvfp4.cu", 32 * WARPS, size, tuple(macros.items()))
+    program.launch("product", pieces * visits.tiles, x, *weight, *visits, out, rows, producers)
     return pieces
 
 
@@ -78,12 +77,12 @@ def moe_nvfp4(
 ) -> Terms:
     assert x.is_contiguous() and (shared is None or shared.is_contiguous())
     (rows, hidden), experts, width = x.shape, len(down.words), 4 * down.words.shape[2]
-    slots, (first, second) = router.top_k + (shared is not None), _plans(rows * router.top_k / experts)
-    visits = visits_for(rows, slots, experts + 1, first.rows, x.device)  # The shared slot has a list too.
+    slots, plan = router.top_k + (shared is not None), _plan(rows * router.top_k, experts, width)
+    visits = visits_for(rows, slots, experts + 1, plan.rows, x.device)  # The shared slot has a list too.
     out, inner = x.new_empty(rows, slots, hidden), x.new_empty(rows * slots, width)
     group(x, router, positions, visits, out)
     if shared is not None:
         grid = rows, triton.cdiv(hidden, SPAN.value)
         launch(_place_shared, grid, shared, visits.shares, positions, out, shared.shape[1], slots, hidden)
-    _product(inner, down, visits, out, second, _product(x, gate_up, visits, inner, first))
+    _product(inner, down, visits, out, plan, _product(x, gate_up, visits, inner, plan))
     return out

@@ -4,10 +4,6 @@
 
 float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-float rsqrtf(float x) { return 1 / sqrtf(x); }
-float __shfl_xor_sync(unsigned all, float x, int mask) {
-  return __uint_as_float(__shfl_sync(all, __float_as_uint(x), (threadIdx.x % 32) ^ mask));
-}
 
 void idle() { usleep(20); }
 void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }

@@ -23,6 +23,7 @@ from braid.ops.tensors import Norm
 from braid.ops.triton import nvrtc
 from braid.placement.topology import Card
 from braid.workers.fabric import judge
+from tests.ops.emulator import run_built
 
 needs_emulator = pytest.mark.skipif(
     torch.cuda.is_available() or not shutil.which("g++"), reason="emulates a GPU with g++"
@@ -106,4 +107,4 @@ def _run(folder, program, name, blocks, values):
         program = program._replace(macros=tuple((key, 1 if key == "CLUSTER" else n) for key, n in program.macros))
     library = _build(folder, program)
     with _turn:
-        library.run(library[name], blocks, (ctypes.c_long * 12)(*(value.value or 0 for value in values)))
+        run_built(library, name, blocks, values)

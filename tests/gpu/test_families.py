@@ -33,7 +33,8 @@ def test_logprobs_are_within_bf16_noise_of_transformers(tmp_path, family):
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])
 def test_accepted_drafts_stay_within_bf16_noise(tmp_path, family):
-    model = tiny_model(tmp_path, family, draftable=True) if family in MODELS else tiny_glm(tmp_path, draftable=True)
+    real = dict(linear_key_head_dim=128, linear_value_head_dim=128)  # These heads have a decode kernel of their own.
+    model = tiny_model(tmp_path, family, True, **real) if family in MODELS else tiny_glm(tmp_path, draftable=True)
     accepted = check(model, dict(num_speculative_tokens=3)).accepted_by_position
     assert accepted[0] > accepted[2] > 0
 

@@ -10,8 +10,13 @@
 #define __device__
 #define __global__
 #define __shared__
+#define __forceinline__
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
+#define __ldcg *
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
 
 using std::max, std::min;
 struct {
@@ -29,8 +34,14 @@ struct Thread {
 jmp_buf scheduler;
 char parked[CLUSTER][SHARED_BYTES];
 unsigned offered[32], exchanged[32];
-void (*kernel)(...);
+// The calling convention passes floats apart from ints and pointers, so one type can call every kernel.
+struct Rest {
+  long at[18];
+};
+using Kernel = void (*)(long, long, long, long, long, long, Rest, float);
+Kernel kernel;
 const long* args;
+float real;
 
 Thread& current() { return threads[blockIdx.x % CLUSTER][threadIdx.x]; }
 
@@ -42,7 +53,7 @@ void pause(Stop why) {
 void serve() {
   for (;;) {
     const long* a = args;
-    kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11]);
+    kernel(a[0], a[1], a[2], a[3], a[4], a[5], *(Rest*)(a + 6), real);
     pause(END);
   }
 }
@@ -80,8 +91,8 @@ const unsigned* exchange(unsigned x) {
   return exchanged;
 }
 
-extern "C" void run(void (*function)(...), int blocks, const long* twelve_args) {
-  kernel = function, args = twelve_args, gridDim.x = blocks;
+extern "C" void run(Kernel function, int blocks, const long* integers, float one_float) {
+  kernel = function, args = integers, real = one_float, gridDim.x = blocks;
   memset(parked, 0x55, sizeof parked);
   for (int first = 0; first < blocks; first += CLUSTER) {
     bool upwards = first / CLUSTER % 2;
@@ -95,8 +106,14 @@ extern "C" void run(void (*function)(...), int blocks, const long* twelve_args) 
 }
 }  // namespace emulator
 
+void __syncwarp() { emulator::pause(emulator::WARP); }
 void __syncthreads() { emulator::pause(emulator::BLOCK); }
-unsigned __shfl_sync(unsigned, unsigned x, int lane) { return emulator::exchange(x)[lane]; }
+template <class T>
+T __shfl_sync(unsigned, T x, int lane) {
+  static_assert(sizeof x == 4);
+  return ((T*)emulator::exchange(*(unsigned*)&x))[lane];
+}
+float __shfl_xor_sync(unsigned all, float x, int step) { return __shfl_sync(all, x, threadIdx.x % 32 ^ step); }
 unsigned __shfl_up_sync(unsigned, unsigned x, unsigned step) {
   unsigned lane = threadIdx.x % 32;
   return emulator::exchange(x)[lane < step ? lane : lane - step];
@@ -105,6 +122,7 @@ int __reduce_add_sync(unsigned, int x) {
   const unsigned* lanes = emulator::exchange(x);
   return std::accumulate(lanes, lanes + 32, 0u);
 }
+float rsqrtf(float x) { return 1 / sqrtf(x); }
 void atomicAdd(int* at, int x) { *at += x; }
 int __popc(unsigned x) { return __builtin_popcount(x); }
 unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import shutil
 import subprocess
 import tempfile
@@ -25,12 +26,18 @@ def _build(program):
         pytest.skip("needs a GPU or g++")
     with tempfile.TemporaryDirectory() as folder:
         options = ["-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-o", f"{folder}/kernels.so"]
-        headers = [Path(__file__).with_name(f"{stem}.h") for stem in ("emulator", program.path.stem)]
+        stems = "emulator", *re.findall(r'#include "(\w+)\.cu"', program.path.read_text()), program.path.stem
+        headers = [Path(__file__).with_name(f"{stem}.h") for stem in stems]
         sources = [*(f"-include{header}" for header in headers if header.exists()), "-x", "c++", program.path]
         subprocess.run(["g++", *options, *program.flags, *sources], check=True)
         return ctypes.CDLL(f"{folder}/kernels.so")
 
 
 def _run(program, name, blocks, values):
-    library = _build(program)
-    library.run(library[name], blocks, (ctypes.c_long * 12)(*(value.value or 0 for value in values)))
+    run_built(_build(program), name, blocks, values)
+
+
+def run_built(library, name, blocks, values):
+    floats = [value for value in values if isinstance(value, ctypes.c_float)] or [ctypes.c_float()]
+    integers = (value.value or 0 for value in values if value not in floats)
+    library.run(library[name], blocks, (ctypes.c_long * 24)(*integers), *floats)

@@ -45,10 +45,10 @@ def test_codes_mean_what_modelopt_says_and_survive_packing():
 @pytest.mark.parametrize(
     ("rows", "hidden", "width", "experts", "top_k", "parts", "gated"),
     [
-        (3, 512, 64, 5, 2, 3, False),
+        (2, 512, 64, 5, 2, 3, False),
         (12, 192, 192, 3, 2, 0, False),
         (60, 128, 64, 2, 2, 1, True),
-        (1, 64, 640, 2, 1, 1, False),
+        pytest.param(1, 64, 640, 2, 1, 1, False, marks=pytest.mark.long),
     ],
 )
 def test_moe(rows, hidden, width, experts, top_k, parts, gated):
@@ -58,5 +58,5 @@ def test_moe(rows, hidden, width, experts, top_k, parts, gated):
 @pytest.mark.gpu
 def test_moe_at_the_shapes_of_a_pruned_glm_at_tp4():
     weights = layer(6144, 512, 168, 8)
-    for rows in (16, 256, 3000):
+    for rows in (4, 16, 256, 512, 3000):
         check(rows, weights, 1)

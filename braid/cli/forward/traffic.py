@@ -26,7 +26,8 @@ def bytes_read(op: str, args: tuple[Any, ...]) -> int:
         case "dense_mla" | "gqa" | "index_select" | "index_candidates", (_, cache, batch, _):
             return _each(cache) * _keys(batch)
         case "delta_net", (_, _, _, state, batch, _):
-            return 2 * _each(state.matrix) * len(batch.slots[batch.slots > 0].unique())  # It is written back, too.
+            read = _each(state.matrix) * len(batch.slots[batch.slots > 0].unique())
+            return read + read * batch.group // state.keys.shape[1]  # It is written back when its pending rows fill up.
     return 0
 
 

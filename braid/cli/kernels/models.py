@@ -15,6 +15,8 @@ from braid.ops.step import Paging, locate
 from braid.ops.tensors import FP8, Batch, Norm
 from braid.ops.triton import deltanet, nvfp4
 
+NVFP4_ROWS = 4, 16, 64, 128, 256, 512, 8192
+
 
 def moe_nvfp4(experts: int = 168, hidden: int = 6144, width: int = 512) -> Iterator[Case]:
     """A pruned GLM-5.2 at TP4, with its routing and without its shared expert."""
@@ -26,7 +28,7 @@ def moe_nvfp4(experts: int = 168, hidden: int = 6144, width: int = 512) -> Itera
 
     router = Router(normal(experts, hidden, scale=0.01), torch.zeros(experts), 8, 2.5)
     layers = [(packed(2 * width, hidden, 2), packed(hidden, width, 1)) for _ in range(2)] * 2
-    for rows in (4, 16, 64, 128, 256, 8192):
+    for rows in NVFP4_ROWS:
         x, positions, each = normal(rows, hidden), torch.zeros(rows, dtype=torch.int32), 3 * hidden * width
         size = len(route(x, router)[0].unique()) * each * 4.5 / 8 + router.weight.nbytes
         calls = [partial(nvfp4.moe_nvfp4, x, router, *layer, None, positions) for layer in layers]
@@ -47,7 +49,7 @@ def _recurrent_case(requests: int, rows: int, key_heads: int = 16, heads: int = 
 
     def call(layer: int, batch: Batch, first: bool) -> None:
         if first:
-            states.start.copy_(starts)
+            states.start.copy_(starts[:, None])
         deltanet.delta_net(qkvz, ab, weights, Recurrent(*(x[layer] for x in states)), batch, False)
 
     owners = slots[1:].repeat_interleave(rows // group)

@@ -1,0 +1,55 @@
+// The rest of ptx.cu, for emulator.h.
+float exponential(float x) { return expf(x); }
+float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// A copy lands only when it is awaited.
+struct Copies {
+  struct {
+    void* to;
+    char bytes[16];
+    unsigned group;
+  } ring[256];
+  unsigned char started, landed;
+  unsigned groups;
+} copies[THREADS];
+
+void copy(void* to, const void* from) {
+  Copies& own = copies[threadIdx.x];
+  auto& entry = own.ring[own.started++] = {to, {}, own.groups};
+  memcpy(entry.bytes, from, 16);
+}
+void commit_copies() { ++copies[threadIdx.x].groups; }
+template <int LEFT>
+void await_copies() {
+  Copies& own = copies[threadIdx.x];
+  for (; own.landed != own.started && own.ring[own.landed].group + LEFT < own.groups; ++own.landed)
+    memcpy(own.ring[own.landed].to, own.ring[own.landed].bytes, 16);
+}
+
+// Pairs are float16, as everywhere without a GPU.
+unsigned rounded(float low, float high) {
+  _Float16 pair[] = {_Float16(low), _Float16(high)};
+  return *(unsigned*)pair;
+}
+
+float half_of(unsigned pair, int which) { return ((_Float16*)&pair)[which]; }
+
+unsigned short rounded_fp8(float low, float high) {
+  auto code = [](float x) {
+    int exponent = max(ilogbf(x), -6);
+    return std::signbit(x) << 7 | min((exponent + 6) * 8 + int(nearbyintf(ldexpf(fabsf(x), 3 - exponent))), 126);
+  };
+  return code(low) | code(high) << 8;
+}
+
+void multiply(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  static float left[2][16][16], right[2][8][16];  // Taken in turn, as one lane runs ahead of the others.
+  static bool sides[THREADS];
+  int side = sides[threadIdx.x] ^= 1, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4 * 2;
+  unsigned b[] = {b0, b1};
+  for (int i = 0; i < 8; ++i) left[side][g + i / 2 % 2 * 8][t + i / 4 * 8 + i % 2] = ((_Float16*)a)[i];
+  for (int i = 0; i < 4; ++i) right[side][g][t + i / 2 * 8 + i % 2] = ((_Float16*)b)[i];
+  emulator::pause(emulator::WARP);
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k) total[i] += left[side][g + i / 2 * 8][k] * right[side][t + i % 2][k];
+}
