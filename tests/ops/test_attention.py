@@ -122,7 +122,7 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
     [
         (5, 2, 64, 16, 16),
         (4, 20, 80, 24, 300),
-        *(on_gpu(rows, 8, 512, 64, 2048) for rows in (4, 12, 64, 600)),
+        *(on_gpu(rows, 8, 512, 64, 2048) for rows in (4, 12, 64, 200, 600)),
         on_gpu(4, 16, 512, 64, 2048),
         on_gpu(300, 16, 512, 64, 2048),
         on_gpu(16, 64, 512, 64, 2048),
@@ -161,6 +161,7 @@ def test_sparse_mla_follows_scores_that_tower_over_earlier_ones(rows, heads, ran
         on_gpu(21, 11, 8, 512, 256, DTYPE, True),
         on_gpu(9, 2, 16, 512, 128, torch.float32, True),
         on_gpu(68, 4, 16, 512, 256, torch.float32, True),
+        on_gpu(250, 1, 8, 512, 256, DTYPE, True),
         on_gpu(1000, 1, 8, 512, 256, DTYPE, True),
         on_gpu(16, 8, 8, 512, 256, DTYPE, False),
     ],
