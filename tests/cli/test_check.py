@@ -152,7 +152,14 @@ def model(folder, name, **settings):
 
 def test_one_kernel_that_drops_a_key_fails_alone(monkeypatch, tmp_path):
     def wrong(ops):
-        kernel = ops.sparse_mla
+        kernel, choose = ops.sparse_mla, ops.choose
+
+        def unwritten(nominees, heard, ballot, state):
+            """No fault: the kernel leaves in a padding row's record whatever the memory held."""
+            tokens, records = choose(nominees, heard, ballot, state)
+            return tokens, records.masked_fill(ballot.slots[:, None] == 0, -1)  # NaN, as a float.
+
+        ops.choose = unwritten
         ops.sparse_mla = lambda q, cache, keys, scale: kernel(
             q, cache, keys._replace(counts=keys.counts - (keys.counts > 1).int()), scale
         )

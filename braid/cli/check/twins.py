@@ -199,10 +199,12 @@ def twin_sampler(sampler: Sampler, ledger: Ledger) -> None:
     def both(logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, greedy: bool = False) -> Sampled:
         got = sample(logits, ids, positions, slots, greedy)
         if ledger.wants("sampling", (ids, greedy)):
-            pair = got, plain.sample(logits, ids, positions, slots, greedy)
-            ours, theirs = ([x.tokens, None if greedy else x.records[:, 0].view(torch.float32).exp()] for x in pair)
-            name = ", ".join((*ROUNDS[:2], ROUNDS[-1]) if greedy else ROUNDS[:-1])
-            ledger.compare(name, ours, theirs, (positions >= 0) & (slots > 0).repeat_interleave(ids.shape[1]))
+            live = (positions >= 0) & (slots > 0).repeat_interleave(ids.shape[1])
+            ours, theirs = (  # A padding row's record is never written.
+                [x.tokens, None if greedy else x.records[:, 0].view(torch.float32).exp().where(live, 0)]
+                for x in (got, plain.sample(logits, ids, positions, slots, greedy))
+            )
+            ledger.compare(", ".join((*ROUNDS[:2], ROUNDS[-1]) if greedy else ROUNDS[:-1]), ours, theirs, live)
         return got
 
     sampler.sample = both  # type: ignore[method-assign]
