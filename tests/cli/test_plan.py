@@ -13,6 +13,7 @@ from braid.cli.plan.layouts import CARDS
 from braid.cli.plan.outline import read_outline
 from braid.config import Config
 from braid.workers.memory import GIB
+from tests.checkpoints import FAMILIES, SIZES
 from tests.make_checkpoint import glm_config
 from tests.model.test_published import PUBLISHED, listed_layout
 from tests.serving.clients import complete, connect, random_ids
@@ -36,6 +37,7 @@ def plan(model, options, status=0):
     return json.loads(result.stdout) if "--json" in options else result.output
 
 
+@pytest.mark.long
 def test_it_agrees_with_what_a_server_reported_on_an_h200(tmp_path):
     """The figures and the floors are those of docs/performance.md's model."""
     sizes = dict(max_model_len=135168, max_num_seqs=64, num_speculative_tokens=3)
@@ -46,6 +48,17 @@ def test_it_agrees_with_what_a_server_reported_on_an_h200(tmp_path):
     assert memory.fit(config, footprint.sizes).blocks == pytest.approx(83_493, rel=0.01)
     floors = [footprint.step_bytes(*case) / 4.3e9 for case in ((1, 32768), (4, 131072), (64, 8192))]
     assert floors == pytest.approx([1.5, 3.6, 10.1], rel=0.04)
+
+
+@pytest.mark.parametrize("family", ["glm", "qwen3_5_moe"])
+def test_the_kernels_run_dry_and_a_longer_context_raises_the_floor(tmp_path, family):
+    fields = glm_config("rank", layers=4) | dict(n_routed_experts=16)
+    if family != "glm":
+        fields = dict(model_type=family, rms_norm_eps=1e-5, rope_theta=1e4) | SIZES | FAMILIES[family]
+    config = Config(model=described(tmp_path, fields), max_model_len=256, num_speculative_tokens=0)
+    footprint = Footprint(config, read_outline(config))
+    assert 0 < footprint.memory(config, CARDS["H100"].nbytes).room < 0.9 * CARDS["H100"].nbytes - footprint.weights
+    assert 0 < footprint.step_bytes(1, 64) < footprint.step_bytes(1, 256) < footprint.step_bytes(8, 256)
 
 
 def test_the_allocator_splits_merges_and_keeps_its_segments():

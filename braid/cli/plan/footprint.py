@@ -148,8 +148,8 @@ class Sequence(NamedTuple):
                 return len(q) * self._keys(cache, min(self.length, selection.cache_rows.shape[1]))
             case "dense_mla" | "gqa" | "index_select" | "index_candidates", (_, cache, batch, _):
                 return len(batch.slots) * self._keys(cache, self.length)
-            case "delta_net", (_, _, _, state, batch, _):
-                return 2 * len(batch.slots) * state.matrix[0].nbytes  # It is written back too.
+            case "delta_net", (_, _, _, state, batch, _):  # A matrix is written back when its pending rows fill.
+                return (1 + batch.group / state.keys.shape[1]) * len(batch.slots) * state.matrix[0].nbytes
         return 0
 
     def _keys(self, cache: object, count: int) -> float:
