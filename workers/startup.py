@@ -83,6 +83,10 @@ def equip(config: Config, plan: Blueprint, progress: Callable[[str], None]) -> B
         ops = Ops()
         ops.reason += ": another rank cannot run the kernels"
     rows = max(sizes.max_num_batched_tokens, sizes.max_num_seqs * (sizes.drafts + 1))
+    if ops.kernels:
+        from braid.ops.triton import library  # A CPU install has no Triton.
+
+        library.adopt(ops, rows, world.device, world.poll)
     return replace(plan, ops=ops, world=accelerate(config, world, ops, plan.spec.hidden, rows, progress))
 
 

@@ -12,6 +12,7 @@ from braid.ops.triton.tiles import BLOCK, REGISTERS, empty_activation, load_tota
 
 __all__ = ["add_norm", "embed", "linear", "logits", "mlp", "sum_terms"]
 
+WHOLE_ROWS = 128  # From here on there are rows enough for a norm to give each to one multiprocessor.
 SPAN = tl.constexpr(1024)  # Channels for one program of an elementwise kernel.
 
 
@@ -104,13 +105,50 @@ def _normalize(
     store_activation(values, codes, scales, x, row, block, block * BLOCK < WIDTH, rows, WIDTH)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _add_norm(
+    terms: tl.tensor,
+    row_stride: tl.tensor,
+    part_stride: tl.tensor,
+    residual: tl.tensor,
+    stream: tl.tensor,
+    weight: tl.tensor,
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    release()
+    row, block = tl.program_id(0), tl.arange(0, BLOCKS)
+    channel = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    gain = tl.load(weight + channel, channel < WIDTH, 0.0)
+    wait()
+    x = load_total(terms + row.to(tl.int64) * row_stride + channel, part_stride, channel < WIDTH, PARTS)
+    if residual is not None:
+        x += tl.load(residual + row * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
+    x = x.to(stream.dtype.element_ty)
+    tl.store(stream + row * WIDTH + channel, x, channel < WIDTH)
+    x = x.to(tl.float32)
+    x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain.to(tl.float32)
+    store_activation(values, codes, scales, x, row, block, block * BLOCK < WIDTH, rows, WIDTH)
+
+
 def add_norm(update: Terms, residual: Tensor | None, norm: Norm, fp8: bool) -> tuple[Activation, Tensor]:
-    """Two launches, which spread a row over several multiprocessors: one alone takes longer than both."""
+    """A few rows take two launches, which spread each over several multiprocessors: one alone would be slower."""
     assert residual is None or residual.is_contiguous()
-    rows, _, width = update.shape
+    rows, parts, width = update.shape
+    out = empty_activation(rows, width, norm.weight.dtype, update.device, fp8)
+    if rows >= WHOLE_ROWS:
+        stream, blocks = torch.empty_like(out.values), triton.next_power_of_2(triton.cdiv(width, BLOCK.value))
+        arguments = update, *update.stride()[:2], residual, stream, norm.weight, *out, norm.eps, rows, parts, width
+        launch(_add_norm, (rows,), *arguments, blocks, num_warps=min(16, triton.cdiv(blocks, 4)), maxnreg=64)
+        return out, stream
     squares = update.new_empty(_spans(rows, width), dtype=torch.float32)
     stream = _close(update, norm.weight.dtype, residual, squares)
-    out = empty_activation(rows, width, stream.dtype, stream.device, fp8)
     launch(_normalize, _spans(rows, width), stream, squares, norm.weight, *out, norm.eps, rows, width)
     return out, stream
 

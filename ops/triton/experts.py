@@ -4,6 +4,7 @@ A visit is `row * slots + slot`. Its result does not depend on its place in a ti
 rows enter an expert's list changes no bit.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -42,17 +43,20 @@ class Plan(NamedTuple):
     pieces: int  # Programs that share a tile's down product.
 
 
+# By the most visits to the average expert. From timings on an H200, with even and skewed routing.
+PLANS = {
+    5: Plan(16, 64, 1, 4, 3, 12),
+    20: Plan(32, 64, 1, 5, 3, 6),
+    math.inf: Plan(64, 64, 1, 3, 3, 4),
+}
+
+
 def plan_for(rows: int, slots: int, experts: Experts) -> Plan:
-    """From timings on an H200, with even and skewed routing."""
-    load = rows * slots / len(experts.down.values)  # Visits to the average expert.
+    load = rows * slots / len(experts.down.values)
     if rows <= 4:
         # Few experts need narrow programs to fill the card. A deep pipeline keeps two from sharing a multiprocessor.
         return Plan(16, 32, 2, 6 if rows == 1 else 4, 3, 12)
-    if load <= 3:
-        return Plan(16, 64, 1, 4, 3, 12 if load <= 2 else 6)
-    if load <= 12:
-        return Plan(32, 64, 1, 4, 3, 4)
-    return Plan(64, 64, 1, 3, 3, 4)
+    return next(plan for most, plan in PLANS.items() if load <= most)
 
 
 def visits_for(rows: int, slots: int, count: int, height: int, device: torch.device) -> Visits:
@@ -194,6 +198,7 @@ def _down(
     """
     SIZE: tl.constexpr = w.dtype.element_ty.primitive_bitwidth // 8
     DEPTH: tl.constexpr = 128 // SIZE
+    KEEP: tl.constexpr = "evict_last" if ROWS == 16 else ""  # Few rows' results can outlast the weights in L2.
     release()
     first, tile, part = tl.program_id(0) * span, tl.program_id(1), tl.program_id(2)
     expert, start = find_tile(counters, tile, EXPERTS, LANES, ROWS)
@@ -232,7 +237,8 @@ def _down(
                 else:
                     weights = w_tiles.load([expert * HIDDEN + n, block * DEPTH])
                 total += (tl.dot(weights, inputs[i].T) if ROWS < 64 else tl.dot(inputs[i], weights.T)) * factor
-            tl.store(lines + channel[None, :], total.T if ROWS < 64 else total, live[:, None] & inside[None, :])
+            result = total.T if ROWS < 64 else total
+            tl.store(lines + channel[None, :], result, live[:, None] & inside[None, :], eviction_policy=KEEP)
     if tile == tl.num_programs(1) - 1:
         wait()  # Keeps the chain's order: this kernel ends after the gate kernel.
 

@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from braid.config import ConfigError
 from braid.ops import tensors
 from braid.ops.tensors import Activation, Terms, Weight
-from braid.ops.triton.launch import SMS, launch, release, wait
+from braid.ops.triton.launch import INTERPRETED, SMS, compile_only, launch, release, wait
 from braid.ops.triton.tiles import BLOCK
 
 MAX_PARTS = 8
@@ -19,6 +19,7 @@ HELD_BYTES = 64 << 10  # The weights that one program can keep on chip while it 
 HELD_TOTAL = 32 << 20  # About what all the multiprocessors can.
 NARROW = 256  # Outputs this narrow are scores, which stay in float32.
 NARROW_PARTS = 12
+CUBLAS_ROWS, CUBLAS_OUTPUTS = 64, 3 << 19  # Past both, cuBLAS is faster with plain weights.
 
 
 class Tiling(NamedTuple):
@@ -153,7 +154,7 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
             return Tiling(height, 64, triton.cdiv(blocks, steps), 0)
         tiling = Tiling(height, 64, 1, 3) if max_parts > 1 else Tiling(height, 64, 1, 4, depth=64)
     elif width <= NARROW and rows <= 1024:
-        tiling = Tiling(64, 64, 1, 4, depth=128 // size)
+        tiling, max_parts = Tiling(64, 64, 1, 4), min(max_parts, MAX_PARTS)
     elif weight.quantized:
         tiling = Tiling(64, 128, 1, 4 if rows <= 64 else 3)
     else:
@@ -187,11 +188,23 @@ def product(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, c
     return out
 
 
+def _cublas(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """It breaks the chain, which only a large product repays."""
+    if compile_only():
+        return x.new_empty(len(x), len(weight), dtype=dtype)
+    return torch.mm(x, weight.T, out_dtype=dtype)
+
+
 def linear(x: Activation, weight: Weight) -> Terms:
-    if len(weight.values) <= NARROW:
+    rows, width = len(x.values), len(weight.values)
+    if width <= NARROW:
         return product(x, weight, torch.float32, NARROW_PARTS)
+    if not weight.quantized and rows > CUBLAS_ROWS and rows * width >= CUBLAS_OUTPUTS and not INTERPRETED:
+        return _cublas(x.values, weight.values, x.values.dtype)[:, None]
     return product(x, weight, x.values.dtype, MAX_PARTS)
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
+    if len(x) > CUBLAS_ROWS and not INTERPRETED:
+        return _cublas(x, weight, torch.float32)
     return product(Activation(x.contiguous()), Weight(weight), torch.float32, 1)[:, 0]

@@ -1,11 +1,16 @@
+import sys
+from unittest import mock
+
 import pytest
 import torch
 
 from braid.config import ConfigError
 from braid.ops import dense
+from braid.ops.table import Ops
 from braid.ops.tensors import Norm, activation, total
 from braid.ops.triton import dense as kernels
-from tests.ops.harness import DTYPE, error, ints, normal
+from braid.ops.triton import library
+from tests.ops.harness import DEVICE, DTYPE, error, ints, normal
 from tests.ops.weights import inputs, weight
 
 ROUNDING = torch.finfo(DTYPE).eps / 2
@@ -32,11 +37,23 @@ def test_sum_terms_closes_a_slice(dtype):
 
 
 @pytest.mark.parametrize(
-    ("width", "parts", "first", "fp8"),
-    [(576, 1, True, False), (96, 3, False, False), (1152, 9, False, True), *on_gpu((6144, 9, False, True))],
+    ("rows", "width", "parts", "first", "fp8"),
+    [
+        (5, 576, 1, True, False),
+        (5, 96, 3, False, False),
+        (5, 1152, 9, False, True),
+        *on_gpu(
+            (128, 384, 2, False, True),
+            (130, 576, 1, True, False),
+            (5, 6144, 9, False, True),
+            (256, 6144, 9, False, True),
+        ),
+    ],
 )
-def test_add_norm(width, parts, first, fp8):
-    update, residual = normal(5, parts, width + 16)[..., :width], None if first else normal(5, width)
+@pytest.mark.parametrize("whole_rows", [1, 1000])
+def test_add_norm(monkeypatch, whole_rows, rows, width, parts, first, fp8):
+    monkeypatch.setattr(kernels, "WHOLE_ROWS", whole_rows)
+    update, residual = normal(rows, parts, width + 16)[..., :width], None if first else normal(rows, width)
     update[1] = 0
     norm = Norm(normal(width), 1e-5)
     got, stream = kernels.add_norm(update, residual, norm, fp8)
@@ -57,7 +74,8 @@ def test_add_norm(width, parts, first, fp8):
         *[(rows, 32, 1152, False) for rows in (20, 70)],
         (1100, 136, 96, False),
         (4, 72, 9216, True),
-        *on_gpu(*[(rows, 2624, 6144, True) for rows in (4, 24, 64, 256, 2000)]),
+        *on_gpu(*[(rows, 2624, 6144, True) for rows in (4, 24, 64, 75, 116, 192, 256, 2000)]),
+        *on_gpu((120, 264, 128, True), (8196, 6144, 384, True), (4100, 2048, 2048, True), (256, 256, 6144, False)),
         *on_gpu(*[(rows, 6144, 2048, True) for rows in (16, 256)]),
         *on_gpu(*[(rows, width, 6144, False) for rows in (4, 600) for width in (32, 6144)]),
     ],
@@ -69,7 +87,10 @@ def test_linear(rows, width, depth, fp8):
     assert error(total(got), total(dense.linear(x, w))) < ROUNDING
 
 
-@pytest.mark.parametrize(("rows", "width", "depth"), [(2, 301, 128), (5, 301, 576), *on_gpu((64, 19360, 6144))])
+@pytest.mark.parametrize(
+    ("rows", "width", "depth"),
+    [(2, 301, 128), (5, 301, 576), *on_gpu((64, 19360, 6144), (256, 19360, 6144), (70, 301, 576))],
+)
 def test_logits_are_never_rounded(rows, width, depth):
     x, w = normal(rows, depth), normal(width, depth)
     got = kernels.logits(x, w)
@@ -84,6 +105,65 @@ def test_mlp(rows, hidden, width, fp8):
     arguments = inputs(rows, hidden, fp8), weight(2 * width, hidden, fp8=fp8), weight(hidden, width, fp8=fp8)
     # Rounding gate and up moves a few of the FP8 codes that follow by a whole step.
     assert error(total(kernels.mlp(*arguments)), total(dense.mlp(*arguments))) < (0.025 if fp8 else 2 * ROUNDING)
+
+
+@pytest.mark.gpu
+def test_deep_gemm_takes_the_largest_products_and_replays():
+    pytest.importorskip("deep_gemm")
+    assert library.fault(DEVICE) is None
+    terms, norm, w = normal(library.MIN_ROWS, 1, 2048), Norm(normal(2048), 1e-5), weight(2048, 2048, fp8=True)
+    kernels.add_norm(terms, None, norm, True)
+    with mock.patch.object(library.gemm, "linear") as ours, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x, _ = kernels.add_norm(terms, None, norm, True)
+        got = library.linear(x, w)
+    terms.normal_()
+    graph.replay()
+    assert not ours.called
+    assert error(total(got), total(dense.linear(x, w))) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("module", "why"),
+    [
+        (None, "deep_gemm is not installed"),
+        (mock.Mock(**{"fp8_gemm_nt.side_effect": RuntimeError("no\nnvcc")}), "RuntimeError: no nvcc"),
+        (mock.Mock(fp8_gemm_nt=lambda x, w, out, **_: out.zero_()), "its trial product is wrong"),
+    ],
+)
+def test_a_deep_gemm_that_cannot_run_says_why(monkeypatch, module, why):
+    monkeypatch.setitem(sys.modules, "deep_gemm", module)
+    monkeypatch.setattr(library, "MIN_ROWS", 2048)
+    library.adopt(ops := Ops(), 2048, DEVICE, lambda own: [None, own])
+    assert ops.linear is dense.linear and ops.reason.endswith(f"without deep_gemm ({why})")
+
+
+@pytest.mark.parametrize(("rows", "other", "used"), [(8192, None, True), (8192, "no nvcc", False), (4096, None, False)])
+def test_deep_gemm_is_used_by_all_ranks_or_none(monkeypatch, rows, other, used):
+    monkeypatch.setattr(library, "fault", lambda device: None)
+    library.adopt(ops := Ops(), rows, DEVICE, lambda own: [own, other])
+    assert (ops.linear is library.linear) == used
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [64, 256, 2048])
+def test_a_chain_of_products_gives_the_same_bits_when_its_kernels_overlap(rows):
+    weights, norm = [weight(2048, 2048, fp8=True) for _ in range(12)], Norm(normal(2048), 1e-5)
+
+    def chain(terms, pause):
+        for w in weights:
+            x, _ = kernels.add_norm(terms, None, norm, True)
+            pause()
+            terms = kernels.linear(x, w)
+            pause()
+        return terms
+
+    first = normal(rows, 1, 2048)
+    want = chain(first, torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = chain(first, lambda: None)
+    for _ in range(200):
+        graph.replay()
+        assert torch.equal(got, want)
 
 
 def test_an_unaligned_width_is_refused_by_name():
