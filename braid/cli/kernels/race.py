@@ -10,7 +10,8 @@ import torch
 from braid.config import ConfigError
 from braid.ops.table import select_ops
 
-MODULES = ("attention", "indexer", "dense", "sampling")  # Beside this one. Each has OPS: for each op's name, a generator of its cases.
+# Beside this one. Each has OPS: for each op's name, a generator of its cases.
+MODULES = "dense", "attention", "indexer", "models", "sampling"
 BANDWIDTH = {"H200": 4.3e12, "H100": 3.15e12}  # Bytes a second, as measured on a large read.
 FP8_RATE = 1.5e15  # FLOP a second: about what a large FP8 product reaches on either card. BF16 has half.
 
