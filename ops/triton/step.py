@@ -69,7 +69,9 @@ def _open_decode(
 def open_decode(slots: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     group = state.shape[1] - 1
     ids, positions = (slots.new_empty(len(slots) * group) for _ in range(2))
-    launch(_open_decode, _grid(len(slots)), slots, state, ids, positions, len(slots), group, state.stride(0), num_warps=2)
+    launch(
+        _open_decode, _grid(len(slots)), slots, state, ids, positions, len(slots), group, state.stride(0), num_warps=2
+    )
     return ids, positions
 
 
@@ -130,7 +132,9 @@ def _save_rows(
 
 
 def save_rows(state: Tensor, slots: Tensor, positions: Tensor, tokens: Sequence[Tensor]) -> None:
-    launch(_save_rows, _grid(len(slots)), state, slots, positions, tuple(tokens), len(slots), state.stride(0), num_warps=1)
+    launch(
+        _save_rows, _grid(len(slots)), state, slots, positions, tuple(tokens), len(slots), state.stride(0), num_warps=1
+    )
 
 
 def _grid(rows: int) -> tuple[int]:
