@@ -8,6 +8,7 @@ The figures go to standard output, and Ray's log to standard error. Figures on t
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import random
@@ -15,7 +16,7 @@ import statistics
 import sys
 import sysconfig
 import time
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import aiohttp
@@ -107,12 +108,15 @@ async def prompts(settings: dict) -> None:
         report("cold history", [run], f", {peak_mb()[1] - before} MB more at the peak")
 
 
-def cpu_s(pids: list[int]) -> float:
-    """Over all their threads, to the nanosecond."""
-    return (
-        sum(int(file.read_text().split()[0]) for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-        / 1e9
-    )
+def cpu_ns(pids: list[int]) -> dict[Path, int]:
+    """For each thread, since one that ends takes its count with it."""
+    used = {}
+    for pid in pids:
+        with suppress(OSError):
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                with suppress(OSError):
+                    used[thread] = int((thread / "schedstat").read_text().split()[0])
+    return used
 
 
 async def cached_turns(http: aiohttp.ClientSession) -> None:
@@ -140,9 +144,9 @@ async def streams(http: aiohttp.ClientSession, pids: list[int], run: int, steps:
             async for line in reply.content:
                 arrivals.append((time.monotonic(), line))
 
-    before = cpu_s(pids)
+    before = cpu_ns(pids)
     await asyncio.gather(*map(read, range(STREAMS)))
-    cost = (cpu_s(pids) - before) / (STREAMS * steps * run) * 1e6
+    cost = sum(ns - before.get(thread, 0) for thread, ns in cpu_ns(pids).items()) / (STREAMS * steps * run) / 1e3
     choices = ((at, json.loads(line[6:])["choices"][0]) for at, line in arrivals if line.startswith(b"data: {"))
     chunks = [(at, choice["token_ids"]) for at, choice in choices if choice.get("token_ids")]
     assert sum(len(ids) for _, ids in chunks) == STREAMS * steps * run
@@ -163,6 +167,7 @@ async def served(settings: dict) -> None:
         ranks = {pid for pids in server.ranks().values() for pid in pids}
         everyone = [int(pid) for pid in os.listdir("/proc") if pid.isdigit()]
         pids = [pid for pid in everyone if set(process_status(pid)[3:4]) & sessions and pid not in ranks]
+        gc.disable()  # This client's pauses would count as the server's.
         async with aiohttp.ClientSession(server.url) as http:
             await cached_turns(http)
             for run in (1, 3):

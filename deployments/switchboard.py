@@ -27,7 +27,7 @@ from braid.workers.link import bind, lossless
 
 log = logging.getLogger(__name__)
 
-CHUNK_S = 0.0004  # Each stream is woken at most once in this time x the streams: about twice what a chunk costs.
+CHUNK_S = 0.00025  # Each stream is woken at most once in this time x the streams: about twice what a chunk costs.
 UNPACED_STREAMS = 8
 LATE_OUTPUT_S = 10.0  # A call may return before its last output arrives, but not by this much.
 COMPLAIN_S = 30.0
