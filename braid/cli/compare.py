@@ -10,6 +10,7 @@ import typer
 
 from braid.cli import agents as load
 from braid.cli.agents import FIGURES
+from braid.cli.agents.workload import Turn
 from braid.cli.measuring import WORSE, ApiKey, Body, Model, Url, finite, heading, progress, shown
 from braid.cli.output import AsJson, print_json, print_table, refusing
 from braid.config import ConfigError
@@ -107,8 +108,8 @@ def command(
     from braid.cli.agents.run import Bench
     from braid.cli.client import connect
 
-    async def measure(planned: list[load.Turn]) -> Row:
-        order, runs = [0, 1] + [0, 1, 1, 0] * rounds, []  # The first two only warm up.
+    async def measure(planned: list[Turn]) -> Row:
+        order, runs = [0, 1] + [0, 1, 1, 0] * rounds, list[Row]()  # The first two only warm up.
         async with connect([a, b], model, api_key) as servers:
             benches = [Bench(server, planned, body, seed) for server in servers]
             for bench in benches:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from braid.cli import evaluate
 from braid.cli.evaluate import read_problems
 from braid.cli.intervals import share, share_change
 from braid.config import ConfigError
@@ -81,6 +82,16 @@ def test_problems_open_however_they_were_saved_and_bad_ones_are_named(tmp_path):
 def test_gsm8k_says_how_to_get_lm_eval(servers, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     assert "pip install" in braid("eval", "gsm8k", servers[0].url, "--data", PROBLEMS, status=1).stderr
+
+
+def test_gsm8k_gates_on_a_lower_score_and_not_on_chance(servers, monkeypatch):
+    def table(*scores, status=0):
+        marks = (dict.fromkeys(evaluate.FILTERS, {item: item < right for item in range(100)}) for right in scores)
+        monkeypatch.setattr(evaluate, "_lm_eval", lambda *_: next(marks))
+        return braid("eval", "gsm8k", *(server.url for server in servers[: len(scores)]), status=status).stdout
+
+    assert "90.0% (82.6% to 94.5%)" in table(90)
+    assert "-1.0% (" in table(90, 89) and "-20.0% (" in table(90, 70, status=3)
 
 
 @pytest.mark.long

@@ -114,7 +114,7 @@ def exercise(config: Config, plan: Blueprint, host: World, progress: Callable[[s
     plan = replace(plan, sizes=structs.replace(sizes, blocks=max(sizes.blocks, *pages)))
     if plan.ops.kernels:
         with compiling(plan.ops):
-            rehearse(plan.build(META, int), buckets, progress)
+            rehearse(plan.build(META, lambda _: None), buckets, progress)
             progress("compiling kernels")
 
     tp, dcp = (TwinGroup(*each, ledger) for each in (("TP", world.tp, host.tp), ("DCP", world.dcp, host.dcp)))

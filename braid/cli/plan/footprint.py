@@ -107,7 +107,8 @@ class Footprint:
         model.stack.sublayers = sublayers[: 4 * self._outline.spec.typical_layers]
         try:
             with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
-                scratch = measure_scratch(self._step, [buckets.prefill[-1], buckets.decode[-1]], str, _peak_bytes)
+                largest = buckets.prefill[-1], buckets.decode[-1]
+                scratch = measure_scratch(self._step, largest, lambda _: None, _peak_bytes)
         finally:
             model.stack.sublayers = sublayers
         scratch += staging_bytes(config, model, plan.sizes)

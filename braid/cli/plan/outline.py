@@ -62,7 +62,7 @@ class _Assumer(Loader):
     """Enters whatever the model asks for in an empty checkpoint, in the format that the config declares."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(_Hopeful(), torch.bfloat16, META, int)
+        super().__init__(_Hopeful(), torch.bfloat16, META, lambda _: None)
         declared = read_fields(folder).get("quantization_config") or {}
         if (modelopt := folder / "hf_quant_config.json").exists():
             declared |= read_object(modelopt, "quantization")
