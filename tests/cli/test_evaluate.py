@@ -86,7 +86,7 @@ def test_gsm8k_says_how_to_get_lm_eval(servers, monkeypatch):
 
 def test_gsm8k_gates_on_a_lower_score_and_not_on_chance(servers, monkeypatch):
     def table(*scores, status=0):
-        marks = (dict.fromkeys(evaluate.FILTERS, {item: item < right for item in range(100)}) for right in scores)
+        marks = ({name: {item: item < right for item in range(100)} for name in evaluate.FILTERS} for right in scores)
         monkeypatch.setattr(evaluate, "_lm_eval", lambda *_: next(marks))
         return braid("eval", "gsm8k", *(server.url for server in servers[: len(scores)]), status=status).stdout
 
