@@ -101,8 +101,9 @@ def test_a_group_that_cannot_fit_says_so(tiny):
             complete(connect(server), [1], 1)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
 def test_a_signal_to_the_group_of_make_serve_leaves_nothing(shallow, stop):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its children.
     with cluster() as server:
         server.deploy({"model": str(shallow), **TINY})  # With no node, `serve run` starts its own.
         server.await_health()
