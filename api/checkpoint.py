@@ -38,7 +38,7 @@ def end_tokens(folder: Path, tokenizer: Tokenizer | None) -> tuple[int, ...]:
     if tokenizer and (spelling := special_tokens(folder).get("eos_token")):
         ends.append(tokenizer.token_to_id(spelling))
     tokens = {token for end in ends for token in (end if isinstance(end, list) else [end])}
-    return tuple(sorted(tokens - {None}))
+    return tuple(sorted(token for token in tokens if token is not None))
 
 
 def template_source(config: Config, folder: Path) -> str | None:

@@ -24,6 +24,7 @@ TIDE = {"name": "tide", "description": "Heights", "parameters": PORT}
 TWO_CALLS = "Also:" + call("tide", port="Cork", days=2) + call("tide", port="Brest", days=1)
 TWO_ARGUMENTS = [{"port": "Cork", "days": 2}, {"port": "Brest", "days": 1}]
 FINAL = "6.1 m, 中文"
+BLANKS = (197, 198, 201, 220)  # Tab, line ends and space, with which random weights would pad every gap in JSON.
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def client(server):
 
 def saying(text=None, **more):
     """Greedy, and with no special token in the reasoning, where it would end the turn or be dropped on replay."""
-    bias = {str(token): -100 for token in range(256, 512)}
+    bias = {str(token): -100 for token in (*BLANKS, *range(256, 512))}
     return {"extra_body": {"temperature": 0, "logit_bias": bias} | ({"guided_choice": [text]} if text else {}) | more}
 
 
