@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import gc
 import logging
 import secrets
 import time
@@ -42,6 +43,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 Body = TypeVar("Body", bound=Options)
 PLANNING_THREADS = 8  # Enough that a few long, cold prompts leave room for the rest.
+YOUNG_OBJECTS = 20_000  # At Python's 700, one long history starts several collections, which walk whole prompts.
 PROBE_TIMEOUT_S = 20.0
 PROOF_S = 2.0  # A token this recent shows that the ranks run the model, so a loaded server needs no probe.
 CONTROLS: dict[str, ResetPrefixCache | Profile] = {
@@ -58,6 +60,7 @@ class _Tokens(Struct):
 
 def create_app(config: Config, backend: Backend) -> FastAPI:
     """Raises `ConfigError` if the tokenizer, the template, the defaults or the key file cannot be used."""
+    gc.set_threshold(YOUNG_OBJECTS)
     keys, routes = Keys(config), _Routes(config, backend)
     app = FastAPI(openapi_url=None)
     table: list[tuple[str, str, Handler]] = [
