@@ -12,6 +12,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from tests.make_checkpoint import write_checkpoint
 from tests.serving.clients import (
     TINY,
     assert_logprobs_match_transformers,
@@ -37,10 +38,16 @@ request_prefill_kv_computed_tokens_count iteration_tokens_total_count
 
 
 @pytest.fixture(scope="module")
-def server(draftable):
+def folder(tmp_path_factory):
+    """Four layers hold every kind: dense and routed, with an indexer and without."""
+    return write_checkpoint("tiny", tmp_path_factory.mktemp("glm"), layers=4, draftable=True)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
     shape = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "num_speculative_tokens": 3}
     limits = {"max_num_seqs": SEQS, "max_queued_requests": QUEUE, "max_num_batched_tokens": 256, "step_timeout_s": 10}
-    with serve_run(model=str(draftable), enable_control_routes=True, **TINY, **shape, **limits) as server:
+    with serve_run(model=str(folder), enable_control_routes=True, **TINY, **shape, **limits) as server:
         yield server
 
 
@@ -80,8 +87,8 @@ def test_each_rank_is_named_in_its_process_title(server):
         assert f"rank {rank} of replica {name}" in Path(f"/proc/{pid}/cmdline").read_text()
 
 
-def test_logprobs_match_transformers(client, draftable):
-    assert_logprobs_match_transformers(client, draftable, [random_ids(length) for length in (1, 2, 65, 300, 700)])
+def test_logprobs_match_transformers(client, folder):
+    assert_logprobs_match_transformers(client, folder, [random_ids(length) for length in (1, 2, 65, 300, 700)])
 
 
 def test_the_prefix_cache_can_be_reset(server, client):
@@ -150,7 +157,7 @@ def test_streams_outlive_a_lost_rank(server, client, fault, message):
         os.kill(pids[1], fault)
         wait_until(lambda: server.get("/health")[0] == 503, 30, "/health to fail")
 
-    assert_streams_survive(client, strike)
+    assert_streams_survive(client, strike, tokens=80)
     assert message in server.log() and "lost its replica" in server.log()
     assert server.get("/health")[0] == 200 and name not in server.engines()
     wait_until(lambda: not any(map(process_status, pids)), 30, "the old ranks to end")
