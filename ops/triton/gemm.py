@@ -11,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from braid.config import ConfigError
 from braid.ops import tensors
 from braid.ops.tensors import Activation, Terms, Weight
+from braid.ops.triton.gemm_wide import TILES, wide_product
 from braid.ops.triton.launch import INTERPRETED, SMS, compile_only, launch, release, wait
 from braid.ops.triton.tiles import BLOCK
 
@@ -188,6 +189,13 @@ def product(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, c
     return out
 
 
+def is_wide(rows: int, weight: Weight) -> bool:
+    """Whether `wide_product` can take it, and would spend little on padding its tiles."""
+    width = len(weight.values)
+    fits = weight.quantized and width > NARROW and rows % 4 == width % 8 == 0
+    return fits and -rows % min(TILES) <= rows // 8 and not INTERPRETED
+
+
 def _cublas(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """It breaks the chain, which only a large product repays."""
     if compile_only():
@@ -199,6 +207,9 @@ def linear(x: Activation, weight: Weight) -> Terms:
     rows, width = len(x.values), len(weight.values)
     if width <= NARROW:
         return product(x, weight, torch.float32, NARROW_PARTS)
+    if is_wide(rows, weight):
+        assert x.codes is not None and x.scales is not None
+        return wide_product(x.codes, x.scales, weight, x.values.dtype, MAX_PARTS)
     if not weight.quantized and rows > CUBLAS_ROWS and rows * width >= CUBLAS_OUTPUTS and not INTERPRETED:
         return _cublas(x.values, weight.values, x.values.dtype)[:, None]
     return product(x, weight, x.values.dtype, MAX_PARTS)
