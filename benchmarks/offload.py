@@ -70,7 +70,7 @@ def measure(client: Client, tokens: int) -> dict:
         computed_ms=round(computed),
         cached_ms=round(median(ms for ms, _ in cached), 1),
         restored_ms=round(median(ms for ms, _ in restored), 1),
-        same_logprobs=all(answer == cached[0][1] for _, answer in restored),
+        same_logprobs=all(answer.logprobs == cached[0][1].logprobs != [] for _, answer in restored),
     )
     tick([Request(str(n), random.choices(vocab, k=2048), 4000, Sampling(top_p=0.95)) for n in range(STREAMS)])
     for _ in range(100):
