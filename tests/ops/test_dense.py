@@ -145,15 +145,18 @@ def test_deep_gemm_is_used_by_all_ranks_or_none(monkeypatch, rows, other, used):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [64, 256, 2048])
-def test_a_chain_of_products_gives_the_same_bits_when_its_kernels_overlap(rows):
-    weights, norm = [weight(2048, 2048, fp8=True) for _ in range(12)], Norm(normal(2048), 1e-5)
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("rows", [64, 128, 256, 2048])
+def test_a_chain_of_products_gives_the_same_bits_when_its_kernels_overlap(rows, late):
+    """A product that starts late reuses its stages while its first loads are still queued."""
+    weights, norm = [weight(6144, 2048, fp8=True) for _ in range(12)], Norm(normal(2048), 1e-5)
 
     def chain(terms, pause):
         for w in weights:
             x, _ = kernels.add_norm(terms, None, norm, True)
             pause()
-            terms = kernels.linear(x, w)
+            x = x._replace(scales=x.scales * 1) if late else x  # Torch's kernel breaks the chain.
+            terms = kernels.linear(x, w)[..., :2048]
             pause()
         return terms
 
