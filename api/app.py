@@ -43,7 +43,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 Body = TypeVar("Body", bound=Options)
 PLANNING_THREADS = 8  # Enough that a few long, cold prompts leave room for the rest.
-YOUNG_OBJECTS = 20_000  # At Python's 700, one long history starts several collections, which walk whole prompts.
+YOUNG_OBJECTS = 5000  # At Python's 700, one long history starts several collections, which walk whole prompts.
 PROBE_TIMEOUT_S = 20.0
 PROOF_S = 2.0  # A token this recent shows that the ranks run the model, so a loaded server needs no probe.
 CONTROLS: dict[str, ResetPrefixCache | Profile] = {
