@@ -157,7 +157,7 @@ class Mover:
             progress("pinning host memory")
             part.zero_()
         if self._side is not None:
-            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            runtime = torch.cuda.cudart()
             if int(code := runtime.cudaHostRegister(host.data_ptr(), size, 0)):
                 raise ConfigError(f"{refusal} ({runtime.cudaGetErrorString(code)})")
             weakref.finalize(self, _unpin, self._side, host, self._staging).atexit = False
@@ -167,7 +167,7 @@ class Mover:
 def _unpin(side: torch.cuda.Stream, host: Tensor, staging: Tensor) -> None:
     """Both tensors must outlive the last copy."""
     side.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(host.data_ptr())  # type: ignore[no-untyped-call]
+    torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
 
 
 def check_host_memory(config: Config, world: World) -> None:
