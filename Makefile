@@ -11,7 +11,7 @@ serve: .venv/installed
 	scripts/ray-loopback $(BIN)/serve run $(CONFIG)
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(if $(filter cpu,$(DEVICE)),--numprocesses 2 --dist loadfile)
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest -m long
