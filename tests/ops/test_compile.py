@@ -1,13 +1,28 @@
-"""Every kernel of a GLM-5.2 step compiles for Hopper, at the shapes of one TP8 rank, with no GPU at hand."""
+"""Kernels compile for Hopper with no GPU at hand: those of a GLM-5.2 step at one TP8 rank, and those in CUDA C++."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
+
+from braid.ops import deltanet
+from braid.ops.gqa import KVCache
+from braid.ops.mla import LatentCache
+from braid.ops.moe import Router
+from braid.ops.nvfp4 import Packed
+from braid.ops.paged import Store
+from braid.ops.table import Ops
+from braid.ops.tensors import FP8, Batch, Norm, Selection
+from braid.ops.triton import attend, mla_held
+from braid.ops.triton.launch import dry_run
+from braid.ops.triton.mesh import Mesh
+from braid.ops.triton.nvrtc import Program
 
 SHARED_MEMORY = 227 * 1024
 
@@ -20,8 +35,6 @@ def compile_steps(dcp, max_num_seqs, rows):
     from braid.config import Config
     from braid.model.checkpoint import Checkpoint, Stored
     from braid.model.families import read_spec
-    from braid.ops.table import Ops
-    from braid.ops.tensors import FP8
     from braid.ops.triton.launch import compiling
     from braid.workers.memory import choose_sizes
     from braid.workers.startup import META, Blueprint, rehearse
@@ -61,6 +74,49 @@ def test_a_step_compiles_fits_in_shared_memory_and_keeps_the_chain():
     kernels = [line.split() for line in done.stdout.splitlines()]
     assert len(kernels) > 20
     assert [name for name, shared, waits in kernels if int(shared) > SHARED_MEMORY or waits == "0"] == []
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_cuda_kernels(ops):
+    """Four rows at published widths, through each of `attend.cu`'s products and formats."""
+    ints = empty(4, dtype=torch.int32)
+    batch = Batch(4, ints[:1], ints, ints, ints, empty(4, 2, 32), ints.new_empty(2, 512))
+
+    def store(*shape, dtype=torch.bfloat16):
+        return Store.allocate((64, *shape), dtype, ints.device)
+
+    def packed(lines, depth, matrices):
+        return Packed(empty(168, lines, depth // 4), empty(168, lines, depth // 16), empty(168, matrices))
+
+    latents = LatentCache(store(512), store(64))
+    ops.sparse_mla(empty(4, 8, 576), latents, Selection(ints.new_empty(4, 2048), ints), 1.0)
+    ops.gqa(empty(4, 12, 128), KVCache(store(1, 128, dtype=FP8), store(1, 128, dtype=FP8)), batch, 1.0)
+    ops.dense_mla(empty(4, 16, 576), latents, batch, 1.0)
+    router = Router(empty(168, 6144), empty(168), 8, 2.5)
+    ops.moe_nvfp4(empty(4, 6144), router, packed(1024, 6144, 2), packed(6144, 512, 1), None, ints)
+    weights = deltanet.DeltaWeights(empty(4, 8192), empty(32), empty(32), Norm(empty(128), 1e-6))
+    state = deltanet.Recurrent.allocate((2,), 16, 32, 128, weights.taps)
+    ops.delta_net(empty(4, 2, 12288), empty(4, 8, 64, dtype=torch.float32), weights, state, batch, True)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_cuda_kernels_compile_and_fit_in_shared_memory(monkeypatch, tmp_path):
+    """The emulator replaces their PTX, or cannot run them at all. test_indexer.py compiles `top_k.cu`."""
+    programs = [Mesh(0, 8, 6144, 1 << 18, 1 << 23, 1 << 24).program]
+    monkeypatch.setattr(Program, "launch", lambda program, *_: programs.append(program))
+    for module in (attend, mla_held):
+        monkeypatch.setattr(module, "INTERPRETED", False)
+    with dry_run():
+        launch_cuda_kernels(Ops().use_kernels())
+    sources = {path.name for path in programs[0].path.parent.glob("*.cu")}
+    assert sources - {program.file for program in programs} == {"ptx.cu", "top_k.cu"}
+    for program in programs:
+        assert program.shared_bytes <= SHARED_MEMORY
+        command = ["nvcc", "-cubin", "-arch=sm_90a", "-o", tmp_path / "out", *program.flags, program.path]
+        subprocess.run(command, check=True)
 
 
 if __name__ == "__main__":
