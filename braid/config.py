@@ -52,7 +52,7 @@ class Config(BaseModel):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     quantization: Literal["fp8"] | None = None
-    quantized_modules: str = "*"  # A shell pattern over module names.
+    quantized_modules: str = Field(default="*", min_length=1)  # A shell pattern over module names.
 
     tensor_parallel_size: int = Field(default=1, ge=1)
     decode_context_parallel_size: int = Field(default=1, ge=1)
@@ -89,7 +89,7 @@ class Config(BaseModel):
     profile_dir: str | None = Field(default=None, min_length=1)
     recording_dir: str | None = Field(default=None, min_length=1)
     api_key: str | None = Field(default=None, min_length=1, repr=False)
-    api_key_file: str | None = None
+    api_key_file: str | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -115,17 +115,22 @@ class Config(BaseModel):
 
     @classmethod
     def checked(cls, **settings: object) -> Self:
-        """For commands: a refusal is a `ConfigError` that names each setting at fault."""
+        """A refusal is a `ConfigError` that names each setting at fault. pydantic's own would quote the API key."""
         try:
             return cls.model_validate(settings)
         except ValidationError as error:
-            faults = (": ".join([*map(str, fault["loc"][:1]), fault["msg"]]) for fault in error.errors())
+            faults = (": ".join([*_setting_at(fault["loc"]), fault["msg"]]) for fault in error.errors())
             raise ConfigError("; ".join(faults).replace("Value error, ", "")) from None
 
     @property
     def model_names(self) -> tuple[str, ...]:
         names = self.served_model_name or self.model
         return (names,) if isinstance(names, str) else names
+
+
+def _setting_at(place: tuple[int | str, ...]) -> list[str]:
+    """Only `autoscaling` nests. Under any other key, the rest is pydantic's name for a branch of a union."""
+    return [str(part) for part in place[: 2 if place[:1] == ("autoscaling",) else 1]]
 
 
 def read_saved_text(path: Path) -> str:

@@ -59,7 +59,7 @@ class Engine:
 
     def __init__(self, model: str | Path | Config, **settings: Any) -> None:
         base = model.model_dump() if isinstance(model, Config) else {"model": str(model)}
-        self.config = Config.model_validate(base | settings)
+        self.config = Config.checked(**base | settings)
         self.stats = Stats()  # As of the latest step.
         folder = checkpoint_folder(self.config, weights=False)
         self._tokenizer = _tokenizer(folder)

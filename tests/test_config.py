@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from braid.config import Config, read_saved_text
+import braid
+from braid.config import Config, ConfigError, read_saved_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -28,11 +29,28 @@ def test_text_in_another_encoding_is_refused(tmp_path):
         ({"num_speculative_tokens": 8}, "num_speculative_tokens"),
         ({"device": "cpu", "communication_backend": "nccl"}, "needs GPUs"),
         ({"autoscaling": {"min_replicas": 2}}, "exceeds max_replicas"),
+        ({"api_key_file": ""}, "api_key_file"),  # As an unset variable leaves it. The server would need no key.
+        ({"quantization": "fp8", "quantized_modules": ""}, "quantized_modules"),
     ],
 )
 def test_impossible_settings_are_refused_by_name(settings, cause):
     with pytest.raises(ValidationError, match=cause):
         Config(model="m", **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"max_seqs": 2}, "max_seqs: Extra inputs"),
+        ({"autoscaling": {"max_replicas": 0}}, "autoscaling: max_replicas: Input should be greater"),
+        ({"num_speculative_tokens": "some"}, "num_speculative_tokens: Input should be a valid integer"),
+        ({"api_key": "hunter2", "api_key_file": "keys"}, "set api_key or api_key_file"),
+    ],
+)
+def test_the_offline_engine_refuses_with_a_config_error_that_repeats_no_value(settings, cause):
+    with pytest.raises(ConfigError, match=f"^{cause}") as refusal:
+        braid.Engine("m", **settings)
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_the_manual_lists_every_setting():
