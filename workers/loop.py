@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Protocol
 
 import msgspec
@@ -18,6 +18,7 @@ from braid.workers.worker import Worker
 
 STALL_S = 0.1  # While others decode, a prefill chunk is sized to take about this long.
 LEAST_SHARED_ROWS = 256
+COMPILE_WAIT_S = 0.002  # With nothing to run, a grammar is awaited this long before commands are looked for again.
 
 
 class Link(Protocol):
@@ -51,6 +52,11 @@ class Leader:
         self._flying: Plan | None = None
         self._flying_since = 0.0
         self._shared_rows: int | None = None
+
+    @property
+    def idle(self) -> bool:
+        """Whether only a command can bring more work."""
+        return self.scheduler.idle and not self._compiling
 
     def tick(self, commands: list[Command]) -> None:
         """Launch a step, then land the one before it."""
@@ -102,6 +108,8 @@ class Leader:
             self.scheduler.submit(request, time.monotonic())
 
     def _collect_grammars(self) -> None:
+        if self._compiling and self.scheduler.idle:
+            wait([future for _, future in self._compiling.values()], COMPILE_WAIT_S, FIRST_COMPLETED)
         for request, future in list(self._compiling.values()):
             if not future.done():
                 continue
@@ -157,7 +165,7 @@ class Leader:
 
 def lead(worker: Worker, link: Link) -> None:
     leader = Leader(worker, link)
-    while (commands := link.receive(wait=leader.scheduler.idle)) is not None:
+    while (commands := link.receive(wait=leader.idle)) is not None:
         leader.tick(commands)
 
 

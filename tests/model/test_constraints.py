@@ -2,14 +2,16 @@
 
 import json
 import re
+from concurrent.futures import Future
 
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from braid.protocol import Request, Sampling, Thinking
+from braid.workers.loop import lead
 from tests.model.test_drafts import generate
 from tests.model.test_logprobs import prompt
-from tests.ranks import on_ranks
+from tests.ranks import Rank, on_ranks
 
 BUDGETS = (0, 5, 11, 18)
 SCHEMA = {"type": "object", "properties": {"port": {"enum": [22, 443]}}, "required": ["port"]}
@@ -55,3 +57,24 @@ def test_a_model_that_wants_to_end_in_its_reasoning_still_meets_the_grammar(draf
     sampling = Sampling(temperature=0, logit_bias=bias, grammar='start: "ok"', thinking=thinking)
     [output], _ = on_ranks(1, generate, draftable, 3, [Request("r", prompt(9, 0), 9, sampling, stop_token_ids=(stop,))])
     assert (output.tokens[0], tokenizer.decode(output.tokens[1:-1]), output.tokens[-1]) == (end, "ok", stop)
+
+
+def test_an_idle_engine_does_not_sleep_while_a_grammar_compiles(tiny):
+    worker, compiling = Rank(0, 1, None).worker(tiny, num_speculative_tokens=0, kv_cache_tokens=512), Future()
+    request = Request("r", [1], 2, Sampling(grammar='start: "ok"'))
+    constraint, worker.grammars.compile = worker.grammars.compile(request).result(), lambda _: compiling
+    waits, tokens = [], []
+
+    class Link:
+        def receive(self, wait):
+            waits.append(wait)
+            if len(waits) == 4:
+                compiling.set_result(constraint)
+            return [request] if len(waits) == 1 else [] if len(tokens) < 2 else None
+
+        def send(self, update):
+            tokens.extend(token for output in update.outputs for token in output.tokens)
+
+    lead(worker, Link())
+    assert waits[0] and waits[-1] and not any(waits[1:-1])
+    assert Tokenizer.from_file(str(tiny / "tokenizer.json")).decode(tokens) == "ok"
