@@ -16,13 +16,13 @@ from braid.api.planner import Planner
 from braid.cli.check.exercise import examine
 from braid.cli.plan.footprint import Footprint
 from braid.cli.plan.outline import Outline, read_outline
+from braid.cli.ranks import on_ranks
 from braid.comm.crossovers import read_table
 from braid.comm.group import Group
 from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.ops.table import Ops
 from braid.placement.topology import read_card
-from braid.workers.local import on_ranks
 from braid.workers.memory import GIB, MemoryPlan
 from braid.workers.startup import META, sketch
 

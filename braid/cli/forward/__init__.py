@@ -68,7 +68,7 @@ def command(
         )
         from braid.cli.forward.steps import measure  # They import torch, which --help should not wait for.
         from braid.cli.kernels.race import hopper
-        from braid.workers.local import on_ranks
+        from braid.cli.ranks import on_ranks
 
         card = hopper()
         reports = on_ranks(config, partial(measure, config, parsed, traces))

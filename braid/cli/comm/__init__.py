@@ -17,7 +17,7 @@ def command(
     ranks_per_gpu: Annotated[int, typer.Option(min=1, hidden=True)] = 1,
 ) -> None:
     """Time each way to communicate, and write the file that `communication_crossovers` names."""
-    from braid.workers.bench import measure  # It imports torch, which --help should not wait for.
+    from braid.cli.comm.routes import measure  # It imports torch, which --help should not wait for.
 
     config = Config(model="none", device="cuda", tensor_parallel_size=tensor_parallel_size, ranks_per_gpu=ranks_per_gpu)
     with refusing():

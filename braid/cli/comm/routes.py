@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from braid.cli.ranks import on_ranks
 from braid.comm.crossovers import MIB, Crossovers, choose_limits, choose_sum_limits, read_table, write_row
 from braid.comm.group import Group, Partial
 from braid.comm.world import World
@@ -16,7 +17,6 @@ from braid.config import Config, ConfigError
 from braid.ops.table import Ops, select_ops
 from braid.ops.tensors import BLOCK, Norm
 from braid.workers.fabric import judge, own_card
-from braid.workers.local import on_ranks
 
 WIDEST = {"flashinfer": 16 * MIB, "one_shot": 8 * MIB, "two_shot": 64 * MIB, "swap": 64 * MIB}
 CALLS, REPLAYS = 16, 5

@@ -1,4 +1,4 @@
-"""Running one function on every rank of a replica, in plain processes on this machine. For the command line."""
+"""Running one function on every rank of a replica, in plain processes on this machine."""
 
 import logging
 import os
