@@ -1,12 +1,11 @@
 """What a checkpoint's small files say about its text."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from braid.config import Config, ConfigError, read_saved_text
+from braid.config import Config, ConfigError, read_json_object, read_saved_text
 
 BUILT_IN = Path(__file__).parent / "templates"  # By `model_type`, for checkpoints that ship no template.
 
@@ -14,13 +13,7 @@ BUILT_IN = Path(__file__).parent / "templates"  # By `model_type`, for checkpoin
 def read_json(folder: Path, name: str) -> dict[str, Any]:
     """Empty if the checkpoint lacks the file."""
     file = folder / f"{name}.json"
-    try:
-        fields = json.loads(file.read_bytes()) if file.exists() else {}
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read '{file}' as a JSON object: {error}") from error
-    if not isinstance(fields, dict):
-        raise ConfigError(f"'{file}' is not a JSON object")
-    return fields
+    return read_json_object(file) if file.exists() else {}
 
 
 def special_tokens(folder: Path) -> dict[str, str]:

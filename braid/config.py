@@ -2,6 +2,7 @@
 
 import codecs
 import errno
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -141,6 +142,16 @@ def read_saved_text(path: Path) -> str:
         return path.read_text("utf-16" if wide else "utf-8-sig")
     except UnicodeError:
         raise OSError(errno.EILSEQ, "it is not UTF-8 text") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+    if not isinstance(fields, dict):
+        raise ConfigError(f"{path} does not hold a JSON object")
+    return fields
 
 
 def checkpoint_folder(config: Config, *, weights: bool) -> Path:

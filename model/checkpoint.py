@@ -1,6 +1,5 @@
 """The tensors on disk: their names, dtypes and shapes, and slices of them read through a memory map."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,8 +65,3 @@ class Checkpoint(dict[str, Stored]):
             (whole, expert, first), (rows, columns) = within, part
             return file.get_slice(whole)[expert, first + rows.start : first + rows.stop, columns]
         return file.get_slice(name)[part] if part else file.get_tensor(name)
-
-
-def name_some(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")

@@ -1,12 +1,11 @@
 """Reading config.json, and refusing by name what it asks for that is not built."""
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from braid.config import ConfigError
+from braid.config import ConfigError, read_json_object
 from braid.ops.tensors import BLOCK
 
 Fields = dict[str, Any]
@@ -62,7 +61,7 @@ def read_fields(folder: Path) -> Fields:
     """The language model's fields, which a multimodal checkpoint nests."""
     if not (folder / "config.json").exists() and any(folder.glob("*.gguf")):
         raise ConfigError(f"{folder} holds GGUF weights, which are not supported")
-    outer = typed(read_json(folder / "config.json"))
+    outer = typed(read_json_object(folder / "config.json"))
     fields = outer | typed(outer.get("text_config", {}))
     fields |= {name: outer[name] for name in ("model_type", "tie_word_embeddings") if name in outer}
     for field, feature in UNSUPPORTED.items():
@@ -77,19 +76,9 @@ def read_fields(folder: Path) -> Fields:
     return fields
 
 
-def read_json(path: Path) -> Fields:
-    try:
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
-    if not isinstance(fields, dict):
-        raise ConfigError(f"{path} does not hold a JSON object")
-    return fields
-
-
 def read_object(path: Path, name: str) -> Fields:
     """One field of a JSON file, which must be an object if it is there."""
-    if not isinstance(found := read_json(path).get(name) or {}, dict):
+    if not isinstance(found := read_json_object(path).get(name) or {}, dict):
         raise ConfigError(f"{path.name} has a {name} that is not an object")
     return found
 

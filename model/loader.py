@@ -4,7 +4,7 @@ A model is built twice. On the meta device nothing is read, but every name, dtyp
 the bytes are counted, so a bad checkpoint fails at once. The second build reads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from braid.config import ConfigError
-from braid.model.checkpoint import Checkpoint, name_some
+from braid.model.checkpoint import Checkpoint
 from braid.model.formats import PLAIN, Format, Source, blocks
 from braid.ops import nvfp4
 from braid.ops.tensors import BLOCK, FP8, Norm, Weight
@@ -100,7 +100,7 @@ class Loader:
             rest := [name for name in fp8 if not fp8[name] and f"{name}.weight" in self.checkpoint]
         ):
             raise ConfigError(
-                f"{name_some(rest)} must be FP8, like {max(fp8, key=fp8.__getitem__)}, which is in the same product. "
+                f"{_name_some(rest)} must be FP8, like {max(fp8, key=fp8.__getitem__)}, which is in the same product. "
                 "Set quantization: fp8, with quantized_modules that match them"
             )
         return self._stack(experts, any(fp8.values()))
@@ -139,7 +139,7 @@ class Loader:
     def finish(self) -> None:
         unexpected = {name for name in self._unread if not name.endswith(UNUSED)}
         faults = {"lacks these tensors": self._missing, "has tensors that the model does not use": unexpected}
-        if found := [f"{fault}: {name_some(names)}" for fault, names in faults.items() if names]:
+        if found := [f"{fault}: {_name_some(names)}" for fault, names in faults.items() if names]:
             raise ConfigError("the checkpoint " + "; and it ".join(found))
         if self._to_fp8 and not self._matched:
             raise ConfigError(f"quantized_modules '{self._to_fp8}' matches no projection that can be quantised")
@@ -206,3 +206,8 @@ def _check_whole_blocks(matrices: Sequence[Matrix]) -> None:
                 f"each rank's part of {matrix.name} {list(matrix.shape)} is {list(matrix.size)}, which is not whole "
                 f"FP8 blocks of {BLOCK}. Lower tensor_parallel_size, or leave it out of quantized_modules"
             )
+
+
+def _name_some(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")

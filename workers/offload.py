@@ -26,8 +26,8 @@ from braid.model.spec import GQASpec
 from braid.model.transformer import Transformer
 from braid.ops.packing import packing
 from braid.protocol import EngineInfo
+from braid.workers.memory import GIB
 
-GIB = 1 << 30
 LOAD_BYTES = 64 << 20  # What a rank loads beside one step. PCIe must finish it sooner than a decode step does.
 GATHER_BYTES = 512 << 20  # What all ranks together load, if they must gather it.
 

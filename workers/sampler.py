@@ -14,7 +14,6 @@ from braid.comm.group import Group
 from braid.config import MAX_DRAFTS
 from braid.ops import sampling
 from braid.ops.sampling import PAYLOAD, ROUNDS, WORD_TOKENS, SamplerState
-from braid.ops.sampling import RECORD as RECORD
 from braid.ops.table import Ops
 from braid.protocol import MAX_BAD_WORDS, MAX_TOP_LOGPROBS, Logprob, Request
 

@@ -14,10 +14,11 @@ from torch.nn import functional
 from braid.config import PREFILL_GROUP
 from braid.model.context import Pass
 from braid.model.transformer import Transformer
+from braid.ops.sampling import RECORD
 from braid.ops.step import Paging
 from braid.ops.tensors import Batch, Selection
 from braid.protocol import EngineInfo
-from braid.workers.sampler import RECORD, Sampled, Sampler
+from braid.workers.sampler import Sampled, Sampler
 
 SCORE_ROWS = 128  # A prompt is scored in pieces of this many rows, which bounds its logits.
 

@@ -1,9 +1,9 @@
 """The bytes of weights and cache that one call of an op must read, counted from its own arguments."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from braid.ops.moe import Router, route
 from braid.ops.tensors import Batch, Selection
@@ -14,7 +14,7 @@ def bytes_read(op: str, args: tuple[Any, ...]) -> int:
         case "linear" | "logits" | "mla_query" | "mla_output", (_, weight, *_):
             return _size(weight)
         case "mlp", (_, *weights):
-            return _size(tuple(weights))
+            return _size(weights)
         case "moe", (x, router, experts, positions):
             shared = len(experts.down.values) - len(router.bias)
             return _size(router.weight) + _each(experts) * (_touched(x.values, router, positions) + shared)
@@ -31,12 +31,8 @@ def bytes_read(op: str, args: tuple[Any, ...]) -> int:
     return 0
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple):
-        for member in value:
-            yield from _tensors(member)
+def _tensors(value: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _size(value: object) -> int:

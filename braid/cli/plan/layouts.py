@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from braid.cli.kernels.race import BANDWIDTH
 from braid.cli.plan.footprint import Footprint
 from braid.cli.plan.outline import Outline
 from braid.config import Config, ConfigError
@@ -19,7 +20,7 @@ class Card(NamedTuple):
     bandwidth: float  # Bytes a second, as a large read achieves.
 
 
-CARDS = {"H100": Card(int(79.18 * GIB), 3.15e12), "H200": Card(150_109_880_320, 4.3e12)}
+CARDS = {"H100": Card(int(79.18 * GIB), BANDWIDTH["H100"]), "H200": Card(150_109_880_320, BANDWIDTH["H200"])}
 
 
 class Gpus(NamedTuple):
