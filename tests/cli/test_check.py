@@ -177,7 +177,7 @@ def test_every_op_fails_when_one_row_is_wrong(monkeypatch, tmp_path, family):
         ops.move_rows = lambda *args, **options: None
 
     failed, names = failures(monkeypatch, model(tmp_path, family, kv_offload_gb=1), wrong)
-    assert failed == names
+    assert failed == names and len(names) > 10
 
 
 def lose_a_message(config, outline, world):
