@@ -15,7 +15,7 @@ def choose_device(config: Config, nodes: Sequence[Resources]) -> Config:
     if config.device != "auto":
         return config
     device = "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
-    return Config.model_validate(config.model_dump() | {"device": device})
+    return Config.checked(**config.model_dump() | {"device": device})
 
 
 def bundle(config: Config) -> dict[str, float]:

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 import braid
 from braid.config import Config, ConfigError, read_saved_text
+from braid.placement.bundles import choose_device
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -56,3 +57,8 @@ def test_the_offline_engine_refuses_with_a_config_error_that_repeats_no_value(se
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
     assert Config.model_fields.keys() <= set(re.findall(r"`(\w+)`", manual))
+
+
+def test_a_cluster_without_gpus_refuses_a_named_backend_as_any_other_bad_setting():
+    with pytest.raises(ConfigError, match=r"^communication_backend 'nccl' needs GPUs"):
+        choose_device(Config(model="m", communication_backend="nccl"), [{"CPU": 4}])
