@@ -5,7 +5,7 @@ import gc
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import partial
@@ -24,7 +24,6 @@ from braid.api import reply
 from braid.api.backend import Backend, Unavailable
 from braid.api.completions import ChatWriter, CompletionWriter
 from braid.api.errors import ApiError, Overflow
-from braid.api.events import Delta
 from braid.api.exchange import Endpoint, Exchange, Handler, error_response
 from braid.api.keys import Keys, offered
 from braid.api.messages import Messages, MessagesWriter, messages_as_chat
@@ -45,7 +44,7 @@ Body = TypeVar("Body", bound=Options)
 PLANNING_THREADS = 8  # Enough that a few long, cold prompts leave room for the rest.
 YOUNG_OBJECTS = 5000  # At Python's 700, one long history starts several collections, which walk whole prompts.
 PROBE_TIMEOUT_S = 20.0
-PROOF_S = 2.0  # A token this recent shows that the ranks run the model, so a loaded server needs no probe.
+PROOF_S = 2.0  # A step this recent shows that the ranks run the model, so a loaded server needs no probe.
 CONTROLS: dict[str, ResetPrefixCache | Profile] = {
     "/reset_prefix_cache": ResetPrefixCache(),
     "/start_profile": Profile(on=True),
@@ -97,7 +96,7 @@ class _Routes:
         self._trials = Trials(self._planner.tokenizer.opaque)
         self._sessions = Sessions()
         self._started = int(time.time())
-        self._last_token = -PROOF_S
+        self._probed = -PROOF_S
         self._probing = asyncio.Lock()
 
     async def chat(self, exchange: Exchange) -> Response | None:
@@ -177,12 +176,12 @@ class _Routes:
         await self.health(exchange)
         with suppress(TimeoutError):
             async with asyncio.timeout(PROBE_TIMEOUT_S), self._probing:
-                if time.monotonic() - self._last_token > PROOF_S:
+                if min(time.monotonic() - self._probed, self._backend.idle_s()) > PROOF_S:
                     probe = Request(f"health-{secrets.token_hex(8)}", [0], max_tokens=1, priority=-(2**31))
                     async with aclosing(self._backend.generate(probe)) as outputs:
                         if not (output := await anext(outputs, None)) or not output.tokens:
                             raise Unavailable("The model generated nothing")
-                    self._last_token = time.monotonic()
+                    self._probed = time.monotonic()
                 return Response()
         raise Unavailable(f"The model generated nothing in {PROBE_TIMEOUT_S:g} s")
 
@@ -203,10 +202,11 @@ class _Routes:
         grammar = plan.requests[0].sampling.grammar
         plan = plan.settled(exchange.id, None if grammar is None else await self._compilable(grammar, plan.options))
         run = Run(plan, self._planner.tokenizer, exchange.id, self._model(plan.options))
-        async with aclosing(run.deltas(self._generator(exchange, run))) as deltas:
-            if not plan.options.stream:
-                return await reply.whole(self._noted(deltas), make(run))
-            await reply.stream(self._noted(deltas), make(run), exchange.send, exchange.id)
+        with self._backend.admission(len(plan.requests)):
+            async with aclosing(run.deltas(self._generator(exchange, run))) as deltas:
+                if not plan.options.stream:
+                    return await reply.whole(deltas, make(run))
+                await reply.stream(deltas, make(run), exchange.send, run)
         return None
 
     def _generator(self, exchange: Exchange, run: Run) -> Callable[[Request], AsyncGenerator[Output, None]]:
@@ -243,12 +243,6 @@ class _Routes:
                 with suppress(BadGrammar):
                     return await self._trials.passed(looser)
             raise ApiError(f"The schema or grammar cannot be compiled: {error}") from None
-
-    async def _noted(self, deltas: AsyncIterator[Delta | None]) -> AsyncIterator[Delta | None]:
-        async for delta in deltas:
-            if delta:
-                self._last_token = time.monotonic()
-            yield delta
 
     async def _aside(self, work: Callable[[*Args], T], *args: *Args) -> T:
         """Off the event loop, which is busy with other requests' tokens."""

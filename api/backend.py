@@ -1,6 +1,7 @@
 """All that the HTTP layer needs from whatever runs the engines."""
 
 from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache
@@ -13,6 +14,9 @@ class Unavailable(Exception):
 
 
 class Backend(Protocol):
+    def admission(self, sequences: int) -> AbstractContextManager[None]:
+        """Holds places in the queue for all of one HTTP request, so that none fails halfway. Raises `Unavailable`."""
+
     def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """The request's outputs, up to the one with `finish`. Closing the generator aborts the request.
 
@@ -23,6 +27,9 @@ class Backend(Protocol):
         """Cached. May wait for a first replica, and may raise `Unavailable`."""
 
     async def healthy(self) -> bool: ...
+
+    def idle_s(self) -> float:
+        """The time since any engine finished a step."""
 
     async def metrics(self) -> bytes:
         """Every metric, as Prometheus text."""

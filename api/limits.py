@@ -3,6 +3,7 @@
 BODY_BYTES = 32 << 20
 JSON_DEPTH = 64
 MESSAGES = 32768
+UNBROKEN_CHARS = 4 << 20  # Text that must be tokenised in one piece, at some hundred bytes of memory a character.
 TOOLS = 1024  # Also the references that load deferred ones.
 NAME_CHARS = 256  # Of a tool.
 SCHEMA_BYTES = 1 << 20  # One tool, schema, regex or grammar.

@@ -110,9 +110,6 @@ class Planner:
         scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         sampling = replace(self._sampling(body, info), grammar=grammar)
         requests = self._requests(body, prompts, sampling, info, body.logprobs, max(scored, default=None))
-        echoed = sum(len(request.prompt) for request in requests) * (1 + max(scored, default=0))
-        if (body.echo or scored or body.return_token_ids) and echoed > limits.ECHOED:
-            raise ApiError(f"The answer would repeat over {limits.ECHOED} prompt tokens and logprobs", "prompt")
         return Plan(body, requests)
 
     def place(self, chat: Chat, length: int, position: int, earlier_token: int) -> str:
@@ -189,6 +186,8 @@ class Planner:
                     session_id=options.session_id,
                 )
                 requests.append(request)
+        if options.repeats_prompt:
+            _check_echo(options, requests, prompt_logprobs or 0)
         return requests
 
     def _sampling(self, options: Options, info: EngineInfo) -> Sampling:
@@ -251,6 +250,13 @@ def _fitting(prompt: list[int], max_model_len: int) -> list[int]:
     if len(prompt) >= max_model_len:
         raise Overflow(len(prompt), max_model_len)
     return prompt
+
+
+def _check_echo(options: Options, requests: list[Request], logprobs: int) -> None:
+    """A completion repeats the prompt in each choice, and a chat once."""
+    repeated, param = (requests[:1], "messages") if isinstance(options, Chat) else (requests, "prompt")
+    if sum(len(request.prompt) for request in repeated) * (1 + logprobs) > limits.ECHOED:
+        raise ApiError(f"The answer would repeat over {limits.ECHOED} prompt tokens and logprobs", param)
 
 
 def _check_sizes(chat: Chat) -> None:

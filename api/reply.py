@@ -69,21 +69,28 @@ async def whole(deltas: AsyncIterator[Delta | None], writer: Writer) -> Response
     )
 
 
-async def stream(deltas: AsyncIterator[Delta | None], writer: Writer, send: Send, request_id: str) -> None:
+async def stream(deltas: AsyncIterator[Delta | None], writer: Writer, send: Send, run: running.Run) -> None:
     """Headers wait for the first delta or keep-alive, so that a refusal before then has a real status."""
     sent: float | None = None
+    bulky = set(range(len(run.plan.requests)) if run.plan.options.repeats_prompt else ())  # Choices yet to open.
     try:
         async for delta in deltas:
             if sent is None:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 sent = 0.0
-            quiet = delta is None and time.monotonic() - sent > running.KEEP_ALIVE_S / 4
-            if data := writer.delta(delta) if delta else writer.ping() if quiet else b"":
+            if delta is None:
+                data = writer.ping() if time.monotonic() - sent > running.KEEP_ALIVE_S / 4 else b""
+            elif delta.index in bulky:
+                bulky.remove(delta.index)
+                data = await asyncio.to_thread(writer.delta, delta)
+            else:
+                data = writer.delta(delta)
+            if data:
                 await send({"type": "http.response.body", "body": data, "more_body": True})
                 sent = time.monotonic()
         last = writer.end()
     except Exception as error:
         if sent is None:
             raise
-        last = writer.failure(as_api_error(error, request_id))
+        last = writer.failure(as_api_error(error, run.id))
     await send({"type": "http.response.body", "body": last})

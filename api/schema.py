@@ -101,6 +101,10 @@ class Options(Struct, kw_only=True):
     def __post_init__(self) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
 
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.return_token_ids or self.prompt_logprobs is not None
+
 
 class Conversing(Options, kw_only=True):
     """What the three chat dialects share beyond sampling."""
@@ -180,9 +184,13 @@ class Chat(Conversing, kw_only=True):
 
 class Completion(Options, kw_only=True):
     prompt: str | Annotated[list[Count | str | list[Count]], Meta(min_length=1)]
-    add_special_tokens: bool = True
     echo: bool = False
+    add_special_tokens: bool = True
     logprobs: TopCount | None = None
+
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.echo or super().repeats_prompt
 
     @property
     def prompts(self) -> list[Any]:

@@ -10,14 +10,16 @@ from pathlib import Path
 import tokenizers
 from llguidance import LLTokenizer
 
+from braid.api import limits
 from braid.api.checkpoint import end_tokens, special_tokens
+from braid.api.errors import ApiError
 from braid.api.escape import BREAK, unescaped
 from braid.config import ConfigError
 
 CACHE_CHARS = 64 << 20  # About 16M tokens of history, in about 250 MB.
 ENTRY_CHARS = 64  # What an entry's bookkeeping is counted as.
 PIECE_CHARS = 1024
-BATCH_PIECES = 256  # Bounds the memory that the tokenizer uses for a long prompt.
+BATCH_CHARS = 256 << 10  # Bounds the memory that the tokenizer uses for a long prompt.
 WORD_GAP = r" (?<=[A-Za-z] )[A-Za-z]"  # The space comes first, which makes the search twice as fast.
 
 
@@ -69,13 +71,13 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = False, salt: str = "") -> list[int]:
         """Requests with different salts share nothing, so that timing tells one nothing of another's text."""
         pieces = list(self._pieces(text))
+        if max(map(len, pieces)) > limits.UNBROKEN_CHARS:
+            raise ApiError(f"The prompt runs for over {limits.UNBROKEN_CHARS} characters with no gap between two words")
         with self._lock:
             known = {piece: self._recall((salt, piece)) for piece in pieces}
         missing = [piece for piece, ids in known.items() if not ids]
         known |= {piece: self._encode_escaped(piece) for piece in missing if BREAK in piece}
-        ordinary = [piece for piece in missing if BREAK not in piece]
-        for start in range(0, len(ordinary), BATCH_PIECES):
-            batch = ordinary[start : start + BATCH_PIECES]
+        for batch in _batches(piece for piece in missing if BREAK not in piece):
             encodings = self._inner.encode_batch_fast(batch, add_special_tokens=False)
             for piece, encoded in zip(batch, encodings, strict=True):
                 known[piece] = tuple(map(self._ids.__getitem__, encoded.ids))
@@ -140,6 +142,17 @@ class Tokenizer:
         probes = [("one", " two"), ("It's", " A"), ("X", " y.\n"), ("1 a", " B2")]
         strips = any(token.rstrip for token in self._inner.get_added_tokens_decoder().values())
         return not strips and all(words(left + right) == words(left) + words(right) for left, right in probes)
+
+
+def _batches(pieces: Iterable[str]) -> Iterator[list[str]]:
+    batch, chars = list[str](), 0
+    for piece in pieces:
+        batch.append(piece)
+        if (chars := chars + len(piece)) >= BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch
 
 
 def _safe_markers(added: list[tokenizers.AddedToken]) -> list[str]:

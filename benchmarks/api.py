@@ -16,7 +16,7 @@ import statistics
 import sys
 import sysconfig
 import time
-from contextlib import redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 
 import aiohttp
@@ -39,6 +39,9 @@ TOOLS = [
 
 class Backend:
     """Notes when a request reaches it."""
+
+    def admission(self, sequences):
+        return nullcontext()
 
     async def generate(self, request):
         self.reached = (time.process_time(), len(request.prompt))

@@ -115,7 +115,7 @@ class Config(BaseModel):
         return self
 
     @classmethod
-    def checked(cls, **settings: object) -> Self:
+    def checked(cls, /, **settings: object) -> Self:
         """A refusal is a `ConfigError` that names each setting at fault. pydantic's own would quote the API key."""
         try:
             return cls.model_validate(settings)

@@ -3,10 +3,9 @@
 import secrets
 from typing import Any
 
-from pydantic import ValidationError
 from ray import serve
 
-from braid.config import Config, ConfigError
+from braid.config import Config
 from braid.deployments.ingress import Ingress
 from braid.deployments.replica import Replica
 from braid.placement import bundles, cluster
@@ -15,7 +14,6 @@ COMMON: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0},
     "max_ongoing_requests": 1 << 16,  # The ingress bounds the queue, and each engine orders its own by priority.
     "health_check_period_s": 2,  # Also how soon a replica that has exited is replaced.
-    "graceful_shutdown_timeout_s": 600,
     "graceful_shutdown_wait_loop_s": 0.5,
     "logging_config": {"enable_access_log": False},
 }
@@ -24,11 +22,7 @@ COMMON: dict[str, Any] = {
 def build_app(args: dict[str, Any]) -> serve.Application:
     """`args` are the fields of `Config`. This may run on any node, so it touches neither GPUs nor weights."""
     nodes = cluster.nodes()
-    try:
-        config = bundles.choose_device(Config.model_validate(args), nodes)
-    except ValidationError as error:  # Its own message would repeat the arguments, API key included.
-        faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
-        raise ConfigError("bad args: " + "; ".join(faults)) from None
+    config = bundles.choose_device(Config.checked(**args), nodes)
     scaling = config.autoscaling
     replica = serve.deployment(
         Replica,
@@ -45,8 +39,11 @@ def build_app(args: dict[str, Any]) -> serve.Application:
             "metrics_interval_s": 1,
             "look_back_period_s": 5,
         },
+        graceful_shutdown_timeout_s=600,  # What is still open then resumes on another replica.
         **COMMON,
     )
-    ingress = serve.deployment(serve.ingress()(Ingress), max_surge_percent=100, **COMMON)
+    ingress = serve.deployment(  # Its streams end with it, so it drains for longer than any should last.
+        serve.ingress()(Ingress), max_surge_percent=100, graceful_shutdown_timeout_s=3600, **COMMON
+    )
     recording_key = secrets.token_bytes(32)  # One for all ingresses, so that their digests agree. It is never written.
     return ingress.bind(config, replica.bind(config), recording_key)

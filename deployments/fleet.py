@@ -32,6 +32,7 @@ class Member:
 class Fleet:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
+        self.idle_s = float("inf")  # Since a status last showed a new step.
         self._forks: dict[int, tuple[int, int]] = {}  # For a mark: the forks there, and the longest prompt so far.
 
     @property
@@ -40,11 +41,14 @@ class Fleet:
 
     def hear(self, status: Status) -> None:
         known = self.members.get(status.replica)
+        if known and status.stats.steps > known.status.stats.steps:
+            self.idle_s = 0.0
         member = self.members[status.replica] = Member(status, known.prefixes if known else Prefixes(status.info))
         member.prefixes.add(status.marks)
 
     def tick(self, limit_s: float) -> list[str]:
         """Call every STATUS_S. Forgets the replicas that have been silent for too long, and returns their names."""
+        self.idle_s += STATUS_S
         for member in self.members.values():
             member.silent_s += STATUS_S
         gone = [name for name, member in self.members.items() if member.silent_s > max(limit_s, STALE_S)]

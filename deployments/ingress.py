@@ -1,6 +1,8 @@
 """The deployment behind the HTTP port. It joins the API's routes to the fleet."""
 
+import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -28,6 +30,9 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> Any:
         return create_app(self._config, self)
 
+    def admission(self, sequences: int) -> AbstractContextManager[None]:
+        return self._streams.admission(sequences)
+
     def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         outputs = self._streams.generate(request)
         return self._recorder.watch(request, outputs) if self._recorder else outputs
@@ -43,9 +48,12 @@ class Ingress:
         may_be_empty = self._config.autoscaling.min_replicas == 0 and self._board.info is not None
         return bool(self._board.fleet.live) or may_be_empty
 
+    def idle_s(self) -> float:
+        return self._board.fleet.idle_s
+
     async def metrics(self) -> bytes:
         statuses = [member.status for member in self._board.fleet.live.values()]
-        return metrics.render(self._config.model_names[0], statuses)
+        return await asyncio.to_thread(metrics.render, self._config.model_names[0], statuses)
 
     async def control(self, command: ResetPrefixCache | Profile) -> None:
         await self._board.control(command)

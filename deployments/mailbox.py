@@ -7,7 +7,7 @@ from braid.protocol import Output
 
 
 class Mailbox:
-    """Outputs that the reader has not taken merge into one, so a slow reader holds only its own tokens."""
+    """Outputs that the reader has not taken merge into one, which then costs a single chunk."""
 
     def __init__(self, replica: str) -> None:
         self.replica = replica

@@ -45,6 +45,8 @@ class Switchboard:
         self._held: set[Mailbox] = set()
         self._chores: set[asyncio.Task[None]] = set()
         self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._subscribe(), self._watch())]
+        if not config.autoscaling.min_replicas:
+            self._start(self._meet_a_replica())
 
     def check(self) -> None:
         """Raises whatever has ended a background task."""
@@ -99,6 +101,12 @@ class Switchboard:
             del self._mailboxes[key]
             if not mailbox.finished:
                 self._start(self._end_call(call, key, mailbox.replica if stopped else None))
+
+    async def _meet_a_replica(self) -> None:
+        """An ingress that has never seen one is not healthy, so no request may ever come to wake an empty fleet."""
+        while self.info is None:
+            with suppress(Unavailable):
+                await self.await_replica()
 
     async def _end_call(self, call: Any, key: str, stopped_on: str | None) -> None:
         """A cancellation carries no reason, so a replica is told first if it was a stop string that ended it."""

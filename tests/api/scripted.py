@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -45,10 +46,15 @@ class Scripted:
         self.tokenizer, self.max_model_len = tokenizer, max_model_len
         self.script, self.runs, self.cached, self.replica, self.saved_states = ["Hi"], [1], 0, "a", 0
         self.requests, self.open, self.commands, self.up = [], 0, [], True
+        self.admitted, self.stepped_s_ago = [], float("inf")
 
     def say(self, *script, runs=(1,)):
         """Items are text, lists of ids, exceptions, outputs to pass on, or events to wait for."""
         self.script, self.runs = script, runs
+
+    def admission(self, sequences):
+        self.admitted.append(sequences)
+        return nullcontext()
 
     async def generate(self, request):
         msgpack.decode(msgpack.encode(request), type=Request)  # A rank would not survive what fails here.
@@ -102,6 +108,9 @@ class Scripted:
     async def healthy(self):
         return self.up
 
+    def idle_s(self):
+        return self.stepped_s_ago
+
     async def metrics(self):
         return b"vllm:num_requests_running 0\n"
 
@@ -149,8 +158,8 @@ class Api:
     def prompt(self):
         return self.tokenizer.decode(self.request.prompt, skip_special_tokens=False)
 
-    async def call(self, path, body=None, headers=None, hang_up=None, reply=None):
-        """A POST, or without a body a GET. The client goes away once the event `hang_up` is set."""
+    async def call(self, path, body=None, headers=None, hang_up=None, reply=None, reading=None):
+        """A POST, or without a body a GET. The client goes away once `hang_up` is set, and awaits `reading`."""
         reply, hang_up = reply or Reply(), hang_up or asyncio.Event()
         chunks = body if isinstance(body, list) else [body if isinstance(body, bytes) else json.dumps(body).encode()]
         chunks = list(chunks)
@@ -162,6 +171,8 @@ class Api:
             return {"type": "http.disconnect"}
 
         async def send(message):
+            if reading:
+                await reading.wait()
             if message["type"] == "http.response.start":
                 assert not reply.status
                 reply.status, reply.headers = message["status"], {k.decode(): v.decode() for k, v in message["headers"]}

@@ -5,11 +5,13 @@ import copy
 import json
 import random
 import threading
+import tracemalloc
 
 import pytest
 
 from braid.api import limits, run, trial
 from braid.api.backend import Unavailable
+from braid.api.completions import CompletionWriter
 from braid.api.schema import Chat, Completion
 from braid.config import ConfigError
 from braid.protocol import Output
@@ -161,6 +163,52 @@ def test_a_small_request_cannot_ask_for_a_huge_answer(api):
     body = {"prompt": [1] * 2000, "n": 128, "logprobs": 20, "max_tokens": 1}
     assert api.send(TEXT, body | {"echo": True}).status == 400 and not api.backend.requests
     assert api.send(TEXT, body).status == 200
+
+
+def test_a_chat_s_prompt_logprobs_are_limited_too(api, monkeypatch):
+    assert api.chat(prompt_logprobs=2, n=2).status == 200
+    monkeypatch.setattr(limits, "ECHOED", 3 * len(api.request.prompt))
+    assert [api.chat(prompt_logprobs=count, n=2).status for count in (2, 3)] == [200, 400]
+
+
+@pytest.mark.parametrize("path", [TEXT, "/tokenize"])
+def test_text_that_cannot_be_cut_is_refused_before_it_is_tokenised(api, monkeypatch, path):
+    monkeypatch.setattr(limits, "UNBROKEN_CHARS", 2000)
+    assert api.send(path, {"prompt": "word " * 1000 + "a" * 900}).status == 200
+    assert "no gap between two words" in api.send(path, {"prompt": "a" * 2001}).json["error"]["message"]
+
+
+def test_all_the_sequences_of_a_request_are_admitted_at_once(api):
+    assert api.send(TEXT, {"prompt": ["a", "b"], "n": 3}).status == 200
+    assert api.backend.admitted == [len(api.backend.requests)] == [6]
+
+
+def test_a_streamed_echo_is_written_off_the_event_loop(api, monkeypatch):
+    threads, write = [], CompletionWriter.delta
+    monkeypatch.setattr(
+        CompletionWriter, "delta", lambda *args: (threads.append(threading.get_ident()), write(*args))[1]
+    )
+    *chunks, _ = api.send(TEXT, {"prompt": "Say ", "echo": True, "n": 2, "stream": True}).events
+    texts = [chunk["choices"][0]["text"] for chunk in chunks]
+    assert [thread != threading.get_ident() for thread in threads] == [text.startswith("Say ") for text in texts]
+    assert texts.count("Say H") == 2
+
+
+def test_a_client_that_stops_reading_holds_only_its_own_tokens(api):
+    async def main():
+        reading, body = asyncio.Event(), {"prompt": "a", "stream": True, "max_tokens": len(text)}
+        tracemalloc.start()
+        stalled = asyncio.create_task(api.call(TEXT, body, reading=reading))
+        await until(lambda: api.backend.requests and not api.backend.open)
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert held < 600 * len(text) and (await api.call(TEXT, BODIES[TEXT])).status == 200 and not stalled.done()
+        reading.set()
+        return (await stalled).events[:-1]
+
+    api.say(text := "abcd" * 500)
+    api.send(TEXT, BODIES[TEXT]), api.backend.requests.clear()
+    assert "".join(chunk["choices"][0]["text"] for chunk in asyncio.run(main())) == text
 
 
 def test_keys_guard_every_route_but_health(make_api):

@@ -211,8 +211,11 @@ def test_models_health_and_control(make_api):
     assert api.backend.commands == [ResetPrefixCache(), Profile(on=True), Profile(on=False)]
     api.say(RuntimeError())
     assert api.send("/health_generate").status != 200
+    api.backend.stepped_s_ago = 0  # For other clients, who may hold every sequence.
+    assert api.send("/health_generate").status == 200
+    api.backend.stepped_s_ago = 60
     api.say("Hi")
     assert [api.send(path).status for path in ("/health", "/health_generate", "/health_generate")] == [200] * 3
-    assert len(api.backend.requests) == 2
+    assert len(api.backend.requests) == 2 and not api.backend.admitted
     api.backend.up = False
     assert [api.send(path).status for path in ("/health", "/health_generate")] == [503] * 2

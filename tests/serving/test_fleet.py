@@ -100,6 +100,15 @@ def test_a_silent_replica_is_first_avoided_then_forgotten():
     assert [name for _ in range(int(31 / STATUS_S)) for name in fleet.tick(60)] == ["a"]
 
 
+def test_only_a_new_step_shows_that_an_engine_runs():
+    fleet, idle = Fleet(), []
+    for steps in (5, 5, 6, 6):
+        fleet.hear(status("a", steps=steps))
+        idle.append(fleet.idle_s)
+        fleet.tick(60)
+    assert idle == [float("inf"), float("inf"), 0, STATUS_S]
+
+
 def test_the_queue_is_bounded_by_own_streams_and_by_everyones():
     assert not fleet_of(status("a", waiting=3)).overloaded(streams=35, max_queued=4)
     assert fleet_of(status("a")).overloaded(streams=36, max_queued=4)

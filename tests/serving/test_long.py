@@ -188,6 +188,16 @@ def test_load_scales_to_three_and_back(shallow, least):
         server.assert_nothing_leaked()
 
 
+def test_a_new_ingress_becomes_healthy_before_an_empty_fleet(shallow):
+    scaling = {"min_replicas": 0, "max_replicas": 1, "upscale_delay_s": 2, "downscale_delay_s": 5}
+    with serve_run(model=str(shallow), autoscaling=scaling, **TINY) as server:
+        await_engines(server, 0)
+        os.kill(server.ingress_pid(), signal.SIGKILL)
+        wait_until(lambda: len(server.ranks()) == 2 and server.get("/health")[0] == 200, 240, "a healthy ingress")
+        await_engines(server, 0)
+        assert server.get("/health")[0] == 200
+
+
 def test_new_bounds_and_keys_restart_nothing_and_an_update_cuts_no_stream(shallow, tmp_path):
     (keys := tmp_path / "keys").write_text("none\nold")
     args = {"model": str(shallow), **TINY, "api_key_file": str(keys), "step_timeout_s": 600}
@@ -279,8 +289,9 @@ def test_a_poisonous_request_fails_on_its_third_loss_and_the_others_carry_on(sha
         expected = [read(begin(budget)) for budget in (40, 0)]
         assert expected[0][0] and all(re.fullmatch("[a-f]{40}-[0-9]{40}", content) for _, content, _ in expected)
         streams = [begin(budget) for budget in (40, 0)]
-        with pytest.raises(openai.InternalServerError, match="rank 0 died"):
-            complete(client.with_options(timeout=600), [13], 10)
+        for _ in range(2):
+            with pytest.raises(openai.BadRequestError, match="Engines kept failing on this request"):
+                complete(client.with_options(timeout=600, max_retries=2), [13], 10)
         assert list(map(read, streams)) == expected
         assert server.log().count("(loss 1)") == 3 and len(server.ranks()) == 4
         await_idle(server)

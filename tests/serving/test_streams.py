@@ -7,11 +7,12 @@ import pytest
 
 from braid.api.backend import Unavailable
 from braid.config import Config
+from braid.deployments import streams as resuming
 from braid.deployments.fleet import Fleet
 from braid.deployments.mailbox import Mailbox
 from braid.deployments.streams import TRIAL_TOKENS, Streams
 from braid.deployments.wire import Lost
-from braid.protocol import Output, Request
+from braid.protocol import Output, Request, Sampling
 
 TOKENS = 10 * TRIAL_TOKENS
 
@@ -37,7 +38,7 @@ class Board:
         for mailbox, (_, tokens) in list(self.running.items()):
             number, token = next(tokens)
             if dies:
-                mailbox.lose(Lost("rank 0 died"))
+                mailbox.lose(Lost("rank 0 died: SECRET"))
             mailbox.put(
                 number, Output("key", [token], cached_tokens=step, finish="length" * (token == TOKENS - 1) or None)
             )
@@ -46,11 +47,16 @@ class Board:
                 del self.running[mailbox]
 
 
-def run(board, prompts, **settings):
-    """For each prompt, its outputs or its error."""
+def run(board, prompts, tries=1, **settings):
+    """For each prompt, its error or its outputs, after up to `tries` tries that end in a refusal."""
 
     async def read(streams, prompt):
-        return [output async for output in streams.generate(Request("r", prompt, TOKENS, prompt_logprobs=1))]
+        for number in range(tries):
+            request = Request(f"r{number}", prompt, TOKENS, Sampling(seed=number or None), prompt_logprobs=1)
+            outputs = [output async for output in streams.generate(request)]
+            if outputs[-1].finish != "error":
+                break
+        return outputs
 
     async def scenario():
         streams = Streams(Config(model="m", **settings), board)
@@ -79,8 +85,21 @@ def test_a_resumed_request_keeps_its_seed_and_usage_and_scores_its_prompt_once()
 @pytest.mark.parametrize("place", range(4))
 def test_a_poisonous_request_fails_on_its_third_loss_and_no_other_fails(place):
     board = Board(lambda _, prompts: [place] in prompts)
-    results = run(board, [[number] for number in range(4)])
-    assert isinstance(results.pop(place), Unavailable) and all(map(whole, results)) and board.deaths == 3
+    results = run(board, [[number] for number in range(4)], tries=3)
+    assert "refused for 600 s" in results.pop(place)[-1].error and all(map(whole, results)) and board.deaths == 3
+
+
+def test_a_refused_request_gets_a_new_trial_once_its_time_is_up(monkeypatch):
+    monkeypatch.setattr(resuming, "QUARANTINE_S", 0)
+    board = Board(lambda _, prompts: bool(prompts) and board.deaths < 3)
+    assert whole(run(board, [[1]], tries=2)[0]) and board.deaths == 3
+
+
+def test_a_request_holds_a_place_in_the_queue_for_each_of_its_sequences():
+    streams = Streams(Config(model="m", max_queued_requests=4), Board(None))
+    for _ in range(2):
+        with streams.admission(3), streams.admission(8), pytest.raises(Unavailable, match="queue is full"):
+            streams.admission(1).__enter__()
 
 
 @pytest.mark.parametrize(("losses", "timeout_s", "survives"), [(3, 120, True), (4, 120, False), (1, 0, False)])
@@ -88,4 +107,4 @@ def test_unrelated_losses_are_survived_up_to_a_limit(losses, timeout_s, survives
     apart = 2 * TRIAL_TOKENS
     board = Board(lambda step, _: step in range(apart, apart * losses + 1, apart))
     [result] = run(board, [[1]], resume_timeout_s=timeout_s)
-    assert whole(result) if survives else "rank 0 died" in str(result)
+    assert whole(result) if survives else isinstance(result, Unavailable) and str(result).endswith("rank 0 died.")
