@@ -35,7 +35,7 @@ from braid.api.schema import Chat, Completion, Count, Json, Options, convert, pa
 from braid.api.sessions import NOT_CACHED, UNKNOWN, Sessions, Turn, explain
 from braid.api.trial import BadGrammar, Trials
 from braid.config import Config
-from braid.protocol import Output, Profile, Request, ResetPrefixCache
+from braid.protocol import Output, Profile, Request, ResetPrefixCache, packed
 
 log = logging.getLogger("braid.api")
 T = TypeVar("T")
@@ -153,7 +153,7 @@ class _Routes:
             tokens = self._planner.truncated(tokens, body, info)
             names = list(map(self._planner.tokenizer.name_of, tokens)) if fields.get("return_token_strs") else None
             sizes = {"count": len(tokens), "max_model_len": info.max_model_len}
-            return json_response(sizes | {"tokens": tokens, "token_strs": names})
+            return json_response(sizes | {"tokens": tokens.tolist(), "token_strs": names})
 
         return await self._aside(answer)
 
@@ -177,7 +177,7 @@ class _Routes:
         with suppress(TimeoutError):
             async with asyncio.timeout(PROBE_TIMEOUT_S), self._probing:
                 if min(time.monotonic() - self._probed, self._backend.idle_s()) > PROOF_S:
-                    probe = Request(f"health-{secrets.token_hex(8)}", [0], max_tokens=1, priority=-(2**31))
+                    probe = Request(f"health-{secrets.token_hex(8)}", packed([0]), max_tokens=1, priority=-(2**31))
                     async with aclosing(self._backend.generate(probe)) as outputs:
                         if not (output := await anext(outputs, None)) or not output.tokens:
                             raise Unavailable("The model generated nothing")

@@ -143,7 +143,7 @@ class ChatWriter(_Writer):
         return {"token": self._spelled(token), "logprob": _floored(value), "bytes": spelling}
 
     def _about_prompt(self) -> Json:
-        about: Json = {"prompt_token_ids": self._run.plan.prompts[0]} if self._chat.return_token_ids else {}
+        about: Json = {"prompt_token_ids": self._run.plan.prompts[0].tolist()} if self._chat.return_token_ids else {}
         return (
             about
             | self._run.extras
@@ -168,7 +168,7 @@ class CompletionWriter(_Writer):
         text, tokens = "".join(piece.text for piece in delta.pieces), delta.tokens
         scores: list[Logprob | None] = [*delta.logprobs]
         if self._body.echo and delta.index not in self._offsets:
-            prompt = self._run.plan.requests[delta.index].prompt
+            prompt = self._run.plan.requests[delta.index].prompt.tolist()
             given = self._body.prompts[delta.index // self._body.n]
             as_given = isinstance(given, str) and self._body.truncate_prompt_tokens is None
             text, tokens = (given if as_given else self._run.tokenizer.decode(prompt)) + text, prompt + tokens
@@ -188,7 +188,7 @@ class CompletionWriter(_Writer):
             }
         choice = self._choice(delta, text=text, logprobs=logprobs)
         if self._body.return_token_ids and delta.index not in self._offsets:
-            choice["prompt_token_ids"] = self._run.plan.requests[delta.index].prompt
+            choice["prompt_token_ids"] = self._run.plan.requests[delta.index].prompt.tolist()
         self._offsets[delta.index] = offset
         return choice
 

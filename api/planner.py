@@ -19,7 +19,7 @@ from braid.api.schema import Chat, Completion, Json, Options, Part, Translated, 
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
 from braid.config import Config, ConfigError, checkpoint_folder
-from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Request, Sampling, Thinking
+from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Ids, Request, Sampling, Thinking, packed
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -33,7 +33,7 @@ class Plan:
     prompt_text: str = ""
 
     @property
-    def prompts(self) -> list[list[int]]:
+    def prompts(self) -> list[Ids]:
         return [request.prompt for request in self.requests[:: self.options.n]]
 
     def settled(self, name: str, grammar: str | None) -> "Plan":
@@ -57,7 +57,7 @@ class Planner:
         self._defaults = _defaults(read_json(folder, "generation_config"), config.override_generation_config)
         self._config = config
 
-    def prompt(self, chat: Chat) -> tuple[str, list[int]]:
+    def prompt(self, chat: Chat) -> tuple[str, Ids]:
         """A conversation's escaped text and its tokens, whatever their length."""
         if self._template is None:
             raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
@@ -65,7 +65,7 @@ class Planner:
         text = self._template.render(chat)
         return text, self.encode(text, chat)
 
-    def encode(self, text: str, body: Chat | Completion) -> list[int]:
+    def encode(self, text: str, body: Chat | Completion) -> Ids:
         return self.tokenizer.encode(text, add_special_tokens=body.add_special_tokens, salt=body.cache_salt or "")
 
     def chat(self, chat: Chat, info: EngineInfo) -> Plan:
@@ -103,7 +103,7 @@ class Planner:
         if len(body.prompts) * body.n > limits.SEQUENCES:
             raise ApiError(f"Prompts times n may be at most {limits.SEQUENCES}", "prompt")
         prompts = [
-            self.encode(prompt, body) if isinstance(prompt, str) else check_ids(prompt, info, "prompt")
+            self.encode(prompt, body) if isinstance(prompt, str) else packed(check_ids(prompt, info, "prompt"))
             for prompt in body.prompts
         ]
         grammar = self.grammar(body)
@@ -132,7 +132,7 @@ class Planner:
         form = self._template.call_format if self._template else None
         return grammar_of(options, Grammar(self.tokenizer, loose=loose), form, strict_tools=self._config.strict_tools)
 
-    def truncated(self, prompt: list[int], options: Options, info: EngineInfo) -> list[int]:
+    def truncated(self, prompt: Ids, options: Options, info: EngineInfo) -> Ids:
         if (keep := options.truncate_prompt_tokens) is None:
             return prompt
         if keep == -1:
@@ -147,7 +147,7 @@ class Planner:
     def _requests(
         self,
         options: Options,
-        prompts: list[list[int]],
+        prompts: list[Ids],
         sampling: Sampling,
         info: EngineInfo,
         logprobs: int | None,
@@ -244,7 +244,7 @@ def check_ids(tokens: list[int], info: EngineInfo, param: str) -> list[int]:
     raise ApiError(f"{param} holds a token id outside the vocabulary of {info.vocab_size}", param)
 
 
-def _fitting(prompt: list[int], max_model_len: int) -> list[int]:
+def _fitting(prompt: Ids, max_model_len: int) -> Ids:
     if not prompt:
         raise ApiError("The prompt is empty", "prompt")
     if len(prompt) >= max_model_len:

@@ -1,16 +1,16 @@
 """Each session's latest turn, kept to say why the next one missed the prefix cache."""
 
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
-from braid.protocol import EngineInfo, Output, Request
+from braid.protocol import EngineInfo, Ids, Output, Request, packed
 
-KEPT_TOKENS = 16 << 20  # In about 128 MB.
+KEPT_TOKENS = 16 << 20  # In about 64 MB.
 TURN_TOKENS = 256  # What a turn's bookkeeping is counted as.
 _STRIDE = 4096
 
@@ -35,7 +35,7 @@ class Explanation(Struct, frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    tokens: tuple[int, ...]  # The prompt, then the answer. The garbage collector walks a tuple of ints only once.
+    tokens: Ids  # The prompt, then the answer.
     prompt_tokens: int
     replica: str
 
@@ -62,13 +62,13 @@ class Sessions:
                     generated += output.tokens
                     replica = output.replica
                     if turn is None and output.tokens:
-                        earlier = self._swap(session, turn := Turn(tuple(request.prompt), len(request.prompt), replica))
+                        earlier = self._swap(session, turn := Turn(request.prompt, len(request.prompt), replica))
                         if compare:
                             await compare(earlier, output)
                     yield output
         finally:
             if turn and self._turns.get(session) is turn:  # No engine has computed the last token.
-                self._swap(session, Turn(turn.tokens + tuple(generated[:-1]), turn.prompt_tokens, replica))
+                self._swap(session, Turn(turn.tokens + packed(generated[:-1]), turn.prompt_tokens, replica))
 
     def _swap(self, session: bytes, turn: Turn) -> Turn | None:
         if earlier := self._turns.pop(session, None):
@@ -106,8 +106,8 @@ def explain(
     return Explanation(reason, _DETAILS[reason], matched, place(at, earlier.tokens[at]) if diverged else None)
 
 
-def _common_length(old: tuple[int, ...], new: Sequence[int]) -> int:
+def _common_length(old: Ids, new: Ids) -> int:
     most, at = min(len(old), len(new)), 0
-    while at + _STRIDE <= most and old[at : at + _STRIDE] == tuple(new[at : at + _STRIDE]):
+    while at + _STRIDE <= most and old[at : at + _STRIDE] == new[at : at + _STRIDE]:
         at += _STRIDE
     return next((index for index in range(at, most) if old[index] != new[index]), most)

@@ -15,8 +15,9 @@ from braid.api.checkpoint import end_tokens, special_tokens
 from braid.api.errors import ApiError
 from braid.api.escape import BREAK, unescaped
 from braid.config import ConfigError
+from braid.protocol import Ids, packed
 
-CACHE_CHARS = 64 << 20  # About 16M tokens of history, in about 250 MB.
+CACHE_CHARS = 64 << 20  # About 16M tokens of history, in about 180 MB.
 ENTRY_CHARS = 64  # What an entry's bookkeeping is counted as.
 PIECE_CHARS = 1024
 BATCH_CHARS = 256 << 10  # Bounds the memory that the tokenizer uses for a long prompt.
@@ -54,35 +55,34 @@ class Tokenizer:
         )
         self._plain = tokenizers.Tokenizer(self._inner.model)  # It knows no added tokens.
         self._plain.normalizer, self._plain.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
-        self._ids = list(range(guidance.vocab_size))  # Cached pieces share these objects.
-        self._bytes = [guidance.decode_bytes([number]) for number in self._ids]
+        self._bytes = [guidance.decode_bytes([number]) for number in range(guidance.vocab_size)]
         if last_byte := self._inner.token_to_id("<0xFF>") or self._inner.token_to_id("ÿ"):
             self._bytes[last_byte] = b"\xff"  # llguidance hides it, since it marks special tokens with that byte.
         cuts = _safe_markers(list(added.values())) + ([WORD_GAP] if self._words_are_independent() else [])
         self._cut = re.compile("|".join(cuts) or "(?!)")
-        self._cache: OrderedDict[tuple[str, str], tuple[int, ...]] = OrderedDict()
+        self._cache: OrderedDict[tuple[str, str], Ids] = OrderedDict()
         self._cached_chars = 0
         self._lock = threading.Lock()
 
         framed = self._inner.encode("a")
         own = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
-        self._before, self._after = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
+        self._before, self._after = packed(framed.ids[: own[0]]), packed(framed.ids[own[-1] + 1 :])
 
-    def encode(self, text: str, *, add_special_tokens: bool = False, salt: str = "") -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = False, salt: str = "") -> Ids:
         """Requests with different salts share nothing, so that timing tells one nothing of another's text."""
         pieces = list(self._pieces(text))
         if max(map(len, pieces)) > limits.UNBROKEN_CHARS:
             raise ApiError(f"The prompt runs for over {limits.UNBROKEN_CHARS} characters with no gap between two words")
         with self._lock:
-            known = {piece: self._recall((salt, piece)) for piece in pieces}
-        missing = [piece for piece, ids in known.items() if not ids]
+            known = {piece: ids for piece in pieces if (ids := self._recall((salt, piece)))}
+        missing = list(dict.fromkeys(piece for piece in pieces if piece not in known))
         known |= {piece: self._encode_escaped(piece) for piece in missing if BREAK in piece}
         for batch in _batches(piece for piece in missing if BREAK not in piece):
             encodings = self._inner.encode_batch_fast(batch, add_special_tokens=False)
             for piece, encoded in zip(batch, encodings, strict=True):
-                known[piece] = tuple(map(self._ids.__getitem__, encoded.ids))
+                known[piece] = packed(encoded.ids)
         self._remember(salt, {piece: known[piece] for piece in missing})
-        tokens: list[int] = []
+        tokens = packed()
         for piece in pieces:
             tokens += known[piece]
         return self._before + tokens + self._after if add_special_tokens else tokens
@@ -98,13 +98,13 @@ class Tokenizer:
         """The token as the vocabulary spells it."""
         return self._inner.id_to_token(token) or ""
 
-    def _encode_escaped(self, piece: str) -> tuple[int, ...]:
+    def _encode_escaped(self, piece: str) -> Ids:
         """Whole spellings become their tokens, and broken ones are text like that around them."""
         parts, ids = self._any_added.split(piece), list[int]()
         texts = self._plain.encode_batch_fast(list(map(unescaped, parts[::2])), add_special_tokens=False)
         for text, spelling in zip_longest(texts, parts[1::2]):
             ids += text.ids if spelling is None else [*text.ids, self.added[spelling]]
-        return tuple(map(self._ids.__getitem__, ids))
+        return packed(ids)
 
     def _pieces(self, text: str) -> Iterator[str]:
         """A cut depends only on the text up to it, so a longer text begins with the same pieces."""
@@ -114,12 +114,12 @@ class Tokenizer:
             start = cut.start()
         yield text[start:]
 
-    def _recall(self, key: tuple[str, str]) -> tuple[int, ...]:
-        if ids := self._cache.get(key, ()):
+    def _recall(self, key: tuple[str, str]) -> Ids | None:
+        if ids := self._cache.get(key):
             self._cache.move_to_end(key)
         return ids
 
-    def _remember(self, salt: str, pieces: dict[str, tuple[int, ...]]) -> None:
+    def _remember(self, salt: str, pieces: dict[str, Ids]) -> None:
         with self._lock:
             for piece, ids in pieces.items():
                 if self._cache.pop((salt, piece), None) is None:

@@ -15,7 +15,7 @@ import torch
 
 from braid.comm.world import World
 from braid.config import Config
-from braid.protocol import Abort, Output, Request, Sampling, Update
+from braid.protocol import Abort, Ids, Output, Request, Sampling, Update, packed
 from braid.workers.loop import Leader
 from braid.workers.worker import Worker
 
@@ -35,14 +35,14 @@ class Client:
         if any(output.id != "long" for output in update.outputs):
             self.steps.append(time.perf_counter())
 
-    def first_token(self, prompt: list[int]) -> tuple[float, Output]:
+    def first_token(self, prompt: Ids) -> tuple[float, Output]:
         began, self.answer = time.perf_counter(), None
         self.leader.tick([Request("long", prompt, 1, Sampling(temperature=0), logprobs=0)])
         while not self.answer:
             self.leader.tick([])
         return 1e3 * (time.perf_counter() - began), self.answer
 
-    def restored(self, prompt: list[int]) -> tuple[float, Output]:
+    def restored(self, prompt: Ids) -> tuple[float, Output]:
         scheduler = self.leader.scheduler
         scheduler.pool.forget()  # As good as evicted.
         before, (ms, answer) = scheduler.stats().restored_tokens, self.first_token(prompt)
@@ -59,7 +59,7 @@ class Client:
 
 def measure(client: Client, tokens: int) -> dict:
     vocab, tick = range(client.leader.worker.info.vocab_size), client.leader.tick
-    prompt = random.choices(vocab, k=tokens)
+    prompt = packed(random.choices(vocab, k=tokens))
     client.first_token(random.choices(vocab, k=9000))
     computed, _ = client.first_token(prompt)
     cached, restored = ([ask(prompt) for _ in range(REPEATS)] for ask in (client.first_token, client.restored))

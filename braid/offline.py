@@ -23,6 +23,7 @@ from braid.protocol import (
     Command,
     EngineInfo,
     Finish,
+    Ids,
     Logprob,
     Output,
     Request,
@@ -30,6 +31,9 @@ from braid.protocol import (
     Sampling,
     Stats,
     Update,
+    decoder_of,
+    encode,
+    packed,
 )
 from braid.workers.process import run_in_process
 from braid.workers.supervisor import EngineError, Supervisor
@@ -103,8 +107,8 @@ class Engine:
         stops = (*stop_token_ids, *(() if ignore_eos else self._end_tokens))
         options: dict[str, Any] = dict(stop_token_ids=stops, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
         requests = [
-            _checked(Request(next(self._ids), self._token_ids(prompt), max_tokens, each, **options))
-            for prompt, each in zip(prompts, samplings, strict=True)
+            _checked(Request(next(self._ids), self._token_ids(prompt, number), max_tokens, each, **options))
+            for number, (prompt, each) in enumerate(zip(prompts, samplings, strict=True))
         ]
         completions = {request.id: Completion() for request in requests}
         with closing(self._run(requests)) as outputs:
@@ -139,12 +143,15 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _token_ids(self, prompt: Prompt) -> list[int]:
+    def _token_ids(self, prompt: Prompt, number: int) -> Ids:
         if not isinstance(prompt, str):
-            return cast(Any, prompt).tolist() if hasattr(prompt, "tolist") else list(prompt)
+            try:
+                return packed(cast(Any, prompt).tolist() if hasattr(prompt, "tolist") else list(prompt))
+            except ValueError as error:
+                raise ValueError(f"prompt {number}: {error}") from None
         if self._tokenizer is None:
             raise ValueError("the checkpoint has no tokenizer.json, so prompts must be token ids")
-        return self._tokenizer.encode(prompt).ids
+        return packed(self._tokenizer.encode(prompt).ids)
 
     def _run(self, requests: list[Request]) -> Generator[Output, None, None]:
         inbox: SimpleQueue[Output | None] = SimpleQueue()
@@ -200,7 +207,7 @@ class Engine:
 def _checked(request: Request) -> Request:
     """A struct does not check its types when it is made, and rank 0 must only ever get what it can decode."""
     try:
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=Request)
+        return cast(Request, decoder_of(Request).decode(encode(request)))
     except (msgspec.ValidationError, TypeError, OverflowError) as error:
         raise ValueError(f"bad request: {error}") from None
 

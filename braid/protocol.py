@@ -1,14 +1,39 @@
 """What goes into an engine and what comes out. Token ids only: text stays in the ingress."""
 
-from typing import Literal
+from array import array
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 MAX_TOP_LOGPROBS = 20
 MAX_BAD_WORDS = 256
 MAX_BAD_WORD_TOKENS = 32
 
 Finish = Literal["stop", "length", "abort", "error"]
+
+# A prompt is one buffer from the tokenizer to the ranks. As a list, each hop would cost a millisecond per 100k tokens.
+if TYPE_CHECKING:
+    Ids = array[int]
+else:
+    Ids = array
+
+
+def packed(ids: Iterable[int] = ()) -> Ids:
+    """Raises ValueError for what no vocabulary holds."""
+    try:
+        return array("I", ids)
+    except (TypeError, OverflowError):
+        raise ValueError("a token id is outside the vocabulary") from None
+
+
+def encode(message: object) -> bytes:
+    """MessagePack, for a message that may hold a `Request`."""
+    return msgpack.encode(message, enc_hook=array.tobytes)
+
+
+def decoder_of(kind: Any) -> "msgpack.Decoder[Any]":
+    return msgpack.Decoder(kind, dec_hook=lambda _, ids: packed(ids))
 
 
 class Thinking(Struct, frozen=True):
@@ -43,7 +68,7 @@ class Request(Struct, frozen=True, omit_defaults=True, tag=True):
     """One sequence to continue. Carrying `generated` apart from `prompt` lets it resume on any replica."""
 
     id: str
-    prompt: list[int]
+    prompt: Ids
     max_tokens: int  # Counts `generated` too. Cut to what `max_model_len` leaves.
     sampling: Sampling = Sampling()
     generated: list[int] = []

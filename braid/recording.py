@@ -5,7 +5,6 @@ import queue
 import secrets
 import threading
 import time
-from array import array
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from hashlib import blake2b
@@ -98,7 +97,7 @@ class Recorder:
         if len(self._written) > REMEMBERED_BLOCKS:
             self._written.clear()
         running = blake2b(repr(request.cache_salt).encode(), key=self._key, digest_size=8)
-        tokens = array("q", request.prompt)
+        tokens = request.prompt
         for start in range(0, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
             running.update(tokens[start : start + BLOCK_TOKENS])
             if (mark := running.hexdigest()) in self._written:

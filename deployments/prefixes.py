@@ -1,6 +1,5 @@
 """An estimate of what one replica has cached, good enough to route by. A wrong guess only costs a prefill."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from hashlib import blake2b
@@ -10,10 +9,7 @@ from braid.protocol import EngineInfo, Request
 
 def prompt_marks(request: Request, block_tokens: int) -> list[int]:
     """A hash of the prompt up to the end of each whole block. It is the same in every process."""
-    try:
-        data = memoryview(array("I", request.prompt))
-    except OverflowError:  # Not a token id. The engine will say so.
-        return []
+    data = memoryview(request.prompt)
     running, marks = blake2b(request.cache_salt.encode() + b"\0", digest_size=7), []
     for end in range(block_tokens, len(data) + 1, block_tokens):
         running.update(data[end - block_tokens : end])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import ray
 import zmq
-from msgspec import Raw, ValidationError, msgpack
+from msgspec import ValidationError, msgpack
 from msgspec.structs import replace
 from ray import serve
 
@@ -18,8 +18,8 @@ from braid.config import Config
 from braid.deployments.metrics import Meter, RayExporter, Timeline
 from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
 from braid.deployments.scaling import demand
-from braid.deployments.wire import STATUS_S, Delivery, Farewell, Lost, Push, Status
-from braid.protocol import Abort, Finish, Output, Profile, Request, ResetPrefixCache, Stats, Update
+from braid.deployments.wire import STATUS_S, VERSION, Delivery, Farewell, Lost, Push, Status
+from braid.protocol import Abort, Finish, Output, Profile, Request, ResetPrefixCache, Stats, Update, decoder_of
 from braid.workers.actor import spawn
 from braid.workers.link import connect
 from braid.workers.logs import log_to_stderr
@@ -30,12 +30,7 @@ log = logging.getLogger(__name__)
 LEASE_S = 10.0  # An ingress with no request here gets statuses for this long after it last asked.
 BACKLOG = 1 << 16  # Messages held for an ingress that does not read. Beyond it they drop, and its requests resume.
 EXIT_S = 0.3  # For the last messages to leave.
-
-
-class _Unread(Request, frozen=True, tag="Request"):
-    """A request but for its prompt, whose ids take milliseconds to decode. The API lets nothing else into one."""
-
-    prompt: Raw  # type: ignore[assignment]
+_REQUESTS = decoder_of(Request)
 
 
 @dataclass
@@ -86,13 +81,12 @@ class Replica:
             return replace(self._lost, started=False)
         subscriber = self._subscriber(ingress)
         try:
-            msgpack.decode(payload, type=_Unread)
+            request: Request = _REQUESTS.decode(payload)
         except ValidationError as error:
             refusal = Output(msgpack.decode(payload)["id"], finish="error", error=str(error))
             subscriber.push(Delivery(self._name, [(0, refusal)]))
             return None
-        self._engine.send(Raw(payload))
-        request = msgpack.decode(payload, type=Request)
+        self._engine.send(request)
         job = _Job(ingress, Timeline(len(request.prompt)), asyncio.get_running_loop().create_future())
         self._jobs[request.id], self._busy = job, True
         try:
@@ -169,7 +163,7 @@ class Replica:
         exporter = RayExporter(self._config.model_names[0])
         while not self._lost:
             meter, gpus = self._meter, self._engine.watchdog.gpus
-            status = Status(self._name, self._info, self._stats, meter.finished, meter.histograms, gpus=gpus)
+            status = Status(self._name, self._info, self._stats, meter.finished, meter.histograms, [], gpus, VERSION)
             in_use = {job.ingress for job in self._jobs.values()}
             for address, subscriber in list(self._subscribers.items()):
                 subscriber.push(replace(status, marks=subscriber.marks))

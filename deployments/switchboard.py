@@ -20,9 +20,9 @@ from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
 from braid.deployments.fleet import STALE_S, Fleet
 from braid.deployments.mailbox import Mailbox
-from braid.deployments.wire import STATUS_S, SUBSCRIBE_S, Delivery, Farewell, Lost, Push, Status
+from braid.deployments.wire import STATUS_S, SUBSCRIBE_S, VERSION, Delivery, Farewell, Lost, Push, Status
 from braid.placement import bundles, cluster
-from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache
+from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache, encode
 from braid.workers.link import bind, lossless
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Switchboard:
         """The Serve call stays open while the request runs, so that draining counts it and cancelling aborts it."""
         key = secrets.token_hex(12)  # Clients choose request ids, and may repeat them.
         try:
-            payload = msgpack.encode(replace(request, id=key))
+            payload = encode(replace(request, id=key))
         except (OverflowError, UnicodeError) as error:
             refused = Mailbox("")
             refused.put(0, Output(key, finish="error", error=f"The request holds a value out of range: {error}"))
@@ -147,7 +147,7 @@ class Switchboard:
             match push:
                 case Delivery():
                     self._deliver(push)
-                case Status():
+                case Status() if push.version >= VERSION:
                     self.fleet.hear(push)
                     self.info = push.info
                     self._heard.set()

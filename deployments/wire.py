@@ -5,6 +5,7 @@ from msgspec import Struct
 from braid.protocol import EngineInfo, Output, Stats
 from braid.workers.nvml import Reading
 
+VERSION = 2  # Of a request's encoding. During an upgrade, an ingress passes over replicas that read only older ones.
 STATUS_S = 0.2  # Between statuses: the most by which /metrics trails an engine.
 SUBSCRIBE_S = 1.0  # Between an ingress's calls for statuses: how soon it finds a new replica.
 
@@ -29,6 +30,7 @@ class Status(Struct, frozen=True, tag=True):
     histograms: dict[str, Histogram]
     marks: list[int] = []  # Of the prompts taken since the last status to this ingress; see `prefixes`.
     gpus: dict[int, Reading] = {}  # By rank.
+    version: int = 1
 
 
 class Farewell(Struct, frozen=True, tag=True):

@@ -1,9 +1,10 @@
 """The KV pool as numbered blocks, with the prefix cache. A block is one page on each rank of a DCP group."""
 
 import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
+
+from braid.protocol import Ids
 
 
 class BlockPool:
@@ -86,13 +87,13 @@ class SavedStates:
         return self._slot_of[name]
 
 
-def extend_names(names: list[bytes], tokens: list[int], block_tokens: int, salt: str) -> None:
+def extend_names(names: list[bytes], tokens: Ids, block_tokens: int, salt: str) -> None:
     """Name each further whole block of `tokens` by a digest of everything that its contents depend on.
 
     That includes the token after the block, which the draft layer's last row takes as its input. It also
     means that a prompt's last token is never cached, and that one has to be computed to sample from.
     """
-    tail = memoryview(array("I", tokens[len(names) * block_tokens :]))
+    tail = memoryview(tokens[len(names) * block_tokens :])
     for start in range(0, len(tail) - block_tokens, block_tokens):
         before = names[-1] if names else hashlib.sha256(salt.encode()).digest()
         names.append(hashlib.sha256(before + tail[start : start + block_tokens + 1]).digest())

@@ -19,7 +19,7 @@ from braid.engine.drafts import DraftTuner
 from braid.engine.offload import HostCache
 from braid.engine.plan import Admission, Chunk, Growth, Plan, Result
 from braid.engine.sequence import Sequence
-from braid.protocol import EngineInfo, Output, Request, Stats
+from braid.protocol import EngineInfo, Output, Request, Stats, packed
 
 HEADROOM_TOKENS = 512  # Admission leaves every running request room for this much more output.
 
@@ -69,7 +69,7 @@ class Scheduler:
     def submit(self, request: Request, now: float = 0.0) -> None:
         limit = min(len(request.prompt) + request.max_tokens, self.info.max_model_len)
         order = (request.priority, next(self._arrivals))
-        sequence = Sequence(request, order, now, limit, request.prompt + request.generated)
+        sequence = Sequence(request, order, now, limit, packed(request.prompt) + packed(request.generated))
         if request.prompt_logprobs is not None and not request.generated:
             sequence.scores = []
         insort(self._waiting, sequence, key=attrgetter("order"))
@@ -159,7 +159,7 @@ class Scheduler:
             run.decoding = end == len(sequence.tokens)
             next_token = None if run.decoding else sequence.tokens[end]
             score = None if sequence.scores is None else sequence.request.prompt_logprobs
-            plan.chunks.append(Chunk(run.slot, start, sequence.tokens[start:end], next_token, score))
+            plan.chunks.append(Chunk(run.slot, start, sequence.tokens[start:end].tolist(), next_token, score))
             self._publish(run, end)
             runs.append(run)
             rows -= end - start + (start - end) % PREFILL_GROUP
@@ -191,7 +191,8 @@ class Scheduler:
             sequence.cached_tokens, sequence.queued_s = min(run.planned, len(request.prompt)), now - sequence.arrived
             self._counters.prompt_tokens += len(request.prompt)
             self._counters.cached_tokens += sequence.cached_tokens
-        plan.admissions.append(Admission(run.slot, replace(request, generated=sequence.tokens[len(request.prompt) :])))
+        generated = sequence.tokens[len(request.prompt) :].tolist()
+        plan.admissions.append(Admission(run.slot, replace(request, generated=generated)))
         return run
 
     def _match(self, sequence: Sequence) -> tuple[list[int], set[int]]:

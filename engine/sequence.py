@@ -1,14 +1,13 @@
 """One request as the engine holds it, and the checks that it must pass first."""
 
 import math
-from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from braid.engine.plan import Result
-from braid.protocol import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_TOP_LOGPROBS, Logprob, Output, Request
+from braid.protocol import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_TOP_LOGPROBS, Ids, Logprob, Output, Request, packed
 
 
 @dataclass(eq=False)
@@ -17,7 +16,7 @@ class Sequence:
     order: tuple[int, int]  # Priority, then arrival. The lowest is served first and preempted last.
     arrived: float
     limit: int  # The most tokens that it may reach, its prompt included.
-    tokens: list[int]
+    tokens: Ids
     names: list[bytes] = field(default_factory=list)  # Of its whole blocks, for the prefix cache.
     drafts: list[int] = field(default_factory=list)
     scores: list[Logprob] | None = None  # A list while its prompt is still being scored.
@@ -46,8 +45,8 @@ class Sequence:
 def _below(tokens: Iterable[int], limit: int) -> bool:
     """Several times faster than min and max, which would hold up a step for a long prompt."""
     try:
-        return bool(np.asarray(array("I", tokens)).max() < limit)
-    except OverflowError:
+        return bool(np.asarray(packed(tokens)).max() < limit)
+    except ValueError:
         return False
 
 

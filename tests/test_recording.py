@@ -9,7 +9,7 @@ import pytest
 from braid import recording
 from braid.api.backend import Unavailable
 from braid.config import ConfigError
-from braid.protocol import Output, Request
+from braid.protocol import Output, Request, packed
 from braid.recording import Recorder, read
 from tests.serving.server import wait_until
 
@@ -29,7 +29,7 @@ def serve(recorder, prompt, script=(2, 3), take=None, **fields):
 
     async def client():
         sizes = []
-        async with aclosing(recorder.watch(Request("id", prompt, 8, **fields), engine())) as outputs:
+        async with aclosing(recorder.watch(Request("id", packed(prompt), 8, **fields), engine())) as outputs:
             async for output in outputs:
                 sizes.append(len(output.tokens))
                 if len(sizes) == take:

@@ -6,7 +6,7 @@ import zmq
 from msgspec import Struct, msgpack
 
 from braid.placement.seats import Seat
-from braid.protocol import Command, EngineInfo, Update
+from braid.protocol import Command, EngineInfo, Update, decoder_of
 from braid.workers.nvml import Reading
 
 WAIT_MS = 50
@@ -79,7 +79,7 @@ class Link:
         self.polls = 0
         self._context, self._seat = context, seat
         self._encoder = msgpack.Encoder()
-        self._decoder: msgpack.Decoder[Command | Stop] = msgpack.Decoder(Command | Stop)
+        self._decoder: msgpack.Decoder[Command | Stop] = decoder_of(Command | Stop)
         self._orders: zmq.Socket[bytes] | None = None
         self._supervisor = lossless(context.socket(zmq.DEALER))
         self._supervisor.routing_id = b"rank %d" % seat.rank

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Protocol
 
-import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from braid.engine.grammar import Constraint
@@ -13,7 +13,7 @@ from braid.engine.offload import Transfer
 from braid.engine.plan import Plan
 from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import check
-from braid.protocol import Abort, Command, Output, Profile, Request, Update
+from braid.protocol import Abort, Command, Output, Profile, Request, Update, decoder_of, encode
 from braid.workers.worker import Worker
 
 STALL_S = 0.1  # While others decode, a prefill chunk is sized to take about this long.
@@ -32,7 +32,7 @@ class Link(Protocol):
     def next_order(self) -> bytes | None: ...
 
 
-class Order(msgspec.Struct, array_like=True):
+class Order(Struct, array_like=True):
     """What every rank does next, in this order."""
 
     transfers: list[Transfer] = []
@@ -160,7 +160,7 @@ class Leader:
 
     def _tell(self, order: Order) -> None:
         if self.worker.world.tp.size > 1 and order != Order():
-            self.link.broadcast(msgspec.msgpack.encode(order))
+            self.link.broadcast(encode(order))
 
 
 def lead(worker: Worker, link: Link) -> None:
@@ -170,9 +170,9 @@ def lead(worker: Worker, link: Link) -> None:
 
 
 def follow(worker: Worker, link: Link) -> None:
-    decoder = msgspec.msgpack.Decoder(Order)
+    decoder = decoder_of(Order)
     while (message := link.next_order()) is not None:
-        order = decoder.decode(message)
+        order: Order = decoder.decode(message)
         worker.transfer(order.transfers)
         if order.launch:
             worker.launch(order.launch)

@@ -8,11 +8,11 @@ from typing import Any
 
 import zmq
 import zmq.asyncio
-from msgspec import Raw, msgpack
+from msgspec import msgpack
 
 from braid.config import Config, ConfigError
 from braid.placement.seats import Seat, Slot, assign_seats
-from braid.protocol import Command, EngineInfo, Update
+from braid.protocol import Command, EngineInfo, Update, encode
 from braid.workers.link import Failed, Heartbeat, Meet, Ready, Report, Stop, bind, lossless
 from braid.workers.watchdog import BEAT_S, Watchdog
 
@@ -62,10 +62,9 @@ class Supervisor:
         log.info("ready: %s", ", ".join(f"rank {s.rank} is process {pids[s.rank]} on {s.host}" for s in seats))
         return self._infos[0]
 
-    def send(self, command: Command | Stop | Raw) -> None:
-        """`Raw` is a command that is already encoded."""
+    def send(self, command: Command | Stop) -> None:
         if not self._socket.closed:
-            self._socket.send_multipart([b"rank 0", msgpack.encode(command)])
+            self._socket.send_multipart([b"rank 0", encode(command)])
 
     async def wait(self) -> None:
         """Never returns: raises ConfigError or EngineError once the engine is lost and its ranks are killed."""

@@ -6,12 +6,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import cycle
 
-from msgspec import msgpack
+from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from braid.api.app import create_app
 from braid.config import Config
-from braid.protocol import EngineInfo, Logprob, Output, Request
+from braid.protocol import EngineInfo, Logprob, Output, Request, decoder_of, encode
 from tests.api.templates import TEMPLATES
 
 END = "<|end|>"
@@ -57,8 +57,8 @@ class Scripted:
         return nullcontext()
 
     async def generate(self, request):
-        msgpack.decode(msgpack.encode(request), type=Request)  # A rank would not survive what fails here.
-        self.requests.append(request)
+        request = decoder_of(Request).decode(encode(request))  # A rank would not survive what fails here.
+        self.requests.append(replace(request, prompt=request.prompt.tolist()))
         self.open += 1
         try:
             runs, count = cycle(self.runs), 0

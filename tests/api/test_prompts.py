@@ -262,7 +262,8 @@ def test_cached_pieces_give_the_ids_of_a_full_pass(tmp_path, monkeypatch, style)
     for _ in range(300):
         text = text[: rng.randint(len(text) * 3 // 4, len(text))] + sample_text(rng, 40)
         special = rng.random() < 0.5
-        assert tokenizer.encode(text, add_special_tokens=special) == inner.encode(text, add_special_tokens=special).ids
+        ids = tokenizer.encode(text, add_special_tokens=special).tolist()
+        assert ids == inner.encode(text, add_special_tokens=special).ids
     assert sum(len(piece) + ours.ENTRY_CHARS for _, piece in tokenizer._cache) <= 20000
 
 
@@ -283,7 +284,7 @@ def test_the_next_turn_tokenises_only_its_new_text(tmp_path):
         (history, "s", 20000, 30000),
     ]:
         seen.clear()
-        assert tokenizer.encode(text, salt=salt) == inner.encode(text, add_special_tokens=False).ids
+        assert tokenizer.encode(text, salt=salt).tolist() == inner.encode(text, add_special_tokens=False).ids
         assert least <= sum(map(len, seen)) <= most
 
 
@@ -325,4 +326,4 @@ def test_escaped_pieces_give_the_ids_of_a_full_pass_over_plain_text(tmp_path, mo
         turn = sample_text(rng, 60)
         text += "<|b|>" + Escaper(tokenizer.markup).text(turn)
         ids += [inner.token_to_id("<|b|>"), *plain.encode(turn, add_special_tokens=False).ids]
-        assert tokenizer.encode(text) == ids
+        assert tokenizer.encode(text).tolist() == ids

@@ -15,7 +15,7 @@ from braid.deployments.mailbox import Mailbox
 from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
 from braid.deployments.scaling import demand, replicas_for_demand
 from braid.deployments.wire import STATUS_S, Status
-from braid.protocol import EngineInfo, Output, Request, Stats
+from braid.protocol import EngineInfo, Output, Request, Stats, packed
 
 INFO = EngineInfo(512, 1 << 16, max_num_seqs=32, max_num_batched_tokens=512, block_tokens=64, blocks=4096, drafts=0)
 
@@ -32,7 +32,7 @@ def fleet_of(*statuses):
 
 
 def request(prompt, **fields):
-    return Request("r", list(prompt), 1, **fields)
+    return Request("r", packed(prompt), 1, **fields)
 
 
 @pytest.mark.parametrize("ingresses", [1, 3])
@@ -88,9 +88,8 @@ def test_a_burst_spreads_before_any_status_shows_it():
     assert Counter(fleet.rank(request([n]))[0] for n in range(10)) == {"a": 5, "b": 5}
 
 
-def test_marks_depend_on_the_salt_and_survive_bad_ids():
+def test_marks_depend_on_the_salt():
     assert prompt_marks(request(range(64)), 64) != prompt_marks(request(range(64), cache_salt="x"), 64)
-    assert prompt_marks(request([-1] * 64), 64) == []
 
 
 def test_a_silent_replica_is_first_avoided_then_forgotten():

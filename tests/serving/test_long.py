@@ -49,7 +49,7 @@ from braid.workers.link import Link
 receive = Link.receive
 def poisoned(self, wait):
     commands = receive(self, wait)
-    if any(getattr(command, "prompt", None) == [13] for command in commands or ()):
+    if any(list(getattr(command, "prompt", ())) == [13] for command in commands or ()):
         os.abort()
     return commands
 Link.receive = poisoned

@@ -73,8 +73,10 @@ def test_the_prefix_cache_can_be_reset(engine):
     [
         ([10**6], {}, "prompt 1: "),
         ([], {}, "prompt 1: "),
-        ([1.5], {}, "bad request"),
-        ([1 << 70], {}, "bad request"),
+        ([1.5], {}, "prompt 1: a token id"),
+        ([-1], {}, "prompt 1: a token id"),
+        ([1 << 70], {}, "prompt 1: a token id"),
+        ([1], {"stop_token_ids": [object()]}, "bad request"),
         ([1], {"sampling": braid.Sampling(temperature="hot")}, "temperature"),
     ],
 )

@@ -24,7 +24,7 @@ from braid.engine.plan import Chunk
 from braid.model.checkpoint import Checkpoint
 from braid.model.spec import Spec
 from braid.ops.tensors import FP8
-from braid.protocol import Request, Sampling
+from braid.protocol import Request, Sampling, packed
 from braid.workers.graphs import Buckets
 from braid.workers.offload import layouts
 from braid.workers.startup import META, Blueprint, compiling, equip, rehearse, sketch
@@ -160,4 +160,4 @@ def _admit(step: Step, pages: list[int]) -> None:
         step.paging.page_table[slot, :count] = torch.tensor(list(itertools.islice(blocks, count)))
         if slot:
             sampling = structs.replace(SAMPLINGS[(slot - 1) % len(SAMPLINGS)], seed=slot)
-            step.sampler.admit(slot, Request(str(slot), [0], 1, sampling, logprobs=1))
+            step.sampler.admit(slot, Request(str(slot), packed([0]), 1, sampling, logprobs=1))

@@ -19,7 +19,7 @@ from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.engine.plan import Admission, Chunk, Growth, Plan
 from braid.ops.table import Ops
-from braid.protocol import Request, Sampling
+from braid.protocol import Request, Sampling, packed
 from braid.workers.graphs import Buckets
 from braid.workers.step import Shape
 from braid.workers.worker import Worker
@@ -53,7 +53,7 @@ def time_case(worker: Worker, case: Case, traces: Path | None) -> dict[str, Any]
     slots = list(range(1, case.requests + 1))
     for slot in slots:
         ids = rng.choices(range(worker.info.vocab_size), k=case.rows or 1)
-        admission = Admission(slot, Request("", ids, 1, Sampling(top_p=0.95, seed=slot)))
+        admission = Admission(slot, Request("", packed(ids), 1, Sampling(top_p=0.95, seed=slot)))
         growth = Growth(slot, 0, list(range((slot - 1) * blocks, slot * blocks)))
         worker.launch(plan := Plan([admission], [growth], [Chunk(slot, case.context, ids, None)]))
         worker.land()

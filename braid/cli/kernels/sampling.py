@@ -10,7 +10,7 @@ from braid.cli.kernels.dense import VOCAB
 from braid.cli.kernels.race import Calls, Case
 from braid.comm.group import Group
 from braid.ops.table import Ops
-from braid.protocol import Request, Sampling
+from braid.protocol import Request, Sampling, packed
 from braid.workers.sampler import Sampler
 
 GROUP = 4  # A token and its drafts.
@@ -38,7 +38,7 @@ def sample() -> Iterator[Case]:
             with torch.device("cpu"):  # Admission stages its uploads on the host.
                 sampler = Sampler(requests + 1, VOCAB, Group(), Ops().use_kernels(), logits.device)
                 for slot in range(1, requests + 1):
-                    sampler.admit(slot, Request("", [1], 1, settings))
+                    sampler.admit(slot, Request("", packed([1]), 1, settings))
             calls = [partial(sampler.sample, logits, ids, positions, slots)] * 10
             libraries = {"torch.sort": partial(_sorting, logits)} if name == "top_p" else {}
             yield Case("sample", f"{name}, {len(logits)} rows", calls, logits.nbytes, 0, libraries)
