@@ -177,7 +177,8 @@ class _Routes:
         with suppress(TimeoutError):
             async with asyncio.timeout(PROBE_TIMEOUT_S), self._probing:
                 if min(time.monotonic() - self._probed, self._backend.idle_s()) > PROOF_S:
-                    probe = Request(f"health-{secrets.token_hex(8)}", packed([0]), max_tokens=1, priority=-(2**31))
+                    name = f"health-{secrets.token_hex(8)}"  # As a salt, it keeps a probe from passing for a retry.
+                    probe = Request(name, packed([0]), max_tokens=1, priority=-(2**31), cache_salt=name)
                     async with aclosing(self._backend.generate(probe)) as outputs:
                         if not (output := await anext(outputs, None)) or not output.tokens:
                             raise Unavailable("The model generated nothing")
@@ -202,8 +203,8 @@ class _Routes:
         grammar = plan.requests[0].sampling.grammar
         plan = plan.settled(exchange.id, None if grammar is None else await self._compilable(grammar, plan.options))
         run = Run(plan, self._planner.tokenizer, exchange.id, self._model(plan.options))
-        with self._backend.admission(len(plan.requests)):
-            async with aclosing(run.deltas(self._generator(exchange, run))) as deltas:
+        with self._backend.admission(len(plan.requests)) as free:
+            async with aclosing(run.deltas(self._generator(exchange, run), free)) as deltas:
                 if not plan.options.stream:
                     return await reply.whole(deltas, make(run))
                 await reply.stream(deltas, make(run), exchange.send, run)

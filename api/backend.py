@@ -1,6 +1,6 @@
 """All that the HTTP layer needs from whatever runs the engines."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -14,8 +14,11 @@ class Unavailable(Exception):
 
 
 class Backend(Protocol):
-    def admission(self, sequences: int) -> AbstractContextManager[None]:
-        """Holds places in the queue for all of one HTTP request, so that none fails halfway. Raises `Unavailable`."""
+    def admission(self, sequences: int) -> AbstractContextManager[Callable[[], None]]:
+        """Holds places in the queue for all of one HTTP request, so that none fails halfway. Raises `Unavailable`.
+
+        Its value gives back one place.
+        """
 
     def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """The request's outputs, up to the one with `finish`. Closing the generator aborts the request.

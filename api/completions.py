@@ -3,6 +3,8 @@
 import secrets
 from itertools import accumulate
 
+from msgspec import Raw, json
+
 from braid.api.errors import ApiError
 from braid.api.events import Delta
 from braid.api.reply import event
@@ -16,6 +18,11 @@ LOGPROB_FLOOR = -9999.0
 
 def _floored(value: float) -> float:
     return value if value > LOGPROB_FLOOR else LOGPROB_FLOOR
+
+
+def _encoded(entry: object) -> Raw:
+    """One token's scores. Encoding a long answer's in one call would hold the GIL, and so every stream."""
+    return Raw(json.encode(entry))
 
 
 class _Writer:
@@ -65,16 +72,15 @@ class _Writer:
         if (count := self._options.prompt_logprobs) is None:
             return {}
         scores = self._run.prompt_logprobs[index // self._options.n]
-        entries: list[Json | None] = [None]
+        entries: list[Raw | None] = [None]
         for token, score in zip(self._run.plan.requests[index].prompt[1:], scores, strict=True):
             ranked = [(token, score.value, score.rank)]
             ranked += zip(score.top_ids, score.top_values, range(1, count + 1), strict=False)
-            entries.append(
-                {
-                    str(one): {"logprob": _floored(value), "rank": rank, "decoded_token": self._spelled(one)}
-                    for one, value, rank in ranked
-                }
-            )
+            entry = {
+                str(one): {"logprob": _floored(value), "rank": rank, "decoded_token": self._spelled(one)}
+                for one, value, rank in ranked
+            }
+            entries.append(_encoded(entry))
         return {"prompt_logprobs": entries}
 
 
@@ -128,8 +134,10 @@ class ChatWriter(_Writer):
         logprobs = None
         if self._chat.logprobs:
             entries = [
-                self._entry(token, score.value)
-                | {"top_logprobs": list(map(self._entry, score.top_ids, score.top_values))}
+                _encoded(
+                    self._entry(token, score.value)
+                    | {"top_logprobs": list(map(self._entry, score.top_ids, score.top_values))}
+                )
                 for token, score in zip(source.tokens, source.logprobs, strict=True)
             ]
             logprobs = {"content": entries}
@@ -182,7 +190,7 @@ class CompletionWriter(_Writer):
                 "tokens": list(map(self._spelled, tokens)),
                 "token_logprobs": [score and _floored(score.value) for score in scores],
                 "top_logprobs": [
-                    score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)
+                    score and _encoded(self._top(token, score)) for token, score in zip(tokens, scores, strict=True)
                 ],
                 "text_offset": offsets,
             }

@@ -1,6 +1,6 @@
 """What a request can be refused with, and how each dialect words it."""
 
-from typing import Any
+from typing import Any, Self
 
 _OPENAI_TYPES = {401: "AuthenticationError", 404: "NotFoundError", 500: "InternalServerError", 503: "OverloadedError"}
 _ANTHROPIC_TYPES = {
@@ -31,12 +31,20 @@ class ApiError(Exception):
 class Overflow(ApiError):
     """The prompt leaves no room for an answer. Agents compact their history when they see these exact words."""
 
-    def __init__(self, tokens: int, max_model_len: int) -> None:
-        super().__init__(
-            f"This model's maximum context length is {max_model_len} tokens. "
-            f"However, your prompt has {tokens} tokens, and the answer needs at least one more."
-        )
-        self._short = f"prompt is too long: {tokens} tokens > {max_model_len - 1} maximum"
+    def __init__(self, message: str, short: str) -> None:
+        super().__init__(message)
+        self._short = f"prompt is too long: {short}"
+
+    @classmethod
+    def of_tokens(cls, tokens: int, max_model_len: int) -> Self:
+        message = f"This model's maximum context length is {max_model_len} tokens. "
+        message += f"However, your prompt has {tokens} tokens, and the answer needs at least one more."
+        return cls(message, f"{tokens} tokens > {max_model_len - 1} maximum")
+
+    @classmethod
+    def of_unbroken_text(cls, most_chars: int) -> Self:
+        cause = f"over {most_chars} characters with no gap between two words"
+        return cls(f"The prompt is too long. This model's maximum context length is exceeded by {cause}.", cause)
 
     def anthropic(self) -> dict[str, Any]:
         return ApiError(self._short).anthropic()

@@ -248,7 +248,7 @@ def _fitting(prompt: Ids, max_model_len: int) -> Ids:
     if not prompt:
         raise ApiError("The prompt is empty", "prompt")
     if len(prompt) >= max_model_len:
-        raise Overflow(len(prompt), max_model_len)
+        raise Overflow.of_tokens(len(prompt), max_model_len)
     return prompt
 
 

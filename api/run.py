@@ -34,9 +34,12 @@ class Run:
         return {"cache_explanation": self.explanation} if self.explanation else {}
 
     async def deltas(
-        self, generate: Callable[[Request], AsyncGenerator[Output, None]]
+        self, generate: Callable[[Request], AsyncGenerator[Output, None]], ended: Callable[[], None]
     ) -> AsyncGenerator[Delta | None, None]:
-        """Ends when every choice has. None comes every `KEEP_ALIVE_S`. Closing it aborts what still runs."""
+        """Ends when every choice has. None comes every `KEEP_ALIVE_S`. Closing it aborts what still runs.
+
+        `ended` is called as each sequence leaves the backend, however far behind the reader is.
+        """
         plan, loop = self.plan, asyncio.get_running_loop()
         inbox: asyncio.Queue[tuple[int, Output | Exception] | None] = asyncio.Queue()
         pumps: dict[int, asyncio.Task[None]] = {}
@@ -54,6 +57,8 @@ class Run:
                 raise Unavailable("The engine stopped answering")
             except Exception as error:
                 inbox.put_nowait((index, error))
+            finally:
+                ended()
 
         def start(index: int) -> None:
             live[index] = Choice(index, self.tokenizer, plan.options, plan.parsing, self.usage)

@@ -12,7 +12,7 @@ from llguidance import LLTokenizer
 
 from braid.api import limits
 from braid.api.checkpoint import end_tokens, special_tokens
-from braid.api.errors import ApiError
+from braid.api.errors import Overflow
 from braid.api.escape import BREAK, unescaped
 from braid.config import ConfigError
 from braid.protocol import Ids, packed
@@ -72,7 +72,7 @@ class Tokenizer:
         """Requests with different salts share nothing, so that timing tells one nothing of another's text."""
         pieces = list(self._pieces(text))
         if max(map(len, pieces)) > limits.UNBROKEN_CHARS:
-            raise ApiError(f"The prompt runs for over {limits.UNBROKEN_CHARS} characters with no gap between two words")
+            raise Overflow.of_unbroken_text(limits.UNBROKEN_CHARS)
         with self._lock:
             known = {piece: ids for piece in pieces if (ids := self._recall((salt, piece)))}
         missing = list(dict.fromkeys(piece for piece in pieces if piece not in known))

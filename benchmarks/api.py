@@ -41,7 +41,7 @@ class Backend:
     """Notes when a request reaches it."""
 
     def admission(self, sequences):
-        return nullcontext()
+        return nullcontext(lambda: None)
 
     async def generate(self, request):
         self.reached = (time.process_time(), len(request.prompt))

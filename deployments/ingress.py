@@ -1,7 +1,7 @@
 """The deployment behind the HTTP port. It joins the API's routes to the fleet."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -30,7 +30,7 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> Any:
         return create_app(self._config, self)
 
-    def admission(self, sequences: int) -> AbstractContextManager[None]:
+    def admission(self, sequences: int) -> AbstractContextManager[Callable[[], None]]:
         return self._streams.admission(sequences)
 
     def generate(self, request: Request) -> AsyncGenerator[Output, None]:

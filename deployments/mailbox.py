@@ -40,14 +40,10 @@ class Mailbox:
     def wake(self) -> None:
         self._news.set()
 
-    async def fill(self, tokens: int = 0) -> None:
-        """Wait for an output of at least this many tokens, or for the end."""
-        while not (self.lost or self.finished or (self._unread and len(self._unread.tokens) >= tokens)):
-            self._news.clear()
-            await self._news.wait()
-
     async def take(self) -> Output | None:
         """None once the request is lost and all that came before has been taken."""
-        await self.fill()
+        while not (self.lost or self.finished or self._unread):
+            self._news.clear()
+            await self._news.wait()
         output, self._unread = self._unread, None
         return output

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from ray import serve
 
 from braid.config import Config
+from braid.deployments.gate import STARTING_TOKENS, Gate
 from braid.deployments.metrics import Meter, RayExporter, Timeline
 from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
 from braid.deployments.scaling import demand
@@ -62,6 +63,7 @@ class Replica:
         log_to_stderr(f"replica {self._name}")
         self._config, self._stats, self._meter = config, Stats(), Meter()
         self._jobs: dict[str, _Job] = {}
+        self._gate = Gate()
         self._subscribers: dict[str, _Subscriber] = {}
         self._lost: Lost | None = None
         self._busy = False
@@ -75,24 +77,26 @@ class Replica:
         self._prefixes = Prefixes(self._info)
         self._tasks = [asyncio.create_task(job) for job in (self._exit_with_engine(), self._report())]
 
-    async def generate(self, payload: bytes, ingress: str, prefer: list[str]) -> Lost | None:
+    async def generate(self, payload: bytes, ingress: str, prefer: list[str], suspect: bool = False) -> Lost | None:
         """Run an encoded `Request` to its end, pushing its outputs to that address. `prefer` is for the router."""
-        if self._lost:
-            return replace(self._lost, started=False)
-        subscriber = self._subscriber(ingress)
         try:
             request: Request = _REQUESTS.decode(payload)
         except ValidationError as error:
             refusal = Output(msgpack.decode(payload)["id"], finish="error", error=str(error))
-            subscriber.push(Delivery(self._name, [(0, refusal)]))
+            self._subscriber(ingress).push(Delivery(self._name, [(0, refusal)]))
             return None
-        self._engine.send(request)
         job = _Job(ingress, Timeline(len(request.prompt)), asyncio.get_running_loop().create_future())
-        self._jobs[request.id], self._busy = job, True
         try:
+            await self._gate.enter(request.id, suspect)
+            if self._lost:
+                return replace(self._lost, started=False)
+            self._engine.send(request)
+            self._subscriber(ingress)
+            self._jobs[request.id], self._busy = job, True
             self._remember(request)
             return await job.done
         finally:
+            self._gate.leave(request.id)
             self._end(request.id, "abort")
 
     async def stop(self, request_id: str, prefer: list[str]) -> None:
@@ -152,6 +156,8 @@ class Replica:
                 batches[job.ingress].append((job.outputs, output))
                 job.outputs += 1
                 self._meter.output(job.timeline, output)
+                if job.timeline.tokens >= STARTING_TOKENS:
+                    self._gate.leave(output.id)
                 if output.finish:
                     self._jobs.pop(output.id).resolve(None)
         for ingress, outputs in batches.items():
@@ -185,7 +191,7 @@ class Replica:
             self._lost = Lost(str(error))
         for subscriber in self._subscribers.values():
             subscriber.push(Farewell(self._name))
-        for job in self._jobs.values():
-            job.resolve(self._lost)
+        for name, job in self._jobs.items():
+            job.resolve(self._lost and replace(self._lost, on_trial=name == self._gate.on_trial))
         await asyncio.sleep(EXIT_S)
         os._exit(1)

@@ -77,7 +77,7 @@ class Switchboard:
             wake.cancel()
 
     @contextmanager
-    def dispatch(self, request: Request) -> Iterator[Mailbox]:
+    def dispatch(self, request: Request, suspect: bool) -> Iterator[Mailbox]:
         """The Serve call stays open while the request runs, so that draining counts it and cancelling aborts it."""
         key = secrets.token_hex(12)  # Clients choose request ids, and may repeat them.
         try:
@@ -89,7 +89,7 @@ class Switchboard:
             return
         prefer = self.fleet.rank(request)
         mailbox = self._mailboxes[key] = Mailbox(prefer[0])
-        call = self._call("generate", payload, self._address, prefer=prefer)
+        call = self._call("generate", payload, self._address, prefer=prefer, suspect=suspect)
         self._start(self._await_call(call, mailbox))
         stopped = False
         try:

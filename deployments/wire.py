@@ -45,3 +45,4 @@ class Lost(Struct, frozen=True):
 
     reason: str
     started: bool = True  # Whether the engine had seen the request.
+    on_trial: bool = False  # Whether it was the only one starting there; see `gate`.

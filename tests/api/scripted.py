@@ -54,7 +54,7 @@ class Scripted:
 
     def admission(self, sequences):
         self.admitted.append(sequences)
-        return nullcontext()
+        return nullcontext(lambda: self.admitted.append(-1))
 
     async def generate(self, request):
         request = decoder_of(Request).decode(encode(request))  # A rank would not survive what fails here.

@@ -178,9 +178,16 @@ def test_text_that_cannot_be_cut_is_refused_before_it_is_tokenised(api, monkeypa
     assert "no gap between two words" in api.send(path, {"prompt": "a" * 2001}).json["error"]["message"]
 
 
+def test_text_that_cannot_be_cut_is_an_overflow_on_which_agents_compact(api, monkeypatch):
+    monkeypatch.setattr(limits, "UNBROKEN_CHARS", 2000)
+    reply = api.send(MESSAGES, {"messages": [USER | {"content": "a" * 2001}]})
+    assert reply.json["error"]["message"].startswith("prompt is too long")
+    assert b"context_length_exceeded" in api.send(RESPONSES, {"input": "a" * 2001, "stream": True}).body
+
+
 def test_all_the_sequences_of_a_request_are_admitted_at_once(api):
     assert api.send(TEXT, {"prompt": ["a", "b"], "n": 3}).status == 200
-    assert api.backend.admitted == [len(api.backend.requests)] == [6]
+    assert api.backend.admitted == [6] + [-1] * 6 and len(api.backend.requests) == 6
 
 
 def test_a_streamed_echo_is_written_off_the_event_loop(api, monkeypatch):
@@ -203,6 +210,7 @@ def test_a_client_that_stops_reading_holds_only_its_own_tokens(api):
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         assert held < 600 * len(text) and (await api.call(TEXT, BODIES[TEXT])).status == 200 and not stalled.done()
+        assert sum(api.backend.admitted) == 0
         reading.set()
         return (await stalled).events[:-1]
 

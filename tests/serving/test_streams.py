@@ -1,67 +1,100 @@
-"""Resumption, over a stand-in for the replicas: one engine that takes all its requests with it when it dies."""
+"""Resumption, over stand-ins for the replicas: engines that take all their requests with them when they die."""
 
 import asyncio
 from contextlib import contextmanager
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from braid.api.backend import Unavailable
 from braid.config import Config
 from braid.deployments import streams as resuming
 from braid.deployments.fleet import Fleet
+from braid.deployments.gate import STARTING_TOKENS, Gate
 from braid.deployments.mailbox import Mailbox
-from braid.deployments.streams import TRIAL_TOKENS, Streams
+from braid.deployments.streams import REFUSED_STRIKES, Streams
 from braid.deployments.wire import Lost
-from braid.protocol import Output, Request, Sampling
+from braid.protocol import Output, Request, Sampling, packed
 
-TOKENS = 10 * TRIAL_TOKENS
+TOKENS = 10 * STARTING_TOKENS
+POISON = 13
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(resuming, "STATUS_S", 0)
 
 
 class Board:
-    """A request's tokens count up from 0. The engine dies in any step for which `fatal(step, prompts)` holds."""
+    """One replica, on which a request's tokens count up from 0. It dies in any step for which `fatal(step, prompts)`
+    holds, and is back `down` steps later. A request waits for it for `patience` steps."""
 
-    def __init__(self, fatal):
-        self.fleet, self.fatal, self.running, self.attempts, self.deaths = Fleet(), fatal, {}, [], 0
+    def __init__(self, fatal, down=3, patience=1000, verdicts=True):
+        self.fatal, self.down, self.patience, self.verdicts = fatal, down, patience, verdicts
+        self.fleet, self.gate, self.running = SimpleNamespace(live=True), Gate(), {}
+        self.attempts, self.deaths, self.back_at, self.names = [], 0, 0, map(str, count())
 
     async def await_replica(self):
-        pass
+        for _ in range(self.patience):
+            await asyncio.sleep(0)
+            if self.fleet.live:
+                return
+        raise Unavailable("No replica is ready")
 
     @contextmanager
-    def dispatch(self, request):
-        self.attempts.append(request)
-        self.running[mailbox := Mailbox("a")] = request, enumerate(range(len(request.generated), TOKENS))
+    def dispatch(self, request, suspect):
+        async def start(gate):
+            await gate.enter(name, suspect)
+            if gate is self.gate:
+                self.attempts.append(request)
+                self.running[name] = mailbox, request, enumerate(range(len(request.generated), TOKENS))
+            else:
+                mailbox.lose(Lost("", started=False))
+                gate.leave(name)
+
+        name, mailbox = next(self.names), Mailbox("a")
+        call = asyncio.create_task(start(self.gate))
         yield mailbox
+        call.result()
 
     def step(self, step):
-        dies = self.fatal(step, [request.prompt for request, _ in self.running.values()])
-        self.deaths += dies
-        for mailbox, (_, tokens) in list(self.running.items()):
+        self.fleet.live = step >= self.back_at
+        gate, dies = self.gate, self.fatal(step, [request.prompt[0] for _, request, _ in self.running.values()])
+        if dies:
+            self.deaths, self.back_at, self.gate, self.fleet.live = self.deaths + 1, step + self.down, Gate(), False
+        for name, (mailbox, _, tokens) in list(self.running.items()):
             number, token = next(tokens)
             if dies:
-                mailbox.lose(Lost("rank 0 died: SECRET"))
-            mailbox.put(
-                number, Output("key", [token], cached_tokens=step, finish="length" * (token == TOKENS - 1) or None)
-            )
+                mailbox.lose(Lost("rank 0 died: SECRET", on_trial=self.verdicts and name == gate.on_trial))
+            finish = "length" if token == TOKENS - 1 else None
+            mailbox.put(number, Output("key", [token], cached_tokens=step, finish=finish))
             mailbox.wake()
             if mailbox.lost or mailbox.finished:
-                del self.running[mailbox]
+                del self.running[name]
+            if name not in self.running or number + 1 == STARTING_TOKENS:
+                gate.leave(name)
 
 
-def run(board, prompts, tries=1, **settings):
-    """For each prompt, its error or its outputs, after up to `tries` tries that end in a refusal."""
+def run(board, prompts, tries=1, ingresses=1, **settings):
+    """For each prompt, the outputs or the error of its last try. Its client retries whatever fails."""
 
     async def read(streams, prompt):
-        for number in range(tries):
-            request = Request(f"r{number}", prompt, TOKENS, Sampling(seed=number or None), prompt_logprobs=1)
-            outputs = [output async for output in streams.generate(request)]
-            if outputs[-1].finish != "error":
-                break
-        return outputs
+        request = Request("r", packed([prompt]), TOKENS, prompt_logprobs=1)
+        for seed in range(tries):
+            try:
+                if whole(result := [output async for output in streams.generate(request)]):
+                    break
+            except Unavailable as error:
+                result = error
+            request = replace(request, id=f"r{seed}", sampling=Sampling(seed=seed))
+        return result
 
     async def scenario():
-        streams = Streams(Config(model="m", **settings), board)
-        readers = asyncio.gather(*(read(streams, prompt) for prompt in prompts), return_exceptions=True)
-        for step in range(10 * TOKENS):
+        each = [Streams(Config(model="m", **settings), board) for _ in range(ingresses)]
+        readers = asyncio.gather(*(read(each[at % ingresses], prompt) for at, prompt in enumerate(prompts)))
+        for step in range(20 * TOKENS):
             await asyncio.sleep(0)
             board.step(step)
         return readers.result()
@@ -73,9 +106,17 @@ def whole(outputs):
     return isinstance(outputs, list) and [token for each in outputs for token in each.tokens] == list(range(TOKENS))
 
 
+def refused(outputs):
+    return isinstance(outputs, list) and "Engines kept failing" in (outputs[-1].error or "")
+
+
+def poisoned(_, prompts):
+    return POISON in prompts
+
+
 def test_a_resumed_request_keeps_its_seed_and_usage_and_scores_its_prompt_once():
     board = Board(lambda step, _: step == 9)
-    [outputs] = run(board, [[1]])
+    [outputs] = run(board, [1])
     first, second = board.attempts
     assert whole(outputs) and len({(output.id, output.cached_tokens) for output in outputs}) == 1
     assert first.sampling.seed == second.sampling.seed is not None
@@ -83,28 +124,78 @@ def test_a_resumed_request_keeps_its_seed_and_usage_and_scores_its_prompt_once()
 
 
 @pytest.mark.parametrize("place", range(4))
-def test_a_poisonous_request_fails_on_its_third_loss_and_no_other_fails(place):
-    board = Board(lambda _, prompts: [place] in prompts)
-    results = run(board, [[number] for number in range(4)], tries=3)
-    assert "refused for 600 s" in results.pop(place)[-1].error and all(map(whole, results)) and board.deaths == 3
+@pytest.mark.parametrize(
+    ("fleet", "clients"),
+    [
+        ({}, {}),
+        ({}, {"tries": 3}),
+        ({}, {"ingresses": 2}),
+        ({"down": 30, "patience": 12}, {"tries": 20}),
+        ({}, {"tries": 5, "resume_timeout_s": 0}),
+    ],
+    ids=["plain", "retried", "two ingresses", "slow replacement", "no resumption"],
+)
+def test_a_poisonous_request_fails_on_its_third_loss_and_no_other_fails(place, fleet, clients):
+    board, prompts = Board(poisoned, **fleet), [1, 2, 3]
+    prompts.insert(place, POISON)
+    results = run(board, prompts, **clients)
+    assert refused(results.pop(place)) and all(map(whole, results)) and board.deaths == 3
 
 
-def test_a_refused_request_gets_a_new_trial_once_its_time_is_up(monkeypatch):
-    monkeypatch.setattr(resuming, "QUARANTINE_S", 0)
+def test_copies_of_a_poisonous_request_share_its_fate():
+    board = Board(poisoned)
+    *copies, other = run(board, [POISON] * 8 + [1])
+    assert all(map(refused, copies)) and whole(other) and board.deaths == 3
+
+
+def test_a_request_whose_replicas_die_without_a_verdict_is_refused_in_the_end():
+    board = Board(poisoned, verdicts=False)
+    assert refused(run(board, [POISON], tries=5)[0]) and board.deaths == REFUSED_STRIKES
+
+
+def test_a_refused_request_starts_afresh_once_its_time_is_up(monkeypatch):
+    monkeypatch.setattr(resuming, "REMEMBERED_S", 0)
     board = Board(lambda _, prompts: bool(prompts) and board.deaths < 3)
-    assert whole(run(board, [[1]], tries=2)[0]) and board.deaths == 3
-
-
-def test_a_request_holds_a_place_in_the_queue_for_each_of_its_sequences():
-    streams = Streams(Config(model="m", max_queued_requests=4), Board(None))
-    for _ in range(2):
-        with streams.admission(3), streams.admission(8), pytest.raises(Unavailable, match="queue is full"):
-            streams.admission(1).__enter__()
+    assert whole(run(board, [1], tries=2)[0]) and board.deaths == 3
 
 
 @pytest.mark.parametrize(("losses", "timeout_s", "survives"), [(3, 120, True), (4, 120, False), (1, 0, False)])
 def test_unrelated_losses_are_survived_up_to_a_limit(losses, timeout_s, survives):
-    apart = 2 * TRIAL_TOKENS
+    apart = 2 * STARTING_TOKENS
     board = Board(lambda step, _: step in range(apart, apart * losses + 1, apart))
-    [result] = run(board, [[1]], resume_timeout_s=timeout_s)
+    [result] = run(board, [1], resume_timeout_s=timeout_s)
     assert whole(result) if survives else isinstance(result, Unavailable) and str(result).endswith("rank 0 died.")
+
+
+def test_a_suspect_starts_alone_and_a_cancelled_wait_holds_up_nothing():
+    async def scenario():
+        gate, entered = Gate(), []
+
+        async def enter(name):
+            await gate.enter(name, suspect=name.isupper())
+            entered.append(name)
+
+        async def after_leaving(name):
+            gate.leave(name)
+            for _ in range(10):
+                await asyncio.sleep(0)
+            return "".join(entered), gate.on_trial
+
+        calls = {name: asyncio.create_task(enter(name)) for name in "abCDef"}
+        states = [await after_leaving(name) for name in " aab"]
+        calls["D"].cancel()
+        return [*states, await after_leaving("D"), await after_leaving("C")]
+
+    assert asyncio.run(scenario()) == [("ab", None)] * 3 + [("abC", "C")] * 2 + [("abCef", None)]
+
+
+def test_a_request_holds_a_place_in_the_queue_for_each_sequence_that_has_not_ended():
+    streams = Streams(Config(model="m", max_queued_requests=4), SimpleNamespace(fleet=Fleet()))
+    for _ in range(2):
+        with streams.admission(4) as free:
+            with pytest.raises(Unavailable, match="queue is full"):
+                streams.admission(1).__enter__()
+            free()
+            with streams.admission(8):
+                pass
+        free()
