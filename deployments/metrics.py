@@ -85,7 +85,8 @@ class Meter:
         if timeline.first is not None:
             self._observe("inter_token_latency_seconds", now - timeline.last)
         elif output.finish != "error":
-            timeline.first, timeline.queued_s, timeline.cached_tokens = now, output.queued_s, output.cached_tokens
+            timeline.first, timeline.cached_tokens = now, output.cached_tokens
+            timeline.queued_s += output.queued_s
             self._observe("time_to_first_token_seconds", now - timeline.arrived)
         timeline.last = now
         timeline.tokens += len(output.tokens)

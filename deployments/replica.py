@@ -87,7 +87,8 @@ class Replica:
             return None
         job = _Job(ingress, Timeline(len(request.prompt)), asyncio.get_running_loop().create_future())
         try:
-            await self._gate.enter(request.id, suspect)
+            await self._gate.enter(request, suspect)
+            job.timeline.queued_s = time.monotonic() - job.timeline.arrived
             if self._lost:
                 return replace(self._lost, started=False)
             self._engine.send(request)
@@ -112,7 +113,7 @@ class Replica:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         least = self._busy / self._info.max_num_seqs  # Short requests come and go between two samples.
         self._busy = bool(self._jobs)
-        return {"demand": max(demand(self._stats, self._info, self._config.autoscaling), least)}
+        return {"demand": max(demand(self._gate.counted(self._stats), self._info, self._config.autoscaling), least)}
 
     async def check_health(self) -> None:
         for task in self._tasks:
@@ -168,8 +169,8 @@ class Replica:
     async def _report(self) -> None:
         exporter = RayExporter(self._config.model_names[0])
         while not self._lost:
-            meter, gpus = self._meter, self._engine.watchdog.gpus
-            status = Status(self._name, self._info, self._stats, meter.finished, meter.histograms, [], gpus, VERSION)
+            stats, meter, gpus = self._gate.counted(self._stats), self._meter, self._engine.watchdog.gpus
+            status = Status(self._name, self._info, stats, meter.finished, meter.histograms, [], gpus, VERSION)
             in_use = {job.ingress for job in self._jobs.values()}
             for address, subscriber in list(self._subscribers.items()):
                 subscriber.push(replace(status, marks=subscriber.marks))
@@ -192,6 +193,6 @@ class Replica:
         for subscriber in self._subscribers.values():
             subscriber.push(Farewell(self._name))
         for name, job in self._jobs.items():
-            job.resolve(self._lost and replace(self._lost, on_trial=name == self._gate.on_trial))
+            job.resolve(self._lost and replace(self._lost, on_trial=name == self._gate.culprit(self._stats)))
         await asyncio.sleep(EXIT_S)
         os._exit(1)

@@ -10,8 +10,9 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from braid.api.backend import Unavailable
+from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
+from braid.deployments.mailbox import Mailbox
 from braid.deployments.switchboard import Switchboard
 from braid.deployments.wire import STATUS_S
 from braid.protocol import Output, Request, packed
@@ -81,7 +82,7 @@ class Streams:
             if not self._board.fleet.live:
                 await self._board.await_replica()
                 continue  # A copy of it may have been lost meanwhile.
-            with self._board.dispatch(attempt, suspect=strikes >= SUSPECT_STRIKES) as mailbox:
+            with self._dispatch(request, attempt, strikes) as mailbox:
                 while output := await mailbox.take():
                     if cached_tokens is None:
                         cached_tokens, attempt = output.cached_tokens, replace(attempt, prompt_logprobs=None)
@@ -107,3 +108,14 @@ class Streams:
         yield Output(
             request.id, finish="error", error="Engines kept failing on this request, so it is refused for an hour"
         )
+
+    @contextmanager
+    def _dispatch(self, request: Request, attempt: Request, strikes: int) -> Iterator[Mailbox]:
+        """A request that reaches a stop string has finished too, though it ends by being cancelled."""
+        try:
+            with self._board.dispatch(attempt, suspect=strikes >= SUSPECT_STRIKES) as mailbox:
+                yield mailbox
+        except asyncio.CancelledError as error:
+            if strikes and error.args == (STOPPED,):
+                self._strikes.forgive(request)
+            raise

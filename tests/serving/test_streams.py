@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from braid.api.backend import Unavailable
+from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
 from braid.deployments import streams as resuming
 from braid.deployments.fleet import Fleet
@@ -16,7 +16,7 @@ from braid.deployments.gate import STARTING_TOKENS, Gate
 from braid.deployments.mailbox import Mailbox
 from braid.deployments.streams import REFUSED_STRIKES, Streams
 from braid.deployments.wire import Lost
-from braid.protocol import Output, Request, Sampling, packed
+from braid.protocol import Output, Request, Sampling, Stats, packed
 
 TOKENS = 10 * STARTING_TOKENS
 POISON = 13
@@ -46,7 +46,7 @@ class Board:
     @contextmanager
     def dispatch(self, request, suspect):
         async def start(gate):
-            await gate.enter(name, suspect)
+            await gate.enter(replace(request, id=name), suspect)
             if gate is self.gate:
                 self.attempts.append(request)
                 self.running[name] = mailbox, request, enumerate(range(len(request.generated), TOKENS))
@@ -67,7 +67,7 @@ class Board:
         for name, (mailbox, _, tokens) in list(self.running.items()):
             number, token = next(tokens)
             if dies:
-                mailbox.lose(Lost("rank 0 died: SECRET", on_trial=self.verdicts and name == gate.on_trial))
+                mailbox.lose(Lost("rank 0 died: SECRET", on_trial=self.verdicts and name == gate.culprit(Stats())))
             finish = "length" if token == TOKENS - 1 else None
             mailbox.put(number, Output("key", [token], cached_tokens=step, finish=finish))
             mailbox.wake()
@@ -172,14 +172,14 @@ def test_a_suspect_starts_alone_and_a_cancelled_wait_holds_up_nothing():
         gate, entered = Gate(), []
 
         async def enter(name):
-            await gate.enter(name, suspect=name.isupper())
+            await gate.enter(Request(name, packed([1]), 1), suspect=name.isupper())
             entered.append(name)
 
         async def after_leaving(name):
             gate.leave(name)
             for _ in range(10):
                 await asyncio.sleep(0)
-            return "".join(entered), gate.on_trial
+            return "".join(entered), gate.culprit(Stats())
 
         calls = {name: asyncio.create_task(enter(name)) for name in "abCDef"}
         states = [await after_leaving(name) for name in " aab"]
@@ -187,6 +187,56 @@ def test_a_suspect_starts_alone_and_a_cancelled_wait_holds_up_nothing():
         return [*states, await after_leaving("D"), await after_leaving("C")]
 
     assert asyncio.run(scenario()) == [("ab", None)] * 3 + [("abC", "C")] * 2 + [("abCef", None)]
+
+
+def test_held_requests_count_as_waiting_and_keep_their_priority_and_a_queued_suspect_is_not_blamed():
+    async def scenario():
+        gate, calls = Gate(), {}
+
+        async def arrive(name, priority=0):
+            request = Request(name, packed([1, 2]), 9, priority=priority, generated=[3])
+            calls[name] = asyncio.create_task(gate.enter(request, suspect=name.isupper()))
+            await asyncio.sleep(0)
+            return calls[name].done()
+
+        assert [await arrive(*each) for each in (("a",), ("B",), ("c",), ("d", -1))] == [True, False, False, True]
+        assert gate.counted(Stats(waiting=1, waiting_tokens=10, steps=4)) == Stats(
+            waiting=3, waiting_tokens=16, steps=4
+        )
+        gate.leave("a")
+        gate.leave("d")
+        assert (gate.culprit(Stats()), gate.culprit(Stats(waiting=1))) == ("B", None)
+        assert not await arrive("e", -1)
+        gate.leave("B")
+        await asyncio.gather(*calls.values())
+        assert gate.counted(Stats()) == Stats()
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("reason", "suspect_afterwards"), [(STOPPED, False), (None, True)])
+def test_a_stop_string_clears_a_requests_losses_and_a_hang_up_does_not(reason, suspect_afterwards):
+    suspects = []
+
+    @contextmanager
+    def dispatch(request, suspect):
+        suspects.append(suspect)
+        mailbox = Mailbox("a")
+        if len(suspects) <= 2:
+            mailbox.lose(Lost("rank 0 died"))
+        yield mailbox
+
+    async def scenario():
+        streams = Streams(Config(model="m"), SimpleNamespace(fleet=SimpleNamespace(live=True), dispatch=dispatch))
+        for attempts in (3, 4):
+            call = asyncio.ensure_future(anext(streams.generate(Request("r", packed([1]), 9))))
+            while len(suspects) < attempts:
+                await asyncio.sleep(0)
+            call.cancel(reason)
+            await asyncio.wait([call])
+
+    asyncio.run(scenario())
+    assert suspects == [False, False, True, suspect_afterwards]
 
 
 def test_a_request_holds_a_place_in_the_queue_for_each_sequence_that_has_not_ended():
