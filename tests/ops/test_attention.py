@@ -123,6 +123,7 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
         (5, 2, 64, 16, 16),
         (4, 20, 80, 24, 300),
         *(on_gpu(rows, 8, 512, 64, 2048) for rows in (4, 12, 64, 200, 600)),
+        on_gpu(4, 4, 512, 64, 2048),
         on_gpu(4, 16, 512, 64, 2048),
         on_gpu(300, 16, 512, 64, 2048),
         on_gpu(16, 64, 512, 64, 2048),
@@ -132,6 +133,48 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
 def test_sparse_mla(rows, heads, rank, rope, top_k, kv):
     case = sparse_case(rows, heads, rank, rope, top_k, kv)
     check_attended(mla_kernels.sparse_mla(*case), mla.sparse_mla(*case))
+
+
+@CACHES
+@pytest.mark.parametrize(("rank", "rope", "before"), [(64, 16, 1000), on_gpu(512, 64, 2**32 // 512)])
+def test_sparse_mla_reads_the_end_of_a_large_cache(rank, rope, before, kv):
+    q, cache, (chosen, counts), scale = sparse_case(4, 8, rank, rope, 100, kv)
+
+    def moved(x):
+        large = x.new_zeros(before + len(x), *x.shape[1:])
+        large[before:] = x
+        return large
+
+    large = mla.LatentCache(*(Store(*(x if x is None else moved(x) for x in store)) for store in cache))
+    got = mla_kernels.sparse_mla(q, large, Selection(chosen.clamp(max=300) + before, counts), scale)
+    check_attended(got, mla.sparse_mla(q, cache, Selection(chosen, counts), scale))
+
+
+@CACHES
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [4, 16, 64, 256])
+def test_a_chain_of_attention_gives_the_same_bits_when_its_kernels_overlap(rows, kv):
+    batch, _ = scattered_batch([(37, rows)], 1, 64)
+    _, cache, selection, scale = sparse_case(rows, 8, 512, 64, 2048, kv)
+    absorb, expand = normal(8, 512, 192, scale=192**-0.5), normal(8, 256, 512, scale=0.5)
+
+    def chain(x, pause):
+        for _ in range(8):
+            q = mla_kernels.mla_query(x.view(rows, 1, -1), absorb, batch)
+            pause()
+            attended = mla_kernels.sparse_mla(q, cache, selection, scale)
+            pause()
+            x = mla_kernels.mla_output(attended, expand, True).values
+            pause()
+        return x
+
+    first = normal(rows, 8 * 256)
+    want = chain(first, torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = chain(first, lambda: None)
+    for _ in range(200):
+        graph.replay()
+        assert torch.equal(got, want)
 
 
 @pytest.mark.parametrize(("rank", "rope", "top_k"), [(64, 16, 100), on_gpu(512, 64, 2048)])
@@ -156,6 +199,7 @@ def test_sparse_mla_follows_scores_that_tower_over_earlier_ones(rows, heads, ran
         (35, 1, 2, 64, 32, DTYPE, False),
         (11, 3, 2, 80, 256, torch.float32, True),
         (3, 32, 1, 64, 128, DTYPE, True),
+        on_gpu(2, 64, 8, 512, 256, DTYPE, True),
         on_gpu(3, 32, 8, 512, 256, DTYPE, True),
         on_gpu(7, 16, 8, 512, 256, DTYPE, True),
         on_gpu(21, 11, 8, 512, 256, DTYPE, True),
@@ -214,6 +258,8 @@ def test_gqa_query(heads, kv_heads, dim, rope, parts, normed, shards, kv):
         on_gpu([(30000, 4), (0, 0), (62, 3)], 4, 16, 4, 128, 1),
         on_gpu([(700, 100), (0, 9)], 16, 24, 2, 128, 1),
         on_gpu([(0, 2), (20000, 3)] * 40, 3, 14, 2, 128, 2),
+        on_gpu([(9000, 1), (70, 1)], 1, 8, 1, 256, 1),
+        on_gpu([(9000, 2), (70, 1)], 2, 8, 1, 256, 1),
         on_gpu([(1000, 1500), (0, 70)], 16, 16, 2, 256, 1),
     ],
 )
