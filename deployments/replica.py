@@ -100,9 +100,9 @@ class Replica:
             self._gate.leave(request.id)
             self._end(request.id, "abort")
 
-    async def stop(self, request_id: str, prefer: list[str]) -> None:
-        """The request's text has reached a stop string, which only the ingress can see."""
-        self._end(request_id, "stop")
+    async def stop(self, request_id: str, reason: Finish, prefer: list[str]) -> None:
+        """For what only the ingress can see: the text has reached a stop string, or a cancellation was lost."""
+        self._end(request_id, reason)
 
     async def report_to(self, ingress: str) -> None:
         self._subscriber(ingress)

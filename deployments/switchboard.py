@@ -22,13 +22,14 @@ from braid.deployments.fleet import STALE_S, Fleet
 from braid.deployments.mailbox import Mailbox
 from braid.deployments.wire import STATUS_S, SUBSCRIBE_S, VERSION, Delivery, Farewell, Lost, Push, Status
 from braid.placement import bundles, cluster
-from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache, encode
+from braid.protocol import EngineInfo, Finish, Output, Profile, Request, ResetPrefixCache, encode
 from braid.workers.link import bind, lossless
 
 log = logging.getLogger(__name__)
 
 CHUNK_S = 0.00025  # Each stream is woken at most once in this time x the streams: about twice what a chunk costs.
 UNPACED_STREAMS = 8
+ORPHAN_OUTPUTS = 16  # A request that nobody awaits is told to end at its first output, and again after so many.
 LATE_OUTPUT_S = 10.0  # A call may return before its last output arrives, but not by this much.
 COMPLAIN_S = 30.0
 
@@ -111,9 +112,12 @@ class Switchboard:
     async def _end_call(self, call: Any, key: str, stopped_on: str | None) -> None:
         """A cancellation carries no reason, so a replica is told first if it was a stop string that ended it."""
         if stopped_on:
-            with suppress(Exception):
-                await asyncio.wait_for(self._call("stop", key, prefer=[stopped_on]), SUBSCRIBE_S)
+            await self._stop(key, stopped_on, "stop")
         call.cancel()
+
+    async def _stop(self, key: str, replica: str, reason: Finish) -> None:
+        with suppress(Exception):
+            await asyncio.wait_for(self._call("stop", key, reason, prefer=[replica]), SUBSCRIBE_S)
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Outside the HTTP request's context, or all its calls would share one id, on which Serve's router spins."""
@@ -167,6 +171,9 @@ class Switchboard:
                 if not self._held:
                     asyncio.get_running_loop().call_later(CHUNK_S * len(self._mailboxes), self._release)
                 self._held.add(mailbox)
+            elif not output.finish and number % ORPHAN_OUTPUTS == 0:
+                # Serve drops a cancellation that comes just as the replica accepts the call.
+                self._start(self._stop(output.id, delivery.replica, "abort"))
 
     def _release(self) -> None:
         while self._held:
