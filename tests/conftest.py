@@ -20,6 +20,8 @@ def interpret_kernels():
 
 if not torch.cuda.is_available():
     interpret_kernels()
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that share the cores would spin in each other's thread pools.
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

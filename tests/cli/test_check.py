@@ -2,6 +2,7 @@ import codecs
 import json
 import re
 from functools import partial
+from unittest.mock import call, patch
 
 import pytest
 import torch
@@ -133,7 +134,9 @@ def failures(monkeypatch, config, wrong):
     monkeypatch.setattr(startup, "select_ops", lambda *args: wrong(ops := select(*args)) or ops)
     monkeypatch.setattr(node, "on_ranks", lambda config, work: work(World(torch.device(config.device))))
     report = node.Report()
-    passed = report.attempt("ops", partial(node._compare, config, read_outline(config), report))
+    with patch("braid.cli.check.exercise.faulthandler") as timer:
+        passed = report.attempt("ops", partial(node._compare, config, read_outline(config), report))
+    assert timer.mock_calls[-1] == call.cancel_dump_traceback_later()  # Left running, it would end the process.
     failed = {each["name"] for each in report.comparisons if not each["ok"]}
     assert passed == (not failed) and all(name in report.steps[0]["detail"] for name in failed), report.steps
     return failed, {each["name"] for each in report.comparisons}

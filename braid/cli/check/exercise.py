@@ -93,10 +93,12 @@ def examine(config: Config, outline: Outline, world: World) -> tuple[list[str], 
         plan = equip(config, sketch(config, *first_layers(outline, world.device), world), progress)
         plain, cpu = config.model_copy(update={"communication_backend": "auto"}), torch.device("cpu")
         findings = exercise(config, plan, connect(plain, world.store or HashStore(), world.tp.rank, cpu), progress)
+        heard, worst = world.poll((choices, findings)), dict[str, Finding]()
     except RuntimeError as error:
         raise ConfigError(f"rank {world.tp.rank} failed in '{stage}': {error}") from error
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     bar.close()
-    heard, worst = world.poll((choices, findings)), dict[str, Finding]()
     for name, finding in (item for _, own in heard for item in own.items()):
         worst[name] = max(worst.get(name, finding), finding, key=lambda each: each.error / each.limit)
     return [f"Ops: {plan.ops.reason}", *(line for lines, _ in heard for line in lines)], worst
