@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import braid
 from tests.checkpoints import oracle_logprobs
@@ -104,6 +105,19 @@ def test_a_lost_rank_is_named_and_ends_the_engine(tiny, caplog, fault, message):
             call.result(timeout=60)
         with pytest.raises(braid.EngineError, match=message):
             engine.generate([[1]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_ranks_device_memory_comes_back(tiny, fault):
+    free = torch.cuda.mem_get_info()[0]
+    sizes = dict(max_model_len=2048, max_num_seqs=2, max_num_batched_tokens=64, kv_cache_tokens=4096)
+    with braid.Engine(tiny, device="cuda", step_timeout_s=5, **sizes) as engine:
+        assert torch.cuda.mem_get_info()[0] < free - (256 << 20)  # A CUDA context alone takes more.
+        os.kill(*children(), fault)
+        with pytest.raises(braid.EngineError):
+            engine.generate([[1]])
+        wait_until(lambda: torch.cuda.mem_get_info()[0] > free - (16 << 20), 30, "the memory to come back")
 
 
 def test_a_ranks_config_error_reaches_the_caller(tiny, tmp_path):
