@@ -172,7 +172,7 @@ class Switchboard:
                     asyncio.get_running_loop().call_later(CHUNK_S * len(self._mailboxes), self._release)
                 self._held.add(mailbox)
             elif not output.finish and number % ORPHAN_OUTPUTS == 0:
-                # Serve drops a cancellation that comes just as the replica accepts the call.
+                # Serve can drop a cancellation that comes just as the replica accepts the call.
                 self._start(self._stop(output.id, delivery.replica, "abort"))
 
     def _release(self) -> None:
