@@ -24,6 +24,16 @@ def error(got, want):
     return float((got - want).norm() / want.norm().clamp(min=1e-30))
 
 
+def check_overlapped(chain, first):
+    """`chain(first, pause)` gives the same bits in a graph, where its kernels overlap, as with a pause after each."""
+    want = chain(first, torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = chain(first, lambda: None)
+    for replay in range(200):
+        graph.replay()
+        assert torch.equal(got, want), f"replay {replay} differs"
+
+
 def scattered_batch(spans, group, rope_dim, shard=0, shards=1, max_len=None):
     """A batch with a request for each (start, rows) span on shuffled pages, and the cache rows it needs.
 

@@ -10,7 +10,7 @@ from braid.ops.tensors import FP8, Attended, Norm, Selection, activation, quanti
 from braid.ops.triton import gqa as gqa_kernels
 from braid.ops.triton import mla as mla_kernels
 from braid.ops.triton import paged as paged_kernels
-from tests.ops.harness import DEVICE, DTYPE, error, ints, normal, scattered_batch
+from tests.ops.harness import DEVICE, DTYPE, check_overlapped, error, ints, normal, scattered_batch
 
 ROUNDING = torch.finfo(DTYPE).eps  # Two results that each rounded once or twice to DTYPE lie within this.
 CACHES = pytest.mark.parametrize("kv", [DTYPE, FP8], ids=["plain", "fp8"])
@@ -168,13 +168,7 @@ def test_a_chain_of_attention_gives_the_same_bits_when_its_kernels_overlap(rows,
             pause()
         return x
 
-    first = normal(rows, 8 * 256)
-    want = chain(first, torch.cuda.synchronize)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        got = chain(first, lambda: None)
-    for _ in range(200):
-        graph.replay()
-        assert torch.equal(got, want)
+    check_overlapped(chain, normal(rows, 8 * 256))
 
 
 @pytest.mark.parametrize(("rank", "rope", "top_k"), [(64, 16, 100), on_gpu(512, 64, 2048)])

@@ -10,7 +10,7 @@ from braid.ops.table import Ops
 from braid.ops.tensors import Norm, activation, total
 from braid.ops.triton import dense as kernels
 from braid.ops.triton import library
-from tests.ops.harness import DEVICE, DTYPE, error, ints, normal
+from tests.ops.harness import DEVICE, DTYPE, check_overlapped, error, ints, normal
 from tests.ops.weights import inputs, weight
 
 ROUNDING = torch.finfo(DTYPE).eps / 2
@@ -160,13 +160,7 @@ def test_a_chain_of_products_gives_the_same_bits_when_its_kernels_overlap(rows, 
             pause()
         return terms
 
-    first = normal(rows, 1, 2048)
-    want = chain(first, torch.cuda.synchronize)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        got = chain(first, lambda: None)
-    for _ in range(200):
-        graph.replay()
-        assert torch.equal(got, want)
+    check_overlapped(chain, normal(rows, 1, 2048))
 
 
 def test_an_unaligned_width_is_refused_by_name():
