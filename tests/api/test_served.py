@@ -260,8 +260,9 @@ def test_neither_bad_requests_nor_hang_ups_disturb_a_stream(server, client):
         body = dict(prompt=rng.choices(range(256), k=100), max_tokens=1900, ignore_eos=True, stream=number % 2 == 0)
         connections.append(http.client.HTTPConnection("127.0.0.1", server.port))
         connections[-1].request("POST", "/v1/completions", json.dumps(body), {"x-api-key": KEY})
-    # A hang-up that overtakes its request on the way through the proxy can go unseen; see the limits in docs/api.md.
-    wait_until(lambda: metric(client, "num_requests_waiting") >= 300 - 8, 120, "all of them to arrive")
+        if number % 3 == 0:  # These hang-ups overtake their requests on the way through the proxy.
+            connections[-1].close()
+    wait_until(lambda: metric(client, "num_requests_waiting") > 0, 120, "a queue")
     for connection in connections:
         connection.close()
     assert "".join(texts + [chunk.choices[0].text for chunk in stream]) == expected

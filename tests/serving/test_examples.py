@@ -26,7 +26,8 @@ rank.open_card = lambda device: SimpleNamespace(read=lambda: reading)
     "file", [ROOT / "serve_config.yaml", *sorted(ROOT.glob("examples/*.yaml"))], ids=lambda f: f.name
 )
 def test_a_shipped_config_builds(file):
-    config = yaml.safe_load(file.read_text())
+    config = yaml.safe_load(text := file.read_text())
+    assert ("RAY_SERVE_ENABLE_HA_PROXY" in text) == ("no option splice-request" in text)
     if "spec" in config:
         config = yaml.safe_load(config["spec"]["serveConfigV2"])
     [application] = ServeDeploySchema.model_validate(config).applications
