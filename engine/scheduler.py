@@ -8,6 +8,7 @@ as soon as they are released, and a prompt's blocks may be shared as soon as the
 import itertools
 from bisect import insort
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -85,14 +86,13 @@ class Scheduler:
         self.pool.forget()
         self.host.forget()
 
-    def plan(self, now: float = 0.0, shared_rows: int | None = None) -> Plan | None:
-        """The next step. Prefill and decode take turns, and then a prefill has at most `shared_rows` rows."""
+    def plan(self, now: float = 0.0, rows_at: Callable[[int], int] | None = None) -> Plan | None:
+        """The next step. Prefill and decode take turns, and then a prefill has at most `rows_at` its depth."""
         assert len(self._flights) < 2, "`lookahead` covers one step in flight"
         decoders = [run for run in self._ranked() if run.decoding and self._unfinished(run)]
         step = None
         if not (decoders and self._prefilled_last):
-            most = self.info.max_num_batched_tokens
-            step = self._plan_prefill(min(most, shared_rows or most) if decoders else most, now)
+            step = self._plan_prefill(rows_at if decoders else None, now)
         self._prefilled_last = step is not None
         plan, runs = step or self._plan_decode(decoders)
         if not runs:
@@ -147,22 +147,25 @@ class Scheduler:
             accepted_by_position=list(self._counters.accepted_by_position),
         )
 
-    def _plan_prefill(self, rows: int, now: float) -> tuple[Plan, list[Run]] | None:
-        plan, runs = Plan(), []
+    def _plan_prefill(self, rows_at: Callable[[int], int] | None, now: float) -> tuple[Plan, list[Run]] | None:
+        plan, runs, rows, share = Plan(), [], self.info.max_num_batched_tokens, 1.0  # What is left of the step's time.
         begun = (run for run in self._ranked() if not run.decoding)
-        while rows >= PREFILL_GROUP and (run := next(begun, None) or self._admit(plan, now)):
+        while rows >= PREFILL_GROUP and share > 0 and (run := next(begun, None) or self._admit(plan, now)):
             sequence, start = run.sequence, run.planned
             if start in run.stops:
                 run.stops.remove(start)
                 plan.copies.append((run.slot, self._state_at(sequence, start)))
-            run.planned = end = min(len(sequence.tokens), start + rows - rows % PREFILL_GROUP, *run.stops)
+            most = min(rows, max(PREFILL_GROUP, int(share * rows_at(start)))) if rows_at else rows
+            run.planned = end = min(len(sequence.tokens), start + most - most % PREFILL_GROUP, *run.stops)
             run.decoding = end == len(sequence.tokens)
             next_token = None if run.decoding else sequence.tokens[end]
             score = None if sequence.scores is None else sequence.request.prompt_logprobs
             plan.chunks.append(Chunk(run.slot, start, sequence.tokens[start:end].tolist(), next_token, score))
             self._publish(run, end)
             runs.append(run)
-            rows -= end - start + (start - end) % PREFILL_GROUP
+            rows -= (taken := end - start + (start - end) % PREFILL_GROUP)
+            if rows_at:  # A remainder under one group is no room.
+                share = share - taken / rows_at(start) if most - taken >= PREFILL_GROUP else 0
         return (plan, runs) if runs else None
 
     def _admit(self, plan: Plan, now: float) -> Run | None:

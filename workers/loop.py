@@ -10,14 +10,13 @@ from msgspec.structs import replace
 
 from braid.engine.grammar import Constraint
 from braid.engine.offload import Transfer
+from braid.engine.pace import Pace
 from braid.engine.plan import Plan
 from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import check
 from braid.protocol import Abort, Command, Output, Profile, Request, Update, decoder_of, encode
 from braid.workers.worker import Worker
 
-STALL_S = 0.1  # While others decode, a prefill chunk is sized to take about this long.
-LEAST_SHARED_ROWS = 256
 COMPILE_WAIT_S = 0.002  # With nothing to run, a grammar is awaited this long before commands are looked for again.
 
 
@@ -51,7 +50,7 @@ class Leader:
         self._outputs: list[Output] = []
         self._flying: Plan | None = None
         self._flying_since = 0.0
-        self._shared_rows: int | None = None
+        self._pace = Pace()
 
     @property
     def idle(self) -> bool:
@@ -64,7 +63,7 @@ class Leader:
             self._obey(command)
         self._collect_grammars()
         transfers = self.scheduler.host.transfers()
-        plan, flying = self.scheduler.plan(time.monotonic(), self._shared_rows), self._flying
+        plan, flying = self.scheduler.plan(time.monotonic(), self._pace.rows_at), self._flying
         if not flying:
             self._flying_since = time.monotonic()
         self._tell(Order(transfers, plan, land=flying is not None))
@@ -135,8 +134,8 @@ class Leader:
                     self._fail(output.id, error)
         if plan.decoding:
             self.scheduler.tuner.observe(plan.drafts, [len(result.tokens) for result in results], seconds)
-        elif (rows := sum(len(chunk.tokens) for chunk in plan.chunks)) >= LEAST_SHARED_ROWS:
-            self._shared_rows = max(LEAST_SHARED_ROWS, int(rows * STALL_S / seconds))
+        else:
+            self._pace.observe(plan.chunks, seconds)
 
     def _masks(self, plan: Plan) -> dict[int, bytes]:
         masks, slots = {}, set(plan.slots)

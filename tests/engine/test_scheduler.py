@@ -185,7 +185,7 @@ def test_a_long_prefill_takes_turns_with_decode_in_capped_chunks():
     scheduler.submit(Request("long", [3] * 90, 1))
     steps = []
     for _ in range(4):
-        plan = scheduler.plan(shared_rows=32)
+        plan = scheduler.plan(rows_at=lambda depth: 32)
         steps.append([len(chunk.tokens) for chunk in plan.chunks])
         scheduler.commit([Result([2] * len(plan.decoding))])
     assert steps == [[], [32], [], [32]]

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from braid.engine import pace
 from braid.protocol import Output, Request
 from braid.workers import loop
 from tests.model.test_logprobs import prompt
@@ -17,8 +18,8 @@ def test_a_prefill_beside_a_stream_is_cut_to_the_rows_that_fit_a_stall(tiny, mon
     launch, land, launched = worker.launch, worker.land, []
     worker.launch = lambda plan: launched.append(sum(len(chunk.tokens) for chunk in plan.chunks)) or launch(plan)
     worker.land = lambda: landed.append(launched[len(landed)]) or land()
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: sum(landed) * loop.STALL_S / rows_a_stall))
-    monkeypatch.setattr(loop, "LEAST_SHARED_ROWS", 16)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: sum(landed) * pace.STALL_S / rows_a_stall))
+    monkeypatch.setattr(pace, "LEAST_ROWS", 16)
 
     def script(rank):
         rank.outputs = {name: Output(name) for name in "ab"}
