@@ -38,9 +38,13 @@ class Stack:
             self.sublayers.append((_norm(context, f"{name}.post_attention_layernorm"), ffn))
         self.final_norm = _norm(context, final_norm)
 
-    def __call__(self, update: Partial, step: Pass) -> Tensor:
+    def __call__(self, update: Partial, step: Pass, rows: Tensor | None = None) -> Tensor:
+        """With `rows`, the others stop once they have filled the caches, before the last layer's experts."""
         ops, tp, residual = self.context.ops, self.context.tp, None
         for norm, sublayer in self.sublayers:
+            if rows is not None and residual is not None and sublayer is self.sublayers[-1][1]:
+                terms, residual, at = ops.take_rows(rows, [update.terms.contiguous(), residual, step.batch.positions])
+                update, step = Partial(terms), Pass(replace(step.batch, positions=at))
             x, residual = tp.add_norm(ops, update, residual, norm, sublayer.fp8)
             del update  # Unsummed expert rows are large, and must not outlive their norm.
             update = sublayer(x, step)
@@ -62,12 +66,12 @@ class Drafter:
         self.stack = Stack(context, {spec.name: layer}, f"{root}.{spec.final_norm}")
         context.load.skip(f"{root}.embed_tokens.", f"{root}.shared_head.head.")  # Copies of the target's.
 
-    def __call__(self, embedded: Partial, state: Tensor, step: Pass) -> Tensor:
+    def __call__(self, embedded: Partial, state: Tensor, step: Pass, rows: Tensor | None) -> Tensor:
         ops = self.context.ops
         token, _ = self.context.tp.add_norm(ops, embedded, None, self.token_norm, fp8=False)
         normed, _ = ops.add_norm(state[:, None], None, self.state_norm, fp8=False)
         both = torch.cat([token.values, normed.values], -1)[:, self.columns].contiguous()
-        return self.stack(Partial(ops.linear(Activation(both), self.mix)), step)
+        return self.stack(Partial(ops.linear(Activation(both), self.mix)), step, rows)
 
 
 class Transformer:
@@ -113,9 +117,10 @@ class Transformer:
         """Each row's state after the final norm: [rows, hidden]."""
         return self.stack(self._embed(ids), step)
 
-    def draft(self, next_ids: Tensor, state: Tensor, step: Pass) -> Tensor:
+    def draft(self, next_ids: Tensor, state: Tensor, step: Pass, rows: Tensor | None = None) -> Tensor:
+        """The draft layer's state for every row, or for `rows` alone. Every row fills its cache."""
         assert self.drafter is not None
-        return self.drafter(self._embed(next_ids), state, step)
+        return self.drafter(self._embed(next_ids), state, step, rows)
 
     def logits(self, state: Tensor) -> Tensor:
         """This rank's share of the vocabulary."""

@@ -119,11 +119,11 @@ class Step:
         """
         first = Pass(batch)
         if drafts:
-            states = self.model.draft(next_ids, states, first)
-        carried = [next_ids, batch.positions, states]
+            state = self.model.draft(next_ids, states, first, last_rows)
+        carried = [next_ids, batch.positions]
         if first.selection and self.model.context.spec.drafts_share_keys:
             carried += first.selection
-        token, positions, state, *keys = self.ops.take_rows(last_rows, carried)
+        token, positions, *keys = self.ops.take_rows(last_rows, carried)
         tokens = [token]
         for ahead in range(drafts):
             if ahead:
