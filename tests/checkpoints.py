@@ -196,7 +196,7 @@ def _as_fp8(x, height, width=128):
 
 
 @functools.lru_cache(maxsize=16)
-def _oracle(folder, dtype=torch.float32, fp8_inputs="", fp8_weights=""):
+def _oracle(folder, dtype=torch.float32, fp8_inputs="", fp8_weights="", fp8_kv=False):
     from transformers import AutoConfig
 
     source = folder / "oracle" if (folder / "oracle").exists() else folder
@@ -210,6 +210,8 @@ def _oracle(folder, dtype=torch.float32, fp8_inputs="", fp8_weights=""):
             module.register_forward_pre_hook(lambda _, inputs: (_as_fp8(inputs[0], 1), *inputs[1:]))
         if name.endswith(("indexer.wq_b", "indexer.k_norm")) and dtype == torch.bfloat16:  # As served, it is FP8.
             module.register_forward_hook(lambda _, inputs, out: _as_fp8(out, 1, model.config.index_head_dim))
+        if fp8_kv and name.endswith(("self_attn.k_norm", "v_proj", "kv_a_layernorm")):  # Keys, short of their rotation.
+            module.register_forward_hook(lambda _, inputs, out: _as_fp8(out, 1))
     for name, weight in model.named_parameters():
         if name.removesuffix(".weight").endswith(PROJECTIONS) and fnmatchcase(name, fp8_weights):
             weight.data = _as_fp8(weight.data, 128)
@@ -243,7 +245,8 @@ def oracle_draft_logits(folder, ids, drafts):
 def assert_within_noise(folder, requests, outputs, **fp8):
     """The outputs' mean logprob error is at most 1.5 times that of transformers itself in bfloat16.
 
-    The patterns `fp8_inputs` and `fp8_weights` name the projections where transformers rounds to FP8 as well.
+    The patterns `fp8_inputs` and `fp8_weights` name the projections where transformers rounds to FP8 as well, and
+    `fp8_kv` rounds its cache.
     """
     ours, theirs = 0.0, 0.0
     for request, output in zip(requests, outputs, strict=True):

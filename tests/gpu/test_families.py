@@ -10,6 +10,13 @@ from tests.ranks import on_ranks
 pytestmark = pytest.mark.gpu
 
 SIZES = dict(max_num_seqs=4, max_num_batched_tokens=128, kv_cache_tokens=2048)
+DELTANET = dict(linear_key_head_dim=128, linear_value_head_dim=128)
+HALF_ROTATED = dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5, mrope_section=[22, 21, 21])
+PUBLISHED_HEADS = {  # These widths have kernels of their own.
+    "glm4_moe": dict(head_dim=128),
+    "deepseek_v3": dict(q_lora_rank=256, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128),
+    "qwen3_5_moe": dict(head_dim=256, rope_parameters=HALF_ROTATED, **DELTANET),
+}
 
 
 def generate(rank, model, requests, settings):
@@ -18,9 +25,9 @@ def generate(rank, model, requests, settings):
     return rank.drive(worker, lambda rank: (rank.generate(requests), rank.leader.scheduler.stats()))
 
 
-def check(model, settings, **fp8):
+def check(model, settings, tp=1, **fp8):
     requests = [Request(str(n), prompt(n, 0), 80, Sampling(seed=n), logprobs=0) for n in (1, 15, 64, 100, 300, 301)]
-    outputs, stats = on_ranks(1, generate, model, requests, settings)
+    outputs, stats = on_ranks(tp, generate, model, requests, settings)
     assert_within_noise(model, requests, outputs, **fp8)
     assert stats.cached_tokens > 0
     return stats
@@ -33,10 +40,16 @@ def test_logprobs_are_within_bf16_noise_of_transformers(tmp_path, family):
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])
 def test_accepted_drafts_stay_within_bf16_noise(tmp_path, family):
-    real = dict(linear_key_head_dim=128, linear_value_head_dim=128)  # These heads have a decode kernel of their own.
-    model = tiny_model(tmp_path, family, True, **real) if family in MODELS else tiny_glm(tmp_path, draftable=True)
+    model = tiny_model(tmp_path, family, True, **DELTANET) if family in MODELS else tiny_glm(tmp_path, draftable=True)
     accepted = check(model, dict(num_speculative_tokens=3)).accepted_by_position
     assert accepted[0] > accepted[2] > 0
+
+
+@pytest.mark.parametrize(("tp", "dcp", "kv"), [(1, 1, "auto"), (1, 1, "fp8"), (4, 2, "fp8")])
+@pytest.mark.parametrize("family", PUBLISHED_HEADS)
+def test_heads_of_the_published_widths_stay_within_noise(tmp_path, family, tp, dcp, kv):
+    settings = dict(num_speculative_tokens=3, dcp=dcp, kv_cache_dtype=kv)
+    check(tiny_model(tmp_path, family, **PUBLISHED_HEADS[family]), settings, tp, fp8_kv=kv == "fp8")
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("glm4_moe", WHOLE_BLOCKS), ("qwen3_5_moe", QWEN3_5_BLOCKS)])

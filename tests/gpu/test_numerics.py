@@ -105,8 +105,9 @@ def bar(real_shapes):
 
 @pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (2, 1), (2, 2)])
 def test_kl_from_fp32_is_within_half_again_of_a_plain_emulation(real_shapes, bar, tp, dcp):
-    [(ours, _)] = on_ranks(tp, divergences, real_shapes, dcp, ["auto"])
+    [(ours, (routes, _))] = on_ranks(tp, divergences, real_shapes, dcp, ["auto"])
     assert within(ours, bar)
+    assert tp == 1 or routes >= {"one_shot", "swap", *filter(find_spec, ["flashinfer"])}
     assert ours["prefill"] <= 1.05 * bar["prefill"]  # The bar is high on random weights, but this mean is steady.
 
 
@@ -116,6 +117,8 @@ def test_each_backend_keeps_that_bound_at_tp4_with_dcp2(tmp_path):
     torch.cuda.empty_cache()
     for backend, (ours, routes) in zip(backends, on_ranks(4, divergences, model, 2, backends), strict=True):
         assert within(ours, bar) and routes == ROUTES[backend], backend
+    if "flashinfer" not in backends:
+        pytest.skip("the others passed, but flashinfer is not installed")
 
 
 def shared_and_alone(rank, model, device, lengths, steps):

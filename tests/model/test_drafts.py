@@ -66,10 +66,11 @@ def test_the_drafts_that_follow_accepted_ones_match_a_plain_reference(draftable)
     check_drafts(runs, PlainGLM(draftable).draft_logits)
 
 
+@pytest.mark.parametrize("tp", [1, pytest.param(4, marks=pytest.mark.long)])
 @pytest.mark.parametrize("family", DRAFTING)
-def test_each_familys_drafts_match_its_layer_in_transformers(tmp_path, family):
+def test_each_familys_drafts_match_its_layer_in_transformers(tmp_path, family, tp):
     model = tiny_model(tmp_path, family)
-    check_drafts(on_ranks(1, record_drafts, model, 1)[::2], functools.partial(oracle_draft_logits, model))
+    check_drafts(on_ranks(tp, record_drafts, model, 1)[::2], functools.partial(oracle_draft_logits, model))
 
 
 def test_the_plain_reference_matches_transformers(tiny):

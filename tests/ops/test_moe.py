@@ -89,9 +89,17 @@ def test_an_expert_width_that_splits_an_fp8_block_is_refused_by_name():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "routed", "skew"), [(256, 256, 0.01), (512, 168, 0.2)])
-def test_moe_at_real_shapes(width, routed, skew):
-    router, experts = layer(6144, width, routed, 1, 8, True, skew)
+@pytest.mark.parametrize(
+    ("hidden", "width", "routed", "top_k", "fp8", "skew"),
+    [
+        (6144, 256, 256, 8, True, 0.01),
+        (6144, 512, 168, 8, True, 0.2),
+        (6144, 512, 168, 8, False, 0.01),
+        (4096, 128, 512, 10, False, 0.01),
+    ],
+)
+def test_moe_at_real_shapes(hidden, width, routed, top_k, fp8, skew):
+    router, experts = layer(hidden, width, routed, 1, top_k, fp8, skew)
     for rows in (1, 4, 16, 256, 1500):
         x, positions, got = check(rows, router, experts)
         assert all(torch.equal(got, kernels.moe(x, router, experts, positions)) for _ in range(20))

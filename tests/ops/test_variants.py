@@ -65,6 +65,7 @@ def test_dense_mla_at_real_shapes(fp8):
     check_dense_mla([(9000, 1), (63, 1)], 1, 8, 512, 64, fp8)
     check_dense_mla([(1000, 300)], 16, 16, 512, 64, fp8)
     check_dense_mla([(700, 3), (0, 0), (63, 2), (0, 1)], 3, 32, 512, 64, fp8, shards=2)
+    check_dense_mla([(3000, 4), (63, 2)], 4, 128, 512, 64, fp8, shards=8)
 
 
 def test_add_bias():

@@ -88,18 +88,14 @@ def _sparse_cases() -> Iterator[tuple[str, LatentCache, list[Batch], list[Select
 
 
 def sparse_mla() -> Iterator[Case]:
+    """The heads of TP8, of TP4, and of TP8 x DCP4."""
     for name, cache, every, chosen, size in _sparse_cases():
-        q = normal(len(every[0].visible), 8, 576)
-        calls = [partial(mla.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
-        rival = {"FlashInfer": partial(_flashinfer, q, cache, [selection.cache_rows for selection in chosen], 1)}
-        yield Case(
-            "sparse_mla",
-            name,
-            calls,
-            size,
-            4 * len(q) * TOP_K * 8 * 1088,
-            {} if cache.latent.scales is not None else rival,
-        )
+        for heads in (8, 16, 32):
+            q = normal(len(every[0].visible), heads, 576)
+            calls = [partial(mla.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
+            rival = {"FlashInfer": partial(_flashinfer, q, cache, [selection.cache_rows for selection in chosen], 1)}
+            rivals = {} if cache.latent.scales is not None else rival
+            yield Case("sparse_mla", f"{name}, {heads} heads", calls, size, 4 * len(q) * TOP_K * heads * 1088, rivals)
 
 
 def _layer(
