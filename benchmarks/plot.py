@@ -1,4 +1,4 @@
-"""Draw docs/decode.svg from benchmarks/results/decode.jsonl. Where an engine has several passes, its best counts."""
+"""Draw docs/decode.svg from benchmarks/results/decode.jsonl. Braid's worst pass counts, and its peer's best."""
 
 import json
 from pathlib import Path
@@ -7,14 +7,14 @@ import matplotlib.pyplot as plt
 
 ROOT = Path(__file__).parents[1]
 FLOOR_MS = {"1x32768": 1.5, "4x32768": 3.5, "4x131072": 3.6, "16x32768": 7.3, "64x8192": 10.1}  # See the method.
-ENGINES = {"braid": ("Braid", "#1f6feb"), "vllm": ("vLLM 0.26", "#e08a1e")}
+ENGINES = {"braid": ("Braid", "#1f6feb", max), "vllm": ("vLLM 0.26", "#e08a1e", min)}
 WIDTH = 0.27
 
 rows = [json.loads(line) for line in (ROOT / "benchmarks/results/decode.jsonl").read_text().splitlines()]
 bars = [("Bandwidth floor (arithmetic)", "#b8b8b8", list(FLOOR_MS.values()))]
-for engine, (label, colour) in ENGINES.items():
+for engine, (label, colour, pick) in ENGINES.items():
     own = [row for row in rows if row["engine"].startswith(engine)]
-    bars.append((label, colour, [min(row["step_ms"] for row in own if row["case"] == case) for case in FLOOR_MS]))
+    bars.append((label, colour, [pick(row["step_ms"] for row in own if row["case"] == case) for case in FLOOR_MS]))
 
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "braid"})
 figure, axes = plt.subplots(figsize=(7.5, 3.4), layout="constrained")
