@@ -3,6 +3,7 @@
 import http.client
 import json
 import random
+import time
 from itertools import pairwise
 
 import anthropic
@@ -269,3 +270,19 @@ def test_neither_bad_requests_nor_hang_ups_disturb_a_stream(server, client):
     gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
     wait_until(lambda: not any(metric(client, name) for name in gauges), 60, "the gauges to return to 0")
     assert client.completions.create(**fields).choices[0].text == expected
+
+
+def test_a_hang_up_is_seen_when_the_body_came_after_the_headers(server, client):
+    """HAProxy 2.8 misses every such hang-up if it may splice the body."""
+    before, body = metric(client, "generation_tokens_total"), b'{"prompt": "x", "max_tokens": 2000, "ignore_eos": true}'
+
+    def late():
+        time.sleep(0.5)
+        yield body
+
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.request("POST", "/v1/completions", late(), {"x-api-key": KEY, "content-length": len(body)})
+    wait_until(lambda: metric(client, "num_requests_running") == 1, 60, "it to run")
+    connection.close()
+    wait_until(lambda: metric(client, "num_requests_running") == 0, 240, "it to end")
+    assert metric(client, "generation_tokens_total") - before < 2000
