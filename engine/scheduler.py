@@ -149,8 +149,8 @@ class Scheduler:
 
     def _plan_prefill(self, rows_at: Callable[[int], int] | None, now: float) -> tuple[Plan, list[Run]] | None:
         plan, runs, rows, share = Plan(), [], self.info.max_num_batched_tokens, 1.0  # What is left of the step's time.
-        begun = (run for run in self._ranked() if not run.decoding)
-        while rows >= PREFILL_GROUP and share > 0 and (run := next(begun, None) or self._admit(plan, now)):
+        begun = deque(run for run in self._ranked() if not run.decoding)
+        while rows >= PREFILL_GROUP and share > 0 and (run := self._next_prompt(begun, plan, now)):
             sequence, start = run.sequence, run.planned
             if start in run.stops:
                 run.stops.remove(start)
@@ -167,6 +167,13 @@ class Scheduler:
             if rows_at:  # A remainder under one group is no room.
                 share = share - taken / rows_at(start) if most - taken >= PREFILL_GROUP else 0
         return (plan, runs) if runs else None
+
+    def _next_prompt(self, begun: deque[Run], plan: Plan, now: float) -> Run | None:
+        """Prompts that have begun go first, unless one of a higher priority waits and can start."""
+        if not begun:
+            return self._admit(plan, now)
+        urgent = self._waiting and self._waiting[0].request.priority < begun[0].sequence.request.priority
+        return (self._admit(plan, now) if urgent else None) or begun.popleft()
 
     def _admit(self, plan: Plan, now: float) -> Run | None:
         """Start the first in line, if all of its prompt fits and nobody is likely to be preempted for it."""

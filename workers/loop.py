@@ -2,8 +2,9 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from braid.protocol import Abort, Command, Output, Profile, Request, Update, dec
 from braid.workers.worker import Worker
 
 COMPILE_WAIT_S = 0.002  # With nothing to run, a grammar is awaited this long before commands are looked for again.
+T = TypeVar("T")
 
 
 class Link(Protocol):
@@ -49,7 +51,7 @@ class Leader:
         self._constraints: dict[str, Constraint] = {}
         self._outputs: list[Output] = []
         self._flying: Plan | None = None
-        self._flying_since = 0.0
+        self._flying_since = self._launching_s = 0.0
         self._pace = Pace()
 
     @property
@@ -68,15 +70,14 @@ class Leader:
             self._flying_since = time.monotonic()
         self._tell(Order(transfers, plan, land=flying is not None))
         self.worker.transfer(transfers)
-        if plan:
-            self.worker.launch(plan)
+        launching_s = _timed(self.worker.launch, plan) if plan else 0.0
         if flying:
             self._land(flying)
         if plan and plan.constrained:  # The device verifies meanwhile.
             masks = self._masks(plan)
             self._tell(Order(masks=masks))
-            self.worker.resume(masks)
-        self._flying = plan
+            launching_s += _timed(self.worker.resume, masks)
+        self._flying, self._launching_s = plan, launching_s
         if flying or commands or transfers or self._outputs:
             self.link.send(Update(self._outputs, self.scheduler.stats()))
             self._outputs = []
@@ -120,6 +121,8 @@ class Leader:
                 self.scheduler.submit(request, time.monotonic())
 
     def _land(self, plan: Plan) -> None:
+        if not self.worker.graphs:  # The host did its work while launching it, and has since done the next step's.
+            self._flying_since = time.monotonic() - self._launching_s
         results, now = self.worker.land(), time.monotonic()
         seconds, self._flying_since = now - self._flying_since, now
         for output in self.scheduler.commit(results):
@@ -160,6 +163,12 @@ class Leader:
     def _tell(self, order: Order) -> None:
         if self.worker.world.tp.size > 1 and order != Order():
             self.link.broadcast(encode(order))
+
+
+def _timed(call: Callable[[T], None], argument: T) -> float:
+    start = time.monotonic()
+    call(argument)
+    return time.monotonic() - start
 
 
 def lead(worker: Worker, link: Link) -> None:

@@ -122,7 +122,7 @@ def test_any_history_gives_every_request_its_own_tokens_and_frees_everything(see
         if scheduler.host.held and asked.keys() - finished and rng.random() < 0.05:
             scheduler.abort(asked.pop(min(asked.keys() - finished, key=lambda name: int(name))).id)
         device.transfer(scheduler.host.transfers())
-        plan = scheduler.plan()
+        plan = scheduler.plan(rows_at=(lambda depth: 60 - depth // 2) if seed % 4 == 1 else None)
         landing = flights.popleft() if flights else None
         if plan:
             flights.append(device.run(plan))
@@ -189,6 +189,29 @@ def test_a_long_prefill_takes_turns_with_decode_in_capped_chunks():
         steps.append([len(chunk.tokens) for chunk in plan.chunks])
         scheduler.commit([Result([2] * len(plan.decoding))])
     assert steps == [[], [32], [], [32]]
+
+
+def test_prompts_beside_a_stream_share_one_steps_time_by_their_depths():
+    scheduler = Scheduler(sizes(blocks=200, rows=192))
+    serve(scheduler, None, Request("earlier", [3] * 49, 1))
+    scheduler.submit(Request("stream", [1], 50))
+    scheduler.plan()
+    scheduler.commit([Result([2])])
+    scheduler.submit(Request("deep", [3] * 64, 1))
+    scheduler.submit(Request("shallow", [4] * 96, 1))
+    scheduler.plan()
+    plan = scheduler.plan(rows_at=lambda depth: 32 if depth else 128)
+    assert [(chunk.start, len(chunk.tokens)) for chunk in plan.chunks] == [(48, 16), (0, 64)]
+
+
+@pytest.mark.parametrize(("priority", "order"), [(0, ["begun", "queued", "late"]), (-1, ["late", "begun", "queued"])])
+def test_a_higher_priority_passes_the_queue_and_a_prompt_that_has_begun(priority, order):
+    scheduler = Scheduler(sizes(blocks=200, rows=16))
+    device = Device(scheduler.info, random.Random(0))
+    scheduler.submit(Request("begun", [1] * 90, 1))
+    scheduler.submit(Request("queued", [2] * 16, 1))
+    tick(scheduler, device)
+    assert [output.id for output in serve(scheduler, device, Request("late", [3], 1, priority=priority))] == order
 
 
 STORY = [1, 2, 3] * 27
