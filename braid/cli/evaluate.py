@@ -21,6 +21,7 @@ from braid.config import ConfigError, read_saved_text
 
 app = typer.Typer(help="Did quality move?", no_args_is_help=True)
 
+DATA_SET = "openai/gsm8k"  # As lm-eval's task names it.
 FILTERS = ("flexible-extract", "strict-match")  # The answer's last number, and the one after "####".
 STRETCHES = 20  # Neighbouring tokens err together, so an interval is over this many stretches of the text.
 Report = dict[str, Any]
@@ -113,7 +114,7 @@ def _lm_eval(
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.yaml").write_text(json.dumps(config))
         if problems:  # A folder with a data set's name stands in for it, so that lm-eval's own task reads these.
-            (folder := Path(scratch, "openai/gsm8k")).mkdir(parents=True)
+            (folder := Path(scratch, DATA_SET)).mkdir(parents=True)
             shots, encoder = settings["num_fewshot"], msgspec.json.Encoder()
             (folder / "train.jsonl").write_bytes(encoder.encode_lines(problems[: max(shots, 1)]))
             (folder / "test.jsonl").write_bytes(encoder.encode_lines(problems[shots:]))
@@ -121,7 +122,8 @@ def _lm_eval(
             environment |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": scratch}
         command = [os.path.abspath(program), "--config", "config.yaml"]
         if status := subprocess.run(command, cwd=scratch, env=environment, stdout=subprocess.DEVNULL).returncode:
-            raise ConfigError(f"lm_eval ended with status {status}. Its own message is above")
+            hint = "" if problems else f". If it could not fetch {DATA_SET} from Hugging Face, give a copy with --data"
+            raise ConfigError(f"lm_eval ended with status {status}. Its own message is above{hint}")
         files = Path(scratch, "results").rglob("samples_*.jsonl")
         samples = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
     return {name: {s["doc_id"]: bool(s["exact_match"]) for s in samples if s["filter"] == name} for name in FILTERS}
@@ -139,7 +141,7 @@ def logprobs(
     as_json: AsJson = False,
 ) -> None:
     """Compare two servers' logprobs on the same text. Exits with 3 if they are further apart than --tolerance."""
-    from braid.cli.client import Server, connect
+    from braid.cli.client import Refused, Server, connect
 
     async def score(server: Server, prompt: str) -> list[tuple[str, float, str]]:
         """For each token but the first: its spelling, its logprob, and the likeliest token in its place."""
@@ -157,7 +159,12 @@ def logprobs(
         async with connect([a, b], model, api_key) as servers:
             with progress("Passages", len(starts)) as advance:
                 for start in starts:
-                    both = [await score(server, whole[start : start + passage]) for server in servers]
+                    try:
+                        both = [await score(server, whole[start : start + passage]) for server in servers]
+                    except Refused as error:
+                        if "context length" not in str(error):
+                            raise
+                        raise ConfigError(f"{error}. Give a --passage below {min(passage, len(whole))}") from None
                     if [token for token, *_ in both[0]] != [token for token, *_ in both[1]]:
                         raise ConfigError("the servers cut the text into different tokens, so they cannot be compared")
                     scored += zip(*both, strict=True)

@@ -58,6 +58,15 @@ def test_logprobs_are_compared_token_by_token(servers, tmp_path, monkeypatch):
     assert "gives 4 tokens" in braid(*command, status=1).stderr
 
 
+def test_a_passage_that_the_server_cannot_hold_names_its_option(tmp_path):
+    (text := tmp_path / "text").write_text("aaaz" * 50)
+    with scripted(tmp_path / "short", max_model_len=128) as short:
+        command = ["eval", "logprobs", short.url, short.url, "--text", text]
+        assert "Give a --passage below 200" in braid(*command, status=1).stderr
+        assert "--passage" not in braid(*command, "--model=other", status=1).stderr
+        assert report(*command, "--passage=100")["tokens"] == 198
+
+
 def test_intervals_of_shares():
     assert share(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
     assert share(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
@@ -82,6 +91,14 @@ def test_problems_open_however_they_were_saved_and_bad_ones_are_named(tmp_path):
 def test_gsm8k_says_how_to_get_lm_eval(servers, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     assert "pip install" in braid("eval", "gsm8k", servers[0].url, "--data", PROBLEMS, status=1).stderr
+
+
+def test_gsm8k_offers_a_local_file_when_lm_eval_fails_without_one(servers, monkeypatch):
+    failing = shutil.which("false")
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: failing)
+    command = ["eval", "gsm8k", servers[0].url]
+    assert "openai/gsm8k from Hugging Face, give a copy with --data" in braid(*command, status=1).stderr
+    assert braid(*command, "--data", PROBLEMS, status=1).stderr.endswith("Its own message is above\n")
 
 
 def test_gsm8k_gates_on_a_lower_score_and_not_on_chance(servers, monkeypatch):
