@@ -128,10 +128,11 @@ def test_a_refusal_names_its_cause(tmp_path, options, cause):
 @pytest.mark.long
 def test_its_config_serves(draftable, tmp_path):
     file = tmp_path / "serve.yaml"
-    plan(draftable, f"--gpus 2xH200 --context 1k --set tensor_parallel_size=2 --output {file}")
+    pins = "--set tensor_parallel_size=2 --set served_model_name=m"
+    plan(draftable, f"--gpus 2xH200 --context 1k {pins} --output {file}")
     [application] = yaml.safe_load(file.read_text())["applications"]
-    with serve_run(**application["args"] | dict(served_model_name="tiny")) as server:
-        assert complete(connect(server), random_ids(100), 8)
+    with serve_run(**application["args"]) as server:
+        assert complete(connect(server), random_ids(100), 8).usage.completion_tokens == 8
 
 
 @published
