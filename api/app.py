@@ -27,7 +27,7 @@ from braid.api.errors import ApiError, Overflow
 from braid.api.exchange import Endpoint, Exchange, Handler, error_response
 from braid.api.keys import Keys, offered
 from braid.api.messages import Messages, MessagesWriter, messages_as_chat
-from braid.api.planner import Plan, Planner, check_ids
+from braid.api.planner import Job, Planner, check_ids
 from braid.api.reply import Writer, json_response
 from braid.api.responses import Responses, ResponsesWriter, responses_as_chat
 from braid.api.run import Run
@@ -101,18 +101,18 @@ class _Routes:
 
     async def chat(self, exchange: Exchange) -> Response | None:
         chat = await self._aside(self._read, exchange, Chat)
-        plan = await self._aside(self._planner.chat, chat, await self._backend.info())
-        return await self._answer(exchange, plan, lambda run: ChatWriter(run, chat, self._config.reasoning_field))
+        job = await self._aside(self._planner.chat, chat, await self._backend.info())
+        return await self._answer(exchange, job, lambda run: ChatWriter(run, chat, self._config.reasoning_field))
 
     async def completions(self, exchange: Exchange) -> Response | None:
         body = await self._aside(self._read, exchange, Completion)
-        plan = await self._aside(self._planner.completion, body, await self._backend.info())
-        return await self._answer(exchange, plan, lambda run: CompletionWriter(run, body))
+        job = await self._aside(self._planner.completion, body, await self._backend.info())
+        return await self._answer(exchange, job, lambda run: CompletionWriter(run, body))
 
     async def messages(self, exchange: Exchange) -> Response | None:
         chat = await self._aside(lambda: messages_as_chat(self._read(exchange, Messages)))
-        plan = await self._aside(self._planner.chat, chat, await self._backend.info())
-        return await self._answer(exchange, plan, MessagesWriter)
+        job = await self._aside(self._planner.chat, chat, await self._backend.info())
+        return await self._answer(exchange, job, MessagesWriter)
 
     async def count_tokens(self, exchange: Exchange) -> Response:
         _, tokens = await self._aside(lambda: self._planner.prompt(messages_as_chat(self._read(exchange, Messages))))
@@ -123,12 +123,12 @@ class _Routes:
         chat, declared = await self._aside(responses_as_chat, body)
         writer = partial(ResponsesWriter, body, declared, exchange.id, self._model(chat))
         try:
-            plan = await self._aside(self._planner.chat, chat, await self._backend.info())
+            job = await self._aside(self._planner.chat, chat, await self._backend.info())
         except Overflow as error:
             if not body.stream:
                 raise
             return Response(writer(None).failure(error), media_type="text/event-stream")  # As Codex expects it.
-        return await self._answer(exchange, plan, writer)
+        return await self._answer(exchange, job, writer)
 
     async def models(self, _: Exchange) -> Response:
         info = await self._backend.info()
@@ -199,20 +199,20 @@ class _Routes:
         await self._backend.control(command)
         return Response()
 
-    async def _answer(self, exchange: Exchange, plan: Plan, make: Callable[[Run], Writer]) -> Response | None:
-        grammar = plan.requests[0].sampling.grammar
-        plan = plan.settled(exchange.id, None if grammar is None else await self._compilable(grammar, plan.options))
-        run = Run(plan, self._planner.tokenizer, exchange.id, self._model(plan.options))
-        with self._backend.admission(len(plan.requests)) as free:
+    async def _answer(self, exchange: Exchange, job: Job, make: Callable[[Run], Writer]) -> Response | None:
+        grammar = job.requests[0].sampling.grammar
+        job = job.settled(exchange.id, None if grammar is None else await self._compilable(grammar, job.options))
+        run = Run(job, self._planner.tokenizer, exchange.id, self._model(job.options))
+        with self._backend.admission(len(job.requests)) as free:
             async with aclosing(run.deltas(self._generator(exchange, run), free)) as deltas:
-                if not plan.options.stream:
+                if not job.options.stream:
                     return await reply.whole(deltas, make(run))
                 await reply.stream(deltas, make(run), exchange.send, run)
         return None
 
     def _generator(self, exchange: Exchange, run: Run) -> Callable[[Request], AsyncGenerator[Output, None]]:
         """The backend's, through which a chat's first choice becomes its session's latest turn."""
-        chat, first = run.plan.options, run.plan.requests[0]
+        chat, first = run.job.options, run.job.requests[0]
         if not isinstance(chat, Chat):
             return self._backend.generate
         asked = exchange.headers.get("x-explain-cache", "false").lower() not in ("false", "0")

@@ -5,7 +5,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from braid.config import Config, ConfigError, read_json_object, read_saved_text
+from braid.config import Config, ConfigError
+from braid.files import read_json_object, read_saved_text
 
 BUILT_IN = Path(__file__).parent / "templates"  # By `model_type`, for checkpoints that ship no template.
 
@@ -14,6 +15,16 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
     """Empty if the checkpoint lacks the file."""
     file = folder / f"{name}.json"
     return read_json_object(file) if file.exists() else {}
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:
+        raise ConfigError(f"cannot use tokenizer.json of '{folder}': {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def special_tokens(folder: Path) -> dict[str, str]:

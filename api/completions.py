@@ -27,7 +27,7 @@ def _encoded(entry: object) -> Raw:
 
 class _Writer:
     def __init__(self, run: Run, prefix: str, kind: str) -> None:
-        self._run, self._options = run, run.plan.options
+        self._run, self._options = run, run.job.options
         self._head = {"id": f"{prefix}-{run.id}", "object": kind, "created": run.created, "model": run.model}
         asked = self._options.stream_options or StreamOptions()
         self._final_usage, self._running_usage = asked.include_usage, asked.continuous_usage_stats
@@ -73,7 +73,7 @@ class _Writer:
             return {}
         scores = self._run.prompt_logprobs[index // self._options.n]
         entries: list[Raw | None] = [None]
-        for token, score in zip(self._run.plan.requests[index].prompt[1:], scores, strict=True):
+        for token, score in zip(self._run.job.requests[index].prompt[1:], scores, strict=True):
             ranked = [(token, score.value, score.rank)]
             ranked += zip(score.top_ids, score.top_values, range(1, count + 1), strict=False)
             entry = {
@@ -151,11 +151,11 @@ class ChatWriter(_Writer):
         return {"token": self._spelled(token), "logprob": _floored(value), "bytes": spelling}
 
     def _about_prompt(self) -> Json:
-        about: Json = {"prompt_token_ids": self._run.plan.prompts[0].tolist()} if self._chat.return_token_ids else {}
+        about: Json = {"prompt_token_ids": self._run.job.prompts[0].tolist()} if self._chat.return_token_ids else {}
         return (
             about
             | self._run.extras
-            | ({"prompt_text": self._run.plan.prompt_text} if self._chat.return_prompt_text else {})
+            | ({"prompt_text": self._run.job.prompt_text} if self._chat.return_prompt_text else {})
         )
 
 
@@ -176,7 +176,7 @@ class CompletionWriter(_Writer):
         text, tokens = "".join(piece.text for piece in delta.pieces), delta.tokens
         scores: list[Logprob | None] = [*delta.logprobs]
         if self._body.echo and delta.index not in self._offsets:
-            prompt = self._run.plan.requests[delta.index].prompt.tolist()
+            prompt = self._run.job.requests[delta.index].prompt.tolist()
             given = self._body.prompts[delta.index // self._body.n]
             as_given = isinstance(given, str) and self._body.truncate_prompt_tokens is None
             text, tokens = (given if as_given else self._run.tokenizer.decode(prompt)) + text, prompt + tokens
@@ -196,7 +196,7 @@ class CompletionWriter(_Writer):
             }
         choice = self._choice(delta, text=text, logprobs=logprobs)
         if self._body.return_token_ids and delta.index not in self._offsets:
-            choice["prompt_token_ids"] = self._run.plan.requests[delta.index].prompt.tolist()
+            choice["prompt_token_ids"] = self._run.job.requests[delta.index].prompt.tolist()
         self._offsets[delta.index] = offset
         return choice
 

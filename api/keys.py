@@ -8,7 +8,8 @@ from starlette.datastructures import Headers
 
 from braid.api.backend import Unavailable
 from braid.api.errors import ApiError
-from braid.config import Config, ConfigError, read_saved_text
+from braid.config import Config, ConfigError
+from braid.files import read_saved_text
 
 
 def offered(headers: Headers) -> list[bytes]:

@@ -18,7 +18,8 @@ from braid.api.grammar import Grammar
 from braid.api.schema import Chat, Completion, Json, Options, Part, Translated, convert
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
-from braid.config import Config, ConfigError, checkpoint_folder
+from braid.config import Config, ConfigError
+from braid.files import checkpoint_folder
 from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Ids, Request, Sampling, Thinking, packed
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
@@ -26,7 +27,9 @@ _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "fre
 
 
 @dataclass(frozen=True)
-class Plan:
+class Job:
+    """What one HTTP request asks of the engines, and how to read their answer."""
+
     options: Options
     requests: list[Request]  # `n` in a row for each prompt.
     parsing: Parsing = field(default_factory=Parsing)
@@ -36,13 +39,13 @@ class Plan:
     def prompts(self) -> list[Ids]:
         return [request.prompt for request in self.requests[:: self.options.n]]
 
-    def settled(self, name: str, grammar: str | None) -> "Plan":
+    def settled(self, name: str, grammar: str | None) -> "Job":
         """With the HTTP request's id in its requests', for the logs, and the grammar that compiled."""
         requests = [
             replace(one, id=f"{name}-{number}", sampling=replace(one.sampling, grammar=grammar))
             for number, one in enumerate(self.requests)
         ]
-        return Plan(self.options, requests, self.parsing, self.prompt_text)
+        return Job(self.options, requests, self.parsing, self.prompt_text)
 
 
 class Planner:
@@ -68,7 +71,7 @@ class Planner:
     def encode(self, text: str, body: Chat | Completion) -> Ids:
         return self.tokenizer.encode(text, add_special_tokens=body.add_special_tokens, salt=body.cache_salt or "")
 
-    def chat(self, chat: Chat, info: EngineInfo) -> Plan:
+    def chat(self, chat: Chat, info: EngineInfo) -> Job:
         if chat.echo:
             raise ApiError("echo is served only on /v1/completions", "echo")
         if chat.top_logprobs and not chat.logprobs:
@@ -95,9 +98,9 @@ class Planner:
         sampling = replace(self._sampling(chat, info), thinking=thinking, grammar=grammar)
         logprobs = chat.top_logprobs or 0 if chat.logprobs else None
         requests = self._requests(chat, [tokens], sampling, info, logprobs, chat.prompt_logprobs)
-        return Plan(chat, requests, parsing, unescaped(text))
+        return Job(chat, requests, parsing, unescaped(text))
 
-    def completion(self, body: Completion, info: EngineInfo) -> Plan:
+    def completion(self, body: Completion, info: EngineInfo) -> Job:
         if body.max_tokens == 0 and not body.echo:
             raise ApiError("max_tokens must be at least 1, or 0 with echo", "max_tokens")
         if len(body.prompts) * body.n > limits.SEQUENCES:
@@ -110,7 +113,7 @@ class Planner:
         scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         sampling = replace(self._sampling(body, info), grammar=grammar)
         requests = self._requests(body, prompts, sampling, info, body.logprobs, max(scored, default=None))
-        return Plan(body, requests)
+        return Job(body, requests)
 
     def place(self, chat: Chat, length: int, position: int, earlier_token: int) -> str:
         """The part of the request behind a position of its prompt, where another prompt has `earlier_token`."""

@@ -72,7 +72,7 @@ async def whole(deltas: AsyncIterator[Delta | None], writer: Writer) -> Response
 async def stream(deltas: AsyncIterator[Delta | None], writer: Writer, send: Send, run: running.Run) -> None:
     """Headers wait for the first delta or keep-alive, so that a refusal before then has a real status."""
     sent: float | None = None
-    bulky = set(range(len(run.plan.requests)) if run.plan.options.repeats_prompt else ())  # Choices yet to open.
+    bulky = set(range(len(run.job.requests)) if run.job.options.repeats_prompt else ())  # Choices yet to open.
     try:
         async for delta in deltas:
             if sent is None:

@@ -10,7 +10,7 @@ from braid.api.backend import STOPPED, Unavailable
 from braid.api.choice import Choice
 from braid.api.errors import ApiError
 from braid.api.events import Delta, Usage
-from braid.api.planner import Plan
+from braid.api.planner import Job
 from braid.api.schema import Json
 from braid.api.sessions import Explanation
 from braid.api.tokenizer import Tokenizer
@@ -21,10 +21,10 @@ KEEP_ALIVE_S = 15.0
 
 
 class Run:
-    def __init__(self, plan: Plan, tokenizer: Tokenizer, request_id: str, model: str) -> None:
-        self.plan, self.tokenizer, self.id, self.model = plan, tokenizer, request_id, model
+    def __init__(self, job: Job, tokenizer: Tokenizer, request_id: str, model: str) -> None:
+        self.job, self.tokenizer, self.id, self.model = job, tokenizer, request_id, model
         self.created = int(time.time())
-        self.usage = Usage(prompt=sum(map(len, plan.prompts)))  # Up to the latest delta.
+        self.usage = Usage(prompt=sum(map(len, job.prompts)))  # Up to the latest delta.
         self.prompt_logprobs: dict[int, list[Logprob]] = {}  # By prompt, from its first delta on.
         self.explanation: Explanation | None = None  # If it was asked for. Final from the first delta on.
 
@@ -40,16 +40,16 @@ class Run:
 
         `ended` is called as each sequence leaves the backend, however far behind the reader is.
         """
-        plan, loop = self.plan, asyncio.get_running_loop()
+        job, loop = self.job, asyncio.get_running_loop()
         inbox: asyncio.Queue[tuple[int, Output | Exception] | None] = asyncio.Queue()
         pumps: dict[int, asyncio.Task[None]] = {}
         live: dict[int, Choice] = {}
-        n = plan.options.n
-        unanswered = set(range(0, len(plan.requests), n))
+        n = job.options.n
+        unanswered = set(range(0, len(job.requests), n))
 
         async def pump(index: int) -> None:
             try:
-                async with aclosing(generate(plan.requests[index])) as outputs:
+                async with aclosing(generate(job.requests[index])) as outputs:
                     async for output in outputs:
                         inbox.put_nowait((index, output))
                         if output.finish:
@@ -61,7 +61,7 @@ class Run:
                 ended()
 
         def start(index: int) -> None:
-            live[index] = Choice(index, self.tokenizer, plan.options, plan.parsing, self.usage)
+            live[index] = Choice(index, self.tokenizer, job.options, job.parsing, self.usage)
             pumps[index] = loop.create_task(pump(index))
 
         timer = loop.call_later(KEEP_ALIVE_S, inbox.put_nowait, None)
@@ -76,7 +76,7 @@ class Run:
                 index, output = item
                 if index not in live:
                     continue
-                output = self._checked(output, plan.requests[index].sampling)
+                output = self._checked(output, job.requests[index].sampling)
                 if index in unanswered:
                     unanswered.remove(index)
                     self.usage.cached += output.cached_tokens

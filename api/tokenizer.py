@@ -11,7 +11,7 @@ import tokenizers
 from llguidance import LLTokenizer
 
 from braid.api import limits
-from braid.api.checkpoint import end_tokens, special_tokens
+from braid.api.checkpoint import end_tokens, read_tokenizer, special_tokens
 from braid.api.errors import Overflow
 from braid.api.escape import BREAK, unescaped
 from braid.config import ConfigError
@@ -32,10 +32,8 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         end_text = special_tokens(folder).get("eos_token")
+        self._inner = read_tokenizer(folder)
         try:
-            self._inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-            self._inner.no_padding()
-            self._inner.no_truncation()
             own_end = self._inner.token_to_id(end_text) if end_text else None
             guidance = LLTokenizer(self._inner.to_str(), slices=[], eos_token=own_end)
         except Exception as error:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from braid.config import Config, ConfigError
     from braid.offline import Completion, Engine
-    from braid.protocol import Sampling
+    from braid.protocol import Logprob, Sampling
     from braid.workers.supervisor import EngineError
 
-__all__ = ["Completion", "Config", "ConfigError", "Engine", "EngineError", "Sampling"]
+__all__ = ["Completion", "Config", "ConfigError", "Engine", "EngineError", "Logprob", "Sampling"]
 
 _HOMES = {
     "Completion": "offline",
@@ -20,6 +20,7 @@ _HOMES = {
     "ConfigError": "config",
     "Engine": "offline",
     "EngineError": "workers.supervisor",
+    "Logprob": "protocol",
     "Sampling": "protocol",
 }
 

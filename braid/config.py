@@ -1,13 +1,18 @@
 """Every setting, validated once. `docs/settings.md` explains them."""
 
-import codecs
-import errno
-import json
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 PAGE_TOKENS = 64  # Positions in one rank's page. A scheduler block spans this many times the DCP size.
 PREFILL_GROUP = 16  # A prefill chunk is padded to a multiple of this many rows.
@@ -27,9 +32,19 @@ def count_tokens(value: object) -> object:
 Tokens = Annotated[int, BeforeValidator(count_tokens)]
 
 
-class Autoscaling(BaseModel):
+class _Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switch(cls, value: object, field: ValidationInfo) -> object:
+        """YAML reads `on` as true, which pydantic would take for the number 1."""
+        if value is True and cls.model_fields[str(field.field_name)].annotation is not bool:
+            raise ValueError("it is not a switch, so it cannot be true, on or yes")
+        return value
+
+
+class Autoscaling(_Settings):
     min_replicas: int = Field(default=1, ge=0)
     max_replicas: int = Field(default=1, ge=1)
     target_kv_usage: float = Field(default=0.7, gt=0, le=1)
@@ -44,9 +59,7 @@ class Autoscaling(BaseModel):
         return self
 
 
-class Config(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class Config(_Settings):
     model: str = Field(min_length=1)
     revision: str = "main"
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -132,42 +145,3 @@ class Config(BaseModel):
 def _setting_at(place: tuple[int | str, ...]) -> list[str]:
     """Only `autoscaling` nests. Under any other key, the rest is pydantic's name for a branch of a union."""
     return [str(part) for part in place[: 2 if place[:1] == ("autoscaling",) else 1]]
-
-
-def read_saved_text(path: Path) -> str:
-    """A file as any editor saves it: with or without a byte-order mark, with any line ends. Raises only OSError."""
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    try:
-        return path.read_text("utf-16" if wide else "utf-8-sig")
-    except UnicodeError:
-        raise OSError(errno.EILSEQ, "it is not UTF-8 text") from None
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
-    if not isinstance(fields, dict):
-        raise ConfigError(f"{path} does not hold a JSON object")
-    return fields
-
-
-def checkpoint_folder(config: Config, *, weights: bool) -> Path:
-    """The folder that holds the model on this node, downloaded first if `model` is a Hugging Face id."""
-    folder = Path(config.model).expanduser()
-    if folder.is_dir():
-        return folder
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "*.jinja", "*.txt", "*.model", *(["*.safetensors"] if weights else [])]
-    try:
-        return Path(
-            snapshot_download(config.model, revision=config.revision, allow_patterns=wanted, ignore_patterns="*/*")
-        )
-    except Exception as error:
-        raise ConfigError(
-            f"model '{config.model}' is not a folder, and revision '{config.revision}' of it "
-            f"could not be fetched from Hugging Face: {error}"
-        ) from error

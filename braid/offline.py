@@ -13,10 +13,10 @@ from queue import SimpleQueue
 from typing import Any, Self, cast
 
 import msgspec
-from tokenizers import Tokenizer
 
-from braid.api.checkpoint import end_tokens
-from braid.config import Config, ConfigError, checkpoint_folder
+from braid.api.checkpoint import end_tokens, read_tokenizer
+from braid.config import Config
+from braid.files import checkpoint_folder
 from braid.placement.seats import local_slots
 from braid.protocol import (
     Abort,
@@ -66,7 +66,7 @@ class Engine:
         self.config = Config.checked(**base | settings)
         self.stats = Stats()  # As of the latest step.
         folder = checkpoint_folder(self.config, weights=False)
-        self._tokenizer = _tokenizer(folder)
+        self._tokenizer = read_tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         self._end_tokens = end_tokens(folder, self._tokenizer)
         self._ids = map(str, itertools.count())
         self._inboxes: dict[str, SimpleQueue[Output | None]] = {}
@@ -210,15 +210,3 @@ def _checked(request: Request) -> Request:
         return cast(Request, decoder_of(Request).decode(encode(request)))
     except (msgspec.ValidationError, TypeError, OverflowError) as error:
         raise ValueError(f"bad request: {error}") from None
-
-
-def _tokenizer(folder: Path) -> Tokenizer | None:
-    if not (file := folder / "tokenizer.json").exists():
-        return None
-    try:
-        tokenizer = Tokenizer.from_file(str(file))
-    except Exception as error:
-        raise ConfigError(f"cannot read {file}: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer

@@ -14,7 +14,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from braid.config import ConfigError, read_saved_text
+from braid.config import ConfigError
+from braid.files import read_saved_text
 from braid.protocol import Output, Request
 
 log = logging.getLogger(__name__)
@@ -113,7 +114,7 @@ def read(path: Path) -> list[Record]:
     records = []
     for file in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
         try:
-            lines = read_saved_text(file).rstrip().split("\n")
+            lines = read_saved_text(file, maybe_cut=True).rstrip().split("\n")
         except OSError as error:
             raise ConfigError(f"cannot read the recording {file}: {error.strerror}") from None
         for number, line in enumerate((line.lstrip("\ufeff").strip() for line in lines), 1):

@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from braid.config import ConfigError, read_saved_text
+from braid.config import ConfigError
+from braid.files import read_saved_text
 
 KIB, MIB = 1 << 10, 1 << 20
 

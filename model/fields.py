@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from braid.config import ConfigError, read_json_object
+from braid.config import ConfigError
+from braid.files import read_json_object
 from braid.ops.tensors import BLOCK
 
 Fields = dict[str, Any]

@@ -5,7 +5,8 @@ import pytest
 from pydantic import ValidationError
 
 import braid
-from braid.config import Config, ConfigError, read_saved_text
+from braid.config import Config, ConfigError
+from braid.files import read_saved_text
 from braid.placement.bundles import choose_device
 
 
@@ -17,9 +18,10 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, end):
 
 
 def test_text_in_another_encoding_is_refused(tmp_path):
-    (file := tmp_path / "file").write_bytes("é\n".encode("latin-1"))
-    with pytest.raises(OSError, match="not UTF-8"):
-        read_saved_text(file)
+    for text, line in ("é\n", 1), ("a\r\nb\rcafé", 3):
+        (file := tmp_path / "file").write_bytes(text.encode("latin-1"))
+        with pytest.raises(OSError, match=f"line {line} is not UTF-8"):
+            read_saved_text(file)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,9 @@ def test_text_in_another_encoding_is_refused(tmp_path):
         ({"tensor_paralel_size": 2}, "tensor_paralel_size"),
         ({"tensor_parallel_size": 4, "decode_context_parallel_size": 3}, "must divide tensor_parallel_size"),
         ({"num_speculative_tokens": 8}, "num_speculative_tokens"),
+        ({"num_speculative_tokens": True}, "num_speculative_tokens\n.*not a switch"),
+        ({"kv_offload_gb": True}, "kv_offload_gb\n.*not a switch"),
+        ({"autoscaling": {"max_replicas": True}}, "max_replicas\n.*not a switch"),
         ({"device": "cpu", "communication_backend": "nccl"}, "needs GPUs"),
         ({"autoscaling": {"min_replicas": 2}}, "exceeds max_replicas"),
         ({"api_key_file": ""}, "api_key_file"),  # As an unset variable leaves it. The server would need no key.

@@ -92,11 +92,13 @@ def test_the_version_1_sample_opens_however_it_was_saved(tmp_path):
         assert read(file) == records
 
 
-def test_a_recording_cut_anywhere_keeps_its_whole_records(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_recording_cut_anywhere_keeps_its_whole_records(tmp_path, encoding):
     first, second, *_ = SAMPLE.read_text().splitlines(keepends=True)
-    for length in range(len(second) + 1):
-        (file := tmp_path / "cut.jsonl").write_text(first + second[:length])
-        assert len(read(file)) == 1 + (length >= len(second) - 1)
+    one, two, data = (text.encode(encoding) for text in (first, first + second.rstrip(), first + second))
+    for length in range(len(one), len(data) + 1):
+        (file := tmp_path / "cut.jsonl").write_bytes(data[:length])
+        assert len(read(file)) == 1 + (length >= len(two))
 
 
 @pytest.mark.parametrize(

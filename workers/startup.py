@@ -12,7 +12,8 @@ import torch
 from tqdm import tqdm
 
 from braid.comm.world import World
-from braid.config import PAGE_TOKENS, Config, ConfigError, checkpoint_folder
+from braid.config import PAGE_TOKENS, Config, ConfigError
+from braid.files import checkpoint_folder
 from braid.model.checkpoint import Checkpoint
 from braid.model.context import CachePlan, Context
 from braid.model.families import read_spec

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from braid.comm.world import World
-from braid.config import PREFILL_GROUP, Config, checkpoint_folder
+from braid.config import PREFILL_GROUP, Config
 from braid.engine.grammar import Grammars
 from braid.engine.offload import Transfer
 from braid.engine.plan import Chunk, Plan, Result
+from braid.files import checkpoint_folder
 from braid.ops.sampling import NO_TOKEN, RANK
 from braid.workers.graphs import Buckets, padded
 from braid.workers.offload import Mover, check_host_memory, layouts, with_host

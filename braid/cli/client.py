@@ -18,6 +18,10 @@ SILENCE_S = 600
 class Refused(ConfigError):
     """The server answered, and its status was not 200."""
 
+    def __init__(self, where: str, status: int, text: str) -> None:
+        super().__init__(f"{where} answered {status}: {text[:400]!r}")
+        self.status = status
+
 
 class Server:
     def __init__(self, http: aiohttp.ClientSession, url: str, model: str | None) -> None:
@@ -37,7 +41,7 @@ class Server:
         try:
             async with self._http.request("POST" if body else "GET", where, json=body, allow_redirects=False) as reply:
                 if reply.status != 200:
-                    raise Refused(f"{where} answered {reply.status}: {(await reply.text(errors='replace'))[:400]!r}")
+                    raise Refused(where, reply.status, await reply.text(errors="replace"))
                 yield reply
         except ConfigError:
             raise

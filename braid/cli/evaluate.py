@@ -17,7 +17,8 @@ import typer
 
 from braid.cli.measuring import WORSE, ApiKey, Body, Model, Url, finite, heading, progress, shown
 from braid.cli.output import AsJson, print_json, print_table, refusing
-from braid.config import ConfigError, read_saved_text
+from braid.config import ConfigError
+from braid.files import read_saved_text
 
 app = typer.Typer(help="Did quality move?", no_args_is_help=True)
 

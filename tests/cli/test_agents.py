@@ -117,17 +117,35 @@ def test_what_a_plain_server_does_not_offer_is_absent():
     @plain.post("/v1/chat/completions")
     def chat(body: dict):
         words = sum(len(message["content"].split()) for message in body["messages"])
-        usage = {"prompt_tokens": words, "completion_tokens": 1}
-        chunk = {"choices": [{"delta": {"content": "Hi"}}], "usage": usage}
-        return Response(f"data:{json.dumps(chunk)}\r\n\r\n", 422 if "ignore_eos" in body else 200)
+        usage = {"prompt_tokens": words, "completion_tokens": 2}
+        chunks = (
+            {"choices": [{"delta": {"content": "Hi all"}}]},
+            {"choices": [{"finish_reason": "stop"}], "usage": usage},
+        )
+        events = "".join(f"data:{json.dumps(chunk)}\r\n\r\n" for chunk in chunks)
+        return Response(events, 422 if "ignore_eos" in body else 200)
 
     with listening(plain) as url:
         result = report("bench", "agents", url, "--model=m", *SIZES)
-        table = braid("bench", "agents", url, "--model=[/m]", *SIZES).stdout
+        table = braid("bench", "agents", url, "--model=[/m]", *SIZES).output
     absent = {name for name, value in result["figures"].items() if value is None}
     assert absent == {"tpot_p50_ms", "tpot_p95_ms", "cache_hit_percent", "accepted_length", "preemptions"}
     assert result["prompt_tokens"] == result["planned_prompt_tokens"]
-    assert table.count("absent") == 5 and "[/m]" in table and f"6 of {result['planned_output_tokens']} planned" in table
+    assert table.count("absent") == 5 and "[/m]" in table and "refuses ignore_eos" in table
+    assert f"12 of {result['planned_output_tokens']} planned" in table
+
+
+def test_a_passing_fault_is_not_taken_for_a_refusal_of_ignore_eos():
+    busy, bodies = FastAPI(), []
+
+    @busy.post("/v1/chat/completions")
+    def chat(body: dict):
+        bodies.append(body)
+        return Response("Busy", 503)
+
+    with listening(busy) as url:
+        result = braid("bench", "agents", url, "--model=m", *SIZES, status=1)
+    assert "answered 503" in result.stderr and all("ignore_eos" in body for body in bodies)
 
 
 def test_a_failed_turn_is_counted_and_fails_the_command(api, monkeypatch):

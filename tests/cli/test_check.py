@@ -14,7 +14,7 @@ from braid.cli import app
 from braid.cli.check import node, twins
 from braid.cli.check.exercise import examine
 from braid.cli.check.serve_file import read_serve_file
-from braid.cli.plan.outline import read_outline
+from braid.cli.outline import read_outline
 from braid.comm.group import Group
 from braid.comm.world import World
 from braid.config import Config, ConfigError
@@ -36,6 +36,8 @@ applications:
     max_model_len: 131072
     tensor_parallel_size: 2
 """
+SERVICE = "spec:\n  serveConfigV2: |\n    " + FILE.replace("\n", "\n    ")
+MANIFEST = f"kind: Secret\n---\n{SERVICE}\n---\n"
 
 
 def saved(folder, data):
@@ -50,7 +52,8 @@ def saved(folder, data):
         FILE.replace("\n", "  \n\n").rstrip(),
         FILE.replace("131072", "128k"),
         FILE.replace("131072", "'128K'"),
-        "spec:\n  serveConfigV2: |\n    " + FILE.replace("\n", "\n    "),
+        SERVICE,
+        MANIFEST,
     ],
 )
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, data):
@@ -76,7 +79,12 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, data):
         (FILE.replace("braid.dep", "other.dep"), "line 2: applications: none has import_path"),
         (FILE.replace("some", "café").encode("latin-1"), "line 6: it is not UTF-8"),
         (FILE.encode("utf-16"), "line 1: it is not UTF-8"),
-        ("spec:\n  serveConfigV2: |\n    " + FILE.replace("model:", "modle:").replace("\n", "\n    "), "line 8: modle"),
+        (SERVICE.replace("model:", "modle:"), "line 8: modle"),
+        (MANIFEST.replace("model:", "modle:"), "line 10: modle"),
+        (FILE + "---\n" + FILE, "line 10: a second document"),
+        ("x-a: &a {tp: 2}\n" + FILE + "    <<: *a", "line 6: args: tp: unknown key"),
+        ("x-a: &a {dtype: half}\n" + FILE + "    <<: *a", "line 6: args: dtype: Input should be"),
+        (FILE + "    num_speculative_tokens: on", "line 9: num_speculative_tokens: it is not a switch"),
         ("", "line 1: a Serve config is a mapping"),
     ],
 )

@@ -7,17 +7,17 @@ import yaml
 from typer.testing import CliRunner
 
 from braid.cli import app
+from braid.cli.cards import CARDS
 from braid.cli.check.serve_file import read_serve_file
-from braid.cli.plan.footprint import MIB, Allocator, Footprint
-from braid.cli.plan.layouts import CARDS
-from braid.cli.plan.outline import read_outline
-from braid.config import Config
+from braid.cli.footprint import MIB, Allocator, Footprint
+from braid.cli.outline import read_outline
+from braid.config import PAGE_TOKENS, Config
 from braid.workers.memory import GIB
 from tests.checkpoints import FAMILIES, SIZES
 from tests.make_checkpoint import glm_config
 from tests.model.test_published import PUBLISHED, listed_layout
 from tests.serving.clients import complete, connect, random_ids
-from tests.serving.server import ROOT, serve_run
+from tests.serving.server import ROOT, cluster
 
 DENSE = dict(  # 38 GiB in BF16, and 32 KiB of KV a token.
     model_type="llama", num_hidden_layers=4, hidden_size=16384, intermediate_size=81920, vocab_size=65536,
@@ -44,8 +44,8 @@ def test_it_agrees_with_what_a_server_reported_on_an_h200(tmp_path):
     config = Config(model=described(tmp_path, glm_config("rank")), kv_cache_dtype="fp8", **sizes)
     footprint = Footprint(config, read_outline(config))
     memory = footprint.memory(config, CARDS["H200"].nbytes)
-    assert round(memory.weights / GIB, 2) == 28.84 and round(83_493 * memory.block / GIB, 2) == 92.44
-    assert memory.fit(config, footprint.sizes).blocks == pytest.approx(83_493, rel=0.01)
+    assert round(memory.weights / GIB, 2) == 28.84
+    assert memory.fit(config, footprint.sizes).blocks * PAGE_TOKENS == pytest.approx(5_335_872, rel=0.01)
     floors = [footprint.step_bytes(*case) / 4.3e9 for case in ((1, 32768), (4, 131072), (64, 8192))]
     assert floors == pytest.approx([1.5, 3.6, 10.1], rel=0.04)
 
@@ -96,6 +96,29 @@ def test_each_piece_of_advice_fits_and_one_more_agent_does_not(tmp_path):
     assert "It would with --agents" in plan(model, f"--gpus H100 --context 128k --agents {int(agents[9:]) + 1}", 1)
 
 
+def test_its_config_runs_every_agent_at_once(tmp_path):
+    file = tmp_path / "serve.yaml"
+    report = plan(described(tmp_path, DENSE), f"--gpus 2xH200 --agents 299 --context 1k --output {file} --json")
+    assert read_serve_file(file)["braid"].max_num_seqs == 150 and report["recommended"]["agents"] == 300
+
+
+def test_recurrent_states_bound_the_agents(tmp_path):
+    wide = dict(
+        linear_num_key_heads=512, linear_num_value_heads=1024, linear_key_head_dim=128, linear_value_head_dim=128
+    )
+    fields = dict(model_type="qwen3_5_moe", rms_norm_eps=1e-5, rope_theta=1e4) | SIZES | FAMILIES["qwen3_5_moe"] | wide
+    model, asked = described(tmp_path, fields), "--gpus H100 --context 256 --set kv_cache_dtype=auto --json"
+    asked += " --set max_num_batched_tokens=64 --set num_speculative_tokens=0 --set tensor_parallel_size=1"
+    advice = plan(model, f"{asked} --agents 400", status=1)["would_fit"][0]
+    best = plan(model, f"{asked} {advice}")["recommended"]
+    assert advice == f"--agents {best['max_num_seqs']}" and best["agents"] == best["max_num_seqs"] < 400
+
+
+def test_gpus_that_no_split_divides_are_left_idle(tmp_path):
+    table = plan(described(tmp_path, DENSE | dict(num_hidden_layers=10)), "--gpus 3xH100")
+    assert "tensor_parallel_size: 2" in table and "leaves 1 of the GPUs idle" in table
+
+
 def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
     model, file = described(tmp_path, DENSE), tmp_path / "serve.yaml"
     report = plan(model, "--gpus 2xH200 --context 128k --set max_num_batched_tokens=2k --json")
@@ -103,6 +126,7 @@ def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
     assert file.read_text() == report["serve_config"] and f"{report['recommended']['kv_tokens']:,}" in table
     [config] = read_serve_file(file).values()
     assert (config.max_model_len, config.max_num_batched_tokens, config.autoscaling.min_replicas) == (131072, 2048, 2)
+    assert config.device == "cuda" and config.max_num_seqs is None
     ours, example = (yaml.safe_load(path.read_text()) for path in (file, ROOT / "examples/glm-5.2-tp8.yaml"))
     assert ours["controller_options"] == example["controller_options"]
 
@@ -116,6 +140,9 @@ def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
         ("--gpus H200 --context 2m", "exceeds the model's 1048576 positions"),
         ("--gpus H200 --set max_model_len=1k", "--context (32768) exceeds max_model_len (1024)"),
         ("--gpus H200 --set max_seqs=1", "max_seqs"),
+        ("--gpus H200 --set max_model_len", "--set max_model_len has no value"),
+        ("--gpus H200 --set device=cpu", "only GPUs can be planned for"),
+        ("--gpus H200 --agents 4 --set max_num_seqs=2", "It would with --agents 2, or with --gpus 2xH100"),
         ("--gpus H200 --set tensor_parallel_size=2", "do not fit 1xH200"),
         ("--gpus 3xH200 --set tensor_parallel_size=3", "must divide the model's KV heads (16)"),
         ("--gpus H200 --output /no/such/folder.yaml", "cannot be written"),
@@ -128,10 +155,12 @@ def test_a_refusal_names_its_cause(tmp_path, options, cause):
 @pytest.mark.long
 def test_its_config_serves(draftable, tmp_path):
     file = tmp_path / "serve.yaml"
-    pins = "--set tensor_parallel_size=2 --set served_model_name=m"
+    pins = "--set tensor_parallel_size=2 --set served_model_name=m --set device=auto --set ranks_per_gpu=2"
     plan(draftable, f"--gpus 2xH200 --context 1k {pins} --output {file}")
-    [application] = yaml.safe_load(file.read_text())["applications"]
-    with serve_run(**application["args"]) as server:
+    with cluster() as server:
+        server.add_node()
+        server.run_config(yaml.safe_load(file.read_text()))
+        server.await_health()
         assert complete(connect(server), random_ids(100), 8).usage.completion_tokens == 8
 
 

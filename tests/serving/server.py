@@ -161,10 +161,14 @@ class Server:
     def deploy(self, args, deployments=(), fast=True, blocking=True, **application):
         """Run `serve run`. Without `fast` Serve keeps its default proxy and transport."""
         config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
-        config["http_options"]["port"] = self.port
         config["applications"][0] |= {"args": args, "deployments": list(deployments), **application}
         if not fast:
             del config["controller_options"]
+        self.run_config(config, blocking)
+
+    def run_config(self, config, blocking=True):
+        """As it is, but for its port."""
+        config["http_options"]["port"] = self.port
         (file := self.folder / "config.yaml").write_text(yaml.safe_dump(config))
         self.process = self._start(SERVE, "run", str(file), *([] if blocking else ["--non-blocking"]))
 

@@ -3,7 +3,8 @@
 import pytest
 from tokenizers import Tokenizer
 
-from braid.config import Config, ConfigError, checkpoint_folder
+from braid.config import Config, ConfigError
+from braid.files import checkpoint_folder
 from tests.serving.clients import assert_logprobs_match_transformers, connect
 from tests.serving.server import cluster
 

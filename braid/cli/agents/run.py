@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+import typer
 
 from braid.cli.agents.workload import Costs, Turn, conversations, words
 from braid.cli.client import Refused, Server
@@ -43,9 +44,12 @@ class Bench:
         rng, (few, many) = random.Random(0), PROBE_WORDS
         try:
             short = await self._chat([words(rng, few)], 1)
-        except Refused:
+        except Refused as refusal:
+            if refusal.status not in (400, 422):
+                raise
             del self._body["ignore_eos"]  # It is not one of OpenAI's fields.
             short = await self._chat([words(rng, few)], 1)
+            typer.echo(f"Warning: {self._server.url} refuses ignore_eos, so its answers may end early.", err=True)
         long = await self._chat([words(rng, many)], 1)
         three = await self._chat([words(rng, few)] * 3, 8)
         if (word := (long.prompt_tokens - short.prompt_tokens) / (many - few)) <= 0:
@@ -103,7 +107,7 @@ class Bench:
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
         fixed = {"messages": messages, "max_tokens": max_tokens, "stream": True}
         body = self._body | fixed | {"stream_options": {"include_usage": True}}
-        sent, times, usage = perf_counter(), [], None
+        sent, times, usage = perf_counter(), list[float](), None
         async with self._server.call("/v1/chat/completions", body) as reply:
             async for line in reply.content:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
@@ -113,7 +117,8 @@ class Bench:
                     raise ConfigError(f"{self._server.url} failed in mid-answer: {chunk['error']!r}")
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or ():
-                    if choice.get("finish_reason") or any(map((choice.get("delta") or {}).get, OUTPUTS)):
+                    ends = choice.get("finish_reason") and len(times) != 1  # A lone piece of output has no pace.
+                    if ends or any(map((choice.get("delta") or {}).get, OUTPUTS)):
                         times.append(now)
             if not (usage and times):
                 raise ConfigError(f"a stream from {self._server.url} ended without {'usage' if times else 'output'}")

@@ -17,7 +17,7 @@ from torch.distributed import HashStore
 from tqdm import tqdm
 
 from braid.cli.check.twins import Finding, Ledger, TwinGroup, twin_moves, twin_ops, twin_sampler
-from braid.cli.plan.outline import Outline
+from braid.cli.outline import Outline
 from braid.comm.world import World, connect
 from braid.config import PREFILL_GROUP, Config, ConfigError
 from braid.engine.plan import Chunk

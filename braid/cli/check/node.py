@@ -14,8 +14,8 @@ import torch
 from braid.api.keys import Keys
 from braid.api.planner import Planner
 from braid.cli.check.exercise import examine
-from braid.cli.plan.footprint import Footprint
-from braid.cli.plan.outline import Outline, read_outline
+from braid.cli.footprint import Footprint
+from braid.cli.outline import Outline, read_outline
 from braid.cli.ranks import on_ranks
 from braid.comm.crossovers import read_table
 from braid.comm.group import Group
@@ -96,7 +96,7 @@ def check(config: Config, run: bool) -> Report:
         block = plan.allocate(plan.build(META, weights.append).model, blocks=1)
         if config.device == "cpu":
             MemoryPlan(sum(weights), 0, block, None).fit(config, plan.sizes)
-        return f"{sum(weights) / GIB:.2f} GiB of weights a rank, from {outline.source}"
+        return f"{sum(weights) / GIB:.2f} GiB of weights a rank with device: {config.device}, from {outline.source}"
 
     if report.attempt("checkpoint", checkpoint) and run:
         report.attempt("files", partial(_files, config))

@@ -1,7 +1,9 @@
 """Reading a Serve config as `serve run` does, and naming the line of each fault."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ def read_serve_file(path: Path) -> dict[str, Config]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: it is not UTF-8, which is all that Serve reads") from None
-    if isinstance(spec := document.fields.get("spec"), dict) and isinstance(inner := spec.get("serveConfigV2"), str):
+    if inner := _inner_config(document.fields):
         document = Document(path, "\n" * document.lines["spec", "serveConfigV2"] + inner)
     serve, configs = document.validate(schema.ServeDeploySchema, (), document.fields), {}
     for number, application in enumerate(serve.applications if serve else ()):
@@ -43,19 +45,35 @@ def read_serve_file(path: Path) -> dict[str, Config]:
     return configs
 
 
+def _inner_config(fields: object) -> str | None:
+    """A RayService's."""
+    match fields:
+        case {"spec": {"serveConfigV2": str(text)}}:
+            return text
+    return None
+
+
 class Document:
     def __init__(self, path: Path, text: str) -> None:
         self.path, self.lines, self.faults = path, dict[Place, int](), list[str]()
         with self._parsing(text):
-            self.fields = yaml.safe_load(text)
-            self._index(yaml.compose(text, yaml.SafeLoader), (), set())
-        if not isinstance(self.fields, dict):
+            documents = list(zip(yaml.safe_load_all(text), yaml.compose_all(text, yaml.SafeLoader), strict=True))
+        services = [document for document in documents if _inner_config(document[0])]
+        if len(documents) > 1 and len(services) != 1:
+            line = documents[1][1].start_mark.line + 1
+            raise ConfigError(f"{path}, line {line}: a second document. Give one Serve config, or one RayService")
+        if not documents or not isinstance((services or documents)[0][0], dict):
             raise ConfigError(f"{path}, line 1: a Serve config is a mapping with `applications`")
+        self.fields, root = (services or documents)[0]
+        with self._parsing(text):
+            self._index(root, (), set())
 
     def blame(self, place: Place, cause: str) -> None:
         """Never with the value, which may be a key."""
-        while place and place not in self.lines:  # A missing key, or pydantic's name for a branch of a union.
-            cause, place = f"{place[-1]}: {cause}" if cause == "Field required" else cause, place[:-1]
+        # A key that is missing or came through an anchor has no line, nor has pydantic's name for a branch of a union.
+        while place and place not in self.lines:
+            named = cause == "Field required" or self._holds(place)
+            cause, place = f"{place[-1]}: {cause}" if named else cause, place[:-1]
         name = next((f"{part}: " for part in reversed(place) if isinstance(part, str)), "")
         self.faults.append(f"{self.path}, line {self.lines.get(place, 1)}: {name}{cause}")
 
@@ -73,6 +91,12 @@ class Document:
         self._find_ignored(parsed, place, fields)
         return parsed
 
+    def _holds(self, place: Place) -> bool:
+        with suppress(LookupError, TypeError):
+            reduce(getitem, place, self.fields)
+            return True
+        return False
+
     def _find_ignored(self, parsed: object, place: Place, given: Any) -> None:
         """Serve drops a misspelt key without a word."""
         if isinstance(parsed, list) and isinstance(given, list):
@@ -85,7 +109,7 @@ class Document:
                 elif not str(key).startswith("x-"):  # A home for anchors.
                     self.blame((*place, str(key)), "unknown key, which Serve would ignore")
 
-    def _index(self, node: yaml.Node | None, place: Place, seen: set[int]) -> None:
+    def _index(self, node: yaml.Node, place: Place, seen: set[int]) -> None:
         if not isinstance(node, yaml.CollectionNode) or id(node) in seen:  # An alias stays at its own line.
             return
         seen.add(id(node))

@@ -12,9 +12,9 @@ from unittest.mock import patch
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from braid.cli.cards import bandwidth_of
 from braid.cli.forward import ROOM, Case
 from braid.cli.forward.traffic import bytes_read
-from braid.cli.kernels.race import BANDWIDTH
 from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.engine.plan import Admission, Chunk, Growth, Plan
@@ -138,7 +138,7 @@ def _by_op(worker: Worker, plan: Plan) -> list[dict[str, Any]]:
     for owner, (name, _, _), (before, end) in zip(launched, kernels, pairwise(ends), strict=True):
         spent[owner][name].append(end - before)
     ops: list[dict[str, Any]] = []
-    rate = BANDWIDTH["H200" if "H200" in torch.cuda.get_device_name() else "H100"]
+    rate = bandwidth_of(torch.cuda.get_device_name())
     for op, times in spent.items():
         own = [dict(name=name, launches=len(us), us=sum(us)) for name, us in times.items()]
         total = sum(map(sum, times.values()))

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from braid.cli.cards import bandwidth_of
 from braid.config import ConfigError
 from braid.ops.table import select_ops
 
 # Beside this one. Each has OPS: for each op's name, a generator of its cases.
 MODULES = "dense", "attention", "indexer", "models", "sampling"
-BANDWIDTH = {"H200": 4.3e12, "H100": 3.15e12}  # Bytes a second, as measured on a large read.
 FP8_RATE = 1.5e15  # FLOP a second: about what a large FP8 product reaches on either card. BF16 has half.
 
 Calls = Sequence[Callable[[], object]]
@@ -94,9 +94,8 @@ def _library_us(make: Callable[[], Calls]) -> float | str:
 
 
 def floor_us(size: float, flop: float = 0) -> float:
-    """The least time to move `size` bytes, or for the arithmetic. Other Hopper cards are held to an H100's."""
-    bandwidth = BANDWIDTH["H200" if "H200" in torch.cuda.get_device_name() else "H100"]
-    return max(size / bandwidth, flop / FP8_RATE) * 1e6
+    """The least time to move `size` bytes, or for the arithmetic."""
+    return max(size / bandwidth_of(torch.cuda.get_device_name()), flop / FP8_RATE) * 1e6
 
 
 def measure(case: Case) -> Result:

@@ -48,8 +48,8 @@ def command(
     with refusing(), Console(stderr=True).status("Reading the model") as status:
         length = _length(context)
         settings = _settings(model, length, pins or [])
+        from braid.cli.outline import read_outline
         from braid.cli.plan.layouts import Gpus, Planner
-        from braid.cli.plan.outline import read_outline
 
         cards, outline = Gpus.parse(gpus), read_outline(Config.checked(**settings))
         planner = Planner(settings, outline, agents, length, lambda split: status.update(f"Tracing {split}"))
@@ -72,6 +72,8 @@ def command(
     else:
         title = f"{model}, from {outline.source}, on {cards} for {agents:,} x {length:,} tokens. GiB a rank"
         _print_layouts(title, layouts, best)
+        if best and (idle := cards.number % best.tensor_parallel_size):
+            typer.echo(f"# The best layout leaves {idle} of the GPUs idle.")
         typer.echo(f"Wrote {output}." if output and text else text or "", nl=bool(output and text))
     if not best:
         hint = f" It would with {', or with '.join(advice)}." if advice else ""
@@ -90,16 +92,21 @@ def _settings(model: str, length: int, pins: list[str]) -> dict[str, Any]:
     """Only what was given, as the server will read it."""
     folder = Path(model).expanduser()
     given: dict[str, Any] = {"model": str(folder.resolve()) if folder.is_dir() else model, "max_model_len": length}
+    given["device"] = "cuda"  # So that a node whose GPUs are out of reach fails, and does not serve from its CPU.
     if folder.is_dir():
         given["served_model_name"] = folder.resolve().name
     for pin in pins:
         name, _, value = pin.partition("=")
+        if not value.strip():
+            raise ConfigError(f"--set {name} has no value; write KEY=VALUE")
         try:
             given[name.strip()] = yaml.safe_load(value)
         except yaml.YAMLError:
             given[name.strip()] = value  # A pattern such as *experts*.
     split = {"tensor_parallel_size": given.get("decode_context_parallel_size", 1)}  # Until a layout has its own.
     config = Config.checked(**split | given)
+    if config.device == "cpu":
+        raise ConfigError("only GPUs can be planned for, but device is 'cpu'")
     if (config.max_model_len or length) < length:
         raise ConfigError(f"--context ({length}) exceeds max_model_len ({config.max_model_len})")
     parsed = config.model_dump(mode="json", exclude_unset=True)
@@ -121,7 +128,8 @@ def _print_layouts(title: str, layouts: list["Layout"], best: "Layout | None") -
         sizes = x.weights_bytes, x.scratch_bytes, x.other_bytes, x.kv_bytes
         cells = *(f"{n / 2**30:.2f}" if n else "-" for n in sizes), f"{x.kv_tokens:,}", f"{x.agents:,}"
         mark = "best" if x is best else "fits" if x.fits else ""
-        rows.append([mark, x.replicas, *x.settings.values(), *cells, x.floor_ms or "-"])
+        split = x.tensor_parallel_size, x.decode_context_parallel_size
+        rows.append([mark, x.replicas, *split, x.kv_cache_dtype, *cells, x.floor_ms or "-"])
     print_table(title, COLUMNS, rows)
-    for refusal, split in refusals.items():
-        typer.echo(f"# {split}: {refusal}")
+    for refusal, refused in refusals.items():
+        typer.echo(f"# {refused}: {refusal}")

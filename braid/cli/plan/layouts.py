@@ -2,25 +2,19 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from braid.cli.kernels.race import BANDWIDTH
-from braid.cli.plan.footprint import Footprint
-from braid.cli.plan.outline import Outline
+import torch
+
+from braid.cli.cards import CARDS, Card
+from braid.cli.footprint import Footprint
+from braid.cli.outline import Outline
 from braid.config import Config, ConfigError
 from braid.engine.scheduler import lookahead
-from braid.workers.memory import GIB
+from braid.workers.memory import choose_sizes
 
 MOST_GPUS = 64  # Advice looks no further.
-
-
-class Card(NamedTuple):
-    nbytes: int  # As CUDA reports it.
-    bandwidth: float  # Bytes a second, as a large read achieves.
-
-
-CARDS = {"H100": Card(int(79.18 * GIB), BANDWIDTH["H100"]), "H200": Card(150_109_880_320, BANDWIDTH["H200"])}
 
 
 class Gpus(NamedTuple):
@@ -51,14 +45,16 @@ class Layout:
     other_bytes: int = 0
     kv_bytes: int = 0
     kv_tokens: int = 0
-    agents: int = 0  # How many of the asked context all replicas hold, sharing no prefix.
+    agents: int = 0  # How many of the asked context all replicas run at once, sharing no prefix.
+    max_num_seqs: int | None = None  # Only where the default would be too few for the agents.
     floor_ms: float | None = None
     fits: bool = False
     refusal: str | None = None  # Why the model cannot be split so.
 
     @property
     def settings(self) -> dict[str, Any]:
-        return dict(list(vars(self).items())[:3])
+        raised = {"max_num_seqs": self.max_num_seqs} if self.max_num_seqs else {}
+        return dict(list(vars(self).items())[:3]) | raised
 
 
 @dataclass
@@ -74,7 +70,8 @@ class Planner:
 
     def layouts(self, gpus: Gpus) -> list[Layout]:
         """In order of preference: the fewest exchanges, so least DCP and then least TP, and then the finer KV."""
-        sizes = [size for size in range(1, min(gpus.number, MOST_GPUS) + 1) if gpus.number % size == 0]
+        counts = range(1, min(gpus.number, MOST_GPUS) + 1)
+        sizes = [size for size in counts if gpus.number % size == 0 or size.bit_count() == 1]
         layouts = [
             Layout(tp, dcp, dtype, gpus.number // tp)
             for dcp in self._pinned("decode_context_parallel_size", sizes)
@@ -106,23 +103,29 @@ class Planner:
         layout.weights_bytes = footprint.weights
         if footprint.weights >= card.nbytes:
             return
-        memory, each = footprint.memory(config, card.nbytes), -(-self.agents // layout.replicas)
+        each = -(-self.agents // layout.replicas)
+        at_once = choose_sizes(config, self.outline.spec, torch.device("cuda")).max_num_seqs
+        if each > at_once and not config.max_num_seqs:
+            layout.max_num_seqs, config = each, config.model_copy(update={"max_num_seqs": each})
+        memory = footprint.memory(config, card.nbytes)
         layout.scratch_bytes, layout.other_bytes, sizes = memory.scratch, footprint.other, footprint.sizes
         blocks = memory.blocks(config, sizes)
         layout.kv_bytes, layout.kv_tokens = blocks * memory.block, blocks * sizes.block_tokens
         if blocks >= sizes.blocks:
-            held = blocks // -(-(self.context + lookahead(sizes.drafts)) // sizes.block_tokens)
+            needed = -(-(self.context + lookahead(sizes.drafts)) // sizes.block_tokens)
+            held = min(blocks // needed, sizes.max_num_seqs)
             layout.agents, layout.fits = layout.replicas * held, held >= each
         if layout.fits:
-            read = footprint.step_bytes(min(each, sizes.max_num_seqs), self.context)
+            read = footprint.step_bytes(each, self.context)
             layout.floor_ms = round(1e3 * read / card.bandwidth, 2)
 
     def advice(self, gpus: Gpus, layouts: list[Layout]) -> list[str]:
         """What would fit, when none of `layouts` does: less work on these GPUs, or the fewest of each card."""
         advice = []
-        if most := max((layout.agents for layout in layouts), default=0):
+        if most := self._most_agents(gpus, layouts):
             advice.append(f"--agents {most}")
-        rooms = (x.kv_tokens // -(-self.agents // x.replicas) for x in layouts)
+        shares = [(x.kv_tokens, -(-self.agents // x.replicas)) for x in layouts]
+        rooms = (tokens // each for tokens, each in shares if each <= (self.settings.get("max_num_seqs") or each))
         if 1 < (room := max(rooms, default=0) >> 10) <= self.context >> 10:
             advice.append(f"--context {room - 1}k")  # The rest is for part-filled blocks.
         for name, card in CARDS.items():
@@ -131,3 +134,10 @@ class Planner:
             if found := next((more for more in larger if any(x.fits for x in self.layouts(more))), None):
                 advice.append(f"--gpus {found}")
         return advice
+
+    def _most_agents(self, gpus: Gpus, layouts: list[Layout]) -> int:
+        """Each sequence has state of its own, so planning for too many can leave room for none."""
+        if (most := max((x.agents for x in layouts), default=0)) or not any(x.max_num_seqs for x in layouts):
+            return most
+        fewer = replace(self, agents=self.agents // 2)
+        return fewer._most_agents(gpus, fewer.layouts(gpus))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from braid.cli.plan.outline import Outline
+from braid.cli.outline import Outline
 from braid.comm.group import Group
 from braid.comm.world import World
 from braid.config import PAGE_TOKENS, Config, ConfigError

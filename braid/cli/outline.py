@@ -10,7 +10,8 @@ import torch
 from huggingface_hub import get_safetensors_metadata
 
 from braid.comm.group import Group
-from braid.config import Config, checkpoint_folder
+from braid.config import Config
+from braid.files import checkpoint_folder
 from braid.model.checkpoint import Checkpoint, Stored
 from braid.model.context import Context
 from braid.model.families import read_spec
