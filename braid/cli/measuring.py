@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 from rich.console import Console
 from rich.progress import Progress
+
+from braid.config import ConfigError
+from braid.files import read_saved_text
 
 WORSE = 3  # The exit status of a gate that fails. 1 is an error, and 2 a misused option.
 
@@ -29,6 +33,13 @@ Url = Annotated[str, typer.Argument(help="An OpenAI-compatible server, such as h
 Model = Annotated[str | None, typer.Option(help="By default, the first that the server lists.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="BRAID_API_KEY")]
 Body = Annotated[Any, typer.Option(parser=_fields, metavar="JSON", help="More fields for every request.")]
+
+
+def read_input(path: Path) -> str:
+    try:
+        return read_saved_text(path)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
 
 
 def shown(value: float | None, form: str = ",.2f") -> str:

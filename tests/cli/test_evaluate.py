@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from braid.cli import evaluate
-from braid.cli.evaluate import read_problems
+from braid.cli import gsm8k
+from braid.cli.gsm8k import read_problems
 from braid.cli.intervals import share, share_change
 from braid.config import ConfigError
 from tests.cli.remote import braid, report, scripted
@@ -103,8 +103,8 @@ def test_gsm8k_offers_a_local_file_when_lm_eval_fails_without_one(servers, monke
 
 def test_gsm8k_gates_on_a_lower_score_and_not_on_chance(servers, monkeypatch):
     def table(*scores, status=0):
-        marks = ({name: {item: item < right for item in range(100)} for name in evaluate.FILTERS} for right in scores)
-        monkeypatch.setattr(evaluate, "_lm_eval", lambda *_: next(marks))
+        marks = ({name: {item: item < right for item in range(100)} for name in gsm8k.FILTERS} for right in scores)
+        monkeypatch.setattr(gsm8k, "_lm_eval", lambda *_: next(marks))
         return braid("eval", "gsm8k", *(server.url for server in servers[: len(scores)]), status=status).stdout
 
     assert "90.0% (82.6% to 94.5%)" in table(90)
