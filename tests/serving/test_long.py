@@ -161,6 +161,54 @@ def test_agents_stay_on_their_cache(shallow, router):
     assert (cached >= 0.95 * possible and most <= 1.5) == (router == "braid")
 
 
+def test_a_turn_says_whether_another_replica_or_an_eviction_cost_it_the_cache(shallow, tmp_path):
+    (keys := tmp_path / "keys").write_text("none\nother")
+    sizes = {"max_num_seqs": 1, "max_model_len": 1024, "kv_cache_tokens": 1152, "num_speculative_tokens": 0}
+    with serve_run(model=str(shallow), api_key_file=str(keys), **TINY | sizes, **replicas(2)) as server:
+        await_engines(server, 2)
+        ours, theirs = connect(server), connect(server).with_options(api_key="other")
+        messages = [{"role": "user", "content": text * 20} for text in ("PIN 1234. ", "Go ahead. ")]
+
+        def turn(client):
+            headers = {"X-Explain-Cache": "true", "X-Session-ID": "s"}
+            reply = client.chat.completions.create(model="m", messages=messages, max_tokens=1, extra_headers=headers)
+            found = reply.cache_explanation
+            assert "PIN" not in reply.model_dump_json()
+            cached = reply.usage.prompt_tokens_details.cached_tokens
+            return found["reason"], found["matched_tokens"], found["diverged_in"], cached
+
+        def await_counted(requests):
+            """The ingress routes by the statuses that /metrics shows."""
+            wait_until(lambda: server.metric("request_success_total") == requests, 20, "the requests to be counted")
+            await_idle(server)
+
+        assert turn(ours) == ("unknown", None, None, 0)
+        await_counted(1)
+        assert turn(ours) == ("hit", 384, None, 384)
+        await_counted(2)
+        assert turn(theirs) == ("unknown", None, None, 384)  # The cache is shared, but no session is.
+        await_counted(3)
+        messages[1]["content"] = "Stop that. " * 20
+        assert turn(ours) == ("diverged", 192, "messages[1]", 192)
+        await_counted(4)
+
+        for number in (5, 6):  # The name leads these to the same replica, and each nearly fills its pool.
+            complete(theirs, random_ids(1000, number), 1, extra_body={"session_id": "s"})
+            await_counted(number)
+        assert turn(ours) == ("evicted", 384, None, 0)
+        await_counted(7)
+
+        [home] = [name for name in server.engines() if server.metric("request_success_total", engine=name)]
+        [rank] = server.ranks()[home]
+        lengthy = {"max_tokens": 500, "stream": True, "extra_body": {"ignore_eos": True}}
+        with theirs.chat.completions.create(model="m", messages=messages, **lengthy):
+            wait_until(lambda: server.metric("num_requests_running", engine=home), 20, "a full replica", every_s=0.02)
+            os.kill(rank, signal.SIGSTOP)  # So that it stays full.
+            assert turn(ours) == ("other_replica", 384, None, 0)
+            os.kill(rank, signal.SIGCONT)
+        assert "PIN" not in server.log() and "reason='evicted'" in server.log()
+
+
 @pytest.mark.parametrize("least", [0, 1])
 def test_load_scales_to_three_and_back(shallow, least):
     scaling = {"min_replicas": least, "max_replicas": 3, "upscale_delay_s": 2, "downscale_delay_s": 5}
