@@ -4,22 +4,21 @@ import asyncio
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from braid.cli import agents as load
 from braid.cli.agents import FIGURES
 from braid.cli.agents.workload import Turn
-from braid.cli.measuring import WORSE, ApiKey, Body, Model, Url, finite, heading, progress, shown
+from braid.cli.measuring import WORSE, ApiKey, Body, Model, Report, Url, finite, headings, progress, shown
 from braid.cli.output import AsJson, print_json, print_table, refusing
 from braid.config import ConfigError
 
 Figures = dict[str, float | None]
-Row = dict[str, Any]
 
 
-def judge(runs: list[Figures], tolerance: float) -> dict[str, Row]:
+def judge(runs: list[Figures], tolerance: float) -> dict[str, Report]:
     """`runs` went A B B A, over and over. Changes and intervals are in each figure's own unit.
 
     A pair is two neighbouring runs, so slow drift cancels. The control treats the runs of one server as two servers.
@@ -35,7 +34,9 @@ def judge(runs: list[Figures], tolerance: float) -> dict[str, Row]:
     spans = [np.stack([d.mean(0) + side * margins(d) for side in (-1, 1)], 1).tolist() for d in (changes, controls)]
     rows = {}
     for index, (name, (_, faster)) in enumerate(FIGURES.items()):
-        row: Row = {side: None if np.isnan(m := x[:, index].mean()) else float(m) for side, x in (("a", a), ("b", b))}
+        row: Report = {
+            side: None if np.isnan(m := x[:, index].mean()) else float(m) for side, x in (("a", a), ("b", b))
+        }
         rows[name] = row | dict.fromkeys(("change", "interval", "control", "verdict"))
         if known[index]:
             (low, high), slack = spans[0][index], row["a"] * tolerance / 100
@@ -48,7 +49,7 @@ def judge(runs: list[Figures], tolerance: float) -> dict[str, Row]:
     return rows
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Report) -> list[str]:
     if row["verdict"] is None:
         return [shown(row["a"]), shown(row["b"]), "", "", "", ""]
     change, *ends = (
@@ -58,7 +59,7 @@ def _cells(row: Row) -> list[str]:
     return [shown(row["a"]), shown(row["b"]), change, " to ".join(ends[:2]), " to ".join(ends[2:]), row["verdict"]]
 
 
-def _draw(report: Row, path: Path) -> None:
+def _draw(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = {FIGURES[name][0]: row for name, row in report["figures"].items() if row["verdict"] and row["a"]}
@@ -76,7 +77,7 @@ def _draw(report: Row, path: Path) -> None:
     axes.invert_yaxis()
     axes.set_xlabel("Change, % of A, with joint 95% intervals")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    figure.suptitle(f"A: {heading(report['a'])}\nB: {heading(report['b'])}", fontsize=9, parse_math=False)
+    figure.suptitle(headings(report), fontsize=9, parse_math=False)
     try:
         figure.savefig(path)
     except OSError as error:
@@ -90,13 +91,13 @@ def command(
     rounds: Annotated[int, typer.Option(min=3, max=200, help="Each runs the workload on A, B, B and A.")] = 5,
     tolerance: Annotated[float, typer.Option(callback=finite, help="A change, in percent, too small to count.")] = 0,
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="A .png, .svg or .pdf file to draw.")] = None,
-    agents: load.Agents = 16,
-    turns: load.Turns = 8,
-    context: load.Context = 32768,
+    agents: load.Agents = load.AGENTS,
+    turns: load.Turns = load.TURNS,
+    context: load.Context = load.CONTEXT,
     shared: load.Shared = None,
-    new: load.New = 1024,
-    output: load.Output = 256,
-    pause: load.Pause = 0.5,
+    new: load.New = load.NEW,
+    output: load.Output = load.OUTPUT,
+    pause: load.Pause = load.PAUSE,
     seed: load.Seed = 0,
     replay: load.Replay = None,
     model: Model = None,
@@ -108,8 +109,8 @@ def command(
     from braid.cli.agents.run import Bench
     from braid.cli.client import connect
 
-    async def measure(planned: list[Turn]) -> Row:
-        order, runs = [0, 1] + [0, 1, 1, 0] * rounds, list[Row]()  # The first two only warm up.
+    async def measure(planned: list[Turn]) -> Report:
+        order, runs = [0, 1] + [0, 1, 1, 0] * rounds, list[Report]()  # The first two only warm up.
         async with connect([a, b], model, api_key) as servers:
             benches = [Bench(server, planned, body, seed) for server in servers]
             for bench in benches:
@@ -132,7 +133,7 @@ def command(
         if as_json:
             print_json(report)
         else:
-            typer.echo(f"A: {heading(report['a'])}\nB: {heading(report['b'])}")
+            typer.echo(headings(report))
             columns = ("Figure", "A", "B", "Change", "95% interval", "A/A control", "B is")
             print_table(f"{rounds} rounds", columns, [(label, *_cells(row)) for label, row in rows.items()])
         for doubt in _doubts(report):
@@ -142,7 +143,7 @@ def command(
     raise typer.Exit(WORSE if any(row["verdict"] == "worse" for row in rows.values()) else 0)
 
 
-def _doubts(report: Row) -> list[str]:
+def _doubts(report: Report) -> list[str]:
     doubts = [
         f"{name} differs between runs of one server, so the machine may be drifting."
         for name, row in report["figures"].items()

@@ -9,18 +9,17 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
 
-from braid.cli.measuring import WORSE, ApiKey, Body, Model, Url, heading, read_input
+from braid.cli.measuring import WORSE, ApiKey, Body, Model, Report, Url, headings, read_input
 from braid.cli.output import AsJson, print_json, print_table, refusing
 from braid.config import ConfigError
 
 DATA_SET = "openai/gsm8k"  # As lm-eval's task names it.
 FILTERS = ("flexible-extract", "strict-match")  # The answer's last number, and the one after "####".
-Report = dict[str, Any]
 
 
 class Problem(msgspec.Struct):
@@ -70,7 +69,7 @@ def command(
     if as_json:
         print_json(report | {"problems": total, "shots": shots, "scores": scores})
     else:
-        typer.echo("\n".join(f"{side.upper()}: {heading(about)}" for side, about in report.items()))
+        typer.echo(headings(report))
         columns = ("Match", "A", "B", "Change")[: len(rows[0])]
         print_table(f"GSM8K: {total} problems, {shots} shots, 95% intervals", columns, rows)
     raise typer.Exit(WORSE if b and scores[FILTERS[0]]["change"]["interval"][1] < 0 else 0)

@@ -8,12 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from braid.cli.measuring import WORSE, ApiKey, Model, Url, finite, heading, progress, read_input, shown
+from braid.cli.measuring import WORSE, ApiKey, Model, Report, Url, finite, headings, progress, read_input, shown
 from braid.cli.output import AsJson, print_json, print_table, refusing
 from braid.config import ConfigError
 
 STRETCHES = 20  # Neighbouring tokens err together, so an interval is over this many stretches of the text.
-Report = dict[str, Any]
 
 
 def command(
@@ -64,7 +63,7 @@ def command(
     if as_json:
         print_json(report)
     else:
-        typer.echo(f"A: {heading(report['a'])}\nB: {heading(report['b'])}")
+        typer.echo(headings(report))
         rows = [(f"Perplexity of {side.upper()}", shown(report[f"perplexity_{side}"], ".6g")) for side in "ab"]
         rows += [("Mean of B - A, nats", "{:+.2g} ({:+.2g} to {:+.2g})".format(report["change"], *report["interval"]))]
         rows += [(f"Distance, {name}, nats", f"{report[f'{name}_distance']:.2g}") for name in ("mean", "p99", "max")]

@@ -14,6 +14,7 @@ from braid.config import ConfigError
 from braid.files import read_saved_text
 
 WORSE = 3  # The exit status of a gate that fails. 1 is an error, and 2 a misused option.
+Report = dict[str, Any]
 
 
 def _fields(text: str) -> dict[str, Any]:
@@ -46,9 +47,14 @@ def shown(value: float | None, form: str = ",.2f") -> str:
     return "absent" if value is None else format(value, form)
 
 
-def heading(about: dict[str, Any]) -> str:
+def heading(about: Report) -> str:
     pinned = about["benchmark_accepted_length"]
     return f"{about['model']} at {about['url']}" + (f"  ** ACCEPTED LENGTH PINNED AT {pinned} **" if pinned else "")
+
+
+def headings(report: Report) -> str:
+    """Server A's, and B's if the report has one."""
+    return "\n".join(f"{side.upper()}: {heading(report[side])}" for side in "ab" if side in report)
 
 
 @contextmanager

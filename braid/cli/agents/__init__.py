@@ -8,10 +8,11 @@ import typer
 
 from braid import recording
 from braid.cli.agents.workload import Turn, generated, replayed
-from braid.cli.measuring import ApiKey, Body, Model, Url, finite, heading, progress, shown
+from braid.cli.measuring import ApiKey, Body, Model, Report, Url, finite, heading, progress, shown
 from braid.cli.output import AsJson, print_json, print_table, refusing
 from braid.config import count_tokens
 
+AGENTS, TURNS, CONTEXT, NEW, OUTPUT, PAUSE = 16, 8, 32768, 1024, 256, 0.5  # The workload's defaults.
 FIGURES = {  # Each one's label, and which way is faster: up, down, or 0 for one that only explains the others.
     "ttft_p50_ms": ("First token, median, ms", -1),
     "ttft_p95_ms": ("First token, p95, ms", -1),
@@ -62,13 +63,13 @@ def workload(given: typer.Context) -> list[Turn]:
 def command(
     given: typer.Context,
     url: Url,
-    agents: Agents = 16,
-    turns: Turns = 8,
-    context: Context = 32768,
+    agents: Agents = AGENTS,
+    turns: Turns = TURNS,
+    context: Context = CONTEXT,
     shared: Shared = None,
-    new: New = 1024,
-    output: Output = 256,
-    pause: Pause = 0.5,
+    new: New = NEW,
+    output: Output = OUTPUT,
+    pause: Pause = PAUSE,
     seed: Seed = 0,
     replay: Replay = None,
     model: Model = None,
@@ -80,7 +81,7 @@ def command(
     from braid.cli.agents.run import Bench
     from braid.cli.client import connect
 
-    async def measure(planned: list[Turn]) -> dict[str, Any]:
+    async def measure(planned: list[Turn]) -> Report:
         async with connect([url], model, api_key) as [server]:
             bench = Bench(server, planned, body, seed)
             await bench.prepare()
