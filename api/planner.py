@@ -18,12 +18,11 @@ from braid.api.grammar import Grammar
 from braid.api.schema import Chat, Completion, Json, Options, Part, Translated, convert
 from braid.api.template import Template
 from braid.api.tokenizer import Tokenizer
-from braid.config import Config, ConfigError
+from braid.config import DEFAULTED, GENERATION_KEYS, Config, ConfigError
 from braid.files import checkpoint_folder
 from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Ids, Request, Sampling, Thinking, packed
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
-_DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -197,7 +196,7 @@ class Planner:
         values = {
             name: value
             for source in (self._defaults, options)
-            for name in _DEFAULTED
+            for name in DEFAULTED
             if (value := getattr(source, name)) is not None
         }
         if 0 < values.get("temperature", 1) < 0.01:
@@ -279,10 +278,8 @@ def _check_sizes(chat: Chat) -> None:
 
 
 def _defaults(generation: Json, override: Json) -> Options:
-    known = (*_DEFAULTED, "max_new_tokens")
-    if unknown := sorted(override.keys() - known):
-        raise ConfigError(f"override_generation_config takes {', '.join(known)}, not {', '.join(unknown)}")
-    values = {name: value for name, value in (generation | override).items() if name in known and value is not None}
+    given = generation | override
+    values = {name: given[name] for name in GENERATION_KEYS if given.get(name) is not None}
     try:
         return convert(values | {"max_tokens": values.get("max_new_tokens") or None}, Options)
     except ApiError as error:

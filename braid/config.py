@@ -17,6 +17,8 @@ from pydantic import (
 PAGE_TOKENS = 64  # Positions in one rank's page. A scheduler block spans this many times the DCP size.
 PREFILL_GROUP = 16  # A prefill chunk is padded to a multiple of this many rows.
 MAX_DRAFTS = 7
+DEFAULTED = "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
+GENERATION_KEYS = *DEFAULTED, "max_new_tokens"  # Those of generation_config.json that count.
 
 
 class ConfigError(ValueError):
@@ -121,6 +123,8 @@ class Config(_Settings):
             raise ValueError("quantized_modules needs quantization: fp8")
         if self.kv_offload_gb and not self.enable_prefix_caching:
             raise ValueError("kv_offload_gb needs enable_prefix_caching")
+        if unknown := ", ".join(sorted(self.override_generation_config.keys() - GENERATION_KEYS)):
+            raise ValueError(f"override_generation_config takes {', '.join(GENERATION_KEYS)}, not {unknown}")
         if self.api_key and self.api_key_file:
             raise ValueError("set api_key or api_key_file, not both")
         if self.served_model_name in ("", ()):

@@ -41,6 +41,8 @@ def checkpoint_folder(config: Config, *, weights: bool) -> Path:
     folder = Path(config.model).expanduser()
     if folder.is_dir():
         return folder
+    if folder.is_file():
+        raise ConfigError(f"model '{config.model}' is a file; give the folder that holds config.json")
     from huggingface_hub import snapshot_download
 
     wanted = ["*.json", "*.jinja", "*.txt", "*.model", *(["*.safetensors"] if weights else [])]

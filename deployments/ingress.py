@@ -12,9 +12,9 @@ from braid.config import Config
 from braid.deployments import metrics
 from braid.deployments.streams import Streams
 from braid.deployments.switchboard import Switchboard
+from braid.logs import log_to_stderr
 from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache
 from braid.recording import Recorder
-from braid.workers.logs import log_to_stderr
 
 
 class Ingress:

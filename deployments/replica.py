@@ -20,10 +20,10 @@ from braid.deployments.metrics import Meter, RayExporter, Timeline
 from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
 from braid.deployments.scaling import demand
 from braid.deployments.wire import STATUS_S, VERSION, Delivery, Farewell, Lost, Push, Status
+from braid.logs import log_to_stderr
 from braid.protocol import Abort, Finish, Output, Profile, Request, ResetPrefixCache, Stats, Update, decoder_of
 from braid.workers.actor import spawn
 from braid.workers.link import connect
-from braid.workers.logs import log_to_stderr
 from braid.workers.supervisor import Supervisor
 
 log = logging.getLogger(__name__)

@@ -19,9 +19,9 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from msgspec import msgpack
 
 from braid.config import Config, ConfigError
+from braid.logs import log_to_stderr
 from braid.placement.seats import Seat
 from braid.workers.link import Failed, Heartbeat, Link, Meet, Ready, connect, lossless
-from braid.workers.logs import log_to_stderr
 from braid.workers.nvml import Card
 from braid.workers.watchdog import BEAT_S
 

@@ -30,9 +30,15 @@ def finite(value: float | None) -> float | None:
     return value
 
 
+def _key(text: str | None) -> str | None:
+    if text and not text.strip().isprintable():
+        raise typer.BadParameter("it holds a line break or a control character")
+    return text
+
+
 Url = Annotated[str, typer.Argument(help="An OpenAI-compatible server, such as http://127.0.0.1:8000.")]
 Model = Annotated[str | None, typer.Option(help="By default, the first that the server lists.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="BRAID_API_KEY")]
+ApiKey = Annotated[str | None, typer.Option(envvar="BRAID_API_KEY", callback=_key)]
 Body = Annotated[Any, typer.Option(parser=_fields, metavar="JSON", help="More fields for every request.")]
 
 

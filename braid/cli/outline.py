@@ -23,6 +23,7 @@ from braid.model.transformer import Transformer
 from braid.ops.table import Ops
 from braid.workers.startup import META
 
+CONFIG_ALONE = "the config alone"
 # Publishers' lists of what they left unquantised often omit these.
 NEVER_QUANTIZED = r".*(embed_tokens|lm_head|\.gate|_gate|eh_proj|\.fc|weights_proj|in_proj_[ab])$"
 
@@ -49,7 +50,7 @@ def read_outline(config: Config) -> Outline:
             return Outline(spec, checkpoint, "tensor headers")
     loader = _Assumer(folder)
     Transformer(Context(spec, Ops(), Group(), Group(), loader), drafting=True)
-    return Outline(spec, Checkpoint(loader.checkpoint), "the config alone")
+    return Outline(spec, Checkpoint(loader.checkpoint), CONFIG_ALONE)
 
 
 class _Hopeful(Checkpoint):

@@ -1,6 +1,7 @@
 """What every command prints: tables for people and JSON for programs on stdout; progress and errors on stderr."""
 
 import json
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -19,16 +20,18 @@ def print_json(report: dict[str, object]) -> None:
     typer.echo(json.dumps({"version": 1, **report}, allow_nan=False))
 
 
-def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Cells are plain text, never markup."""
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]], margin: str = "") -> None:
+    """Cells are plain text, never markup. A `margin` begins every line."""
     table = Table(box=None)
     for column in columns:
         table.add_column(Text(column), overflow="fold")
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     console = Console()
-    console.width = console.width if console.is_terminal else 200
-    console.print(Text(title, "bold"), table, "")
+    console.width = console.width - len(margin) if console.is_terminal else 200
+    with console.capture() as drawn:
+        console.print(Text(title, "bold"), table, "")
+    typer.echo(textwrap.indent(drawn.get(), margin), nl=False)
 
 
 @contextmanager

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from braid.comm.world import World, connect
 from braid.config import Config, ConfigError
+from braid.logs import log_to_stderr
 from braid.placement.seats import assign_seats, local_slots
-from braid.workers.logs import log_to_stderr
 from braid.workers.rank import bind_device
 
 

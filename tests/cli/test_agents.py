@@ -8,7 +8,7 @@ from fastapi import FastAPI, Response
 from braid.api.backend import Unavailable
 from braid.cli.agents import run
 from braid.cli.agents.run import Reply, figures
-from braid.cli.agents.workload import Turn, generated, replayed
+from braid.cli.agents.workload import Turn, generated, replayed, waiting_s
 from braid.recording import Record, Recorder
 from tests.cli.remote import braid, listening, report, scripted
 from tests.test_recording import written
@@ -87,6 +87,7 @@ def test_a_replayed_turn_waits_for_its_parent_only_if_it_did_then():
         Turn(300, 9, parent=1, shared_tokens=224, delay_s=3),
         Turn(70, 9, delay_s=7),
     ]
+    assert (waiting_s(replayed(records[:3])), waiting_s(replayed(records))) == (4, 7)
 
 
 def test_figures():
@@ -162,6 +163,21 @@ def test_a_failed_turn_is_counted_and_fails_the_command(api, monkeypatch):
     assert (result["turns"], result["failed"]) == (5, 1) and "The engine was lost" in result["first_error"]
 
 
+def test_a_server_that_fails_every_opening_request_gets_no_turns(api, monkeypatch):
+    generate = api.backend.generate
+
+    async def failing(request):
+        async for output in generate(request):
+            if len(api.backend.requests) > PROBES:
+                raise Unavailable("The engine was lost")
+            yield output
+
+    monkeypatch.setattr(api.backend, "generate", failing)
+    api.backend.requests.clear()
+    assert "every opening request failed" in braid("bench", "agents", api.url, *SIZES, status=1).stderr
+    assert len(api.backend.requests) == PROBES + sum(turn.opening for turn in TURNS)
+
+
 def test_a_pinned_accepted_length_is_in_every_report_and_a_key_is_sent(tmp_path):
     with scripted(tmp_path, num_speculative_tokens=3, benchmark_accepted_length=3, api_key="k") as api:
         assert "answered 401" in braid("bench", "agents", api.url, *SIZES, status=1).stderr
@@ -175,10 +191,12 @@ def test_a_pinned_accepted_length_is_in_every_report_and_a_key_is_sent(tmp_path)
     ("options", "status", "cause"),
     [
         (["--context=8k"], 1, "takes 4096"),
-        (["--context=1k", "--shared=2k"], 1, "cannot exceed"),
+        (["--context=1k", "--shared=2k"], 2, "cannot exceed"),
         (["--context=-1"], 2, "not a number of tokens"),
         (["--pause=nan"], 2, "a number from 0 up"),
         (["--body=[]"], 2, "a JSON object"),
+        (['--body={"max_tokens": 2}'], 2, "cannot set max_tokens"),
+        (["--api-key=a\nb"], 2, "a line break"),
         (["--model=other", *SIZES], 1, "does not exist"),
         (["--replay=missing.jsonl"], 1, "cannot read the recording missing.jsonl"),
         (["--replay=missing.jsonl", "--agents=2"], 2, "cannot change a recording"),

@@ -1,6 +1,7 @@
 import codecs
 import json
 import re
+import shutil
 from functools import partial
 from unittest.mock import call, patch
 
@@ -85,6 +86,10 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, data):
         ("x-a: &a {tp: 2}\n" + FILE + "    <<: *a", "line 6: args: tp: unknown key"),
         ("x-a: &a {dtype: half}\n" + FILE + "    <<: *a", "line 6: args: dtype: Input should be"),
         (FILE + "    num_speculative_tokens: on", "line 9: num_speculative_tokens: it is not a switch"),
+        (
+            FILE + "    override_generation_config: {temprature: 1}",
+            "line 9: override_generation_config.*not temprature",
+        ),
         ("", "line 1: a Serve config is a mapping"),
     ],
 )
@@ -123,6 +128,25 @@ def test_settings_that_the_model_or_the_machine_refuses_fail(tiny, tmp_path):
     if torch.cuda.device_count() < 8:
         status, result = check(tmp_path, **args)
         assert status == 1 and "api_key_file" in result.stderr and "8 ranks need as many GPUs" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        *((name, f"files: {name} cannot be written") for name in ("kernel_cache_dir", "profile_dir", "recording_dir")),
+        ("kv_offload_gb", r"host memory: kv_offload_gb \(1e\+06\) is too high"),
+        ("model", "files: the shard model-00001.* is missing"),
+    ],
+)
+def test_what_would_stop_the_server_or_its_recording_fails(monkeypatch, tiny, tmp_path, setting, cause):
+    monkeypatch.setattr(node, "_compare", lambda *_: "left out")
+    bare = shutil.copytree(tiny, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    sound = dict(model=str(tiny), device="cpu", kv_offload_gb=0.01, recording_dir=str(tmp_path / "new/er"), **SMALL)
+    wrong = dict(model=str(bare), kv_offload_gb=1e6).get(setting, str(bare / "config.json/below"))
+    assert check(tmp_path, **sound)[0] == 0 and not (tmp_path / "new").exists()
+    status, result = check(tmp_path, **sound | {setting: wrong})
+    assert status == 1 and re.search(cause, result.stderr), result.stderr
+    assert ("NO TENSOR" in result.stdout) == (setting == "model")
 
 
 def spoil(kernel, *args, **options):

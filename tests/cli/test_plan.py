@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -89,6 +90,7 @@ def test_each_piece_of_advice_fits_and_one_more_agent_does_not(tmp_path):
     model, asked = described(tmp_path, DENSE), "--gpus h100 --agents 20 --context 128K --json"
     report = plan(model, asked, status=1)
     assert report["recommended"] is None and report["serve_config"] is None
+    assert report["layouts"][0]["floor_ms"] > report["layouts"][1]["floor_ms"] > 0  # Without FP8 KV, and with it.
     agents, context, *gpus = report["would_fit"]
     assert gpus == ["--gpus 2xH100", "--gpus 1xH200"] and context.startswith("--context")
     for advice in report["would_fit"]:
@@ -119,6 +121,20 @@ def test_gpus_that_no_split_divides_are_left_idle(tmp_path):
     assert "tensor_parallel_size: 2" in table and "leaves 1 of the GPUs idle" in table
 
 
+@pytest.mark.parametrize(
+    ("pin", "bounds"),
+    [("{target_kv_usage: 0.5}", (4, 4)), ("{min_replicas: 0}", (0, 4)), ("{max_replicas: 3}", (3, 3))],
+)
+def test_what_it_prints_is_a_config_with_the_replicas_that_it_counted(tmp_path, pin, bounds):
+    file = tmp_path / "serve.yaml"
+    options = f"--gpus 4xH200 --set tensor_parallel_size=1 --set kv_cache_dtype=auto --set 'autoscaling={pin}'"
+    file.write_text(plan(described(tmp_path, DENSE), options))
+    scaling = read_serve_file(file)["braid"].autoscaling
+    assert (scaling.min_replicas, scaling.max_replicas) == bounds
+    assert re.search(rf"^# +best +{bounds[1]} ", file.read_text(), re.MULTILINE)
+    assert scaling.target_kv_usage == (0.5 if "target" in pin else 0.7)
+
+
 def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
     model, file = described(tmp_path, DENSE), tmp_path / "serve.yaml"
     report = plan(model, "--gpus 2xH200 --context 128k --set max_num_batched_tokens=2k --json")
@@ -134,13 +150,9 @@ def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("--gpus 8xA100", "one of H100, H200"),
-        ("--gpus 0xH200", "--gpus is '0xH200'"),
-        ("--gpus H200 --context lots", "--context is 'lots'"),
-        ("--gpus H200 --context 2m", "exceeds the model's 1048576 positions"),
+        ("--gpus H200 --context 2m", "--context (2097152) exceeds the model's 1048576 positions"),
         ("--gpus H200 --set max_model_len=1k", "--context (32768) exceeds max_model_len (1024)"),
         ("--gpus H200 --set max_seqs=1", "max_seqs"),
-        ("--gpus H200 --set max_model_len", "--set max_model_len has no value"),
         ("--gpus H200 --set device=cpu", "only GPUs can be planned for"),
         ("--gpus H200 --agents 4 --set max_num_seqs=2", "It would with --agents 2, or with --gpus 2xH100"),
         ("--gpus H200 --set tensor_parallel_size=2", "do not fit 1xH200"),
@@ -150,6 +162,23 @@ def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
 )
 def test_a_refusal_names_its_cause(tmp_path, options, cause):
     assert cause in plan(described(tmp_path, DENSE), options, status=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--gpus 8xA100", "H100, H200"),
+        ("--gpus 0xH200", "--gpus is '0xH200'"),
+        ("--gpus H200 --context lots", "--context is 'lots'"),
+        ("--gpus H200 --set max_model_len", "--set max_model_len has no value"),
+    ],
+)
+def test_a_misused_option_has_a_status_of_its_own(tmp_path, options, cause):
+    assert cause in plan(described(tmp_path, DENSE), options, status=2)
+
+
+def test_a_file_given_for_the_model_is_refused(tmp_path):
+    assert "give the folder" in plan(described(tmp_path, DENSE) + "/config.json", "--gpus H200", status=1)
 
 
 @pytest.mark.long

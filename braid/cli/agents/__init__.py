@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from braid import recording
-from braid.cli.agents.workload import Turn, generated, replayed
+from braid.cli.agents.workload import Turn, generated, replayed, waiting_s
 from braid.cli.measuring import ApiKey, Body, Model, Report, Url, finite, heading, progress, shown
 from braid.cli.output import AsJson, print_json, print_table, refusing
 from braid.config import count_tokens
@@ -50,14 +50,20 @@ Replay = Annotated[Path | None, typer.Option(help="A recording, or a folder of t
 def workload(given: typer.Context) -> list[Turn]:
     """The turns that a command's options describe."""
     options, shape = dict(given.params), ("agents", "turns", "context", "shared", "new", "output", "pause")
+    if fixed := sorted(options["body"].keys() & {"messages", "max_tokens", "stream", "stream_options"}):
+        raise typer.BadParameter(f"--body cannot set {', '.join(fixed)}: the workload does")
     if options["replay"] is None:
         if options["shared"] is None:
             options["shared"] = options["context"] // 4
+        if options["shared"] > options["context"]:
+            raise typer.BadParameter("--shared is part of --context, and cannot exceed it")
         return generated(*(options[name] for name in (*shape, "seed")))
     for name in shape:
         if (source := given.get_parameter_source(name)) and source.name != "DEFAULT":
             raise typer.BadParameter(f"--{name} shapes generated sessions, and cannot change a recording")
-    return replayed(recording.read(Path(options["replay"])))
+    turns = replayed(recording.read(Path(options["replay"])))
+    typer.echo(f"Replaying {len(turns):,} requests. Their pauses take {waiting_s(turns):,.0f} s a run.", err=True)
+    return turns
 
 
 def command(

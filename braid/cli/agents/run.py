@@ -84,7 +84,9 @@ class Bench:
             await asyncio.sleep(SETTLE_S)
             return list(filter(None, replies)), seconds, await self._server.counters()
 
-        _, opening_s, before = await phase(opening=True)
+        opened, opening_s, before = await phase(opening=True)
+        if errors and not opened:
+            raise ConfigError(f"every opening request failed: {errors[0]}")
         cold = 0 if errors else sum(turn.prompt_tokens - turn.shared_tokens for turn in turns if turn.opening)
         replies, seconds, after = await phase(opening=False)
         if not replies:

@@ -3,7 +3,6 @@
 import random
 from dataclasses import dataclass
 
-from braid.config import ConfigError
 from braid.recording import BLOCK_TOKENS, Record
 
 # Common and equally long, so that each takes as many tokens as the next, in a trained vocabulary and in one of bytes.
@@ -45,8 +44,6 @@ def generated(
     agents: int, turns: int, context: int, shared: int, new: int, output: int, pause_s: float, seed: int
 ) -> list[Turn]:
     """Agents in mid-session. New tokens, output and pauses are each from half to one and a half times their mean."""
-    if shared > context:
-        raise ConfigError(f"--shared ({shared}) is part of --context ({context}), and cannot exceed it")
     rng = random.Random(seed)
     made = [Turn(shared, 1, opening=True)] if shared else []
     made += [Turn(context, 1, 0 if shared else None, shared, opening=True)] * agents
@@ -84,6 +81,14 @@ def replayed(records: list[Record]) -> list[Turn]:
             made.append(Turn(*lengths, delay_s=record.at - records[0].at))
         owners |= dict.fromkeys([*unseen, last] if last else [], index)
     return made
+
+
+def waiting_s(turns: list[Turn]) -> float:
+    """How long a run takes against a server that answers at once."""
+    ends: list[float] = []
+    for turn in turns:
+        ends.append(turn.delay_s + (0 if turn.parent is None else ends[turn.parent]))
+    return max(ends)
 
 
 def words(rng: random.Random, count: float) -> str:

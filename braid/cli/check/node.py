@@ -2,11 +2,13 @@
 
 import os
 import platform
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,18 +17,22 @@ from braid.api.keys import Keys
 from braid.api.planner import Planner
 from braid.cli.check.exercise import examine
 from braid.cli.footprint import Footprint
-from braid.cli.outline import Outline, read_outline
+from braid.cli.outline import CONFIG_ALONE, Outline, read_outline
 from braid.cli.ranks import on_ranks
 from braid.comm.crossovers import read_table
 from braid.comm.group import Group
 from braid.comm.world import World
 from braid.config import Config, ConfigError
+from braid.model.checkpoint import Checkpoint
 from braid.ops.table import Ops
 from braid.placement.topology import read_card
 from braid.workers.memory import GIB, MemoryPlan
+from braid.workers.offload import check_host_memory
 from braid.workers.startup import META, sketch
 
-LIBRARIES = "braid-serve", "ray", "torch", "triton", "cuda-bindings", "flashinfer-python", "nvidia-ml-py"
+LIBRARIES = (
+    "braid-serve", "ray", "torch", "triton", "cuda-bindings", "sgl-deep-gemm", "flashinfer-python", "nvidia-ml-py",
+)  # fmt: skip
 
 
 def libraries() -> dict[str, str]:
@@ -35,6 +41,7 @@ def libraries() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     if torch.cuda.is_available():
+        versions["nvcc"] = shutil.which("nvcc") or "not on PATH"
         versions |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
         with suppress(Exception):  # `cards` says why NVML cannot be asked.
             import pynvml
@@ -96,12 +103,15 @@ def check(config: Config, run: bool) -> Report:
         block = plan.allocate(plan.build(META, weights.append).model, blocks=1)
         if config.device == "cpu":
             MemoryPlan(sum(weights), 0, block, None).fit(config, plan.sizes)
-        return f"{sum(weights) / GIB:.2f} GiB of weights a rank with device: {config.device}, from {outline.source}"
+        source = outline.source + (", so NO TENSOR was checked" if outline.source == CONFIG_ALONE else "")
+        return f"{sum(weights) / GIB:.2f} GiB of weights a rank with device: {config.device}, from {source}"
 
     if report.attempt("checkpoint", checkpoint) and run:
         report.attempt("files", partial(_files, config))
         if config.device == "cuda" and config.dtype != "float32" and torch.cuda.is_available():
             report.attempt("memory", partial(_memory, config, outlines[0]))
+        if config.kv_offload_gb:
+            report.attempt("host memory", partial(_host_memory, config))
         report.attempt("ops and routes", partial(_compare, config, outlines[0], report))
     return report
 
@@ -110,7 +120,20 @@ def _files(config: Config) -> str:
     Keys(config), Planner(config)
     if config.communication_crossovers:
         read_table(config.communication_crossovers)
-    return "the tokenizer, the template and every file that the settings name can be used"
+    if (model := Path(config.model).expanduser()).is_dir():  # An id's weights are fetched at start-up.
+        Checkpoint.open(model)
+    for name in ("kernel_cache_dir", "profile_dir", "recording_dir"):
+        if folder := getattr(config, name):
+            path = Path(folder).expanduser().absolute()
+            nearest = next(filter(os.path.lexists, (path, *path.parents)))
+            if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
+                raise ConfigError(f"{name} cannot be written: {nearest} is not a folder that this user may write in")
+    return "the tokenizer, the template, and every file and folder that the settings name can be used"
+
+
+def _host_memory(config: Config) -> str:
+    check_host_memory(config, World(torch.device("cpu"), Group()))
+    return f"{config.kv_offload_gb:g} GiB is available for kv_offload_gb"
 
 
 def _memory(config: Config, outline: Outline) -> str:

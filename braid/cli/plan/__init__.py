@@ -52,6 +52,8 @@ def command(
         from braid.cli.plan.layouts import Gpus, Planner
 
         cards, outline = Gpus.parse(gpus), read_outline(Config.checked(**settings))
+        if length > outline.spec.max_positions:
+            raise ConfigError(f"--context ({length}) exceeds the model's {outline.spec.max_positions} positions")
         planner = Planner(settings, outline, agents, length, lambda split: status.update(f"Tracing {split}"))
         layouts = planner.layouts(cards)
         if not layouts:
@@ -71,8 +73,8 @@ def command(
         print_json(asked | found | {"serve_config": text})
     else:
         title = f"{model}, from {outline.source}, on {cards} for {agents:,} x {length:,} tokens. GiB a rank"
-        _print_layouts(title, layouts, best)
-        if best and (idle := cards.number % best.tensor_parallel_size):
+        _print_layouts(title, layouts, best, "# " if text and not output else "")
+        if best and (idle := cards.number - best.replicas * best.tensor_parallel_size):
             typer.echo(f"# The best layout leaves {idle} of the GPUs idle.")
         typer.echo(f"Wrote {output}." if output and text else text or "", nl=bool(output and text))
     if not best:
@@ -84,7 +86,7 @@ def command(
 def _length(context: str) -> int:
     length = str(count_tokens(context)).strip()
     if not length.isdecimal() or int(length) < 2:
-        raise ConfigError(f"--context is '{context}'; give 2 or more tokens, as in 128k or 131072")
+        raise typer.BadParameter(f"--context is '{context}'; give 2 or more tokens, as in 128k or 131072")
     return int(length)
 
 
@@ -98,7 +100,7 @@ def _settings(model: str, length: int, pins: list[str]) -> dict[str, Any]:
     for pin in pins:
         name, _, value = pin.partition("=")
         if not value.strip():
-            raise ConfigError(f"--set {name} has no value; write KEY=VALUE")
+            raise typer.BadParameter(f"--set {name} has no value; write KEY=VALUE")
         try:
             given[name.strip()] = yaml.safe_load(value)
         except yaml.YAMLError:
@@ -114,12 +116,14 @@ def _settings(model: str, length: int, pins: list[str]) -> dict[str, Any]:
 
 
 def _serve_file(settings: dict[str, Any], layout: "Layout") -> str:
-    scaling = {"autoscaling": dict.fromkeys(("min_replicas", "max_replicas"), layout.replicas)}
-    args = settings | layout.settings | (scaling if layout.replicas > 1 else {}) | settings
+    args, scaling = settings | layout.settings | settings, settings.get("autoscaling", {})
+    if layout.replicas > 1:
+        args["autoscaling"] = dict.fromkeys(("min_replicas", "max_replicas"), layout.replicas) | scaling
     return SERVE_FILE + textwrap.indent(yaml.safe_dump(args, sort_keys=False), "    ")
 
 
-def _print_layouts(title: str, layouts: list["Layout"], best: "Layout | None") -> None:
+def _print_layouts(title: str, layouts: list["Layout"], best: "Layout | None", margin: str) -> None:
+    """With a margin of `# `, the table is a comment in the config that follows it."""
     rows, refusals = [], dict[str, str]()
     for x in sorted(layouts, key=lambda layout: layout.tensor_parallel_size):
         if x.refusal:
@@ -130,6 +134,6 @@ def _print_layouts(title: str, layouts: list["Layout"], best: "Layout | None") -
         mark = "best" if x is best else "fits" if x.fits else ""
         split = x.tensor_parallel_size, x.decode_context_parallel_size
         rows.append([mark, x.replicas, *split, x.kv_cache_dtype, *cells, x.floor_ms or "-"])
-    print_table(title, COLUMNS, rows)
+    print_table(title, COLUMNS, rows, margin)
     for refusal, refused in refusals.items():
         typer.echo(f"# {refused}: {refusal}")

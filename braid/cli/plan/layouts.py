@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
+import typer
 
 from braid.cli.cards import CARDS, Card
 from braid.cli.footprint import Footprint
@@ -25,7 +26,7 @@ class Gpus(NamedTuple):
     def parse(cls, text: str) -> "Gpus":
         found = re.fullmatch(r"\s*(?:([1-9]\d{0,3})\s*[X×*]\s*)?(\w+)\s*", text.upper())
         if not found or found[2] not in CARDS:
-            raise ConfigError(f"--gpus is '{text}'; give a count and one of {', '.join(CARDS)}, as in 8xH200")
+            raise typer.BadParameter(f"--gpus is '{text}'; give a count and one of {', '.join(CARDS)}, as in 8xH200")
         return cls(int(found[1] or 1), found[2])
 
     def __str__(self) -> str:
@@ -66,14 +67,16 @@ class Planner:
     agents: int
     context: int
     progress: Callable[[str], None]
+    floors: bool = True  # Advice does without them, and is the quicker for it.
     _footprints: dict[int, Footprint] = field(default_factory=dict)
 
     def layouts(self, gpus: Gpus) -> list[Layout]:
         """In order of preference: the fewest exchanges, so least DCP and then least TP, and then the finer KV."""
         counts = range(1, min(gpus.number, MOST_GPUS) + 1)
         sizes = [size for size in counts if gpus.number % size == 0 or size.bit_count() == 1]
+        most = self.settings.get("autoscaling", {}).get("max_replicas", gpus.number)
         layouts = [
-            Layout(tp, dcp, dtype, gpus.number // tp)
+            Layout(tp, dcp, dtype, min(most, gpus.number // tp))
             for dcp in self._pinned("decode_context_parallel_size", sizes)
             for tp in self._pinned("tensor_parallel_size", sizes)
             for dtype in self._pinned("kv_cache_dtype", ["auto", "fp8"])
@@ -115,14 +118,14 @@ class Planner:
             needed = -(-(self.context + lookahead(sizes.drafts)) // sizes.block_tokens)
             held = min(blocks // needed, sizes.max_num_seqs)
             layout.agents, layout.fits = layout.replicas * held, held >= each
-        if layout.fits:
+        if self.floors and each <= sizes.max_num_seqs:
             read = footprint.step_bytes(each, self.context)
             layout.floor_ms = round(1e3 * read / card.bandwidth, 2)
 
     def advice(self, gpus: Gpus, layouts: list[Layout]) -> list[str]:
         """What would fit, when none of `layouts` does: less work on these GPUs, or the fewest of each card."""
-        advice = []
-        if most := self._most_agents(gpus, layouts):
+        advice, quick = [], replace(self, floors=False)
+        if most := quick._most_agents(gpus, layouts):
             advice.append(f"--agents {most}")
         shares = [(x.kv_tokens, -(-self.agents // x.replicas)) for x in layouts]
         rooms = (tokens // each for tokens, each in shares if each <= (self.settings.get("max_num_seqs") or each))
@@ -131,7 +134,7 @@ class Planner:
         for name, card in CARDS.items():
             counts = (1 << power for power in range(MOST_GPUS.bit_length()))
             larger = (Gpus(n, name) for n in counts if n * card.nbytes > gpus.number * CARDS[gpus.name].nbytes)
-            if found := next((more for more in larger if any(x.fits for x in self.layouts(more))), None):
+            if found := next((more for more in larger if any(x.fits for x in quick.layouts(more))), None):
                 advice.append(f"--gpus {found}")
         return advice
 
