@@ -146,8 +146,9 @@ def _merge_into(attended: Attended, result: Activation, lse: Tensor | None) -> N
 
 
 def merge(attended: Attended) -> Attended:
+    """In the pieces' own dtype, since this is what a DCP group exchanges."""
     rows, _, heads, dim = attended.out.shape
-    merged = Attended(attended.lse.new_empty(rows, 1, heads, dim), attended.lse.new_empty(rows, 1, heads))
+    merged = Attended(attended.out.new_empty(rows, 1, heads, dim), attended.lse.new_empty(rows, 1, heads))
     _merge_into(attended, Activation(merged.out), merged.lse)
     return merged
 

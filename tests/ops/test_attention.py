@@ -199,6 +199,9 @@ def test_sparse_mla_follows_scores_that_tower_over_earlier_ones(rows, heads, ran
         on_gpu(21, 11, 8, 512, 256, DTYPE, True),
         on_gpu(9, 2, 16, 512, 128, torch.float32, True),
         on_gpu(68, 4, 16, 512, 256, torch.float32, True),
+        on_gpu(4, 2, 8, 512, 256, DTYPE, True),
+        on_gpu(68, 4, 8, 512, 256, DTYPE, True),
+        on_gpu(600, 4, 8, 512, 256, DTYPE, True),
         on_gpu(250, 1, 8, 512, 256, DTYPE, True),
         on_gpu(1000, 1, 8, 512, 256, DTYPE, True),
         on_gpu(16, 8, 8, 512, 256, DTYPE, False),
@@ -220,7 +223,8 @@ def test_mla_output_refuses_heads_that_split_an_fp8_block():
 )
 def test_merges(pieces, heads, dim, dtype, fp8):
     attended = exchanged(3, pieces, heads, dim, dtype)
-    torch.testing.assert_close(paged_kernels.merge(attended), paged.merge(attended))
+    out, lse = paged.merge(attended)
+    torch.testing.assert_close(tuple(paged_kernels.merge(attended)), (out.to(dtype), lse))
     check_activation(paged_kernels.merge_heads(attended, DTYPE, fp8), paged.merge_heads(attended, DTYPE, fp8))
 
 
