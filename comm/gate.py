@@ -48,6 +48,8 @@ def open_routes(world: World, plain: Group, site: Site, progress: Callable[[str]
         if site.backend in ("auto", backend) and _wanted(backend, site):
             found, reasons = gate.open(backend)
             routes, refusals = routes + found, refusals + reasons
+    if site.backend != "auto" and not (routes or refusals) and plain.size == world.tp.size:
+        refusals.append("communication_crossovers turns all its routes off")
     errors = world.poll(refusals[-1] if site.backend != "auto" and refusals and not routes else None)
     gate.close()
     if error := next(filter(None, errors), None):

@@ -21,7 +21,7 @@ from tests.comm.cases import Sum, Swap, verdicts
 from tests.comm.simulated import StubFlashInferLane, buffers, cards, needs_emulator, open_world
 from tests.ranks import on_ranks
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.timeout(600)]  # A missed deadline would otherwise hang.
 
 WIDTH, FAULTY, DEADLINE_S = 128, 2, 1.0
 FAST = ["one_shot", "two_shot", "swap"]
@@ -90,6 +90,7 @@ def scenarios(rank, folder):
         "nccl": outcome(rank, folder, backend="nccl"),
         "two nodes": outcome(rank, folder, dcp=2, on=two_nodes),
         "two nodes, by name": outcome(rank, folder, dcp=2, on=two_nodes, backend="symm_mem"),
+        "no routes, by name": outcome(rank, folder, backend="symm_mem", one_shot=0, two_shot=0, swap=0),
         "one card unlinked": outcome(rank, folder, dcp=2, on=unlinked),
         "no kernels": outcome(rank, folder, unfit="the kernels do not run float32"),
         "no memory": outcome(rank, folder, on=crowded),
@@ -183,7 +184,13 @@ def test_one_lanes_fault_leaves_the_next(results, scenario, reason):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "reason"), [("two nodes", "spans 2 nodes"), ("failure", "injected"), ("new flashinfer", "0.8.0")]
+    ("scenario", "reason"),
+    [
+        ("two nodes", "spans 2 nodes"),
+        ("failure", "injected"),
+        ("new flashinfer", "0.8.0"),
+        ("no routes", "all its routes off"),
+    ],
 )
 def test_a_named_backend_that_cannot_run_is_an_error_on_every_rank(results, scenario, reason):
     for rank in results[f"{scenario}, by name"]:

@@ -5,8 +5,11 @@ import signal
 import time
 
 import pytest
+import torch
 
+from braid.comm.group import Group, Partial, Reducer
 from braid.ops.table import Ops
+from braid.ops.tensors import Norm
 from tests.comm.cases import Poisoned, Sum, Swap, verdicts
 from tests.comm.simulated import cards, needs_emulator, open_world
 from tests.ranks import on_ranks
@@ -51,3 +54,13 @@ def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path,
         assert set(results) == {(0, 1)}, results
         assert calls == {"one_shot": 20, "two_shot": 15, "swap": 20, "gloo": 15}
         assert lane == ("symm_mem with multicast" if multicast else "symm_mem")
+
+
+@pytest.mark.parametrize(
+    ("rows", "parts", "taken", "handed"), [(128, 9, "ours", 9), (129, 9, "library", 1), (128, 1, "library", 1)]
+)
+def test_up_to_128_rows_of_open_terms_go_to_the_kernel_that_sums_them(rows, parts, taken, handed):
+    routes = [Reducer(name, 1 << 20, lambda _, terms, *rest: terms, name == "ours") for name in ("library", "ours")]
+    group = Group(0, 2, routes=routes)
+    terms = group.add_norm(Ops(), Partial(torch.ones(rows, parts, 8)), None, Norm(torch.ones(8), 1e-5), False)
+    assert (group.calls, terms.shape[1], terms.sum()) == ({taken: 1}, handed, rows * parts * 8)
