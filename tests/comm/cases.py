@@ -49,7 +49,7 @@ class Sum(Case):
             self.wrong += (~torch.isclose(scales, blocks.abs().amax(-1, keepdim=True) / 448, rtol=1e-5)).sum()
             self.wrong += (~torch.isclose(codes, blocks / scales, rtol=2**-4, atol=2**-10)).sum()
         for result in (self.stream, *self.out[: 3 if self.fp8 else 1]):
-            bits = result.view(torch.uint8).flatten()
+            bits = result.flatten().view(torch.int32)
             self.checksum += (bits * (torch.arange(len(bits), device=self.device) % 8191)).sum()
 
 

@@ -27,6 +27,7 @@ from tests.ranks import on_ranks
 pytestmark = pytest.mark.gpu
 
 WIDTH, ROWS = 6144, (1, 4, 20, 128, 129)
+KINDS = (9, True, True), (1, True, False), (2, False, True)  # A sum's parts, and whether it has a residual and FP8.
 ROUTES = {"nccl": [], "symm_mem": ["one_shot", "two_shot", "swap"], "flashinfer": ["flashinfer"]}
 
 
@@ -35,14 +36,13 @@ def open_world(rank, backend, ops, **settings):
     return accelerate(config, rank.world(config), ops, WIDTH, 8192, str)
 
 
-def cases_for(group, device, ops, rows, turn):
-    """Through the group's one route. Kinds of sum take turns, so that few collectives meet them all."""
+def cases_for(group, device, ops, rows, kinds=KINDS, gathers=(False, True)):
+    """Through the group's one route."""
     name = group.routes[0].name if group.routes else "nccl"
-    if name != "swap":
-        parts, residual, fp8 = [(9, True, True), (1, True, False), (2, False, True)][turn % 3]
-        yield Sum(group, device, ops, rows, parts if rows < 8192 else 1, WIDTH, residual, fp8, name.endswith("shot"))
-    if name in ("swap", "nccl"):
-        yield Swap(group, device, rows, 512, gather=turn % 2)
+    for parts, residual, fp8 in kinds if name != "swap" else ():
+        yield Sum(group, device, ops, rows, parts, WIDTH, residual, fp8, name.endswith("shot"))
+    for gather in gathers if name in ("swap", "nccl") else ():
+        yield Swap(group, device, rows, 512, gather)
 
 
 def every_route(rank, backend, replays):
@@ -50,20 +50,22 @@ def every_route(rank, backend, replays):
     world = open_world(rank, backend, ops)
     groups = [world.tp.with_routes([route]) for route in world.tp.routes] or [world.tp]
     eager, captured = [], []
-    for number, group in enumerate(groups):
+    for group in groups:
         most = group.routes[0].limit // (2 * WIDTH) if group.routes else max(ROWS)
         for turn, rows in enumerate(rows for rows in ROWS if rows <= most):
-            eager += cases_for(group, world.device, ops, rows, turn + number + 1)
-            captured += cases_for(group, world.device, ops, rows, turn + number)
+            eager += cases_for(group, world.device, ops, rows)
+            # NCCL fuses nothing, and is slow between ranks that share a card, so there the kinds take turns.
+            few = () if group.routes else ([KINDS[turn % 3]], [turn % 2])
+            captured += cases_for(group, world.device, ops, rows, *few)
         if group.routes and group.routes[0].name != "swap":  # Several rows for each block.
-            eager += cases_for(group, world.device, ops, most, 1)
+            eager += cases_for(group, world.device, ops, most, KINDS[1:2])
         if not group.routes:  # Narrow, since NCCL goes through sockets between ranks that share a card.
             captured.append(Sum(group, world.device, ops, 8192, 1, 128, fp8=True, exact=False))
         if not group.routes or group.routes[0].name == "swap":
             captured += [Swap(group, world.device, 8192, 16, gather) for gather in (False, True)]
     beyond = world.tp.with_routes(world.tp.routes)
     eager.append(Sum(beyond, world.device, ops, 8192, 1, WIDTH, fp8=True, exact=False))
-    eager += [Swap(beyond, world.device, 8192, 512, gather) for gather in (False, True)]
+    eager += [Swap(beyond, world.device, 8192, 2048 // rank.size, gather) for gather in (False, True)]
     for case in eager + captured:
         case.refill(), case.run(), case.check()
     torch.cuda.synchronize()
@@ -99,6 +101,13 @@ def test_each_route_equals_its_reference_eagerly_and_in_200_replays(size, backen
     if backend == "flashinfer":
         pytest.importorskip("flashinfer")
     check_routes(backend, *on_ranks(size, every_route, backend, 200))
+
+
+@pytest.mark.parametrize("backend", ["symm_mem", "flashinfer"])
+def test_eight_ranks_do_likewise_in_10_replays(backend):
+    if backend == "flashinfer":
+        pytest.importorskip("flashinfer")
+    check_routes(backend, *on_ranks(8, every_route, backend, 10))
 
 
 def deserted(rank, method):

@@ -3,8 +3,10 @@
 import gc
 import math
 import random
+import shutil
 from importlib.util import find_spec
-from unittest.mock import patch
+from itertools import accumulate, pairwise
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -14,14 +16,16 @@ from braid.model import indexer
 from braid.model.families import read_spec
 from braid.protocol import Request, Sampling
 from braid.workers.sampler import Sampler
+from braid.workers.step import Step
 from tests.make_checkpoint import write_checkpoint
 from tests.plain_glm import PlainGLM
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu
 
-PREFILL, DECODE, CHUNK, GROUP = 4500, 256, 1792, 4
-IDS = random.Random(0).choices(range(38000), k=PREFILL + DECODE)
+PREFILL, DECODE, GROUP = 4500, 256, 4
+CHUNKS = 1792, 1792, 512, 192, 128, 64, 20  # Each route gets some of the prefill.
+SHORT_CHUNKS = 512, *[192] * 20, 128, 20
 SPANS = {"prefill": slice(PREFILL), "decode": slice(PREFILL, None)}
 ROUTES = {  # Those that TP, then DCP, must take at TP4 x DCP2.
     "nccl": [{"nccl"}, {"nccl"}],
@@ -30,42 +34,55 @@ ROUTES = {  # Those that TP, then DCP, must take at TP4 x DCP2.
 }
 
 
-def teacher_forced_logits(rank, model, dcp, backend):
-    """Two and a half chunks of prefill, then verify passes whose token and drafts are set to the text's own."""
+def text_of(model):
+    return random.Random(0).choices(range(read_spec(model).vocab), k=PREFILL + DECODE)
+
+
+def teacher_forced_logits(rank, model, dcp, backend, chunks):
+    """A prefill, then verify passes whose token and drafts are set to the text's own.
+
+    Also gives the routes, of TP and of DCP, in the graphs that those replayed.
+    """
     verified, sample = torch.zeros(GROUP, read_spec(model).vocab // rank.size, device="cuda"), Sampler.sample
+    text, run, routes = text_of(model), Step.run, {}
+
+    def counted(self, shape):
+        groups = self.model.context.tp, self.model.context.dcp
+        before = [group.calls.copy() for group in groups]
+        yield from run(self, shape)
+        routes[shape] = [set(group.calls - calls) for group, calls in zip(groups, before, strict=True)]
 
     def spy(self, logits, ids, *rest, **options):
         if ids.shape == (1, GROUP) and not logits.is_meta:
             verified.copy_(logits)
         return sample(self, logits, ids, *rest, **options)
 
-    sizes = dict(max_num_seqs=1, max_num_batched_tokens=CHUNK, max_model_len=8000, kv_cache_tokens=8192)
+    sizes = dict(max_num_seqs=1, max_num_batched_tokens=max(chunks), max_model_len=8000, kv_cache_tokens=8192)
     settings = dict(kv_cache_dtype="fp8", num_speculative_tokens=GROUP - 1, communication_backend=backend)
-    with patch.object(Sampler, "sample", spy):
+    with patch.object(Sampler, "sample", spy), patch.object(Step, "run", counted):
         worker = rank.worker(model, dcp, "cuda", **settings, **sizes)
     assert worker.graphs is not None
-    step, logits = worker.step, []
+    step, logits, worker.graphs.run = worker.step, [], Mock(wraps=worker.graphs.run)
     blocks = random.Random(0).sample(range(worker.info.blocks), worker.info.blocks - 4)
-    admitted = [Admission(1, Request("a", IDS, 1, Sampling(seed=0)))], [Growth(1, 0, blocks)]
-    for start in range(0, PREFILL, CHUNK):
-        end = min(PREFILL, start + CHUNK)
-        worker.launch(Plan(*admitted, chunks=[Chunk(1, start, IDS[start:end], IDS[end])]))
+    admitted = [Admission(1, Request("a", text, 1, Sampling(seed=0)))], [Growth(1, 0, blocks)]
+    for start, end in pairwise(accumulate(chunks, initial=0)):
+        worker.launch(Plan(*admitted, chunks=[Chunk(1, start, text[start:end], text[end])]))
         worker.land()
         logits.append(step.model.logits(step.prefill_states)[: end - start])
-    for start in range(PREFILL, len(IDS), GROUP):
-        step.state[1] = torch.tensor([start, *IDS[start : start + GROUP]])
+    for start in range(PREFILL, len(text), GROUP):
+        step.state[1] = torch.tensor([start, *text[start : start + GROUP]])
         worker.launch(Plan(decoding=[1], drafts=GROUP - 1))
         worker.land()
         logits.append(verified.clone())
-    context = step.model.context
-    return torch.cat(logits), [set(context.tp.calls), set(context.dcp.calls)]
+    replayed = [routes[call.args[0]] for call in worker.graphs.run.call_args_list]
+    return torch.cat(logits), [set.union(*each) for each in zip(*replayed, strict=True)]
 
 
-def divergences(rank, model, dcp, backends):
+def divergences(rank, model, dcp, backends, chunks=CHUNKS):
     """For each backend, each position's KL from FP32, and the routes that ran. Only sums leave a rank."""
     world, results = rank.world(rank.config(model, dcp, "cuda")), []
     for backend in backends:
-        logits, routes = teacher_forced_logits(rank, model, dcp, backend)
+        logits, routes = teacher_forced_logits(rank, model, dcp, backend, chunks)
         exact = torch.load(model / "exact.pt", mmap=True).chunk(rank.size, 1)[rank.rank].contiguous().cuda()
         own = torch.stack([(exact.exp() * (exact - logits)).sum(1), logits.logsumexp(1)])
         gaps, totals = torch.stack(world.poll(own.cpu()), 1)
@@ -86,7 +103,7 @@ def emulation_kl(model):
     """Also leaves the FP32 logprobs beside the weights."""
     plain, logprobs = PlainGLM(model, "cuda"), []
     for plain.emulate in (False, True):
-        logprobs.append(plain.logits(plain.states(IDS)).log_softmax(-1))
+        logprobs.append(plain.logits(plain.states(text_of(model))).log_softmax(-1))
     exact, emulated = logprobs
     torch.save(exact.cpu(), model / "exact.pt")
     bar = means((exact.exp() * (exact - emulated)).sum(-1))
@@ -111,14 +128,31 @@ def test_kl_from_fp32_is_within_half_again_of_a_plain_emulation(real_shapes, bar
     assert ours["prefill"] <= 1.05 * bar["prefill"]  # The bar is high on random weights, but this mean is steady.
 
 
-def test_each_backend_keeps_that_bound_at_tp4_with_dcp2(tmp_path):
-    model = write_checkpoint("rank", tmp_path, layers=5, ranks=4)
+@pytest.fixture
+def brief_path(tmp_path):
+    """pytest would keep these gigabytes."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+def test_each_backend_keeps_that_bound_at_tp4_with_dcp2(brief_path):
+    model = write_checkpoint("rank", brief_path, layers=5, ranks=4)
     bar, backends = emulation_kl(model), [name for name in ROUTES if name != "flashinfer" or find_spec(name)]
     torch.cuda.empty_cache()
     for backend, (ours, routes) in zip(backends, on_ranks(4, divergences, model, 2, backends), strict=True):
         assert within(ours, bar) and routes == ROUTES[backend], backend
     if "flashinfer" not in backends:
         pytest.skip("the others passed, but flashinfer is not installed")
+
+
+def test_a_whole_node_keeps_that_bound_at_full_width(brief_path):
+    """TP8 x DCP4, on four layers of GLM-5.2's own size: 25 GB."""
+    model = write_checkpoint("rank", brief_path, layers=4, ranks=8)
+    bar = emulation_kl(model)
+    torch.cuda.empty_cache()
+    [(ours, (tp, dcp))] = on_ranks(8, divergences, model, 4, ["auto"], SHORT_CHUNKS)
+    assert within(ours, bar)
+    assert tp >= {"one_shot", "two_shot", "swap", *filter(find_spec, ["flashinfer"])} and "swap" in dcp
 
 
 def shared_and_alone(rank, model, device, lengths, steps):
