@@ -30,12 +30,13 @@ def test_a_shipped_config_builds(file):
     assert ("RAY_SERVE_ENABLE_HA_PROXY" in text) == ("no option splice-request" in text)
     if "spec" in config:
         config = yaml.safe_load(config["spec"]["serveConfigV2"])
-    [application] = ServeDeploySchema.model_validate(config).applications
-    assert application.import_path == "braid.deployments:build_app"
-    assert {each.name for each in application.deployments} <= {"Ingress", "Replica"}
-    for each in application.deployments:  # Serve replaces the whole of this setting.
-        assert not isinstance(each.autoscaling_config, dict) or "policy" in each.autoscaling_config
-    build_app(application.args)
+    assert (applications := ServeDeploySchema.model_validate(config).applications)
+    for application in applications:
+        assert application.import_path == "braid.deployments:build_app"
+        assert {each.name for each in application.deployments} <= {"Ingress", "Replica"}
+        for each in application.deployments:  # Serve replaces the whole of this setting.
+            assert not isinstance(each.autoscaling_config, dict) or "policy" in each.autoscaling_config
+        build_app(application.args)
 
 
 def assert_an_evicted_prefix_returns(server):
