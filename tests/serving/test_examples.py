@@ -30,7 +30,8 @@ def test_a_shipped_config_builds(file):
     assert ("RAY_SERVE_ENABLE_HA_PROXY" in text) == ("no option splice-request" in text)
     if "spec" in config:
         config = yaml.safe_load(config["spec"]["serveConfigV2"])
-    assert (applications := ServeDeploySchema.model_validate(config).applications)
+    applications = ServeDeploySchema.model_validate(config).applications
+    assert applications
     for application in applications:
         assert application.import_path == "braid.deployments:build_app"
         assert {each.name for each in application.deployments} <= {"Ingress", "Replica"}
