@@ -148,33 +148,24 @@ def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"),
+    ("options", "status", "cause"),
     [
-        ("--gpus H200 --context 2m", "--context (2097152) exceeds the model's 1048576 positions"),
-        ("--gpus H200 --set max_model_len=1k", "--context (32768) exceeds max_model_len (1024)"),
-        ("--gpus H200 --set max_seqs=1", "max_seqs"),
-        ("--gpus H200 --set device=cpu", "only GPUs can be planned for"),
-        ("--gpus H200 --agents 4 --set max_num_seqs=2", "It would with --agents 2, or with --gpus 2xH100"),
-        ("--gpus H200 --set tensor_parallel_size=2", "do not fit 1xH200"),
-        ("--gpus 3xH200 --set tensor_parallel_size=3", "must divide the model's KV heads (16)"),
-        ("--gpus H200 --output /no/such/folder.yaml", "cannot be written"),
+        ("--gpus 8xA100", 2, "H100, H200"),
+        ("--gpus 0xH200", 2, "--gpus is '0xH200'"),
+        ("--gpus H200 --context lots", 2, "--context is 'lots'"),
+        ("--gpus H200 --set max_model_len", 2, "--set max_model_len has no value"),
+        ("--gpus H200 --context 2m", 1, "--context (2097152) exceeds the model's 1048576 positions"),
+        ("--gpus H200 --set max_model_len=1k", 1, "--context (32768) exceeds max_model_len (1024)"),
+        ("--gpus H200 --set max_seqs=1", 1, "max_seqs"),
+        ("--gpus H200 --set device=cpu", 1, "only GPUs can be planned for"),
+        ("--gpus H200 --agents 4 --set max_num_seqs=2", 1, "It would with --agents 2, or with --gpus 2xH100"),
+        ("--gpus H200 --set tensor_parallel_size=2", 1, "do not fit 1xH200"),
+        ("--gpus 3xH200 --set tensor_parallel_size=3", 1, "must divide the model's KV heads (16)"),
+        ("--gpus H200 --output /no/such/folder.yaml", 1, "cannot be written"),
     ],
 )
-def test_a_refusal_names_its_cause(tmp_path, options, cause):
-    assert cause in plan(described(tmp_path, DENSE), options, status=1)
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ("--gpus 8xA100", "H100, H200"),
-        ("--gpus 0xH200", "--gpus is '0xH200'"),
-        ("--gpus H200 --context lots", "--context is 'lots'"),
-        ("--gpus H200 --set max_model_len", "--set max_model_len has no value"),
-    ],
-)
-def test_a_misused_option_has_a_status_of_its_own(tmp_path, options, cause):
-    assert cause in plan(described(tmp_path, DENSE), options, status=2)
+def test_a_refusal_names_its_cause(tmp_path, options, status, cause):
+    assert cause in plan(described(tmp_path, DENSE), options, status)
 
 
 def test_a_file_given_for_the_model_is_refused(tmp_path):

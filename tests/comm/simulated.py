@@ -43,13 +43,13 @@ def cards(size, nodes=1, switched=False):
     ]
 
 
-def open_world(rank, folder, width, dcp=1, backend="auto", on=None, unfit=None, flashinfer=0, **limits):
+def open_world(rank, folder, width, dcp=1, backend="auto", on=None, unfit=None, **limits):
     """Sums of up to 4 rows take one shot, and up to 8 two."""
     nvrtc._run, lanes.symmetric_words = functools.partial(_run, folder), functools.partial(_words, folder)
     lanes.rendezvous = _rendezvous
     world = rank.world(rank.config("none", dcp))
     config = rank.config("none", dcp, "cuda", communication_backend=backend)
-    limits = dict(flashinfer=flashinfer, one_shot=8 * width, two_shot=16 * width) | limits
+    limits = dict(flashinfer=0, one_shot=8 * width, two_shot=16 * width) | limits
     measured = [Crossovers(gpu="H200", ranks=size, **dict(swap=size << 15) | limits) for size in (2, 3, 4, 8)]
     return judge(config, world, on or cards(rank.size), unfit, measured, width, 8192, str)
 

@@ -107,7 +107,7 @@ def check(config: Config, run: bool) -> Report:
         return f"{sum(weights) / GIB:.2f} GiB of weights a rank with device: {config.device}, from {source}"
 
     if report.attempt("checkpoint", checkpoint) and run:
-        report.attempt("files", partial(_files, config))
+        report.attempt("files", partial(_files, config, outlines[0]))
         if config.device == "cuda" and config.dtype != "float32" and torch.cuda.is_available():
             report.attempt("memory", partial(_memory, config, outlines[0]))
         if config.kv_offload_gb:
@@ -116,12 +116,12 @@ def check(config: Config, run: bool) -> Report:
     return report
 
 
-def _files(config: Config) -> str:
+def _files(config: Config, outline: Outline) -> str:
     Keys(config), Planner(config)
     if config.communication_crossovers:
         read_table(config.communication_crossovers)
-    if (model := Path(config.model).expanduser()).is_dir():  # An id's weights are fetched at start-up.
-        Checkpoint.open(model)
+    if outline.source == CONFIG_ALONE and (model := Path(config.model).expanduser()).is_dir():
+        Checkpoint.open(model)  # It says what the folder lacks. An id's weights are fetched at start-up.
     for name in ("kernel_cache_dir", "profile_dir", "recording_dir"):
         if folder := getattr(config, name):
             path = Path(folder).expanduser().absolute()
