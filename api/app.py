@@ -20,20 +20,20 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from braid.api import reply
 from braid.api.backend import Backend, Unavailable
-from braid.api.completions import ChatWriter, CompletionWriter
+from braid.api.constraints.trial import BadGrammar, Trials
+from braid.api.dialects import reply
+from braid.api.dialects.completions import ChatWriter, CompletionWriter
+from braid.api.dialects.messages import Messages, MessagesWriter, messages_as_chat
+from braid.api.dialects.reply import Writer, json_response
+from braid.api.dialects.responses import Responses, ResponsesWriter, responses_as_chat
+from braid.api.dialects.schema import Chat, Completion, Count, Json, Options, convert, parse, refuse_unserved
 from braid.api.errors import ApiError, Overflow
 from braid.api.exchange import Endpoint, Exchange, Handler, error_response
+from braid.api.generation import Generation
 from braid.api.keys import Keys, offered
-from braid.api.messages import Messages, MessagesWriter, messages_as_chat
-from braid.api.planner import Job, Planner, check_ids
-from braid.api.reply import Writer, json_response
-from braid.api.responses import Responses, ResponsesWriter, responses_as_chat
-from braid.api.run import Run
-from braid.api.schema import Chat, Completion, Count, Json, Options, convert, parse, refuse_unserved
-from braid.api.sessions import NOT_CACHED, UNKNOWN, Sessions, Turn, explain
-from braid.api.trial import BadGrammar, Trials
+from braid.api.prompt.planner import Job, Planner, check_ids
+from braid.api.prompt.sessions import NOT_CACHED, UNKNOWN, Sessions, Turn, explain
 from braid.config import Config
 from braid.protocol import Output, Profile, Request, ResetPrefixCache, packed
 
@@ -199,10 +199,10 @@ class _Routes:
         await self._backend.control(command)
         return Response()
 
-    async def _answer(self, exchange: Exchange, job: Job, make: Callable[[Run], Writer]) -> Response | None:
+    async def _answer(self, exchange: Exchange, job: Job, make: Callable[[Generation], Writer]) -> Response | None:
         grammar = job.requests[0].sampling.grammar
         job = job.settled(exchange.id, None if grammar is None else await self._compilable(grammar, job.options))
-        run = Run(job, self._planner.tokenizer, exchange.id, self._model(job.options))
+        run = Generation(job, self._planner.tokenizer, exchange.id, self._model(job.options))
         with self._backend.admission(len(job.requests)) as free:
             async with aclosing(run.deltas(self._generator(exchange, run), free)) as deltas:
                 if not job.options.stream:
@@ -210,7 +210,7 @@ class _Routes:
                 await reply.stream(deltas, make(run), exchange.send, run)
         return None
 
-    def _generator(self, exchange: Exchange, run: Run) -> Callable[[Request], AsyncGenerator[Output, None]]:
+    def _generator(self, exchange: Exchange, run: Generation) -> Callable[[Request], AsyncGenerator[Output, None]]:
         """The backend's, through which a chat's first choice becomes its session's latest turn."""
         chat, first = run.job.options, run.job.requests[0]
         if not isinstance(chat, Chat):

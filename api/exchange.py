@@ -12,9 +12,9 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from braid.api import limits
+from braid.api.dialects.reply import as_api_error, json_response
 from braid.api.errors import ApiError
 from braid.api.keys import Keys
-from braid.api.reply import as_api_error, json_response
 
 
 @dataclass(frozen=True)

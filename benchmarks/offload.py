@@ -17,7 +17,7 @@ from braid.comm.world import World
 from braid.config import Config
 from braid.protocol import Abort, Ids, Output, Request, Sampling, Update, packed
 from braid.workers.loop import Leader
-from braid.workers.worker import Worker
+from braid.workers.model_runner import ModelRunner
 
 STREAMS, REPEATS = 4, 5
 
@@ -26,7 +26,7 @@ class Client:
     def __init__(self, model: str, host_gb: float) -> None:
         sizes = dict(max_model_len=135168, max_num_seqs=64, kv_cache_tokens=160_000, kv_offload_gb=host_gb)
         config = Config(model=model, kv_cache_dtype="fp8", num_speculative_tokens=3, **sizes)
-        self.leader = Leader(Worker(config, World(torch.device("cuda"))), self)
+        self.leader = Leader(ModelRunner(config, World(torch.device("cuda"))), self)
         self.answer: Output | None = None
         self.steps: list[float] = []  # When the streams got tokens.
 
@@ -58,7 +58,7 @@ class Client:
 
 
 def measure(client: Client, tokens: int) -> dict:
-    vocab, tick = range(client.leader.worker.info.vocab_size), client.leader.tick
+    vocab, tick = range(client.leader.runner.info.vocab_size), client.leader.tick
     prompt = packed(random.choices(vocab, k=tokens))
     client.first_token(random.choices(vocab, k=9000))
     computed, _ = client.first_token(prompt)
@@ -66,7 +66,7 @@ def measure(client: Client, tokens: int) -> dict:
     row = dict(
         gpu=torch.cuda.get_device_name(),
         tokens=tokens,
-        gigabytes=round(client.leader.worker.movers[0].host[0].nbytes * (tokens // 64) / 1e9, 2),
+        gigabytes=round(client.leader.runner.copiers[0].host[0].nbytes * (tokens // 64) / 1e9, 2),
         computed_ms=round(computed),
         cached_ms=round(median(ms for ms, _ in cached), 1),
         restored_ms=round(median(ms for ms, _ in restored), 1),

@@ -12,10 +12,10 @@ import zmq
 from msgspec import json
 
 from braid.config import Config
-from braid.placement.seats import Seat, local_slots
+from braid.placement.ranks import RankPlacement, local_slots
 from braid.protocol import Abort, EngineInfo, Output, Request, Stats, Update
 from braid.workers.link import Link, Ready
-from braid.workers.rank import Pulse
+from braid.workers.rank import HeartbeatThread
 
 INFO = EngineInfo(1 << 20, 1 << 22, 64, 8192, 64, 1 << 16, 0)
 STEP_S = 0.0134  # GLM-5.2's at 64 requests.
@@ -30,8 +30,8 @@ def age_s(token: int, now: float) -> float:
 def build_app(args):
     from braid.deployments import app, replica
 
-    async def run(config, seat):
-        process = await asyncio.create_subprocess_exec(sys.executable, "-m", "benchmarks.paced", json.encode(seat))
+    async def run(config, placement):
+        process = await asyncio.create_subprocess_exec(sys.executable, "-m", "benchmarks.paced", json.encode(placement))
         return f"exit status {await process.wait()}"
 
     async def spawn(config, *_):
@@ -47,9 +47,9 @@ def build_app(args):
 
 
 def main() -> None:
-    seat, context, parent = json.decode(sys.argv[1], type=Seat), zmq.Context(), os.getppid()
-    link, left, stats = Link(context, seat), {}, Stats()
-    pulse = Pulse(context, Config(model="."), seat, link)
+    placement, context, parent = json.decode(sys.argv[1], type=RankPlacement), zmq.Context(), os.getppid()
+    link, left, stats = Link(context, placement), {}, Stats()
+    heartbeat = HeartbeatThread(context, Config(model="."), placement, link)
     time.sleep(1)  # For a first heartbeat, which gives this process's id.
     link.send(Ready(0, INFO))
     while os.getppid() == parent and (commands := link.receive(wait=not left)) is not None:
@@ -66,7 +66,7 @@ def main() -> None:
             stats.steps += 1
             link.send(Update(outputs, stats))
             time.sleep(STEP_S - time.monotonic() % STEP_S)
-    pulse.stop()
+    heartbeat.stop()
 
 
 if __name__ == "__main__":

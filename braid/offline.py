@@ -14,10 +14,10 @@ from typing import Any, Self, cast
 
 import msgspec
 
-from braid.api.checkpoint import end_tokens, read_tokenizer
+from braid.api.prompt.checkpoint import end_tokens, read_tokenizer
 from braid.config import Config
 from braid.files import checkpoint_folder
-from braid.placement.seats import local_slots
+from braid.placement.ranks import local_slots
 from braid.protocol import (
     Abort,
     Command,

@@ -22,20 +22,20 @@ class Partial:
     terms: Terms
 
 
-class Reducer(NamedTuple):
+class AllReduce(NamedTuple):
     name: str
     limit: int  # Bytes of the sum.
     add_norm: Callable[[Ops, Terms, Tensor | None, Norm, bool], tuple[Activation, Tensor]]
     sums_terms: bool  # Whether its kernel takes terms that are still open.
 
 
-class Swapper(NamedTuple):
+class AllToAll(NamedTuple):
     name: str
     limit: int  # Bytes that one rank receives.
-    swap: Callable[[Sequence[Tensor]], list[Tensor]]
+    all_to_all: Callable[[Sequence[Tensor]], list[Tensor]]
 
 
-Route = Reducer | Swapper
+Route = AllReduce | AllToAll
 
 
 class Group:
@@ -62,38 +62,38 @@ class Group:
         if self.size == 1:
             return ops.add_norm(terms, residual, norm, fp8)
         rows, parts, _ = terms.shape
-        fitting = [r for r in self.routes if isinstance(r, Reducer) and rows * norm.weight.nbytes <= r.limit]
+        fitting = [r for r in self.routes if isinstance(r, AllReduce) and rows * norm.weight.nbytes <= r.limit]
         if parts > 1 and rows <= OPEN_ROWS:
-            fitting.sort(key=lambda reducer: not reducer.sums_terms)
+            fitting.sort(key=lambda all_reduce: not all_reduce.sums_terms)
         if not fitting:
             terms = ops.sum_terms(terms, norm.weight.dtype)[:, None]
             self._run(dist.all_reduce, terms)
             return ops.add_norm(terms, residual, norm, fp8)
-        reducer = fitting[0]
-        if terms.dtype != norm.weight.dtype or (parts > 1 and not reducer.sums_terms):
+        all_reduce = fitting[0]
+        if terms.dtype != norm.weight.dtype or (parts > 1 and not all_reduce.sums_terms):
             terms = ops.sum_terms(terms, norm.weight.dtype)[:, None]
-        self._count(reducer.name, terms)
-        return reducer.add_norm(ops, terms, residual, norm, fp8)
+        self._count(all_reduce.name, terms)
+        return all_reduce.add_norm(ops, terms, residual, norm, fp8)
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, in rank order: [size, *x.shape]."""
-        return self.gather_all(x)[0]
+        return self.all_gather_many(x)[0]
 
-    def gather_all(self, *xs: Tensor) -> list[Tensor]:
-        """`gather` for one or two tensors, in one message."""
-        heard = self.swap(*(x.reshape(1, 1, -1).expand(1, self.size, -1) for x in xs))
-        return [out.view(self.size, *x.shape) for out, x in zip(heard, xs, strict=True)]
+    def all_gather_many(self, *xs: Tensor) -> list[Tensor]:
+        """`all_gather` for one or two tensors, in one message."""
+        received = self.all_to_all(*(x.reshape(1, 1, -1).expand(1, self.size, -1) for x in xs))
+        return [out.view(self.size, *x.shape) for out, x in zip(received, xs, strict=True)]
 
-    def gather_in_place(self, x: Tensor) -> None:
+    def all_gather_in_place(self, x: Tensor) -> None:
         """Fill x[r] from rank r. Any bits pass unchanged, and nothing is allocated."""
         if self.size > 1:
             self._run(dist.all_gather_into_tensor, x.view(-1), x[self.rank].view(-1))
 
     def exchange(self, x: Tensor) -> Tensor:
         """Send x[r] to rank r. Returns what each rank sent here, in rank order."""
-        return self.swap(x.reshape(1, self.size, -1))[0].view(x.shape)
+        return self.all_to_all(x.reshape(1, self.size, -1))[0].view(x.shape)
 
-    def swap(self, *parts: Tensor) -> list[Tensor]:
+    def all_to_all(self, *parts: Tensor) -> list[Tensor]:
         """For one or two parts [rows, size, any width], in one message: send part[:, r] to rank r.
 
         Each result is contiguous, and its [:, r] came from rank r. A part that is expanded over `size` is a gather.
@@ -103,21 +103,21 @@ class Group:
         if all(part.shape[2] * part.itemsize % 4 == 0 for part in parts):
             size = sum(part.numel() * part.itemsize for part in parts)
             for route in self.routes:
-                if isinstance(route, Swapper) and 0 < size <= route.limit:
+                if isinstance(route, AllToAll) and 0 < size <= route.limit:
                     self._count(route.name, parts[0])
-                    return route.swap(parts)
-        return self._swap_plainly(parts)
+                    return route.all_to_all(parts)
+        return self._plain_all_to_all(parts)
 
-    def _swap_plainly(self, parts: Sequence[Tensor]) -> list[Tensor]:
+    def _plain_all_to_all(self, parts: Sequence[Tensor]) -> list[Tensor]:
         same = all(part.stride(1) == 0 for part in parts)
         pieces = [part[:, : 1 if same else None].transpose(0, 1) for part in parts]
         pieces = [piece.contiguous().view(-1).view(torch.uint8).view(len(piece), -1) for piece in pieces]
         sent = torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
-        heard = sent.new_empty(self.size, sent.shape[1])
-        self._run(dist.all_gather_into_tensor if same else dist.all_to_all_single, heard.view(-1), sent.view(-1))
+        received = sent.new_empty(self.size, sent.shape[1])
+        self._run(dist.all_gather_into_tensor if same else dist.all_to_all_single, received.view(-1), sent.view(-1))
         return [
             piece.contiguous().view(part.dtype).view(self.size, len(part), -1).transpose(0, 1).contiguous()
-            for piece, part in zip(heard.split([piece.shape[1] for piece in pieces], 1), parts, strict=True)
+            for piece, part in zip(received.split([piece.shape[1] for piece in pieces], 1), parts, strict=True)
         ]
 
     def _run(self, collective: Callable[..., object], *tensors: Tensor) -> None:

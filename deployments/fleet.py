@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
+from braid.deployments.prefixes import Prefixes, prompt_hashes, session_hashes
 from braid.deployments.wire import STATUS_S, Status
 from braid.protocol import Request
 
@@ -44,7 +44,7 @@ class Fleet:
         if known and status.stats.steps > known.status.stats.steps:
             self.idle_s = 0.0
         member = self.members[status.replica] = Member(status, known.prefixes if known else Prefixes(status.info))
-        member.prefixes.add(status.marks)
+        member.prefixes.add(status.prefix_hashes)
 
     def tick(self, limit_s: float) -> list[str]:
         """Call every STATUS_S. Forgets the replicas that have been silent for too long, and returns their names."""
@@ -72,22 +72,22 @@ class Fleet:
         members = self.live
         if len(members) < 2:
             return list(members)
-        marks = prompt_marks(request, next(iter(members.values())).status.info.block_tokens)
-        session = session_marks(request)
-        depths = {name: member.prefixes.depth(marks) for name, member in members.items()}
+        prefix_hashes = prompt_hashes(request, next(iter(members.values())).status.info.block_tokens)
+        session = session_hashes(request)
+        depths = {name: member.prefixes.depth(prefix_hashes) for name, member in members.items()}
         deepest = max(depths.values())
-        popular = deepest > 0 and self._fork(marks[deepest - 1], len(request.prompt)) > POPULAR_FORKS
+        popular = deepest > 0 and self._fork(prefix_hashes[deepest - 1], len(request.prompt)) > POPULAR_FORKS
 
         def cost(name: str) -> tuple[int, ...]:
             member, depth = members[name], depths[name]
             if member.full:
                 return 1, member.load > 2 * min(each.load for each in members.values()), -depth, member.load
             held = member.prefixes
-            return 0, 0 if popular else -depth, -held.depth(session), member.load, len(held.marks)
+            return 0, 0 if popular else -depth, -held.depth(session), member.load, len(held.prefix_hashes)
 
         ranked = sorted(members, key=cost)
         members[ranked[0]].sent += 1
-        members[ranked[0]].prefixes.add(reversed(session + marks))
+        members[ranked[0]].prefixes.add(reversed(session + prefix_hashes))
         return ranked
 
     def _fork(self, mark: int, length: int) -> int:

@@ -10,8 +10,8 @@ from ray.serve.handle import DeploymentHandle
 from braid.api.app import create_app
 from braid.config import Config
 from braid.deployments import metrics
+from braid.deployments.replica_client import ReplicaClient
 from braid.deployments.streams import Streams
-from braid.deployments.switchboard import Switchboard
 from braid.logs import log_to_stderr
 from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache
 from braid.recording import Recorder
@@ -24,7 +24,7 @@ class Ingress:
         log_to_stderr("ingress")
         self._config = config
         self._recorder = Recorder(config.recording_dir, recording_key) if config.recording_dir else None
-        self._board = Switchboard(config, replicas)
+        self._board = ReplicaClient(config, replicas)
         self._streams = Streams(config, self._board)
 
     def __serve_build_asgi_app__(self) -> Any:

@@ -7,17 +7,17 @@ from hashlib import blake2b
 from braid.protocol import EngineInfo, Request
 
 
-def prompt_marks(request: Request, block_tokens: int) -> list[int]:
+def prompt_hashes(request: Request, block_tokens: int) -> list[int]:
     """A hash of the prompt up to the end of each whole block. It is the same in every process."""
     data = memoryview(request.prompt)
-    running, marks = blake2b(request.cache_salt.encode() + b"\0", digest_size=7), []
+    running, prefix_hashes = blake2b(request.cache_salt.encode() + b"\0", digest_size=7), []
     for end in range(block_tokens, len(data) + 1, block_tokens):
         running.update(data[end - block_tokens : end])
-        marks.append(int.from_bytes(running.digest()))
-    return marks
+        prefix_hashes.append(int.from_bytes(running.digest()))
+    return prefix_hashes
 
 
-def session_marks(request: Request) -> list[int]:
+def session_hashes(request: Request) -> list[int]:
     if request.session_id is None:
         return []
     return [int.from_bytes(blake2b(request.session_id.encode(), digest_size=7, person=b"session").digest())]
@@ -28,16 +28,18 @@ class Prefixes:
 
     def __init__(self, info: EngineInfo) -> None:
         self._capacity = max(info.blocks, info.host_blocks)  # The host has a copy of what the devices have.
-        self.marks: OrderedDict[int, None] = OrderedDict()  # Oldest first.
+        self.prefix_hashes: OrderedDict[int, None] = OrderedDict()  # Oldest first.
 
-    def add(self, marks: Iterable[int]) -> None:
+    def add(self, prefix_hashes: Iterable[int]) -> None:
         """Give a prompt's marks last to first, so that its tail is forgotten before its head, as in the engine."""
-        for mark in marks:
-            self.marks[mark] = None
-            self.marks.move_to_end(mark)
-        while len(self.marks) > self._capacity:
-            self.marks.popitem(last=False)
+        for mark in prefix_hashes:
+            self.prefix_hashes[mark] = None
+            self.prefix_hashes.move_to_end(mark)
+        while len(self.prefix_hashes) > self._capacity:
+            self.prefix_hashes.popitem(last=False)
 
-    def depth(self, marks: list[int]) -> int:
+    def depth(self, prefix_hashes: list[int]) -> int:
         """How many of a prompt's leading blocks are held."""
-        return next((index for index, mark in enumerate(marks) if mark not in self.marks), len(marks))
+        return next(
+            (index for index, mark in enumerate(prefix_hashes) if mark not in self.prefix_hashes), len(prefix_hashes)
+        )

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from ray import serve
 
 from braid.config import Config
-from braid.deployments.gate import STARTING_TOKENS, Gate
 from braid.deployments.metrics import Meter, RayExporter, Timeline
-from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
+from braid.deployments.prefixes import Prefixes, prompt_hashes, session_hashes
+from braid.deployments.quarantine import STARTING_TOKENS, Quarantine
 from braid.deployments.scaling import demand
 from braid.deployments.wire import STATUS_S, VERSION, Delivery, Farewell, Lost, Push, Status
 from braid.logs import log_to_stderr
@@ -37,7 +37,7 @@ _REQUESTS = decoder_of(Request)
 @dataclass
 class _Subscriber:
     socket: "zmq.Socket[bytes]"
-    marks: list[int]
+    prefix_hashes: list[int]
     asked_at: float = 0.0
 
     def push(self, message: Push) -> None:
@@ -63,7 +63,7 @@ class Replica:
         log_to_stderr(f"replica {self._name}")
         self._config, self._stats, self._meter = config, Stats(), Meter()
         self._jobs: dict[str, _Job] = {}
-        self._gate = Gate()
+        self._quarantine = Quarantine()
         self._subscribers: dict[str, _Subscriber] = {}
         self._lost: Lost | None = None
         self._busy = False
@@ -87,7 +87,7 @@ class Replica:
             return None
         job = _Job(ingress, Timeline(len(request.prompt)), asyncio.get_running_loop().create_future())
         try:
-            await self._gate.enter(request, suspect)
+            await self._quarantine.enter(request, suspect)
             job.timeline.queued_s = time.monotonic() - job.timeline.arrived
             if self._lost:
                 return replace(self._lost, started=False)
@@ -97,7 +97,7 @@ class Replica:
             self._remember(request)
             return await job.done
         finally:
-            self._gate.leave(request.id)
+            self._quarantine.leave(request.id)
             self._end(request.id, "abort")
 
     async def stop(self, request_id: str, reason: Finish, prefer: list[str]) -> None:
@@ -113,7 +113,9 @@ class Replica:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         least = self._busy / self._info.max_num_seqs  # Short requests come and go between two samples.
         self._busy = bool(self._jobs)
-        return {"demand": max(demand(self._gate.counted(self._stats), self._info, self._config.autoscaling), least)}
+        return {
+            "demand": max(demand(self._quarantine.counted(self._stats), self._info, self._config.autoscaling), least)
+        }
 
     async def check_health(self) -> None:
         for task in self._tasks:
@@ -137,18 +139,18 @@ class Replica:
         if address not in self._subscribers:
             socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
             socket.sndhwm, socket.linger = BACKLOG, 0
-            self._subscribers[address] = _Subscriber(connect(socket, address), list(self._prefixes.marks))
+            self._subscribers[address] = _Subscriber(connect(socket, address), list(self._prefixes.prefix_hashes))
         self._subscribers[address].asked_at = time.monotonic()
         return self._subscribers[address]
 
     def _remember(self, request: Request) -> None:
-        marks = session_marks(request)
+        prefix_hashes = session_hashes(request)
         if self._config.enable_prefix_caching:
-            marks += prompt_marks(request, self._info.block_tokens)
-        marks.reverse()
-        self._prefixes.add(marks)
+            prefix_hashes += prompt_hashes(request, self._info.block_tokens)
+        prefix_hashes.reverse()
+        self._prefixes.add(prefix_hashes)
         for subscriber in self._subscribers.values():
-            subscriber.marks += marks
+            subscriber.prefix_hashes += prefix_hashes
 
     def _relay(self, update: Update) -> None:
         batches: dict[str, list[tuple[int, Output]]] = defaultdict(list)
@@ -158,7 +160,7 @@ class Replica:
                 job.outputs += 1
                 self._meter.output(job.timeline, output)
                 if job.timeline.tokens >= STARTING_TOKENS:
-                    self._gate.leave(output.id)
+                    self._quarantine.leave(output.id)
                 if output.finish:
                     self._jobs.pop(output.id).resolve(None)
         for ingress, outputs in batches.items():
@@ -169,12 +171,12 @@ class Replica:
     async def _report(self) -> None:
         exporter = RayExporter(self._config.model_names[0])
         while not self._lost:
-            stats, meter, gpus = self._gate.counted(self._stats), self._meter, self._engine.watchdog.gpus
+            stats, meter, gpus = self._quarantine.counted(self._stats), self._meter, self._engine.watchdog.gpus
             status = Status(self._name, self._info, stats, meter.finished, meter.histograms, [], gpus, VERSION)
             in_use = {job.ingress for job in self._jobs.values()}
             for address, subscriber in list(self._subscribers.items()):
-                subscriber.push(replace(status, marks=subscriber.marks))
-                subscriber.marks = []
+                subscriber.push(replace(status, prefix_hashes=subscriber.prefix_hashes))
+                subscriber.prefix_hashes = []
                 if address in in_use:
                     subscriber.asked_at = time.monotonic()
                 elif time.monotonic() - subscriber.asked_at > LEASE_S:
@@ -193,6 +195,6 @@ class Replica:
         for subscriber in self._subscribers.values():
             subscriber.push(Farewell(self._name))
         for name, job in self._jobs.items():
-            job.resolve(self._lost and replace(self._lost, on_trial=name == self._gate.culprit(self._stats)))
+            job.resolve(self._lost and replace(self._lost, on_trial=name == self._quarantine.culprit(self._stats)))
         await asyncio.sleep(EXIT_S)
         os._exit(1)

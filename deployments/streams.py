@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
 from braid.deployments.mailbox import Mailbox
-from braid.deployments.switchboard import Switchboard
+from braid.deployments.replica_client import ReplicaClient
 from braid.deployments.wire import STATUS_S
 from braid.protocol import Output, Request, packed
 
 log = logging.getLogger(__name__)
 
-SUSPECT_STRIKES = 2  # From here on a request starts alone; see `gate`.
+SUSPECT_STRIKES = 2  # From here on a request starts alone; see `quarantine`.
 REFUSED_STRIKES = 6  # Reached at once by a request that is lost while it starts alone.
 MAX_LOSSES = 4  # For one try of the client's.
 REMEMBERED_S = 3600.0
@@ -50,7 +50,7 @@ def _digest(request: Request) -> bytes:
 
 
 class Streams:
-    def __init__(self, config: Config, board: Switchboard) -> None:
+    def __init__(self, config: Config, board: ReplicaClient) -> None:
         self._config, self._board = config, board
         self._admitted = 0
         self._strikes = Strikes()

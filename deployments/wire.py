@@ -28,7 +28,7 @@ class Status(Struct, frozen=True, tag=True):
     stats: Stats
     finished: dict[str, int]  # Requests, by reason.
     histograms: dict[str, Histogram]
-    marks: list[int] = []  # Of the prompts taken since the last status to this ingress; see `prefixes`.
+    prefix_hashes: list[int] = []  # Of the prompts taken since the last status to this ingress; see `prefixes`.
     gpus: dict[int, Reading] = {}  # By rank.
     version: int = 1
 
@@ -45,4 +45,4 @@ class Lost(Struct, frozen=True):
 
     reason: str
     started: bool = True  # Whether the engine had seen the request.
-    on_trial: bool = False  # Whether it was the only one starting there; see `gate`.
+    on_trial: bool = False  # Whether it was the only one starting there; see `quarantine`.

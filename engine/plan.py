@@ -10,7 +10,7 @@ class Admission(Struct, frozen=True, array_like=True):
     request: Request
 
 
-class Growth(Struct, frozen=True, array_like=True):
+class NewBlocks(Struct, frozen=True, array_like=True):
     """Blocks that join a slot's page table, from index `start`."""
 
     slot: int
@@ -28,11 +28,11 @@ class Chunk(Struct, frozen=True, array_like=True):
     score: int | None = None  # Report the logprob of each row's next token, with this many of the likeliest.
 
 
-class Plan(Struct, frozen=True):
+class StepPlan(Struct, frozen=True):
     """A prefill step has `chunks` and a decode step `decoding`; never both."""
 
     admissions: list[Admission] = []
-    growth: list[Growth] = []
+    new_blocks: list[NewBlocks] = []
     chunks: list[Chunk] = []
     decoding: list[int] = []  # Slots. The ranks hold their positions, tokens and drafts.
     copies: list[tuple[int, int]] = []  # Recurrent states to copy first, in this order: from which slot to which.
@@ -44,7 +44,7 @@ class Plan(Struct, frozen=True):
         return self.decoding or [chunk.slot for chunk in self.chunks]
 
 
-class Result(Struct):
+class StepResult(Struct):
     """What a step gave for one of its slots."""
 
     tokens: list[int]  # The accepted drafts and one more; none for a chunk that is not the last.

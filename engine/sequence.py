@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from braid.engine.plan import Result
+from braid.engine.plan import StepResult
 from braid.protocol import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_TOP_LOGPROBS, Ids, Logprob, Output, Request, packed
 
 
@@ -17,13 +17,13 @@ class Sequence:
     arrived: float
     limit: int  # The most tokens that it may reach, its prompt included.
     tokens: Ids
-    names: list[bytes] = field(default_factory=list)  # Of its whole blocks, for the prefix cache.
+    block_hashes: list[bytes] = field(default_factory=list)  # Of its whole blocks, for the prefix cache.
     drafts: list[int] = field(default_factory=list)
     scores: list[Logprob] | None = None  # A list while its prompt is still being scored.
     cached_tokens: int | None = None  # None until it is first admitted.
     queued_s: float = 0.0
 
-    def extend(self, result: Result) -> Output:
+    def extend(self, result: StepResult) -> Output:
         """Take a step's tokens, as far as a stop token or the limit."""
         if result.error:
             return Output(self.request.id, finish="error", error=result.error, fault=True)

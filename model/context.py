@@ -14,7 +14,7 @@ from braid.ops.tensors import Activation, Batch, Norm, Selection
 
 
 @dataclass(frozen=True)
-class Context:
+class BuildContext:
     spec: Spec
     ops: Ops
     tp: Group
@@ -40,7 +40,7 @@ class CachePlan(NamedTuple):
 
 
 @dataclass
-class Pass:
+class ForwardContext:
     batch: Batch
     selection: Selection | None = None  # The latest indexer's keys, which the layers above it reuse.
     keep_selection: bool = False  # Indexers stand aside, and `selection` serves every layer.
@@ -49,7 +49,7 @@ class Pass:
 class Sublayer(Protocol):
     fp8: bool  # Whether its input must come quantised.
 
-    def __call__(self, x: Activation, step: Pass) -> Partial: ...
+    def __call__(self, x: Activation, forward: ForwardContext) -> Partial: ...
 
 
 class Attention(Sublayer, Protocol):

@@ -3,7 +3,7 @@
 import torch
 
 from braid.comm.group import Partial
-from braid.model.context import Context, Pass
+from braid.model.context import BuildContext, ForwardContext
 from braid.model.loader import Matrix
 from braid.model.spec import DeltaNetSpec
 from braid.ops.deltanet import DeltaWeights, Recurrent
@@ -13,7 +13,7 @@ from braid.ops.tensors import Activation, Weight
 class DeltaNet:
     state: Recurrent  # Given by `Transformer.allocate_states`.
 
-    def __init__(self, context: Context, name: str, spec: DeltaNetSpec) -> None:
+    def __init__(self, context: BuildContext, name: str, spec: DeltaNetSpec) -> None:
         self.ops, self.spec, load, tp, hidden = context.ops, spec, context.load, context.tp, context.spec.hidden
         keys, width = spec.key_heads * spec.dim, spec.heads * spec.dim
         stored = Matrix.whole(f"{name}.in_proj_qkv", 2 * keys + width, hidden)
@@ -32,8 +32,8 @@ class DeltaNet:
         self.out = load.fused(context.by_columns(f"{name}.out_proj", hidden, width))
         self.fp8 = self.qkvz.quantized
 
-    def __call__(self, x: Activation, step: Pass) -> Partial:
+    def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops = self.ops
         qkvz, ab = ops.linear(x, self.qkvz), ops.linear(x, self.ab)
-        heads = ops.delta_net(qkvz, ab, self.weights, self.state, step.batch, self.out.quantized)
+        heads = ops.delta_net(qkvz, ab, self.weights, self.state, forward.batch, self.out.quantized)
         return Partial(ops.linear(heads, self.out))

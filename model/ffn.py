@@ -4,7 +4,7 @@ import torch
 
 from braid.comm.group import Partial
 from braid.config import ConfigError
-from braid.model.context import Context, Pass, Sublayer
+from braid.model.context import BuildContext, ForwardContext, Sublayer
 from braid.model.formats import Format
 from braid.model.loader import Matrix
 from braid.model.spec import MLPSpec, MoESpec
@@ -12,7 +12,7 @@ from braid.ops.moe import Experts, Router
 from braid.ops.tensors import Activation
 
 
-def _matrices(context: Context, name: str, width: int, part: int = 0, parts: int = 1) -> list[Matrix]:
+def _matrices(context: BuildContext, name: str, width: int, part: int = 0, parts: int = 1) -> list[Matrix]:
     """This rank's gate, up and down projections of one MLP, in a stored one that is `parts` of them wide."""
     hidden, share = context.spec.hidden, (part * context.tp.size + context.tp.rank, parts * context.tp.size)
     return [
@@ -23,16 +23,16 @@ def _matrices(context: Context, name: str, width: int, part: int = 0, parts: int
 
 
 class MLP:
-    def __init__(self, context: Context, name: str, spec: MLPSpec) -> None:
+    def __init__(self, context: BuildContext, name: str, spec: MLPSpec) -> None:
         gate, up, down = _matrices(context, name, spec.width)
         self.ops, self.gate_up, self.down = context.ops, context.load.fused(gate, up), context.load.fused(down)
         self.fp8 = self.gate_up.quantized
 
-    def __call__(self, x: Activation, step: Pass) -> Partial:
+    def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         return Partial(self.ops.mlp(x, self.gate_up, self.down))
 
 
-def _router(context: Context, name: str, spec: MoESpec) -> Router:
+def _router(context: BuildContext, name: str, spec: MoESpec) -> Router:
     load = context.load
     rows = {"gate": spec.experts} | ({"shared_expert_gate": 1} if spec.shared_gate else {})
     weight = load.dense(*(Matrix.whole(f"{name}.{part}", count, context.spec.hidden) for part, count in rows.items()))
@@ -43,7 +43,7 @@ def _router(context: Context, name: str, spec: MoESpec) -> Router:
     return Router(weight, bias, spec.top_k, spec.scale, spec.softmax, spec.groups)
 
 
-def _routed(context: Context, name: str, spec: MoESpec) -> list[list[Matrix]]:
+def _routed(context: BuildContext, name: str, spec: MoESpec) -> list[list[Matrix]]:
     return [_matrices(context, f"{name}.experts.{expert}", spec.width) for expert in range(spec.experts)]
 
 
@@ -54,7 +54,7 @@ def _shared(name: str, spec: MoESpec) -> str:
 class MoE:
     """The shared experts are stacked with the routed ones, so that one kernel runs them all."""
 
-    def __init__(self, context: Context, name: str, spec: MoESpec) -> None:
+    def __init__(self, context: BuildContext, name: str, spec: MoESpec) -> None:
         self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
         mlps = _routed(context, name, spec)
         mlps += [_matrices(context, _shared(name, spec), spec.width, i, spec.shared) for i in range(spec.shared)]
@@ -63,26 +63,28 @@ class MoE:
         if self.experts.down.quantized != self.fp8:
             raise ConfigError(f"the experts of {name} must be FP8 in all of their projections or in none")
 
-    def __call__(self, x: Activation, step: Pass) -> Partial:
-        return Partial(self.ops.moe(x, self.router, self.experts, step.batch.positions))
+    def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
+        return Partial(self.ops.moe(x, self.router, self.experts, forward.batch.positions))
 
 
 class PackedMoE:
     """NVFP4 routed experts, beside shared ones in any format."""
 
-    def __init__(self, context: Context, name: str, spec: MoESpec) -> None:
+    def __init__(self, context: BuildContext, name: str, spec: MoESpec) -> None:
         self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
         mlps = _routed(context, name, spec)
         self.gate_up, self.down = load.packed([mlp[:2] for mlp in mlps]), load.packed([mlp[2:] for mlp in mlps])
         self.shared = MLP(context, _shared(name, spec), MLPSpec(spec.shared * spec.width)) if spec.shared else None
         self.fp8 = self.shared is not None and self.shared.fp8
 
-    def __call__(self, x: Activation, step: Pass) -> Partial:
-        shared = self.shared(x, step).terms if self.shared else None
-        return Partial(self.ops.moe_nvfp4(x.values, self.router, self.gate_up, self.down, shared, step.batch.positions))
+    def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
+        shared = self.shared(x, forward).terms if self.shared else None
+        return Partial(
+            self.ops.moe_nvfp4(x.values, self.router, self.gate_up, self.down, shared, forward.batch.positions)
+        )
 
 
-def build_ffn(context: Context, name: str, spec: MLPSpec | MoESpec) -> Sublayer:
+def build_ffn(context: BuildContext, name: str, spec: MLPSpec | MoESpec) -> Sublayer:
     if isinstance(spec, MLPSpec):
         return MLP(context, name, spec)
     stored = context.load.format(_matrices(context, f"{name}.experts.0", spec.width)[0])

@@ -2,7 +2,7 @@
 
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
-from braid.model.context import CachePlan, Context, Pass
+from braid.model.context import BuildContext, CachePlan, ForwardContext
 from braid.model.loader import Matrix
 from braid.model.spec import GQASpec
 from braid.ops.gqa import KVCache
@@ -11,7 +11,7 @@ from braid.ops.tensors import Activation
 
 
 class GQA:
-    def __init__(self, context: Context, name: str, spec: GQASpec) -> None:
+    def __init__(self, context: BuildContext, name: str, spec: GQASpec) -> None:
         self.context, self.spec = context, spec
         load, tp, hidden = context.load, context.tp, context.spec.hidden
         shares = min(tp.size, spec.kv_heads)
@@ -36,14 +36,14 @@ class GQA:
         self.cache = KVCache(*(Store.allocate(shape, plan.dtype, self.context.load.device) for _ in range(2)))
         return list(self.cache)
 
-    def __call__(self, x: Activation, step: Pass) -> Partial:
+    def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops, dtype = self.context.ops, x.values.dtype
         qkv, gate = ops.linear(x, self.qkv).tensor_split([self.qkv_width], -1)
         if self.bias is not None:
             qkv = ops.add_bias(qkv, self.bias)
-        query = ops.gqa_query(qkv, self.norms, self.cache, step.batch, dtype)
+        query = ops.gqa_query(qkv, self.norms, self.cache, forward.batch, dtype)
         attended = attend_across(
-            self.context.dcp, ops, query, lambda heads: ops.gqa(heads, self.cache, step.batch, self.spec.scale)
+            self.context.dcp, ops, query, lambda heads: ops.gqa(heads, self.cache, forward.batch, self.spec.scale)
         )
         merged = ops.merge_heads(attended, dtype, self.out.quantized and not self.spec.gated)
         if self.spec.gated:

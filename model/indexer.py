@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from braid.model.context import Context
+from braid.model.context import BuildContext
 from braid.model.loader import Matrix
 from braid.model.spec import IndexerSpec
 from braid.ops.indexer import IndexQuery
@@ -18,7 +18,7 @@ MIN_SHARED_GROUPS = 4  # With fewer, the exchange would cost more than the scori
 class Indexer:
     """Its weights are replicated, and its scoring is shared out. Its projections ride in the attention's own."""
 
-    def __init__(self, context: Context, name: str, spec: IndexerSpec) -> None:
+    def __init__(self, context: BuildContext, name: str, spec: IndexerSpec) -> None:
         self.context, self.spec, load = context, spec, context.load
         self.key_norm = load.norm(f"{name}.k_norm", spec.dim, eps=1e-6, bias=True)
         self.head_weights = Weight(load.dense(Matrix.whole(f"{name}.weights_proj", spec.heads, context.spec.hidden)))
@@ -37,11 +37,11 @@ class Indexer:
         arguments = IndexQuery(*(x[share.rows] for x in query)), self.cache, share.batch, self.spec.top_k
         if dcp.size == 1:
             selection = ops.index_select(*arguments)
-            return selection if share.whole else Selection(*map(share.join, tp.gather_all(*selection)))
+            return selection if share.whole else Selection(*map(share.join, tp.all_gather_many(*selection)))
         candidates = ops.index_candidates(*arguments)
         if share.whole:
-            return ops.index_merge(dcp.gather(candidates), batch)
-        by_holder = tp.gather(candidates).unflatten(0, (-1, dcp.size)).transpose(1, 2)
+            return ops.index_merge(dcp.all_gather(candidates), batch)
+        by_holder = tp.all_gather(candidates).unflatten(0, (-1, dcp.size)).transpose(1, 2)
         return ops.index_merge(share.join(by_holder).transpose(0, 1), batch)
 
 

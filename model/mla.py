@@ -5,7 +5,7 @@ from torch import Tensor
 
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
-from braid.model.context import CachePlan, Context, Pass
+from braid.model.context import BuildContext, CachePlan, ForwardContext
 from braid.model.indexer import Indexer
 from braid.model.loader import Matrix
 from braid.model.spec import MLASpec
@@ -15,7 +15,7 @@ from braid.ops.tensors import Activation, Attended
 
 
 class MLA:
-    def __init__(self, context: Context, name: str, spec: MLASpec) -> None:
+    def __init__(self, context: BuildContext, name: str, spec: MLASpec) -> None:
         self.context, self.spec = context, spec
         load, hidden, eps = context.load, context.spec.hidden, context.spec.eps
         down = [
@@ -48,20 +48,20 @@ class MLA:
         )
         return [*self.cache, self.indexer.allocate(plan.rows)] if self.indexer else list(self.cache)
 
-    def __call__(self, x: Activation, step: Pass) -> Partial:
-        ops, spec, batch = self.context.ops, self.spec, step.batch
+    def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
+        ops, spec, batch = self.context.ops, self.spec, forward.batch
         head_dim = spec.nope_dim + spec.rope_dim
         q, index_k, kv = ops.linear(x, self.down).tensor_split([spec.q_rank, -spec.kv_rank - spec.rope_dim], -1)
         q_latent = ops.mla_latents(q, kv, self.q_norm, self.kv_norm, self.cache, batch, self.up.quantized)
         q, index_q = ops.linear(q_latent, self.up).tensor_split([len(self.absorb) * head_dim], -1)
         query = ops.mla_query(q, self.absorb, batch)
-        if self.indexer and not step.keep_selection:
-            step.selection = self.indexer(x, index_q, index_k, batch)
+        if self.indexer and not forward.keep_selection:
+            forward.selection = self.indexer(x, index_q, index_k, batch)
 
         def attend(heads: Tensor) -> Attended:
-            if step.selection is None:
+            if forward.selection is None:
                 return ops.dense_mla(heads, self.cache, batch, spec.scale)
-            return ops.sparse_mla(heads, self.cache, step.selection, spec.scale)
+            return ops.sparse_mla(heads, self.cache, forward.selection, spec.scale)
 
         attended = attend_across(self.context.dcp, ops, query, attend)
         return Partial(ops.linear(ops.mla_output(attended, self.expand, self.out.quantized), self.out))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from braid.comm.group import Partial
-from braid.model.context import Attention, CachePlan, Context, Pass, Sublayer, nbytes
+from braid.model.context import Attention, BuildContext, CachePlan, ForwardContext, Sublayer, nbytes
 from braid.model.deltanet import DeltaNet
 from braid.model.ffn import build_ffn
 from braid.model.gqa import GQA
@@ -19,7 +19,7 @@ from braid.ops.tensors import Activation, Norm, Weight
 class Stack:
     """Decoder layers, by their names on disk, and the norm that follows them."""
 
-    def __init__(self, context: Context, layers: dict[str, LayerSpec], final_norm: str) -> None:
+    def __init__(self, context: BuildContext, layers: dict[str, LayerSpec], final_norm: str) -> None:
         self.context = context
         self.attentions: list[Attention] = []
         self.recurrents: list[DeltaNet] = []
@@ -38,23 +38,25 @@ class Stack:
             self.sublayers.append((_norm(context, f"{name}.post_attention_layernorm"), ffn))
         self.final_norm = _norm(context, final_norm)
 
-    def __call__(self, update: Partial, step: Pass, rows: Tensor | None = None) -> Tensor:
+    def __call__(self, update: Partial, forward: ForwardContext, rows: Tensor | None = None) -> Tensor:
         """With `rows`, the others stop once they have filled the caches, before the last layer's experts."""
         ops, tp, residual = self.context.ops, self.context.tp, None
         for norm, sublayer in self.sublayers:
             if rows is not None and residual is not None and sublayer is self.sublayers[-1][1]:
-                terms, residual, at = ops.take_rows(rows, [update.terms.contiguous(), residual, step.batch.positions])
-                update, step = Partial(terms), Pass(replace(step.batch, positions=at))
+                terms, residual, at = ops.take_rows(
+                    rows, [update.terms.contiguous(), residual, forward.batch.positions]
+                )
+                update, forward = Partial(terms), ForwardContext(replace(forward.batch, positions=at))
             x, residual = tp.add_norm(ops, update, residual, norm, sublayer.fp8)
             del update  # Unsummed expert rows are large, and must not outlive their norm.
-            update = sublayer(x, step)
+            update = sublayer(x, forward)
         return tp.add_norm(ops, update, residual, self.final_norm, fp8=False)[0].values
 
 
 class Drafter:
     """The MTP layer. Row i pairs the state at i with token i + 1, and gives a state that predicts token i + 2."""
 
-    def __init__(self, context: Context, spec: DraftSpec) -> None:
+    def __init__(self, context: BuildContext, spec: DraftSpec) -> None:
         self.context, root, hidden = context, spec.root, context.spec.hidden
         self.token_norm = _norm(context, f"{root}.{spec.token_norm}")
         self.state_norm = _norm(context, f"{root}.{spec.state_norm}")
@@ -66,16 +68,16 @@ class Drafter:
         self.stack = Stack(context, {spec.name: layer}, f"{root}.{spec.final_norm}")
         context.load.skip(f"{root}.embed_tokens.", f"{root}.shared_head.head.")  # Copies of the target's.
 
-    def __call__(self, embedded: Partial, state: Tensor, step: Pass, rows: Tensor | None) -> Tensor:
+    def __call__(self, embedded: Partial, state: Tensor, forward: ForwardContext, rows: Tensor | None) -> Tensor:
         ops = self.context.ops
         token, _ = self.context.tp.add_norm(ops, embedded, None, self.token_norm, fp8=False)
         normed, _ = ops.add_norm(state[:, None], None, self.state_norm, fp8=False)
         both = torch.cat([token.values, normed.values], -1)[:, self.columns].contiguous()
-        return self.stack(Partial(ops.linear(Activation(both), self.mix)), step, rows)
+        return self.stack(Partial(ops.linear(Activation(both), self.mix)), forward, rows)
 
 
 class Transformer:
-    def __init__(self, context: Context, drafting: bool) -> None:
+    def __init__(self, context: BuildContext, drafting: bool) -> None:
         self.context, spec, load = context, context.spec, context.load
         root = "model"
         if "model.language_model.embed_tokens.weight" in load.checkpoint:  # A multimodal checkpoint, run on text alone.
@@ -113,14 +115,14 @@ class Transformer:
         for x in self._states:
             x[:, target] = x[:, source]
 
-    def __call__(self, ids: Tensor, step: Pass) -> Tensor:
+    def __call__(self, ids: Tensor, forward: ForwardContext) -> Tensor:
         """Each row's state after the final norm: [rows, hidden]."""
-        return self.stack(self._embed(ids), step)
+        return self.stack(self._embed(ids), forward)
 
-    def draft(self, next_ids: Tensor, state: Tensor, step: Pass, rows: Tensor | None = None) -> Tensor:
+    def draft(self, next_ids: Tensor, state: Tensor, forward: ForwardContext, rows: Tensor | None = None) -> Tensor:
         """The draft layer's state for every row, or for `rows` alone. Every row fills its cache."""
         assert self.drafter is not None
-        return self.drafter(self._embed(next_ids), state, step, rows)
+        return self.drafter(self._embed(next_ids), state, forward, rows)
 
     def logits(self, state: Tensor) -> Tensor:
         """This rank's share of the vocabulary."""
@@ -130,5 +132,5 @@ class Transformer:
         return Partial(self.context.ops.embed(ids, self.table, self.first_id))
 
 
-def _norm(context: Context, name: str) -> Norm:
+def _norm(context: BuildContext, name: str) -> Norm:
     return context.norm(name, context.spec.hidden)

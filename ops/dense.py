@@ -25,7 +25,7 @@ def add_norm(update: Terms, residual: Tensor | None, norm: Norm, fp8: bool) -> t
     return activation(rms_norm(stream, norm).to(dtype), fp8), stream
 
 
-def _product(x: Activation, weight: Weight) -> Tensor:
+def _gemm(x: Activation, weight: Weight) -> Tensor:
     if not weight.quantized:
         return functional.linear(x.values.float(), weight.values.float())
     assert x.codes is not None and x.scales is not None
@@ -33,15 +33,15 @@ def _product(x: Activation, weight: Weight) -> Tensor:
 
 
 def linear(x: Activation, weight: Weight) -> Terms:
-    return _product(x, weight)[:, None]
+    return _gemm(x, weight)[:, None]
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     """A product that is closed and never rounded: [rows, out], float32, contiguous."""
-    return _product(Activation(x), Weight(weight))
+    return _gemm(Activation(x), Weight(weight))
 
 
 def mlp(x: Activation, gate_up: Weight, down: Weight) -> Terms:
     """`gate_up` holds all the gate's rows, then all the up projection's."""
-    gate, up = _product(x, gate_up).chunk(2, -1)
+    gate, up = _gemm(x, gate_up).chunk(2, -1)
     return linear(activation((functional.silu(gate) * up).to(x.values.dtype), down.quantized), down)

@@ -52,6 +52,6 @@ def sparse_mla(q: Tensor, cache: LatentCache, selection: Selection, scale: float
 
 
 def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
-    """Merge the pieces and leave the latent space: [rows, heads * v_dim]. expand: [heads, v_dim, kv_rank]."""
+    """Merge the splits and leave the latent space: [rows, heads * v_dim]. expand: [heads, v_dim, kv_rank]."""
     latent = merge(attended).out[:, 0].to(expand.dtype)
     return activation(torch.einsum("thc,hvc->thv", latent.float(), expand.float()).flatten(1).to(expand.dtype), fp8)

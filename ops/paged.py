@@ -1,4 +1,4 @@
-"""What all attention shares: finding keys in pages, and merging pieces of a softmax."""
+"""What all attention shares: finding keys in pages, and merging splits of a softmax."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -48,8 +48,8 @@ def contexts(batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
 
 
 def merge(attended: Attended) -> Attended:
-    """All the pieces as one, in float32. Where no piece has a key, the output is 0 and the LSE -inf."""
-    weight = attended.lse.softmax(1)[..., None]  # NaN where every piece is empty
+    """All the splits as one, in float32. Where no split has a key, the output is 0 and the LSE -inf."""
+    weight = attended.lse.softmax(1)[..., None]  # NaN where every split is empty
     out = torch.where(weight > 0, weight * attended.out, 0.0).sum(1, keepdim=True)
     return Attended(out, attended.lse.logsumexp(1, keepdim=True))
 

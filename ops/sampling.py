@@ -36,7 +36,7 @@ IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4  # A token's mark is the sum of these, w
 BARRED = -1e30  # Finite, so that min_tokens and bad words give way where a grammar or allow-list leaves nothing else.
 EMPTY = -(2**31)  # Below every key.
 
-# Nominees are LINES lines of FRONT int32s: four for the front, then two for the likeliest tokens.
+# Candidates are LINES lines of FRONT int32s: four for the front, then two for the likeliest tokens.
 FRONT = 32  # A longer front, under one row in a million of the flattest logits, loses entries just below its peak.
 NOISY, VALUE, ID, RAW, TOP_RAW, TOP_ID = range(6)
 LINES = 6
@@ -61,14 +61,14 @@ class SamplerState(NamedTuple):
     """Each slot's request. The tables cover this rank's ids, which begin at `first_id`."""
 
     settings: Tensor  # [slots, SETTINGS], int32
-    marks: Tensor  # [slots, ids], int32; meaningful with TABLES
+    token_flags: Tensor  # [slots, ids], int32; meaningful with TABLES
     bias: Tensor  # [slots, ids], float32; meaningful with TABLES
     bad_words: Tensor  # [slots, words, WORD_TOKENS], int32, padded with -1 at the start
     masks: Tensor  # [slots, group, bytes], uint8: a grammar's bits, from the byte that holds `first_id`
     first_id: int
 
 
-class Ballot(NamedTuple):
+class SampleRounds(NamedTuple):
     """One rank's rows, on their way through the rounds."""
 
     logits: Tensor  # [rows, ids], float32, raw
@@ -77,68 +77,74 @@ class Ballot(NamedTuple):
     messages: Tensor  # [ROUNDS, rows, MESSAGE], int32, zero at first
 
 
-def nominate(
+def find_candidates(
     logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, state: SamplerState
-) -> tuple[Ballot, Tensor]:
-    """Open a ballot, and give the nominees [rows, pieces, LINES * FRONT] of some pieces of this rank's ids."""
+) -> tuple[SampleRounds, Tensor]:
+    """Start the rounds, and give the candidates [rows, pieces, LINES * FRONT] of some pieces of this rank's ids."""
     group, names = ids.shape[1], _own_ids(logits, state)
     slots = slots.repeat_interleave(group) * (positions >= 0)
-    ballot = Ballot(logits, torch.zeros_like(logits), slots, slots.new_zeros(ROUNDS, len(slots), MESSAGE))
-    nominees = []
+    rounds = SampleRounds(logits, torch.zeros_like(logits), slots, slots.new_zeros(ROUNDS, len(slots), MESSAGE))
+    candidates = []
     for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
-        values, settings, raw = ballot.values[row], state.settings[slot], to_key(logits[row])
+        values, settings, raw = rounds.values[row], state.settings[slot], to_key(logits[row])
         if slot:
             adjusted = _adjust(logits[row], ids[row // group, 1 : row % group + 1], position, slot, state)
             values.copy_(adjusted.nan_to_num(-torch.inf, neginf=-torch.inf).clamp(max=-BARRED))
         noisy = _perturb(values[None], positions[row, None], settings[None], state)[0]
-        nominees.append(_select([to_key(noisy), to_key(values), names, raw, raw, names], settings))
-    return ballot, torch.stack(nominees)[:, None]
+        candidates.append(_select([to_key(noisy), to_key(values), names, raw, raw, names], settings))
+    return rounds, torch.stack(candidates)[:, None]
 
 
-def shortlist(nominees: Tensor, ballot: Ballot, state: SamplerState, out: Tensor) -> None:
-    """Merge the nominees of pieces, or of ranks, into out [rows, LINES * FRONT]. Only the last dimensions are dense."""
-    for row, lines in enumerate(nominees.unflatten(2, (LINES, FRONT)).transpose(1, 2).flatten(2)):
-        out[row] = _select(list(lines), state.settings[ballot.slots[row]])
+def merge_candidates(candidates: Tensor, rounds: SampleRounds, state: SamplerState, out: Tensor) -> None:
+    """Merge the candidates of pieces, or of ranks, into out [rows, LINES * FRONT]. Rows may be strided."""
+    for row, lines in enumerate(candidates.unflatten(2, (LINES, FRONT)).transpose(1, 2).flatten(2)):
+        out[row] = _select(list(lines), state.settings[rounds.slots[row]])
 
 
-def narrow(turn: int, heard: Tensor, ballot: Ballot, state: SamplerState) -> None:
-    """Write round `turn`'s histogram. heard: [ranks, rows, MESSAGE], the round before; round 0 ignores it."""
-    top_k = state.settings[ballot.slots, TOP_K]
+def top_k_histogram(turn: int, received: Tensor, rounds: SampleRounds, state: SamplerState) -> None:
+    """Write round `turn`'s histogram. received: [ranks, rows, MESSAGE], the round before; round 0 ignores it."""
+    top_k = state.settings[rounds.slots, TOP_K]
     for row in top_k.nonzero().flatten().tolist():
         base, sought = -CELLS // 2, int(top_k[row])
         if turn:
-            cell, sought = _descend(heard[:, row])
+            cell, sought = _descend(received[:, row])
             base = cell * CELLS
-        cells = (to_key(ballot.values[row]).long() >> 8 * (ROUNDS - 1 - turn)) - base
-        message = ballot.messages[turn, row]
+        cells = (to_key(rounds.values[row]).long() >> 8 * (ROUNDS - 1 - turn)) - base
+        message = rounds.messages[turn, row]
         message[:CELLS] = cells[(cells >= 0) & (cells < CELLS)].bincount(minlength=CELLS)
         message[BASE], message[SOUGHT] = base, sought
 
 
-def tally(nominees: Tensor, ballot: Ballot, state: SamplerState) -> None:
-    """Write the last round's payload, after its histogram. nominees: [rows, LINES * FRONT], of all ranks."""
-    for row, settings in enumerate(state.settings[ballot.slots]):
-        reals, lines, message = settings.view(torch.float32), nominees[row].view(LINES, FRONT), ballot.messages[-1, row]
+def sum_masses(candidates: Tensor, rounds: SampleRounds, state: SamplerState) -> None:
+    """Write the last round's payload, after its histogram. candidates: [rows, LINES * FRONT], of all ranks."""
+    for row, settings in enumerate(state.settings[rounds.slots]):
+        reals, lines, message = (
+            settings.view(torch.float32),
+            candidates[row].view(LINES, FRONT),
+            rounds.messages[-1, row],
+        )
         front, sums = lines[:, lines[VALUE] != EMPTY], message[PAYLOAD:].view(torch.int64)
         if settings[FILTERED] and reals[TOP_P] < 1:
-            values, peak = ballot.values[row], from_key(front[VALUE, -1])
+            values, peak = rounds.values[row], from_key(front[VALUE, -1])
             keys, mass = to_key(values), _mass(values, peak, reals[TEMPERATURE])
             sums[MASS_ABOVE:][: front.shape[1]] = torch.stack([((keys > key) * mass).sum() for key in front[VALUE]])
             sums[MASS_KEPT] = (mass * (values >= peak + reals[MIN_GAP])).sum()
             sums[MASS_PAST_CELLS] = (mass * (keys > message[BASE] + CELLS - 1)).sum()
         if settings[LISTED]:
-            sums[RAW_ABOVE:][: front.shape[1]] = (to_key(ballot.logits[row]) > front[RAW, :, None]).sum(1)
-            sums[RAW_MASS] = _mass(ballot.logits[row], from_key(lines[TOP_RAW, 0]), 1.0).sum()
+            sums[RAW_ABOVE:][: front.shape[1]] = (to_key(rounds.logits[row]) > front[RAW, :, None]).sum(1)
+            sums[RAW_MASS] = _mass(rounds.logits[row], from_key(lines[TOP_RAW, 0]), 1.0).sum()
 
 
-def choose(nominees: Tensor, heard: Tensor, ballot: Ballot, state: SamplerState) -> tuple[Tensor, Tensor]:
+def pick_tokens(
+    candidates: Tensor, received: Tensor, rounds: SampleRounds, state: SamplerState
+) -> tuple[Tensor, Tensor]:
     """Tokens [rows] and records [rows, RECORD], from the last round. A record is filled only as far as was asked."""
-    lines = nominees.unflatten(1, (LINES, FRONT))
-    tokens, records = lines[:, ID, 0].clone(), nominees.new_zeros(len(nominees), RECORD)
-    for row, settings in enumerate(state.settings[ballot.slots]):
-        place, sums = 0, heard[:, row, PAYLOAD:].view(torch.int64).sum(0)
+    lines = candidates.unflatten(1, (LINES, FRONT))
+    tokens, records = lines[:, ID, 0].clone(), candidates.new_zeros(len(candidates), RECORD)
+    for row, settings in enumerate(state.settings[rounds.slots]):
+        place, sums = 0, received[:, row, PAYLOAD:].view(torch.int64).sum(0)
         if settings[FILTERED]:
-            place = int(_passes(lines[row, VALUE], heard[:, row], sums, settings).int().argmax())
+            place = int(_passes(lines[row, VALUE], received[:, row], sums, settings).int().argmax())
             tokens[row] = lines[row, ID, place]
         if settings[LISTED]:
             top = from_key(lines[row, TOP_RAW, :MAX_TOP_LOGPROBS])
@@ -153,15 +159,15 @@ def choose(nominees: Tensor, heard: Tensor, ballot: Ballot, state: SamplerState)
     return tokens, records
 
 
-def elect(pairs: Tensor) -> tuple[Tensor, Tensor]:
-    """As `choose`, for greedy rows. pairs: [ranks, rows, 2], each rank's greatest value as a key, and its id."""
+def argmax_tokens(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """As `pick_tokens`, for greedy rows. pairs: [ranks, rows, 2], each rank's greatest value as a key, and its id."""
     best, tokens = best_pair(_pair(pairs[..., 0], ~pairs[..., 1]).T)
     records = tokens.new_zeros(len(tokens), RECORD)
     records[from_key((best >> 32).int()) == -torch.inf, RANK] = NO_TOKEN
     return tokens, records
 
 
-def remember(slots: Tensor, tokens: Tensor, counts: Tensor, state: SamplerState) -> None:
+def update_history(slots: Tensor, tokens: Tensor, counts: Tensor, state: SamplerState) -> None:
     """Add the first counts[i] of tokens [requests, group] to each slot's history."""
     for slot, run, count in zip(slots.tolist(), tokens, counts.tolist(), strict=True):
         settings, run = state.settings[slot], run[:count]
@@ -169,10 +175,10 @@ def remember(slots: Tensor, tokens: Tensor, counts: Tensor, state: SamplerState)
         if settings[WORDS]:
             settings[RECENT:] = torch.cat([settings[RECENT:], run])[-WORD_TOKENS:]
         if settings[TABLES]:
-            state.marks[slot] += GENERATED * (run[:, None] == _own_ids(state.marks, state)).sum(0)
+            state.token_flags[slot] += GENERATED * (run[:, None] == _own_ids(state.token_flags, state)).sum(0)
 
 
-def guess(logits: Tensor, positions: Tensor, offset: int, slots: Tensor, state: SamplerState) -> Tensor:
+def draft_candidates(logits: Tensor, positions: Tensor, offset: int, slots: Tensor, state: SamplerState) -> Tensor:
     """The unfiltered winners of some pieces of this rank's ids, as pairs [rows, pieces] for `best_pair`."""
     noisy, index = _perturb(logits, positions + offset, state.settings[slots], state).max(1, keepdim=True)
     return _pair(to_key(noisy), ~(index + state.first_id))
@@ -248,11 +254,15 @@ def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerS
     if count_down(settings.tolist(), drafts.tolist()) == 1:
         return torch.where(ids == settings[THINK_END], 0.0, -torch.inf)
     if settings[TABLES]:
-        marks = state.marks[slot] + GENERATED * (drafts[:, None] == ids).sum(0)
-        x, times = x + state.bias[slot], marks // GENERATED
+        token_flags = state.token_flags[slot] + GENERATED * (drafts[:, None] == ids).sum(0)
+        x, times = x + state.bias[slot], token_flags // GENERATED
         repeated = torch.where(x > 0, x / reals[REPETITION], x * reals[REPETITION])
-        x = torch.where(marks & ~IS_STOP > 0, repeated, x) - reals[FREQUENCY] * times - reals[PRESENCE] * (times > 0)
-        x = torch.where((marks & IS_STOP > 0) & (position < settings[STOPS_FROM]), x.clamp(max=BARRED), x)
+        x = (
+            torch.where(token_flags & ~IS_STOP > 0, repeated, x)
+            - reals[FREQUENCY] * times
+            - reals[PRESENCE] * (times > 0)
+        )
+        x = torch.where((token_flags & IS_STOP > 0) & (position < settings[STOPS_FROM]), x.clamp(max=BARRED), x)
     if settings[WORDS]:
         words, recent = state.bad_words[slot, : int(settings[WORDS])], torch.cat([settings[RECENT:], drafts])
         begun = ((words[:, :-1] < 0) | (words[:, :-1] == recent[1 - WORD_TOKENS :])).all(1)
@@ -264,7 +274,7 @@ def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerS
 
 
 def _select(lines: list[Tensor], settings: Tensor) -> Tensor:
-    """One row's nominees, from lines of candidates. An unfiltered row's front stops at its winner."""
+    """One row's candidates, from lines of candidates. An unfiltered row's front stops at its winner."""
     out, front = settings.new_full((LINES, FRONT), EMPTY), []
     noisy, value = lines[NOISY], lines[VALUE]
     while (best := noisy.max()) != EMPTY:
@@ -282,21 +292,21 @@ def _select(lines: list[Tensor], settings: Tensor) -> Tensor:
     return out.flatten()
 
 
-def _descend(heard: Tensor) -> tuple[int, int]:
-    """The cell that holds the sought value, and its rank within that cell. heard: [ranks, MESSAGE]."""
-    counts, sought = heard[:, :CELLS].sum(0), int(heard[0, SOUGHT])
+def _descend(received: Tensor) -> tuple[int, int]:
+    """The cell that holds the sought value, and its rank within that cell. received: [ranks, MESSAGE]."""
+    counts, sought = received[:, :CELLS].sum(0), int(received[0, SOUGHT])
     cell = int((counts.flip(0).cumsum(0) >= sought).sum()) - 1
-    return int(heard[0, BASE]) + cell, sought - int(counts[cell + 1 :].sum())
+    return int(received[0, BASE]) + cell, sought - int(counts[cell + 1 :].sum())
 
 
-def _passes(keys: Tensor, heard: Tensor, sums: Tensor, settings: Tensor) -> Tensor:
+def _passes(keys: Tensor, received: Tensor, sums: Tensor, settings: Tensor) -> Tensor:
     """Which of the front's values the filters keep."""
     reals, peak, kept = settings.view(torch.float32), from_key(keys.max()), sums[MASS_KEPT]
     passes = from_key(keys) >= peak + reals[MIN_GAP]
     if settings[TOP_K]:
-        kth, _ = _descend(heard)
-        cells = heard[0, BASE] + torch.arange(CELLS, dtype=torch.int32, device=keys.device)
-        inside = heard[:, :CELLS].sum(0) * (cells >= kth) * _mass(from_key(cells), peak, reals[TEMPERATURE])
+        kth, _ = _descend(received)
+        cells = received[0, BASE] + torch.arange(CELLS, dtype=torch.int32, device=keys.device)
+        inside = received[:, :CELLS].sum(0) * (cells >= kth) * _mass(from_key(cells), peak, reals[TEMPERATURE])
         kept = kept.minimum(sums[MASS_PAST_CELLS] + inside.sum())
         passes &= keys >= kth
     if reals[TOP_P] < 1:

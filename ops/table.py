@@ -56,24 +56,24 @@ class Ops:
     accept = staticmethod(step.accept)
     take_rows = staticmethod(step.take_rows)
     save_rows = staticmethod(step.save_rows)
-    nominate = staticmethod(sampling.nominate)
-    shortlist = staticmethod(sampling.shortlist)
-    narrow = staticmethod(sampling.narrow)
-    tally = staticmethod(sampling.tally)
-    choose = staticmethod(sampling.choose)
-    elect = staticmethod(sampling.elect)
-    remember = staticmethod(sampling.remember)
-    guess = staticmethod(sampling.guess)
+    find_candidates = staticmethod(sampling.find_candidates)
+    merge_candidates = staticmethod(sampling.merge_candidates)
+    top_k_histogram = staticmethod(sampling.top_k_histogram)
+    sum_masses = staticmethod(sampling.sum_masses)
+    pick_tokens = staticmethod(sampling.pick_tokens)
+    argmax_tokens = staticmethod(sampling.argmax_tokens)
+    update_history = staticmethod(sampling.update_history)
+    draft_candidates = staticmethod(sampling.draft_candidates)
     best_pair = staticmethod(sampling.best_pair)
 
     kernels = False
     reason = "torch references"
 
     def use_kernels(self) -> Self:
-        """Replace each reference `braid.ops.MODULE.NAME` with `braid.ops.triton.MODULE.NAME`."""
+        """Replace each reference `braid.ops.MODULE.NAME` with `braid.ops.kernels.MODULE.NAME`."""
         for name, member in vars(Ops).items():
             if isinstance(member, staticmethod):
-                module = importlib.import_module(member.__module__.replace(".ops.", ".ops.triton."))
+                module = importlib.import_module(member.__module__.replace(".ops.", ".ops.kernels."))
                 setattr(self, name, getattr(module, name))
         self.kernels, self.reason = True, "Triton kernels for Hopper"
         return self

@@ -73,10 +73,10 @@ class Batch:
 
 
 class Attended(NamedTuple):
-    """Attention over disjoint pieces of the keys: a kernel's splits, or the ranks of a DCP group."""
+    """Attention over disjoint parts of the keys: a kernel's splits, or the ranks of a DCP group."""
 
-    out: Tensor  # [rows, pieces, heads, dim], float32 or the model's dtype; anything where `lse` is -inf
-    lse: Tensor  # [rows, pieces, heads], float32, natural log; -inf for a piece with no keys
+    out: Tensor  # [rows, splits, heads, dim], float32 or the model's dtype; anything where `lse` is -inf
+    lse: Tensor  # [rows, splits, heads], float32, natural log; -inf for a split with no keys
 
 
 class Selection(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 import ray
 
 from braid.placement.bundles import Resources
-from braid.placement.seats import Slot
+from braid.placement.ranks import Slot
 
 
 def nodes() -> list[Resources]:

@@ -14,7 +14,7 @@ MIN_CORES = 8  # On fewer, the ranks of a node could be made to queue for a core
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     node: str
     uuid: str
     name: str
@@ -26,7 +26,7 @@ class Card:
     unknown: str | None = None  # Why NVML could not say.
 
 
-def read_card(uuid: str, name: str, ordinal: int) -> Card:
+def read_card(uuid: str, name: str, ordinal: int) -> GpuInfo:
     """NVML ignores CUDA_VISIBLE_DEVICES and has its own order, so cards go by UUID. Never raises."""
     node = socket.gethostname()
     with suppress(OSError):  # Machines can share a name.
@@ -36,11 +36,11 @@ def read_card(uuid: str, name: str, ordinal: int) -> Card:
 
         pynvml.nvmlInit()
         try:
-            return Card(node, uuid, name, ordinal, *_survey(pynvml, uuid))
+            return GpuInfo(node, uuid, name, ordinal, *_survey(pynvml, uuid))
         finally:
             pynvml.nvmlShutdown()
     except Exception as error:
-        return Card(node, uuid, name, ordinal, unknown=f"{type(error).__name__}: {error}")
+        return GpuInfo(node, uuid, name, ordinal, unknown=f"{type(error).__name__}: {error}")
 
 
 def _survey(nvml: Any, uuid: str) -> tuple[int, frozenset[str], bool, frozenset[int]]:
@@ -70,7 +70,7 @@ def _survey(nvml: Any, uuid: str) -> tuple[int, frozenset[str], bool, frozenset[
     return nvml.nvmlDeviceGetMemoryInfo(card).free, peers, switched, cores
 
 
-def obstacle(cards: Sequence[Card], ranks_per_gpu: int) -> str | None:
+def obstacle(cards: Sequence[GpuInfo], ranks_per_gpu: int) -> str | None:
     """Why the ranks on these cards cannot share buffers, if they cannot."""
     if len(nodes := {card.node for card in cards}) > 1:
         return f"the group spans {len(nodes)} nodes"
@@ -90,11 +90,11 @@ def obstacle(cards: Sequence[Card], ranks_per_gpu: int) -> str | None:
     return None
 
 
-def can_multicast(cards: Sequence[Card]) -> bool:
+def can_multicast(cards: Sequence[GpuInfo]) -> bool:
     return all(card.switched for card in cards) and len({card.uuid for card in cards}) == len(cards)
 
 
-def stay_near(card: Card) -> None:
+def stay_near(card: GpuInfo) -> None:
     """Keep this thread, and so the pinned memory that it touches, on the card's NUMA node, within its own mask."""
     if len(cores := card.cores & os.sched_getaffinity(0)) >= MIN_CORES:
         with suppress(OSError):

@@ -15,7 +15,7 @@ from braid.config import Config
 from braid.engine.scheduler import Scheduler
 from braid.protocol import Output
 from braid.workers.loop import Leader, follow
-from braid.workers.worker import Worker
+from braid.workers.model_runner import ModelRunner
 
 
 class Rank:
@@ -34,16 +34,16 @@ class Rank:
             self.worlds[dcp] = connect(config, self.store, self.rank, device)
         return self.worlds[dcp]
 
-    def worker(self, model, dcp=1, device="cpu", **settings):
+    def runner(self, model, dcp=1, device="cpu", **settings):
         config = self.config(model, dcp, device, **settings)
-        return Worker(config, self.world(config))
+        return ModelRunner(config, self.world(config))
 
-    def drive(self, worker, script):
+    def drive(self, runner, script):
         """Rank 0 returns `script(leader)`, and the others follow it."""
         if self.rank:
-            return follow(worker, self)
-        self.leader, self.outputs = Leader(worker, self), {}
-        self.leader.scheduler = Scheduler(worker.info, headroom=0)  # Preemption then needs no long outputs.
+            return follow(runner, self)
+        self.leader, self.outputs = Leader(runner, self), {}
+        self.leader.scheduler = Scheduler(runner.info, headroom=0)  # Preemption then needs no long outputs.
         result = script(self)
         if self.size > 1:
             self.broadcast(b"")

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from braid.config import Config
 from braid.placement.bundles import bundle
 from braid.placement.cluster import own_slot
-from braid.placement.seats import Seat, Slot, wants_all_gpus_visible
+from braid.placement.ranks import RankPlacement, Slot, wants_all_gpus_visible
 from braid.workers.rank import run_rank
 from braid.workers.supervisor import EngineError, Runner
 
@@ -20,8 +20,8 @@ class RankWorker:
     def slot(self) -> Slot:
         return own_slot()
 
-    def run(self, config: Config, seat: Seat) -> None:
-        run_rank(config, seat)
+    def run(self, config: Config, placement: RankPlacement) -> None:
+        run_rank(config, placement)
 
 
 async def spawn(config: Config, replica: str) -> tuple[list[Slot], list[Runner]]:
@@ -51,9 +51,9 @@ async def spawn(config: Config, replica: str) -> tuple[list[Slot], list[Runner]]
     return slots, [partial(_run, actor, replica) for actor in actors]
 
 
-async def _run(actor: Any, replica: str, config: Config, seat: Seat) -> str:
+async def _run(actor: Any, replica: str, config: Config, placement: RankPlacement) -> str:
     try:
-        await actor.run.options(name=f"rank {seat.rank} of replica {replica}").remote(config, seat)
+        await actor.run.options(name=f"rank {placement.rank} of replica {replica}").remote(config, placement)
         return "its step loop ended"
     except RayError as error:
         return f"its process or node is gone ({type(error).__name__})"

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import zmq
 from msgspec import Struct, msgpack
 
-from braid.placement.seats import Seat
+from braid.placement.ranks import RankPlacement
 from braid.protocol import Command, EngineInfo, Update, decoder_of
 from braid.workers.nvml import Reading
 
@@ -23,11 +23,11 @@ class Heartbeat(Struct, frozen=True, tag=True):
     progress: int  # Changes whenever start-up advances.
     polls: int = 0  # Times that the step loop has looked for commands.
     launched: int = 0
-    landed: int = 0
+    collected: int = 0
     gpu: Reading | None = None
 
 
-class Meet(Struct, frozen=True, tag=True):
+class Rendezvous(Struct, frozen=True, tag=True):
     """Where rank 0's TCPStore listens. The other ranks send an empty one to ask."""
 
     host: str = ""
@@ -49,7 +49,7 @@ class Stop(Struct, frozen=True, tag=True):
     pass
 
 
-Report = Heartbeat | Meet | Ready | Failed | Update
+Report = Heartbeat | Rendezvous | Ready | Failed | Update
 
 
 def lossless(socket: Socket) -> Socket:
@@ -75,15 +75,15 @@ def connect(socket: Socket, address: str) -> Socket:
 class Link:
     """Commands in and updates out on rank 0, and rank 0's orders to the others. For one thread only."""
 
-    def __init__(self, context: "zmq.Context[Any]", seat: Seat) -> None:
+    def __init__(self, context: "zmq.Context[Any]", placement: RankPlacement) -> None:
         self.polls = 0
-        self._context, self._seat = context, seat
+        self._context, self._seat = context, placement
         self._encoder = msgpack.Encoder()
         self._decoder: msgpack.Decoder[Command | Stop] = decoder_of(Command | Stop)
         self._orders: zmq.Socket[bytes] | None = None
         self._supervisor = lossless(context.socket(zmq.DEALER))
-        self._supervisor.routing_id = b"rank %d" % seat.rank
-        connect(self._supervisor, seat.supervisor)
+        self._supervisor.routing_id = b"rank %d" % placement.rank
+        connect(self._supervisor, placement.supervisor)
 
     def receive(self, wait: bool) -> list[Command] | None:
         """The commands that have arrived, or None to shut down. With `wait`, blocks briefly for a first one."""
@@ -111,9 +111,9 @@ class Link:
         assert self._orders is not None
         return self._orders.recv() or None
 
-    def find_store(self) -> Meet:
-        self.send(Meet())
-        return msgpack.decode(self._supervisor.recv(), type=Meet)
+    def find_store(self) -> Rendezvous:
+        self.send(Rendezvous())
+        return msgpack.decode(self._supervisor.recv(), type=Rendezvous)
 
     def open_orders(self) -> str:
         self._orders = lossless(self._context.socket(zmq.XPUB))

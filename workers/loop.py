@@ -9,14 +9,14 @@ from typing import Protocol, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from braid.engine.chunk_size import ChunkSizer
 from braid.engine.grammar import Constraint
 from braid.engine.offload import Transfer
-from braid.engine.pace import Pace
-from braid.engine.plan import Plan
+from braid.engine.plan import StepPlan
 from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import check
 from braid.protocol import Abort, Command, Output, Profile, Request, Update, decoder_of, encode
-from braid.workers.worker import Worker
+from braid.workers.model_runner import ModelRunner
 
 COMPILE_WAIT_S = 0.002  # With nothing to run, a grammar is awaited this long before commands are looked for again.
 T = TypeVar("T")
@@ -33,26 +33,26 @@ class Link(Protocol):
     def next_order(self) -> bytes | None: ...
 
 
-class Order(Struct, array_like=True):
+class RankCommand(Struct, array_like=True):
     """What every rank does next, in this order."""
 
     transfers: list[Transfer] = []
-    launch: Plan | None = None
-    land: bool = False
+    launch: StepPlan | None = None
+    collect: bool = False
     masks: dict[int, bytes] | None = None
     trace: bool | None = None
 
 
 class Leader:
-    def __init__(self, worker: Worker, link: Link) -> None:
-        self.worker, self.link = worker, link
-        self.scheduler = Scheduler(worker.info, worker.config.enable_prefix_caching)
+    def __init__(self, runner: ModelRunner, link: Link) -> None:
+        self.runner, self.link = runner, link
+        self.scheduler = Scheduler(runner.info, runner.config.enable_prefix_caching)
         self._compiling: dict[str, tuple[Request, Future[Constraint]]] = {}
         self._constraints: dict[str, Constraint] = {}
         self._outputs: list[Output] = []
-        self._flying: Plan | None = None
-        self._flying_since = self._launching_s = 0.0
-        self._pace = Pace()
+        self._inflight: StepPlan | None = None
+        self._inflight_since = self._launching_s = 0.0
+        self._chunk_sizer = ChunkSizer()
 
     @property
     def idle(self) -> bool:
@@ -62,34 +62,34 @@ class Leader:
     def tick(self, commands: list[Command]) -> None:
         """Launch a step, then land the one before it."""
         for command in commands:
-            self._obey(command)
+            self._handle(command)
         self._collect_grammars()
         transfers = self.scheduler.host.transfers()
-        plan, flying = self.scheduler.plan(time.monotonic(), self._pace.rows_at), self._flying
-        if not flying:
-            self._flying_since = time.monotonic()
-        self._tell(Order(transfers, plan, land=flying is not None))
-        self.worker.transfer(transfers)
-        launching_s = _timed(self.worker.launch, plan) if plan else 0.0
-        if flying:
-            self._land(flying)
+        plan, inflight = self.scheduler.plan(time.monotonic(), self._chunk_sizer.rows_at), self._inflight
+        if not inflight:
+            self._inflight_since = time.monotonic()
+        self._broadcast(RankCommand(transfers, plan, collect=inflight is not None))
+        self.runner.transfer(transfers)
+        launching_s = _timed(self.runner.launch, plan) if plan else 0.0
+        if inflight:
+            self._collect(inflight)
         if plan and plan.constrained:  # The device verifies meanwhile.
             masks = self._masks(plan)
-            self._tell(Order(masks=masks))
-            launching_s += _timed(self.worker.resume, masks)
-        self._flying, self._launching_s = plan, launching_s
-        if flying or commands or transfers or self._outputs:
+            self._broadcast(RankCommand(masks=masks))
+            launching_s += _timed(self.runner.resume, masks)
+        self._inflight, self._launching_s = plan, launching_s
+        if inflight or commands or transfers or self._outputs:
             self.link.send(Update(self._outputs, self.scheduler.stats()))
             self._outputs = []
 
-    def _obey(self, command: Command) -> None:
+    def _handle(self, command: Command) -> None:
         if isinstance(command, Request):
             self._submit(command)
         elif isinstance(command, Abort):
             self._drop(command.id)
         elif isinstance(command, Profile):
-            self._tell(Order(trace=command.on))
-            self.worker.trace.switch(command.on)
+            self._broadcast(RankCommand(trace=command.on))
+            self.runner.trace.switch(command.on)
         else:
             self.scheduler.forget()
 
@@ -97,13 +97,13 @@ class Leader:
         try:
             if request.id in self.scheduler or request.id in self._compiling:
                 raise ValueError(f"the id '{request.id}' was used twice")
-            check(request, self.worker.info.vocab_size, self.worker.info.max_model_len)
+            check(request, self.runner.info.vocab_size, self.runner.info.max_model_len)
         except ValueError as error:
             return self._fail(request.id, error)
         if request.sampling.seed is None:
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
         if request.sampling.grammar:
-            self._compiling[request.id] = request, self.worker.grammars.compile(request)
+            self._compiling[request.id] = request, self.runner.grammars.compile(request)
         else:
             self.scheduler.submit(request, time.monotonic())
 
@@ -120,11 +120,11 @@ class Leader:
                 self._constraints[request.id] = future.result()
                 self.scheduler.submit(request, time.monotonic())
 
-    def _land(self, plan: Plan) -> None:
-        if not self.worker.graphs:  # The host did its work while launching it, and has since done the next step's.
-            self._flying_since = time.monotonic() - self._launching_s
-        results, now = self.worker.land(), time.monotonic()
-        seconds, self._flying_since = now - self._flying_since, now
+    def _collect(self, plan: StepPlan) -> None:
+        if not self.runner.graphs:  # The host did its work while launching it, and has since done the next step's.
+            self._inflight_since = time.monotonic() - self._launching_s
+        results, now = self.runner.collect(), time.monotonic()
+        seconds, self._inflight_since = now - self._inflight_since, now
         for output in self.scheduler.commit(results):
             self._outputs.append(output)
             if output.finish:
@@ -138,9 +138,9 @@ class Leader:
         if plan.decoding:
             self.scheduler.tuner.observe(plan.drafts, [len(result.tokens) for result in results], seconds)
         else:
-            self._pace.observe(plan.chunks, seconds)
+            self._chunk_sizer.observe(plan.chunks, seconds)
 
-    def _masks(self, plan: Plan) -> dict[int, bytes]:
+    def _masks(self, plan: StepPlan) -> dict[int, bytes]:
         masks, slots = {}, set(plan.slots)
         for request_id, constraint in list(self._constraints.items()):
             run = self.scheduler.running.get(request_id)
@@ -160,8 +160,8 @@ class Leader:
         self._constraints.pop(request_id, None)
         self.scheduler.abort(request_id)
 
-    def _tell(self, order: Order) -> None:
-        if self.worker.world.tp.size > 1 and order != Order():
+    def _broadcast(self, order: RankCommand) -> None:
+        if self.runner.world.tp.size > 1 and order != RankCommand():
             self.link.broadcast(encode(order))
 
 
@@ -171,22 +171,22 @@ def _timed(call: Callable[[T], None], argument: T) -> float:
     return time.monotonic() - start
 
 
-def lead(worker: Worker, link: Link) -> None:
-    leader = Leader(worker, link)
+def lead(runner: ModelRunner, link: Link) -> None:
+    leader = Leader(runner, link)
     while (commands := link.receive(wait=leader.idle)) is not None:
         leader.tick(commands)
 
 
-def follow(worker: Worker, link: Link) -> None:
-    decoder = decoder_of(Order)
+def follow(runner: ModelRunner, link: Link) -> None:
+    decoder = decoder_of(RankCommand)
     while (message := link.next_order()) is not None:
-        order: Order = decoder.decode(message)
-        worker.transfer(order.transfers)
+        order: RankCommand = decoder.decode(message)
+        runner.transfer(order.transfers)
         if order.launch:
-            worker.launch(order.launch)
-        if order.land:
-            worker.land()
+            runner.launch(order.launch)
+        if order.collect:
+            runner.collect()
         if order.masks is not None:
-            worker.resume(order.masks)
+            runner.resume(order.masks)
         if order.trace is not None:
-            worker.trace.switch(order.trace)
+            runner.trace.switch(order.trace)

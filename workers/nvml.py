@@ -25,7 +25,7 @@ class Reading(Struct):
     throttled: dict[str, bool] = {}
 
 
-class Card:
+class GpuMonitor:
     def __init__(self, uuid: str) -> None:
         """By UUID, since NVML numbers cards in its own order and ignores CUDA_VISIBLE_DEVICES."""
         self._reading, self._due, self._handle = Reading(uuid), 0.0, None

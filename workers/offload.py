@@ -79,7 +79,7 @@ def with_host(config: Config, model: Transformer, sizes: EngineInfo) -> EngineIn
     return replace(sizes, host_blocks=kinds[0].slots, host_states=states, restore_blocks=kinds[0].loads)
 
 
-class Mover:
+class KVCopier:
     def __init__(self, layout: Layout, model: Transformer, progress: Callable[[str], None]) -> None:
         context, device = model.context, model.context.load.device
         self._layout, self._ops, self._tp, step = layout, context.ops, context.tp, context.dcp.size
@@ -98,7 +98,7 @@ class Mover:
             self._await_copies()
             inbox = self._inbox(len(transfer.arrivals))
             if len(inbox) > 1:
-                self._tp.gather_in_place(inbox)
+                self._tp.all_gather_in_place(inbox)
                 inbox = inbox[self._holders]
             self._ops.move_rows(self._all, self._upload(transfer.arrivals), inbox, unpack=True)
         for start in range(0, len(transfer.saves), len(self._staging)):

@@ -10,11 +10,11 @@ from contextlib import suppress
 from msgspec import json
 
 from braid.config import Config
-from braid.placement.seats import Seat
+from braid.placement.ranks import RankPlacement
 from braid.workers.rank import run_rank
 
 
-async def run_in_process(config: Config, seat: Seat) -> str:
+async def run_in_process(config: Config, placement: RankPlacement) -> str:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", __name__),
         stdin=asyncio.subprocess.PIPE,
@@ -23,7 +23,7 @@ async def run_in_process(config: Config, seat: Seat) -> str:
     )
     assert process.stdin is not None
     try:
-        process.stdin.write(json.encode((config.model_dump(), seat)) + b"\n")
+        process.stdin.write(json.encode((config.model_dump(), placement)) + b"\n")
         code = await process.wait()
     finally:
         with suppress(ProcessLookupError):
@@ -39,9 +39,9 @@ def _end_with_parent() -> None:
 
 
 def main() -> None:
-    settings, seat = json.decode(sys.stdin.buffer.readline(), type=tuple[dict[str, object], Seat])
+    settings, placement = json.decode(sys.stdin.buffer.readline(), type=tuple[dict[str, object], RankPlacement])
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    run_rank(Config.model_validate(settings), seat)
+    run_rank(Config.model_validate(settings), placement)
     sys.stdout.flush()
     os._exit(0)  # Tearing down process groups can hang once a peer is gone.
 

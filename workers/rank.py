@@ -20,141 +20,145 @@ from msgspec import msgpack
 
 from braid.config import Config, ConfigError
 from braid.logs import log_to_stderr
-from braid.placement.seats import Seat
-from braid.workers.link import Failed, Heartbeat, Link, Meet, Ready, connect, lossless
-from braid.workers.nvml import Card
+from braid.placement.ranks import RankPlacement
+from braid.workers.link import Failed, Heartbeat, Link, Ready, Rendezvous, connect, lossless
+from braid.workers.nvml import GpuMonitor
 from braid.workers.watchdog import BEAT_S
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import Store
 
-    from braid.workers.worker import Worker
+    from braid.workers.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
 GPU_RANK_THREADS = 4
 
 
-def run_rank(config: Config, seat: Seat) -> None:
+def run_rank(config: Config, placement: RankPlacement) -> None:
     """Serve until told to stop. A failure is reported to the supervisor, and the process must then end."""
-    log_to_stderr(f"rank {seat.rank}", logging.WARNING if seat.rank else logging.INFO)
+    log_to_stderr(f"rank {placement.rank}", logging.WARNING if placement.rank else logging.INFO)
     context = zmq.Context()
-    link = Link(context, seat)
-    pulse = Pulse(context, config, seat, link)
+    link = Link(context, placement)
+    heartbeat = HeartbeatThread(context, config, placement, link)
     try:
-        _serve(config, seat, link, pulse)
+        _serve(config, placement, link, heartbeat)
     except ConfigError as error:
-        link.send(Failed(seat.rank, str(error), bad_config=True))
+        link.send(Failed(placement.rank, str(error), bad_config=True))
     except Exception as error:
-        link.send(Failed(seat.rank, f"{type(error).__name__}: {error}", bad_config=False))
+        link.send(Failed(placement.rank, f"{type(error).__name__}: {error}", bad_config=False))
         log.exception("failed")
     finally:
-        pulse.stop()
+        heartbeat.stop()
         link.close()
         context.term()  # Waits for the last report to leave.
 
 
-class Pulse:
+class HeartbeatThread:
     """The heartbeat thread, and what it reports."""
 
-    def __init__(self, context: "zmq.Context[Any]", config: Config, seat: Seat, link: Link) -> None:
+    def __init__(self, context: "zmq.Context[Any]", config: Config, placement: RankPlacement, link: Link) -> None:
         self._link, self._stage, self._calls = link, "importing torch", 0
         self._config = config
-        self._worker: Worker | None = None
-        self._card: Card | None = None
+        self._worker: ModelRunner | None = None
+        self._card: GpuMonitor | None = None
         self._stopped = threading.Event()
-        threading.Thread(target=self._beat, args=(context, seat), name="heartbeat", daemon=True).start()
+        threading.Thread(target=self._beat, args=(context, placement), name="heartbeat", daemon=True).start()
 
     def progress(self, stage: str) -> None:
         self._stage = stage
         self._calls += 1
 
-    def serving(self, worker: "Worker", card: Card | None) -> None:
-        self._worker, self._card = worker, card
+    def serving(self, runner: "ModelRunner", card: GpuMonitor | None) -> None:
+        self._worker, self._card = runner, card
         self.progress("serving")
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def _beat(self, context: "zmq.Context[Any]", seat: Seat) -> None:
-        with connect(lossless(context.socket(zmq.DEALER)), seat.supervisor) as supervisor:
+    def _beat(self, context: "zmq.Context[Any]", placement: RankPlacement) -> None:
+        with connect(lossless(context.socket(zmq.DEALER)), placement.supervisor) as supervisor:
             while True:
-                steps = (self._worker.launched, self._worker.landed) if self._worker else (0, 0)
+                steps = (self._worker.launched, self._worker.collected) if self._worker else (0, 0)
                 progress = self._calls
                 if not self._worker:  # Importing and downloading make no calls, but they are progress.
                     progress += len(sys.modules) + _downloaded_bytes(self._config)
                 gpu = self._card.read() if self._card else None
-                beat = Heartbeat(seat.rank, os.getpid(), self._stage, progress, self._link.polls, *steps, gpu)
+                beat = Heartbeat(placement.rank, os.getpid(), self._stage, progress, self._link.polls, *steps, gpu)
                 supervisor.send(msgpack.encode(beat))
                 if self._stopped.wait(BEAT_S):
                     return
 
 
-def _serve(config: Config, seat: Seat, link: Link, pulse: Pulse) -> None:
-    device = bind_device(config, seat)
+def _serve(config: Config, placement: RankPlacement, link: Link, heartbeat: HeartbeatThread) -> None:
+    device = bind_device(config, placement)
     from braid.comm import world
     from braid.workers import loop
-    from braid.workers.worker import Worker
+    from braid.workers.model_runner import ModelRunner
 
-    pulse.progress("waiting for the other ranks")
-    store = _meet(config, seat, link)
-    worker = Worker(config, world.connect(config, store, seat.rank, device), pulse.progress)
+    heartbeat.progress("waiting for the other ranks")
+    store = _meet(config, placement, link)
+    runner = ModelRunner(config, world.connect(config, store, placement.rank, device), heartbeat.progress)
     gc.collect()
     gc.freeze()  # A full collection of everything that start-up made would stall many steps.
-    pulse.serving(worker, open_card(device))
-    link.send(Ready(seat.rank, worker.info))
-    if seat.rank:
-        loop.follow(worker, link)
+    heartbeat.serving(runner, open_card(device))
+    link.send(Ready(placement.rank, runner.info))
+    if placement.rank:
+        loop.follow(runner, link)
     else:
-        loop.lead(worker, link)
+        loop.lead(runner, link)
         link.broadcast(b"")
 
 
-def bind_device(config: Config, seat: Seat) -> "torch.device":
+def bind_device(config: Config, placement: RankPlacement) -> "torch.device":
     if config.ranks_per_gpu > 1:  # NCCL lets ranks share a card only if it takes them for different hosts.
-        os.environ["NCCL_HOSTID"] = f"braid-rank-{seat.rank}"
+        os.environ["NCCL_HOSTID"] = f"braid-rank-{placement.rank}"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     import torch
 
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
-        torch.set_num_threads(seat.threads)
+        torch.set_num_threads(placement.threads)
         return torch.device("cpu")
-    if seat.ordinal >= (found := torch.cuda.device_count()):
+    if placement.ordinal >= (found := torch.cuda.device_count()):
         raise ConfigError(
-            f"rank {seat.rank} needs GPU {seat.ordinal}, but torch {torch.__version__} sees {found} on {seat.host}; "
-            "lower tensor_parallel_size or set device to 'cpu'"
+            f"rank {placement.rank} needs GPU {placement.ordinal}, but torch {torch.__version__} sees {found} "
+            f"on {placement.host}; lower tensor_parallel_size or set device to 'cpu'"
         )
-    torch.set_num_threads(min(seat.threads, GPU_RANK_THREADS))
-    torch.cuda.set_device(seat.ordinal)
-    return torch.device("cuda", seat.ordinal)
+    torch.set_num_threads(min(placement.threads, GPU_RANK_THREADS))
+    torch.cuda.set_device(placement.ordinal)
+    return torch.device("cuda", placement.ordinal)
 
 
-def open_card(device: "torch.device") -> Card | None:
+def open_card(device: "torch.device") -> GpuMonitor | None:
     import torch
 
-    return Card(f"GPU-{torch.cuda.get_device_properties(device).uuid}") if device.type == "cuda" else None
+    return GpuMonitor(f"GPU-{torch.cuda.get_device_properties(device).uuid}") if device.type == "cuda" else None
 
 
-def _meet(config: Config, seat: Seat, link: Link) -> "Store":
+def _meet(config: Config, placement: RankPlacement, link: Link) -> "Store":
     """Join the ranks' key-value store, and through it the channel for rank 0's orders."""
     from torch.distributed import HashStore, TCPStore
 
     ranks, timeout = config.tensor_parallel_size, timedelta(days=1)  # Deadlines are the supervisor's.
     if ranks == 1:
         return HashStore()
-    if seat.rank:
+    if placement.rank:
         meet = link.find_store()
         store = TCPStore(meet.host, meet.port, ranks, False, timeout)
         link.follow_orders(store.get("braid/orders").decode())
         return store
     # Given no socket, the store would listen on every interface.
-    listener = socket.create_server((seat.host, 0), family=socket.AF_INET6 if ":" in seat.host else socket.AF_INET)
+    listener = socket.create_server(
+        (placement.host, 0), family=socket.AF_INET6 if ":" in placement.host else socket.AF_INET
+    )
     port = listener.getsockname()[1]
-    store = TCPStore(seat.host, port, ranks, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = TCPStore(
+        placement.host, port, ranks, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
     store.set("braid/orders", link.open_orders())
-    link.send(Meet(seat.host, port))
+    link.send(Rendezvous(placement.host, port))
     link.await_followers(ranks - 1)
     return store
 

@@ -51,7 +51,7 @@ class Sampler:
         mask_shape = (slots, 1 + MAX_DRAFTS, self._mask_bytes.stop - self._mask_bytes.start)
         self._state = SamplerState(
             settings=torch.zeros(slots, sampling.SETTINGS, dtype=torch.int32, device=device),
-            marks=torch.zeros(slots, self._width, dtype=torch.int32, device=device),
+            token_flags=torch.zeros(slots, self._width, dtype=torch.int32, device=device),
             bias=torch.zeros(slots, self._width, dtype=torch.float32, device=device),
             bad_words=torch.zeros(slots, MAX_BAD_WORDS, WORD_TOKENS, dtype=torch.int32, device=device),
             masks=torch.zeros(mask_shape, dtype=torch.uint8, device=device),
@@ -63,7 +63,7 @@ class Sampler:
         settings = _settings(request, self._vocab_size)
         _upload(self._state.settings[slot], settings)
         if settings[sampling.TABLES]:
-            _upload(self._state.marks[slot], self._marks(request))
+            _upload(self._state.token_flags[slot], self._token_flags(request))
             _upload(self._state.bias[slot], self._bias(request))
         if words := request.sampling.bad_words:
             padded = [(-1,) * (WORD_TOKENS - len(word)) + tuple(word) for word in words]
@@ -89,30 +89,30 @@ class Sampler:
         the drafts up to its own as history. positions: [requests * group], the inputs', -1 for padding.
         """
         ops, state = self._ops, self._state
-        ballot, pieces = ops.nominate(logits, ids, positions, slots, state)
-        nominees, heard = ballot.messages[0, :, PAYLOAD:], ballot.messages[:1]
-        ops.shortlist(pieces, ballot, state, nominees)
+        rounds, pieces = ops.find_candidates(logits, ids, positions, slots, state)
+        candidates, received = rounds.messages[0, :, PAYLOAD:], rounds.messages[:1]
+        ops.merge_candidates(pieces, rounds, state, candidates)
         if greedy:
-            pairs = nominees.unflatten(1, (sampling.LINES, -1))[:, sampling.VALUE : sampling.ID + 1, 0]
-            return Sampled(*ops.elect(self._tp.gather(pairs.contiguous())))
+            pairs = candidates.unflatten(1, (sampling.LINES, -1))[:, sampling.VALUE : sampling.ID + 1, 0]
+            return Sampled(*ops.argmax_tokens(self._tp.all_gather(pairs.contiguous())))
         for turn in range(ROUNDS):
-            ops.narrow(turn, heard, ballot, state)
+            ops.top_k_histogram(turn, received, rounds, state)
             if turn == ROUNDS - 1:
-                ops.tally(nominees, ballot, state)
-            heard = self._tp.gather(ballot.messages[turn])
+                ops.sum_masses(candidates, rounds, state)
+            received = self._tp.all_gather(rounds.messages[turn])
             if turn == 0 and self._tp.size > 1:
-                ops.shortlist(heard[:, :, PAYLOAD:].transpose(0, 1), ballot, state, nominees)
-        return Sampled(*ops.choose(nominees, heard, ballot, state))
+                ops.merge_candidates(received[:, :, PAYLOAD:].transpose(0, 1), rounds, state, candidates)
+        return Sampled(*ops.pick_tokens(candidates, received, rounds, state))
 
     def commit(self, slots: Tensor, tokens: Tensor, counts: Tensor) -> None:
         """Add the first counts[i] of tokens [requests, group] to each slot's history."""
-        self._ops.remember(slots, tokens, counts, self._state)
+        self._ops.update_history(slots, tokens, counts, self._state)
 
     def draft(self, logits: Tensor, positions: Tensor, offset: int, slots: Tensor) -> Tensor:
         """A guess [requests] at the sample for `positions + offset`: the same temperature and noise, nothing else."""
-        best, tokens = self._ops.best_pair(self._ops.guess(logits, positions, offset, slots, self._state))
+        best, tokens = self._ops.best_pair(self._ops.draft_candidates(logits, positions, offset, slots, self._state))
         if self._tp.size > 1:
-            _, tokens = self._ops.best_pair(self._tp.gather(best).T)
+            _, tokens = self._ops.best_pair(self._tp.all_gather(best).T)
         return tokens
 
     def score(self, logits: Tensor, tokens: Tensor) -> Tensor:
@@ -121,11 +121,11 @@ class Sampler:
         value = logits.gather(1, own.clamp(0, self._width - 1)).masked_fill((own < 0) | (own >= self._width), -math.inf)
         top = logits.topk(listed)
         top_ids = (top.indices + self._state.first_id).float()  # Exact: ids are far below 2**24.
-        heard = self._tp.gather(torch.cat([value, logits.logsumexp(1, keepdim=True), top.values, top_ids], 1))
-        value, log_total = heard[..., 0].amax(0), heard[..., 1].logsumexp(0)
-        values, ids = (part.transpose(0, 1).flatten(1) for part in heard[..., 2:].chunk(2, -1))
+        received = self._tp.all_gather(torch.cat([value, logits.logsumexp(1, keepdim=True), top.values, top_ids], 1))
+        value, log_total = received[..., 0].amax(0), received[..., 1].logsumexp(0)
+        values, ids = (part.transpose(0, 1).flatten(1) for part in received[..., 2:].chunk(2, -1))
         best = values.topk(MAX_TOP_LOGPROBS)
-        rank = 1 + self._tp.gather((logits > value[:, None]).sum(1, dtype=torch.int32)).sum(0)
+        rank = 1 + self._tp.all_gather((logits > value[:, None]).sum(1, dtype=torch.int32)).sum(0)
         return sampling.pack_record(
             value - log_total, rank, ids.gather(1, best.indices), best.values - log_total[:, None]
         )
@@ -135,12 +135,14 @@ class Sampler:
         columns = np.fromiter(ids, np.int64) - self._state.first_id
         return columns[(columns >= 0) & (columns < self._width)]
 
-    def _marks(self, request: Request) -> NDArray[np.int32]:
-        marks = np.bincount(self._own(request.generated), minlength=self._width).astype(np.int32) * sampling.GENERATED
-        marks[self._own(request.stop_token_ids)] |= sampling.IS_STOP
+    def _token_flags(self, request: Request) -> NDArray[np.int32]:
+        token_flags = (
+            np.bincount(self._own(request.generated), minlength=self._width).astype(np.int32) * sampling.GENERATED
+        )
+        token_flags[self._own(request.stop_token_ids)] |= sampling.IS_STOP
         if request.sampling.repetition_penalty != 1:
-            marks[self._own(request.prompt)] |= sampling.IN_PROMPT
-        return marks
+            token_flags[self._own(request.prompt)] |= sampling.IN_PROMPT
+        return token_flags
 
     def _bias(self, request: Request) -> NDArray[np.float32]:
         allowed, bias = request.sampling.allowed_token_ids, np.zeros(self._width, np.float32)

@@ -15,7 +15,7 @@ from braid.comm.world import World
 from braid.config import PAGE_TOKENS, Config, ConfigError
 from braid.files import checkpoint_folder
 from braid.model.checkpoint import Checkpoint
-from braid.model.context import CachePlan, Context
+from braid.model.context import BuildContext, CachePlan
 from braid.model.families import read_spec
 from braid.model.loader import Loader
 from braid.model.spec import Spec
@@ -23,11 +23,11 @@ from braid.model.transformer import Transformer
 from braid.ops.table import Ops, select_ops
 from braid.ops.tensors import FP8
 from braid.protocol import EngineInfo
-from braid.workers.fabric import accelerate
+from braid.workers.comm_setup import open_fast_routes
 from braid.workers.graphs import Buckets, Graphs
 from braid.workers.memory import MemoryPlan, choose_sizes, spare_gpu_bytes
 from braid.workers.offload import staging_bytes
-from braid.workers.step import Shape, Step
+from braid.workers.step import GraphKey, StepProgram
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ GRAPH_BYTES = 512 << 20  # An allowance for the graphs themselves, which exist o
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelPlan:
     """Everything that decides what a rank builds."""
 
     spec: Spec
@@ -49,21 +49,23 @@ class Blueprint:
     to_fp8: str | None = None  # The modules to quantise while loading.
     accepted_length: int | None = None
 
-    def build(self, device: torch.device, loaded: Callable[[int], None]) -> Step:
+    def build(self, device: torch.device, loaded: Callable[[int], None]) -> StepProgram:
         """The model and its step, with a cache of one block."""
         loader = Loader(self.checkpoint, self.dtype, device, loaded, self.to_fp8)
-        model = Transformer(Context(self.spec, self.ops, self.world.tp, self.world.dcp, loader), self.sizes.drafts > 0)
+        model = Transformer(
+            BuildContext(self.spec, self.ops, self.world.tp, self.world.dcp, loader), self.sizes.drafts > 0
+        )
         return self.step(model)
 
-    def step(self, model: Transformer) -> Step:
+    def step(self, model: Transformer) -> StepProgram:
         self.allocate(model, blocks=1)
-        return Step(model, self.sizes, self.sizes.blocks, self.accepted_length)
+        return StepProgram(model, self.sizes, self.sizes.blocks, self.accepted_length)
 
     def allocate(self, model: Transformer, blocks: int) -> int:
         return model.allocate(CachePlan(blocks * PAGE_TOKENS, self.cache_dtype))
 
 
-def sketch(config: Config, spec: Spec, checkpoint: Checkpoint, world: World) -> Blueprint:
+def plan_model(config: Config, spec: Spec, checkpoint: Checkpoint, world: World) -> ModelPlan:
     """All that can be decided without a device: the ops are the references, and the groups have no fast routes."""
     spec.check_split(world.tp.size, world.dcp.size)
     if spec.draft and not any(name.startswith(f"{spec.draft.root}.") for name in checkpoint):
@@ -72,10 +74,10 @@ def sketch(config: Config, spec: Spec, checkpoint: Checkpoint, world: World) -> 
     dtype, sizes = torch.bfloat16 if half else torch.float32, choose_sizes(config, spec, world.device)
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     to_fp8, accepted = config.quantized_modules if config.quantization else None, config.benchmark_accepted_length
-    return Blueprint(spec, checkpoint, world, Ops(), dtype, cache_dtype, sizes, to_fp8, accepted)
+    return ModelPlan(spec, checkpoint, world, Ops(), dtype, cache_dtype, sizes, to_fp8, accepted)
 
 
-def equip(config: Config, plan: Blueprint, progress: Callable[[str], None]) -> Blueprint:
+def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], None]) -> ModelPlan:
     """With the kernels and the routes that all ranks can run."""
     if config.kernel_cache_dir:
         _keep_kernels_in(Path(config.kernel_cache_dir).expanduser())
@@ -85,21 +87,21 @@ def equip(config: Config, plan: Blueprint, progress: Callable[[str], None]) -> B
         ops.reason += ": another rank cannot run the kernels"
     rows = max(sizes.max_num_batched_tokens, sizes.max_num_seqs * (sizes.drafts + 1))
     if ops.kernels:
-        from braid.ops.triton import library  # A CPU install has no Triton.
+        from braid.ops.kernels import deepgemm  # A CPU install has no Triton.
 
-        library.adopt(ops, rows, world.device, world.poll)
-    return replace(plan, ops=ops, world=accelerate(config, world, ops, plan.spec.hidden, rows, progress))
+        deepgemm.adopt(ops, rows, world.device, world.poll)
+    return replace(plan, ops=ops, world=open_fast_routes(config, world, ops, plan.spec.hidden, rows, progress))
 
 
-def draw_up(config: Config, world: World, progress: Callable[[str], None]) -> Blueprint:
+def prepare(config: Config, world: World, progress: Callable[[str], None]) -> ModelPlan:
     spec = read_spec(checkpoint_folder(config, weights=False))
     spec.check_split(world.tp.size, world.dcp.size)  # These two before any download: a refusal should be quick.
     choose_sizes(config, spec, world.device)
     checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))
-    return equip(config, sketch(config, spec, checkpoint, world), progress)
+    return select_backends(config, plan_model(config, spec, checkpoint, world), progress)
 
 
-def rehearse(step: Step, buckets: Iterable[Shape], progress: Callable[[str], None]) -> None:
+def warm_up(step: StepProgram, buckets: Iterable[GraphKey], progress: Callable[[str], None]) -> None:
     """Run every shape on padding. Kernels and their scratch depend on shapes alone, so this meets them all."""
     for shape in (shape for shape in buckets if shape.kind != "grammar"):  # Those repeat others' kernels.
         progress(f"warming up {shape}")
@@ -107,23 +109,28 @@ def rehearse(step: Step, buckets: Iterable[Shape], progress: Callable[[str], Non
 
 
 def measure_scratch(
-    step: Step, buckets: Iterable[Shape], progress: Callable[[str], None], peak: Callable[[Callable[[], object]], int]
+    step: StepProgram,
+    buckets: Iterable[GraphKey],
+    progress: Callable[[str], None],
+    peak: Callable[[Callable[[], object]], int],
 ) -> int:
     """`peak` gives the most memory that some work reserves. Scoring a prompt runs outside the graphs' pool."""
-    steps = peak(lambda: rehearse(step, buckets, progress))
+    steps = peak(lambda: warm_up(step, buckets, progress))
     return steps + GRAPH_BYTES + peak(lambda: step.score(0, step.decode_slots[:1]))
 
 
-def start(config: Config, world: World, progress: Callable[[str], None]) -> tuple[Step, EngineInfo, Graphs | None]:
+def start(
+    config: Config, world: World, progress: Callable[[str], None]
+) -> tuple[StepProgram, EngineInfo, Graphs | None]:
     began = time.monotonic()
     progress("finding the checkpoint")
-    plan = draw_up(config, world, progress)
+    plan = prepare(config, world, progress)
     buckets, weights = Buckets(plan.sizes, world.tp.size), list[int]()
     outline = plan.build(META, weights.append)
     with compiling(plan.ops):  # Kernels compile for the outline while the weights load.
         if plan.ops.kernels:
             del outline.model.stack.sublayers[2 * plan.spec.typical_layers :]  # The rest repeat their kernels.
-            rehearse(outline, buckets, progress)
+            warm_up(outline, buckets, progress)
         step = _load(plan, sum(weights), progress)
         loaded = time.monotonic()
         progress("compiling kernels")
@@ -167,12 +174,12 @@ def _keep_kernels_in(folder: Path) -> None:
 def compiling(ops: Ops) -> AbstractContextManager[None]:
     if not ops.kernels:
         return nullcontext()
-    from braid.ops.triton import launch  # A CPU install has no Triton.
+    from braid.ops.kernels import launch  # A CPU install has no Triton.
 
     return launch.compiling()
 
 
-def _load(plan: Blueprint, size: int, progress: Callable[[str], None]) -> Step:
+def _load(plan: ModelPlan, size: int, progress: Callable[[str], None]) -> StepProgram:
     quiet = plan.world.tp.rank > 0
     with tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, mininterval=2, disable=quiet) as bar:
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from braid.config import PREFILL_GROUP
-from braid.model.context import Pass
+from braid.model.context import ForwardContext
 from braid.model.transformer import Transformer
 from braid.ops.sampling import RECORD
 from braid.ops.step import Paging
@@ -23,7 +23,7 @@ from braid.workers.sampler import Sampled, Sampler
 SCORE_ROWS = 128  # A prompt is scored in pieces of this many rows, which bounds its logits.
 
 
-class Shape(NamedTuple):
+class GraphKey(NamedTuple):
     requests: int
     prefill_rows: int = 0  # 0 is a decode step, and only there do the rest apply.
     drafts: int = 0
@@ -42,7 +42,7 @@ class PrefillInputs(NamedTuple):
     last_positions: Tensor  # [requests]
 
 
-class Step:
+class StepProgram:
     def __init__(self, model: Transformer, sizes: EngineInfo, pages: int, accepted_length: int | None = None) -> None:
         """`pages` is the most that one sequence can hold. `accepted_length` is for benchmarks, and spoils outputs."""
         context, slots = model.context, sizes.max_num_seqs + 1
@@ -66,7 +66,7 @@ class Step:
         if accepted_length and self._pinned is not None:  # Inputs and samples that agree for just so long.
             self._pinned[1, :, accepted_length - 1 :] = 1
 
-    def run(self, shape: Shape) -> Iterator[None]:
+    def run(self, shape: GraphKey) -> Iterator[None]:
         """Pauses once, between the logits and their sampling: grammar masks are not needed until then."""
         return self._prefill(shape.requests, shape.prefill_rows) if shape.prefill_rows else self._decode(shape)
 
@@ -77,11 +77,11 @@ class Step:
         records = self.sampler.score(self.model.logits(states), functional.pad(tokens, (0, SCORE_ROWS - len(tokens))))
         return records[: len(tokens)]
 
-    def _decode(self, shape: Shape) -> Iterator[None]:
+    def _decode(self, shape: GraphKey) -> Iterator[None]:
         requests, slots = shape.requests, self.decode_slots[: shape.requests]
         ids, positions = self.ops.open_decode(slots, self.state[:, : 2 + shape.drafts])
         batch = self.ops.locate(positions, 0, slots, self.paging)
-        states = self.model(ids, Pass(batch))
+        states = self.model(ids, ForwardContext(batch))
         logits = self.model.logits(states)
         yield
         inputs = ids.view(requests, -1)
@@ -98,7 +98,7 @@ class Step:
         ids, next_ids, positions = (x[:rows] for x in inputs[:3])
         slots, last_rows, last_positions = (x[:requests] for x in inputs[4:])
         batch = self.ops.locate(positions, 0, inputs.group_slots[: rows // PREFILL_GROUP], self.paging)
-        states = self.prefill_states[:rows].copy_(self.model(ids, Pass(batch)))
+        states = self.prefill_states[:rows].copy_(self.model(ids, ForwardContext(batch)))
         last_ids, last_states = self.ops.take_rows(last_rows, [ids, states])
         logits = self.model.logits(last_states)
         yield
@@ -117,7 +117,7 @@ class Step:
         The first pass takes every row, which fills the draft layer's cache from the target's own states. Rows
         after a rejected draft leave wrong entries, as they do in the target, and later steps overwrite them.
         """
-        first = Pass(batch)
+        first = ForwardContext(batch)
         if drafts:
             state = self.model.draft(next_ids, states, first, last_rows)
         carried = [next_ids, batch.positions]
@@ -127,7 +127,7 @@ class Step:
         tokens = [token]
         for ahead in range(drafts):
             if ahead:
-                step = Pass(self.ops.locate(positions, ahead, slots, self.paging))
+                step = ForwardContext(self.ops.locate(positions, ahead, slots, self.paging))
                 if keys:
                     step.selection, step.keep_selection = Selection(*keys), True
                 state = self.model.draft(tokens[-1], state, step)
@@ -138,7 +138,7 @@ class Step:
         parts = [x.flatten() for x in (self.state, counts, *sampled)]
         torch.cat(parts, out=self.outputs[: sum(map(len, parts))])
 
-    def output_sizes(self, shape: Shape) -> list[int]:
+    def output_sizes(self, shape: GraphKey) -> list[int]:
         """The lengths of what a step leaves in `outputs`: slot state, counts, tokens and logprob records."""
         rows = shape.requests * (shape.drafts + 1)
         return [self.state.numel(), shape.requests, rows, rows * RECORD]

@@ -11,14 +11,16 @@ import zmq.asyncio
 from msgspec import msgpack
 
 from braid.config import Config, ConfigError
-from braid.placement.seats import Seat, Slot, assign_seats
+from braid.placement.ranks import RankPlacement, Slot, assign_ranks
 from braid.protocol import Command, EngineInfo, Update, encode
-from braid.workers.link import Failed, Heartbeat, Meet, Ready, Report, Stop, bind, lossless
+from braid.workers.link import Failed, Heartbeat, Ready, Rendezvous, Report, Stop, bind, lossless
 from braid.workers.watchdog import BEAT_S, Watchdog
 
 log = logging.getLogger(__name__)
 
-Runner = Callable[[Config, Seat], Awaitable[str]]  # Runs a rank and says how it ended. Cancelling it kills the rank.
+Runner = Callable[
+    [Config, RankPlacement], Awaitable[str]
+]  # Runs a rank and says how it ended. Cancelling it kills the rank.
 
 GRACE_S = 0.3  # When one rank dies the others fail in their collectives, and their reports may come first.
 STOP_S = 2.0
@@ -47,10 +49,10 @@ class Supervisor:
     async def start(self, slots: Sequence[Slot], runners: Sequence[Runner]) -> EngineInfo:
         """Run a rank in each slot and wait until all are ready. Raises ConfigError or EngineError."""
         try:
-            seats = assign_seats(self._config, slots, self._address)
-            for seat, run in zip(seats, runners, strict=True):
-                self._ranks.append(asyncio.ensure_future(run(self._config, seat)))
-                self._ranks[-1].add_done_callback(partial(self._exited, seat.rank))
+            placements = assign_ranks(self._config, slots, self._address)
+            for placement, run in zip(placements, runners, strict=True):
+                self._ranks.append(asyncio.ensure_future(run(self._config, placement)))
+                self._ranks[-1].add_done_callback(partial(self._exited, placement.rank))
             self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._watch())]
             await self._ready.wait()
             if self._trouble.is_set():
@@ -58,8 +60,8 @@ class Supervisor:
         except BaseException:
             await self._kill()
             raise
-        pids, seats = self.watchdog.pids, sorted(seats, key=lambda seat: seat.rank)
-        log.info("ready: %s", ", ".join(f"rank {s.rank} is process {pids[s.rank]} on {s.host}" for s in seats))
+        pids, placements = self.watchdog.pids, sorted(placements, key=lambda placement: placement.rank)
+        log.info("ready: %s", ", ".join(f"rank {s.rank} is process {pids[s.rank]} on {s.host}" for s in placements))
         return self._infos[0]
 
     def send(self, command: Command | Stop) -> None:
@@ -122,7 +124,7 @@ class Supervisor:
                         self._on_update(report)
                     case Heartbeat():
                         self.watchdog.hear(report)
-                    case Meet():
+                    case Rendezvous():
                         if report.port:
                             store = data
                         else:

@@ -57,7 +57,7 @@ class Watchdog:
         if not self._serving:  # Ranks wait for each other, so the progress of any counts.
             return [rank.beat and rank.beat.progress for rank in self._ranks]
         lead = self._ranks[0].beat
-        return lead and (lead.landed, lead.polls if lead.launched <= lead.landed else None)
+        return lead and (lead.collected, lead.polls if lead.launched <= lead.collected else None)
 
     def _suspect(self) -> str:
         number, quietest = max(enumerate(self._ranks), key=lambda pair: pair[1].silent_s)
@@ -69,6 +69,6 @@ class Watchdog:
         last = min(beats, key=lambda beat: beat.launched)  # The others wait for it in a collective.
         if last.launched < max(beat.launched for beat in beats):
             return f"rank {last.rank} has not launched step {last.launched + 1}"
-        if beats[0].landed < beats[0].launched:
-            return f"every rank launched step {beats[0].landed + 1}, and it has not finished on rank 0"
+        if beats[0].collected < beats[0].launched:
+            return f"every rank launched step {beats[0].collected + 1}, and it has not finished on rank 0"
         return "rank 0 is stuck between steps"

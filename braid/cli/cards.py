@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 
-class Card(NamedTuple):
+class GpuSpec(NamedTuple):
     nbytes: int  # As CUDA reports it.
     bandwidth: float  # Bytes a second, as measured on a large read.
 
 
-CARDS = {"H100": Card(int(79.18 * 2**30), 3.15e12), "H200": Card(150_109_880_320, 4.3e12)}
+GPUS = {"H100": GpuSpec(int(79.18 * 2**30), 3.15e12), "H200": GpuSpec(150_109_880_320, 4.3e12)}
 
 
 def bandwidth_of(device_name: str) -> float:
     """Other Hopper cards are held to an H100's."""
-    return CARDS["H200" if "H200" in device_name else "H100"].bandwidth
+    return GPUS["H200" if "H200" in device_name else "H100"].bandwidth

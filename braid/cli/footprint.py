@@ -20,8 +20,8 @@ from braid.ops.table import Ops
 from braid.workers.graphs import Buckets
 from braid.workers.memory import MemoryPlan, spare_gpu_bytes
 from braid.workers.offload import staging_bytes
-from braid.workers.startup import META, Blueprint, measure_scratch, sketch
-from braid.workers.step import Shape
+from braid.workers.startup import META, ModelPlan, measure_scratch, plan_model
+from braid.workers.step import GraphKey
 
 MIB = 1 << 20
 CONTEXT_BYTES = 700 * MIB  # CUDA's context, with the kernels loaded.
@@ -77,7 +77,7 @@ class Footprint:
 
     def __init__(self, config: Config, outline: Outline) -> None:
         try:
-            from braid.ops.triton.launch import dry_run
+            from braid.ops.kernels.launch import dry_run
 
             self._ops, self._dry_run = Ops().use_kernels(), dry_run
         except ModuleNotFoundError as error:
@@ -87,18 +87,18 @@ class Footprint:
         tp, weights = config.tensor_parallel_size, list[int]()
         self._outline, self._world, self._held = outline, World(torch.device("cuda"), Group(tp - 1, tp)), Allocator()
         with self._held:
-            self._step = self._sketch(config).build(META, weights.append)
+            self._step = self._plan_model(config).build(META, weights.append)
         self.weights = sum(weights)
 
-    def _sketch(self, config: Config) -> Blueprint:
+    def _plan_model(self, config: Config) -> ModelPlan:
         self._world.dcp.rank, self._world.dcp.size = (size := config.decode_context_parallel_size) - 1, size
-        plan = replace(sketch(config, self._outline.spec, self._outline.checkpoint, self._world), ops=self._ops)
+        plan = replace(plan_model(config, self._outline.spec, self._outline.checkpoint, self._world), ops=self._ops)
         self.sizes = plan.sizes
         return plan
 
     def memory(self, config: Config, total: int) -> MemoryPlan:
         """On an empty card of `total` bytes. `sizes`, `other` and `step_bytes` then describe this `config`."""
-        plan, model, tp = self._sketch(config), self._step.model, config.tensor_parallel_size
+        plan, model, tp = self._plan_model(config), self._step.model, config.tensor_parallel_size
         with self._held:
             self._step = plan.step(model)
         groups = len({tp, config.decode_context_parallel_size} - {1})
@@ -126,7 +126,7 @@ class Footprint:
 
         vars(ops).update({name: partial(counted, name) for name, kernel in kernels.items() if callable(kernel)})
         with self._dry_run():
-            list(self._step.run(Shape(requests, 0, self.sizes.drafts)))
+            list(self._step.run(GraphKey(requests, 0, self.sizes.drafts)))
         vars(ops).update(kernels)
         return int(sum(reads))
 

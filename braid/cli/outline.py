@@ -13,7 +13,7 @@ from braid.comm.group import Group
 from braid.config import Config
 from braid.files import checkpoint_folder
 from braid.model.checkpoint import Checkpoint, Stored
-from braid.model.context import Context
+from braid.model.context import BuildContext
 from braid.model.families import read_spec
 from braid.model.fields import read_fields, read_object
 from braid.model.formats import Format
@@ -49,7 +49,7 @@ def read_outline(config: Config) -> Outline:
                 checkpoint.add(name, Stored(tensor.dtype, tuple(tensor.shape)))
             return Outline(spec, checkpoint, "tensor headers")
     loader = _Assumer(folder)
-    Transformer(Context(spec, Ops(), Group(), Group(), loader), drafting=True)
+    Transformer(BuildContext(spec, Ops(), Group(), Group(), loader), drafting=True)
     return Outline(spec, Checkpoint(loader.checkpoint), CONFIG_ALONE)
 
 

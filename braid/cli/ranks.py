@@ -14,7 +14,7 @@ import torch.distributed as dist
 from braid.comm.world import World, connect
 from braid.config import Config, ConfigError
 from braid.logs import log_to_stderr
-from braid.placement.seats import assign_seats, local_slots
+from braid.placement.ranks import assign_ranks, local_slots
 from braid.workers.rank import bind_device
 
 
@@ -38,7 +38,7 @@ def _rank(rank: int, config: Config, work: Callable[[World], Any], folder: Path)
     for library in ("GLOO", "NCCL"):
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     try:
-        device = bind_device(config, assign_seats(config, local_slots(config), "")[rank])
+        device = bind_device(config, assign_ranks(config, local_slots(config), "")[rank])
         world = connect(config, dist.FileStore(str(folder / "store"), config.tensor_parallel_size), rank, device)
         result = work(world)
     except ConfigError as error:

@@ -111,5 +111,5 @@ def said_by(api, tools, calls):
     made = [{"function": {"name": name, "arguments": json.dumps(one, ensure_ascii=False)}} for name, one in calls]
     messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "HERE", "tool_calls": made}]
     body = dict(messages=messages, tools=tools, add_generation_prompt=False)
-    text = api.tokenizer.decode(api.send("/tokenize", body).json["tokens"], skip_special_tokens=False)
+    text = api.prompt.tokenizer.decode(api.send("/tokenize", body).json["tokens"], skip_special_tokens=False)
     return text.partition("HERE")[2].partition("<|im_end|>")[0].rstrip("\n")

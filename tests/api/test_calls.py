@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import pytest
 
-from braid.api import formats
-from braid.api.calls import CallParser
-from braid.api.events import joined
+from braid.api.dialects.events import joined
+from braid.api.parsing import formats
+from braid.api.parsing.calls import CallParser
 from tests.api.scripted import END, tool
 from tests.api.templates import FAMILIES, REAL_NAMES, said_by, sample_calls
 
@@ -181,13 +181,13 @@ def test_truncation_invents_no_brace_and_leaks_no_markup(make_api, family):
     arguments = {"command": "rm -r /tmp/x", "timeout": 10}
     text = "On it." + said_by(api, tools, [("run", arguments)])
     api.say(text, runs=[37])
-    tokens = api.tokenizer.encode(text).ids
+    tokens = api.prompt.tokenizer.encode(text).ids
     for count in range(9, len(tokens)):
         answer = api.answer(tools=tools, max_tokens=count, reasoning_effort="none")
         assert answer.finish == "length" and answer.content.rstrip("\n") in ("On it.", "On it.\n\n<")
         for _, written in answer.calls:
             assert json.dumps(arguments).startswith(written)
-            assert not written.endswith("}") or "10" in api.tokenizer.decode(tokens[:count])
+            assert not written.endswith("}") or "10" in api.prompt.tokenizer.decode(tokens[:count])
 
 
 def test_an_opener_spread_over_deltas_does_not_leak(make_api):
@@ -201,12 +201,12 @@ def test_what_proves_to_be_text_is_released(api, text):
     api.say("</think>" + text)
     answer = api.answer(tools=[READ])
     assert (answer.content, answer.calls, answer.finish) == (text, [], "stop")
-    assert api.answer(tools=[READ], max_tokens=len(api.tokenizer.encode(text).ids) + 1).content == text
+    assert api.answer(tools=[READ], max_tokens=len(api.prompt.tokenizer.encode(text).ids) + 1).content == text
 
 
 def test_naming_the_model_s_end_token_as_a_stop_changes_nothing(api):
     api.say("</think>" + call("read", path="a"))
-    assert api.answer(tools=[READ], stop_token_ids=[api.tokenizer.token_to_id(END)]).finish == "tool_calls"
+    assert api.answer(tools=[READ], stop_token_ids=[api.prompt.tokenizer.token_to_id(END)]).finish == "tool_calls"
 
 
 def test_a_long_string_streams_as_it_is_written(api):

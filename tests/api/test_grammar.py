@@ -17,7 +17,7 @@ SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required"
 def matcher(api, **fields):
     reply = api.chat(max_tokens=1, **fields)
     assert reply.status == 200, reply.body
-    vocabulary = LLTokenizer(api.tokenizer.to_str(), eos_token=api.tokenizer.token_to_id(END), slices=[])
+    vocabulary = LLTokenizer(api.prompt.tokenizer.to_str(), eos_token=api.prompt.tokenizer.token_to_id(END), slices=[])
     return LLMatcher(vocabulary, api.request.sampling.grammar, log_level=0)
 
 
@@ -26,7 +26,7 @@ def allowed(api, texts, **fields):
     start, kept = matcher(api, **fields), []
     for text in texts:
         state = start.deep_copy()
-        tokens = api.tokenizer.encode(text + END).ids
+        tokens = api.prompt.tokenizer.encode(text + END).ids
         if all(state.compute_logit_bias()[token] and state.consume_token(token) for token in tokens):
             kept.append(text)
     return kept
@@ -189,7 +189,7 @@ def test_fixed_text_may_spell_a_special_token(api, fields):
     while not state.is_stopped():
         tokens.append(state.compute_logit_bias().index(200))
         state.consume_token(tokens[-1])
-    assert not state.is_error() and json.loads(api.tokenizer.decode(tokens)) == "a<think>"
+    assert not state.is_error() and json.loads(api.prompt.tokenizer.decode(tokens)) == "a<think>"
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,11 @@ import tracemalloc
 
 import pytest
 
-from braid.api import limits, run, trial
+from braid.api import generation, limits
 from braid.api.backend import Unavailable
-from braid.api.completions import CompletionWriter
-from braid.api.schema import Chat, Completion
+from braid.api.constraints import trial
+from braid.api.dialects.completions import CompletionWriter
+from braid.api.dialects.schema import Chat, Completion
 from braid.config import ConfigError
 from braid.protocol import Output
 from tests.api.scripted import Reply, gathered, tool
@@ -273,7 +274,7 @@ def test_a_failure_never_looks_like_a_finish(api, caplog, path, fault, status):
     ],
 )
 def test_a_quiet_stream_is_kept_alive(api, monkeypatch, path, ping):
-    monkeypatch.setattr(run, "KEEP_ALIVE_S", 0.005)
+    monkeypatch.setattr(generation, "KEEP_ALIVE_S", 0.005)
 
     async def main():
         reply, gate = Reply(), asyncio.Event()

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from braid.api import sessions
+from braid.api.prompt import sessions
 from tests.api.scripted import tool
 from tests.api.templates import REAL_NAMES
 

@@ -116,7 +116,7 @@ def test_two_ranks_pass_with_their_exchanges(tiny, tmp_path):
     report = json.loads(result.stdout)
     assert status == 0 and report["ok"], result.output
     names = " ".join(each["name"] for each in report["applications"]["braid"]["comparisons"])
-    assert all(name in names for name in ("TP sum by", "DCP exchange by", "index_merge", "elect", "tokens"))
+    assert all(name in names for name in ("TP sum by", "DCP exchange by", "index_merge", "argmax_tokens", "tokens"))
     assert ("NO KERNEL" in result.stdout) != GPU
 
 
@@ -187,14 +187,14 @@ def model(folder, name, **settings):
 
 def test_one_kernel_that_drops_a_key_fails_alone(monkeypatch, tmp_path):
     def wrong(ops):
-        kernel, choose = ops.sparse_mla, ops.choose
+        kernel, pick_tokens = ops.sparse_mla, ops.pick_tokens
 
-        def unwritten(nominees, heard, ballot, state):
+        def unwritten(candidates, received, rounds, state):
             """No fault: the kernel leaves in a padding row's record whatever the memory held."""
-            tokens, records = choose(nominees, heard, ballot, state)
-            return tokens, records.masked_fill(ballot.slots[:, None] == 0, -1)  # NaN, as a float.
+            tokens, records = pick_tokens(candidates, received, rounds, state)
+            return tokens, records.masked_fill(rounds.slots[:, None] == 0, -1)  # NaN, as a float.
 
-        ops.choose = unwritten
+        ops.pick_tokens = unwritten
         ops.sparse_mla = lambda q, cache, keys, scale: kernel(
             q, cache, keys._replace(counts=keys.counts - (keys.counts > 1).int()), scale
         )

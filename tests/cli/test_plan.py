@@ -8,7 +8,7 @@ import yaml
 from typer.testing import CliRunner
 
 from braid.cli import app
-from braid.cli.cards import CARDS
+from braid.cli.cards import GPUS
 from braid.cli.check.serve_file import read_serve_file
 from braid.cli.footprint import MIB, Allocator, Footprint
 from braid.cli.outline import read_outline
@@ -44,7 +44,7 @@ def test_it_agrees_with_what_a_server_reported_on_an_h200(tmp_path):
     sizes = dict(max_model_len=135168, max_num_seqs=64, num_speculative_tokens=3)
     config = Config(model=described(tmp_path, glm_config("rank")), kv_cache_dtype="fp8", **sizes)
     footprint = Footprint(config, read_outline(config))
-    memory = footprint.memory(config, CARDS["H200"].nbytes)
+    memory = footprint.memory(config, GPUS["H200"].nbytes)
     assert round(memory.weights / GIB, 2) == 28.84
     assert memory.fit(config, footprint.sizes).blocks * PAGE_TOKENS == pytest.approx(5_335_872, rel=0.01)
     floors = [footprint.step_bytes(*case) / 4.3e9 for case in ((1, 32768), (4, 131072), (64, 8192))]
@@ -58,7 +58,7 @@ def test_the_kernels_run_dry_and_a_longer_context_raises_the_floor(tmp_path, fam
         fields = dict(model_type=family, rms_norm_eps=1e-5, rope_theta=1e4) | SIZES | FAMILIES[family]
     config = Config(model=described(tmp_path, fields), max_model_len=256, num_speculative_tokens=0)
     footprint = Footprint(config, read_outline(config))
-    assert 0 < footprint.memory(config, CARDS["H100"].nbytes).room < 0.9 * CARDS["H100"].nbytes - footprint.weights
+    assert 0 < footprint.memory(config, GPUS["H100"].nbytes).room < 0.9 * GPUS["H100"].nbytes - footprint.weights
     assert 0 < footprint.step_bytes(1, 64) < footprint.step_bytes(1, 256) < footprint.step_bytes(8, 256)
 
 

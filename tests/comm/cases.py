@@ -84,10 +84,12 @@ class Swap(Case):
 
     def run(self):
         own = [part[self.group.rank] for part in self.parts]
-        self.heard = self.group.gather_all(*(x[:, 0] for x in own)) if self.gather else self.group.swap(*own)
+        self.received = (
+            self.group.all_gather_many(*(x[:, 0] for x in own)) if self.gather else self.group.all_to_all(*own)
+        )
 
     def check(self):
-        for got, part in zip(self.heard, self.parts, strict=True):
+        for got, part in zip(self.received, self.parts, strict=True):
             want = part[:, :, 0] if self.gather else part[:, :, self.group.rank].transpose(0, 1)
             assert got.shape == want.shape and got.is_contiguous()
             self.wrong += (got != want).sum()

@@ -1,4 +1,4 @@
-// What mesh.cu asks of the GPU, for tests/ops/emulator.h. Ranks are processes.
+// What collectives.cu asks of the GPU, for tests/ops/emulator.h. Ranks are processes.
 #include <atomic>
 #include <unistd.h>
 

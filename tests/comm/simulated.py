@@ -15,14 +15,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from braid.comm import lanes
+from braid.comm import backends
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import Group
 from braid.comm.world import poll
+from braid.ops.kernels import nvrtc
 from braid.ops.tensors import Norm
-from braid.ops.triton import nvrtc
-from braid.placement.topology import Card
-from braid.workers.fabric import judge
+from braid.placement.topology import GpuInfo
+from braid.workers.comm_setup import choose_routes
 from tests.ops.emulator import run_built
 
 needs_emulator = pytest.mark.skipif(
@@ -38,23 +38,23 @@ _names, _turn = itertools.count(), threading.Lock()
 def cards(size, nodes=1, switched=False):
     uuids = [f"GPU-{number}" for number in range(size)]
     return [
-        Card(f"node {n * nodes // size}", uuid, "H200", n, 1 << 30, frozenset(uuids), switched)
+        GpuInfo(f"node {n * nodes // size}", uuid, "H200", n, 1 << 30, frozenset(uuids), switched)
         for n, uuid in enumerate(uuids)
     ]
 
 
 def open_world(rank, folder, width, dcp=1, backend="auto", on=None, unfit=None, **limits):
     """Sums of up to 4 rows take one shot, and up to 8 two."""
-    nvrtc._run, lanes.symmetric_words = functools.partial(_run, folder), functools.partial(_words, folder)
-    lanes.rendezvous = _rendezvous
+    nvrtc._run, backends.symmetric_words = functools.partial(_run, folder), functools.partial(_words, folder)
+    backends.rendezvous = _rendezvous
     world = rank.world(rank.config("none", dcp))
     config = rank.config("none", dcp, "cuda", communication_backend=backend)
     limits = dict(flashinfer=0, one_shot=8 * width, two_shot=16 * width) | limits
     measured = [Crossovers(gpu="H200", ranks=size, **dict(swap=size << 15) | limits) for size in (2, 3, 4, 8)]
-    return judge(config, world, on or cards(rank.size), unfit, measured, width, 8192, str)
+    return choose_routes(config, world, on or cards(rank.size), unfit, measured, width, 8192, str)
 
 
-class StubFlashInferLane(lanes.FlashInferLane):
+class StubFlashInferLane(backends.FlashInferBackend):
     """The real lane, with an emulated kernel of ours where the library's would be."""
 
     def _compile(self):
@@ -65,7 +65,7 @@ class StubFlashInferLane(lanes.FlashInferLane):
 
     def _meet(self, peers):
         limits = Crossovers(gpu="", ranks=self._size, flashinfer=0, one_shot=self._limit, two_shot=0, swap=0)
-        inner = lanes.SymmetricLane(Group(self._rank, self._size), torch.device("cpu"), self.width, limits, False)
+        inner = backends.SymmMemBackend(Group(self._rank, self._size), torch.device("cpu"), self.width, limits, False)
         inner._allocate()
         self._workspace = SimpleNamespace(ipc_handles=[], destroy=inner.close, add_norm=inner._add_norm)
         self._awaited.append(inner._buffer)

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from braid.cli import app
 from braid.comm.crossovers import MIB, Crossovers, choose_limits, choose_sum_limits, look_up, read_table, write_row
-from braid.comm.group import Group, Partial, Reducer
+from braid.comm.group import AllReduce, Group, Partial
 from braid.config import ConfigError
 from braid.ops.table import Ops
 from braid.ops.tensors import Norm
@@ -73,7 +73,7 @@ def test_a_sum_takes_the_first_route_that_fits_but_few_open_rows_stay_open(rows,
     calls = []
 
     def route(name, rows):
-        return Reducer(name, rows * 16, lambda ops, terms, *_: calls.append((name, terms.shape[1])), name == "open")
+        return AllReduce(name, rows * 16, lambda ops, terms, *_: calls.append((name, terms.shape[1])), name == "open")
 
     terms = torch.ones(rows, parts, 8, dtype=torch.bfloat16)
     group = Group(0, 2, routes=[route("closed", 200), route("open", 300)])

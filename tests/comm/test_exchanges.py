@@ -19,7 +19,7 @@ SIZES = dict(num_speculative_tokens=DRAFTS, max_num_seqs=REQUESTS, max_num_batch
 
 def one_step_each(rank):
     """For each way to sample: the bytes of each message in a decode step, and the rows that this rank scored."""
-    ops, run, steps = rank.leader.worker.step.ops, Group._run, {}
+    ops, run, steps = rank.leader.runner.step.ops, Group._run, {}
     for name, sampling in SAMPLINGS.items():
         sent, scored = [], []
 
@@ -44,7 +44,7 @@ def one_step_each(rank):
 
 def layouts(rank, models):
     return {
-        (vocabulary, dcp): rank.drive(rank.worker(model, dcp, max_model_len=100, **SIZES), one_step_each)
+        (vocabulary, dcp): rank.drive(rank.runner(model, dcp, max_model_len=100, **SIZES), one_step_each)
         for vocabulary, model in models.items()
         for dcp in (1, 2)
     }

@@ -11,14 +11,14 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from braid.comm import gate
+from braid.comm import selection
+from braid.comm.backends import FlashInferBackend, SymmMemBackend, symmetric_words
 from braid.comm.group import Partial
-from braid.comm.lanes import FlashInferLane, SymmetricLane, symmetric_words
 from braid.model.indexer import Share
 from braid.ops.indexer import IndexQuery
 from braid.ops.table import Ops
 from braid.ops.tensors import Selection
-from braid.workers.fabric import accelerate
+from braid.workers.comm_setup import open_fast_routes
 from tests.comm.cases import Sum, Swap, verdicts
 from tests.ops.harness import scattered_batch
 from tests.ops.test_indexer import assert_same_selection, exact_cache, exact_query
@@ -33,7 +33,7 @@ ROUTES = {"nccl": [], "symm_mem": ["one_shot", "two_shot", "swap"], "flashinfer"
 
 def open_world(rank, backend, ops, **settings):
     config = rank.config("none", device="cuda", communication_backend=backend, **settings)
-    return accelerate(config, rank.world(config), ops, WIDTH, 8192, str)
+    return open_fast_routes(config, rank.world(config), ops, WIDTH, 8192, str)
 
 
 def cases_for(group, device, ops, rows, kinds=KINDS, gathers=(False, True)):
@@ -112,15 +112,15 @@ def test_eight_ranks_do_likewise_in_10_replays(backend):
 
 def deserted(rank, method):
     """Rank 1 fails as each lane's `method` begins, so rank 0 waits for it in a kernel, or in a rendezvous."""
-    wind_up, closed = gate._wind_up, []
+    wind_up, closed = selection._wind_up, []
 
     def noted(lane, task):
         wind_up(lane, task)
         closed.append(lane.name)
 
     with ExitStack() as patches:
-        patches.enter_context(patch.multiple(gate, STAGE_S=5, _wind_up=noted))
-        for lane in (FlashInferLane, SymmetricLane) if rank.rank == 1 else ():
+        patches.enter_context(patch.multiple(selection, STAGE_S=5, _wind_up=noted))
+        for lane in (FlashInferBackend, SymmMemBackend) if rank.rank == 1 else ():
             patches.enter_context(patch.object(lane, method, side_effect=RuntimeError("injected")))
         world = open_world(rank, "auto", Ops().use_kernels())
     torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""The kernels of mesh.cu, emulated in one process for each rank, and the plain collectives that they stand in for."""
+"""The kernels of collectives.cu, emulated in one process for each rank, and the plain collectives beside them."""
 
 import random
 import signal
@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from braid.comm.group import Group, Partial, Reducer
+from braid.comm.group import AllReduce, Group, Partial
 from braid.ops.table import Ops
 from braid.ops.tensors import Norm
 from tests.comm.cases import Poisoned, Sum, Swap, verdicts
@@ -60,7 +60,7 @@ def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path,
     ("rows", "parts", "taken", "handed"), [(128, 9, "ours", 9), (129, 9, "library", 1), (128, 1, "library", 1)]
 )
 def test_up_to_128_rows_of_open_terms_go_to_the_kernel_that_sums_them(rows, parts, taken, handed):
-    routes = [Reducer(name, 1 << 20, lambda _, terms, *rest: terms, name == "ours") for name in ("library", "ours")]
+    routes = [AllReduce(name, 1 << 20, lambda _, terms, *rest: terms, name == "ours") for name in ("library", "ours")]
     group = Group(0, 2, routes=routes)
     terms = group.add_norm(Ops(), Partial(torch.ones(rows, parts, 8)), None, Norm(torch.ones(8), 1e-5), False)
     assert (group.calls, terms.shape[1], terms.sum()) == ({taken: 1}, handed, rows * parts * 8)

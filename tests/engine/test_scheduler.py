@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 from msgspec.structs import astuple
 
-from braid.engine.plan import Result
+from braid.engine.plan import StepResult
 from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import check
 from braid.protocol import EngineInfo, Request, Sampling
@@ -49,8 +49,8 @@ class Device:
     def run(self, plan):
         for source, target in plan.copies:
             self.taken[target] = self.taken[source]
-        for growth in plan.growth:
-            self.tables[growth.slot] = self.tables.get(growth.slot, [])[: growth.start] + growth.blocks
+        for new_blocks in plan.new_blocks:
+            self.tables[new_blocks.slot] = self.tables.get(new_blocks.slot, [])[: new_blocks.start] + new_blocks.blocks
         assert sum(-(-len(chunk.tokens) // 16) * 16 for chunk in plan.chunks) <= self.info.max_num_batched_tokens
         return [self.prefill(chunk) for chunk in plan.chunks] + [self.decode(slot) for slot in plan.decoding]
 
@@ -62,7 +62,7 @@ class Device:
         for position, pair in enumerate(zip(chunk.tokens, [*chunk.tokens[1:], chunk.next_token], strict=True)):
             self.cache[self.at(chunk.slot, chunk.start + position)] = pair
         if chunk.next_token is not None:
-            return Result([])
+            return StepResult([])
         self.state[chunk.slot] = chunk.start + len(chunk.tokens) - 1, chunk.tokens[-1]
         return self.advance(chunk.slot, 1)
 
@@ -81,7 +81,7 @@ class Device:
         for position in range(start + count, start + count + self.info.drafts):
             self.cache[self.at(slot, position)] = None
         self.state[slot] = start + count, token
-        return Result(tokens)
+        return StepResult(tokens)
 
     def at(self, slot, position):
         return self.tables[slot][position // 4], position % 4
@@ -120,7 +120,7 @@ def test_any_history_gives_every_request_its_own_tokens_and_frees_everything(see
         if scheduler.host.held and rng.random() < 0.02:
             scheduler.forget()
         if scheduler.host.held and asked.keys() - finished and rng.random() < 0.05:
-            scheduler.abort(asked.pop(min(asked.keys() - finished, key=lambda name: int(name))).id)
+            scheduler.abort(asked.pop(min(asked.keys() - finished, key=lambda block_hash: int(block_hash))).id)
         device.transfer(scheduler.host.transfers())
         plan = scheduler.plan(rows_at=(lambda depth: 60 - depth // 2) if seed % 4 == 1 else None)
         landing = flights.popleft() if flights else None
@@ -132,7 +132,9 @@ def test_any_history_gives_every_request_its_own_tokens_and_frees_everything(see
             finished |= {output.id} if output.finish else set()
         if step >= 150 and scheduler.idle:
             break
-    assert {name: got[name] for name in asked} == {name: expected(request) for name, request in asked.items()}
+    assert {block_hash: got[block_hash] for block_hash in asked} == {
+        block_hash: expected(request) for block_hash, request in asked.items()
+    }
     assert asked.keys() <= finished and scheduler.pool.free == info.blocks
     assert scheduler.stats().restored_tokens > 0 or info.host_blocks < 900 or info.host_states == 2
 
@@ -153,8 +155,8 @@ def serve(scheduler, device=None, *requests):
 
 def test_admission_waits_rather_than_preempt():
     scheduler = Scheduler(sizes(blocks=30))
-    for name in "abc":
-        scheduler.submit(Request(name, [1] * 20, 50, cache_salt=name))
+    for block_hash in "abc":
+        scheduler.submit(Request(block_hash, [1] * 20, 50, cache_salt=block_hash))
     assert sum(len(output.tokens) for output in serve(scheduler)) == 150
     assert scheduler.stats().preemptions == 0
 
@@ -162,8 +164,8 @@ def test_admission_waits_rather_than_preempt():
 @pytest.mark.parametrize("saved", [0, 4])
 def test_requests_that_arrive_together_share_a_prompt_unless_their_salts_differ(saved):
     scheduler = Scheduler(sizes(saved=saved))
-    for name, salt in (("a", ""), ("b", ""), ("c", "other")):
-        scheduler.submit(Request(name, [1, 2, 3] * 14, 1, cache_salt=salt))
+    for block_hash, salt in (("a", ""), ("b", ""), ("c", "other")):
+        scheduler.submit(Request(block_hash, [1, 2, 3] * 14, 1, cache_salt=salt))
     assert {output.id: output.cached_tokens for output in serve(scheduler)} == {"a": 0, "b": 40, "c": 0}
 
 
@@ -181,13 +183,13 @@ def test_a_long_prefill_takes_turns_with_decode_in_capped_chunks():
     scheduler = Scheduler(sizes(rows=64))
     scheduler.submit(Request("stream", [1], 50))
     scheduler.plan()
-    scheduler.commit([Result([2])])
+    scheduler.commit([StepResult([2])])
     scheduler.submit(Request("long", [3] * 90, 1))
     steps = []
     for _ in range(4):
         plan = scheduler.plan(rows_at=lambda depth: 32)
         steps.append([len(chunk.tokens) for chunk in plan.chunks])
-        scheduler.commit([Result([2] * len(plan.decoding))])
+        scheduler.commit([StepResult([2] * len(plan.decoding))])
     assert steps == [[], [32], [], [32]]
 
 
@@ -196,7 +198,7 @@ def test_prompts_beside_a_stream_share_one_steps_time_by_their_depths():
     serve(scheduler, None, Request("earlier", [3] * 49, 1))
     scheduler.submit(Request("stream", [1], 50))
     scheduler.plan()
-    scheduler.commit([Result([2])])
+    scheduler.commit([StepResult([2])])
     scheduler.submit(Request("deep", [3] * 64, 1))
     scheduler.submit(Request("shallow", [4] * 96, 1))
     scheduler.plan()

@@ -20,9 +20,9 @@ PUBLISHED_HEADS = {  # These widths have kernels of their own.
 
 
 def generate(rank, model, requests, settings):
-    worker = rank.worker(model, device="cuda", **SIZES, **settings)
-    assert worker.graphs is not None
-    return rank.drive(worker, lambda rank: (rank.generate(requests), rank.leader.scheduler.stats()))
+    runner = rank.runner(model, device="cuda", **SIZES, **settings)
+    assert runner.graphs is not None
+    return rank.drive(runner, lambda rank: (rank.generate(requests), rank.leader.scheduler.stats()))
 
 
 def check(model, settings, tp=1, **fp8):

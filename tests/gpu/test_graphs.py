@@ -14,9 +14,9 @@ SIZES = dict(max_num_seqs=2, max_num_batched_tokens=64, kv_cache_tokens=1024, en
 def greedy_runs(rank, model):
     """The tokens, and the kinds of decode graph that ran, without logprobs and then with them."""
     settings = dict(num_speculative_tokens=3, communication_backend="symm_mem")
-    worker, shapes = rank.worker(model, device="cuda", **settings, **SIZES), []
-    replay = worker.graphs.run
-    worker.graphs.run = lambda shape: shapes.append(shape) or replay(shape)
+    runner, shapes = rank.runner(model, device="cuda", **settings, **SIZES), []
+    replay = runner.graphs.run
+    runner.graphs.run = lambda shape: shapes.append(shape) or replay(shape)
 
     def run(logprobs):
         shapes.clear()
@@ -24,7 +24,7 @@ def greedy_runs(rank, model):
         tokens = [output.tokens for output in rank.generate(requests)]
         return tokens, {shape.kind for shape in shapes if not shape.prefill_rows}
 
-    return rank.drive(worker, lambda rank: (run(None), run(0)))
+    return rank.drive(runner, lambda rank: (run(None), run(0)))
 
 
 def test_the_greedy_graphs_give_the_tokens_of_the_general_ones(draftable):

@@ -11,12 +11,12 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 
-from braid.engine.plan import Admission, Chunk, Growth, Plan
+from braid.engine.plan import Admission, Chunk, NewBlocks, StepPlan
 from braid.model import indexer
 from braid.model.families import read_spec
 from braid.protocol import Request, Sampling
 from braid.workers.sampler import Sampler
-from braid.workers.step import Step
+from braid.workers.step import StepProgram
 from tests.make_checkpoint import write_checkpoint
 from tests.plain_glm import PlainGLM
 from tests.ranks import on_ranks
@@ -44,7 +44,7 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
     Also gives the routes, of TP and of DCP, in the graphs that those replayed.
     """
     verified, sample = torch.zeros(GROUP, read_spec(model).vocab // rank.size, device="cuda"), Sampler.sample
-    text, run, routes = text_of(model), Step.run, {}
+    text, run, routes = text_of(model), StepProgram.run, {}
 
     def counted(self, shape):
         groups = self.model.context.tp, self.model.context.dcp
@@ -59,22 +59,22 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
 
     sizes = dict(max_num_seqs=1, max_num_batched_tokens=max(chunks), max_model_len=8000, kv_cache_tokens=8192)
     settings = dict(kv_cache_dtype="fp8", num_speculative_tokens=GROUP - 1, communication_backend=backend)
-    with patch.object(Sampler, "sample", spy), patch.object(Step, "run", counted):
-        worker = rank.worker(model, dcp, "cuda", **settings, **sizes)
-    assert worker.graphs is not None
-    step, logits, worker.graphs.run = worker.step, [], Mock(wraps=worker.graphs.run)
-    blocks = random.Random(0).sample(range(worker.info.blocks), worker.info.blocks - 4)
-    admitted = [Admission(1, Request("a", text, 1, Sampling(seed=0)))], [Growth(1, 0, blocks)]
+    with patch.object(Sampler, "sample", spy), patch.object(StepProgram, "run", counted):
+        runner = rank.runner(model, dcp, "cuda", **settings, **sizes)
+    assert runner.graphs is not None
+    step, logits, runner.graphs.run = runner.step, [], Mock(wraps=runner.graphs.run)
+    blocks = random.Random(0).sample(range(runner.info.blocks), runner.info.blocks - 4)
+    admitted = [Admission(1, Request("a", text, 1, Sampling(seed=0)))], [NewBlocks(1, 0, blocks)]
     for start, end in pairwise(accumulate(chunks, initial=0)):
-        worker.launch(Plan(*admitted, chunks=[Chunk(1, start, text[start:end], text[end])]))
-        worker.land()
+        runner.launch(StepPlan(*admitted, chunks=[Chunk(1, start, text[start:end], text[end])]))
+        runner.collect()
         logits.append(step.model.logits(step.prefill_states)[: end - start])
     for start in range(PREFILL, len(text), GROUP):
         step.state[1] = torch.tensor([start, *text[start : start + GROUP]])
-        worker.launch(Plan(decoding=[1], drafts=GROUP - 1))
-        worker.land()
+        runner.launch(StepPlan(decoding=[1], drafts=GROUP - 1))
+        runner.collect()
         logits.append(verified.clone())
-    replayed = [routes[call.args[0]] for call in worker.graphs.run.call_args_list]
+    replayed = [routes[call.args[0]] for call in runner.graphs.run.call_args_list]
     return torch.cat(logits), [set.union(*each) for each in zip(*replayed, strict=True)]
 
 
@@ -178,24 +178,24 @@ def shared_and_alone(rank, model, device, lengths, steps):
     sizes = dict(max_num_seqs=len(lengths), max_num_batched_tokens=chunk, max_model_len=3000, kv_cache_tokens=16384)
     settings = dict(kv_cache_dtype="fp8", communication_backend="symm_mem") if device == "cuda" else {}
     with patch.object(indexer.Indexer, "__call__", spy):
-        worker = rank.worker(model, 1, device, num_speculative_tokens=GROUP - 1, **settings, **sizes)
-        assert worker.graphs is not None or device == "cpu"
+        runner = rank.runner(model, 1, device, num_speculative_tokens=GROUP - 1, **settings, **sizes)
+        assert runner.graphs is not None or device == "cpu"
         tally.zero_()
-        plans, blocks = [], rng.sample(range(worker.info.blocks), worker.info.blocks)
+        plans, blocks = [], rng.sample(range(runner.info.blocks), runner.info.blocks)
         for slot, length in enumerate(lengths, 1):
-            ids = rng.choices(range(worker.info.vocab_size), k=length)
-            own = [blocks.pop() for _ in range((length + (steps + 2) * GROUP) // worker.info.block_tokens + 1)]
-            admitted = [Admission(slot, Request(str(slot), ids, 100, Sampling(seed=slot)))], [Growth(slot, 0, own)]
+            ids = rng.choices(range(runner.info.vocab_size), k=length)
+            own = [blocks.pop() for _ in range((length + (steps + 2) * GROUP) // runner.info.block_tokens + 1)]
+            admitted = [Admission(slot, Request(str(slot), ids, 100, Sampling(seed=slot)))], [NewBlocks(slot, 0, own)]
             for start in range(0, length, chunk):
                 following = ids[start + chunk] if start + chunk < length else None
-                plans.append(Plan(*admitted, chunks=[Chunk(slot, start, ids[start : start + chunk], following)]))
+                plans.append(StepPlan(*admitted, chunks=[Chunk(slot, start, ids[start : start + chunk], following)]))
         slots = range(1, len(lengths) + 1)
-        plans += [Plan(decoding=rng.sample(slots, len(slots)), drafts=GROUP - 1) for _ in range(steps)]
+        plans += [StepPlan(decoding=rng.sample(slots, len(slots)), drafts=GROUP - 1) for _ in range(steps)]
         for plan in plans:
-            worker.launch(plan)
-            worker.land()
-            states.append(worker.step.state[1:].tolist())
-    return worker.world.poll((states, tally.tolist()))
+            runner.launch(plan)
+            runner.collect()
+            states.append(runner.step.state[1:].tolist())
+    return runner.world.poll((states, tally.tolist()))
 
 
 def check_sharing(model, device, top_k):

@@ -8,7 +8,7 @@ import torch
 
 from braid.config import ConfigError
 from braid.engine.offload import Transfer
-from braid.engine.plan import Plan
+from braid.engine.plan import StepPlan
 from braid.workers import offload
 from tests.model import test_offload as on_cpu
 from tests.ranks import Rank
@@ -19,7 +19,7 @@ MS = 2_000_000  # In clock cycles, roughly.
 
 
 def run_held_back(rank, *arguments, run=on_cpu.run):
-    aside, calls = offload.Mover._aside, []
+    aside, calls = offload.KVCopier._aside, []
 
     @contextmanager
     def late(self):
@@ -29,7 +29,7 @@ def run_held_back(rank, *arguments, run=on_cpu.run):
             torch.cuda._sleep(20 * MS * (len(calls) % 3 == 1))
             yield
 
-    with patch.object(offload.Mover, "_aside", late):
+    with patch.object(offload.KVCopier, "_aside", late):
         return run(rank, *arguments)
 
 
@@ -43,11 +43,11 @@ def test_a_restored_prefix_gives_the_same_logprobs_and_drafts(tmp_path, family, 
 
 
 def test_a_step_overtakes_the_copies_ordered_before_it_and_the_host_never_waits(tiny):
-    worker = Rank(0, 1, None).worker(
+    runner = Rank(0, 1, None).runner(
         tiny, device="cuda", kv_cache_dtype="fp8", **on_cpu.SIZES, **on_cpu.FAMILIES["glm"]
     )
-    [mover], aside = worker.movers, offload.Mover._aside
-    assert mover.host.is_pinned()
+    [copier], aside = runner.copiers, offload.KVCopier._aside
+    assert copier.host.is_pinned()
 
     @contextmanager
     def late(self):
@@ -55,13 +55,13 @@ def test_a_step_overtakes_the_copies_ordered_before_it_and_the_host_never_waits(
             torch.cuda._sleep(500 * MS)
             yield
 
-    worker._greedy[0], worker._tops[0] = False, None
-    with patch.object(offload.Mover, "_aside", late):
-        worker.transfer([Transfer(False, [], [(0, 1)], [0])])
-    worker.launch(Plan(decoding=[0], drafts=2))
-    worker.land()
-    worker.transfer([Transfer(False, [2], [], [])])
-    assert not mover._side.query()
+    runner._greedy[0], runner._tops[0] = False, None
+    with patch.object(offload.KVCopier, "_aside", late):
+        runner.transfer([Transfer(False, [], [(0, 1)], [0])])
+    runner.launch(StepPlan(decoding=[0], drafts=2))
+    runner.collect()
+    runner.transfer([Transfer(False, [2], [], [])])
+    assert not copier._side.query()
 
 
 def test_memory_that_the_driver_will_not_pin_is_refused_by_name(tiny):
@@ -70,4 +70,4 @@ def test_memory_that_the_driver_will_not_pin_is_refused_by_name(tiny):
         patch.object(runtime, "cudaHostRegister", lambda address, size, flags: runtime.cudaError(2)),
         pytest.raises(ConfigError, match=r"kv_offload_gb is too high: rank 0 could not pin .*out of memory"),
     ):
-        Rank(0, 1, None).worker(tiny, device="cuda", dtype="float32", **on_cpu.SIZES)
+        Rank(0, 1, None).runner(tiny, device="cuda", dtype="float32", **on_cpu.SIZES)

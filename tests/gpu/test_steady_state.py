@@ -21,7 +21,7 @@ SAMPLINGS = [Sampling(temperature=0), Sampling(top_p=0.95), Sampling(top_k=20, f
 @pytest.fixture(scope="module")
 def rank(real_shapes):
     rank = Rank(0, 1, None)
-    return rank.drive(rank.worker(real_shapes, device="cuda", kv_cache_dtype="fp8", **SIZES), lambda rank: rank)
+    return rank.drive(rank.runner(real_shapes, device="cuda", kv_cache_dtype="fp8", **SIZES), lambda rank: rank)
 
 
 def test_unseen_lengths_and_batch_sizes_neither_compile_nor_synchronise(rank):
@@ -53,5 +53,5 @@ def test_a_decode_step_is_one_graph_launch_and_waits_only_for_the_step_before(ra
     calls = [event.name for event in events if span.start <= event.time_range.start <= span.end]
     assert calls.count("cudaGraphLaunch") == calls.count("cudaEventSynchronize") == 80
     assert not [name for name in calls if re.search("LaunchKernel|(Stream|Device)Synchronize", name)]
-    worker = rank.leader.worker
-    assert worker.launched == worker.landed + 1
+    runner = rank.leader.runner
+    assert runner.launched == runner.collected + 1

@@ -38,12 +38,12 @@ def test_constraints_give_the_same_valid_text_with_drafts(draftable):
 
 def test_a_row_with_no_possible_token_fails_its_request_alone(tiny):
     def run(rank):
-        worker = rank.worker(tiny, num_speculative_tokens=0, kv_cache_tokens=512)
-        worker.step.model.table[7] = float("nan")
+        runner = rank.runner(tiny, num_speculative_tokens=0, kv_cache_tokens=512)
+        runner.step.model.table[7] = float("nan")
         clash = Sampling(grammar='start: "a"', allowed_token_ids=(300,))
         greedy = Sampling(temperature=0)
         requests = [Request("nan", [7], 3), Request("clash", [1], 3, clash), Request("fine", [1], 3, greedy)]
-        return rank.drive(worker, lambda rank: rank.generate(requests))
+        return rank.drive(runner, lambda rank: rank.generate(requests))
 
     *failed, fine = on_ranks(1, run)
     assert all(output.tokens == [] and "no token is possible" in output.error for output in failed)
@@ -60,9 +60,9 @@ def test_a_model_that_wants_to_end_in_its_reasoning_still_meets_the_grammar(draf
 
 
 def test_an_idle_engine_does_not_sleep_while_a_grammar_compiles(tiny):
-    worker, compiling = Rank(0, 1, None).worker(tiny, num_speculative_tokens=0, kv_cache_tokens=512), Future()
+    runner, compiling = Rank(0, 1, None).runner(tiny, num_speculative_tokens=0, kv_cache_tokens=512), Future()
     request = Request("r", [1], 2, Sampling(grammar='start: "ok"'))
-    constraint, worker.grammars.compile = worker.grammars.compile(request).result(), lambda _: compiling
+    constraint, runner.grammars.compile = runner.grammars.compile(request).result(), lambda _: compiling
     waits, tokens = [], []
 
     class Link:
@@ -75,6 +75,6 @@ def test_an_idle_engine_does_not_sleep_while_a_grammar_compiles(tiny):
         def send(self, update):
             tokens.extend(token for output in update.outputs for token in output.tokens)
 
-    lead(worker, Link())
+    lead(runner, Link())
     assert waits[0] and waits[-1] and not any(waits[1:-1])
     assert Tokenizer.from_file(str(tiny / "tokenizer.json")).decode(tokens) == "ok"

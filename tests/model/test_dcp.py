@@ -29,12 +29,12 @@ def history(rank):
 
 
 def histories(rank, model, dcp):
-    plain = rank.worker(model, dcp, **SETTINGS)
+    plain = rank.runner(model, dcp, **SETTINGS)
     layers = plain.step.model.attentions  # The MTP layer's is among them.
     stores = [store for mla in layers for store in mla.cache] + [mla.indexer.cache for mla in layers if mla.indexer]
     outputs = rank.drive(plain, history)
     fp8 = rank.drive(
-        rank.worker(model, min(dcp, 2), kv_cache_dtype="fp8", **SETTINGS), lambda r: ask(r, prompt(320, 9))
+        rank.runner(model, min(dcp, 2), kv_cache_dtype="fp8", **SETTINGS), lambda r: ask(r, prompt(320, 9))
     )
     return outputs, fp8, plain.info, nbytes(*stores)
 

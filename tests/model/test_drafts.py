@@ -21,28 +21,28 @@ DRAFTS = 5
 
 def record_drafts(rank, model, dcp):
     """For each request in turn: its output, and the position, logits and token of every draft."""
-    worker, seen = rank.worker(model, dcp, num_speculative_tokens=DRAFTS, **SETTINGS), []
-    draft = worker.step.sampler.draft
+    runner, seen = rank.runner(model, dcp, num_speculative_tokens=DRAFTS, **SETTINGS), []
+    draft = runner.step.sampler.draft
 
     def spy(logits, positions, offset, slots):
-        tokens, whole = draft(logits, positions, offset, slots), worker.world.tp.gather(logits[0]).flatten()
+        tokens, whole = draft(logits, positions, offset, slots), runner.world.tp.all_gather(logits[0]).flatten()
         if slots[0]:
             seen.append((int(positions[0]), whole, int(tokens[0])))
         return tokens
 
     def script(rank):
         first, runs = prompt(330, 5), []
-        block = worker.info.block_tokens
+        block = runner.info.block_tokens
         for ids in (first, first[:256] + prompt(9, 6), first[:257] + prompt(9, 7), first[:1]):
             seen.clear()
             (output,) = rank.generate([Request("a", ids, 2 + DRAFTS, Sampling(seed=1))])
             runs.append((ids + output.tokens, output.cached_tokens, list(seen)))
-        hits = [0, 0, 256 - block, 0] if worker.info.saved_states else [0, 256 - block, 256, 0]
+        hits = [0, 0, 256 - block, 0] if runner.info.saved_states else [0, 256 - block, 256, 0]
         assert [cached for _, cached, _ in runs] == hits
         return runs
 
-    worker.step.sampler.draft = spy
-    return rank.drive(worker, script)
+    runner.step.sampler.draft = spy
+    return rank.drive(runner, script)
 
 
 def check_drafts(runs, reference):
@@ -79,8 +79,8 @@ def test_the_plain_reference_matches_transformers(tiny):
 
 
 def generate(rank, model, drafts, requests, **settings):
-    worker = rank.worker(model, num_speculative_tokens=drafts, **SETTINGS | settings)
-    return rank.drive(worker, lambda rank: (rank.generate(requests), rank.leader.scheduler.stats()))
+    runner = rank.runner(model, num_speculative_tokens=drafts, **SETTINGS | settings)
+    return rank.drive(runner, lambda rank: (rank.generate(requests), rank.leader.scheduler.stats()))
 
 
 def test_tokens_are_the_same_for_any_number_of_drafts(draftable):
@@ -110,16 +110,16 @@ def test_each_familys_greedy_output_is_the_same_with_drafts_accepted_and_rejecte
 def resume(rank, model, requests):
     """Also returns where each admission of a request with generated tokens began its prefill."""
     sizes = dict(max_model_len=240, kv_cache_tokens=320, max_num_batched_tokens=48)
-    worker, starts = rank.worker(model, num_speculative_tokens=3, **sizes), []
-    launch = worker.launch
+    runner, starts = rank.runner(model, num_speculative_tokens=3, **sizes), []
+    launch = runner.launch
 
     def spy(plan):
         resumed = {admission.slot for admission in plan.admissions if admission.request.generated}
         starts.extend(chunk.start for chunk in plan.chunks if chunk.slot in resumed)
         launch(plan)
 
-    worker.launch = spy
-    return rank.drive(worker, lambda rank: rank.generate(requests)), starts
+    runner.launch = spy
+    return rank.drive(runner, lambda rank: rank.generate(requests)), starts
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])

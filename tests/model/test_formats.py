@@ -62,7 +62,7 @@ def test_logprobs_stay_within_fp8_noise(plain, tmp_path, recurrent):
     model = tiny_model(tmp_path, "qwen3_5_moe", **QWEN3_5_BLOCKS) if recurrent else plain
     requests = [Request(str(n), prompt(9, n), 30, Sampling(seed=n), logprobs=0) for n in range(8)]
     settings = ONLINE | dict(num_speculative_tokens=0, kv_cache_tokens=1024)
-    outputs = on_ranks(1, lambda rank: rank.drive(rank.worker(model, **settings), lambda rank: rank.generate(requests)))
+    outputs = on_ranks(1, lambda rank: rank.drive(rank.runner(model, **settings), lambda rank: rank.generate(requests)))
     assert_within_noise(model, requests, outputs, fp8_inputs="*", fp8_weights="*")
 
 

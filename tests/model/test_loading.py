@@ -15,7 +15,7 @@ from tests.ranks import on_ranks
 
 
 def start(rank, folder, **settings):
-    return rank.worker(folder, kv_cache_tokens=256, **settings)
+    return rank.runner(folder, kv_cache_tokens=256, **settings)
 
 
 def edit_config(**fields):

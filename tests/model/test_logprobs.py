@@ -46,7 +46,7 @@ def workload(rank, hit):
 
 def run(rank, model, layouts, hit=512):
     return [
-        rank.drive(rank.worker(model, dcp, num_speculative_tokens=drafts, **SETTINGS), partial(workload, hit=hit))
+        rank.drive(rank.runner(model, dcp, num_speculative_tokens=drafts, **SETTINGS), partial(workload, hit=hit))
         for dcp, drafts in layouts
     ]
 
@@ -124,7 +124,7 @@ def test_every_model_type_has_a_row():
 def run_in_fp8(rank, models, dcp):
     settings = SETTINGS | dict(kv_cache_dtype="fp8", num_speculative_tokens=0)
     asked = [request("scored", prompt(200, 0), 1, prompt_logprobs=0)]
-    outputs = [rank.drive(rank.worker(model, dcp, **settings), lambda rank: rank.generate(asked)) for model in models]
+    outputs = [rank.drive(rank.runner(model, dcp, **settings), lambda rank: rank.generate(asked)) for model in models]
     return rank.rank or [torch.tensor([logprob.value for logprob in output.prompt_logprobs]) for (output,) in outputs]
 
 

@@ -19,11 +19,11 @@ FAMILIES = {"glm": dict(num_speculative_tokens=2), "qwen3": {}, "qwen3_5_text": 
 
 
 def history(rank):
-    worker, drafts = rank.leader.worker, []
-    land = worker.land
+    runner, drafts = rank.leader.runner, []
+    collect = runner.collect
 
     def spy():
-        results = land()
+        results = collect()
         drafts.extend(result.drafts for result in results if result.tokens)
         return results
 
@@ -32,7 +32,7 @@ def history(rank):
         [output] = rank.generate([Request("a", prompt(270, seed), tokens, Sampling(seed=0), logprobs=3)])
         return output, list(drafts)
 
-    with patch.object(worker, "land", spy):
+    with patch.object(runner, "collect", spy):
         ask(1, tokens=1)
         warm = ask(1)
         for seed in (2, 3):
@@ -42,32 +42,32 @@ def history(rank):
         return warm, restored, stats, ask(1, tokens=1)[0]
 
 
-def round_trip(worker):
+def round_trip(runner):
     """Whether every rank gets the bits of two rows back, in other rows, and changes nothing else."""
-    model, same = worker.step.model, []
-    pages = [x.view(worker.info.blocks, -1) for store in model.stores for x in store if x is not None]
+    model, same = runner.step.model, []
+    pages = [x.view(runner.info.blocks, -1) for store in model.stores for x in store if x is not None]
     states = [x.view(len(x), -1) for layer in model.stack.recurrents for x in layer.state]
-    for recurrent, tensors in enumerate([pages, states][: len(worker.movers)]):
+    for recurrent, tensors in enumerate([pages, states][: len(runner.copiers)]):
         tensors = [x.view(torch.uint8) for x in tensors]
         wanted = [torch.zeros_like(x) for x in tensors]
-        worker.transfer([Transfer(recurrent, [], [(0, 1), (2, 2)], [])])
+        runner.transfer([Transfer(recurrent, [], [(0, 1), (2, 2)], [])])
         for x, want in zip(tensors, wanted, strict=True):
             want[3], want[0] = x[1], x[2]
             x.zero_()
         for arrivals, loads in (([], [0]), ([3], [2]), ([0], [])):
-            worker.transfer([Transfer(recurrent, arrivals, [], loads)])
+            runner.transfer([Transfer(recurrent, arrivals, [], loads)])
         same.append(all(want.any() and torch.equal(x, want) for x, want in zip(tensors, wanted, strict=True)))
-    return all(worker.world.poll(all(same)))
+    return all(runner.world.poll(all(same)))
 
 
 def run(rank, model, dcp, settings):
     with patch.object(offload, "LOAD_BYTES", 1):  # One block a step.
-        worker = rank.worker(model, dcp, **SIZES, **settings)
-    assert worker.graphs or worker.world.device.type == "cpu"
-    result = rank.drive(worker, history)
-    block_bytes = nbytes(*worker.step.model.stores) // worker.info.blocks
-    host_bytes = sum(mover.host.nbytes for mover in worker.movers)
-    return result, round_trip(worker), block_bytes / worker.movers[0].host[0].nbytes, host_bytes * rank.size
+        runner = rank.runner(model, dcp, **SIZES, **settings)
+    assert runner.graphs or runner.world.device.type == "cpu"
+    result = rank.drive(runner, history)
+    block_bytes = nbytes(*runner.step.model.stores) // runner.info.blocks
+    host_bytes = sum(copier.host.nbytes for copier in runner.copiers)
+    return result, round_trip(runner), block_bytes / runner.copiers[0].host[0].nbytes, host_bytes * rank.size
 
 
 def check(folder, family, tp, dcp, holders, **settings):
@@ -106,7 +106,7 @@ def test_a_restored_prefix_gives_the_same_logprobs_and_drafts(tmp_path, family, 
 @pytest.mark.parametrize(("size", "cause"), [(1e6, "too high: it would pin 1000000.0 GiB on"), (1e-9, "too low")])
 def test_a_size_that_cannot_work_is_refused_by_name(tiny, size, cause):
     with pytest.raises(ConfigError, match=f"kv_offload_gb .* is {cause}"):
-        Rank(0, 1, None).worker(tiny, **SIZES | dict(kv_offload_gb=size))
+        Rank(0, 1, None).runner(tiny, **SIZES | dict(kv_offload_gb=size))
 
 
 @pytest.mark.parametrize(("limit", "available"), [("max", 8192), ("5000", 3800), ("90000", 8192)])

@@ -18,7 +18,7 @@ from braid.ops.nvfp4 import Packed
 from braid.ops.table import Ops
 from braid.ops.tensors import FP8
 from braid.workers.memory import GIB, MemoryPlan, choose_sizes
-from braid.workers.startup import META, Blueprint
+from braid.workers.startup import META, ModelPlan
 from tests.checkpoints import mtp_names
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +46,7 @@ def planned(config, spec, checkpoint, memory=H200, scratch=0):
     world, sizes = World(META, Group(tp - 1, tp), Group(dcp - 1, dcp)), choose_sizes(config, spec, torch.device("cuda"))
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else torch.bfloat16
     to_fp8 = config.quantized_modules if config.quantization else None
-    plan = Blueprint(spec, checkpoint, world, Ops(), torch.bfloat16, cache_dtype, sizes, to_fp8)
+    plan = ModelPlan(spec, checkpoint, world, Ops(), torch.bfloat16, cache_dtype, sizes, to_fp8)
     model = plan.build(META, weights.append).model
     states = sum(x.nbytes for layer in model.stack.recurrents for x in layer.state)
     room = int(config.gpu_memory_utilization * memory) - sum(weights) - states - scratch

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from braid.ops.triton import nvrtc
+from braid.ops.kernels import nvrtc
 
 
 def emulate_cuda():

@@ -5,11 +5,11 @@ import torch
 
 from braid.config import ConfigError
 from braid.ops import gqa, mla, paged
+from braid.ops.kernels import gqa as gqa_kernels
+from braid.ops.kernels import mla as mla_kernels
+from braid.ops.kernels import paged as paged_kernels
 from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Attended, Norm, Selection, activation, quantize
-from braid.ops.triton import gqa as gqa_kernels
-from braid.ops.triton import mla as mla_kernels
-from braid.ops.triton import paged as paged_kernels
 from tests.ops.harness import DEVICE, DTYPE, check_overlapped, error, ints, normal, scattered_batch
 
 ROUNDING = torch.finfo(DTYPE).eps  # Two results that each rounded once or twice to DTYPE lie within this.
@@ -64,10 +64,10 @@ def check_attended(got, want):
     assert max(map(error, got.out, want.out)) < ROUNDING
 
 
-def exchanged(rows, pieces, heads, dim, dtype):
+def exchanged(rows, splits, heads, dim, dtype):
     """Pieces laid out as after a DCP exchange. Some are empty and hold NaN, and row 1 has no keys at all."""
-    out, lse = normal(pieces, rows, heads, dim, dtype=dtype), normal(pieces, rows, heads, dtype=torch.float32, scale=3)
-    empty = torch.rand(pieces, rows, device=DEVICE) < 0.3
+    out, lse = normal(splits, rows, heads, dim, dtype=dtype), normal(splits, rows, heads, dtype=torch.float32, scale=3)
+    empty = torch.rand(splits, rows, device=DEVICE) < 0.3
     empty[0, 0], empty[:, 1] = False, True
     out[empty], lse[empty] = torch.nan, -torch.inf
     return Attended(out.transpose(0, 1), lse.transpose(0, 1))
@@ -188,7 +188,7 @@ def test_sparse_mla_follows_scores_that_tower_over_earlier_ones(rows, heads, ran
 
 
 @pytest.mark.parametrize(
-    ("rows", "pieces", "heads", "rank", "dim", "dtype", "fp8"),
+    ("rows", "splits", "heads", "rank", "dim", "dtype", "fp8"),
     [
         (35, 1, 2, 64, 32, DTYPE, False),
         (11, 3, 2, 80, 256, torch.float32, True),
@@ -207,8 +207,8 @@ def test_sparse_mla_follows_scores_that_tower_over_earlier_ones(rows, heads, ran
         on_gpu(16, 8, 8, 512, 256, DTYPE, False),
     ],
 )
-def test_mla_output(rows, pieces, heads, rank, dim, dtype, fp8):
-    inputs = exchanged(rows, pieces, heads, rank, dtype), normal(heads, dim, rank, scale=rank**-0.5), fp8
+def test_mla_output(rows, splits, heads, rank, dim, dtype, fp8):
+    inputs = exchanged(rows, splits, heads, rank, dtype), normal(heads, dim, rank, scale=rank**-0.5), fp8
     check_activation(mla_kernels.mla_output(*inputs), mla.mla_output(*inputs))
 
 
@@ -218,11 +218,11 @@ def test_mla_output_refuses_heads_that_split_an_fp8_block():
 
 
 @pytest.mark.parametrize(
-    ("pieces", "heads", "dim", "dtype", "fp8"),
+    ("splits", "heads", "dim", "dtype", "fp8"),
     [(1, 9, 64, DTYPE, False), (3, 4, 96, torch.float32, True), (32, 2, 512, DTYPE, True), (128, 3, 24, DTYPE, False)],
 )
-def test_merges(pieces, heads, dim, dtype, fp8):
-    attended = exchanged(3, pieces, heads, dim, dtype)
+def test_merges(splits, heads, dim, dtype, fp8):
+    attended = exchanged(3, splits, heads, dim, dtype)
     out, lse = paged.merge(attended)
     torch.testing.assert_close(tuple(paged_kernels.merge(attended)), (out.to(dtype), lse))
     check_activation(paged_kernels.merge_heads(attended, DTYPE, fp8), paged.merge_heads(attended, DTYPE, fp8))

@@ -13,16 +13,16 @@ import torch
 
 from braid.ops import deltanet
 from braid.ops.gqa import KVCache
+from braid.ops.kernels import attention, mla_decode
+from braid.ops.kernels.collectives import PeerBuffers
+from braid.ops.kernels.launch import dry_run
+from braid.ops.kernels.nvrtc import Program
 from braid.ops.mla import LatentCache
 from braid.ops.moe import Router
 from braid.ops.nvfp4 import Packed
 from braid.ops.paged import Store
 from braid.ops.table import Ops
 from braid.ops.tensors import FP8, Batch, Norm, Selection
-from braid.ops.triton import attend, mla_held
-from braid.ops.triton.launch import dry_run
-from braid.ops.triton.mesh import Mesh
-from braid.ops.triton.nvrtc import Program
 
 SHARED_MEMORY = 227 * 1024
 
@@ -35,10 +35,10 @@ def compile_steps(dcp, max_num_seqs, rows):
     from braid.config import Config
     from braid.model.checkpoint import Checkpoint, Stored
     from braid.model.families import read_spec
-    from braid.ops.triton.launch import compiling
+    from braid.ops.kernels.launch import compiling
     from braid.workers.memory import choose_sizes
-    from braid.workers.startup import META, Blueprint, rehearse
-    from braid.workers.step import Shape
+    from braid.workers.startup import META, ModelPlan, warm_up
+    from braid.workers.step import GraphKey
     from tests.make_checkpoint import Weights, glm_config
     from tests.ops.hopper import pretend_hopper
 
@@ -54,7 +54,7 @@ def compile_steps(dcp, max_num_seqs, rows):
     limits = dict(max_model_len=135168, max_num_seqs=max_num_seqs, max_num_batched_tokens=rows)
     config = Config(model="outline", tensor_parallel_size=dcp, decode_context_parallel_size=dcp, **limits)
     world, sizes = World(META, Group(0, dcp), Group(0, dcp)), choose_sizes(config, spec, META)
-    step = Blueprint(spec, checkpoint, world, Ops().use_kernels(), torch.bfloat16, FP8, sizes).build(META, int)
+    step = ModelPlan(spec, checkpoint, world, Ops().use_kernels(), torch.bfloat16, FP8, sizes).build(META, int)
 
     def report(*, key, fn, **_):
         kernel = fn.jit_function.device_caches[0][0][key]
@@ -63,7 +63,7 @@ def compile_steps(dcp, max_num_seqs, rows):
     pretend_hopper()
     triton.knobs.runtime.jit_post_compile_hook = report
     with compiling():
-        rehearse(step, [Shape(1, 0, 3), Shape(1, 0, 3, "greedy"), Shape(max_num_seqs, rows)], str)
+        warm_up(step, [GraphKey(1, 0, 3), GraphKey(1, 0, 3, "greedy"), GraphKey(max_num_seqs, rows)], str)
 
 
 def test_a_step_compiles_fits_in_shared_memory_and_keeps_the_chain():
@@ -81,7 +81,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def launch_cuda_kernels(ops):
-    """Four rows at published widths, through each of `attend.cu`'s products and formats."""
+    """Four rows at published widths, through each of `attention.cu`'s products and formats."""
     ints = empty(4, dtype=torch.int32)
     batch = Batch(4, ints[:1], ints, ints, ints, empty(4, 2, 32), ints.new_empty(2, 512))
 
@@ -105,9 +105,9 @@ def launch_cuda_kernels(ops):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_cuda_kernels_compile_and_fit_in_shared_memory(monkeypatch, tmp_path):
     """The emulator replaces their PTX, or cannot run them at all. test_indexer.py compiles `top_k.cu`."""
-    programs = [Mesh(0, 8, 6144, 1 << 18, 1 << 23, 1 << 24).program]
+    programs = [PeerBuffers(0, 8, 6144, 1 << 18, 1 << 23, 1 << 24).program]
     monkeypatch.setattr(Program, "launch", lambda program, *_: programs.append(program))
-    for module in (attend, mla_held):
+    for module in (attention, mla_decode):
         monkeypatch.setattr(module, "INTERPRETED", False)
     with dry_run():
         launch_cuda_kernels(Ops().use_kernels())

@@ -3,8 +3,8 @@ import torch
 
 from braid.config import MAX_DRAFTS
 from braid.ops import deltanet
+from braid.ops.kernels import deltanet as kernels
 from braid.ops.tensors import Norm
-from braid.ops.triton import deltanet as kernels
 from tests.ops.emulator import emulate_cuda
 from tests.ops.harness import DEVICE, DTYPE, error, normal, scattered_batch
 

@@ -6,10 +6,10 @@ import torch
 
 from braid.config import ConfigError
 from braid.ops import dense
+from braid.ops.kernels import deepgemm
+from braid.ops.kernels import dense as kernels
 from braid.ops.table import Ops
 from braid.ops.tensors import Norm, activation, total
-from braid.ops.triton import dense as kernels
-from braid.ops.triton import library
 from tests.ops.harness import DEVICE, DTYPE, check_overlapped, error, ints, normal
 from tests.ops.weights import inputs, weight
 
@@ -110,12 +110,12 @@ def test_mlp(rows, hidden, width, fp8):
 @pytest.mark.gpu
 def test_deep_gemm_takes_the_largest_products_and_replays():
     pytest.importorskip("deep_gemm")
-    assert library.fault(DEVICE) is None
-    terms, norm, w = normal(library.MIN_ROWS, 1, 2048), Norm(normal(2048), 1e-5), weight(2048, 2048, fp8=True)
+    assert deepgemm.fault(DEVICE) is None
+    terms, norm, w = normal(deepgemm.MIN_ROWS, 1, 2048), Norm(normal(2048), 1e-5), weight(2048, 2048, fp8=True)
     kernels.add_norm(terms, None, norm, True)
-    with mock.patch.object(library.gemm, "linear") as ours, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with mock.patch.object(deepgemm.gemm, "linear") as ours, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         x, _ = kernels.add_norm(terms, None, norm, True)
-        got = library.linear(x, w)
+        got = deepgemm.linear(x, w)
     terms.normal_()
     graph.replay()
     assert not ours.called
@@ -132,16 +132,16 @@ def test_deep_gemm_takes_the_largest_products_and_replays():
 )
 def test_a_deep_gemm_that_cannot_run_says_why(monkeypatch, module, why):
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
-    monkeypatch.setattr(library, "MIN_ROWS", 2048)
-    library.adopt(ops := Ops(), 2048, DEVICE, lambda own: [None, own])
+    monkeypatch.setattr(deepgemm, "MIN_ROWS", 2048)
+    deepgemm.adopt(ops := Ops(), 2048, DEVICE, lambda own: [None, own])
     assert ops.linear is dense.linear and ops.reason.endswith(f"without deep_gemm ({why})")
 
 
 @pytest.mark.parametrize(("rows", "other", "used"), [(8192, None, True), (8192, "no nvcc", False), (4096, None, False)])
 def test_deep_gemm_is_used_by_all_ranks_or_none(monkeypatch, rows, other, used):
-    monkeypatch.setattr(library, "fault", lambda device: None)
-    library.adopt(ops := Ops(), rows, DEVICE, lambda own: [own, other])
-    assert (ops.linear is library.linear) == used
+    monkeypatch.setattr(deepgemm, "fault", lambda device: None)
+    deepgemm.adopt(ops := Ops(), rows, DEVICE, lambda own: [own, other])
+    assert (ops.linear is deepgemm.linear) == used
 
 
 @pytest.mark.gpu

@@ -8,10 +8,10 @@ import torch
 from braid.config import PAGE_TOKENS, ConfigError
 from braid.ops import indexer as reference
 from braid.ops.indexer import IndexQuery
+from braid.ops.kernels import index_scores
+from braid.ops.kernels import indexer as kernels
 from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Norm
-from braid.ops.triton import index_scores
-from braid.ops.triton import indexer as kernels
 from tests.ops.emulator import emulate_cuda
 from tests.ops.harness import DEVICE, DTYPE, GPU, error, ints, normal, scattered_batch
 

@@ -6,9 +6,9 @@ from torch.nn.functional import silu
 
 from braid.config import ConfigError
 from braid.ops.dense import linear
+from braid.ops.kernels import moe as kernels
 from braid.ops.moe import Experts, Router, moe, route
 from braid.ops.tensors import Weight, activation, total
-from braid.ops.triton import moe as kernels
 from tests.ops.harness import DEVICE, DTYPE, error, normal
 from tests.ops.weights import inputs, weight
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from braid.ops import nvfp4
+from braid.ops.kernels import nvfp4 as kernels
 from braid.ops.moe import Router
 from braid.ops.tensors import FP8, total
-from braid.ops.triton import nvfp4 as kernels
 from tests.ops.emulator import emulate_cuda
 from tests.ops.harness import DEVICE, DTYPE, normal
 

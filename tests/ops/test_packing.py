@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from braid.ops import packing
-from braid.ops.triton import packing as kernels
+from braid.ops.kernels import packing as kernels
 from tests.ops.harness import DEVICE
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from braid.ops import sampling
-from braid.ops.triton import nominees
+from braid.ops.kernels import candidates
 from tests.ops.harness import DEVICE, ints
 
 WORD = 2**64
@@ -28,7 +28,7 @@ def exact_gumbel(seed, position, token):
 @triton.jit
 def kernel_gumbel(seed, position, ids, out, N: tl.constexpr):
     at = tl.arange(0, N)
-    tl.store(out + at, nominees.gumbel(tl.load(seed), tl.load(position), tl.load(ids + at)))
+    tl.store(out + at, candidates.gumbel(tl.load(seed), tl.load(position), tl.load(ids + at)))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -53,12 +53,12 @@ def test_noise_is_independent_across_neighbouring_keys():
         assert abs((noise > level).sum() - expected) < 4 * math.sqrt(expected)
 
 
-@pytest.mark.parametrize("ops", [sampling, nominees], ids=["torch", "triton"])
+@pytest.mark.parametrize("ops", [sampling, candidates], ids=["torch", "triton"])
 def test_a_front_too_long_to_hold_still_ends_at_the_peak(ops):
     front, settings = sampling.FRONT, ints([[0] * sampling.SETTINGS])
     settings[0, sampling.FILTERED] = 1
     values = torch.arange(2 * front, dtype=torch.int32, device=DEVICE).view(1, 2, front)
     pieces, out = torch.cat([-values, *[values] * 5], 2), ints([[0] * sampling.LINES * front])
-    ballot, state = sampling.Ballot(None, None, ints([0]), None), sampling.SamplerState(settings, *[None] * 5)
-    ops.shortlist(pieces, ballot, state, out)
+    rounds, state = sampling.SampleRounds(None, None, ints([0]), None), sampling.SamplerState(settings, *[None] * 5)
+    ops.merge_candidates(pieces, rounds, state, out)
     assert out.view(-1, front)[sampling.ID].tolist() == [*range(front - 1), 2 * front - 1]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from braid.ops import step
-from braid.ops.triton import step as kernels
+from braid.ops.kernels import step as kernels
 from tests.ops.harness import DEVICE, ints, normal
 
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from braid.ops import dense_mla, moe, paged, pointwise
+from braid.ops.kernels import dense_mla as mla_kernels
+from braid.ops.kernels import moe as moe_kernels
+from braid.ops.kernels import pointwise as pointwise_kernels
 from braid.ops.mla import LatentCache
 from braid.ops.tensors import FP8, quantize, total
-from braid.ops.triton import dense_mla as mla_kernels
-from braid.ops.triton import moe as moe_kernels
-from braid.ops.triton import pointwise as pointwise_kernels
 from tests.ops.harness import DEVICE, DTYPE, error, normal, scattered_batch
 from tests.ops.weights import inputs, weight
 

@@ -12,7 +12,7 @@ from braid.config import Autoscaling, ConfigError
 from braid.deployments import build_app
 from braid.deployments.fleet import Fleet
 from braid.deployments.mailbox import Mailbox
-from braid.deployments.prefixes import Prefixes, prompt_marks, session_marks
+from braid.deployments.prefixes import Prefixes, prompt_hashes, session_hashes
 from braid.deployments.scaling import demand, replicas_for_demand
 from braid.deployments.wire import STATUS_S, Status
 from braid.protocol import EngineInfo, Output, Request, Stats, packed
@@ -20,8 +20,8 @@ from braid.protocol import EngineInfo, Output, Request, Stats, packed
 INFO = EngineInfo(512, 1 << 16, max_num_seqs=32, max_num_batched_tokens=512, block_tokens=64, blocks=4096, drafts=0)
 
 
-def status(name, marks=(), **stats):
-    return Status(name, INFO, Stats(**stats), {}, {}, list(marks))
+def status(name, prefix_hashes=(), **stats):
+    return Status(name, INFO, Stats(**stats), {}, {}, list(prefix_hashes))
 
 
 def fleet_of(*statuses):
@@ -46,41 +46,44 @@ def test_agents_with_one_system_prompt_spread_out_and_stay_on_their_cache(ingres
     for _ in range(10):
         for history in rng.sample(agents, 32):
             history += rng.choices(range(512), k=rng.randint(70, 300))
-            name, marks = rng.choice(fleets).rank(request(history))[0], prompt_marks(request(history), 64)
+            name, prefix_hashes = rng.choice(fleets).rank(request(history))[0], prompt_hashes(request(history), 64)
             served[name] += 1
-            hits, possible = hits + caches[name].depth(marks), possible + unbounded.depth(marks)
+            hits, possible = hits + caches[name].depth(prefix_hashes), possible + unbounded.depth(prefix_hashes)
             for cache in (caches[name], unbounded):
-                cache.add(reversed(marks))
+                cache.add(reversed(prefix_hashes))
             for fleet in fleets:
-                fleet.hear(status(name, reversed(marks)))
+                fleet.hear(status(name, reversed(prefix_hashes)))
     assert hits >= 0.95 * possible
     assert max(served.values()) <= 1.5 * 320 / 3
 
 
 def test_turns_shorter_than_a_block_stay_on_their_cache():
-    fleet = fleet_of(status("idle"), status("home", prompt_marks(request(range(256)), 64), running=9))
+    fleet = fleet_of(status("idle"), status("home", prompt_hashes(request(range(256)), 64), running=9))
     assert {fleet.rank(request(range(length)))[0] for length in range(260, 320, 5)} == {"home"}
 
 
 def test_a_full_replica_spills_over_and_a_new_one_takes_no_conversation():
     turn = request(range(256))
-    marks = prompt_marks(turn, 64)
-    assert fleet_of(status("new"), status("home", marks, running=20)).rank(turn)[0] == "home"
-    assert fleet_of(status("new"), status("home", marks, running=32)).rank(turn)[0] == "new"
-    assert fleet_of(status("new"), status("home", marks, running=2, waiting=1, kv_usage=0.99)).rank(turn)[0] == "new"
+    prefix_hashes = prompt_hashes(turn, 64)
+    assert fleet_of(status("new"), status("home", prefix_hashes, running=20)).rank(turn)[0] == "home"
+    assert fleet_of(status("new"), status("home", prefix_hashes, running=32)).rank(turn)[0] == "new"
+    assert (
+        fleet_of(status("new"), status("home", prefix_hashes, running=2, waiting=1, kv_usage=0.99)).rank(turn)[0]
+        == "new"
+    )
 
 
 def test_a_prefix_that_only_host_memory_holds_still_attracts():
-    turn, later = request(range(128)), prompt_marks(request(range(1, 257)), 64)
+    turn, later = request(range(128)), prompt_hashes(request(range(1, 257)), 64)
     for host_blocks, chosen in ((0, "idle"), (6, "home")):
-        home = status("home", prompt_marks(turn, 64) + later, running=1)
+        home = status("home", prompt_hashes(turn, 64) + later, running=1)
         home = replace(home, info=replace(INFO, blocks=4, host_blocks=host_blocks))
         assert fleet_of(status("idle"), home).rank(turn)[0] == chosen
 
 
 def test_a_session_returns_to_its_replica_when_no_prefix_decides():
     turn = request([1], session_id="s")
-    assert fleet_of(status("a"), status("b", session_marks(turn), running=3)).rank(turn)[0] == "b"
+    assert fleet_of(status("a"), status("b", session_hashes(turn), running=3)).rank(turn)[0] == "b"
 
 
 def test_a_burst_spreads_before_any_status_shows_it():
@@ -89,7 +92,7 @@ def test_a_burst_spreads_before_any_status_shows_it():
 
 
 def test_marks_depend_on_the_salt():
-    assert prompt_marks(request(range(64)), 64) != prompt_marks(request(range(64), cache_salt="x"), 64)
+    assert prompt_hashes(request(range(64)), 64) != prompt_hashes(request(range(64), cache_salt="x"), 64)
 
 
 def test_a_silent_replica_is_first_avoided_then_forgotten():

@@ -1,13 +1,13 @@
 import zmq
 
-from braid.placement.seats import Seat
+from braid.placement.ranks import RankPlacement
 from braid.workers.link import Link, bind
 
 
 def test_followers_that_lag_still_get_every_order_in_order():
     with zmq.Context() as context, context.socket(zmq.ROUTER) as supervisor:
         address = bind(supervisor, "127.0.0.1")
-        lead, *followers = (Link(context, Seat(rank, "127.0.0.1", 0, 1, address)) for rank in range(3))
+        lead, *followers = (Link(context, RankPlacement(rank, "127.0.0.1", 0, 1, address)) for rank in range(3))
         orders_at = lead.open_orders()
         for follower in followers:
             follower.follow_orders(orders_at)

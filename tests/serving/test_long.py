@@ -285,10 +285,10 @@ def test_new_bounds_and_keys_restart_nothing_and_an_update_cuts_no_stream(shallo
 
 def test_a_replica_spans_two_nodes_and_streams_outlive_one_of_them_and_the_replica(tiny):
     placed = {"placement_group_bundles": [{"CPU": 0.1, "seat": 1}] * 4, "placement_group_strategy": "PACK"}
-    seats = {"seat": 2}
+    placements = {"seat": 2}
     with cluster() as server:
-        server.add_node(resources=seats)
-        doomed = server.add_node(resources=seats)
+        server.add_node(resources=placements)
+        doomed = server.add_node(resources=placements)
         shape = {"tensor_parallel_size": 4, "decode_context_parallel_size": 2, "num_speculative_tokens": 0}
         server.deploy({"model": str(tiny), **TINY, **shape}, [{"name": "Replica", **placed}, INGRESS_ON_HEAD])
         server.await_health()
@@ -296,7 +296,7 @@ def test_a_replica_spans_two_nodes_and_streams_outlive_one_of_them_and_the_repli
         nodes = [process_status(pid)[3] for pid in pids]
         assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
         assert_logprobs_match_transformers(client, tiny, PROMPTS[:4])
-        server.add_node(resources=seats)
+        server.add_node(resources=placements)
 
         def timed(fault):
             def strike():

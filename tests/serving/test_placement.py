@@ -5,7 +5,7 @@ import pytest
 
 from braid.config import Config, ConfigError
 from braid.placement import bundles
-from braid.placement.seats import Slot, assign_seats, local_slots, wants_all_gpus_visible
+from braid.placement.ranks import Slot, assign_ranks, local_slots, wants_all_gpus_visible
 from tests.serving.server import cluster
 
 UUIDS = ["GPU-d4", "GPU-a1", "GPU-c3", "GPU-b2"]
@@ -16,7 +16,7 @@ def config(**settings):
 
 
 def seated(settings, slots):
-    return [(seat.rank, seat.ordinal) for seat in assign_seats(settings, slots, "")]
+    return [(placement.rank, placement.ordinal) for placement in assign_ranks(settings, slots, "")]
 
 
 @pytest.mark.parametrize("ids", [None, ["4", "6", "1", "3"], UUIDS])
@@ -40,13 +40,13 @@ def test_ranks_go_by_node_then_device():
 def test_a_card_is_shared_only_if_the_settings_say_so():
     slots = [Slot("n", "h", 8, "4", "4,6")] * 2
     with pytest.raises(ConfigError, match="2 ranks were given GPU 4"):
-        assign_seats(config(), slots, "")
+        assign_ranks(config(), slots, "")
     assert seated(config(ranks_per_gpu=2), slots) == [(0, 0), (1, 0)]
 
 
 def test_an_id_that_is_not_visible_is_refused():
     with pytest.raises(ConfigError, match=r"GPU 5 on h is not in CUDA_VISIBLE_DEVICES \(4,6\)"):
-        assign_seats(config(), [Slot("n", "h", 8, "5", "4,6")], "")
+        assign_ranks(config(), [Slot("n", "h", 8, "5", "4,6")], "")
 
 
 def test_local_ranks_fill_one_card_after_another():
@@ -56,7 +56,7 @@ def test_local_ranks_fill_one_card_after_another():
 
 def test_ranks_share_their_nodes_cores():
     slots = [Slot("a", "a", 9), Slot("a", "a", 9), Slot("b", "b", 1)]
-    assert [seat.threads for seat in assign_seats(config(), slots, "")] == [4, 4, 1]
+    assert [placement.threads for placement in assign_ranks(config(), slots, "")] == [4, 4, 1]
 
 
 def test_the_mask_is_lifted_only_where_buffers_could_be_shared():
@@ -86,7 +86,7 @@ TWO_REPLICAS = """
 import json, ray
 from braid.config import Config
 from braid.placement import bundles, cluster
-from braid.placement.seats import assign_seats
+from braid.placement.ranks import assign_seats
 
 @ray.remote(num_cpus=0)
 class Replica:
@@ -113,6 +113,6 @@ def test_ray_hands_two_replicas_distinct_simulated_gpus(ids, sharing):
         server.add_node("--num-gpus=4", CUDA_VISIBLE_DEVICES=",".join(ids))
         server.run_python(TWO_REPLICAS % sharing)
         replicas = json.loads(re.search(r"seats (.*)", server.log())[1])
-    assert len({ordinal for seats in replicas for _, ordinal, _ in seats}) == 4 // sharing
+    assert len({ordinal for placements in replicas for _, ordinal, _ in placements}) == 4 // sharing
     for (_, first, gpu), (_, second, _) in replicas:
         assert ids[first] == gpu and (first < second if sharing == 1 else first == second)

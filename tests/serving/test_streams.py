@@ -12,8 +12,8 @@ from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
 from braid.deployments import streams as resuming
 from braid.deployments.fleet import Fleet
-from braid.deployments.gate import STARTING_TOKENS, Gate
 from braid.deployments.mailbox import Mailbox
+from braid.deployments.quarantine import STARTING_TOKENS, Quarantine
 from braid.deployments.streams import REFUSED_STRIKES, Streams
 from braid.deployments.wire import Lost
 from braid.protocol import Output, Request, Sampling, Stats, packed
@@ -33,7 +33,7 @@ class Board:
 
     def __init__(self, fatal, down=3, patience=1000, verdicts=True):
         self.fatal, self.down, self.patience, self.verdicts = fatal, down, patience, verdicts
-        self.fleet, self.gate, self.running = SimpleNamespace(live=True), Gate(), {}
+        self.fleet, self.quarantine, self.running = SimpleNamespace(live=True), Quarantine(), {}
         self.attempts, self.deaths, self.back_at, self.names = [], 0, 0, map(str, count())
 
     async def await_replica(self):
@@ -45,36 +45,46 @@ class Board:
 
     @contextmanager
     def dispatch(self, request, suspect):
-        async def start(gate):
-            await gate.enter(replace(request, id=name), suspect)
-            if gate is self.gate:
+        async def start(quarantine):
+            await quarantine.enter(replace(request, id=name), suspect)
+            if quarantine is self.quarantine:
                 self.attempts.append(request)
                 self.running[name] = mailbox, request, enumerate(range(len(request.generated), TOKENS))
             else:
                 mailbox.lose(Lost("", started=False))
-                gate.leave(name)
+                quarantine.leave(name)
 
         name, mailbox = next(self.names), Mailbox("a")
-        call = asyncio.create_task(start(self.gate))
+        call = asyncio.create_task(start(self.quarantine))
         yield mailbox
         call.result()
 
     def step(self, step):
         self.fleet.live = step >= self.back_at
-        gate, dies = self.gate, self.fatal(step, [request.prompt[0] for _, request, _ in self.running.values()])
+        quarantine, dies = (
+            self.quarantine,
+            self.fatal(step, [request.prompt[0] for _, request, _ in self.running.values()]),
+        )
         if dies:
-            self.deaths, self.back_at, self.gate, self.fleet.live = self.deaths + 1, step + self.down, Gate(), False
+            self.deaths, self.back_at, self.quarantine, self.fleet.live = (
+                self.deaths + 1,
+                step + self.down,
+                Quarantine(),
+                False,
+            )
         for name, (mailbox, _, tokens) in list(self.running.items()):
             number, token = next(tokens)
             if dies:
-                mailbox.lose(Lost("rank 0 died: SECRET", on_trial=self.verdicts and name == gate.culprit(Stats())))
+                mailbox.lose(
+                    Lost("rank 0 died: SECRET", on_trial=self.verdicts and name == quarantine.culprit(Stats()))
+                )
             finish = "length" if token == TOKENS - 1 else None
             mailbox.put(number, Output("key", [token], cached_tokens=step, finish=finish))
             mailbox.wake()
             if mailbox.lost or mailbox.finished:
                 del self.running[name]
             if name not in self.running or number + 1 == STARTING_TOKENS:
-                gate.leave(name)
+                quarantine.leave(name)
 
 
 def run(board, prompts, tries=1, ingresses=1, **settings):
@@ -169,17 +179,17 @@ def test_unrelated_losses_are_survived_up_to_a_limit(losses, timeout_s, survives
 
 def test_a_suspect_starts_alone_and_a_cancelled_wait_holds_up_nothing():
     async def scenario():
-        gate, entered = Gate(), []
+        quarantine, entered = Quarantine(), []
 
         async def enter(name):
-            await gate.enter(Request(name, packed([1]), 1), suspect=name.isupper())
+            await quarantine.enter(Request(name, packed([1]), 1), suspect=name.isupper())
             entered.append(name)
 
         async def after_leaving(name):
-            gate.leave(name)
+            quarantine.leave(name)
             for _ in range(10):
                 await asyncio.sleep(0)
-            return "".join(entered), gate.culprit(Stats())
+            return "".join(entered), quarantine.culprit(Stats())
 
         calls = {name: asyncio.create_task(enter(name)) for name in "abCDef"}
         states = [await after_leaving(name) for name in " aab"]
@@ -191,25 +201,25 @@ def test_a_suspect_starts_alone_and_a_cancelled_wait_holds_up_nothing():
 
 def test_held_requests_count_as_waiting_and_keep_their_priority_and_a_queued_suspect_is_not_blamed():
     async def scenario():
-        gate, calls = Gate(), {}
+        quarantine, calls = Quarantine(), {}
 
         async def arrive(name, priority=0):
             request = Request(name, packed([1, 2]), 9, priority=priority, generated=[3])
-            calls[name] = asyncio.create_task(gate.enter(request, suspect=name.isupper()))
+            calls[name] = asyncio.create_task(quarantine.enter(request, suspect=name.isupper()))
             await asyncio.sleep(0)
             return calls[name].done()
 
         assert [await arrive(*each) for each in (("a",), ("B",), ("c",), ("d", -1))] == [True, False, False, True]
-        assert gate.counted(Stats(waiting=1, waiting_tokens=10, steps=4)) == Stats(
+        assert quarantine.counted(Stats(waiting=1, waiting_tokens=10, steps=4)) == Stats(
             waiting=3, waiting_tokens=16, steps=4
         )
-        gate.leave("a")
-        gate.leave("d")
-        assert (gate.culprit(Stats()), gate.culprit(Stats(waiting=1))) == ("B", None)
+        quarantine.leave("a")
+        quarantine.leave("d")
+        assert (quarantine.culprit(Stats()), quarantine.culprit(Stats(waiting=1))) == ("B", None)
         assert not await arrive("e", -1)
-        gate.leave("B")
+        quarantine.leave("B")
         await asyncio.gather(*calls.values())
-        assert gate.counted(Stats()) == Stats()
+        assert quarantine.counted(Stats()) == Stats()
 
     asyncio.run(scenario())
 

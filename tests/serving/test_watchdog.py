@@ -30,7 +30,7 @@ def test_an_idle_replica_is_healthy():
 
 def test_long_steps_that_land_are_healthy():
     def beats(t):
-        return [beat(rank, launched=t // TICKS + 2, landed=t // TICKS) for rank in range(3)]
+        return [beat(rank, launched=t // TICKS + 2, collected=t // TICKS) for rank in range(3)]
 
     assert verdict(beats) is None
 
@@ -42,14 +42,18 @@ def test_a_silent_rank_is_named_even_when_idle():
 
 def test_the_rank_that_the_others_wait_for_is_named():
     def beats(t):
-        return [beat(0, polls=t, launched=8, landed=7), beat(1, launched=7, landed=7), beat(2, launched=8, landed=7)]
+        return [
+            beat(0, polls=t, launched=8, collected=7),
+            beat(1, launched=7, collected=7),
+            beat(2, launched=8, collected=7),
+        ]
 
     assert "rank 1 has not launched step 8" in verdict(beats)
 
 
 def test_a_hung_device_and_a_hung_scheduler_are_told_apart():
-    assert "every rank launched step 8" in verdict(lambda t: [beat(r, launched=8, landed=7) for r in range(3)])
-    assert "rank 0 is stuck between steps" in verdict(lambda t: [beat(r, launched=8, landed=8) for r in range(3)])
+    assert "every rank launched step 8" in verdict(lambda t: [beat(r, launched=8, collected=7) for r in range(3)])
+    assert "rank 0 is stuck between steps" in verdict(lambda t: [beat(r, launched=8, collected=8) for r in range(3)])
 
 
 def test_start_up_may_be_slow_while_any_rank_advances():

@@ -34,11 +34,11 @@ class ThreadGroup(Group):
         self.turn.release()
         try:
             self.barrier.wait()
-            heard = torch.stack(self.posts)
+            received = torch.stack(self.posts)
             self.barrier.wait()
         finally:
             self.turn.acquire()
-        return heard
+        return received
 
 
 def on_ranks(size, kernels, vocab, requests, work):
@@ -114,7 +114,7 @@ SHAPES = [
 @pytest.mark.parametrize("size", [1, 2])
 def test_filters_keep_exactly_what_a_sort_would(kernels, size, monkeypatch):
     if not GPU:  # So that a program takes several pieces, as it does in a large batch.
-        monkeypatch.setattr("braid.ops.triton.sampling.SMS", 1)
+        monkeypatch.setattr("braid.ops.kernels.sampling.SMS", 1)
     torch.manual_seed(size)
     vocab, cases = 154_880 if GPU and kernels else 2100, [(fields, shape) for fields in FILTERS for shape in SHAPES]
     cases = cases[size :: 3 * size + 1] if kernels and not GPU else cases * 2

@@ -22,7 +22,7 @@ def traced(rank, model, folder, stop):
         rank.leader.tick([Profile(on=False)] * stop)
         return output.tokens
 
-    return rank.drive(rank.worker(model, profile_dir=str(folder), **SIZES), script)
+    return rank.drive(rank.runner(model, profile_dir=str(folder), **SIZES), script)
 
 
 def test_every_rank_writes_a_trace(tiny, tmp_path):
@@ -41,7 +41,7 @@ def test_a_forgotten_trace_ends_itself_and_a_bad_folder_harms_no_request(tiny, t
 
 def test_kernels_are_kept_in_the_named_folder(tiny, tmp_path):
     with patch.dict(os.environ):
-        Rank(0, 1, None).worker(tiny, kernel_cache_dir=str(tmp_path), **SIZES)
+        Rank(0, 1, None).runner(tiny, kernel_cache_dir=str(tmp_path), **SIZES)
         assert triton.knobs.cache.dir == str(tmp_path / "triton")
     with pytest.raises(ConfigError, match="kernel_cache_dir cannot be written"):
-        Rank(0, 1, None).worker(tiny, kernel_cache_dir=str(tiny / "config.json"), **SIZES)
+        Rank(0, 1, None).runner(tiny, kernel_cache_dir=str(tiny / "config.json"), **SIZES)

@@ -26,10 +26,10 @@ from braid.model.spec import Spec
 from braid.ops.tensors import FP8
 from braid.protocol import Request, Sampling, packed
 from braid.workers.graphs import Buckets
+from braid.workers.model_runner import lay_out
 from braid.workers.offload import layouts
-from braid.workers.startup import META, Blueprint, compiling, equip, rehearse, sketch
-from braid.workers.step import Shape, Step
-from braid.workers.worker import lay_out
+from braid.workers.startup import META, ModelPlan, compiling, plan_model, select_backends, warm_up
+from braid.workers.step import GraphKey, StepProgram
 
 LONG = 16384  # One sequence has this much context before any comparison, if `max_model_len` allows.
 SAMPLINGS = [
@@ -75,7 +75,7 @@ def first_layers(outline: Outline, device: torch.device) -> tuple[Spec, Checkpoi
 
 def examine(config: Config, outline: Outline, world: World) -> tuple[list[str], dict[str, Finding]]:
     """What the server would log of its choices, and each op's and route's worst result on any rank."""
-    choices, handler, log = list[str](), logging.Handler(), logging.getLogger("braid.workers.fabric")
+    choices, handler, log = list[str](), logging.Handler(), logging.getLogger("braid.workers.comm_setup")
     handler.emit = lambda record: choices.append(record.getMessage())  # type: ignore[method-assign]
     log.addHandler(handler)
     log.propagate, stage = False, ""
@@ -90,21 +90,21 @@ def examine(config: Config, outline: Outline, world: World) -> tuple[list[str], 
 
     try:
         progress("choosing kernels and routes")
-        plan = equip(config, sketch(config, *first_layers(outline, world.device), world), progress)
+        plan = select_backends(config, plan_model(config, *first_layers(outline, world.device), world), progress)
         plain, cpu = config.model_copy(update={"communication_backend": "auto"}), torch.device("cpu")
         findings = exercise(config, plan, connect(plain, world.store or HashStore(), world.tp.rank, cpu), progress)
-        heard, worst = world.poll((choices, findings)), dict[str, Finding]()
+        received, worst = world.poll((choices, findings)), dict[str, Finding]()
     except RuntimeError as error:
         raise ConfigError(f"rank {world.tp.rank} failed in '{stage}': {error}") from error
     finally:
         faulthandler.cancel_dump_traceback_later()
     bar.close()
-    for name, finding in (item for _, own in heard for item in own.items()):
+    for name, finding in (item for _, own in received for item in own.items()):
         worst[name] = max(worst.get(name, finding), finding, key=lambda each: each.error / each.limit)
-    return [f"Ops: {plan.ops.reason}", *(line for lines, _ in heard for line in lines)], worst
+    return [f"Ops: {plan.ops.reason}", *(line for lines, _ in received for line in lines)], worst
 
 
-def exercise(config: Config, plan: Blueprint, host: World, progress: Callable[[str], None]) -> dict[str, Finding]:
+def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[str], None]) -> dict[str, Finding]:
     """`host` has the same groups as the plan's world, over gloo."""
     torch.manual_seed(0)
     world, sizes, ledger = plan.world, plan.sizes, Ledger(progress, open=False)
@@ -116,7 +116,7 @@ def exercise(config: Config, plan: Blueprint, host: World, progress: Callable[[s
     plan = replace(plan, sizes=structs.replace(sizes, blocks=max(sizes.blocks, *pages)))
     if plan.ops.kernels:
         with compiling(plan.ops):
-            rehearse(plan.build(META, lambda _: None), buckets, progress)
+            warm_up(plan.build(META, lambda _: None), buckets, progress)
             progress("compiling kernels")
 
     tp, dcp = (TwinGroup(*each, ledger) for each in (("TP", world.tp, host.tp), ("DCP", world.dcp, host.dcp)))
@@ -128,20 +128,20 @@ def exercise(config: Config, plan: Blueprint, host: World, progress: Callable[[s
     for number, (shape, chunks) in enumerate(prefills):
         ledger.open = number >= len(warming)
         step.prefill_inputs.copy_(lay_out(chunks, step.prefill_inputs.shape))
-        rehearse(step, [shape], progress)
+        warm_up(step, [shape], progress)
     for shape in decodes:
         step.decode_slots.copy_(torch.arange(1, sizes.max_num_seqs + 1))
         step.decode_slots[max(2, shape.requests - 1) :] = 0  # The last of three or more is padding.
-        rehearse(step, [shape], progress)
+        warm_up(step, [shape], progress)
     step.score(0, step.decode_slots[:1])
     for layout in layouts(config, step.model, sizes):
         twin_moves(plan.ops, layout.tensors, ledger)
     if world.tp.size > 1:
-        ledger.compare("tokens, against rank 0's", step.state[1:].cpu(), host.tp.gather(step.state[1:].cpu())[0])
+        ledger.compare("tokens, against rank 0's", step.state[1:].cpu(), host.tp.all_gather(step.state[1:].cpu())[0])
     return ledger.findings
 
 
-def _prompts(shapes: list[Shape], seqs: int, vocab: int) -> tuple[list[tuple[Shape, list[Chunk]]], list[int]]:
+def _prompts(shapes: list[GraphKey], seqs: int, vocab: int) -> tuple[list[tuple[GraphKey, list[Chunk]]], list[int]]:
     """Each step's chunks, and each slot's final length. Slot 1 gets half of every step, and the rest take turns."""
     rng, lengths, others, steps = random.Random(0), [0] * (seqs + 1), itertools.cycle(range(2, seqs + 1)), []
     for shape in shapes:
@@ -156,7 +156,7 @@ def _prompts(shapes: list[Shape], seqs: int, vocab: int) -> tuple[list[tuple[Sha
     return steps, lengths
 
 
-def _admit(step: Step, pages: list[int]) -> None:
+def _admit(step: StepProgram, pages: list[int]) -> None:
     blocks = iter(random.Random(0).sample(range(sum(pages)), sum(pages)))
     for slot, count in enumerate(pages):
         step.paging.page_table[slot, :count] = torch.tensor(list(itertools.islice(blocks, count)))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from braid.api.keys import Keys
-from braid.api.planner import Planner
+from braid.api.prompt.planner import Planner
 from braid.cli.check.exercise import examine
 from braid.cli.footprint import Footprint
 from braid.cli.outline import CONFIG_ALONE, Outline, read_outline
@@ -28,7 +28,7 @@ from braid.ops.table import Ops
 from braid.placement.topology import read_card
 from braid.workers.memory import GIB, MemoryPlan
 from braid.workers.offload import check_host_memory
-from braid.workers.startup import META, sketch
+from braid.workers.startup import META, plan_model
 
 LIBRARIES = (
     "braid-serve", "ray", "torch", "triton", "cuda-bindings", "sgl-deep-gemm", "flashinfer-python", "nvidia-ml-py",
@@ -99,7 +99,7 @@ def check(config: Config, run: bool) -> Report:
         outlines.append(outline := read_outline(config))
         tp, dcp, weights = config.tensor_parallel_size, config.decode_context_parallel_size, list[int]()
         world = World(torch.device(config.device), Group(tp - 1, tp), Group(dcp - 1, dcp))
-        plan = sketch(config, outline.spec, outline.checkpoint, world)
+        plan = plan_model(config, outline.spec, outline.checkpoint, world)
         block = plan.allocate(plan.build(META, weights.append).model, blocks=1)
         if config.device == "cpu":
             MemoryPlan(sum(weights), 0, block, None).fit(config, plan.sizes)

@@ -31,7 +31,14 @@ from braid.workers.sampler import Sampled, Sampler
 CLOSE = 2**-6  # Two steps of BF16.
 COARSE = 2**-4  # Half a step of FP8: for its codes, and for ops that quantise between two products.
 REQUANTIZING = ("mlp", "moe")
-ROUNDS = ("nominate", "shortlist", "narrow", "tally", "choose", "elect")  # Only their outcome is specified.
+ROUNDS = (
+    "find_candidates",
+    "merge_candidates",
+    "top_k_histogram",
+    "sum_masses",
+    "pick_tokens",
+    "argmax_tokens",
+)  # Only their outcome is specified.
 WRITTEN = (paged.Store, LatentCache, KVCache, Recurrent, sampling.SamplerState)
 
 
@@ -134,7 +141,7 @@ def _both(ledger: Ledger, name: str, kernel: Callable[..., Any], *args: Any, **o
         got, want = total(got), total(want)
     if name in ("moe", "moe_nvfp4"):
         live = _clearly_routed(args[0].values if name == "moe" else args[0], args[1])
-    elif name == "guess":
+    elif name == "draft_candidates":
         got, want, live = sampling.best_pair(got)[1], sampling.best_pair(want)[1], args[3] > 0
     elif name == "save_rows":  # Padding rows race for slot 0.
         args, copies = (args[0][1:],), [copies[0][1:]]
@@ -182,11 +189,11 @@ class TwinGroup(Group):
         self._ledger.compare(f"{self._name} sum by {', '.join(self.calls - before)}", got, want)
         return got
 
-    def swap(self, *parts: Tensor) -> list[Tensor]:
+    def all_to_all(self, *parts: Tensor) -> list[Tensor]:
         if self.size == 1 or not self._ledger.wants(f"{self._name} exchange", parts):
-            return super().swap(*parts)
-        want, before = self._host.swap(*(part.cpu() for part in parts)), self.calls.copy()
-        got = super().swap(*parts)
+            return super().all_to_all(*parts)
+        want, before = self._host.all_to_all(*(part.cpu() for part in parts)), self.calls.copy()
+        got = super().all_to_all(*parts)
         bits = tree_map(lambda x: x.cpu().flatten().view(torch.uint8)[None], (got, want))
         self._ledger.compare(f"{self._name} exchange by {', '.join(self.calls - before)}", *bits)
         return got

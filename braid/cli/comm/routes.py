@@ -16,7 +16,7 @@ from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.ops.table import Ops, select_ops
 from braid.ops.tensors import BLOCK, Norm
-from braid.workers.fabric import judge, own_card
+from braid.workers.comm_setup import choose_routes, own_card
 
 WIDEST = {"flashinfer": 16 * MIB, "one_shot": 8 * MIB, "two_shot": 64 * MIB, "swap": 64 * MIB}
 CALLS, REPLAYS = 16, 5
@@ -36,7 +36,9 @@ def measure(config: Config, width: int, max_rows: int, output: Path) -> None:
 def _crossovers(config: Config, width: int, max_rows: int, world: World) -> Crossovers | None:
     ops, cards = select_ops(world.device, torch.bfloat16), world.poll(own_card(world.device))
     widest = Crossovers(gpu=cards[0].name, ranks=world.tp.size, **WIDEST)
-    world = judge(config, world, cards, None if ops.kernels else ops.reason, [widest], width, max_rows, lambda _: None)
+    world = choose_routes(
+        config, world, cards, None if ops.kernels else ops.reason, [widest], width, max_rows, lambda _: None
+    )
     if not world.tp.routes:
         return None
     counts = [n for power in range(max_rows.bit_length()) for n in (2 << power, 3 << power) if n <= max_rows]

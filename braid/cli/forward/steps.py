@@ -17,12 +17,12 @@ from braid.cli.forward import ROOM, Case
 from braid.cli.forward.traffic import bytes_read
 from braid.comm.world import World
 from braid.config import Config, ConfigError
-from braid.engine.plan import Admission, Chunk, Growth, Plan
+from braid.engine.plan import Admission, Chunk, NewBlocks, StepPlan
 from braid.ops.table import Ops
 from braid.protocol import Request, Sampling, packed
 from braid.workers.graphs import Buckets
-from braid.workers.step import Shape
-from braid.workers.worker import Worker
+from braid.workers.model_runner import ModelRunner
+from braid.workers.step import GraphKey
 
 DECODE_STEPS, PREFILL_STEPS, TRACED_STEPS = 40, 3, 4
 MARK, OTHER = "spin_kernel", "other"  # The kernel of `torch.cuda._sleep`; whatever no op launched.
@@ -34,13 +34,13 @@ def measure(config: Config, cases: list[Case], traces: Path | None, world: World
             traces.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"--traces cannot be written: {error}") from None
-    worker = Worker(config, world)
-    fill_cache(worker)
-    return [time_case(worker, case, None if world.tp.rank else traces) for case in cases]
+    runner = ModelRunner(config, world)
+    fill_cache(runner)
+    return [time_case(runner, case, None if world.tp.rank else traces) for case in cases]
 
 
-def fill_cache(worker: Worker) -> None:
-    for attention in worker.step.model.attentions:
+def fill_cache(runner: ModelRunner) -> None:
+    for attention in runner.step.model.attentions:
         indexer = getattr(attention, "indexer", None)
         for values, scales in (*getattr(attention, "cache"), *([indexer.cache] if indexer else [])):  # noqa: B009
             values.copy_(torch.randn_like(values, dtype=torch.bfloat16))
@@ -48,44 +48,44 @@ def fill_cache(worker: Worker) -> None:
                 scales.fill_(1)
 
 
-def time_case(worker: Worker, case: Case, traces: Path | None) -> dict[str, Any]:
-    rng, blocks = random.Random(0), (case.context + case.rows + ROOM // 2) // worker.info.block_tokens
+def time_case(runner: ModelRunner, case: Case, traces: Path | None) -> dict[str, Any]:
+    rng, blocks = random.Random(0), (case.context + case.rows + ROOM // 2) // runner.info.block_tokens
     slots = list(range(1, case.requests + 1))
     for slot in slots:
-        ids = rng.choices(range(worker.info.vocab_size), k=case.rows or 1)
+        ids = rng.choices(range(runner.info.vocab_size), k=case.rows or 1)
         admission = Admission(slot, Request("", packed(ids), 1, Sampling(top_p=0.95, seed=slot)))
-        growth = Growth(slot, 0, list(range((slot - 1) * blocks, slot * blocks)))
-        worker.launch(plan := Plan([admission], [growth], [Chunk(slot, case.context, ids, None)]))
-        worker.land()
+        new_blocks = NewBlocks(slot, 0, list(range((slot - 1) * blocks, slot * blocks)))
+        runner.launch(plan := StepPlan([admission], [new_blocks], [Chunk(slot, case.context, ids, None)]))
+        runner.collect()
     if not case.rows:
-        plan = Plan(decoding=slots, drafts=worker.info.drafts)
-    _repeat(worker, plan, 2)
-    step_ms, idle, tokens = _repeat(worker, plan, PREFILL_STEPS if case.rows else DECODE_STEPS)
+        plan = StepPlan(decoding=slots, drafts=runner.info.drafts)
+    _repeat(runner, plan, 2)
+    step_ms, idle, tokens = _repeat(runner, plan, PREFILL_STEPS if case.rows else DECODE_STEPS)
     if traces:
         with profile() as trace:
-            _repeat(worker, plan, TRACED_STEPS)
+            _repeat(runner, plan, TRACED_STEPS)
         trace.export_chrome_trace(str(traces / f"{case.name}.json"))
-    ops = _by_op(worker, plan)
+    ops = _by_op(runner, plan)
     report = dict(case=case.name, step_ms=step_ms, floor_ms=sum(op["floor_us"] for op in ops) / 1e3)
     return dict(report, idle=idle, tokens_per_step=tokens, ops=ops)
 
 
-def _repeat(worker: Worker, plan: Plan, steps: int) -> tuple[float, float, float]:
+def _repeat(runner: ModelRunner, plan: StepPlan, steps: int) -> tuple[float, float, float]:
     """With the host one step ahead: milliseconds a step, the share outside its graph, and tokens for each request."""
-    assert worker.graphs is not None
-    replay, marks, results = worker.graphs.run, [], []
+    assert runner.graphs is not None
+    replay, marks, results = runner.graphs.run, [], []
 
-    def timed(shape: Shape) -> Iterator[None]:
+    def timed(shape: GraphKey) -> Iterator[None]:
         marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
         yield from replay(shape)
         marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
 
-    with patch.object(worker.graphs, "run", timed):
-        worker.launch(plan)
+    with patch.object(runner.graphs, "run", timed):
+        runner.launch(plan)
         for _ in range(steps):
-            worker.launch(plan)
-            results += worker.land()
-        worker.land()
+            runner.launch(plan)
+            results += runner.collect()
+        runner.collect()
     spans = [before.elapsed_time(after) for before, after in pairwise(marks[1:])]  # A gap, then a graph, and so on.
     tokens = sum(len(result.tokens) for result in results) / max(1, len(results))
     return sum(spans) / steps, sum(spans[::2]) / sum(spans), tokens
@@ -97,13 +97,13 @@ def _kernels(trace: profile) -> list[tuple[str, float, float]]:
     return sorted(((e.name, e.time_range.start, e.time_range.end) for e in events), key=lambda kernel: kernel[1])
 
 
-def _by_op(worker: Worker, plan: Plan) -> list[dict[str, Any]]:
+def _by_op(runner: ModelRunner, plan: StepPlan) -> list[dict[str, Any]]:
     """One step's graph gives the times. The same step, run eagerly, says whose kernels they are and what they read.
 
     Kernels overlap, so each is charged from its predecessor's end to its own.
     """
-    step, shape = worker.step, Buckets(worker.info, worker.world.tp.size).fit(plan, greedy=False)
-    assert worker.graphs is not None
+    step, shape = runner.step, Buckets(runner.info, runner.world.tp.size).fit(plan, greedy=False)
+    assert runner.graphs is not None
     state, owners, read = step.state.clone(), list[str | None]([OTHER]), Counter[str]()
 
     def mark(owner: str | None) -> None:
@@ -119,7 +119,7 @@ def _by_op(worker: Worker, plan: Plan) -> list[dict[str, Any]]:
         return result
 
     with profile(activities=[ProfilerActivity.CUDA]) as replayed:
-        list(worker.graphs.run(shape))
+        list(runner.graphs.run(shape))
         torch.cuda.synchronize()
     step.state.copy_(state)
     names = [name for name, member in vars(Ops).items() if isinstance(member, staticmethod)]

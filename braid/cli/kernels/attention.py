@@ -12,13 +12,13 @@ from braid.cli.kernels.inputs import normal
 from braid.cli.kernels.race import Calls, Case
 from braid.config import PAGE_TOKENS
 from braid.ops.gqa import KVCache
+from braid.ops.kernels import dense_mla as dense
+from braid.ops.kernels import gqa as grouped
+from braid.ops.kernels import mla, paged
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store, cache_rows
 from braid.ops.step import Paging, locate
 from braid.ops.tensors import FP8, Batch, Norm, Selection
-from braid.ops.triton import dense_mla as dense
-from braid.ops.triton import gqa as grouped
-from braid.ops.triton import mla, paged
 
 KINDS = {"FP8": FP8, "BF16": torch.bfloat16}
 SHAPES = (1, 4, 32768), (4, 4, 32768), (16, 4, 32768), (64, 4, 8192), (1, 8192, 32768)  # Requests, rows, context.
@@ -121,7 +121,7 @@ def mla_layer() -> Iterator[Case]:
 
 
 def dense_mla() -> Iterator[Case]:
-    """One TP8 rank of DeepSeek-V3, with the merge of its pieces."""
+    """One TP8 rank of DeepSeek-V3, with the merge of its splits."""
 
     def attend(q: Tensor, cache: LatentCache, batch: Batch) -> None:
         paged.merge_heads(dense.dense_mla(q, cache, batch, SCALE), q.dtype, False)
@@ -143,7 +143,7 @@ def _sdpa(q: Tensor, kv_heads: int) -> Calls:
 
 
 def gqa() -> Iterator[Case]:
-    """One rank of Qwen3-8B at TP2 and of GLM-4.7 at TP8, with the merge of its pieces."""
+    """One rank of Qwen3-8B at TP2 and of GLM-4.7 at TP8, with the merge of its splits."""
 
     def attend(q: Tensor, cache: KVCache, batch: Batch) -> None:
         paged.merge_heads(grouped.gqa(q, cache, batch, SCALE), q.dtype, True)

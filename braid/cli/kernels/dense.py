@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from braid.cli.kernels.inputs import inputs, normal, weight
 from braid.cli.kernels.race import Calls, Case
+from braid.ops.kernels import dense
+from braid.ops.kernels import moe as sparse
 from braid.ops.moe import Experts, Router, route
 from braid.ops.tensors import Activation, Norm, Weight
-from braid.ops.triton import dense
-from braid.ops.triton import moe as sparse
 
 HIDDEN, ROUTED, WIDTH, TOP_K, VOCAB = 6144, (256, 168), 256, 8, 19360
 ROWS = (4, 16, 64, 256, 8192)

@@ -10,9 +10,9 @@ from braid.cli.kernels.attention import SHAPES, TOP_K, batches, label, store
 from braid.cli.kernels.inputs import normal
 from braid.cli.kernels.race import Calls, Case
 from braid.config import PAGE_TOKENS
+from braid.ops.kernels import indexer as kernels
 from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Batch, Norm
-from braid.ops.triton import indexer as kernels
 
 HEADS, DIM = 32, 128
 

@@ -9,11 +9,11 @@ from braid.cli.kernels.inputs import normal
 from braid.cli.kernels.race import Case
 from braid.config import PREFILL_GROUP
 from braid.ops.deltanet import KEPT, DeltaWeights, Recurrent
+from braid.ops.kernels import deltanet, nvfp4
 from braid.ops.moe import Router, route
 from braid.ops.nvfp4 import Packed
 from braid.ops.step import Paging, locate
 from braid.ops.tensors import FP8, Batch, Norm
-from braid.ops.triton import deltanet, nvfp4
 
 NVFP4_ROWS = 4, 16, 64, 128, 256, 512, 8192
 

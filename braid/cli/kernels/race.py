@@ -56,7 +56,7 @@ def cases(ops: Sequence[str], device: str = "cuda") -> Iterator[Case]:
 
 
 def compiled_cases(ops: Sequence[str]) -> Iterator[Case]:
-    from braid.ops.triton.launch import compiling  # A CPU install has no Triton.
+    from braid.ops.kernels.launch import compiling  # A CPU install has no Triton.
 
     with compiling():
         for case in cases(ops):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import typer
 
-from braid.cli.cards import CARDS, Card
+from braid.cli.cards import GPUS, GpuSpec
 from braid.cli.footprint import Footprint
 from braid.cli.outline import Outline
 from braid.config import Config, ConfigError
@@ -25,8 +25,8 @@ class Gpus(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Gpus":
         found = re.fullmatch(r"\s*(?:([1-9]\d{0,3})\s*[X×*]\s*)?(\w+)\s*", text.upper())
-        if not found or found[2] not in CARDS:
-            raise typer.BadParameter(f"--gpus is '{text}'; give a count and one of {', '.join(CARDS)}, as in 8xH200")
+        if not found or found[2] not in GPUS:
+            raise typer.BadParameter(f"--gpus is '{text}'; give a count and one of {', '.join(GPUS)}, as in 8xH200")
         return cls(int(found[1] or 1), found[2])
 
     def __str__(self) -> str:
@@ -88,17 +88,17 @@ class Planner:
                 layouts.remove(layout)
                 continue
             try:
-                self._fill(layout, CARDS[gpus.name])
+                self._fill(layout, GPUS[gpus.name])
             except ConfigError as error:
                 layout.refusal = str(error)
-            if layout.weights_bytes >= CARDS[gpus.name].nbytes:
+            if layout.weights_bytes >= GPUS[gpus.name].nbytes:
                 too_few = layout.tensor_parallel_size
         return layouts
 
     def _pinned(self, name: str, choices: list[Any]) -> list[Any]:
         return [self.settings[name]] if name in self.settings else choices
 
-    def _fill(self, layout: Layout, card: Card) -> None:
+    def _fill(self, layout: Layout, card: GpuSpec) -> None:
         config = Config.checked(**self.settings | layout.settings)
         tp, dcp = layout.tensor_parallel_size, layout.decode_context_parallel_size
         self.progress(f"TP {tp} x DCP {dcp}")
@@ -131,9 +131,9 @@ class Planner:
         rooms = (tokens // each for tokens, each in shares if each <= (self.settings.get("max_num_seqs") or each))
         if 1 < (room := max(rooms, default=0) >> 10) <= self.context >> 10:
             advice.append(f"--context {room - 1}k")  # The rest is for part-filled blocks.
-        for name, card in CARDS.items():
+        for name, card in GPUS.items():
             counts = (1 << power for power in range(MOST_GPUS.bit_length()))
-            larger = (Gpus(n, name) for n in counts if n * card.nbytes > gpus.number * CARDS[gpus.name].nbytes)
+            larger = (Gpus(n, name) for n in counts if n * card.nbytes > gpus.number * GPUS[gpus.name].nbytes)
             if found := next((more for more in larger if any(x.fits for x in quick.layouts(more))), None):
                 advice.append(f"--gpus {found}")
         return advice

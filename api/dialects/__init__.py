@@ -1,0 +1,1 @@
+"""The three HTTP dialects: their request types, and the writers of their replies."""

@@ -1,0 +1,286 @@
+"""Validates a request, and turns it into what the engine and the parsers need."""
+
+import re
+import secrets
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from braid.api import limits
+from braid.api.constraints.constraint import check_size, constraint_of, grammar_of
+from braid.api.constraints.grammar import Grammar
+from braid.api.dialects.schema import Chat, Completion, Json, Options, Part, Translated, convert
+from braid.api.errors import ApiError, Overflow
+from braid.api.parsing.choice import Parsing
+from braid.api.parsing.formats import END_THINK, THINK
+from braid.api.prompt.checkpoint import read_json, special_tokens, template_source
+from braid.api.prompt.escape import unescaped
+from braid.api.prompt.template import Template
+from braid.api.prompt.tokenizer import Tokenizer
+from braid.config import DEFAULTED, GENERATION_KEYS, Config, ConfigError
+from braid.files import checkpoint_folder
+from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Ids, Request, Sampling, Thinking, packed
+
+SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one HTTP request asks of the engines, and how to read their answer."""
+
+    options: Options
+    requests: list[Request]  # `n` in a row for each prompt.
+    parsing: Parsing = field(default_factory=Parsing)
+    prompt_text: str = ""
+
+    @property
+    def prompts(self) -> list[Ids]:
+        return [request.prompt for request in self.requests[:: self.options.n]]
+
+    def settled(self, name: str, grammar: str | None) -> "Job":
+        """With the HTTP request's id in its requests', for the logs, and the grammar that compiled."""
+        requests = [
+            replace(one, id=f"{name}-{number}", sampling=replace(one.sampling, grammar=grammar))
+            for number, one in enumerate(self.requests)
+        ]
+        return Job(self.options, requests, self.parsing, self.prompt_text)
+
+
+class Planner:
+    """Its methods may take long, and may run in several threads at once."""
+
+    def __init__(self, config: Config) -> None:
+        folder = checkpoint_folder(config, weights=False)
+        self.tokenizer = Tokenizer(folder)
+        source, special = template_source(config, folder), special_tokens(folder)
+        variables = config.default_chat_template_kwargs
+        self._template = Template(source, special, variables, self.tokenizer.markup) if source else None
+        self._defaults = _defaults(read_json(folder, "generation_config"), config.override_generation_config)
+        self._config = config
+
+    def prompt(self, chat: Chat) -> tuple[str, Ids]:
+        """A conversation's escaped text and its tokens, whatever their length."""
+        if self._template is None:
+            raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
+        _check_sizes(chat)
+        text = self._template.render(chat)
+        return text, self.encode(text, chat)
+
+    def encode(self, text: str, body: Chat | Completion) -> Ids:
+        return self.tokenizer.encode(text, add_special_tokens=body.add_special_tokens, salt=body.cache_salt or "")
+
+    def chat(self, chat: Chat, info: EngineInfo) -> Job:
+        if chat.echo:
+            raise ApiError("echo is served only on /v1/completions", "echo")
+        if chat.top_logprobs and not chat.logprobs:
+            raise ApiError("top_logprobs needs logprobs: true", "top_logprobs")
+        if chat.max_tokens == 0:
+            raise ApiError("max_tokens must be at least 1", "max_tokens")
+        text, tokens = self.prompt(chat)
+        assert self._template is not None
+        form = self._template.call_format if chat.tools and chat.tool_choice != "none" else None
+        constraint = constraint_of(chat)
+        grammar = self.grammar(chat)
+        thinking = self._thinking(chat, text)
+        markup = form.example if form else ""
+        parsing = Parsing(
+            thinking=thinking,
+            show_reasoning=chat.include_reasoning,
+            form=form,
+            schemas={tool.function.name: tool.function.parameters or {} for tool in chat.tools},
+            parallel=chat.parallel_tool_calls,
+            markers=frozenset(token for marker, token in self.tokenizer.added.items() if marker in markup),
+            verbatim=constraint is not None,
+            json_or_calls=constraint is not None and constraint.json is not None,
+        )
+        sampling = replace(self._sampling(chat, info), thinking=thinking, grammar=grammar)
+        logprobs = chat.top_logprobs or 0 if chat.logprobs else None
+        requests = self._requests(chat, [tokens], sampling, info, logprobs, chat.prompt_logprobs)
+        return Job(chat, requests, parsing, unescaped(text))
+
+    def completion(self, body: Completion, info: EngineInfo) -> Job:
+        if body.max_tokens == 0 and not body.echo:
+            raise ApiError("max_tokens must be at least 1, or 0 with echo", "max_tokens")
+        if len(body.prompts) * body.n > limits.SEQUENCES:
+            raise ApiError(f"Prompts times n may be at most {limits.SEQUENCES}", "prompt")
+        prompts = [
+            self.encode(prompt, body) if isinstance(prompt, str) else packed(check_ids(prompt, info, "prompt"))
+            for prompt in body.prompts
+        ]
+        grammar = self.grammar(body)
+        scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
+        sampling = replace(self._sampling(body, info), grammar=grammar)
+        requests = self._requests(body, prompts, sampling, info, body.logprobs, max(scored, default=None))
+        return Job(body, requests)
+
+    def place(self, chat: Chat, length: int, position: int, earlier_token: int) -> str:
+        """The part of the request behind a position of its prompt, where another prompt has `earlier_token`."""
+        assert self._template is not None
+        text, spans = self._template.spans(chat)
+        tokens = self.encode(text, chat)
+        position += len(tokens) - length if chat.truncation_side == "left" else 0
+        markup = {self.tokenizer.added[spelling] for spelling in self.tokenizer.markup}
+        if tokens[position] in markup and earlier_token not in markup:
+            position -= 1  # It is the text before that ends too soon.
+        after = bisect_right(spans, position, key=lambda span: len(self.encode(text[: span[0]], chat)))
+        if (number := spans[max(after - 1, 0)][1]) is None:
+            return "generation_prompt" if after == len(spans) > 1 else "preamble"
+        message = chat.messages[number]
+        return message.path if isinstance(message, Translated) else f"messages[{number}]"
+
+    def grammar(self, options: Options, loose: bool = False) -> str | None:
+        """`loose`: a second attempt, for a request whose first grammar did not compile."""
+        form = self._template.call_format if self._template else None
+        return grammar_of(options, Grammar(self.tokenizer, loose=loose), form, strict_tools=self._config.strict_tools)
+
+    def truncated(self, prompt: Ids, options: Options, info: EngineInfo) -> Ids:
+        if (keep := options.truncate_prompt_tokens) is None:
+            return prompt
+        if keep == -1:
+            max_tokens = self._max_tokens(options, info)
+            keep = info.max_model_len - (max(max_tokens, 1) if max_tokens < info.max_model_len else 1)
+        return prompt[max(0, len(prompt) - keep) :] if options.truncation_side == "left" else prompt[:keep]
+
+    def _max_tokens(self, options: Options, info: EngineInfo) -> int:
+        wanted = (options.max_tokens, self._defaults.max_tokens, 16 if isinstance(options, Completion) else None)
+        return next((count for count in wanted if count is not None), info.max_model_len)
+
+    def _requests(
+        self,
+        options: Options,
+        prompts: list[Ids],
+        sampling: Sampling,
+        info: EngineInfo,
+        logprobs: int | None,
+        prompt_logprobs: int | None,
+    ) -> list[Request]:
+        if options.stream_options and not options.stream:
+            raise ApiError("stream_options needs stream: true", "stream_options")
+        if options.stream and options.prompt_logprobs is not None:
+            raise ApiError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        max_tokens = self._max_tokens(options, info)
+        if options.min_tokens > max_tokens:
+            raise ApiError(f"min_tokens ({options.min_tokens}) exceeds max_tokens ({max_tokens})", "min_tokens")
+        if options.min_tokens and sampling.grammar is not None:  # It would bar all that a complete grammar allows.
+            raise ApiError("min_tokens cannot be combined with a format, or a forced or strict tool", "min_tokens")
+        stops = {*check_ids(options.stop_token_ids, info, "stop_token_ids")}
+        stops.update(() if options.ignore_eos else self.tokenizer.end_ids)
+        if options.min_tokens and sampling.allowed_token_ids and stops.issuperset(sampling.allowed_token_ids):
+            raise ApiError("min_tokens bars every one of allowed_token_ids", "allowed_token_ids")
+        requests = list[Request]()
+        for prompt in prompts:
+            prompt = _fitting(self.truncated(prompt, options, info), info.max_model_len)
+            most = min(max(max_tokens, 1), info.max_model_len - len(prompt))
+            for sample in range(options.n):
+                seed = secrets.randbits(64) if options.seed is None else options.seed + sample * SEED_STRIDE
+                own = replace(sampling, seed=(seed + 2**63) % 2**64 - 2**63, min_tokens=min(options.min_tokens, most))
+                request = Request(
+                    id="",
+                    prompt=prompt,
+                    max_tokens=most,
+                    sampling=own,
+                    stop_token_ids=tuple(sorted(stops)),
+                    logprobs=logprobs,
+                    prompt_logprobs=None if sample else prompt_logprobs,
+                    priority=options.priority or 0,
+                    cache_salt=options.cache_salt or "",
+                    session_id=options.session_id,
+                )
+                requests.append(request)
+        if options.repeats_prompt:
+            _check_echo(options, requests, prompt_logprobs or 0)
+        return requests
+
+    def _sampling(self, options: Options, info: EngineInfo) -> Sampling:
+        values = {
+            name: value
+            for source in (self._defaults, options)
+            for name in DEFAULTED
+            if (value := getattr(source, name)) is not None
+        }
+        if 0 < values.get("temperature", 1) < 0.01:
+            values["temperature"] = 0.01
+        if not 0 < values.get("top_k", 0) < info.vocab_size:
+            values["top_k"] = 0
+        if not all(re.fullmatch(r"[0-9]{1,18}", key) for key in options.logit_bias):
+            raise ApiError("The keys of logit_bias must be token ids", "logit_bias")
+        bias = {int(key): max(-100.0, min(100.0, value)) for key, value in options.logit_bias.items()}
+        check_ids(list(bias), info, "logit_bias")
+        allowed = sorted({*check_ids(options.allowed_token_ids or [], info, "allowed_token_ids")})
+        # A word is other tokens after a space.
+        spellings = [spelling for word in options.bad_words for spelling in (word.lstrip(), f" {word.lstrip()}")]
+        if not all(spellings):
+            raise ApiError("bad_words cannot hold blank words", "bad_words")
+        words = dict.fromkeys(tuple(self.tokenizer.encode(spelling)) for spelling in spellings)
+        if any(len(word) > MAX_BAD_WORD_TOKENS for word in words):
+            raise ApiError(f"A word in bad_words may be at most {MAX_BAD_WORD_TOKENS} tokens long", "bad_words")
+        if allowed and all((token,) in words for token in allowed):
+            raise ApiError("bad_words bars every one of allowed_token_ids", "allowed_token_ids")
+        return Sampling(
+            **values, logit_bias=bias, allowed_token_ids=tuple(allowed) or None, bad_words=tuple(filter(None, words))
+        )
+
+    def _thinking(self, chat: Chat, text: str) -> Thinking | None:
+        """None where the model cannot reason, or the prompt has already closed its reasoning."""
+        start, end = self.tokenizer.added.get(THINK), self.tokenizer.added.get(END_THINK)
+        if start is None or end is None:
+            return None
+        tail = text[-64:].rstrip()
+        is_open = tail.endswith(THINK)
+        if chat.continue_final_message and isinstance(final := chat.messages[-1].content, str):
+            is_open |= final.rfind(THINK) > final.rfind(END_THINK)
+        if not is_open and (chat.continue_final_message or tail.endswith(END_THINK)):
+            return None
+        budget = chat.thinking_token_budget
+        budget = self._config.thinking_token_budget if budget is None else budget
+        return Thinking(start, end, is_open, None if budget is None or budget < 0 else min(budget, 2**31 - 1))
+
+
+def check_ids(tokens: list[int], info: EngineInfo, param: str) -> list[int]:
+    try:
+        if max(tokens, default=0) < info.vocab_size:
+            return tokens
+    except TypeError:
+        raise ApiError(f"{param} mixes token ids with other values", param) from None
+    raise ApiError(f"{param} holds a token id outside the vocabulary of {info.vocab_size}", param)
+
+
+def _fitting(prompt: Ids, max_model_len: int) -> Ids:
+    if not prompt:
+        raise ApiError("The prompt is empty", "prompt")
+    if len(prompt) >= max_model_len:
+        raise Overflow.of_tokens(len(prompt), max_model_len)
+    return prompt
+
+
+def _check_echo(options: Options, requests: list[Request], logprobs: int) -> None:
+    """A completion repeats the prompt in each choice, and a chat once."""
+    repeated, param = (requests[:1], "messages") if isinstance(options, Chat) else (requests, "prompt")
+    if sum(len(request.prompt) for request in repeated) * (1 + logprobs) > limits.ECHOED:
+        raise ApiError(f"The answer would repeat over {limits.ECHOED} prompt tokens and logprobs", param)
+
+
+def _check_sizes(chat: Chat) -> None:
+    if not 0 < len(chat.messages) <= limits.MESSAGES:
+        raise ApiError(f"A request needs from 1 to {limits.MESSAGES} messages", "messages")
+    if len(chat.tools) > limits.TOOLS:
+        raise ApiError(f"A request may have at most {limits.TOOLS} tools", "tools")
+    sizes = {tool.function.name: check_size(tool.function, "tools") for tool in chat.tools}
+    if len(sizes) < len(chat.tools):
+        raise ApiError("Two tools have the same name", "tools")
+    parts = (part for message in chat.messages if isinstance(message.content, list) for part in message.content)
+    loaded = [
+        sizes.get(part.name or "", 0) for part in parts if isinstance(part, Part) and part.type == "tool_reference"
+    ]
+    if len(loaded) > limits.TOOLS or sum(loaded) > limits.BODY_BYTES:  # Each is rendered as the whole tool.
+        raise ApiError("The messages load deferred tools too many times", "messages")
+
+
+def _defaults(generation: Json, override: Json) -> Options:
+    given = generation | override
+    values = {name: given[name] for name in GENERATION_KEYS if given.get(name) is not None}
+    try:
+        return convert(values | {"max_tokens": values.get("max_new_tokens") or None}, Options)
+    except ApiError as error:
+        raise ConfigError(f"override_generation_config or generation_config.json: {error}") from None

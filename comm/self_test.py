@@ -1,0 +1,98 @@
+"""A short run of each route, on sums that BF16 holds exactly, against the group's plain collectives."""
+
+import random
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from braid.comm.group import AllReduce, Group, Partial, Route
+from braid.ops.table import Ops
+from braid.ops.tensors import BLOCK, Norm
+
+Case = Callable[[Group], Sequence[Tensor]]  # Its first result must be exact, and so must any of integers.
+
+LARGE_CASES = 2  # A route's first cases are at its limit, and the rest are small.
+ROUNDS = 8
+HOLD_CYCLES = 100_000_000  # About 50 ms, in which the host queues every round.
+
+
+class SelfTest:
+    """Making one runs the plain collectives, so that a rank that stalls in `run` cannot leave them out of step."""
+
+    def __init__(self, plain: Group, routes: Sequence[Route], width: int, device: torch.device) -> None:
+        self._device, self._own = device, torch.Generator(device).manual_seed(plain.rank)
+        self._shared = torch.Generator(device).manual_seed(plain.size)
+        self._singly: list[tuple[Group, Case, Sequence[Tensor]]] = []
+        small = []
+        for route in routes:
+            cases = self._sums(route, width) if isinstance(route, AllReduce) else self._all_to_alls(route, plain.size)
+            calls = [(plain.with_routes([route]), case, case(plain)) for case in cases]
+            self._singly += calls
+            small += calls[LARGE_CASES:]
+        self._queued = random.Random(0).sample(small * ROUNDS, len(small) * ROUNDS)  # The same order on every rank.
+        self._abandoned = False
+
+    def run(self) -> int:
+        """Raises unless every result is right. Returns a checksum of the results that ranks must share to the bit.
+
+        Each case runs singly. The small ones then run back to back, as in a step, where a rank can get a call ahead.
+        """
+        calls, singly, cuda = self._singly + self._queued, len(self._singly), self._device.type == "cuda"
+        outputs, checksum = [], 0
+        for turn, (group, case, _) in enumerate(calls):  # Checks wait: a rank that left early would stall the others.
+            if self._abandoned:
+                return checksum
+            if cuda and turn == singly:  # Python launches more slowly than these kernels run.
+                torch.cuda._sleep(HOLD_CYCLES)
+            outputs.append(case(group))
+            if cuda and (turn < singly or turn == len(calls) - 1):
+                torch.cuda.current_stream().synchronize()
+        for (group, _, wanted), results in zip(calls, outputs, strict=True):
+            [route] = group.routes
+            for number, (got, want) in enumerate(zip(results, wanted, strict=True)):
+                slack = (0, 2**-6, 2**-2)[number] if got.is_floating_point() else 0  # Two steps of BF16, or of FP8.
+                if not (torch.allclose(got, want, rtol=slack, atol=slack / 16) if slack else torch.equal(got, want)):
+                    raise RuntimeError(f"{route.name} and {group.plain} disagree on {list(got.shape)} values")
+                if isinstance(route, AllReduce):
+                    checksum = zlib.crc32(got.view(torch.uint8).cpu().numpy().data, checksum)
+        return checksum
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    def _sums(self, route: AllReduce, width: int) -> Iterator[Case]:
+        """The largest message fills each half of the buffer, and small ones then show whether it was emptied."""
+        most = route.limit // (2 * width)
+        norm = Norm(self._integers(self._shared, width).bfloat16(), 1e-5)
+        for rows, parts, first, fp8 in (
+            (most, 1, False, False),
+            (most, 1, True, False),
+            (1, 3, False, True),
+            (3, 1, False, False),
+        ):
+            terms = self._integers(self._own, min(rows, most), parts, width).bfloat16()
+            residual = None if first else self._integers(self._shared, len(terms), width).bfloat16()
+            yield partial(_add_norm, terms, residual, norm, fp8 and width % BLOCK == 0)
+
+    def _all_to_alls(self, route: Route, size: int) -> Iterator[Case]:
+        most = route.limit // (4 * size)
+        for shapes in [(1, size, most)], [(1, 1, most)], [(1, size, 1)], [(2, size, min(8, most // 4)), (2, size, 1)]:
+            parts = [self._integers(self._own, *shape, bound=2**31 - 1).expand(-1, size, -1) for shape in shapes]
+            yield partial(_all_to_all, parts)
+
+    def _integers(self, generator: torch.Generator, *shape: int, bound: int = 4) -> Tensor:
+        return torch.randint(-bound, bound + 1, shape, generator=generator, dtype=torch.int32, device=self._device)
+
+
+def _add_norm(terms: Tensor, residual: Tensor | None, norm: Norm, fp8: bool, group: Group) -> list[Tensor]:
+    out, stream = group.add_norm(Ops(), Partial(terms), residual, norm, fp8)
+    if out.codes is None or out.scales is None:
+        return [stream, out.values]
+    return [stream, out.values, out.codes.float() * out.scales.T.repeat_interleave(BLOCK, 1)]
+
+
+def _all_to_all(parts: list[Tensor], group: Group) -> list[Tensor]:
+    return group.all_to_all(*parts)

@@ -1,0 +1,147 @@
+"""Attention over pages or over selected keys, for MLA and GQA. The queries that share a key read it once.
+
+Published widths with few queries run `attention.cu`. The Triton kernel here takes any widths, and GQA's prefill.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from braid.config import PAGE_TOKENS
+from braid.ops.kernels.launch import INTERPRETED, SMS, launch, release, wait
+from braid.ops.kernels.nvrtc import Program
+from braid.ops.kernels.paged import (
+    LOG2E,
+    NO_SCORE,
+    count_splits,
+    empty_attended,
+    padded,
+    softmax_end,
+    softmax_step,
+    split_range,
+)
+from braid.ops.paged import Store
+from braid.ops.tensors import Attended, Batch, Selection
+
+KEYS = tl.constexpr(PAGE_TOKENS)
+
+
+@triton.jit(do_not_specialize=["group", "width"])
+def _attend(
+    q: tl.tensor,
+    firsts: tl.tensor,
+    first_scales: tl.tensor,
+    seconds: tl.tensor,
+    second_scales: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    visible: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    scale: tl.tensor,
+    group: tl.tensor,
+    width: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SHARING: tl.constexpr,
+    DIM: tl.constexpr,
+    ROPE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    ROPE_TILE: tl.constexpr,
+) -> None:
+    """QUERIES of the `group * SHARING` queries that one group has for one KV head, over one split of its keys."""
+    tiles, kv_head = tl.cdiv(group * SHARING, QUERIES), tl.program_id(0) % KV_HEADS
+    tile, split, splits = tl.program_id(0) // KV_HEADS, tl.program_id(1), tl.num_programs(1)
+    query, channel = tile % tiles * QUERIES + tl.arange(0, QUERIES), tl.arange(0, DIM_TILE)[None, :]
+    row, head = (tile // tiles * group + query // SHARING).to(tl.int64), kv_head * SHARING + query % SHARING
+    live, turned = query < group * SHARING, tl.arange(0, ROPE_TILE)[None, :]
+    q += (row * KV_HEADS * SHARING + head)[:, None] * (DIM + ROPE)
+    wait()
+    release()
+    table += (tile // tiles if slots is None else tl.load(slots + tile // tiles)) * width
+    seen = tl.load(visible + row, live, other=0)
+    x = tl.load(q + channel, live[:, None] & (channel < DIM), other=0.0)
+    if ROPE:
+        x_rope = tl.load(q + DIM + turned, live[:, None] & (turned < ROPE), other=0.0)
+    if first_scales is not None:
+        x = x.to(tl.float16)  # FP8 widens to float16 in one instruction, and to bfloat16 in several.
+    start, end = split_range(tl.max(seen), split, splits, KEYS)
+    top = tl.full((QUERIES,), NO_SCORE, tl.float32)
+    mass = tl.zeros((QUERIES, KEYS), tl.float32)
+    total = tl.zeros((QUERIES, DIM_TILE), tl.float32)
+    for first in range(start, end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        if slots is None:
+            at = tl.load(table + key, key < end, other=0).to(tl.int64)
+        else:
+            at = (tl.load(table + first // KEYS).to(tl.int64) * KEYS + tl.arange(0, KEYS)) * KV_HEADS + kv_head
+        held = (key < end)[:, None] & (channel < DIM)
+        k = tl.load(firsts + at[:, None] * DIM + channel, held, other=0.0).to(x.dtype)
+        v = k if ROPE else tl.load(seconds + at[:, None] * DIM + channel, held, other=0.0).to(x.dtype)
+        scores, v_scales = tl.dot(x, tl.trans(k)), None
+        if first_scales is not None:
+            scores *= tl.load(first_scales + at, key < end, other=0.0)[None, :]
+            v_scales = tl.load((first_scales if ROPE else second_scales) + at, key < end, other=0.0)[None, :]
+        if ROPE:
+            rope = tl.load(seconds + at[:, None] * ROPE + turned, (key < end)[:, None] & (turned < ROPE), other=0.0)
+            scores = tl.dot(x_rope, tl.trans(rope), scores)
+        scores = tl.where(key[None, :] < seen[:, None], scores * (scale * LOG2E), -float("inf"))
+        weights, decay, top, mass = softmax_step(scores, v_scales, top, mass, 1)
+        total = tl.dot(weights.to(x.dtype), v, total * decay[:, None])
+    factor, sums = softmax_end(top, mass, 1)
+    place = (row * splits + split) * (KV_HEADS * SHARING) + head
+    tl.store(lse + place, sums, live)
+    tl.store(out + place[:, None] * DIM + channel, total * factor[:, None], live[:, None] & (channel < DIM))
+
+
+# For `attention.cu`, by (dim, rope, FP8, queries in a block): up to how many units of work, with how many stages,
+# and how many blocks on a multiprocessor. Four leave registers for `mla_output` to fetch its weights.
+TUNED: dict[tuple[int, int, bool, int], list[tuple[float, int, int]]] = {
+    (512, 64, True, 8): [(2, 3, 1), (4, 1, 4), (32, 3, 1), (math.inf, 2, 2)],
+    (512, 64, True, 16): [(math.inf, 2, 2)],
+    (512, 64, True, 32): [(math.inf, 1, 2)],
+    (512, 64, False, 8): [(2, 2, 1), (4, 1, 4), (SMS, 2, 1), (math.inf, 1, 2)],
+    (512, 64, False, 16): [(SMS, 2, 1), (math.inf, 1, 2)],
+    **{(128, 0, True, queries): [(math.inf, 3, 2)] for queries in (8, 16, 64)},
+    **{(128, 0, True, queries): [(math.inf, 2, 3)] for queries in (32, 48)},
+    **{(256, 0, True, queries): [(math.inf, 2, 2)] for queries in (8, 16, 32)},
+}
+
+
+def attend(q: Tensor, cache: tuple[Store, Store], keys: Batch | Selection, scale: float) -> Attended:
+    """`cache` holds GQA's keys and values, or MLA's latents and their rotated part."""
+    (rows, heads, width), (first, second) = q.shape, cache
+    dim, fp8, size = first.values.shape[-1], first.scales is not None, first.values.shape[:-1].numel()
+    kv_heads, rope = size // len(first.values), width - dim
+    if isinstance(keys, Selection):
+        table, slots, visible, group = keys.cache_rows, None, keys.counts, 1
+        tiles = triton.cdiv(table.shape[1], KEYS.value)
+    else:
+        table, slots, visible, group = keys.page_table, keys.slots, keys.visible, keys.group
+        tiles = min(64 if rope else 128, triton.cdiv(table.shape[1], 2))
+    queries = group * heads // kv_heads
+    tuned = [] if INTERPRETED else sorted(key[3] for key in TUNED if key[:3] == (dim, rope, fp8))
+    choices = tuned or ([16] if rope else [16, 32, 64])
+    tile = next((choice for choice in choices if choice >= queries), choices[-1])
+    units = rows // group * triton.cdiv(queries, tile) * kv_heads
+    plans = TUNED[dim, rope, fp8, tile] if tuned else [(math.inf, 2 if rope else 5 if dim <= 128 else 3, 2)]
+    _, stages, resident = next(plan for plan in plans if units <= plan[0])
+    splits = count_splits(units, resident * SMS, tiles)
+    if slots is None:
+        splits = triton.cdiv(tiles, triton.cdiv(tiles, splits))
+    attended = empty_attended(q, splits, dim)
+    arguments = q, *first, *second, table, slots, visible, *attended, scale, group, table.shape[1]
+    sizes = {"KV_HEADS": kv_heads, "SHARING": heads // kv_heads, "DIM": dim, "ROPE": rope, "QUERIES": tile}
+    if tuned:
+        entry = sum(store.values.shape[-1] * store.values.element_size() for store in cache)
+        shared = stages * KEYS.value * (entry + 12) + tile * (2 * width + 152)
+        macros = sizes | {"SPARSE": int(slots is None), "FP8": int(fp8), "STAGES": stages, "RESIDENT": resident}
+        macros["HINT"] = stages if slots is None and units <= 2 * SMS else 0
+        program = Program("attention.cu", 128, shared, tuple(macros.items()))
+        program.launch("attend", units * splits, *arguments, size, units)
+    else:
+        widths = {"DIM_TILE": padded(dim), "ROPE_TILE": padded(rope)}
+        launch(_attend, (units, splits), *arguments, **sizes, **widths, num_stages=stages)
+    return attended

@@ -1,0 +1,79 @@
+"""Launching the collectives of collectives.cu, which explains how they work. Their references are in comm/group.py."""
+
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from braid.ops.kernels.launch import SMS
+from braid.ops.kernels.nvrtc import Program
+from braid.ops.kernels.tiles import empty_activation
+from braid.ops.tensors import Activation, Norm, Terms
+
+EMPTY = -1
+MAX_BLOCKS = 1024
+PIECE_BYTES = 8192  # Of a swap, for one block.
+
+
+class PeerBuffers:
+    """One rank's end of a group's buffers, which are laid out for messages up to the given bytes."""
+
+    def __init__(self, rank: int, ranks: int, width: int, one_shot: int, two_shot: int, swap: int) -> None:
+        self.rank, self.ranks, vectors = rank, ranks, width // 8
+        self._cluster = 4 if width % 1024 == 0 else 1
+        threads = _round_up(vectors // self._cluster, 32)
+        macros = ("RANKS", ranks), ("WIDTH", width), ("CLUSTER", self._cluster), ("MAX_BLOCKS", MAX_BLOCKS)
+        self.program = Program("collectives.cu", threads, 512, macros)
+        slots_at, slot_bytes = 4 * MAX_BLOCKS, _round_up(swap // ranks + 16, 128)
+        sums = max(ranks * one_shot, two_shot // (2 * width) * 16 * (_round_up(vectors, ranks) + vectors))
+        sums_at = slots_at + ranks * slot_bytes
+        half_bytes = _round_up(sums_at + sums, 128)
+        self.nbytes, self._layout = 2 * half_bytes, (half_bytes, slots_at, slot_bytes, sums_at)
+
+    def attach(self, buffers: Sequence[int], multicast: int, device: torch.device) -> None:
+        """Take the address of each rank's buffer of `nbytes`. All must be filled with EMPTY before the first call."""
+        self._turns = torch.zeros(MAX_BLOCKS, dtype=torch.int32, device=device)
+        self._table = torch.tensor([self.rank, *self._layout, self._turns.data_ptr(), multicast, *buffers]).to(device)
+        self._null = self._turns.new_empty(0)
+        # Blocks wait for their peers, so there are no more than the card runs at once.
+        self._sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else SMS
+
+    def add_norm(
+        self, terms: Terms, residual: Tensor | None, norm: Norm, fp8: bool, shots: int
+    ) -> tuple[Activation, Tensor]:
+        """As `Ops.add_norm` of all ranks' terms, which are BF16."""
+        rows, parts, width = terms.shape
+        assert terms.dtype == norm.weight.dtype == torch.bfloat16 and (residual is None or residual.is_contiguous())
+        out = empty_activation(rows, width, terms.dtype, terms.device, fp8)
+        stream = torch.empty_like(out.values)
+        tensors = (self._null if x is None else x for x in (terms.contiguous(), residual, norm.weight, stream, *out))
+        [eps_bits] = struct.unpack("i", struct.pack("f", norm.eps))
+        blocks = min(rows, self._sms // 2) * self._cluster  # Two a multiprocessor; at any size, three or more fit.
+        self.program.launch("add_norm", blocks, self._table, *tensors, rows, parts, eps_bits, shots)
+        return out, stream
+
+    def all_to_all(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        """As `Group.all_to_all` of one or two parts, whose rows are whole 4-byte words."""
+        outs = [part.new_empty(part.shape) for part in parts]
+        arguments: list[Tensor | int] = []
+        for part, out in zip(map(_aligned, parts), outs, strict=True):
+            arguments += [part, out, *(part.itemsize * n for n in (part.shape[2], *part.stride()[:2]))]
+        if len(parts) == 1:
+            arguments += [self._null, self._null, 0, 0, 0]
+        pieces = min(-(-sum(out.nbytes for out in outs) // (self.ranks * PIECE_BYTES)), self._sms // self.ranks)
+        self.program.launch("swap", pieces * self.ranks, self._table, len(parts[0]), *arguments)
+        return outs
+
+
+def _aligned(part: Tensor) -> Tensor:
+    """The kernel moves 16 bytes at a time where the width allows, and otherwise 4."""
+    unit = 4 if part.shape[2] * part.itemsize % 16 else 16
+    offsets = [part.storage_offset(), *(part.stride(dim) for dim in (0, 1) if part.shape[dim] > 1)]
+    if (part.stride(2) == 1 or part.shape[2] == 1) and not any(n * part.itemsize % unit for n in offsets):
+        return part
+    return part.clone(memory_format=torch.contiguous_format)
+
+
+def _round_up(count: int, unit: int) -> int:
+    return count + -count % unit

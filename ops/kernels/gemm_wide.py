@@ -1,0 +1,181 @@
+"""The block-FP8 product for many rows, in Gluon, which has no interpreter.
+
+One producer warp fills a ring of tiles in shared memory. Two consumer warpgroups multiply them, each at its own pace,
+so that one scales its last block while the other has the tensor cores.
+"""
+
+import torch
+import triton
+import triton.experimental.gluon.language as gl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from braid.ops.kernels.launch import SMS, launch, release, wait
+from braid.ops.kernels.tiles import BLOCK
+from braid.ops.tensors import Terms, Weight
+
+STRIP = gl.constexpr(64)  # The rows of one tensor-core product.
+MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK.value, 32]))
+
+# For a tile's rows: its stages, its registers, and an H200's microseconds for one block.
+TILES = {128: (4, 120, 0.43), 256: (3, 168, 0.74)}
+
+
+@gluon.jit
+def _place(tile: gl.tensor, sizes: gl.tuple, ROWS: gl.constexpr) -> gl.tuple:
+    """A tile's first row, first channel and part, and its range of blocks."""
+    _, across, parts, blocks, _ = sizes
+    part = tile // across % parts
+    start, stop = part * blocks // parts, (part + 1) * blocks // parts
+    return tile // (across * parts) * ROWS, tile % across * BLOCK, part, start, stop
+
+
+@gluon.jit
+def _producer(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple) -> None:
+    xs, scales, ws, full, free = ring
+    STAGES: gl.constexpr = xs.shape[0]
+    ROWS: gl.constexpr = xs.shape[1]
+    BYTES: gl.constexpr = (ROWS + BLOCK) * BLOCK + 4 * ROWS
+    _, first, _, start, stop = _place(gl.program_id(0), sizes, ROWS)
+    early = gl.minimum(stop - start, STAGES)
+    for i in range(early):
+        mbarrier.expect(full.index(i), BYTES)
+        tma.async_copy_global_to_shared(sources[2], [first, (start + i) * BLOCK], full.index(i), ws.index(i))
+    wait()  # For the warpgroups too, which write nothing until they are fed.
+    gl.inline_asm_elementwise("fence.proxy.async;", "=r", [], gl.int32, False, 1)  # The copy engine sees x too.
+    n = 0
+    for tile in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
+        top, first, _, start, stop = _place(tile, sizes, ROWS)
+        for k in range(start, stop):
+            stage = n % STAGES
+            mbarrier.wait(free.index(stage), n // STAGES & 1 ^ 1)
+            done = full.index(stage)
+            mbarrier.expect(done, BYTES, n >= early)
+            tma.async_copy_global_to_shared(sources[2], [first, k * BLOCK], done, ws.index(stage), n >= early)
+            tma.async_copy_global_to_shared(sources[0], [top, k * BLOCK], done, xs.index(stage))
+            tma.async_copy_global_to_shared(sources[1], [k * sizes[4] + top], done, scales.index(n % (2 * STAGES)))
+            n += 1
+
+
+@gluon.jit
+def _consumer(w_scales: gl.tensor, out: gl.tensor, ring: gl.tuple, sizes: gl.tuple, WARPGROUP: gl.constexpr) -> None:
+    xs, scales, ws, full, free = ring
+    STAGES: gl.constexpr = xs.shape[0]
+    ROWS: gl.constexpr = xs.shape[1]
+    STRIPS: gl.constexpr = ROWS // STRIP // 2
+    zero = gl.zeros([STRIP, BLOCK], gl.float32, MMA)
+    staged = gl.allocate_shared_memory(out.dtype, out.block_shape, out.layout)
+    n = 0
+    for tile in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
+        top, first, part, start, stop = _place(tile, sizes, ROWS)
+        totals: gl.tuple = (zero,) * STRIPS
+        factors = w_scales + first // BLOCK * sizes[3]
+        factor = gl.load(factors + start)
+        later = factors + gl.minimum(start + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), stop - 1)
+        gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [later.to(gl.int64)], gl.int32, False, 1)
+        for k in range(start, stop):
+            stage = n % STAGES
+            sums: gl.tuple = ()
+            for i in gl.static_range(STRIPS):
+                # A second wait, and the empty asm, keep ptxas from overlapping two strips, which would spill.
+                mbarrier.wait(full.index(stage), n // STAGES & 1)
+                x, w = xs.index(stage).slice((WARPGROUP * STRIPS + i) * STRIP, STRIP), ws.index(stage).permute((1, 0))
+                partial = hopper.warpgroup_mma(x, w, zero, use_acc=False, is_async=True)
+                own = scales.index(n % (2 * STAGES)).slice((WARPGROUP * STRIPS + i) * STRIP, STRIP)
+                scale = own.load(gl.SliceLayout(1, MMA)) * factor
+                partial = hopper.warpgroup_mma_wait(0, [partial])
+                if i == STRIPS - 1:
+                    gl.thread_barrier()
+                    mbarrier.arrive(free.index(stage))
+                    factor = gl.load(factors + gl.minimum(k + 1, stop - 1))
+                total = totals[i] + partial * scale[:, None]
+                if i < STRIPS - 1:
+                    total = gl.inline_asm_elementwise("", "=f,0", [total], gl.float32, False, 1)
+                sums += (total,)
+            totals = sums
+            n += 1
+        for i in gl.static_range(STRIPS):
+            result = totals[i].to(out.dtype).reshape(STRIP, 1, BLOCK)
+            tma.store_wait(0)
+            gl.thread_barrier()
+            staged.store(result)
+            hopper.fence_async_shared()
+            gl.thread_barrier()
+            tma.async_copy_shared_to_global(out, [top + (WARPGROUP * STRIPS + i) * STRIP, part, first], staged)
+    # `store_wait` says only that the copies have been read. The successor needs them written.
+    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def _places(source: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit(do_not_specialize=["tiles", "across", "parts", "blocks", "rows"])
+def _wide_gemm(
+    x: gl.tensor,
+    x_scales: gl.tensor,
+    w: gl.tensor,
+    w_scales: gl.tensor,
+    out: gl.tensor,
+    tiles: gl.tensor,
+    across: gl.tensor,
+    parts: gl.tensor,
+    blocks: gl.tensor,
+    rows: gl.tensor,
+    STAGES: gl.constexpr,
+    REGISTERS: gl.constexpr,
+) -> None:
+    release()
+    sources, sizes = (x, x_scales, w), (tiles, across, parts, blocks, rows)
+    ring: gl.tuple = ()
+    for i in gl.static_range(3):
+        # A load of scales may still be queued when its stage is freed, so they get a second lap of places.
+        ring += (_places(sources[i], STAGES * (1 + i % 2)),)
+    for i in gl.static_range(2):  # A stage is full once its copies land, and free once both warpgroups are done.
+        ring += (gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),)
+        for stage in gl.static_range(STAGES):
+            mbarrier.init(ring[3 + i].index(stage), 2 if i else 1)
+    hopper.fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_consumer, (w_scales, out, ring, sizes, gl.constexpr(0))),
+            (_consumer, (w_scales, out, ring, sizes, gl.constexpr(1))),
+            (_producer, (sources, ring, sizes)),
+        ],
+        [4, 1],
+        [REGISTERS, 40],
+    )
+
+
+def _tiled(x: Tensor, *tile: int) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(128 if len(tile) > 1 else 0, 8 * x.element_size(), len(tile))
+    return TensorDescriptor.from_tensor(x, list(tile), layout)
+
+
+def _cut(rows: int, width: int, blocks: int, max_parts: int) -> tuple[int, int]:
+    """The rows of a tile and the parts that should finish soonest."""
+
+    def microseconds(cut: tuple[int, int]) -> float:
+        (_, _, block_us), parts = TILES[cut[0]], cut[1]
+        waves = triton.cdiv(triton.cdiv(rows, cut[0]) * triton.cdiv(width, BLOCK.value) * parts, SMS)
+        # Storing a tile takes as long as 1.7 blocks, and each part is written here and read by the next kernel.
+        return waves * (triton.cdiv(blocks, parts) + 1.7) * block_us + parts * rows * width * 1e-6
+
+    return min(((h, parts) for h in TILES for parts in range(1, min(max_parts, blocks) + 1)), key=microseconds)
+
+
+def wide_gemm(codes: Tensor, scales: Tensor, weight: Weight, dtype: torch.dtype, max_parts: int) -> Terms:
+    """The copy engine needs rows in fours and channels in eights."""
+    rows, width, block = len(codes), len(weight.values), BLOCK.value
+    height, parts = _cut(rows, width, len(scales), max_parts)
+    (stages, registers, _), across = TILES[height], triton.cdiv(width, block)
+    out, tiles = codes.new_empty(rows, parts, width, dtype=dtype), triton.cdiv(rows, height) * across * parts
+    operands = _tiled(codes, height, block), _tiled(scales.view(-1), height), _tiled(weight.values, block, block)
+    arguments = *operands, weight.scales, _tiled(out, STRIP.value, 1, block), tiles, across, parts, len(scales), rows
+    consumer_registers = (3 * registers - 40) // 16 * 8  # The feeding warp's group gives up all but 40.
+    launch(_wide_gemm, (min(tiles, SMS),), *arguments, stages, consumer_registers, maxnreg=registers)
+    return out

@@ -1,0 +1,147 @@
+"""The indexer's scores. Keys are on the tensor cores' M side, and the heads of four rows on the N side."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from braid.config import PAGE_TOKENS
+from braid.ops.indexer import IndexQuery
+from braid.ops.kernels.launch import SMS, launch, prefetch, release, wait
+from braid.ops.paged import Store
+from braid.ops.tensors import Batch
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+SETUP = tl.constexpr(4)  # Starting on a row_tile takes about as long as this many pages.
+MAX_ROW_TILES = (
+    256  # In one launch. A row_tile is the rows of one group that share each read of a key: one or two quads.
+)
+
+
+def tile_rows(group: int, heads: int) -> int:
+    """As many rows as leave registers for several programs on a multiprocessor."""
+    return 8 if group > 4 and heads <= 32 else 4
+
+
+def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Tensor) -> None:
+    """Fill out [rows, keys], int32, with `sortable` scores, at least as far as each row sees.
+
+    Rows that see at most `skip` keys may stay unwritten. `batch` must be older than `query`.
+    """
+    _, heads, dim = query.heads.shape
+    rows = tile_rows(batch.group, heads)
+    programs = 2 if heads > 32 else 3 if rows == 8 else 4  # On a multiprocessor: one sums while another multiplies.
+    parts = triton.cdiv(batch.group, rows)
+    row_tiles, pages = len(batch.slots) * parts, batch.page_table.shape[1]
+    assert row_tiles <= MAX_ROW_TILES
+    launch(
+        _score_keys,
+        (min(programs * SMS, row_tiles * pages),),
+        *query,
+        *cache,
+        batch.page_table,
+        batch.slots,
+        batch.visible,
+        out,
+        row_tiles,
+        batch.group,
+        pages,
+        skip,
+        HEADS=heads,
+        DIM=dim,
+        QUADS=rows // 4,
+        ROW_TILES=MAX_ROW_TILES,
+        PARTS=parts,
+        maxnreg=min(255, 512 // programs // 8 * 8),
+    )
+
+
+@triton.jit
+def sortable(score: tl.tensor) -> tl.tensor:
+    """An int32 that orders as the float32 does. The two zeros are equal."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(2**31) - bits, bits)
+
+
+@triton.jit
+def _load_quad(
+    heads: tl.tensor, weights: tl.tensor, first: tl.tensor, end: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The queries [dim, columns] and weights [columns] of four rows.
+
+    A thread holds two of every eight columns of a product. They are dealt so that it holds all the heads of one row.
+    """
+    column = tl.arange(0, 4 * max(4, triton.next_power_of_2(HEADS)))
+    channel = tl.arange(0, max(32, triton.next_power_of_2(DIM)))[:, None]
+    row, head = first + column // 2 % 4, column // 8 * 2 + column % 2
+    at, live = row * HEADS + head, (row < end) & (head < HEADS)
+    return tl.load(heads + at * DIM + channel, live & (channel < DIM), 0.0), tl.load(weights + at, live, 0.0)
+
+
+@triton.jit(
+    do_not_specialize=["row_tiles", "group", "pages", "skip"], do_not_specialize_on_alignment=["slots", "visible"]
+)
+def _score_keys(
+    heads: tl.tensor,
+    weights: tl.tensor,
+    keys: tl.tensor,
+    key_scales: tl.tensor,
+    page_table: tl.tensor,
+    slots: tl.tensor,
+    visible: tl.tensor,
+    out: tl.tensor,
+    row_tiles: tl.tensor,
+    group: tl.tensor,
+    pages: tl.tensor,
+    skip: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    QUADS: tl.constexpr,
+    ROW_TILES: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """Lay all row_tiles' pages end to end, and take an equal share of them.
+
+    A group has PARTS row_tiles. `index_query` waits before it releases, so the batch can be read ahead of `wait`.
+    """
+    release()
+    ROWS: tl.constexpr = 4 * QUADS
+    each = tl.arange(0, ROW_TILES)
+    member = each % PARTS * ROWS + tl.arange(0, ROWS)[:, None]
+    seen = tl.max(tl.load(visible + each // PARTS * group + member, (each < row_tiles) & (member < group), 0), 0)
+    slot = tl.load(slots + each // PARTS, each < row_tiles, 0)
+    ends = tl.cumsum(tl.where(seen > skip, SETUP + tl.cdiv(seen, PAGE), 0))
+    total = tl.max(ends)
+    share = tl.cdiv(total, tl.num_programs(0))
+    done = tl.program_id(0) * share
+    stop = tl.minimum(done + share, total)
+    key, channel = tl.arange(0, PAGE), tl.arange(0, max(32, triton.next_power_of_2(DIM)))
+    while done < stop:
+        row_tile = tl.sum((ends <= done).to(tl.int32))
+        begin = tl.max(tl.where(ends <= done, ends, 0)) + SETUP
+        end = tl.min(tl.where(ends > done, tl.minimum(ends, stop), stop))
+        done = tl.maximum(done, begin)
+        table = page_table + tl.max(tl.where(each == row_tile, slot, 0)) * pages
+        lane = tl.arange(0, 128)  # One thread prefetches each of the first QUADS pages.
+        ahead = (lane % (128 // QUADS) == 0) & (done + lane // (128 // QUADS) < end)
+        page = tl.load(table + done - begin + lane // (128 // QUADS), ahead, 0).to(tl.int64)
+        prefetch(keys + page * (PAGE * DIM), tl.where(ahead, PAGE * DIM, 0))
+        prefetch(key_scales + page * PAGE, tl.where(ahead, PAGE * 4, 0))
+        wait()
+
+        first, last = row_tile // PARTS * group + row_tile % PARTS * ROWS, (row_tile // PARTS + 1) * group
+        quads, places = (), ()
+        for quad in tl.static_range(QUADS):
+            quads += (_load_quad(heads, weights, first + 4 * quad, last, HEADS, DIM),)  # type: ignore[assignment]
+            places += (out + ((first + 4 * quad + tl.arange(0, 4)) * pages * PAGE + key[:, None]),)  # type: ignore[assignment]
+        for number in tl.range(done - begin, end - begin, num_stages=5):
+            start = tl.load(table + number).to(tl.int64) * PAGE
+            tile = tl.load(keys + start * DIM + (key[:, None] * DIM + channel), channel < DIM, 0.0)
+            scale = tl.load(key_scales + start + key)
+            for quad in tl.static_range(QUADS):
+                query, weight = quads[quad]  # type: ignore[var-annotated]
+                terms = tl.maximum(tl.dot(tile, query), 0.0) * weight
+                score = tl.sum(tl.sum(terms.reshape(PAGE, terms.shape[1] // 8, 4, 2), 1), 2) * scale[:, None]
+                row = first + 4 * quad + tl.arange(0, 4)
+                tl.store(places[quad] + number * PAGE, sortable(score), row < last)
+        done = end
+    wait()

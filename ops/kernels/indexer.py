@@ -1,0 +1,78 @@
+"""The indexer on Hopper: a kernel for the query, then one for the scores and one for their top-k."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from braid.config import PAGE_TOKENS, ConfigError
+from braid.ops.indexer import IndexQuery
+from braid.ops.kernels.index_query import index_query
+from braid.ops.kernels.index_scores import MAX_ROW_TILES, score_keys, tile_rows
+from braid.ops.kernels.launch import SMS
+from braid.ops.kernels.nvrtc import Program
+from braid.ops.paged import Store
+from braid.ops.tensors import Batch, Selection
+
+__all__ = ["index_candidates", "index_merge", "index_query", "index_select"]
+
+SCORE_BYTES = 1 << 30  # The most scratch memory that scores take. More rows are scored a piece at a time.
+MAX_TOP_K = 4096
+
+
+def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Selection:
+    selection = _empty_selection(batch, top_k)
+    for rows, piece, scores in _scored_pieces(query, cache, batch, skip=top_k):
+        outputs, pages = (selection.cache_rows[rows], selection.counts[rows]), batch.page_table.shape[1]
+        arguments = scores, piece.visible, piece.slots, batch.page_table, *outputs, batch.group, pages
+        _top_k("index_select", len(scores), top_k, *arguments)
+    return selection
+
+
+def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Tensor:
+    candidates = batch.visible.new_empty(len(batch.visible), 2, top_k)
+    for rows, piece, scores in _scored_pieces(query, cache, batch, skip=0):
+        arguments = scores, piece.visible, candidates[rows], batch.page_table.shape[1], batch.shard, batch.shards
+        _top_k("index_candidates", len(scores), top_k, *arguments)
+    return candidates
+
+
+def index_merge(candidates: Tensor, batch: Batch) -> Selection:
+    shards, rows, _, top_k = candidates.shape
+    assert shards == batch.shards
+    selection, pages = _empty_selection(batch, top_k), batch.page_table.shape[1]
+    arguments = candidates.contiguous(), batch.slots, batch.page_table, *selection, batch.group, pages
+    _top_k("index_merge", rows, top_k, *arguments, batch.shard, shards)
+    return selection
+
+
+def _empty_selection(batch: Batch, top_k: int) -> Selection:
+    return Selection(batch.visible.new_empty(len(batch.visible), top_k), torch.empty_like(batch.visible))
+
+
+def _scored_pieces(query: IndexQuery, cache: Store, batch: Batch, skip: int) -> Iterator[tuple[slice, Batch, Tensor]]:
+    """Even pieces of whole groups: their rows, their batch, and their scores, which the next piece overwrites."""
+    group, groups, width = batch.group, len(batch.slots), batch.page_table.shape[1] * PAGE_TOKENS
+    row_tiles = -(-group // tile_rows(group, query.heads.shape[1]))
+    most = max(1, min(SCORE_BYTES // (4 * group * width), MAX_ROW_TILES // row_tiles))
+    step = -(-groups // -(-groups // most))
+    scores = batch.visible.new_empty(step * group, width)
+    for first in range(0, groups, step):
+        rows = slice(first * group, (first + step) * group)
+        piece = replace(batch, slots=batch.slots[first : first + step], visible=batch.visible[rows])
+        score_keys(IndexQuery(query.heads[rows], query.weights[rows]), cache, piece, skip, scores)
+        yield rows, piece, scores[: len(piece.visible)]
+
+
+def _top_k(kernel: str, rows: int, top_k: int, *arguments: Tensor | int) -> None:
+    # Few rows would leave multiprocessors idle. With many, two small blocks on each hide one another's barriers.
+    cluster, threads = (8, 512) if 8 * rows <= SMS else (1, 1024) if rows <= SMS else (1, 512)
+    _program(top_k, cluster, threads).launch(kernel, rows * cluster, *arguments)
+
+
+def _program(top_k: int, cluster: int, threads: int) -> Program:
+    if top_k > MAX_TOP_K or top_k % 4:
+        raise ConfigError(f"index_topk is {top_k}, and the GPU kernels need a multiple of 4 up to {MAX_TOP_K}")
+    macros = ("TOP_K", top_k), ("PAGE", PAGE_TOKENS), ("CLUSTER", cluster)
+    return Program("top_k.cu", threads, 73 * 1024 + 4 * top_k, macros)

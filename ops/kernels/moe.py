@@ -1,0 +1,133 @@
+"""The MoE in four launches: router logits; top-k and grouping; gate and up; down."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from braid.config import ConfigError
+from braid.ops.kernels.experts import Visits, down, down_parts, gate_up, tiling_for, visits_for
+from braid.ops.kernels.gemm import NARROW_PARTS, gemm
+from braid.ops.kernels.launch import launch, release, wait
+from braid.ops.kernels.tiles import REGISTERS, load_total
+from braid.ops.moe import Experts, Router
+from braid.ops.tensors import BLOCK, Activation, Terms, Weight
+
+LOWEST = tl.constexpr(-(2**31))
+
+
+@triton.jit
+def _ordered(x: tl.tensor) -> tl.tensor:
+    """Integers in the floats' order: a warp reduces them in one instruction, and NaN cannot derail a choice."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST + 1)
+
+
+@triton.jit
+def _in_best_groups(biased: tl.tensor, ROUTED: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr) -> tl.tensor:
+    expert = tl.arange(0, biased.shape[0])
+    home = expert // (ROUTED // GROUPS)
+    worths: tl.tuple = ()
+    for i in tl.static_range(GROUPS):
+        own = tl.where(home == i, biased, -float("inf"))
+        best, at = tl.max(own, 0, return_indices=True)
+        worths += (_ordered(best + tl.max(tl.where(expert == at, -float("inf"), own))),)
+    worth, beaten = tl.zeros(expert.shape, tl.int32), tl.zeros(expert.shape, tl.int32)
+    for i in tl.static_range(GROUPS):
+        worth = tl.where(home == i, worths[i], worth)
+    for i in tl.static_range(GROUPS):
+        beaten += ((worths[i] > worth) | ((worths[i] == worth) & (i < home))).to(tl.int32)
+    return beaten < KEPT
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
+def _route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    positions: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    out_stride: tl.tensor,
+    PARTS: tl.constexpr,
+    ROUTED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LANES: tl.constexpr,
+    SLOT_LANES: tl.constexpr,
+    LOGITS: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+) -> None:
+    """One warp chooses a row's experts, and enters the row in each one's list."""
+    release()
+    row, expert, slot = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, SLOT_LANES)
+    nudge = tl.load(bias + expert, expert < ROUTED, 0.0)
+    wait()
+    position = tl.load(positions + row)
+    first = logits + row * PARTS * LOGITS
+    score = load_total(first + expert, LOGITS, expert < ROUTED, PARTS)
+    opening = tl.sigmoid(load_total(first + ROUTED, LOGITS, True, PARTS)) if LOGITS > ROUTED else 1.0
+    # A softmax's denominator cancels in the shares.
+    score = tl.exp(score - tl.max(tl.where(expert < ROUTED, score, -float("inf")))) if SOFTMAX else tl.sigmoid(score)
+    key = tl.where(expert < ROUTED, _ordered(score + nudge), LOWEST)
+    if KEPT < GROUPS:
+        key = tl.where(_in_best_groups(score + nudge, ROUTED, GROUPS, KEPT), key, LOWEST)
+    chosen = ROUTED - TOP_K + slot  # The slots after TOP_K keep this: the shared experts.
+    for i in tl.static_range(TOP_K):
+        best = tl.min(tl.where(key == tl.max(key), expert, LANES))
+        key = tl.where(expert == best, LOWEST, key)
+        chosen = tl.where(slot == i, best, chosen)
+    visits = (slot < SLOTS) & (position >= 0)
+    place = tl.atomic_add(counts + chosen, 1, visits, sem="relaxed")
+    share = tl.where(slot < TOP_K, tl.gather(score, tl.minimum(chosen, ROUTED - 1), 0), 0.0)
+    share = tl.where(slot < TOP_K, share / (tl.sum(share) + 1e-20) * scale, opening)
+    tl.store(shares + row * SLOTS + slot, share, visits)
+    tl.store(members + chosen * rows + place, row * SLOTS + slot, visits)
+    if position < 0:
+        for start in range(0, out_stride, 1024):
+            at = start + tl.arange(0, 1024)
+            tl.store(out + row.to(tl.int64) * out_stride + at, 0.0, at < out_stride)
+
+
+def group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Terms) -> None:
+    """Fill `visits`, and zero the padding rows of `out`."""
+    (rows, slots), routed = visits.shares.shape, len(router.bias)
+    logits = gemm(Activation(x), Weight(router.weight), torch.float32, NARROW_PARTS, visits.counters)
+    lists = visits.counters, visits.members, visits.shares
+    sizes = logits.shape[1], routed, router.top_k, slots, *map(triton.next_power_of_2, (routed, slots))
+    launch(
+        _route,
+        (rows,),
+        logits,
+        router.bias,
+        positions,
+        *lists,
+        out,
+        router.scale,
+        rows,
+        out.stride(0),
+        *sizes,
+        len(router.weight),
+        router.softmax,
+        *router.groups,
+        num_warps=1,
+        maxnreg=REGISTERS,
+    )
+
+
+def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
+    rows, hidden = x.values.shape
+    width, multiple = experts.down.values.shape[2], BLOCK if experts.down.quantized else 8
+    if width % multiple:
+        raise ConfigError(f"the GPU kernels need each rank's expert width to be a multiple of {multiple}, not {width}")
+    slots = router.top_k + len(experts.down.values) - len(router.bias)
+    visits = visits_for(rows, slots, len(experts.down.values), tiling_for(rows, slots, experts).rows, x.values.device)
+    out = x.values.new_empty(rows, slots * down_parts(experts), hidden)
+    group(x.values, router, positions, visits, out)
+    down(gate_up(x, experts, visits), experts, visits, out)
+    return out

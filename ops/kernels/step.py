@@ -1,0 +1,141 @@
+"""The bookkeeping inside a step, one small launch for each op."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from braid.config import PAGE_TOKENS
+from braid.ops.kernels.launch import launch, release, wait
+from braid.ops.step import Accepted, Paging
+from braid.ops.tensors import Batch
+
+ROWS = tl.constexpr(8)  # Rows, or requests, for each program.
+COLUMNS = tl.constexpr(8)  # Covers a token and MAX_DRAFTS drafts.
+
+
+@triton.jit(do_not_specialize=["rows", "group", "offset", "shard", "shards", "pages"])
+def _locate(
+    starts: tl.tensor, slots: tl.tensor, page_table: tl.tensor, frequencies: tl.tensor, positions: tl.tensor,
+    visible: tl.tensor, write_at: tl.tensor, rotation: tl.tensor, rows: int, group: int, offset: int, shard: int,
+    shards: int, pages: int, PAGE: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    frequency = tl.load(frequencies + pair, pair < PAIRS)
+    release()
+    wait()
+    real = row < rows
+    start, slot = tl.load(starts + row, real, -1), tl.load(slots + row // group, real, 0)
+    live = (start >= 0) & (slot > 0)
+    position = tl.where(live, start + offset, -1)
+    key, owned = position // shards, live & (position % shards == shard)
+    page = tl.load(page_table + slot * pages + key // PAGE, owned)
+    tl.store(positions + row, position, real)
+    tl.store(visible + row, (position + shards - shard) // shards, real)
+    tl.store(write_at + row, tl.where(owned, page * PAGE + key % PAGE, -1), real)
+    angle = position[:, None].to(tl.float32) * frequency
+    at, inside = rotation + row[:, None] * 2 * PAIRS + pair, real[:, None] & (pair < PAIRS)
+    tl.store(at, tl.cos(angle), inside)
+    tl.store(at + PAIRS, tl.sin(angle), inside)
+
+
+def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Batch:
+    table, frequencies, shard, shards = paging
+    rows, group, pairs = len(positions), len(positions) // len(slots), len(frequencies)
+    moved, visible, write_at = (torch.empty_like(positions) for _ in range(3))
+    rotation = frequencies.new_empty(rows, 2, pairs)
+    launch(
+        _locate, _grid(rows), positions, slots, table, frequencies, moved, visible, write_at, rotation,
+        rows, group, offset, shard, shards, table.shape[1], PAGE_TOKENS, pairs, triton.next_power_of_2(pairs),
+    )  # fmt: skip
+    return Batch(group, slots, moved, visible, write_at, rotation, table, shard, shards)
+
+
+@triton.jit(do_not_specialize=["requests", "group", "stride"])
+def _open_decode(
+    slots: tl.tensor, state: tl.tensor, ids: tl.tensor, positions: tl.tensor, requests: int, group: int, stride: int,
+) -> None:  # fmt: skip
+    request, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    release()
+    wait()
+    slot = tl.load(slots + request, request < requests, 0)
+    real, saved = (request < requests) & (column < group), state + slot * stride
+    tl.store(ids + request * group + column, tl.load(saved + 1 + column, real & (slot > 0), 0), real)
+    tl.store(positions + request * group + column, tl.where(slot > 0, tl.load(saved) + column, -1), real)
+
+
+def open_decode(slots: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    group = state.shape[1] - 1
+    ids, positions = (slots.new_empty(len(slots) * group) for _ in range(2))
+    launch(
+        _open_decode, _grid(len(slots)), slots, state, ids, positions, len(slots), group, state.stride(0), num_warps=2
+    )
+    return ids, positions
+
+
+@triton.jit(do_not_specialize=["requests", "group"])
+def _accept(
+    ids: tl.tensor, sampled: tl.tensor, slots: tl.tensor, counts: tl.tensor, last_rows: tl.tensor, requests: int,
+    group: int,
+) -> None:  # fmt: skip
+    request, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    release()
+    wait()
+    real = request < requests
+    at, drafted = request[:, None] * group + column, real[:, None] & (column + 1 < group)
+    same = tl.load(ids + at + 1, drafted, -1) == tl.load(sampled + at, drafted, -2)
+    agreed = tl.min(tl.where(same, COLUMNS, column), 1)
+    tl.store(counts + request, tl.where(tl.load(slots + request, real) > 0, agreed + 1, 0), real)
+    tl.store(last_rows + request, request * group + agreed, real)
+
+
+def accept(ids: Tensor, sampled: Tensor, slots: Tensor) -> Accepted:
+    accepted = Accepted(torch.empty_like(slots), torch.empty_like(slots))
+    launch(_accept, _grid(len(slots)), ids, sampled, slots, *accepted, *ids.shape, num_warps=2)
+    return accepted
+
+
+@triton.jit
+def _take_rows(
+    rows: tl.tensor, sources: tl.tuple, targets: tl.tuple, WIDTHS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    release()
+    wait()
+    row = tl.load(rows + tl.program_id(0))
+    for i in tl.static_range(len(sources)):
+        values = tl.load(sources[i] + row * WIDTHS[i] + column, column < WIDTHS[i])
+        tl.store(targets[i] + tl.program_id(0) * WIDTHS[i] + column, values, column < WIDTHS[i])
+
+
+def take_rows(rows: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    taken = [tensor.new_empty(len(rows), *tensor.shape[1:]) for tensor in tensors]
+    widths = tuple(tensor[0].numel() for tensor in tensors)
+    launch(_take_rows, (len(rows), triton.cdiv(max(widths), 1024)), rows, tuple(tensors), tuple(taken), widths, 1024)
+    return taken
+
+
+@triton.jit(do_not_specialize=["requests", "stride"])
+def _save_rows(
+    state: tl.tensor, slots: tl.tensor, positions: tl.tensor, tokens: tl.tuple, requests: int, stride: int,
+) -> None:  # fmt: skip
+    request = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    release()
+    wait()
+    real = request < requests
+    saved = state + tl.load(slots + request, real, 0) * stride
+    tl.store(saved, tl.load(positions + request, real) + 1, real)
+    for i in tl.static_range(len(tokens)):
+        tl.store(saved + 1 + i, tl.load(tokens[i] + request, real), real)
+
+
+def save_rows(state: Tensor, slots: Tensor, positions: Tensor, tokens: Sequence[Tensor]) -> None:
+    launch(
+        _save_rows, _grid(len(slots)), state, slots, positions, tuple(tokens), len(slots), state.stride(0), num_warps=1
+    )
+
+
+def _grid(rows: int) -> tuple[int]:
+    return (triton.cdiv(rows, ROWS.value),)

@@ -1,0 +1,77 @@
+"""Pieces that kernels share: closing `Terms`, and writing an `Activation`."""
+
+import torch
+import triton
+import triton.language as tl
+
+from braid.ops import tensors
+from braid.ops.kernels.launch import INTERPRETED
+from braid.ops.tensors import Activation
+
+BLOCK = tl.constexpr(tensors.BLOCK)
+FP8_MAX = tl.constexpr(tensors.FP8_MAX)
+REGISTERS = 128  # As `maxnreg`. Without one, ptxas saves registers by making independent loads wait for each other.
+
+
+def empty_activation(rows: int, width: int, dtype: torch.dtype, device: torch.device, fp8: bool) -> Activation:
+    values = torch.empty(rows, width, dtype=dtype, device=device)
+    if not fp8:
+        return Activation(values)
+    codes = torch.empty_like(values, dtype=tensors.FP8)
+    return Activation(values, codes, torch.empty(width // tensors.BLOCK, rows, dtype=torch.float32, device=device))
+
+
+@triton.jit
+def load_total(first: tl.tensor, part_stride: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """The float32 sum of `Terms`, given pointers of any shape into their first part. Zero where masked."""
+    total = tl.load(first, mask, other=0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(first + part * part_stride, mask, other=0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def to_fp8(x: tl.tensor) -> tl.tensor:
+    """Round float32 to the nearest FP8."""
+    if INTERPRETED:  # The interpreter's cast misrounds, so build the bits.
+        size = tl.minimum(tl.abs(x), FP8_MAX)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        code = tl.where(size < 2.0**-6, (size + 2.0**14).to(tl.int32, bitcast=True) & 15, normal)
+        return (code + tl.where(x < 0, 128, 0)).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    else:
+        return x.to(tl.float8e4nv)
+
+
+@triton.jit
+def quantize(x: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """FP8 codes for float32 x, and one scale for each vector along AXIS."""
+    scales = tl.maximum(tl.max(tl.abs(x), AXIS), 1e-10) / FP8_MAX
+    return to_fp8(x * tl.expand_dims(1.0 / scales, AXIS)), scales
+
+
+@triton.jit
+def store_activation(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    row: tl.tensor,
+    block: tl.tensor,
+    live: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Write x [n, BLOCK] into an `Activation` [rows, WIDTH], whose `codes` and `scales` may be None.
+
+    Line i of x is the `block[i]`-th BLOCK channels of `row[i]`, and is written if `live[i]`. `live` is [n];
+    either of `row` and `block` may be a scalar. Channels past WIDTH are dropped.
+    """
+    channel = (block + tl.zeros(live.shape, tl.int32))[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    at = (row + tl.zeros(live.shape, tl.int32))[:, None] * WIDTH + channel
+    x = x.to(values.dtype.element_ty)
+    tl.store(values + at, x, live[:, None] & (channel < WIDTH))
+    if codes is not None:
+        rounded, scale = quantize(x.to(tl.float32), 1)
+        tl.store(codes + at, rounded, live[:, None])
+        tl.store(scales + block * rows + row, scale, live)

@@ -1,0 +1,80 @@
+"""Gives a rank's groups their fast routes, from the cards that they sit on and the messages that they will carry."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from braid.comm.crossovers import KIB, Crossovers, look_up, read_table
+from braid.comm.group import Group
+from braid.comm.selection import GroupInfo, open_routes
+from braid.comm.world import World
+from braid.config import Config
+from braid.ops.table import Ops
+from braid.placement.topology import GpuInfo, can_multicast, obstacle, read_card, stay_near
+
+log = logging.getLogger(__name__)
+
+
+def own_card(device: torch.device) -> GpuInfo:
+    properties = torch.cuda.get_device_properties(device)
+    return read_card(f"GPU-{properties.uuid}", properties.name, torch.cuda.current_device())
+
+
+def open_fast_routes(
+    config: Config, world: World, ops: Ops, width: int, rows: int, progress: Callable[[str], None]
+) -> World:
+    """`rows` is the most in any pass. TP and DCP groups are judged apart, unless they are the same ranks."""
+    measured = read_table(config.communication_crossovers) if config.communication_crossovers else []
+    if world.tp.size == 1 or world.device.type != "cuda":
+        return world
+    cards = world.poll(own_card(world.device))
+    stay_near(cards[world.tp.rank])
+    return choose_routes(
+        config, world, cards, None if ops.kernels else ops.reason, world.poll(measured)[0], width, rows, progress
+    )
+
+
+def choose_routes(
+    config: Config,
+    world: World,
+    cards: list[GpuInfo],
+    unfit: str | None,
+    measured: list[Crossovers],
+    width: int,
+    rows: int,
+    progress: Callable[[str], None],
+) -> World:
+    """`unfit` says why the ranks cannot run our kernels. It covers the dtype and the compute capability."""
+    backend = config.communication_backend
+
+    def with_fast_routes(name: str, group: Group, sum_rows: int) -> Group:
+        first = world.tp.rank - group.rank
+        own = cards[first : first + group.size]
+        limits = _fit(row := look_up(measured, own[0].name, group.size), backend, 2 * width, sum_rows)
+        if measured and row not in measured and group.rank == 0 and group.size > 1:
+            log.warning("communication_crossovers has no row for %d ranks of %r", group.size, own[0].name)
+        free, blocked = min(card.free_bytes for card in own), obstacle(own, config.ranks_per_gpu)
+        info = GroupInfo(backend, width, limits, free, can_multicast(own) and sum_rows > 0, blocked or unfit)
+        group, refusals = open_routes(world, group, info, progress)
+        if group.rank == 0 and group.size > 1:
+            routes = "".join(f"{route.name} to {route.limit >> 10:,} KiB, " for route in group.routes)
+            reasons = "".join(f". Not {refusal}" for refusal in refusals)
+            level = logging.WARNING if any(refusal.startswith("symm_mem") for refusal in refusals) else logging.INFO
+            log.log(
+                level, "%s ranks %d to %d use %s%s%s", name, first, first + group.size - 1, routes, group.plain, reasons
+            )
+        return group
+
+    tp = with_fast_routes("TP", world.tp, rows)
+    return replace(world, tp=tp, dcp=tp if world.dcp.size == tp.size else with_fast_routes("DCP", world.dcp, 0))
+
+
+def _fit(limits: Crossovers, backend: str, row_bytes: int, rows: int) -> Crossovers:
+    """Sums come in whole rows, and no more than a pass has. FlashInfer, if named, takes all that any route would."""
+    sums = {name: getattr(limits, name) for name in ("flashinfer", "one_shot", "two_shot")}
+    if backend == "flashinfer":
+        sums["flashinfer"] = max(row_bytes, *sums.values())
+    sums = {name: min(rows, size // row_bytes) * row_bytes for name, size in sums.items()}
+    return limits.model_copy(update=sums | {"swap": limits.swap // KIB * KIB})
