@@ -38,8 +38,14 @@ def mla_query(q: Terms, absorb: Tensor, batch: Batch) -> Tensor:
     return torch.cat([latent, rotate(rope, batch.rotation, interleaved=True)], -1).to(absorb.dtype)
 
 
-def sparse_mla(q: Tensor, cache: LatentCache, selection: Selection, scale: float) -> Attended:
-    """Each row's attention over its selected keys. The values are the latents, so `dim` is `kv_rank`."""
+def sparse_mla(
+    q: Tensor, cache: LatentCache, selection: Selection, scale: float, into: Attended | None = None
+) -> Attended:
+    """Each row's attention over its selected keys. The values are the latents, so `dim` is `kv_rank`.
+
+    `into` is what this op returned for the same queries over other keys. The new keys are merged into it in place,
+    and it is returned. Rows that select no keys are left untouched.
+    """
     outs, lses = [], []
     for query, chosen, counts in zip(*(x.split(64) for x in (q, *selection)), strict=True):
         valid = torch.arange(chosen.shape[1], device=q.device) < counts[:, None]
@@ -48,7 +54,17 @@ def sparse_mla(q: Tensor, cache: LatentCache, selection: Selection, scale: float
         scores = scores.masked_fill(~valid[:, None], -torch.inf)
         outs.append(scores.softmax(-1) @ latent)
         lses.append(scores.logsumexp(-1))
-    return Attended(torch.cat(outs)[:, None], torch.cat(lses)[:, None])
+    attended = Attended(torch.cat(outs)[:, None], torch.cat(lses)[:, None])
+    if into is None:
+        return attended
+    first_split = Attended(into.out[:, :1], into.lse[:, :1])
+    merged = merge(
+        Attended(torch.cat([first_split.out, attended.out], 1), torch.cat([first_split.lse, attended.lse], 1))
+    )
+    touched = (selection.counts > 0)[:, None, None]
+    first_split.out.copy_(torch.where(touched[..., None], merged.out, first_split.out))
+    first_split.lse.copy_(torch.where(touched, merged.lse, first_split.lse))
+    return into
 
 
 def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:

@@ -7,7 +7,8 @@
 //
 // The host defines SPARSE, FP8, DIM, ROPE, KV_HEADS, SHARING, QUERIES, STAGES, RESIDENT (blocks on a multiprocessor) and
 // HINT (tiles sent to L2 ahead of the wait). With ROPE the keys are MLA's latents, which are also the values, and
-// `seconds` holds their rotated part. Without, `seconds` holds the values.
+// `seconds` holds their rotated part. Without, `seconds` holds the values. With INTO, `out` and `lse` hold attention
+// over other keys, and this is merged into them.
 
 #define WIDE (QUERIES > 16)  // Then `wgmma` beats `mma.sync`.
 
@@ -224,6 +225,7 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");  // Any sooner, and later kernels crowd ours onto few multiprocessors.
   if (SPARSE) measure();
+  if (INTO && split * KEYS >= count) return;
 
   constexpr int STEPS = (DIM + ROPE) / 16, ROUNDS = (QUERIES * STEPS + THREADS - 1) / THREADS;
   uint4 raw[ROUNDS][2];
@@ -374,17 +376,35 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
     fetch(stage, next, first + STAGES * stride);
   }
 
+  float earlier_lse[COLUMNS];  // Base 2. It is read ahead of the barrier in `reduce`, since other threads overwrite it.
+#pragma unroll
+  for (int i = 0; i < COLUMNS; ++i) {
+    int at = shared->results[column(i)];
+    earlier_lse[i] = INTO && at >= 0 ? __ldcg(lse + at) * LOG2E : NO_SCORE;
+  }
   reduce<true>(mass);
 #pragma unroll
   for (int i = 0; i < COLUMNS; ++i) {
     long long at = shared->results[column(i)];
     if (at < 0) continue;
-    if (threadIdx.x < 4) lse[at] = (top[i] + __log2f(mass[i])) * (1 / LOG2E);
-    float factor = __fdividef(1, fmaxf(mass[i], 1e-30f));
+    float total_lse = top[i] + __log2f(mass[i]), factor = __fdividef(1, fmaxf(mass[i], 1e-30f)), earlier_share = 0;
+    if (INTO) {
+      const float higher = fmaxf(total_lse, earlier_lse[i]);
+      const float ours = exp2_(total_lse - higher), theirs = exp2_(earlier_lse[i] - higher);
+      factor *= __fdividef(ours, ours + theirs);
+      earlier_share = __fdividef(theirs, ours + theirs);
+      total_lse = higher + __log2f(ours + theirs);
+    }
+    if (threadIdx.x < 4) lse[at] = total_lse * (1 / LOG2E);
 #pragma unroll
     for (int m = 0; m < DIM / 64; ++m) {
-      Word pair = pack<false>(sums[m][i / 2 * 4 + i % 2] * factor, sums[m][i / 2 * 4 + i % 2 + 2] * factor);
+      float low = sums[m][i / 2 * 4 + i % 2] * factor, high = sums[m][i / 2 * 4 + i % 2 + 2] * factor;
       unsigned short* target = out + at * DIM + 64 * m + 16 * warp;
+      if (INTO && earlier_share > 0) {
+        low += earlier_share * __uint_as_float(__ldcg(target + (FP8 ? lane / 4 * 2 : lane / 4)) << 16);
+        high += earlier_share * __uint_as_float(__ldcg(target + (FP8 ? lane / 4 * 2 + 1 : lane / 4 + 8)) << 16);
+      }
+      Word pair = pack<false>(low, high);
       if (FP8) ((Word*)target)[lane / 4] = pair;
       else target[lane / 4] = pair, target[lane / 4 + 8] = pair >> 16;
     }

@@ -21,6 +21,7 @@ from braid.ops.kernels.paged import (
     softmax_end,
     softmax_step,
     split_range,
+    split_weights,
 )
 from braid.ops.paged import Store
 from braid.ops.tensors import Attended, Batch, Selection
@@ -50,6 +51,7 @@ def _attend(
     QUERIES: tl.constexpr,
     DIM_TILE: tl.constexpr,
     ROPE_TILE: tl.constexpr,
+    INTO: tl.constexpr,
 ) -> None:
     """QUERIES of the `group * SHARING` queries that one group has for one KV head, over one split of its keys."""
     tiles, kv_head = tl.cdiv(group * SHARING, QUERIES), tl.program_id(0) % KV_HEADS
@@ -92,8 +94,18 @@ def _attend(
         total = tl.dot(weights.to(x.dtype), v, total * decay[:, None])
     factor, sums = softmax_end(top, mass, 1)
     place = (row * splits + split) * (KV_HEADS * SHARING) + head
+    out += place[:, None] * DIM + channel
+    total *= factor[:, None]
+    if INTO:
+        live &= start < end
+        earlier_sums = tl.load(lse + place, live, other=-float("inf"))
+        earlier = tl.load(out, (earlier_sums > -float("inf"))[:, None] & (channel < DIM), other=0.0)
+        shares, sums = split_weights(tl.join(earlier_sums, sums))
+        earlier_share, share = tl.split(shares)
+        total = earlier * earlier_share[:, None] + total * share[:, None]
+        tl.debug_barrier()  # Several threads read each LSE, and one writes it.
     tl.store(lse + place, sums, live)
-    tl.store(out + place[:, None] * DIM + channel, total * factor[:, None], live[:, None] & (channel < DIM))
+    tl.store(out, total, live[:, None] & (channel < DIM))
 
 
 # For `attention.cu`, by (dim, rope, FP8, queries in a block): up to how many units of work, with how many stages,
@@ -110,8 +122,13 @@ TUNED: dict[tuple[int, int, bool, int], list[tuple[float, int, int]]] = {
 }
 
 
-def attend(q: Tensor, cache: tuple[Store, Store], keys: Batch | Selection, scale: float) -> Attended:
-    """`cache` holds GQA's keys and values, or MLA's latents and their rotated part."""
+def attend(
+    q: Tensor, cache: tuple[Store, Store], keys: Batch | Selection, scale: float, into: Attended | None = None
+) -> Attended:
+    """`cache` holds GQA's keys and values, or MLA's latents and their rotated part.
+
+    With `into`, which only a `Selection` may have, each split of the keys is merged into the same split of it.
+    """
     (rows, heads, width), (first, second) = q.shape, cache
     dim, fp8, size = first.values.shape[-1], first.scales is not None, first.values.shape[:-1].numel()
     kv_heads, rope = size // len(first.values), width - dim
@@ -131,9 +148,11 @@ def attend(q: Tensor, cache: tuple[Store, Store], keys: Batch | Selection, scale
     splits = count_splits(units, resident * SMS, tiles)
     if slots is None:
         splits = triton.cdiv(tiles, triton.cdiv(tiles, splits))
-    attended = empty_attended(q, splits, dim)
+    attended = empty_attended(q, splits, dim) if into is None else into
+    splits = attended.lse.shape[1]
     arguments = q, *first, *second, table, slots, visible, *attended, scale, group, table.shape[1]
     sizes = {"KV_HEADS": kv_heads, "SHARING": heads // kv_heads, "DIM": dim, "ROPE": rope, "QUERIES": tile}
+    sizes["INTO"] = int(into is not None)
     if tuned:
         entry = sum(store.values.shape[-1] * store.values.element_size() for store in cache)
         shared = stages * KEYS.value * (entry + 12) + tile * (2 * width + 152)

@@ -136,6 +136,26 @@ def test_sparse_mla(rows, heads, rank, rope, top_k, kv):
 
 
 @CACHES
+@pytest.mark.parametrize("op", [mla.sparse_mla, mla_kernels.sparse_mla], ids=["reference", "kernel"])
+@pytest.mark.parametrize(
+    ("rows", "heads", "rank", "rope", "top_k"),
+    [(5, 2, 64, 16, 100), *(on_gpu(rows, heads, 512, 64, 2048) for rows in (5, 300) for heads in (8, 32, 64))],
+)
+def test_sparse_mla_merges_more_keys_into_an_earlier_result(rows, heads, rank, rope, top_k, op, kv):
+    q, cache, (chosen, counts), scale = sparse_case(rows, heads, rank, rope, top_k, kv)
+    first = counts // 3
+    first[3] = counts[3]  # Row 2 has keys only in the second piece, and row 3 only in the first.
+    later = (torch.arange(top_k, device=DEVICE) + first[:, None]) % top_k
+    earlier = op(q, cache, Selection(chosen, first), scale)
+    earlier.out[earlier.lse == -torch.inf] = torch.nan
+    untouched = earlier.out[3].clone(), earlier.lse[3].clone()
+
+    assert op(q, cache, Selection(chosen.gather(1, later), counts - first), scale, into=earlier) is earlier
+    check_attended(earlier, mla.sparse_mla(q, cache, Selection(chosen, counts), scale))
+    torch.testing.assert_close((earlier.out[3], earlier.lse[3]), untouched, atol=0, rtol=0, equal_nan=True)
+
+
+@CACHES
 @pytest.mark.parametrize(("rank", "rope", "before"), [(64, 16, 1000), on_gpu(512, 64, 2**32 // 512)])
 def test_sparse_mla_reads_the_end_of_a_large_cache(rank, rope, before, kv):
     q, cache, (chosen, counts), scale = sparse_case(4, 8, rank, rope, 100, kv)
