@@ -1,6 +1,7 @@
 """The gated MLP and the mixture of experts. Every rank holds a slice of every expert's width."""
 
 import torch
+from torch import Tensor
 
 from braid.comm.group import Partial
 from braid.config import ConfigError
@@ -8,7 +9,7 @@ from braid.model.context import BuildContext, ForwardContext, Sublayer
 from braid.model.formats import Format
 from braid.model.loader import Matrix
 from braid.model.spec import MLPSpec, MoESpec
-from braid.ops.moe import Experts, Router
+from braid.ops.moe import Experts, Router, Routing
 from braid.ops.tensors import Activation
 
 
@@ -59,12 +60,21 @@ class MoE:
         mlps = _routed(context, name, spec)
         mlps += [_matrices(context, _shared(name, spec), spec.width, i, spec.shared) for i in range(spec.shared)]
         self.experts = Experts(load.stacked([mlp[:2] for mlp in mlps]), load.stacked([mlp[2:] for mlp in mlps]))
+        self.shared = spec.shared
         self.fp8 = self.experts.gate_up.quantized
         if self.experts.down.quantized != self.fp8:
             raise ConfigError(f"the experts of {name} must be FP8 in all of their projections or in none")
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         return Partial(self.ops.moe(x, self.router, self.experts, forward.batch.positions))
+
+    def route(self, x: Activation, positions: Tensor) -> Routing:
+        """A row's routing depends on that row alone, so ranks may each route a share of the rows."""
+        return self.ops.select_experts(x.values, self.router, self.shared, positions)
+
+    def run_routed(self, x: Activation, routing: Routing) -> Partial:
+        """This rank's share of the output, as one part. With `fp8`, only the codes and scales of x are read."""
+        return Partial(self.ops.run_experts(x, routing, self.experts))
 
 
 class PackedMoE:
@@ -82,6 +92,13 @@ class PackedMoE:
         return Partial(
             self.ops.moe_nvfp4(x.values, self.router, self.gate_up, self.down, shared, forward.batch.positions)
         )
+
+    def route(self, x: Activation, positions: Tensor) -> Routing:
+        return self.ops.select_experts(x.values, self.router, int(self.shared is not None), positions)
+
+    def run_routed(self, x: Activation, routing: Routing) -> Partial:
+        shared = self.ops.mlp(x, self.shared.gate_up, self.shared.down) if self.shared else None
+        return Partial(self.ops.run_experts_nvfp4(x, routing, self.gate_up, self.down, shared))
 
 
 def build_ffn(context: BuildContext, name: str, spec: MLPSpec | MoESpec) -> Sublayer:

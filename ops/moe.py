@@ -25,6 +25,13 @@ class Experts(NamedTuple):
     down: Weight  # [experts, hidden, width]
 
 
+class Routing(NamedTuple):
+    """Each row's visits. Its slots are its `top_k` routed experts, then the shared ones. Both are contiguous."""
+
+    ids: Tensor  # [rows, slots], int32; -1 throughout a padding row
+    weights: Tensor  # [rows, slots], float32; 0 throughout a padding row
+
+
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Each row's experts and their float32 weights, both [rows, top_k]. A tie goes to the lower id."""
     scores = logits(x, router.weight[: len(router.bias)])
@@ -41,18 +48,39 @@ def shared_weight(x: Tensor, router: Router) -> Tensor | float:
     return logits(x, router.weight[-1:]).sigmoid() if len(router.weight) > len(router.bias) else 1.0
 
 
-def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
-    """The weighted outputs of each row's experts. Padding rows (position -1) visit none, and give zeros."""
-    ids, weights = route(x.values, router)
-    share = weights.new_zeros(len(ids), len(experts.down.values)).scatter(1, ids, weights)
-    share[:, len(router.bias) :] = shared_weight(x.values, router)
-    share *= positions[:, None] >= 0
-    out = torch.zeros_like(x.values, dtype=torch.float32)
-    for expert in share.any(0).nonzero().flatten().tolist():
-        rows = share[:, expert].nonzero().flatten()
+def select_experts(x: Tensor, router: Router, shared: int, positions: Tensor) -> Routing:
+    """The `shared` experts are numbered after the routed ones. Padding rows (position -1) visit no expert."""
+    ids, weights = route(x, router)
+    shared_ids = len(router.bias) + torch.arange(shared, device=x.device).expand(len(x), -1)
+    shared_weights = weights.new_ones(len(x), shared) * shared_weight(x, router)
+    live = positions[:, None] >= 0
+    return Routing(
+        ids=torch.cat([ids, shared_ids], 1).where(live, -1).int(),
+        weights=torch.cat([weights, shared_weights], 1).where(live, 0),
+    )
+
+
+def _weighted_sum(x: Activation, routing: Routing, experts: Experts) -> Terms:
+    out = torch.zeros(x.values.shape, dtype=torch.float32, device=routing.ids.device)
+    for expert in routing.ids[routing.ids >= 0].unique().tolist():
+        rows, slots = (routing.ids == expert).nonzero().T
         gate_up, down = (Weight(w.values[expert], w.scales[expert] if w.scales is not None else None) for w in experts)
         visitors = Activation(x.values[rows])
         if x.codes is not None and x.scales is not None:
             visitors = Activation(x.values[rows], x.codes[rows], x.scales[:, rows])
-        out[rows] += mlp(visitors, gate_up, down)[:, 0] * share[rows, expert, None]
+        out[rows] += mlp(visitors, gate_up, down)[:, 0] * routing.weights[rows, slots, None]
     return out[:, None]
+
+
+def run_experts(x: Activation, routing: Routing, experts: Experts) -> Terms:
+    """The weighted sum of each row's experts: [rows, 1, hidden], contiguous, in the model's dtype.
+
+    FP8 experts read only the codes and scales of x. Padding rows give zeros.
+    """
+    return _weighted_sum(x, routing, experts).to(x.values.dtype)
+
+
+def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
+    """`select_experts` and `run_experts` in one, which may leave the sum over a row's experts open."""
+    shared = len(experts.down.values) - len(router.bias)
+    return _weighted_sum(x, select_experts(x.values, router, shared, positions), experts)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from braid.ops.moe import Router, route, shared_weight
-from braid.ops.tensors import Terms, total
+from braid.ops.moe import Router, Routing, select_experts
+from braid.ops.tensors import BLOCK, Activation, Terms, total
 
 GROUP = 16
 STEP = 64  # The kernel takes this many rows or columns at a time, or a multiple.
@@ -67,17 +67,32 @@ def pack(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return _move_bits(_patched(codes, groups, False), False).view(torch.int16), _patched(scales, groups, False)
 
 
+def _weighted_sum(x: Tensor, routing: Routing, gate_up: Packed, down: Packed, shared: Terms | None) -> Terms:
+    out = torch.zeros_like(x, dtype=torch.float32)
+    if shared is not None:
+        out += total(shared) * routing.weights[:, -1:]
+    routed = (routing.ids >= 0) & (routing.ids < len(down.words))
+    for expert in routing.ids[routed].unique().tolist():
+        rows, slots = (routing.ids == expert).nonzero().T
+        gate, up = (x[rows].float() @ gate_up.dense(expert).T).chunk(2, -1)
+        inner = (functional.silu(gate) * up).to(x.dtype)
+        out[rows] += inner.float() @ down.dense(expert).T * routing.weights[rows, slots, None]
+    return out[:, None]
+
+
+def run_experts_nvfp4(x: Activation, routing: Routing, gate_up: Packed, down: Packed, shared: Terms | None) -> Terms:
+    """As `run_experts`, where `shared` is the shared experts' output, which the last slot weighs.
+
+    If x has codes and scales, only they are read.
+    """
+    values = x.values
+    if x.codes is not None and x.scales is not None:
+        values = (x.codes.float() * x.scales.T.repeat_interleave(BLOCK, -1)).to(values.dtype)
+    return _weighted_sum(values, routing, gate_up, down, shared).to(values.dtype)
+
+
 def moe_nvfp4(
     x: Tensor, router: Router, gate_up: Packed, down: Packed, shared: Terms | None, positions: Tensor
 ) -> Terms:
     """As `moe`, where `shared` is the shared experts' output, which a gate may still have to weigh."""
-    ids, weights = route(x, router)
-    out, live = torch.zeros_like(x, dtype=torch.float32), positions[:, None] >= 0
-    if shared is not None:
-        out += total(shared) * shared_weight(x, router) * live
-    for expert in ids[live[:, 0]].unique().tolist():
-        rows, slots = ((ids == expert) & live).nonzero().T
-        gate, up = (x[rows].float() @ gate_up.dense(expert).T).chunk(2, -1)
-        inner = (functional.silu(gate) * up).to(x.dtype)
-        out[rows] += inner.float() @ down.dense(expert).T * weights[rows, slots, None]
-    return out[:, None]
+    return _weighted_sum(x, select_experts(x, router, int(shared is not None), positions), gate_up, down, shared)

@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from braid.config import ConfigError
+from braid.ops.kernels.dense import sum_terms
 from braid.ops.kernels.experts import Visits, down, down_parts, gate_up, tiling_for, visits_for
 from braid.ops.kernels.gemm import NARROW_PARTS, gemm
 from braid.ops.kernels.launch import launch, release, wait
 from braid.ops.kernels.tiles import REGISTERS, load_total
-from braid.ops.moe import Experts, Router
+from braid.ops.moe import Experts, Router, Routing
 from braid.ops.tensors import BLOCK, Activation, Terms, Weight
 
 LOWEST = tl.constexpr(-(2**31))
@@ -40,11 +41,19 @@ def _in_best_groups(biased: tl.tensor, ROUTED: tl.constexpr, GROUPS: tl.constexp
     return beaten < KEPT
 
 
+@triton.jit
+def _zero_row(out: tl.tensor, row: tl.tensor, size: tl.tensor) -> None:
+    for start in range(0, size, 1024):
+        at = start + tl.arange(0, 1024)
+        tl.store(out + row.to(tl.int64) * size + at, 0.0, at < size)
+
+
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
     positions: tl.tensor,
+    ids: tl.tensor,
     counts: tl.tensor,
     members: tl.tensor,
     shares: tl.tensor,
@@ -63,7 +72,7 @@ def _route(
     GROUPS: tl.constexpr,
     KEPT: tl.constexpr,
 ) -> None:
-    """One warp chooses a row's experts, and enters the row in each one's list."""
+    """One warp chooses a row's experts, and either writes their `ids` or enters the row in each one's list."""
     release()
     row, expert, slot = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, SLOT_LANES)
     nudge = tl.load(bias + expert, expert < ROUTED, 0.0)
@@ -83,51 +92,110 @@ def _route(
         key = tl.where(expert == best, LOWEST, key)
         chosen = tl.where(slot == i, best, chosen)
     visits = (slot < SLOTS) & (position >= 0)
-    place = tl.atomic_add(counts + chosen, 1, visits, sem="relaxed")
+    if ids is None:
+        place = tl.atomic_add(counts + chosen, 1, visits, sem="relaxed")
     share = tl.where(slot < TOP_K, tl.gather(score, tl.minimum(chosen, ROUTED - 1), 0), 0.0)
     share = tl.where(slot < TOP_K, share / (tl.sum(share) + 1e-20) * scale, opening)
-    tl.store(shares + row * SLOTS + slot, share, visits)
-    tl.store(members + chosen * rows + place, row * SLOTS + slot, visits)
-    if position < 0:
-        for start in range(0, out_stride, 1024):
-            at = start + tl.arange(0, 1024)
-            tl.store(out + row.to(tl.int64) * out_stride + at, 0.0, at < out_stride)
+    tl.store(shares + row * SLOTS + slot, tl.where(visits, share, 0.0), slot < SLOTS)
+    if ids is None:
+        tl.store(members + chosen * rows + place, row * SLOTS + slot, visits)
+        if position < 0:
+            _zero_row(out, row, out_stride)
+    else:
+        tl.store(ids + row * SLOTS + slot, tl.where(visits, chosen, -1), slot < SLOTS)
 
 
-def group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Terms) -> None:
-    """Fill `visits`, and zero the padding rows of `out`."""
-    (rows, slots), routed = visits.shares.shape, len(router.bias)
-    logits = gemm(Activation(x), Weight(router.weight), torch.float32, NARROW_PARTS, visits.counters)
-    lists = visits.counters, visits.members, visits.shares
-    sizes = logits.shape[1], routed, router.top_k, slots, *map(triton.next_power_of_2, (routed, slots))
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ids"])
+def _enlist(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    out_stride: tl.tensor,
+    SLOTS: tl.constexpr,
+    SLOT_LANES: tl.constexpr,
+) -> None:
+    """One warp enters a row in the list of each of its experts."""
+    release()
+    wait()
+    row, slot = tl.program_id(0), tl.arange(0, SLOT_LANES)
+    chosen = tl.load(ids + row * SLOTS + slot, slot < SLOTS, -1)
+    place = tl.atomic_add(counts + chosen, 1, chosen >= 0, sem="relaxed")
+    tl.store(members + chosen * rows + place, row * SLOTS + slot, chosen >= 0)
+    if tl.max(chosen) < 0:
+        _zero_row(out, row, out_stride)
+
+
+def _choose(logits: Terms, router: Router, positions: Tensor, shares: Tensor, **outputs: Tensor | int | None) -> None:
+    (rows, slots), routed = shares.shape, len(router.bias)
     launch(
         _route,
         (rows,),
-        logits,
-        router.bias,
-        positions,
-        *lists,
-        out,
-        router.scale,
-        rows,
-        out.stride(0),
-        *sizes,
-        len(router.weight),
-        router.softmax,
-        *router.groups,
+        logits=logits,
+        bias=router.bias,
+        positions=positions,
+        shares=shares,
+        scale=router.scale,
+        rows=rows,
+        **outputs,
+        PARTS=logits.shape[1],
+        ROUTED=routed,
+        TOP_K=router.top_k,
+        SLOTS=slots,
+        LANES=triton.next_power_of_2(routed),
+        SLOT_LANES=triton.next_power_of_2(slots),
+        LOGITS=len(router.weight),
+        SOFTMAX=router.softmax,
+        GROUPS=router.groups[0],
+        KEPT=router.groups[1],
         num_warps=1,
         maxnreg=REGISTERS,
     )
 
 
-def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
+def select_experts(x: Tensor, router: Router, shared: int, positions: Tensor) -> Routing:
+    shape = len(x), router.top_k + shared
+    ids, weights = x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
+    logits = gemm(Activation(x), Weight(router.weight), torch.float32, NARROW_PARTS)
+    _choose(logits, router, positions, weights, ids=ids, counts=None, members=None, out=None, out_stride=0)
+    return Routing(ids, weights)
+
+
+def group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Terms) -> None:
+    """Route the rows into `visits`, and zero the padding rows of `out`."""
+    logits = gemm(Activation(x), Weight(router.weight), torch.float32, NARROW_PARTS, visits.counters)
+    lists = dict(counts=visits.counters, members=visits.members)
+    _choose(logits, router, positions, visits.shares, ids=None, **lists, out=out, out_stride=out.stride(0))
+
+
+def group_routed(routing: Routing, visits: Visits, out: Terms) -> Visits:
+    """As `group`, for rows that are routed already."""
+    rows, slots = routing.ids.shape
+    visits.counters.zero_()
+    arguments = routing.ids, visits.counters, visits.members, out, rows, out.stride(0)
+    launch(_enlist, (rows,), *arguments, slots, triton.next_power_of_2(slots), num_warps=1)
+    return visits._replace(shares=routing.weights)
+
+
+def _buffers(x: Activation, slots: int, experts: Experts) -> tuple[Visits, Terms]:
     rows, hidden = x.values.shape
     width, multiple = experts.down.values.shape[2], BLOCK if experts.down.quantized else 8
     if width % multiple:
         raise ConfigError(f"the GPU kernels need each rank's expert width to be a multiple of {multiple}, not {width}")
-    slots = router.top_k + len(experts.down.values) - len(router.bias)
     visits = visits_for(rows, slots, len(experts.down.values), tiling_for(rows, slots, experts).rows, x.values.device)
-    out = x.values.new_empty(rows, slots * down_parts(experts), hidden)
+    return visits, x.values.new_empty(rows, slots * down_parts(experts), hidden)
+
+
+def run_experts(x: Activation, routing: Routing, experts: Experts) -> Terms:
+    visits, out = _buffers(x, routing.ids.shape[1], experts)
+    visits = group_routed(routing, visits, out)
+    down(gate_up(x, experts, visits), experts, visits, out)
+    return sum_terms(out, out.dtype)[:, None]
+
+
+def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
+    visits, out = _buffers(x, router.top_k + len(experts.down.values) - len(router.bias), experts)
     group(x.values, router, positions, visits, out)
     down(gate_up(x, experts, visits), experts, visits, out)
     return out

@@ -126,8 +126,8 @@ __device__ __forceinline__ void add_stage(float (&totals)[TALL][ROWS / 8][4], co
 // A block takes one tile, and TURNS times WARPS * OWN strips. GATED, it writes SiLU(gate) * up, and counts itself
 // in `counters`. Otherwise it writes the weighted output, and waits for its tile's `producers` as `experts._down` does.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    product(const Four* x, const Four* codes, const Four* scales, const float* factors, int* counters,
-            const int* members, const float* shares, unsigned* out, int rows, int producers) {
+    gemm(const Four* x, const Four* codes, const Four* scales, const float* factors, int* counters,
+         const int* members, const float* shares, unsigned* out, int rows, int producers) {
   constexpr int STRIPS = LINES / 16, PATCHES = DEPTH / 64, MATRICES = 1 + GATED;
   constexpr int SPACING = THREADS / (8 * WIDE), COPIES = (ROWS + SPACING - 1) / SPACING;
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;

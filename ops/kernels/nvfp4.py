@@ -6,14 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from braid.ops.kernels.dense import sum_terms
 from braid.ops.kernels.experts import Visits, visits_for
 from braid.ops.kernels.launch import SMS, launch, release, wait
-from braid.ops.kernels.moe import group
+from braid.ops.kernels.moe import group, group_routed
 from braid.ops.kernels.nvrtc import Program
-from braid.ops.kernels.tiles import load_total
-from braid.ops.moe import Router
+from braid.ops.kernels.tiles import BLOCK, load_total
+from braid.ops.moe import Router, Routing
 from braid.ops.nvfp4 import STEP, Packed
-from braid.ops.tensors import Terms
+from braid.ops.tensors import Activation, Terms
 
 SPAN = tl.constexpr(1024)  # Channels for one program of `_place_shared`.
 WARPS = 4
@@ -40,21 +41,21 @@ def _plan(visits: int, experts: int, width: int) -> ExpertTiling:
     return ExpertTiling(64, 4, 2, 3, 2)
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions"])
+@triton.jit
 def _place_shared(
     shared: tl.tensor,
     shares: tl.tensor,
-    positions: tl.tensor,
     out: tl.tensor,
     PARTS: tl.constexpr,
     SLOTS: tl.constexpr,
     HIDDEN: tl.constexpr,
 ) -> None:
-    """Put the shared experts' weighted output in a row's last slot."""
+    """Put the shared experts' weighted output in a row's last slot. A padding row's weight is zero."""
     release()
     wait()
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    live, last = (channel < HIDDEN) & (tl.load(positions + row) >= 0), row * SLOTS + SLOTS - 1
+    last = row * SLOTS + SLOTS - 1
+    live = channel < HIDDEN
     total = load_total(shared + row * PARTS * HIDDEN + channel, HIDDEN, live, PARTS)
     tl.store(out + last * HIDDEN + channel, total * tl.load(shares + last), live)
 
@@ -72,17 +73,51 @@ def _gemm(x: Tensor, weight: Packed, visits: Visits, out: Tensor, tiling: Expert
     return pieces
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _dequantize(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.tensor, HIDDEN: tl.constexpr) -> None:
+    release()
+    wait()
+    row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    inside = channel < HIDDEN
+    scale = tl.load(scales + channel // BLOCK * rows + row, inside)
+    tl.store(
+        out + row * HIDDEN + channel, tl.load(codes + row * HIDDEN + channel, inside).to(tl.float32) * scale, inside
+    )
+
+
+def _buffers(x: Tensor, top_k: int, down: Packed, shared: Terms | None) -> tuple[ExpertTiling, Visits, Terms]:
+    (rows, hidden), experts = x.shape, len(down.words)
+    slots, tiling = top_k + (shared is not None), _plan(rows * top_k, experts, 4 * down.words.shape[2])
+    visits = visits_for(rows, slots, experts + 1, tiling.rows, x.device)  # The shared slot has a list too.
+    return tiling, visits, x.new_empty(rows, slots, hidden)
+
+
+def _products(
+    x: Tensor, gate_up: Packed, down: Packed, shared: Terms | None, tiling: ExpertTiling, visits: Visits, out: Terms
+) -> None:
+    assert x.is_contiguous() and (shared is None or shared.is_contiguous())
+    rows, slots, hidden = out.shape
+    if shared is not None:
+        grid = rows, triton.cdiv(hidden, SPAN.value)
+        launch(_place_shared, grid, shared, visits.shares, out, shared.shape[1], slots, hidden)
+    inner = x.new_empty(rows * slots, 4 * down.words.shape[2])
+    _gemm(inner, down, visits, out, tiling, _gemm(x, gate_up, visits, inner, tiling))
+
+
+def run_experts_nvfp4(x: Activation, routing: Routing, gate_up: Packed, down: Packed, shared: Terms | None) -> Terms:
+    values, (rows, hidden) = x.values, x.values.shape
+    if x.codes is not None:
+        values = values.new_empty(rows, hidden)
+        launch(_dequantize, (rows, triton.cdiv(hidden, SPAN.value)), x.codes, x.scales, values, rows, hidden)
+    tiling, visits, out = _buffers(values, routing.ids.shape[1] - (shared is not None), down, shared)
+    _products(values, gate_up, down, shared, tiling, group_routed(routing, visits, out), out)
+    return sum_terms(out, out.dtype)[:, None]
+
+
 def moe_nvfp4(
     x: Tensor, router: Router, gate_up: Packed, down: Packed, shared: Terms | None, positions: Tensor
 ) -> Terms:
-    assert x.is_contiguous() and (shared is None or shared.is_contiguous())
-    (rows, hidden), experts, width = x.shape, len(down.words), 4 * down.words.shape[2]
-    slots, tiling = router.top_k + (shared is not None), _plan(rows * router.top_k, experts, width)
-    visits = visits_for(rows, slots, experts + 1, tiling.rows, x.device)  # The shared slot has a list too.
-    out, inner = x.new_empty(rows, slots, hidden), x.new_empty(rows * slots, width)
+    tiling, visits, out = _buffers(x, router.top_k, down, shared)
     group(x, router, positions, visits, out)
-    if shared is not None:
-        grid = rows, triton.cdiv(hidden, SPAN.value)
-        launch(_place_shared, grid, shared, visits.shares, positions, out, shared.shape[1], slots, hidden)
-    _gemm(inner, down, visits, out, tiling, _gemm(x, gate_up, visits, inner, tiling))
+    _products(x, gate_up, down, shared, tiling, visits, out)
     return out

@@ -7,7 +7,7 @@ from torch.nn.functional import silu
 from braid.config import ConfigError
 from braid.ops.dense import linear
 from braid.ops.kernels import moe as kernels
-from braid.ops.moe import Experts, Router, moe, route
+from braid.ops.moe import Experts, Router, moe, route, run_experts, select_experts
 from braid.ops.tensors import Weight, activation, total
 from tests.ops.harness import DEVICE, DTYPE, error, normal
 from tests.ops.weights import inputs, weight
@@ -71,6 +71,24 @@ def check(rows, router, experts):
 )
 def test_moe(rows, hidden, width, routed, shared, top_k, fp8):
     check(rows, *layer(hidden, width, routed, shared, top_k, fp8))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_routing_in_shares_and_then_running_the_experts_is_the_moe(fp8):
+    router, experts = layer(128, 128, 5, 1, 2, fp8)
+    x = inputs(4, 128, fp8)
+    positions = torch.tensor([0, 1, -1, 7], dtype=torch.int32, device=DEVICE)
+    want = total(moe(x, router, experts, positions))
+    routing = select_experts(x.values, router, 1, positions)
+    shares = [kernels.select_experts(x.values[at], router, 1, positions[at]) for at in (slice(0, 1), slice(1, 4))]
+    assert torch.equal(torch.cat([share.ids for share in shares]), routing.ids)
+    assert error(torch.cat([share.weights for share in shares]), routing.weights) < 1e-4
+    if fp8:
+        x = x._replace(values=x.values.new_full((1, 1), torch.nan).expand(4, 128))
+    for run in (run_experts, kernels.run_experts):
+        got = run(x, routing, experts)
+        assert got.shape == (4, 1, 128) and got.dtype == DTYPE and got.is_contiguous()
+        assert error(got[:, 0], want) < (0.008 if fp8 else EPS) and not got[2].any()
 
 
 def test_every_row_on_the_same_experts_with_negative_scores():

@@ -3,8 +3,8 @@ import torch
 
 from braid.ops import nvfp4
 from braid.ops.kernels import nvfp4 as kernels
-from braid.ops.moe import Router
-from braid.ops.tensors import FP8, total
+from braid.ops.moe import Router, select_experts
+from braid.ops.tensors import FP8, activation, total
 from tests.ops.emulator import emulate_cuda
 from tests.ops.harness import DEVICE, DTYPE, normal
 
@@ -53,6 +53,19 @@ def test_codes_mean_what_modelopt_says_and_survive_packing():
 )
 def test_moe(rows, hidden, width, experts, top_k, parts, gated):
     check(rows, layer(hidden, width, experts, top_k, gated), parts)
+
+
+def test_routed_rows_are_run_from_their_fp8_codes_alone():
+    emulate_cuda()
+    router, *weights = layer(128, 64, 2, 1, gated=True)
+    x, shared = activation(normal(2, 128), fp8=True), normal(2, 1, 128, scale=0.2)
+    positions = torch.tensor([-1, 3], dtype=torch.int32, device=DEVICE)
+    rounded = (x.codes.float() * x.scales.T).to(DTYPE)
+    want = total(nvfp4.moe_nvfp4(rounded, router, *weights, shared, positions))
+    routing = select_experts(rounded, router, 1, positions)
+    for module in (kernels, nvfp4):
+        got = module.run_experts_nvfp4(x._replace(values=x.values * torch.nan), routing, *weights, shared)[:, 0]
+        assert ((got - want).norm(dim=1) <= torch.finfo(DTYPE).eps * want.norm(dim=1)).all()
 
 
 @pytest.mark.gpu

@@ -30,7 +30,7 @@ from braid.workers.sampler import Sampled, Sampler
 
 CLOSE = 2**-6  # Two steps of BF16.
 COARSE = 2**-4  # Half a step of FP8: for its codes, and for ops that quantise between two products.
-REQUANTIZING = ("mlp", "moe")
+REQUANTIZING = ("mlp", "moe", "run_experts")
 ROUNDS = (
     "find_candidates",
     "merge_candidates",
@@ -141,6 +141,9 @@ def _both(ledger: Ledger, name: str, kernel: Callable[..., Any], *args: Any, **o
         got, want = total(got), total(want)
     if name in ("moe", "moe_nvfp4"):
         live = _clearly_routed(args[0].values if name == "moe" else args[0], args[1])
+    elif name == "select_experts":  # Two experts whose scores are close may rightly come in either order.
+        got, want = ([x.gather(1, each.ids.argsort(stable=True)) for x in each] for each in (got, want))
+        live = _clearly_routed(args[0], args[1])
     elif name == "draft_candidates":
         got, want, live = sampling.best_pair(got)[1], sampling.best_pair(want)[1], args[3] > 0
     elif name == "save_rows":  # Padding rows race for slot 0.
