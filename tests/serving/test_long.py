@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import site
 import subprocess
 import sys
 import threading
@@ -65,15 +64,15 @@ def test_other_shapes_match_transformers(tiny, tp, dcp, drafts):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout_serves(tiny, tmp_path, source):
-    """The new environment borrows this one's dependencies. The git URL installs the last commit."""
+    """pip resolves the dependencies as it would for a user, with no constraints. The git URL is the last commit."""
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     [packages] = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     python, target = tmp_path / "venv/bin/python", f"git+{ROOT.as_uri()}"
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
         [target] = tmp_path.glob("*.whl")
-    subprocess.run([python, "-m", "pip", "install", "--no-deps", "--ignore-installed", target], check=True)
+    install = [python, "-m", "pip", "install", "--no-compile", target]
+    subprocess.run(install, check=True, env=os.environ | {"PYTHONPATH": ""})
     sources = {file.relative_to(ROOT) for file in ROOT.glob("ops/**/*") if file.suffix in (".py", ".cu")}
     assert source == "git" or all((packages / "braid" / file).is_file() for file in sources)
     with cluster(installed=python) as server:
@@ -81,6 +80,9 @@ def test_an_install_outside_the_checkout_serves(tiny, tmp_path, source):
         server.deploy({"model": str(tiny), **TINY})
         server.await_health()
         assert_logprobs_match_transformers(connect(server), tiny, PROMPTS[:4])
+        chat = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
+        reply = connect(server).chat.completions.create(**chat, extra_body={"structured_outputs": {"regex": "[a-f]"}})
+        assert re.fullmatch("[a-f]", reply.choices[0].message.content)
 
 
 def test_a_shape_that_the_checkpoint_cannot_take_says_so(tiny):
