@@ -23,6 +23,7 @@ class Exchange:
     headers: Headers
     body: bytes
     send: Send
+    key_name: str | None  # None where no key is needed.
 
 
 Handler = Callable[[Exchange], Awaitable[Response | None]]  # None: it has sent a stream itself.
@@ -62,9 +63,8 @@ class Endpoint:
                     work.cancel()
 
         try:
-            if self._keys:
-                self._keys.check(request.headers)
-            exchange = Exchange(request_id, request.headers, await _read(request), send_with_id)
+            key_name = await self._keys.check(request.headers) if self._keys else None
+            exchange = Exchange(request_id, request.headers, await _read(request), send_with_id, key_name)
             work = asyncio.ensure_future(self._handler(exchange))
             watcher = asyncio.create_task(cancel_on_hang_up(work))
             try:

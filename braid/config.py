@@ -104,8 +104,22 @@ class Config(_Settings):
     enable_control_routes: bool = False
     profile_dir: str | None = Field(default=None, min_length=1)
     recording_dir: str | None = Field(default=None, min_length=1)
-    api_key: str | None = Field(default=None, min_length=1, repr=False)
-    api_key_file: str | None = Field(default=None, min_length=1)
+    api_key_file: str | None = Field(default=None, exclude_if=lambda file: file is None)
+
+    @field_validator("api_key_file")
+    @classmethod
+    def _not_blank(cls, file: str | None) -> str:
+        """YAML reads a blank value as null, as when the variable that should have filled it is unset."""
+        if not file:
+            raise ValueError("it is blank. Name a file of keys, or remove the setting to serve without keys")
+        return file
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_inline_key(cls, settings: object) -> object:
+        if isinstance(settings, dict) and "api_key" in settings:
+            raise ValueError("api_key is refused, since Ray logs it. Put a new key in a file, and set api_key_file")
+        return settings
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -125,8 +139,6 @@ class Config(_Settings):
             raise ValueError("kv_offload_gb needs enable_prefix_caching")
         if unknown := ", ".join(sorted(self.override_generation_config.keys() - GENERATION_KEYS)):
             raise ValueError(f"override_generation_config takes {', '.join(GENERATION_KEYS)}, not {unknown}")
-        if self.api_key and self.api_key_file:
-            raise ValueError("set api_key or api_key_file, not both")
         if self.served_model_name in ("", ()):
             raise ValueError("served_model_name is empty")
         return self

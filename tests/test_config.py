@@ -36,6 +36,7 @@ def test_text_in_another_encoding_is_refused(tmp_path):
         ({"device": "cpu", "communication_backend": "nccl"}, "needs GPUs"),
         ({"autoscaling": {"min_replicas": 2}}, "exceeds max_replicas"),
         ({"api_key_file": ""}, "api_key_file"),  # As an unset variable leaves it. The server would need no key.
+        ({"api_key_file": None}, "api_key_file\n.*it is blank"),
         ({"quantization": "fp8", "quantized_modules": ""}, "quantized_modules"),
     ],
 )
@@ -50,7 +51,7 @@ def test_impossible_settings_are_refused_by_name(settings, cause):
         ({"max_seqs": 2}, "max_seqs: Extra inputs"),
         ({"autoscaling": {"max_replicas": 0}}, "autoscaling: max_replicas: Input should be greater"),
         ({"num_speculative_tokens": "some"}, "num_speculative_tokens: Input should be a valid integer"),
-        ({"api_key": "hunter2", "api_key_file": "keys"}, "set api_key or api_key_file"),
+        ({"api_key": "hunter2"}, "api_key is refused.* set api_key_file"),
     ],
 )
 def test_the_offline_engine_refuses_with_a_config_error_that_repeats_no_value(settings, cause):

@@ -220,8 +220,9 @@ def test_a_client_that_stops_reading_holds_only_its_own_tokens(api):
     assert "".join(chunk["choices"][0]["text"] for chunk in asyncio.run(main())) == text
 
 
-def test_keys_guard_every_route_but_health(make_api):
-    api = make_api(api_key="sesame", enable_control_routes=True)
+def test_keys_guard_every_route_but_health(make_api, tmp_path):
+    (keys := tmp_path / "keys").write_text("sesame")
+    api = make_api(api_key_file=str(keys), enable_control_routes=True)
     for route in api.app.routes:
         body, is_open = None if "GET" in route.methods else b"{}", route.path.startswith("/health")
         for headers in ({}, {"authorization": "Bearer sesam"}, {"authorization": "sesame"}, {"x-api-key": "é"}):

@@ -179,7 +179,8 @@ def test_a_server_that_fails_every_opening_request_gets_no_turns(api, monkeypatc
 
 
 def test_a_pinned_accepted_length_is_in_every_report_and_a_key_is_sent(tmp_path):
-    with scripted(tmp_path, num_speculative_tokens=3, benchmark_accepted_length=3, api_key="k") as api:
+    (keys := tmp_path / "keys").write_text("k")
+    with scripted(tmp_path, num_speculative_tokens=3, benchmark_accepted_length=3, api_key_file=str(keys)) as api:
         assert "answered 401" in braid("bench", "agents", api.url, *SIZES, status=1).stderr
         command = ["bench", "agents", api.url, "--api-key=k", *SIZES]
         assert report(*command)["server"]["benchmark_accepted_length"] == 3

@@ -114,7 +114,8 @@ def test_gsm8k_gates_on_a_lower_score_and_not_on_chance(servers, monkeypatch):
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("lm_eval"), reason="needs lm_eval on PATH")
 def test_gsm8k_scores_two_servers_on_the_same_problems(tmp_path):
-    with scripted(tmp_path / "a", api_key="k") as a, scripted(tmp_path / "b", api_key="k") as b:
+    (keys := tmp_path / "keys").write_text("k")
+    with scripted(tmp_path / "a", api_key_file=str(keys)) as a, scripted(tmp_path / "b", api_key_file=str(keys)) as b:
         a.say("It may be 7.</think>#### 42")
         b.say("</think>That makes 1200.")
         result = report("eval", "gsm8k", a.url, b.url, "--data", PROBLEMS, "--shots=1", "--api-key=k")

@@ -148,6 +148,6 @@ def test_unread_outputs_merge_and_a_gap_ends_the_stream_after_them():
 def test_bad_args_are_named_and_the_key_is_not_repeated():
     with pytest.raises(ConfigError, match="tensor_paralel_size"):
         build_app({"model": "m", "tensor_paralel_size": 2})
-    with pytest.raises(ConfigError, match="must divide") as caught:
-        build_app({"api_key": "hunter2", "model": "m", "decode_context_parallel_size": 2})
+    with pytest.raises(ConfigError, match="set api_key_file") as caught:
+        build_app({"api_key": "hunter2", "model": "m"})
     assert "hunter2" not in str(caught.value)
