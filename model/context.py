@@ -1,16 +1,17 @@
 """What every part of a model is built with, and what it is given in a pass."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import torch
+from torch import Tensor
 
 from braid.comm.group import Group, Partial
 from braid.model.loader import Loader, Matrix
 from braid.model.spec import Spec
 from braid.ops.paged import Store
 from braid.ops.table import Ops
-from braid.ops.tensors import Activation, Batch, Norm, Selection
+from braid.ops.tensors import Activation, Batch, Norm, Selection, join_batches
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,45 @@ class CachePlan(NamedTuple):
 
 
 @dataclass
-class ForwardContext:
+class Segment:
+    """The prompt rows of a pass, or its decoding rows. Whatever reads a sequence's past runs once for each segment."""
+
     batch: Batch
+    rows: slice  # Where its rows are among those of the pass.
     selection: Selection | None = None  # The latest indexer's keys, which the layers above it reuse.
-    keep_selection: bool = False  # Indexers stand aside, and `selection` serves every layer.
+
+
+@dataclass
+class ForwardContext:
+    """One pass: the rows of the prefill segment, then those of the decode segment. Either may be absent.
+
+    Prompt rows come in multiples of 16, so putting them first keeps both segments' slices aligned.
+    """
+
+    batch: Batch  # All rows, for the ops that treat each row alone, such as writing to the cache.
+    prefill: Segment | None = None
+    decode: Segment | None = None
+    keep_selection: bool = False  # Indexers stand aside, and each segment's `selection` serves every layer.
+
+    @classmethod
+    def of(cls, *, prefill: Batch | None = None, decode: Batch | None = None) -> Self:
+        forward = cls(join_batches([batch for batch in (prefill, decode) if batch]))
+        prefill_rows = len(prefill.positions) if prefill else 0
+        if prefill:
+            forward.prefill = Segment(prefill, slice(0, prefill_rows))
+        if decode:
+            forward.decode = Segment(decode, slice(prefill_rows, len(forward.positions)))
+        return forward
+
+    @property
+    def segments(self) -> list[Segment]:
+        """In the order of their rows."""
+        return [segment for segment in (self.prefill, self.decode) if segment]
+
+    @property
+    def positions(self) -> Tensor:
+        """[rows], -1 for padding."""
+        return self.batch.positions
 
 
 class Sublayer(Protocol):

@@ -3,11 +3,11 @@
 import torch
 
 from braid.comm.group import Partial
-from braid.model.context import BuildContext, ForwardContext
+from braid.model.context import BuildContext, ForwardContext, Segment
 from braid.model.loader import Matrix
 from braid.model.spec import DeltaNetSpec
 from braid.ops.deltanet import DeltaWeights, Recurrent
-from braid.ops.tensors import Activation, Weight
+from braid.ops.tensors import Activation, Terms, Weight, join_rows
 
 
 class DeltaNet:
@@ -35,5 +35,10 @@ class DeltaNet:
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops = self.ops
         qkvz, ab = ops.linear(x, self.qkvz), ops.linear(x, self.ab)
-        heads = ops.delta_net(qkvz, ab, self.weights, self.state, forward.batch, self.out.quantized)
+        heads = join_rows([self._recur(segment, qkvz, ab) for segment in forward.segments])
         return Partial(ops.linear(heads, self.out))
+
+    def _recur(self, segment: Segment, qkvz: Terms, ab: Terms) -> Activation:
+        """The heads' outputs for one segment. `qkvz` and `ab` hold every row of the pass."""
+        rows = segment.rows
+        return self.ops.delta_net(qkvz[rows], ab[rows], self.weights, self.state, segment.batch, self.out.quantized)

@@ -1,13 +1,15 @@
 """Grouped-query attention. With more ranks than KV heads, neighbouring ranks hold the same head."""
 
+from torch import Tensor
+
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
-from braid.model.context import BuildContext, CachePlan, ForwardContext
+from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
 from braid.model.loader import Matrix
 from braid.model.spec import GQASpec
 from braid.ops.gqa import KVCache
 from braid.ops.paged import Store
-from braid.ops.tensors import Activation
+from braid.ops.tensors import Activation, Attended, join_rows
 
 
 class GQA:
@@ -42,10 +44,17 @@ class GQA:
         if self.bias is not None:
             qkv = ops.add_bias(qkv, self.bias)
         query = ops.gqa_query(qkv, self.norms, self.cache, forward.batch, dtype)
-        attended = attend_across(
-            self.context.dcp, ops, query, lambda heads: ops.gqa(heads, self.cache, forward.batch, self.spec.scale)
-        )
-        merged = ops.merge_heads(attended, dtype, self.out.quantized and not self.spec.gated)
+        heads = join_rows([self._attend(segment, query) for segment in forward.segments])
         if self.spec.gated:
-            merged = ops.gate_heads(merged.values, gate, self.out.quantized)
-        return Partial(ops.linear(merged, self.out))
+            heads = ops.gate_heads(heads.values, gate, self.out.quantized)
+        return Partial(ops.linear(heads, self.out))
+
+    def _attend(self, segment: Segment, query: Tensor) -> Activation:
+        """The heads' outputs for one segment. `query` holds every row of the pass."""
+        ops = self.context.ops
+
+        def attend(heads: Tensor) -> Attended:
+            return ops.gqa(heads, self.cache, segment.batch, self.spec.scale)
+
+        attended = attend_across(self.context.dcp, ops, query[segment.rows], attend)
+        return ops.merge_heads(attended, query.dtype, self.out.quantized and not self.spec.gated)

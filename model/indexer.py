@@ -1,6 +1,7 @@
 """The indexer, which picks the keys of sparse attention."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +11,20 @@ from braid.model.loader import Matrix
 from braid.model.spec import IndexerSpec
 from braid.ops.indexer import IndexQuery
 from braid.ops.paged import Store
-from braid.ops.tensors import FP8, Activation, Batch, Selection, Terms, Weight
+from braid.ops.tensors import FP8, Batch, Selection, Terms, Weight
 
 MIN_SHARED_GROUPS = 4  # With fewer, the exchange would cost more than the scoring that it saves (an estimate).
+
+
+class IndexInputs(NamedTuple):
+    """The indexer's projections, before their norm and RoPE."""
+
+    queries: Terms
+    keys: Terms
+    head_weights: Terms
+
+    def rows(self, rows: slice) -> "IndexInputs":
+        return IndexInputs(*(x[rows] for x in self))
 
 
 class Indexer:
@@ -29,10 +41,10 @@ class Indexer:
         self.cache = Store.allocate((rows, self.spec.dim), dtype, load.device)
         return self.cache
 
-    def __call__(self, x: Activation, q: Terms, k: Terms, batch: Batch) -> Selection:
+    def __call__(self, inputs: IndexInputs, batch: Batch) -> Selection:
+        """Cache one segment's keys, and pick those that each of its rows attends to."""
         ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp
-        weights = ops.linear(x, self.head_weights)
-        query = ops.index_query(q, k, weights, self.key_norm, self.cache, batch, self.spec.interleaved)
+        query = ops.index_query(*inputs, self.key_norm, self.cache, batch, self.spec.interleaved)
         share = Share(batch, tp.rank // dcp.size, tp.size // dcp.size)
         arguments = IndexQuery(*(x[share.rows] for x in query)), self.cache, share.batch, self.spec.top_k
         if dcp.size == 1:

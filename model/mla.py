@@ -5,13 +5,13 @@ from torch import Tensor
 
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
-from braid.model.context import BuildContext, CachePlan, ForwardContext
-from braid.model.indexer import Indexer
+from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
+from braid.model.indexer import Indexer, IndexInputs
 from braid.model.loader import Matrix
 from braid.model.spec import MLASpec
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store
-from braid.ops.tensors import Activation, Attended
+from braid.ops.tensors import Activation, Attended, Terms, join_rows
 
 
 class MLA:
@@ -49,19 +49,28 @@ class MLA:
         return [*self.cache, self.indexer.allocate(plan.rows)] if self.indexer else list(self.cache)
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
-        ops, spec, batch = self.context.ops, self.spec, forward.batch
-        head_dim = spec.nope_dim + spec.rope_dim
+        ops, spec = self.context.ops, self.spec
+        query_width = len(self.absorb) * (spec.nope_dim + spec.rope_dim)
         q, index_k, kv = ops.linear(x, self.down).tensor_split([spec.q_rank, -spec.kv_rank - spec.rope_dim], -1)
-        q_latent = ops.mla_latents(q, kv, self.q_norm, self.kv_norm, self.cache, batch, self.up.quantized)
-        q, index_q = ops.linear(q_latent, self.up).tensor_split([len(self.absorb) * head_dim], -1)
-        query = ops.mla_query(q, self.absorb, batch)
+        q_latent = ops.mla_latents(q, kv, self.q_norm, self.kv_norm, self.cache, forward.batch, self.up.quantized)
+        q, index_q = ops.linear(q_latent, self.up).tensor_split([query_width], -1)
+        index = None
         if self.indexer and not forward.keep_selection:
-            forward.selection = self.indexer(x, index_q, index_k, batch)
+            index = IndexInputs(index_q, index_k, ops.linear(x, self.indexer.head_weights))
+        heads = join_rows([self._attend(segment, q, index) for segment in forward.segments])
+        return Partial(ops.linear(heads, self.out))
+
+    def _attend(self, segment: Segment, q: Terms, index: IndexInputs | None) -> Activation:
+        """The heads' outputs for one segment. `q` and `index` hold every row of the pass."""
+        ops, scale, batch = self.context.ops, self.spec.scale, segment.batch
+        query = ops.mla_query(q[segment.rows], self.absorb, batch)
+        if self.indexer and index:
+            segment.selection = self.indexer(index.rows(segment.rows), batch)
 
         def attend(heads: Tensor) -> Attended:
-            if forward.selection is None:
-                return ops.dense_mla(heads, self.cache, batch, spec.scale)
-            return ops.sparse_mla(heads, self.cache, forward.selection, spec.scale)
+            if segment.selection is None:
+                return ops.dense_mla(heads, self.cache, batch, scale)
+            return ops.sparse_mla(heads, self.cache, segment.selection, scale)
 
         attended = attend_across(self.context.dcp, ops, query, attend)
-        return Partial(ops.linear(ops.mla_output(attended, self.expand, self.out.quantized), self.out))
+        return ops.mla_output(attended, self.expand, self.out.quantized)

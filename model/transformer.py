@@ -1,4 +1,4 @@
-"""The decoder and its MTP drafter. Each sublayer returns a `Partial`, and the next norm closes it."""
+"""The decoder and its MTP drafter."""
 
 from dataclasses import replace
 
@@ -6,14 +6,40 @@ import torch
 from torch import Tensor
 
 from braid.comm.group import Partial
-from braid.model.context import Attention, BuildContext, CachePlan, ForwardContext, Sublayer, nbytes
+from braid.model.context import Attention, BuildContext, CachePlan, ForwardContext, nbytes
 from braid.model.deltanet import DeltaNet
 from braid.model.ffn import build_ffn
 from braid.model.gqa import GQA
 from braid.model.mla import MLA
+from braid.model.residual import Residual
 from braid.model.spec import DeltaNetSpec, DraftSpec, LayerSpec, MLASpec, MoESpec
 from braid.ops.deltanet import Recurrent
 from braid.ops.tensors import Activation, Norm, Weight
+
+
+class DecoderLayer:
+    """Attention, or a recurrent layer in its place, and then an MLP or experts."""
+
+    def __init__(self, context: BuildContext, name: str, spec: LayerSpec) -> None:
+        self.attention: Attention | DeltaNet
+        match spec.attention:
+            case DeltaNetSpec():
+                self.attention = DeltaNet(context, f"{name}.linear_attn", spec.attention)
+            case MLASpec():
+                self.attention = MLA(context, f"{name}.self_attn", spec.attention)
+            case _:
+                self.attention = GQA(context, f"{name}.self_attn", spec.attention)
+        self.ffn = build_ffn(context, f"{name}.mlp", spec.ffn)
+        self.attention_norm = _norm(context, f"{name}.input_layernorm")
+        self.ffn_norm = _norm(context, f"{name}.post_attention_layernorm")
+
+    def __call__(self, residual: Residual, forward: ForwardContext, rows: Tensor | None = None) -> None:
+        """With `rows`, the others stop once they have filled the cache, and leave the residual."""
+        residual.defer(self.attention(residual.normed(self.attention_norm, self.attention.fp8), forward))
+        if rows is not None:
+            positions = residual.keep_rows(rows, forward.positions)
+            forward = ForwardContext(replace(forward.batch, positions=positions))
+        residual.defer(self.ffn(residual.normed(self.ffn_norm, self.ffn.fp8), forward))
 
 
 class Stack:
@@ -21,36 +47,19 @@ class Stack:
 
     def __init__(self, context: BuildContext, layers: dict[str, LayerSpec], final_norm: str) -> None:
         self.context = context
-        self.attentions: list[Attention] = []
-        self.recurrents: list[DeltaNet] = []
-        self.sublayers: list[tuple[Norm, Sublayer]] = []
-        for name, layer in layers.items():
-            mixer: Sublayer
-            match layer.attention:
-                case DeltaNetSpec() as spec:
-                    self.recurrents.append(mixer := DeltaNet(context, f"{name}.linear_attn", spec))
-                case MLASpec() as spec:
-                    self.attentions.append(mixer := MLA(context, f"{name}.self_attn", spec))
-                case spec:
-                    self.attentions.append(mixer := GQA(context, f"{name}.self_attn", spec))
-            ffn = build_ffn(context, f"{name}.mlp", layer.ffn)
-            self.sublayers.append((_norm(context, f"{name}.input_layernorm"), mixer))
-            self.sublayers.append((_norm(context, f"{name}.post_attention_layernorm"), ffn))
+        self.layers = [DecoderLayer(context, name, spec) for name, spec in layers.items()]
         self.final_norm = _norm(context, final_norm)
+        self.attentions = [layer.attention for layer in self.layers if not isinstance(layer.attention, DeltaNet)]
+        self.recurrents = [layer.attention for layer in self.layers if isinstance(layer.attention, DeltaNet)]
 
-    def __call__(self, update: Partial, forward: ForwardContext, rows: Tensor | None = None) -> Tensor:
-        """With `rows`, the others stop once they have filled the caches, before the last layer's experts."""
-        ops, tp, residual = self.context.ops, self.context.tp, None
-        for norm, sublayer in self.sublayers:
-            if rows is not None and residual is not None and sublayer is self.sublayers[-1][1]:
-                terms, residual, at = ops.take_rows(
-                    rows, [update.terms.contiguous(), residual, forward.batch.positions]
-                )
-                update, forward = Partial(terms), ForwardContext(replace(forward.batch, positions=at))
-            x, residual = tp.add_norm(ops, update, residual, norm, sublayer.fp8)
-            del update  # Unsummed expert rows are large, and must not outlive their norm.
-            update = sublayer(x, forward)
-        return tp.add_norm(ops, update, residual, self.final_norm, fp8=False)[0].values
+    def __call__(self, embedded: Partial, forward: ForwardContext, rows: Tensor | None = None) -> Tensor:
+        """The state after the final norm, for every row or for `rows` alone. Every row fills the caches."""
+        residual = Residual(self.context, embedded)
+        del embedded
+        for layer in self.layers[:-1]:
+            layer(residual, forward)
+        self.layers[-1](residual, forward, rows)
+        return residual.normed(self.final_norm).values
 
 
 class Drafter:
@@ -77,7 +86,8 @@ class Drafter:
 
 
 class Transformer:
-    def __init__(self, context: BuildContext, drafting: bool) -> None:
+    def __init__(self, context: BuildContext, drafting: bool, layers: range | None = None) -> None:
+        """`layers` builds only those, for runs that need each kind of kernel and no right answer."""
         self.context, spec, load = context, context.spec, context.load
         root = "model"
         if "model.language_model.embed_tokens.weight" in load.checkpoint:  # A multimodal checkpoint, run on text alone.
@@ -88,13 +98,13 @@ class Transformer:
         if spec.tied:
             load.skip("lm_head.")
         self.head = self.table if spec.tied else load.dense(table._replace(name="lm_head"))
-        self.stack = Stack(
-            context, {f"{root}.layers.{i}": layer for i, layer in enumerate(spec.layers)}, f"{root}.norm"
-        )
+        numbers = range(len(spec.layers)) if layers is None else layers
+        self.stack = Stack(context, {f"{root}.layers.{i}": spec.layers[i] for i in numbers}, f"{root}.norm")
         self.drafter = Drafter(context, spec.draft) if spec.draft and drafting else None
         if spec.draft and not drafting:
             load.skip(f"{spec.draft.root}.")
-        load.finish()
+        if layers is None:
+            load.finish()
         self.attentions = self.stack.attentions + (self.drafter.stack.attentions if self.drafter else [])
 
     def allocate(self, plan: CachePlan) -> int:

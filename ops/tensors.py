@@ -1,6 +1,7 @@
 """The values that pass between ops, and block FP8."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -98,6 +99,31 @@ def activation(values: Tensor, fp8: bool) -> Activation:
         return Activation(values)
     codes, scales = quantize(values.unflatten(-1, (-1, BLOCK)))
     return Activation(values, codes.flatten(-2), scales.T.contiguous())
+
+
+def join_rows(parts: Sequence[Activation]) -> Activation:
+    """The parts' rows, one after another. A single part costs nothing."""
+    if len(parts) == 1:
+        return parts[0]
+    values, codes, scales = zip(*parts, strict=True)
+    if codes[0] is None:
+        return Activation(torch.cat(values))
+    return Activation(torch.cat(values), torch.cat(codes), torch.cat(scales, 1))
+
+
+def join_batches(batches: Sequence[Batch]) -> Batch:
+    """The batches' rows, one after another. Where there are several, each row becomes a group of its own."""
+    if len(batches) == 1:
+        return batches[0]
+    return replace(
+        batches[0],
+        group=1,
+        slots=torch.cat([batch.slots[:, None].expand(-1, batch.group).flatten() for batch in batches]),
+        positions=torch.cat([batch.positions for batch in batches]),
+        visible=torch.cat([batch.visible for batch in batches]),
+        write_at=torch.cat([batch.write_at for batch in batches]),
+        rotation=torch.cat([batch.rotation for batch in batches]),
+    )
 
 
 def total(terms: Terms) -> Tensor:

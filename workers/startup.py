@@ -49,13 +49,11 @@ class ModelPlan:
     to_fp8: str | None = None  # The modules to quantise while loading.
     accepted_length: int | None = None
 
-    def build(self, device: torch.device, loaded: Callable[[int], None]) -> StepProgram:
+    def build(self, device: torch.device, loaded: Callable[[int], None], layers: range | None = None) -> StepProgram:
         """The model and its step, with a cache of one block."""
         loader = Loader(self.checkpoint, self.dtype, device, loaded, self.to_fp8)
-        model = Transformer(
-            BuildContext(self.spec, self.ops, self.world.tp, self.world.dcp, loader), self.sizes.drafts > 0
-        )
-        return self.step(model)
+        context = BuildContext(self.spec, self.ops, self.world.tp, self.world.dcp, loader)
+        return self.step(Transformer(context, drafting=self.sizes.drafts > 0, layers=layers))
 
     def step(self, model: Transformer) -> StepProgram:
         self.allocate(model, blocks=1)
@@ -127,10 +125,10 @@ def start(
     plan = prepare(config, world, progress)
     buckets, weights = Buckets(plan.sizes, world.tp.size), list[int]()
     outline = plan.build(META, weights.append)
-    with compiling(plan.ops):  # Kernels compile for the outline while the weights load.
+    with compiling(plan.ops):  # Kernels compile on the meta device while the weights load.
         if plan.ops.kernels:
-            del outline.model.stack.sublayers[2 * plan.spec.typical_layers :]  # The rest repeat their kernels.
-            warm_up(outline, buckets, progress)
+            typical = range(plan.spec.typical_layers)  # The rest repeat their kernels.
+            warm_up(plan.build(META, lambda _: None, typical), buckets, progress)
         step = _load(plan, sum(weights), progress)
         loaded = time.monotonic()
         progress("compiling kernels")

@@ -16,7 +16,7 @@ from braid.model.context import ForwardContext
 from braid.model.transformer import Transformer
 from braid.ops.sampling import RECORD
 from braid.ops.step import Paging
-from braid.ops.tensors import Batch, Selection
+from braid.ops.tensors import Selection
 from braid.protocol import EngineInfo
 from braid.workers.sampler import Sampled, Sampler
 
@@ -81,7 +81,7 @@ class StepProgram:
         requests, slots = shape.requests, self.decode_slots[: shape.requests]
         ids, positions = self.ops.open_decode(slots, self.state[:, : 2 + shape.drafts])
         batch = self.ops.locate(positions, 0, slots, self.paging)
-        states = self.model(ids, ForwardContext(batch))
+        states = self.model(ids, ForwardContext.of(decode=batch))
         logits = self.model.logits(states)
         yield
         inputs = ids.view(requests, -1)
@@ -90,7 +90,7 @@ class StepProgram:
         compared = (inputs, tokens) if self._pinned is None else self._pinned[:, :requests]
         counts, last_rows = self.ops.accept(compared[0], compared[1], slots)
         self.sampler.commit(slots, tokens, counts)
-        self._draft(shape.drafts, sampled.tokens, states, batch, last_rows, slots)
+        self._draft(shape.drafts, sampled.tokens, states, ForwardContext.of(decode=batch), last_rows, slots)
         self._report(counts, sampled)
 
     def _prefill(self, requests: int, rows: int) -> Iterator[None]:
@@ -98,7 +98,7 @@ class StepProgram:
         ids, next_ids, positions = (x[:rows] for x in inputs[:3])
         slots, last_rows, last_positions = (x[:requests] for x in inputs[4:])
         batch = self.ops.locate(positions, 0, inputs.group_slots[: rows // PREFILL_GROUP], self.paging)
-        states = self.prefill_states[:rows].copy_(self.model(ids, ForwardContext(batch)))
+        states = self.prefill_states[:rows].copy_(self.model(ids, ForwardContext.of(prefill=batch)))
         last_ids, last_states = self.ops.take_rows(last_rows, [ids, states])
         logits = self.model.logits(last_states)
         yield
@@ -106,30 +106,30 @@ class StepProgram:
         counts = slots.clamp(max=1)
         self.sampler.commit(slots, sampled.tokens[:, None], counts)
         next_ids = torch.where(next_ids < 0, sampled.tokens[(-1 - next_ids).clamp(min=0)], next_ids)
-        self._draft(self.drafts, next_ids, states, batch, last_rows, slots)
+        self._draft(self.drafts, next_ids, states, ForwardContext.of(prefill=batch), last_rows, slots)
         self._report(counts, sampled)
 
     def _draft(
-        self, drafts: int, next_ids: Tensor, states: Tensor, batch: Batch, last_rows: Tensor, slots: Tensor
+        self, drafts: int, next_ids: Tensor, states: Tensor, first: ForwardContext, last_rows: Tensor, slots: Tensor
     ) -> None:
         """Leave each slot's new token and its drafts for the next step.
 
         The first pass takes every row, which fills the draft layer's cache from the target's own states. Rows
         after a rejected draft leave wrong entries, as they do in the target, and later steps overwrite them.
         """
-        first = ForwardContext(batch)
         if drafts:
             state = self.model.draft(next_ids, states, first, last_rows)
-        carried = [next_ids, batch.positions]
-        if first.selection and self.model.context.spec.drafts_share_keys:
-            carried += first.selection
+        carried = [next_ids, first.positions]
+        selection = first.segments[0].selection
+        if selection and self.model.context.spec.drafts_share_keys:
+            carried += selection
         token, positions, *keys = self.ops.take_rows(last_rows, carried)
         tokens = [token]
         for ahead in range(drafts):
             if ahead:
-                step = ForwardContext(self.ops.locate(positions, ahead, slots, self.paging))
+                step = ForwardContext.of(decode=self.ops.locate(positions, ahead, slots, self.paging))
                 if keys:
-                    step.selection, step.keep_selection = Selection(*keys), True
+                    step.segments[0].selection, step.keep_selection = Selection(*keys), True
                 state = self.model.draft(tokens[-1], state, step)
             tokens.append(self.sampler.draft(self.model.logits(state), positions, ahead + 1, slots))
         self.ops.save_rows(self.state, slots, positions, tokens)

@@ -89,6 +89,8 @@ class Footprint:
         with self._held:
             self._step = self._plan_model(config).build(META, weights.append)
         self.weights = sum(weights)
+        layers = range(min(len(outline.spec.layers), 2 * outline.spec.typical_layers))
+        self._first_layers = self._plan_model(config).build(META, lambda _: None, layers).model
 
     def _plan_model(self, config: Config) -> ModelPlan:
         self._world.dcp.rank, self._world.dcp.size = (size := config.decode_context_parallel_size) - 1, size
@@ -103,14 +105,10 @@ class Footprint:
             self._step = plan.step(model)
         groups = len({tp, config.decode_context_parallel_size} - {1})
         self.other = self._held.used - self.weights + CONTEXT_BYTES + groups * GROUP_BYTES
-        buckets, sublayers = Buckets(plan.sizes, tp), model.stack.sublayers
-        model.stack.sublayers = sublayers[: 4 * self._outline.spec.typical_layers]
-        try:
-            with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
-                largest = buckets.prefill[-1], buckets.decode[-1]
-                scratch = measure_scratch(self._step, largest, lambda _: None, _peak_bytes)
-        finally:
-            model.stack.sublayers = sublayers
+        buckets = Buckets(plan.sizes, tp)
+        with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
+            largest = buckets.prefill[-1], buckets.decode[-1]
+            scratch = measure_scratch(plan.step(self._first_layers), largest, lambda _: None, _peak_bytes)
         scratch += staging_bytes(config, model, plan.sizes)
         room = spare_gpu_bytes(config, total, total) - self.weights - self.other - scratch
         return MemoryPlan(self.weights, scratch, plan.allocate(model, blocks=1), room)

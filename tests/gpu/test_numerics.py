@@ -163,11 +163,11 @@ def shared_and_alone(rank, model, device, lengths, steps):
     """
     tally, select = torch.zeros(2, 2, dtype=torch.int64, device=device), indexer.Indexer.__call__
 
-    def spy(self, x, q, k, batch):
+    def spy(self, inputs, batch):
         with patch.object(indexer, "MIN_SHARED_GROUPS", math.inf):
-            alone = select(self, x, q, k, batch)
+            alone = select(self, inputs, batch)
         sent = self.context.tp.calls.total()
-        shared = select(self, x, q, k, batch)
+        shared = select(self, inputs, batch)
         if self.context.tp.calls.total() > sent:
             meant = torch.arange(self.spec.top_k, device=device) < alone.counts[:, None]
             wrong = (shared.counts != alone.counts).sum() + ((shared.cache_rows != alone.cache_rows) & meant).sum()

@@ -35,14 +35,15 @@ def loader(folder, to_fp8=None):
 
 @pytest.mark.parametrize(("pattern", "fp8"), [("*", [True] * 4), ("*.self_attn.*", [True, False] * 2)])
 def test_the_projections_that_match_become_fp8_and_routers_stay(plain, pattern, fp8):
-    sublayers = [sublayer for _, sublayer in built(plain, quantized_modules=pattern, **ONLINE).stack.sublayers]
+    layers = built(plain, quantized_modules=pattern, **ONLINE).stack.layers
+    sublayers = [sublayer for layer in layers for sublayer in (layer.attention, layer.ffn)]
     assert [sublayer.fp8 for sublayer in sublayers] == fp8
     assert sublayers[0].out.values.dtype == FP8 and sublayers[3].router.weight.dtype == torch.bfloat16
 
 
 def test_a_routers_bias_is_not_rounded(plain):
     stored = Checkpoint.open(plain).read("model.layers.1.mlp.gate.e_score_correction_bias", ())
-    assert torch.equal(built(plain, **ONLINE).stack.sublayers[3][1].router.bias, stored)
+    assert torch.equal(built(plain, **ONLINE).stack.layers[1].ffn.router.bias, stored)
     assert not torch.equal(stored.bfloat16().float(), stored)
 
 
@@ -82,7 +83,7 @@ def test_a_quantisation_that_cannot_run_is_refused_by_name(plain, settings, mess
 
 def test_modelopt_experts_stay_4_bit_and_its_fp8_stays_exact(tmp_path):
     model = built(tiny_modelopt(tmp_path), dtype="bfloat16")
-    mlp, moe = (model.stack.sublayers[i][1] for i in (1, 3))
+    mlp, moe = (layer.ffn for layer in model.stack.layers[:2])
     assert sum(x.words.nbytes + x.scales.nbytes for x in (moe.gate_up, moe.down)) * 8 == 4.5 * 12 * 3 * 256 * 128
     want = Checkpoint.open(tmp_path / "oracle").read("model.layers.0.mlp.down_proj.weight", ())
     assert mlp.down.values.dtype == FP8 and torch.equal(mlp.down.dense(), want)

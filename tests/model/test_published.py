@@ -155,10 +155,10 @@ def test_the_other_configs_build_from_derived_layouts(name, tp, dcp, fp8, nvfp4)
 def test_quantising_glm_5_2_nvfp4_leaves_its_experts_routers_and_head_weights():
     folder, config = PUBLISHED / "GLM-5.2-NVFP4", Config(model="outline", tensor_parallel_size=8, quantization="fp8")
     model = planned(config, read_spec(folder), listed_layout(folder))[0]
-    (_, mla), (_, moe) = model.stack.sublayers[12:14]
+    mla, moe = model.stack.layers[6].attention, model.stack.layers[6].ffn
     assert {x.values.dtype for x in (mla.down, mla.up, mla.out, moe.shared.gate_up, moe.shared.down)} == {FP8}
     assert {x.dtype for x in (mla.indexer.head_weights.values, moe.router.weight, mla.absorb)} == {torch.bfloat16}
-    assert isinstance(moe.down, Packed) and model.drafter.stack.sublayers[1][1].experts.down.quantized
+    assert isinstance(moe.down, Packed) and model.drafter.stack.layers[0].ffn.experts.down.quantized
 
 
 def test_a_derived_glm_4_5_config_builds(tmp_path):
