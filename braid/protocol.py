@@ -169,6 +169,11 @@ class EngineInfo(Struct, frozen=True, tag=True):
         return (*self.fewer_drafts, self.drafts)
 
     @property
+    def mixed_drafts(self) -> int:
+        """Steps with both prompt rows and decoding requests always take the middle count, which keeps graphs few."""
+        return self.draft_counts[len(self.draft_counts) // 2]
+
+    @property
     def grammar_drafts(self) -> int:
         """Steps with a grammar need graphs of their own, so they always take the middle count."""
         return self.draft_counts[len(self.draft_counts) // 2]
