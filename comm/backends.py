@@ -1,7 +1,7 @@
 """The two sources of fast routes: our kernels over torch's symmetric memory, and FlashInfer's all-reduce."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from braid.comm.collectives import Content
 from braid.comm.crossovers import Crossovers
-from braid.comm.group import AllReduce, AllToAll, Group, Route
+from braid.comm.group import AllReduce, AllToAll, Group, Route, SymmetricBuffer
 from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Norm, Terms
 
@@ -50,7 +51,7 @@ class SymmMemBackend:
         return [
             AllReduce("one_shot", self._limits.one_shot, partial(self._add_norm, 1), sums_terms=True),
             AllReduce("two_shot", self._limits.two_shot, partial(self._add_norm, 2), sums_terms=True),
-            AllToAll("swap", self._limits.swap, self._all_to_all),
+            AllToAll("swap", self._limits.swap, self._all_to_all_rows, self._allocate_more),
         ]
 
     def stages(self, peers: dist.ProcessGroup) -> dict[str, Callable[[], None]]:
@@ -76,6 +77,7 @@ class SymmMemBackend:
 
     def _meet(self, peers: dist.ProcessGroup) -> None:
         assert self._buffer is not None
+        self._host_group = peers
         self._handle = rendezvous(self._buffer, peers)
         if self._multicast and not self._handle.multicast_ptr:
             raise RuntimeError("the driver gave no multicast address")
@@ -87,7 +89,13 @@ class SymmMemBackend:
         assert terms.shape[2] == self.width
         return self._peers.add_norm(terms, residual, norm, fp8, shots)
 
-    def _all_to_all(self, parts: Any) -> list[Tensor]:
+    def _allocate_more(self, nbytes: int) -> SymmetricBuffer:
+        words = symmetric_words(-(-nbytes // 4), self._device)
+        handle = rendezvous(words, self._host_group)
+        pointers = torch.tensor(handle.buffer_ptrs).to(self._device)
+        return SymmetricBuffer(words.view(torch.uint8)[:nbytes], pointers, None, (words, handle))
+
+    def _all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
         """Bound to the backend, not its `PeerBuffers`, so that the route keeps the buffer alive."""
         return self._peers.all_to_all(parts)
 

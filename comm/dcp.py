@@ -17,6 +17,8 @@ def attend_across(dcp: Group, ops: Ops, query: Tensor, attend: Callable[[Tensor]
     if dcp.size == 1:
         return attend(query)
     rows, heads, dim = query.shape
-    [queries] = dcp.all_to_all(query.reshape(rows, 1, -1).expand(-1, dcp.size, -1))
-    out, lse = dcp.all_to_all(*(x.view(rows, dcp.size, -1) for x in ops.merge(attend(queries.view(rows, -1, dim)))))
+    [queries] = dcp.all_to_all_rows(query.reshape(rows, 1, -1).expand(-1, dcp.size, -1))
+    out, lse = dcp.all_to_all_rows(
+        *(x.view(rows, dcp.size, -1) for x in ops.merge(attend(queries.view(rows, -1, dim))))
+    )
     return Attended(out.unflatten(-1, (heads, -1)), lse)

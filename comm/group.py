@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from braid.comm.collectives import Collectives, Content, Message
 from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Norm, Terms
 
 OPEN_ROWS = 128  # Up to this many rows, saving the launch that sums the terms outweighs any other difference.
+MAX_PARTS = 2  # Tensors in one message of a fast route.
+ANYTHING = Content()
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,30 +30,48 @@ class AllReduce(NamedTuple):
     sums_terms: bool  # Whether its kernel takes terms that are still open.
 
 
+class SymmetricBuffer(NamedTuple):
+    """Memory of one size on every rank of a group, which the others' kernels can read and write."""
+
+    local: Tensor  # [bytes], uint8, zero at first. The peers' addresses are good for as long as this tuple lives.
+    pointers: Tensor  # [ranks], int64, on the device: the address of each rank's buffer
+    link: Tensor | None  # The `Link*` for link.cu, which is null unless the peers are simulated.
+    handle: object = None
+
+
 class AllToAll(NamedTuple):
     name: str
     limit: int  # Bytes that one rank receives.
-    all_to_all: Callable[[Sequence[Tensor]], list[Tensor]]
+    all_to_all_rows: Callable[[Sequence[Tensor], Sequence[Content]], list[Tensor]]
+    allocate: Callable[[int], SymmetricBuffer] | None = None
 
 
 Route = AllReduce | AllToAll
 
 
 class Group:
-    """All ranks make the same calls with the same shapes, on one stream, and so take the same routes.
+    """All ranks make the same calls with the same shapes, and so take the same routes.
 
+    A group's fast routes serve one stream. Calls on any other stream go through `with_routes([])`.
     On meta tensors the collectives give shapes and move nothing, so they need no process group.
     """
 
     def __init__(
-        self, rank: int = 0, size: int = 1, process_group: dist.ProcessGroup | None = None, routes: Sequence[Route] = ()
+        self, rank: int = 0, size: int = 1, collectives: Collectives | None = None, routes: Sequence[Route] = ()
     ) -> None:
-        self.rank, self.size, self._group, self.routes = rank, size, process_group, routes
-        self.plain = str(dist.get_backend(process_group)) if process_group else "none"
+        self.rank, self.size, self.collectives, self.routes = rank, size, collectives, routes
+        self.plain = collectives.name if collectives else "none"
         self.calls = Counter[str]()  # By route. A graph's count once, when it is captured.
 
     def with_routes(self, routes: Sequence[Route]) -> "Group":
-        return Group(self.rank, self.size, self._group, routes)
+        return Group(self.rank, self.size, self.collectives, routes)
+
+    def symmetric_buffer(self, nbytes: int) -> SymmetricBuffer | None:
+        """None where the ranks cannot map each other's memory. All must call this within a minute of one another."""
+        for route in self.routes:
+            if isinstance(route, AllToAll) and route.allocate:
+                return route.allocate(nbytes)
+        return None
 
     def add_norm(
         self, ops: Ops, update: Partial, residual: Tensor | None, norm: Norm, fp8: bool
@@ -67,7 +86,7 @@ class Group:
             fitting.sort(key=lambda all_reduce: not all_reduce.sums_terms)
         if not fitting:
             terms = ops.sum_terms(terms, norm.weight.dtype)[:, None]
-            self._run(dist.all_reduce, terms)
+            self.all_reduce(terms)
             return ops.add_norm(terms, residual, norm, fp8)
         all_reduce = fitting[0]
         if terms.dtype != norm.weight.dtype or (parts > 1 and not all_reduce.sums_terms):
@@ -75,55 +94,96 @@ class Group:
         self._count(all_reduce.name, terms)
         return all_reduce.add_norm(ops, terms, residual, norm, fp8)
 
-    def all_gather(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> None:
+        """Replace x, which is contiguous, with the sum of all ranks' x."""
+        if library := self._library(x):
+            library.all_reduce(x)
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum of all ranks' x[this rank]. x: [size, ...], contiguous."""
+        if self.size == 1:
+            return x[0]
+        out = x.new_empty(x.shape[1:])
+        if library := self._library(x):
+            library.reduce_scatter(out, x)
+        return out
+
+    def all_gather(self, x: Tensor, content: Content = ANYTHING) -> Tensor:
         """Every rank's x, in rank order: [size, *x.shape]."""
-        return self.all_gather_many(x)[0]
+        return self.all_gather_many(x, contents=[content])[0]
 
-    def all_gather_many(self, *xs: Tensor) -> list[Tensor]:
-        """`all_gather` for one or two tensors, in one message."""
-        received = self.all_to_all(*(x.reshape(1, 1, -1).expand(1, self.size, -1) for x in xs))
-        return [out.view(self.size, *x.shape) for out, x in zip(received, xs, strict=True)]
+    def all_gather_many(self, *xs: Tensor, contents: Sequence[Content] = ()) -> list[Tensor]:
+        """`all_gather` for several tensors in one call. `contents`, if given, has an entry for each."""
+        if self.size == 1:
+            return [x[None] for x in xs]
+        contents = contents or [ANYTHING] * len(xs)
+        parts = [x.reshape(1, 1, -1).expand(1, self.size, -1) for x in xs]
+        if route := self._route_for(parts):
+            received = route.all_to_all_rows(parts, contents)
+            return [out.view(self.size, *x.shape) for out, x in zip(received, xs, strict=True)]
+        outs = [x.new_empty(self.size, *x.shape) for x in xs]
+        if library := self._library(xs[0]):
+            library.all_gather(list(map(Message, outs, map(Tensor.contiguous, xs), contents)))
+        return outs
 
-    def all_gather_in_place(self, x: Tensor) -> None:
-        """Fill x[r] from rank r. Any bits pass unchanged, and nothing is allocated."""
-        if self.size > 1:
-            self._run(dist.all_gather_into_tensor, x.view(-1), x[self.rank].view(-1))
+    def all_gather_in_place(self, *xs: Tensor) -> None:
+        """Fill each x[r] from rank r, in one call of the library. Nothing is allocated."""
+        if library := self._library(xs[0]):
+            library.all_gather([Message(x, x[self.rank]) for x in xs])
 
-    def exchange(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor) -> Tensor:
         """Send x[r] to rank r. Returns what each rank sent here, in rank order."""
-        return self.all_to_all(x.reshape(1, self.size, -1))[0].view(x.shape)
+        return self.all_to_all_many(x)[0]
 
-    def all_to_all(self, *parts: Tensor) -> list[Tensor]:
-        """For one or two parts [rows, size, any width], in one message: send part[:, r] to rank r.
+    def all_to_all_many(self, *xs: Tensor) -> list[Tensor]:
+        """`all_to_all` for several tensors in one call."""
+        if self.size == 1:
+            return list(xs)
+        parts = [x.reshape(1, self.size, -1) for x in xs]
+        if route := self._route_for(parts):
+            received = route.all_to_all_rows(parts, [ANYTHING] * len(xs))
+            return [out.view(x.shape) for out, x in zip(received, xs, strict=True)]
+        outs = [x.new_empty(x.shape) for x in xs]
+        if library := self._library(xs[0]):
+            library.all_to_all([Message(out, x.contiguous()) for out, x in zip(outs, xs, strict=True)])
+        return outs
+
+    def all_to_all_rows(self, *parts: Tensor) -> list[Tensor]:
+        """For parts [rows, size, any width], in one call: send part[:, r] to rank r.
 
         Each result is contiguous, and its [:, r] came from rank r. A part that is expanded over `size` is a gather.
+        A fast route transposes as it goes. Without one, the transposes are copies.
         """
         if self.size == 1:
             return list(parts)
-        if all(part.shape[2] * part.itemsize % 4 == 0 for part in parts):
-            size = sum(part.numel() * part.itemsize for part in parts)
-            for route in self.routes:
-                if isinstance(route, AllToAll) and 0 < size <= route.limit:
-                    self._count(route.name, parts[0])
-                    return route.all_to_all(parts)
-        return self._plain_all_to_all(parts)
+        if route := self._route_for(parts):
+            return route.all_to_all_rows(parts, [ANYTHING] * len(parts))
+        plain = self.with_routes([])
+        plain.calls = self.calls
+        if all(part.stride(1) == 0 for part in parts):
+            received = plain.all_gather_many(*(part[:, 0] for part in parts))
+        else:
+            received = plain.all_to_all_many(*(part.transpose(0, 1) for part in parts))
+        return [x.transpose(0, 1).contiguous() for x in received]
 
-    def _plain_all_to_all(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        same = all(part.stride(1) == 0 for part in parts)
-        pieces = [part[:, : 1 if same else None].transpose(0, 1) for part in parts]
-        pieces = [piece.contiguous().view(-1).view(torch.uint8).view(len(piece), -1) for piece in pieces]
-        sent = torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
-        received = sent.new_empty(self.size, sent.shape[1])
-        self._run(dist.all_gather_into_tensor if same else dist.all_to_all_single, received.view(-1), sent.view(-1))
-        return [
-            piece.contiguous().view(part.dtype).view(self.size, len(part), -1).transpose(0, 1).contiguous()
-            for piece, part in zip(received.split([piece.shape[1] for piece in pieces], 1), parts, strict=True)
-        ]
+    def _route_for(self, parts: Sequence[Tensor]) -> AllToAll | None:
+        """The fast route that will carry these parts, whose call this counts."""
+        if len(parts) > MAX_PARTS or any(part.shape[2] * part.itemsize % 4 for part in parts):
+            return None
+        size = sum(part.numel() * part.itemsize for part in parts)
+        for route in self.routes:
+            if isinstance(route, AllToAll) and 0 < size <= route.limit:
+                self._count(route.name, parts[0])
+                return route
+        return None
 
-    def _run(self, collective: Callable[..., object], *tensors: Tensor) -> None:
-        self._count(self.plain, tensors[0])
-        if not tensors[0].is_meta:
-            collective(*tensors, group=self._group)
+    def _library(self, message: Tensor) -> Collectives | None:
+        """The library, whose call this counts, or None if there is nothing to move."""
+        if self.size == 1 or message.is_meta:
+            return None
+        assert self.collectives is not None
+        self._count(self.plain, message)
+        return self.collectives
 
     def _count(self, route: str, message: Tensor) -> None:
         if not message.is_meta:

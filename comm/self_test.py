@@ -95,4 +95,4 @@ def _add_norm(terms: Tensor, residual: Tensor | None, norm: Norm, fp8: bool, gro
 
 
 def _all_to_all(parts: list[Tensor], group: Group) -> list[Tensor]:
-    return group.all_to_all(*parts)
+    return group.all_to_all_rows(*parts)

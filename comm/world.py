@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from braid.comm.collectives import TorchCollectives
 from braid.comm.group import Group
 from braid.config import Config, ConfigError
 
@@ -47,7 +48,7 @@ def connect(config: Config, store: dist.Store, rank: int, device: torch.device) 
         if size == 1:
             return Group()
         group, _ = dist.new_subgroups(size, timeout=timeout, backend="nccl" if device.type == "cuda" else "gloo")
-        return Group(rank % size, size, group)
+        return Group(rank % size, size, TorchCollectives(group))
 
     everyone = neighbours(tp)
     return World(device, everyone, everyone if dcp == tp else neighbours(dcp), dist.group.WORLD, store)

@@ -16,7 +16,6 @@ from braid.cli.check import node, twins
 from braid.cli.check.exercise import examine
 from braid.cli.check.serve_file import read_serve_file
 from braid.cli.outline import read_outline
-from braid.comm.group import Group
 from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.ops.table import Ops
@@ -218,14 +217,21 @@ def test_every_op_fails_when_one_row_is_wrong(monkeypatch, tmp_path, family):
 
 def lose_a_message(config, outline, world):
     """The device's collectives, but not the host's, hear nothing from the last rank."""
-    run = Group._run
+    library = world.tp.collectives
 
-    def lossy(self, collective, *tensors):
-        if isinstance(self, twins.TwinGroup) and self.rank == 1 and tensors[-1].numel() > 4000:
-            tensors[-1].zero_()
-        run(self, collective, *tensors)
+    class Lossy:
+        name = library.name
 
-    Group._run = lossy
+        def __getattr__(self, call):
+            def lossy(*arguments):
+                sent = arguments[-1] if isinstance(arguments[-1], torch.Tensor) else arguments[-1][0].x
+                if world.tp.rank == 1 and sent.numel() > 4000:
+                    sent.zero_()
+                getattr(library, call)(*arguments)
+
+            return lossy
+
+    world.tp.collectives = Lossy()
     return examine(config, outline, world)
 
 

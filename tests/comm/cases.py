@@ -85,7 +85,7 @@ class Swap(Case):
     def run(self):
         own = [part[self.group.rank] for part in self.parts]
         self.received = (
-            self.group.all_gather_many(*(x[:, 0] for x in own)) if self.gather else self.group.all_to_all(*own)
+            self.group.all_gather_many(*(x[:, 0] for x in own)) if self.gather else self.group.all_to_all_rows(*own)
         )
 
     def check(self):

@@ -77,7 +77,7 @@ def test_a_sum_takes_the_first_route_that_fits_but_few_open_rows_stay_open(rows,
 
     terms = torch.ones(rows, parts, 8, dtype=torch.bfloat16)
     group = Group(0, 2, routes=[route("closed", 200), route("open", 300)])
-    group._run = lambda collective, terms: calls.append(("plain", terms.shape[1]))
+    group.all_reduce = lambda terms: calls.append(("plain", terms.shape[1]))
     group.add_norm(Ops(), Partial(terms), None, Norm(terms[0, 0], 1e-5), False)
     assert calls == [taken]
 

@@ -5,10 +5,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from braid.comm.group import Group
 from braid.model.indexer import Share
 from braid.protocol import Output, Request, Sampling
 from tests import make_checkpoint
+from tests.comm.recording import recorded
 from tests.ops.harness import scattered_batch
 from tests.ranks import on_ranks
 
@@ -19,13 +19,9 @@ SIZES = dict(num_speculative_tokens=DRAFTS, max_num_seqs=REQUESTS, max_num_batch
 
 def one_step_each(rank):
     """For each way to sample: the bytes of each message in a decode step, and the rows that this rank scored."""
-    ops, run, steps = rank.leader.runner.step.ops, Group._run, {}
+    ops, steps = rank.leader.runner.step.ops, {}
     for name, sampling in SAMPLINGS.items():
-        sent, scored = [], []
-
-        def send(group, collective, *tensors, sent=sent):
-            sent.append(tensors[-1].nbytes)
-            run(group, collective, *tensors)
+        scored = []
 
         def scoring(op, scored=scored):
             return lambda query, *rest: scored.append(len(query.heads)) or op(query, *rest)
@@ -34,11 +30,11 @@ def one_step_each(rank):
         rank.outputs = {request.id: Output(request.id) for request in requests}
         rank.leader.tick(requests)
         spies = {name: scoring(getattr(ops, name)) for name in ("index_select", "index_candidates")}
-        with patch.object(Group, "_run", send), patch.multiple(ops, **spies):
+        with recorded() as calls, patch.multiple(ops, **spies):
             rank.leader.tick([])
         while not rank.leader.scheduler.idle or not all(output.finish for output in rank.outputs.values()):
             rank.leader.tick([])
-        steps[name] = sent, scored
+        steps[name] = [call.nbytes for call in calls], scored
     return steps
 
 

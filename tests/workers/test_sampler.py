@@ -28,7 +28,7 @@ class ThreadGroup(Group):
         super().__init__(rank, len(posts))
         self.posts, self.turn, self.barrier, self.sent = posts, turn, barrier, []
 
-    def gather(self, x):
+    def all_gather(self, x):
         self.sent.append(x.nbytes)
         self.posts[self.rank] = x.clone()
         self.turn.release()

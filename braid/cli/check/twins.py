@@ -5,16 +5,16 @@ It is 1 at most, as for integers that differ and for NaN. Both get the same inpu
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from braid.comm.collectives import Content
 from braid.comm.group import Group, Partial
 from braid.ops import paged, sampling
 from braid.ops.deltanet import Recurrent
@@ -177,7 +177,7 @@ class TwinGroup(Group):
     """Holds whichever route a message takes, NCCL included, to gloo on the host."""
 
     def __init__(self, name: str, group: Group, host: Group, ledger: Ledger) -> None:
-        super().__init__(group.rank, group.size, group._group, group.routes)
+        super().__init__(group.rank, group.size, group.collectives, group.routes)
         self._name, self._host, self._ledger = name, host, ledger
 
     def add_norm(
@@ -186,17 +186,26 @@ class TwinGroup(Group):
         if self.size == 1 or not self._ledger.wants(f"{self._name} sum", (update.terms, residual, fp8)):
             return super().add_norm(ops, update, residual, norm, fp8)
         closed, before = total(update.terms).cpu(), self.calls.copy()
-        dist.all_reduce(closed, group=self._host._group)
+        self._host.all_reduce(closed)
         want = Ops.add_norm(closed.to(norm.weight.device)[:, None], residual, norm, fp8)
         got = super().add_norm(ops, update, residual, norm, fp8)
         self._ledger.compare(f"{self._name} sum by {', '.join(self.calls - before)}", got, want)
         return got
 
-    def all_to_all(self, *parts: Tensor) -> list[Tensor]:
+    def all_gather_many(self, *xs: Tensor, contents: Sequence[Content] = ()) -> list[Tensor]:
+        return self._exchange(Group.all_gather_many, xs)
+
+    def all_to_all_many(self, *xs: Tensor) -> list[Tensor]:
+        return self._exchange(Group.all_to_all_many, xs)
+
+    def all_to_all_rows(self, *parts: Tensor) -> list[Tensor]:
+        return self._exchange(Group.all_to_all_rows, parts)
+
+    def _exchange(self, call: Callable[..., list[Tensor]], parts: Sequence[Tensor]) -> list[Tensor]:
         if self.size == 1 or not self._ledger.wants(f"{self._name} exchange", parts):
-            return super().all_to_all(*parts)
-        want, before = self._host.all_to_all(*(part.cpu() for part in parts)), self.calls.copy()
-        got = super().all_to_all(*parts)
+            return call(self, *parts)
+        want, before = call(self._host, *(part.cpu() for part in parts)), self.calls.copy()
+        got = call(self, *parts)
         bits = tree_map(lambda x: x.cpu().flatten().view(torch.uint8)[None], (got, want))
         self._ledger.compare(f"{self._name} exchange by {', '.join(self.calls - before)}", *bits)
         return got

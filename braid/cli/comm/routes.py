@@ -72,7 +72,9 @@ def _sum(ops: Ops, width: int, group: Group, size: int) -> Callable[[], object]:
 
 
 def _exchange(group: Group, size: int) -> Callable[[], object]:
-    return partial(group.exchange, torch.zeros(group.size, size // (4 * group.size), dtype=torch.int32, device="cuda"))
+    return partial(
+        group.all_to_all, torch.zeros(group.size, size // (4 * group.size), dtype=torch.int32, device="cuda")
+    )
 
 
 def _time_us(world: World, call: Callable[[], object]) -> float:

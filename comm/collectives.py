@@ -1,0 +1,75 @@
+"""The library's collectives, NCCL's or gloo's. Every call that a group makes to the library goes through here."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Content(NamedTuple):
+    """What a gathered tensor holds. Real peers ignore it, and simulated ones use it to answer with other tokens."""
+
+    states: bool = False  # Tokens' activations, in any float type.
+    experts: int = 0  # If not 0, it holds int32 ids of this many experts. Other values are padding.
+
+
+class Message(NamedTuple):
+    """One tensor of a call. Both ends are contiguous, and of one dtype."""
+
+    out: Tensor
+    x: Tensor
+    content: Content = Content()
+
+
+class Collectives(Protocol):
+    """Calls run in the current stream, and make no copies of their own. Several messages are one call."""
+
+    name: str
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Replace x with the sum of all ranks' x."""
+
+    def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
+        """x is [ranks, ...], and out becomes the sum of all ranks' x[this rank]."""
+
+    def all_gather(self, messages: Sequence[Message]) -> None:
+        """out is [ranks, *x.shape], and out[r] becomes rank r's x. x may be out[this rank]."""
+
+    def all_to_all(self, messages: Sequence[Message]) -> None:
+        """Both are [ranks, ...], and out[r] becomes rank r's x[this rank]."""
+
+
+class TorchCollectives:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self.name = group, str(dist.get_backend(group))
+
+    def all_reduce(self, x: Tensor) -> None:
+        dist.all_reduce(x, group=self._group)
+
+    def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
+        dist.reduce_scatter_tensor(out.view(-1), x.view(-1), group=self._group)
+
+    def all_gather(self, messages: Sequence[Message]) -> None:
+        with self._as_one_call(messages):
+            for message in messages:
+                dist.all_gather_into_tensor(_bytes(message.out), _bytes(message.x), group=self._group)
+
+    def all_to_all(self, messages: Sequence[Message]) -> None:
+        with self._as_one_call(messages):
+            for message in messages:
+                dist.all_to_all_single(_bytes(message.out), _bytes(message.x), group=self._group)
+
+    def _as_one_call(self, messages: Sequence[Message]) -> AbstractContextManager[object]:
+        """NCCL launches a group of calls as one kernel. Gloo has no such groups."""
+        device = messages[0].x.device
+        if len(messages) == 1 or device.type != "cuda":
+            return nullcontext()
+        return dist._coalescing_manager(self._group, device)
+
+
+def _bytes(x: Tensor) -> Tensor:
+    """Neither library takes every dtype."""
+    return x.view(-1).view(torch.uint8)

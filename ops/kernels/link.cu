@@ -1,0 +1,70 @@
+// The links of a simulated node, as a delay on the device. Any kernel that would wait for a peer can include this.
+//
+// The rule: 3 us for each hop of our own kernels, or 20 us for a call of NCCL, plus the bytes that the busiest rank
+// receives or sends at 350 GB/s. Transfers that run at once share that rate.
+//
+// One thread of a kernel calls `link_hop`, or its parts, while the others do the transfer's local work.
+
+using Nanoseconds = unsigned long long;
+
+constexpr Nanoseconds HOP_NS = 3000, CALL_NS = 20000;
+constexpr unsigned long long BYTES_PER_NS = 350;
+constexpr unsigned long long BURST_BYTES = 1 << 20;  // Transfers take turns on the link in bursts of this size.
+
+struct Link {  // comm/simulated.py has the same fields.
+  unsigned long long instant;  // If not 0, transfers are counted but take no time.
+  Nanoseconds busy_until;
+  unsigned long long hops, calls, bytes;
+};
+
+#ifdef __CUDACC__
+__device__ Nanoseconds link_now() {
+  Nanoseconds now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
+  return now;
+}
+#endif
+
+__device__ Nanoseconds link_later(Nanoseconds a, Nanoseconds b) { return a > b ? a : b; }
+
+__device__ void link_wait_until(Nanoseconds deadline) {
+  while (link_now() < deadline) {
+  }
+}
+
+// Count a transfer that began at `began`, and give it its turns on the link. Returns when its last byte leaves, which
+// may be one burst in the future.
+__device__ Nanoseconds link_send(Link* link, Nanoseconds began, unsigned long long bytes) {
+  atomicAdd(&link->bytes, bytes);
+  Nanoseconds sent = began;
+  while (bytes && !link->instant) {
+    unsigned long long burst = bytes < BURST_BYTES ? bytes : BURST_BYTES;
+    Nanoseconds length = (burst + BYTES_PER_NS - 1) / BYTES_PER_NS;
+    atomicMax(&link->busy_until, sent);
+    Nanoseconds start = atomicAdd(&link->busy_until, length);
+    sent = start + length;
+    bytes -= burst;
+    if (bytes) link_wait_until(start);
+  }
+  return sent;
+}
+
+// Count a hop, and return once a byte that left at `sent` has arrived.
+__device__ void link_arrive(Link* link, Nanoseconds sent) {
+  atomicAdd(&link->hops, 1ull);
+  if (!link->instant) link_wait_until(sent + HOP_NS);
+}
+
+// One whole hop that begins now. `link` is null on a real node.
+__device__ void link_hop(Link* link, unsigned long long bytes) {
+  if (link) link_arrive(link, link_send(link, link_now(), bytes));
+}
+
+// What a simulated peer sends in place of this rank's `index`-th word, so that its tokens are other tokens: states
+// with some of their `signs` bits flipped, or the id of another expert nearby, if it is one of the first `experts`.
+__device__ unsigned peer_word(unsigned word, unsigned index, unsigned peer, unsigned signs, unsigned experts) {
+  if (word < experts) return word ^ peer;
+  unsigned mixed = (index + 1) * peer * 0x9e3779b1u;
+  mixed = (mixed ^ mixed >> 15) * 0x85ebca6bu;
+  return word ^ (mixed & signs);
+}
