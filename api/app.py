@@ -32,6 +32,7 @@ from braid.api.errors import ApiError, Overflow
 from braid.api.exchange import Endpoint, Exchange, Handler, error_response
 from braid.api.generation import Generation
 from braid.api.keys import Keys, offered
+from braid.api.observability.request_log import LoggedRequests, RequestLog
 from braid.api.prompt.planner import Job, Planner, check_ids
 from braid.api.prompt.sessions import NOT_CACHED, UNKNOWN, Sessions, Turn, explain
 from braid.config import Config
@@ -57,11 +58,12 @@ class _Tokens(Struct):
     model: str | None = None
 
 
-def create_app(config: Config, backend: Backend) -> FastAPI:
+def create_app(config: Config, backend: Backend, request_log: RequestLog | None = None) -> FastAPI:
     """Raises `ConfigError` if the tokenizer, the template, the defaults or the key file cannot be used."""
     gc.set_threshold(YOUNG_OBJECTS)
     keys, routes = Keys(config), _Routes(config, backend)
     app = FastAPI(openapi_url=None)
+    app.add_middleware(LoggedRequests, request_log or RequestLog(config))
     table: list[tuple[str, str, Handler]] = [
         ("POST", "/v1/chat/completions", routes.chat),
         ("POST", "/v1/completions", routes.completions),
@@ -202,7 +204,7 @@ class _Routes:
     async def _answer(self, exchange: Exchange, job: Job, make: Callable[[Generation], Writer]) -> Response | None:
         grammar = job.requests[0].sampling.grammar
         job = job.settled(exchange.id, None if grammar is None else await self._compilable(grammar, job.options))
-        run = Generation(job, self._planner.tokenizer, exchange.id, self._model(job.options))
+        run = Generation(job, self._planner.tokenizer, exchange.entry, self._model(job.options))
         with self._backend.admission(len(job.requests)) as free:
             async with aclosing(run.deltas(self._generator(exchange, run), free)) as deltas:
                 if not job.options.stream:
@@ -265,6 +267,7 @@ class _Routes:
                 raise ApiError("X-Vllm-Priority must be an integer", "priority") from None
         refuse_unserved(fields)
         body = convert(hints | fields, kind)
+        exchange.entry.session = body.session_id
         self._check_model(body.model)
         return body
 

@@ -15,6 +15,8 @@ from braid.api import limits
 from braid.api.dialects.reply import as_api_error, json_response
 from braid.api.errors import ApiError
 from braid.api.keys import Keys
+from braid.api.observability.entry import LogEntry
+from braid.api.observability.request_log import ENTRY
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Exchange:
     headers: Headers
     body: bytes
     send: Send
-    key_name: str | None  # None where no key is needed.
+    entry: LogEntry
 
 
 Handler = Callable[[Exchange], Awaitable[Response | None]]  # None: it has sent a stream itself.
@@ -43,6 +45,8 @@ class Endpoint:
         request = Request(scope, receive)
         given = request.headers.get("x-request-id", "")
         request_id = given if re.fullmatch(r"[!-~]{1,256}", given) else secrets.token_hex(16)
+        entry: LogEntry = scope[ENTRY]
+        entry.id = request_id
         answered = False
 
         async def send_with_id(message: Message) -> None:
@@ -63,8 +67,8 @@ class Endpoint:
                     work.cancel()
 
         try:
-            key_name = await self._keys.check(request.headers) if self._keys else None
-            exchange = Exchange(request_id, request.headers, await _read(request), send_with_id, key_name)
+            entry.key_name = await self._keys.check(request.headers) if self._keys else None
+            exchange = Exchange(request_id, request.headers, await _read(request), send_with_id, entry)
             work = asyncio.ensure_future(self._handler(exchange))
             watcher = asyncio.create_task(cancel_on_hang_up(work))
             try:

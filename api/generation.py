@@ -10,6 +10,7 @@ from braid.api.backend import STOPPED, Unavailable
 from braid.api.dialects.events import Delta, Usage
 from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
+from braid.api.observability.entry import LogEntry, SequenceTimes
 from braid.api.parsing.choice import Choice
 from braid.api.prompt.planner import Job
 from braid.api.prompt.sessions import Explanation
@@ -21,10 +22,12 @@ KEEP_ALIVE_S = 15.0
 
 
 class Generation:
-    def __init__(self, job: Job, tokenizer: Tokenizer, request_id: str, model: str) -> None:
-        self.job, self.tokenizer, self.id, self.model = job, tokenizer, request_id, model
+    def __init__(self, job: Job, tokenizer: Tokenizer, entry: LogEntry, model: str) -> None:
+        self.job, self.tokenizer, self.id, self.model = job, tokenizer, entry.id, model
         self.created = int(time.time())
         self.usage = Usage(prompt=sum(map(len, job.prompts)))  # Up to the latest delta.
+        self._entry = entry
+        entry.usage = self.usage
         self.prompt_logprobs: dict[int, list[Logprob]] = {}  # By prompt, from its first delta on.
         self.explanation: Explanation | None = None  # If it was asked for. Final from the first delta on.
 
@@ -44,6 +47,7 @@ class Generation:
         inbox: asyncio.Queue[tuple[int, Output | Exception] | None] = asyncio.Queue()
         pumps: dict[int, asyncio.Task[None]] = {}
         live: dict[int, Choice] = {}
+        times: dict[int, SequenceTimes] = {}
         n = job.options.n
         unanswered = set(range(0, len(job.requests), n))
 
@@ -51,6 +55,7 @@ class Generation:
             try:
                 async with aclosing(generate(job.requests[index])) as outputs:
                     async for output in outputs:
+                        times[index].note(output)
                         inbox.put_nowait((index, output))
                         if output.finish:
                             return
@@ -62,6 +67,8 @@ class Generation:
 
         def start(index: int) -> None:
             live[index] = Choice(index, self.tokenizer, job.options, job.parsing, self.usage)
+            times[index] = SequenceTimes()
+            self._entry.sequences.append(times[index])
             pumps[index] = loop.create_task(pump(index))
 
         timer = loop.call_later(KEEP_ALIVE_S, inbox.put_nowait, None)
@@ -85,10 +92,15 @@ class Generation:
                         start(sibling)
                 delta = live[index].feed(output)
                 if delta.finish:
+                    times[index].finish = delta.finish
                     del live[index]
                     if not output.finish:
                         pumps[index].cancel(STOPPED)
                 yield delta
+        except Exception:
+            for index in live:
+                times[index].finish = "error"
+            raise
         finally:
             timer.cancel()
             for index in live:

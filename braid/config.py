@@ -64,6 +64,7 @@ class Autoscaling(_Settings):
 class Config(_Settings):
     model: str = Field(min_length=1)
     revision: str = "main"
+    hf_overrides: dict[str, Any] = {}
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
@@ -74,6 +75,7 @@ class Config(_Settings):
     decode_context_parallel_size: int = Field(default=1, ge=1)
     communication_backend: Literal["auto", "nccl", "symm_mem", "flashinfer"] = "auto"
     communication_crossovers: str | None = None  # A file written by `braid bench comm`.
+    accelerator_type: str | None = Field(default=None, min_length=1)  # As Ray names it, such as H200.
     ranks_per_gpu: int = Field(default=1, ge=1)  # For tests: ranks that share a card take turns, so it is slow.
 
     num_speculative_tokens: int | Literal["auto"] = "auto"
@@ -103,8 +105,17 @@ class Config(_Settings):
     strict_tools: bool = False
     enable_control_routes: bool = False
     profile_dir: str | None = Field(default=None, min_length=1)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    otlp_traces_endpoint: str | None = None
     recording_dir: str | None = Field(default=None, min_length=1)
     api_key_file: str | None = Field(default=None, exclude_if=lambda file: file is None)
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _is_collector(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"grpc://[^/\s]+/?|https?://[^/\s]+\S*", url):
+            raise ValueError("write grpc://HOST:4317, or http://HOST:4318/v1/traces")
+        return url
 
     @field_validator("api_key_file")
     @classmethod
@@ -133,12 +144,16 @@ class Config(_Settings):
             raise ValueError(f"benchmark_accepted_length needs num_speculative_tokens set to {least} or more")
         if self.device == "cpu" and self.communication_backend != "auto":
             raise ValueError(f"communication_backend '{self.communication_backend}' needs GPUs, but device is 'cpu'")
+        if self.device == "cpu" and self.accelerator_type:
+            raise ValueError(f"accelerator_type '{self.accelerator_type}' needs GPUs, but device is 'cpu'")
         if self.quantized_modules != "*" and not self.quantization:
             raise ValueError("quantized_modules needs quantization: fp8")
         if self.kv_offload_gb and not self.enable_prefix_caching:
             raise ValueError("kv_offload_gb needs enable_prefix_caching")
         if unknown := ", ".join(sorted(self.override_generation_config.keys() - GENERATION_KEYS)):
             raise ValueError(f"override_generation_config takes {', '.join(GENERATION_KEYS)}, not {unknown}")
+        if "eos_token_id" in self.hf_overrides:
+            raise ValueError("hf_overrides cannot set eos_token_id. Edit generation_config.json")
         if self.served_model_name in ("", ()):
             raise ValueError("served_model_name is empty")
         return self

@@ -2,33 +2,39 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
 from braid.api.app import create_app
+from braid.api.observability.request_log import RequestCounts, RequestLog
 from braid.config import Config
 from braid.deployments import metrics
+from braid.deployments.http_metrics import IngressCounts
 from braid.deployments.replica_client import ReplicaClient
 from braid.deployments.streams import Streams
 from braid.logs import log_to_stderr
 from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache
 from braid.recording import Recorder
 
+LAST_EVENTS_S = 3.0  # How long clients have to read the error that ends their streams.
+
 
 class Ingress:
     """Implements `api.backend.Backend`."""
 
     async def __init__(self, config: Config, replicas: DeploymentHandle[Any], recording_key: bytes) -> None:  # type: ignore[misc]
-        log_to_stderr("ingress")
+        log_to_stderr("ingress", config.log_level)
+        self._request_log = RequestLog(config)
+        self._ingresses = IngressCounts(self._request_log.counts)
         self._config = config
         self._recorder = Recorder(config.recording_dir, recording_key) if config.recording_dir else None
         self._board = ReplicaClient(config, replicas)
         self._streams = Streams(config, self._board)
 
     def __serve_build_asgi_app__(self) -> Any:
-        return create_app(self._config, self)
+        return create_app(self._config, self, self._request_log)
 
     def admission(self, sequences: int) -> AbstractContextManager[Callable[[], None]]:
         return self._streams.admission(sequences)
@@ -53,7 +59,21 @@ class Ingress:
 
     async def metrics(self) -> bytes:
         statuses = [member.status for member in self._board.fleet.live.values()]
-        return await asyncio.to_thread(metrics.render, self._config.model_names[0], statuses)
+        counts = await self._ingresses.counts()
+        return await asyncio.to_thread(metrics.render, self._config.model_names[0], statuses, counts)
+
+    async def request_counts(self) -> tuple[str, RequestCounts]:
+        """For whichever ingress is being scraped."""
+        return self._ingresses.own_counts()
+
+    async def shut_down(self) -> None:
+        """End every open request with an error that its client can read. `braid serve` calls it before it exits."""
+        self._board.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_EVENTS_S):
+                while self._request_log.open_requests:
+                    await asyncio.sleep(0.02)
+        await asyncio.to_thread(self._request_log.close)
 
     async def control(self, command: ResetPrefixCache | Profile) -> None:
         await self._board.control(command)

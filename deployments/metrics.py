@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, cast, get_args
@@ -10,6 +10,8 @@ from typing import Any, cast, get_args
 from prometheus_client import Metric, generate_latest
 from ray.serve.metrics import Gauge
 
+from braid.api.observability.request_log import RequestCounts
+from braid.deployments.http_metrics import RequestCollector
 from braid.deployments.wire import Histogram, Status
 from braid.protocol import Finish, Output, Stats
 
@@ -134,8 +136,8 @@ class _Snapshot:
         return families.values()
 
 
-def render(model: str, statuses: Sequence[Status]) -> bytes:
-    return generate_latest(_Snapshot(model, statuses))
+def render(model: str, statuses: Sequence[Status], counts: Mapping[str, RequestCounts]) -> bytes:
+    return generate_latest(_Snapshot(model, statuses)) + generate_latest(RequestCollector(model, counts))
 
 
 class RayExporter:

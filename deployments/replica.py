@@ -60,7 +60,7 @@ class _Job:
 class Replica:
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         self._name = serve.get_replica_context().replica_id.unique_id
-        log_to_stderr(f"replica {self._name}")
+        log_to_stderr(f"replica {self._name}", config.log_level)
         self._config, self._stats, self._meter = config, Stats(), Meter()
         self._jobs: dict[str, _Job] = {}
         self._quarantine = Quarantine()

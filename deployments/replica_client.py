@@ -41,6 +41,7 @@ class ReplicaClient:
         self._address = bind(self._socket, ray.util.get_node_ip_address())
         self.fleet, self._heard = Fleet(), asyncio.Event()
         self.info: EngineInfo | None = None  # From the last status. It outlasts its replica.
+        self._closed = False
         self._waiters = 0
         self._mailboxes: dict[str, Mailbox] = {}
         self._held: set[Mailbox] = set()
@@ -54,6 +55,13 @@ class ReplicaClient:
         for task in self._tasks:
             if task.done():
                 task.result()
+
+    def close(self) -> None:
+        """Every request is woken, tries for another replica, and is refused."""
+        self._closed = True
+        self._heard.set()
+        for mailbox in self._mailboxes.values():
+            mailbox.lose(Lost("the server is shutting down", started=False))
 
     async def control(self, command: ResetPrefixCache | Profile) -> None:
         with suppress(DeploymentUnavailableError):  # No replica, so nothing to tell.
@@ -69,6 +77,7 @@ class ReplicaClient:
         try:
             async with asyncio.timeout(limit):
                 while not self.fleet.live:
+                    self._refuse_if_closed()
                     self._heard.clear()
                     await self._heard.wait()
         except TimeoutError:
@@ -80,6 +89,7 @@ class ReplicaClient:
     @contextmanager
     def dispatch(self, request: Request, suspect: bool) -> Iterator[Mailbox]:
         """The Serve call stays open while the request runs, so that draining counts it and cancelling aborts it."""
+        self._refuse_if_closed()
         key = secrets.token_hex(12)  # Clients choose request ids, and may repeat them.
         try:
             payload = encode(replace(request, id=key))
@@ -103,9 +113,13 @@ class ReplicaClient:
             if not mailbox.finished:
                 self._start(self._end_call(call, key, mailbox.replica if stopped else None))
 
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise Unavailable("The server is shutting down.")
+
     async def _meet_a_replica(self) -> None:
         """An ingress that has never seen one is not healthy, so no request may ever come to wake an empty fleet."""
-        while self.info is None:
+        while self.info is None and not self._closed:
             with suppress(Unavailable):
                 await self.await_replica()
 

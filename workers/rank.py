@@ -38,7 +38,7 @@ GPU_RANK_THREADS = 4
 
 def run_rank(config: Config, placement: RankPlacement) -> None:
     """Serve until told to stop. A failure is reported to the supervisor, and the process must then end."""
-    log_to_stderr(f"rank {placement.rank}", logging.WARNING if placement.rank else logging.INFO)
+    log_to_stderr(f"rank {placement.rank}", config.log_level, quiet=placement.rank > 0)
     context = zmq.Context()
     link = Link(context, placement)
     heartbeat = HeartbeatThread(context, config, placement, link)

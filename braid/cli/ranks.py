@@ -1,6 +1,5 @@
 """Running one function on every rank of a replica, in plain processes on this machine."""
 
-import logging
 import os
 import pickle
 import tempfile
@@ -34,7 +33,7 @@ def on_ranks(config: Config, work: Callable[[World], Any]) -> Any:
 
 
 def _rank(rank: int, config: Config, work: Callable[[World], Any], folder: Path) -> None:
-    log_to_stderr(f"rank {rank}", logging.INFO)
+    log_to_stderr(f"rank {rank}", "info")
     for library in ("GLOO", "NCCL"):
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     try:

@@ -217,7 +217,7 @@ class Server:
 
     def engines(self):
         """The names of the replicas that /metrics shows."""
-        return {sample.labels["engine"] for sample in self.samples()}
+        return {sample.labels["engine"] for sample in self.samples() if "engine" in sample.labels}
 
     def ranks(self):
         """For each replica that has ever been ready, oldest first, the process ids of its ranks."""

@@ -100,7 +100,7 @@ def test_every_panel_gets_data_from_prometheus_and_ray_has_the_same_series(shall
                 assert len(ask("query", query="braid:gpu_power_watts")["result"]) == 2
 
                 def agreed():
-                    ours = series("(vllm|braid):.*")
+                    ours = series("vllm:.*|braid:(kv|gpu)_.*")
                     return series("ray_(vllm|braid)_.*") == pytest.approx(ours) and len(ours)
 
                 print(f"\n{wait_until(agreed, 90, 'the same series from Ray', every_s=3)} series agree")
