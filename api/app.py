@@ -81,7 +81,7 @@ def create_app(config: Config, backend: Backend, request_log: RequestLog | None 
     if config.enable_control_routes:
         table += [("POST", path, partial(routes.control, command)) for path, command in CONTROLS.items()]
     for method, path, handler in table:
-        endpoint = Endpoint(handler, None if path.startswith("/health") else keys)
+        endpoint = Endpoint(path, handler, None if path.startswith("/health") else keys)
         app.router.routes.append(Route(path, endpoint, methods=[method]))
 
     @app.exception_handler(HTTPException)

@@ -38,15 +38,15 @@ def error_response(error: ApiError, path: str) -> Response:
 class Endpoint:
     """An ASGI application around one handler, which is cancelled if the client hangs up."""
 
-    def __init__(self, handler: Handler, keys: Keys | None) -> None:
-        self._handler, self._keys = handler, keys
+    def __init__(self, route: str, handler: Handler, keys: Keys | None) -> None:
+        self._route, self._handler, self._keys = route, handler, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         given = request.headers.get("x-request-id", "")
         request_id = given if re.fullmatch(r"[!-~]{1,256}", given) else secrets.token_hex(16)
         entry: LogEntry = scope[ENTRY]
-        entry.id = request_id
+        entry.id, entry.route = request_id, self._route
         answered = False
 
         async def send_with_id(message: Message) -> None:

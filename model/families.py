@@ -10,8 +10,8 @@ from braid.model.rope import Rope, read_rope
 from braid.model.spec import DeltaNetSpec, DraftSpec, GQASpec, IndexerSpec, LayerSpec, MLASpec, MLPSpec, MoESpec, Spec
 
 
-def read_spec(folder: Path) -> Spec:
-    fields = read_fields(folder)
+def read_spec(folder: Path, overrides: Fields | None = None) -> Spec:
+    fields = read_fields(folder, overrides)
     family = FAMILIES.get(str(fields.get("model_type")))
     if family is None:
         raise ConfigError(f"model_type '{fields.get('model_type')}' is not supported; use one of {', '.join(FAMILIES)}")

@@ -58,13 +58,15 @@ FORMATS: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_fields(folder: Path) -> Fields:
-    """The language model's fields, which a multimodal checkpoint nests."""
+def read_fields(folder: Path, overrides: Fields | None = None) -> Fields:
+    """The language model's fields, which a multimodal checkpoint nests. `overrides` are `hf_overrides`."""
     if not (folder / "config.json").exists() and any(folder.glob("*.gguf")):
         raise ConfigError(f"{folder} holds GGUF weights, which are not supported")
     outer = typed(read_json_object(folder / "config.json"))
     fields = outer | typed(outer.get("text_config", {}))
     fields |= {name: outer[name] for name in ("model_type", "tie_word_embeddings") if name in outer}
+    if overrides:
+        fields = typed(fields | overrides | typed(overrides).get("text_config", {}))
     for field, feature in UNSUPPORTED.items():
         if fields.get(field):
             raise ConfigError(f"config.json asks for {feature} ('{field}'), which is not supported")

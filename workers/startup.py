@@ -92,7 +92,7 @@ def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], N
 
 
 def prepare(config: Config, world: World, progress: Callable[[str], None]) -> ModelPlan:
-    spec = read_spec(checkpoint_folder(config, weights=False))
+    spec = read_spec(checkpoint_folder(config, weights=False), config.hf_overrides)
     spec.check_split(world.tp.size, world.dcp.size)  # These two before any download: a refusal should be quick.
     choose_sizes(config, spec, world.device)
     checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))

@@ -50,6 +50,7 @@ class LogEntry:
     id: str
     method: str
     path: str
+    route: str = "other"  # Metrics count by this. Clients choose paths, and each would add a series.
     traceparent: str | None = None
     tracestate: str | None = None
     arrived: float = field(default_factory=time.monotonic)

@@ -15,7 +15,6 @@ from braid.config import Config
 log = logging.getLogger("braid.requests")
 
 ENTRY = "braid.log_entry"  # Its key in the ASGI scope.
-UNKNOWN_ROUTE = "other"  # Clients choose paths, and each would otherwise add a series.
 
 
 @dataclass
@@ -27,8 +26,8 @@ class RequestCounts:
     cached_tokens: Counter[str] = field(default_factory=Counter)
     completion_tokens: Counter[str] = field(default_factory=Counter)
 
-    def add(self, entry: LogEntry, route: str) -> None:
-        self.requests[route, entry.status] += 1
+    def add(self, entry: LogEntry) -> None:
+        self.requests[entry.route, entry.status] += 1
         if entry.usage and entry.first_answered:
             key_name = entry.key_name or ""
             self.prompt_tokens[key_name] += entry.usage.prompt
@@ -46,14 +45,14 @@ class RequestLog:
 
             self._tracer = RequestTracer(config.otlp_traces_endpoint, config.model_names[0])
 
-    def write(self, entry: LogEntry, route: str) -> None:
-        self.counts.add(entry, route)
-        if _is_poll(entry, route):
+    def write(self, entry: LogEntry) -> None:
+        self.counts.add(entry)
+        if _is_poll(entry):
             log.debug("%s", json.dumps(entry.fields()))
             return
         fields = entry.fields()
         if self._tracer:
-            fields["trace_id"] = self._tracer.export(entry, route)
+            fields["trace_id"] = self._tracer.export(entry)
         log.info("%s", json.dumps(fields))  # In ASCII, so nothing that a client sends can break the line.
 
     def close(self) -> None:
@@ -62,9 +61,9 @@ class RequestLog:
             self._tracer.close()
 
 
-def _is_poll(entry: LogEntry, route: str) -> bool:
+def _is_poll(entry: LogEntry) -> bool:
     """Probes and scrapes come every few seconds, and would bury the rest."""
-    return route.startswith("/health") or (route == "/metrics" and entry.status == 200)
+    return entry.route.startswith("/health") or (entry.route == "/metrics" and entry.status == 200)
 
 
 class LoggedRequests:
@@ -96,5 +95,4 @@ class LoggedRequests:
         finally:
             self._log.open_requests -= 1
             entry.ended = time.monotonic()
-            route = scope.get("route")
-            self._log.write(entry, route.path if route else UNKNOWN_ROUTE)
+            self._log.write(entry)

@@ -40,15 +40,14 @@ class RequestTracer:
         self._provider.add_span_processor(BatchSpanProcessor(open_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("braid")
 
-    def export(self, entry: LogEntry, route: str) -> str:
+    def export(self, entry: LogEntry) -> str:
         """Queues the spans under the caller's, if it named one. Returns the trace's id."""
         headers = {"traceparent": entry.traceparent, "tracestate": entry.tracestate}
         caller = TraceContextTextMapPropagator().extract({name: text for name, text in headers.items() if text})
         attributes = {STANDARD_NAMES.get(name, f"braid.{name}"): value for name, value in entry.fields().items()}
-        attributes |= {"http.route": route, "gen_ai.request.model": self._model}
-        request = self._tracer.start_span(
-            f"{entry.method} {route}", caller, trace.SpanKind.SERVER, attributes, start_time=_epoch_ns(entry.arrived)
-        )
+        attributes |= {"http.route": entry.route, "gen_ai.request.model": self._model}
+        name, start = f"{entry.method} {entry.route}", _epoch_ns(entry.arrived)
+        request = self._tracer.start_span(name, caller, trace.SpanKind.SERVER, attributes, start_time=start)
         if entry.status >= 500 or any(sequence.finish == "error" for sequence in entry.sequences):
             request.set_status(trace.StatusCode.ERROR)
         for sequence in entry.sequences:

@@ -36,7 +36,7 @@ class Outline(NamedTuple):
 
 def read_outline(config: Config) -> Outline:
     folder = checkpoint_folder(config, weights=False)
-    spec = read_spec(folder)
+    spec = read_spec(folder, config.hf_overrides)
     if Path(config.model).expanduser().is_dir():
         if any(folder.glob("*.safetensors")):
             headers = {name: Stored(*stored[:2]) for name, stored in Checkpoint.open(folder).items()}

@@ -153,3 +153,13 @@ def test_fp8_slices_keep_their_scales(tmp_path):
     for cut in ([a.row_share(0, 8)], [a.column_share(0, 8)], [b, a]):
         with pytest.raises(ConfigError, match="not whole FP8 blocks"):
             load.fused(*cut)
+
+
+def test_hf_overrides_act_as_an_edit_of_config_json(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    yarn = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+    edit_config(rope_scaling=yarn)(tmp_path)
+    assert read_spec(tiny, {"rope_scaling": yarn}) == read_spec(tmp_path) != read_spec(tiny)
+    assert read_spec(tmp_path, {"text_config": {"rope_scaling": None}}) == read_spec(tiny)
+    with pytest.raises(ConfigError, match="hidden_size 'wide'"):
+        read_spec(tiny, {"hidden_size": "wide"})

@@ -70,6 +70,15 @@ def test_the_mask_is_lifted_only_where_buffers_could_be_shared():
         assert not wants_all_gpus_visible(config(**settings))
 
 
+def test_a_replica_keeps_to_its_accelerator_type():
+    nodes = [{"GPU": 8, "accelerator_type:H100": 1}, *[{"GPU": 4, "accelerator_type:H200": 1}] * 2]
+    wanted = config(tensor_parallel_size=8, accelerator_type="H200")
+    assert bundles.bundle(wanted) == {"GPU": 1, "accelerator_type:H200": 0.001}
+    assert bundles.strategy(wanted, nodes) == "PACK"  # The one node that is large enough has other GPUs.
+    assert "needs 8 H200 (accelerator_type); the cluster has 0" in bundles.describe_need(wanted, nodes[:1], {"GPU": 8})
+    assert bundles.choose_device(config(device="auto", accelerator_type="H200"), [{"CPU": 2}]).device == "cuda"
+
+
 def test_bundles_follow_the_cluster():
     nodes = [{"CPU": 4}, {"CPU": 64, "GPU": 4}, {"CPU": 64, "GPU": 4}]
     assert bundles.choose_device(config(device="auto"), nodes).device == "cuda"
