@@ -34,6 +34,12 @@ def mixed_requests(info: EngineInfo) -> list[int]:
     return _ladder(16, info.max_num_seqs, doubling_from=64)
 
 
+def most_rows(info: EngineInfo) -> int:
+    """In any pass. The decoding requests' rows come on top of `max_num_batched_tokens`."""
+    mixed = info.max_num_batched_tokens + info.max_num_seqs * (info.mixed_drafts + 1)
+    return max(mixed, info.max_num_seqs * (info.drafts + 1))
+
+
 def _ladder(unit: int, most: int, doubling_from: int | None = None) -> list[int]:
     """1, 2, 3, 4, 6, 8, 12... units, up to `most`, so that at most a third is padding until the sizes only double."""
     doubled = [unit << power for power in range(most.bit_length())]

@@ -29,7 +29,7 @@ class Chunk(Struct, frozen=True, array_like=True):
 
 
 class StepPlan(Struct, frozen=True):
-    """A prefill step has `chunks` and a decode step `decoding`; never both."""
+    """A prefill step has `chunks`, a decode step `decoding`, and a mixed step both."""
 
     admissions: list[Admission] = []
     new_blocks: list[NewBlocks] = []
@@ -41,7 +41,7 @@ class StepPlan(Struct, frozen=True):
 
     @property
     def slots(self) -> list[int]:
-        return self.decoding or [chunk.slot for chunk in self.chunks]
+        return self.decoding + [chunk.slot for chunk in self.chunks]
 
 
 class StepResult(Struct):

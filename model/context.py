@@ -1,6 +1,6 @@
 """What every part of a model is built with, and what it is given in a pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
 import torch
@@ -70,6 +70,14 @@ class ForwardContext:
         if decode:
             forward.decode = Segment(decode, slice(prefill_rows, len(forward.positions)))
         return forward
+
+    def without_selections(self) -> Self:
+        """The same rows, for a pass through other layers."""
+        return replace(
+            self,
+            prefill=replace(self.prefill, selection=None) if self.prefill else None,
+            decode=replace(self.decode, selection=None) if self.decode else None,
+        )
 
     @property
     def segments(self) -> list[Segment]:

@@ -1,79 +1,112 @@
-"""The buckets that steps are padded to, and a CUDA graph for each."""
+"""The shapes that steps are padded to, and the two ways to run one: as CUDA graphs, or eagerly."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
 
 import torch
 
-from braid.config import PREFILL_GROUP
+from braid.engine import buckets
+from braid.engine.buckets import padded, round_up
 from braid.engine.plan import StepPlan
 from braid.protocol import EngineInfo
-from braid.workers.step import GraphKey, StepProgram
-
-
-def padded(tokens: int) -> int:
-    return tokens + -tokens % PREFILL_GROUP
-
-
-def _ladder(unit: int, most: int) -> list[int]:
-    """1, 2, 3, 4, 6, 8, 12... units, up to `most`, so that at most a third of a step is padding."""
-    rungs = {unit * size << power for power in range(most.bit_length()) for size in (1, 3)}
-    return sorted({min(rung, most) for rung in rungs})
+from braid.workers.step import Forwarded, GraphKey, StepProgram
 
 
 class Buckets:
-    def __init__(self, sizes: EngineInfo, ranks: int) -> None:
-        seqs, rows = sizes.max_num_seqs, _ladder(PREFILL_GROUP, sizes.max_num_batched_tokens)
-        self._requests, self._ranks = sorted({*range(1, min(seqs, 16) + 1), *_ladder(8, seqs)}), ranks
-        self.prefill = [GraphKey(min(seqs, n // PREFILL_GROUP), n) for n in rows]
-        self.decode: list[GraphKey] = []
-        for requests in self._requests:
-            self.decode.append(GraphKey(requests, 0, sizes.grammar_drafts, "grammar"))
-            for drafts in sizes.draft_counts:
-                self.decode.append(GraphKey(requests, 0, drafts))
-                if ranks > 1:  # What a greedy step saves is exchanges.
-                    self.decode.append(GraphKey(requests, 0, drafts, "greedy"))
+    """Every `GraphKey` that a plan can take."""
+
+    def __init__(self, sizes: EngineInfo, *, fine: bool = False) -> None:
+        """With `fine`, mixed steps are padded as little as the others. That suits a CPU, which prepares no shape."""
+        self._drafts = sizes.drafts
+        self._rows = buckets.prefill_rows(sizes)
+        self._requests = buckets.decode_requests(sizes)
+        self._mixed_rows = self._rows if fine else buckets.mixed_rows(sizes)
+        self._mixed_requests = self._requests if fine else buckets.mixed_requests(sizes)
+        self.prefill = [GraphKey(prefill_rows=rows, drafts=sizes.drafts) for rows in self._rows]
+        self.decode = [
+            GraphKey(requests=requests, drafts=drafts) for requests in self._requests for drafts in sizes.draft_counts
+        ]
+        self.mixed = [
+            GraphKey(prefill_rows=rows, requests=requests, drafts=sizes.mixed_drafts)
+            for rows in self._mixed_rows
+            for requests in self._mixed_requests
+        ]
 
     def __iter__(self) -> Iterator[GraphKey]:
-        """The largest first, so that the rest fit in the memory that it leaves."""
-        return reversed(self.decode + self.prefill)
+        return iter(largest_first(self.mixed + self.prefill + self.decode))
 
-    def fit(self, plan: StepPlan, greedy: bool) -> GraphKey:
-        if plan.decoding:
-            requests = next(count for count in self._requests if count >= len(plan.decoding))
-            if plan.constrained:
-                return GraphKey(requests, 0, plan.drafts, "grammar")
-            return GraphKey(requests, 0, plan.drafts, "greedy" if greedy and self._ranks > 1 else "any")
+    def fit(self, plan: StepPlan) -> GraphKey:
         rows = sum(padded(len(chunk.tokens)) for chunk in plan.chunks)
-        return next(shape for shape in self.prefill if shape.prefill_rows >= rows)
+        requests = len(plan.decoding)
+        if not requests:
+            return GraphKey(prefill_rows=round_up(rows, self._rows), drafts=self._drafts)
+        if not rows:
+            return GraphKey(requests=round_up(requests, self._requests), drafts=plan.drafts)
+        return GraphKey(
+            prefill_rows=round_up(rows, self._mixed_rows),
+            requests=round_up(requests, self._mixed_requests),
+            drafts=plan.drafts,
+        )
+
+
+def largest_first(keys: Iterable[GraphKey]) -> list[GraphKey]:
+    """Each key once, in the order in which the rest fit in the memory that the first leaves."""
+    return sorted(dict.fromkeys(keys), key=attrgetter("rows"), reverse=True)
+
+
+class Eager:
+    """Runs the program directly, behind the same two calls as `Graphs`."""
+
+    def __init__(self, step: StepProgram) -> None:
+        self._step = step
+        self._forwarded: dict[GraphKey, Forwarded] = {}
+
+    def forward(self, key: GraphKey) -> None:
+        self._forwarded[key] = self._step.forward(key)
+
+    def sample(self, key: GraphKey, greedy: bool) -> None:
+        self._step.sample(self._forwarded.pop(key), greedy)
 
 
 class Graphs:
-    """All graphs share one pool, so serving allocates nothing that start-up has not.
+    """A graph for each key's forward phase, and one for each form of its sample phase.
 
-    A step that may have a grammar replays as two graphs, cut where the program pauses. What the first leaves in
-    the pool is safe there, because no other graph runs between the two.
+    All graphs share one pool, so serving allocates nothing that start-up has not. What a forward graph leaves in
+    the pool is safe there, because the next graph to run is always one of its own sample graphs.
     """
 
-    def __init__(self, step: StepProgram, buckets: Buckets, progress: Callable[[str], None]) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        self._graphs: dict[GraphKey, list[torch.cuda.CUDAGraph]] = {}
+    def __init__(self, step: StepProgram, keys: Iterable[GraphKey], progress: Callable[[str], None]) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        self._forward: dict[GraphKey, torch.cuda.CUDAGraph] = {}
+        self._sample: dict[tuple[GraphKey, bool], torch.cuda.CUDAGraph] = {}
         torch.cuda.synchronize()
-        for shape in buckets:
-            progress(f"capturing {shape}")
-            program, cut = step.run(shape), shape.prefill_rows or shape.kind == "grammar"
-            self._graphs[shape] = [self._capture(program, to_end) for to_end in ((False, True) if cut else (True,))]
+        for key in keys:
+            progress(f"capturing {key}")
+            self.add(step, key)
 
-    def run(self, shape: GraphKey) -> Iterator[None]:
-        for graph in self._graphs[shape]:
-            graph.replay()
-            yield
+    def add(self, step: StepProgram, key: GraphKey) -> None:
+        with self._capturing() as graph:
+            forwarded = step.forward(key)
+        self._forward[key] = graph
+        for greedy in step.greedy_forms(key):
+            with self._capturing() as graph:
+                step.sample(forwarded, greedy)
+            self._sample[key, greedy] = graph
 
-    def _capture(self, program: Iterator[None], to_end: bool) -> torch.cuda.CUDAGraph:
+    def forward(self, key: GraphKey) -> None:
+        self._forward[key].replay()
+
+    def sample(self, key: GraphKey, greedy: bool) -> None:
+        self._sample[key, greedy].replay()
+
+    @contextmanager
+    def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog is a thread.
             try:
-                list(program) if to_end else next(program)
+                yield graph
             finally:
                 graph.capture_end()
-        return graph

@@ -70,17 +70,24 @@ class Sampler:
             _upload(self._state.bad_words[slot, : len(words)], np.array(padded, np.int32))
 
     def constrain(self, masks: dict[int, bytes]) -> None:
-        """Set the next `sample`'s `group` masks for every slot with a grammar: a bit an id, in whole int32s."""
+        """Set the next `sample`'s masks for every slot with a grammar: a bit an id, in whole int32s.
+
+        A chunk has one mask, and a decoding request one for each of its rows.
+        """
         if not masks:
             return
-        size, table = -(-self._vocab_size // 32) * 4, self._state.masks
-        own = np.stack(
-            [np.frombuffer(packed, np.uint8).reshape(-1, size)[:, self._mask_bytes] for packed in masks.values()]
-        )
-        staged, slots = table.new_empty(own.shape), table.new_empty(len(masks), dtype=torch.int64)
+        table = self._state.masks
+        mask_size = -(-self._vocab_size // 32) * 4
+        most_rows = max(map(len, masks.values())) // mask_size
+        own = np.zeros((len(masks), most_rows, table.shape[2]), np.uint8)
+        for rows, packed in zip(own, masks.values(), strict=True):
+            given = np.frombuffer(packed, np.uint8).reshape(-1, mask_size)
+            rows[: len(given)] = given[:, self._mask_bytes]
+        staged = table.new_empty(own.shape)
+        slots = table.new_empty(len(masks), dtype=torch.int64)
         _upload(staged, own)
         _upload(slots, np.fromiter(masks, np.int64))
-        table[slots, : own.shape[1]] = staged
+        table[slots, :most_rows] = staged
 
     def sample(self, logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, greedy: bool = False) -> Sampled:
         """The token that follows each row. With `greedy`, every request must satisfy `is_greedy`.

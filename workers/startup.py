@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,8 @@ from tqdm import tqdm
 
 from braid.comm.world import World
 from braid.config import PAGE_TOKENS, Config, ConfigError
+from braid.engine.buckets import most_rows
+from braid.engine.plan import StepPlan
 from braid.files import checkpoint_folder
 from braid.model.checkpoint import Checkpoint
 from braid.model.context import BuildContext, CachePlan
@@ -24,7 +26,7 @@ from braid.ops.table import Ops, select_ops
 from braid.ops.tensors import FP8
 from braid.protocol import EngineInfo
 from braid.workers.comm_setup import open_fast_routes
-from braid.workers.graphs import Buckets, Graphs
+from braid.workers.graphs import Buckets, Graphs, largest_first
 from braid.workers.memory import MemoryPlan, choose_sizes, spare_gpu_bytes
 from braid.workers.offload import staging_bytes
 from braid.workers.step import GraphKey, StepProgram
@@ -83,7 +85,7 @@ def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], N
     if not all(world.poll(ops.kernels)) and ops.kernels:
         ops = Ops()
         ops.reason += ": another rank cannot run the kernels"
-    rows = max(sizes.max_num_batched_tokens, sizes.max_num_seqs * (sizes.drafts + 1))
+    rows = most_rows(sizes)
     if ops.kernels:
         from braid.ops.kernels import deepgemm  # A CPU install has no Triton.
 
@@ -99,36 +101,48 @@ def prepare(config: Config, world: World, progress: Callable[[str], None]) -> Mo
     return select_backends(config, plan_model(config, spec, checkpoint, world), progress)
 
 
-def warm_up(step: StepProgram, buckets: Iterable[GraphKey], progress: Callable[[str], None]) -> None:
+def warm_up(step: StepProgram, keys: Iterable[GraphKey], progress: Callable[[str], None]) -> None:
     """Run every shape on padding. Kernels and their scratch depend on shapes alone, so this meets them all."""
-    for shape in (shape for shape in buckets if shape.kind != "grammar"):  # Those repeat others' kernels.
-        progress(f"warming up {shape}")
-        list(step.run(shape))
+    for key in keys:
+        progress(f"warming up {key}")
+        forwarded = step.forward(key)
+        for greedy in step.greedy_forms(key):
+            step.sample(forwarded, greedy)
+        del forwarded
 
 
 def measure_scratch(
     step: StepProgram,
-    buckets: Iterable[GraphKey],
+    keys: Iterable[GraphKey],
     progress: Callable[[str], None],
     peak: Callable[[Callable[[], object]], int],
 ) -> int:
     """`peak` gives the most memory that some work reserves. Scoring a prompt runs outside the graphs' pool."""
-    steps = peak(lambda: warm_up(step, buckets, progress))
-    return steps + GRAPH_BYTES + peak(lambda: step.score(0, step.decode_slots[:1]))
+    steps = peak(lambda: warm_up(step, keys, progress))
+    return steps + GRAPH_BYTES + peak(lambda: step.score(0, 1))
 
 
-def start(
-    config: Config, world: World, progress: Callable[[str], None]
-) -> tuple[StepProgram, EngineInfo, Graphs | None]:
+@dataclass(frozen=True)
+class Started:
+    step: StepProgram
+    info: EngineInfo
+    buckets: Buckets
+    graphs: Graphs | None
+
+
+def start(config: Config, world: World, progress: Callable[[str], None], plans: Sequence[StepPlan] = ()) -> Started:
+    """With `plans`, only steps of their shapes are prepared."""
     began = time.monotonic()
     progress("finding the checkpoint")
     plan = prepare(config, world, progress)
-    buckets, weights = Buckets(plan.sizes, world.tp.size), list[int]()
+    buckets = Buckets(plan.sizes, fine=world.device.type == "cpu")
+    keys = largest_first(map(buckets.fit, plans) if plans else buckets)
+    weights = list[int]()
     outline = plan.build(META, weights.append)
     with compiling(plan.ops):  # Kernels compile on the meta device while the weights load.
         if plan.ops.kernels:
             typical = range(plan.spec.typical_layers)  # The rest repeat their kernels.
-            warm_up(plan.build(META, lambda _: None, typical), buckets, progress)
+            warm_up(plan.build(META, lambda _: None, typical), keys, progress)
         step = _load(plan, sum(weights), progress)
         loaded = time.monotonic()
         progress("compiling kernels")
@@ -136,13 +150,13 @@ def start(
 
     scratch, room = 0, None
     if world.device.type == "cuda":
-        scratch = measure_scratch(step, buckets, progress, _peak_bytes) + staging_bytes(config, step.model, plan.sizes)
+        scratch = measure_scratch(step, keys, progress, _peak_bytes) + staging_bytes(config, step.model, plan.sizes)
         world.poll(None)  # Ranks that share a card must all have let go of their scratch.
         room = min(world.poll(spare_gpu_bytes(config, *torch.cuda.mem_get_info()) - scratch))
     memory = MemoryPlan(sum(weights), scratch, plan.allocate(outline.model, blocks=1), room)
     info = memory.fit(config, plan.sizes)
     plan.allocate(step.model, info.blocks)
-    graphs = Graphs(step, buckets, progress) if plan.ops.kernels and not config.enforce_eager else None
+    graphs = Graphs(step, keys, progress) if plan.ops.kernels and not config.enforce_eager else None
 
     if world.tp.rank == 0:
         log.info("Ops: %s. Steps run %s", plan.ops.reason, "as CUDA graphs" if graphs else "eagerly")
@@ -151,7 +165,7 @@ def start(
         log.info("Ready after %.0f s of loading, %.0f s more of compiling and %.0f s of warming up", *times)
         if length := config.benchmark_accepted_length:
             log.warning("OUTPUTS ARE WRONG: benchmark_accepted_length makes every decode step give %d tokens", length)
-    return step, info, graphs
+    return Started(step, info, buckets, graphs)
 
 
 def _keep_kernels_in(folder: Path) -> None:

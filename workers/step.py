@@ -1,11 +1,11 @@
-"""The step program: verify, sample, accept and draft, with no help from the host.
+"""The step program: run the model, then sample, accept and draft, with no help from the host.
 
-It reads fixed buffers and device state, and its shapes depend on a bucket alone, so a GPU captures each
-bucket in a CUDA graph once. A CPU runs the same code directly.
+A step has prompt rows, decoding requests or both. It reads fixed buffers and device state, and its shapes depend
+on a `GraphKey` alone, so a GPU captures each key in CUDA graphs once. A CPU runs the same code directly.
 """
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,131 +14,233 @@ from torch.nn import functional
 from braid.config import PREFILL_GROUP
 from braid.model.context import ForwardContext
 from braid.model.transformer import Transformer
-from braid.ops.sampling import RECORD
 from braid.ops.step import Paging
-from braid.ops.tensors import Selection
+from braid.ops.tensors import Batch, Selection
 from braid.protocol import EngineInfo
+from braid.workers.buffers import FIRST_DRAFT, OutputLayout, PrefillInputs, lay_out
 from braid.workers.sampler import Sampled, Sampler
 
 SCORE_ROWS = 128  # A prompt is scored in pieces of this many rows, which bounds its logits.
 
 
-class GraphKey(NamedTuple):
-    requests: int
-    prefill_rows: int = 0  # 0 is a decode step, and only there do the rest apply.
-    drafts: int = 0
-    kind: Literal["any", "greedy", "grammar"] = "any"  # Every row is greedy; some row has a grammar.
+@dataclass(frozen=True, kw_only=True)
+class GraphKey:
+    """The padded shape of a step."""
+
+    prefill_rows: int = 0
+    requests: int = 0  # Those that decode.
+    drafts: int = 0  # Each decoding request verifies so many, and every request that gains a token gets so many.
+
+    @property
+    def rows(self) -> int:
+        return self.prefill_rows + self.requests * (self.drafts + 1)
 
 
-class PrefillInputs(NamedTuple):
-    """The rows of the buffer that the host fills. Zeros, with positions of -1, are padding."""
+@dataclass(frozen=True)
+class SegmentInputs:
+    """One segment's rows, and those among them that are sampled: a chunk's last, and all of a decoding request's."""
 
     ids: Tensor  # [rows]
-    next_ids: Tensor  # [rows]; -1 - i stands for the token that request i is about to sample
-    positions: Tensor  # [rows]
-    group_slots: Tensor  # [rows / PREFILL_GROUP]
-    slots: Tensor  # [requests]; 0 unless the request's chunk is its last
-    last_rows: Tensor  # [requests]
-    last_positions: Tensor  # [requests]
+    batch: Batch
+    slots: Tensor  # [requests]; 0 for padding, and for a chunk that does not end its prompt
+    sampled_positions: Tensor  # [sampled rows]
+
+
+@dataclass(frozen=True)
+class SegmentLogits:
+    inputs: SegmentInputs
+    ids: Tensor  # [requests, sampled rows of each], the inputs of those rows
+    logits: Tensor  # [sampled rows, this rank's share of the vocabulary]
+
+
+@dataclass(frozen=True)
+class Forwarded:
+    """What the forward phase leaves for the sample phase."""
+
+    key: GraphKey
+    context: ForwardContext
+    states: Tensor  # [rows, hidden], after the final norm
+    prefill: SegmentLogits | None
+    decode: SegmentLogits | None
+
+
+@dataclass(frozen=True)
+class SegmentTokens:
+    """What one segment's requests gained, and where their drafts start from."""
+
+    slots: Tensor  # [requests]
+    counts: Tensor  # [requests], how many of the sampled tokens stand
+    sampled: Sampled
+    next_ids: Tensor  # [rows], the token that follows each row
+    last_rows: Tensor  # [requests], the segment's row that gave the last token that stands
 
 
 class StepProgram:
     def __init__(self, model: Transformer, sizes: EngineInfo, pages: int, accepted_length: int | None = None) -> None:
         """`pages` is the most that one sequence can hold. `accepted_length` is for benchmarks, and spoils outputs."""
-        context, slots = model.context, sizes.max_num_seqs + 1
-        self.model, self.ops, self.drafts, device = model, context.ops, sizes.drafts, context.load.device
+        context = model.context
+        device = context.load.device
+        self.model = model
+        self.ops = context.ops
+        self._max_num_seqs = sizes.max_num_seqs
+        slots = sizes.max_num_seqs + 1  # Slot 0 is padding.
+        most_rows = sizes.max_num_batched_tokens
 
         def buffer(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
         model.allocate_states(slots + sizes.saved_states)
-        rows = sizes.max_num_seqs * (sizes.drafts + 1)
         self.sampler = Sampler(slots, sizes.vocab_size, context.tp, self.ops, device)
         frequencies = torch.tensor(context.spec.frequencies, dtype=torch.float32, device=device)
         self.paging = Paging(buffer(slots, pages), frequencies, context.dcp.rank, context.dcp.size)
-        self.state = buffer(slots, 2 + sizes.drafts)  # See `open_decode`.
+        self.state = buffer(slots, FIRST_DRAFT + sizes.drafts)
         self.decode_slots = buffer(sizes.max_num_seqs)
-        self.prefill_inputs = buffer(len(PrefillInputs._fields), sizes.max_num_batched_tokens)
-        self.prefill_states = model.table.new_zeros(sizes.max_num_batched_tokens, context.spec.hidden)  # For scoring.
-        PrefillInputs(*self.prefill_inputs).last_positions.fill_(-1)
-        self.outputs = buffer(self.state.numel() + sizes.max_num_seqs + rows * (1 + RECORD))
-        self._pinned = buffer(2, sizes.max_num_seqs, sizes.drafts + 1) if accepted_length else None
-        if accepted_length and self._pinned is not None:  # Inputs and samples that agree for just so long.
-            self._pinned[1, :, accepted_length - 1 :] = 1
+        self.prefill_buffer = lay_out([], most_rows).to(device)
+        self.prefill_states = model.table.new_zeros(most_rows, context.spec.hidden)  # For scoring.
+        largest = GraphKey(prefill_rows=most_rows, requests=sizes.max_num_seqs, drafts=sizes.drafts)
+        self.outputs = buffer(self.output_layout(largest).size)
+        self._pinned: tuple[Tensor, Tensor] | None = None
+        if accepted_length:  # Inputs and samples that agree for just so long.
+            samples = buffer(sizes.max_num_seqs, sizes.drafts + 1)
+            samples[:, accepted_length - 1 :] = 1
+            self._pinned = torch.zeros_like(samples), samples
 
-    def run(self, shape: GraphKey) -> Iterator[None]:
-        """Pauses once, between the logits and their sampling: grammar masks are not needed until then."""
-        return self._prefill(shape.requests, shape.prefill_rows) if shape.prefill_rows else self._decode(shape)
+    def forward(self, key: GraphKey) -> Forwarded:
+        """The first phase: one pass of the model over both segments, as far as the logits. It needs no masks."""
+        prefill = self._open_prefill(key) if key.prefill_rows else None
+        decode = self._open_decode(key) if key.requests else None
+        context = ForwardContext.of(
+            prefill=prefill.batch if prefill else None,
+            decode=decode.batch if decode else None,
+        )
+        states = self.model(_join([segment.ids for segment in (prefill, decode) if segment]), context)
 
-    def score(self, first_row: int, tokens: Tensor) -> Tensor:
-        """Logprob records for `tokens`, under the last prefill's rows from `first_row` on."""
+        sampled_states = []
+        if prefill:
+            prompt_states = self.prefill_states[: key.prefill_rows].copy_(states[: key.prefill_rows])
+            last_rows = self._prefill_inputs(key).last_rows
+            last_ids, last_states = self.ops.take_rows(last_rows, [prefill.ids, prompt_states])
+            sampled_states.append(last_states)
+        if decode:
+            sampled_states.append(states[key.prefill_rows :])
+        prefill_logits, decode_logits = self.model.logits(_join(sampled_states)).tensor_split([self.most_chunks(key)])
+        return Forwarded(
+            key,
+            context,
+            states,
+            prefill=SegmentLogits(prefill, last_ids[:, None], prefill_logits) if prefill else None,
+            decode=SegmentLogits(decode, decode.ids.view(key.requests, -1), decode_logits) if decode else None,
+        )
+
+    def sample(self, forwarded: Forwarded, greedy: bool = False) -> None:
+        """The second phase: sample, accept, draft, and fill `outputs`. With `greedy`, every request `is_greedy`."""
+        segments = []
+        if forwarded.prefill:
+            segments.append(self._sample_prefill(forwarded.prefill, forwarded.key))
+        if forwarded.decode:
+            segments.append(self._sample_decode(forwarded.decode, greedy))
+        self._draft(forwarded, segments)
+        parts = [self.state.flatten()]
+        for segment in segments:
+            parts += [segment.counts, segment.sampled.tokens, segment.sampled.records.flatten()]
+        torch.cat(parts, out=self.outputs[: self.output_layout(forwarded.key).size])
+
+    def run(self, key: GraphKey, greedy: bool = False) -> None:
+        self.sample(self.forward(key), greedy)
+
+    def greedy_forms(self, key: GraphKey) -> tuple[bool, ...]:
+        """The values of `greedy` worth preparing. It saves a few exchanges, which only a decode step would notice."""
+        return (False, True) if self.model.context.tp.size > 1 and not key.prefill_rows else (False,)
+
+    def most_chunks(self, key: GraphKey) -> int:
+        return min(self._max_num_seqs, key.prefill_rows // PREFILL_GROUP)
+
+    def output_layout(self, key: GraphKey) -> OutputLayout:
+        return OutputLayout(tuple(self.state.shape), self.most_chunks(key), key.requests, key.drafts)
+
+    def score(self, first_row: int, count: int) -> Tensor:
+        """Logprob records for the tokens that follow `count` of the last step's prompt rows, up to SCORE_ROWS."""
+        rows = slice(first_row, first_row + count)
+        tokens = PrefillInputs.view(self.prefill_buffer, rows.stop, chunks=0).next_ids[rows]
         states = self.prefill_states.new_zeros(SCORE_ROWS, self.prefill_states.shape[1])
-        states[: len(tokens)] = self.prefill_states[first_row : first_row + len(tokens)]
-        records = self.sampler.score(self.model.logits(states), functional.pad(tokens, (0, SCORE_ROWS - len(tokens))))
-        return records[: len(tokens)]
+        states[:count] = self.prefill_states[rows]
+        records = self.sampler.score(self.model.logits(states), functional.pad(tokens, (0, SCORE_ROWS - count)))
+        return records[:count]
 
-    def _decode(self, shape: GraphKey) -> Iterator[None]:
-        requests, slots = shape.requests, self.decode_slots[: shape.requests]
-        ids, positions = self.ops.open_decode(slots, self.state[:, : 2 + shape.drafts])
-        batch = self.ops.locate(positions, 0, slots, self.paging)
-        states = self.model(ids, ForwardContext.of(decode=batch))
-        logits = self.model.logits(states)
-        yield
-        inputs = ids.view(requests, -1)
-        sampled = self.sampler.sample(logits, inputs, positions, slots, greedy=shape.kind == "greedy")
-        tokens = sampled.tokens.view(requests, -1)
-        compared = (inputs, tokens) if self._pinned is None else self._pinned[:, :requests]
-        counts, last_rows = self.ops.accept(compared[0], compared[1], slots)
-        self.sampler.commit(slots, tokens, counts)
-        self._draft(shape.drafts, sampled.tokens, states, ForwardContext.of(decode=batch), last_rows, slots)
-        self._report(counts, sampled)
+    def _prefill_inputs(self, key: GraphKey) -> PrefillInputs:
+        return PrefillInputs.view(self.prefill_buffer, key.prefill_rows, self.most_chunks(key))
 
-    def _prefill(self, requests: int, rows: int) -> Iterator[None]:
-        inputs = PrefillInputs(*self.prefill_inputs)
-        ids, next_ids, positions = (x[:rows] for x in inputs[:3])
-        slots, last_rows, last_positions = (x[:requests] for x in inputs[4:])
-        batch = self.ops.locate(positions, 0, inputs.group_slots[: rows // PREFILL_GROUP], self.paging)
-        states = self.prefill_states[:rows].copy_(self.model(ids, ForwardContext.of(prefill=batch)))
-        last_ids, last_states = self.ops.take_rows(last_rows, [ids, states])
-        logits = self.model.logits(last_states)
-        yield
-        sampled = self.sampler.sample(logits, last_ids[:, None], last_positions, slots)
+    def _open_prefill(self, key: GraphKey) -> SegmentInputs:
+        inputs = self._prefill_inputs(key)
+        batch = self.ops.locate(inputs.positions, 0, inputs.group_slots, self.paging)
+        return SegmentInputs(inputs.ids, batch, inputs.slots, inputs.last_positions)
+
+    def _open_decode(self, key: GraphKey) -> SegmentInputs:
+        slots = self.decode_slots[: key.requests]
+        ids, positions = self.ops.open_decode(slots, self.state[:, : FIRST_DRAFT + key.drafts])
+        return SegmentInputs(ids, self.ops.locate(positions, 0, slots, self.paging), slots, positions)
+
+    def _sample_prefill(self, segment: SegmentLogits, key: GraphKey) -> SegmentTokens:
+        inputs = self._prefill_inputs(key)
+        slots = segment.inputs.slots
+        sampled = self.sampler.sample(segment.logits, segment.ids, segment.inputs.sampled_positions, slots)
         counts = slots.clamp(max=1)
         self.sampler.commit(slots, sampled.tokens[:, None], counts)
-        next_ids = torch.where(next_ids < 0, sampled.tokens[(-1 - next_ids).clamp(min=0)], next_ids)
-        self._draft(self.drafts, next_ids, states, ForwardContext.of(prefill=batch), last_rows, slots)
-        self._report(counts, sampled)
+        sampling_chunk = (-1 - inputs.next_ids).clamp(min=0)
+        next_ids = torch.where(inputs.next_ids < 0, sampled.tokens[sampling_chunk], inputs.next_ids)
+        return SegmentTokens(slots, counts, sampled, next_ids, inputs.last_rows)
 
-    def _draft(
-        self, drafts: int, next_ids: Tensor, states: Tensor, first: ForwardContext, last_rows: Tensor, slots: Tensor
-    ) -> None:
+    def _sample_decode(self, segment: SegmentLogits, greedy: bool) -> SegmentTokens:
+        slots = segment.inputs.slots
+        positions = segment.inputs.sampled_positions
+        sampled = self.sampler.sample(segment.logits, segment.ids, positions, slots, greedy=greedy)
+        tokens = sampled.tokens.view(len(slots), -1)
+        if self._pinned:
+            pinned_ids, pinned_tokens = self._pinned
+            accepted = self.ops.accept(pinned_ids[: len(slots)], pinned_tokens[: len(slots)], slots)
+        else:
+            accepted = self.ops.accept(segment.ids, tokens, slots)
+        self.sampler.commit(slots, tokens, accepted.counts)
+        return SegmentTokens(slots, accepted.counts, sampled, sampled.tokens, accepted.last_rows)
+
+    def _draft(self, forwarded: Forwarded, gains: Sequence[SegmentTokens]) -> None:
         """Leave each slot's new token and its drafts for the next step.
 
         The first pass takes every row, which fills the draft layer's cache from the target's own states. Rows
         after a rejected draft leave wrong entries, as they do in the target, and later steps overwrite them.
+        The passes after it take one row for each request, whichever segment it came from.
         """
+        drafts = forwarded.key.drafts
+        first_pass = forwarded.context.without_selections()
+        segments = list(zip(first_pass.segments, gains, strict=True))
         if drafts:
-            state = self.model.draft(next_ids, states, first, last_rows)
-        carried = [next_ids, first.positions]
-        selection = first.segments[0].selection
-        if selection and self.model.context.spec.drafts_share_keys:
-            carried += selection
-        token, positions, *keys = self.ops.take_rows(last_rows, carried)
+            next_ids = _join([gain.next_ids for gain in gains])
+            last_rows = _join([_shift(gain.last_rows, segment.rows.start) for segment, gain in segments])
+            state = self.model.draft(next_ids, forwarded.states, first_pass, last_rows)
+
+        carried = []
+        for segment, gain in segments:
+            shared = segment.selection if segment.selection and self.model.context.spec.drafts_share_keys else ()
+            carried.append(self.ops.take_rows(gain.last_rows, [gain.next_ids, segment.batch.positions, *shared]))
+        token, positions, *selection = map(_join, zip(*carried, strict=True))
+        slots = _join([gain.slots for gain in gains])
+
         tokens = [token]
         for ahead in range(drafts):
             if ahead:
-                step = ForwardContext.of(decode=self.ops.locate(positions, ahead, slots, self.paging))
-                if keys:
-                    step.segments[0].selection, step.keep_selection = Selection(*keys), True
-                state = self.model.draft(tokens[-1], state, step)
+                later_pass = ForwardContext.of(decode=self.ops.locate(positions, ahead, slots, self.paging))
+                if selection:
+                    later_pass.keep_selection = True
+                    later_pass.segments[0].selection = Selection(*selection)
+                state = self.model.draft(tokens[-1], state, later_pass)
             tokens.append(self.sampler.draft(self.model.logits(state), positions, ahead + 1, slots))
         self.ops.save_rows(self.state, slots, positions, tokens)
 
-    def _report(self, counts: Tensor, sampled: Sampled) -> None:
-        parts = [x.flatten() for x in (self.state, counts, *sampled)]
-        torch.cat(parts, out=self.outputs[: sum(map(len, parts))])
 
-    def output_sizes(self, shape: GraphKey) -> list[int]:
-        """The lengths of what a step leaves in `outputs`: slot state, counts, tokens and logprob records."""
-        rows = shape.requests * (shape.drafts + 1)
-        return [self.state.numel(), shape.requests, rows, rows * RECORD]
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    """The segments' rows, one after another. One segment costs no launch."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _shift(rows: Tensor, first_row: int) -> Tensor:
+    return rows + first_row if first_row else rows

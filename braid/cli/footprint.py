@@ -105,9 +105,9 @@ class Footprint:
             self._step = plan.step(model)
         groups = len({tp, config.decode_context_parallel_size} - {1})
         self.other = self._held.used - self.weights + CONTEXT_BYTES + groups * GROUP_BYTES
-        buckets = Buckets(plan.sizes, tp)
+        buckets = Buckets(plan.sizes)
         with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
-            largest = buckets.prefill[-1], buckets.decode[-1]
+            largest = buckets.mixed[-1], buckets.prefill[-1], buckets.decode[-1]
             scratch = measure_scratch(plan.step(self._first_layers), largest, lambda _: None, _peak_bytes)
         scratch += staging_bytes(config, model, plan.sizes)
         room = spare_gpu_bytes(config, total, total) - self.weights - self.other - scratch
@@ -124,7 +124,7 @@ class Footprint:
 
         vars(ops).update({name: partial(counted, name) for name, kernel in kernels.items() if callable(kernel)})
         with self._dry_run():
-            list(self._step.run(GraphKey(requests, 0, self.sizes.drafts)))
+            self._step.run(GraphKey(requests=requests, drafts=self.sizes.drafts))
         vars(ops).update(kernels)
         return int(sum(reads))
 

@@ -44,13 +44,14 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
     Also gives the routes, of TP and of DCP, in the graphs that those replayed.
     """
     verified, sample = torch.zeros(GROUP, read_spec(model).vocab // rank.size, device="cuda"), Sampler.sample
-    text, run, routes = text_of(model), StepProgram.run, {}
+    text, run, routes = text_of(model), StepProgram.forward, {}
 
     def counted(self, shape):
         groups = self.model.context.tp, self.model.context.dcp
         before = [group.calls.copy() for group in groups]
-        yield from run(self, shape)
+        forwarded = run(self, shape)
         routes[shape] = [set(group.calls - calls) for group, calls in zip(groups, before, strict=True)]
+        return forwarded
 
     def spy(self, logits, ids, *rest, **options):
         if ids.shape == (1, GROUP) and not logits.is_meta:
@@ -59,10 +60,10 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
 
     sizes = dict(max_num_seqs=1, max_num_batched_tokens=max(chunks), max_model_len=8000, kv_cache_tokens=8192)
     settings = dict(kv_cache_dtype="fp8", num_speculative_tokens=GROUP - 1, communication_backend=backend)
-    with patch.object(Sampler, "sample", spy), patch.object(StepProgram, "run", counted):
+    with patch.object(Sampler, "sample", spy), patch.object(StepProgram, "forward", counted):
         runner = rank.runner(model, dcp, "cuda", **settings, **sizes)
     assert runner.graphs is not None
-    step, logits, runner.graphs.run = runner.step, [], Mock(wraps=runner.graphs.run)
+    step, logits, runner.graphs.forward = runner.step, [], Mock(wraps=runner.graphs.forward)
     blocks = random.Random(0).sample(range(runner.info.blocks), runner.info.blocks - 4)
     admitted = [Admission(1, Request("a", text, 1, Sampling(seed=0)))], [NewBlocks(1, 0, blocks)]
     for start, end in pairwise(accumulate(chunks, initial=0)):
@@ -74,7 +75,7 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
         runner.launch(StepPlan(decoding=[1], drafts=GROUP - 1))
         runner.collect()
         logits.append(verified.clone())
-    replayed = [routes[call.args[0]] for call in runner.graphs.run.call_args_list]
+    replayed = [routes[call.args[0]] for call in runner.graphs.forward.call_args_list]
     return torch.cat(logits), [set.union(*each) for each in zip(*replayed, strict=True)]
 
 

@@ -25,8 +25,8 @@ from braid.model.checkpoint import Checkpoint
 from braid.model.spec import Spec
 from braid.ops.tensors import FP8
 from braid.protocol import Request, Sampling, packed
+from braid.workers.buffers import lay_out
 from braid.workers.graphs import Buckets
-from braid.workers.model_runner import lay_out
 from braid.workers.offload import layouts
 from braid.workers.startup import META, ModelPlan, compiling, plan_model, select_backends, warm_up
 from braid.workers.step import GraphKey, StepProgram
@@ -108,11 +108,13 @@ def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[s
     """`host` has the same groups as the plan's world, over gloo."""
     torch.manual_seed(0)
     world, sizes, ledger = plan.world, plan.sizes, Ledger(progress, open=False)
-    buckets = Buckets(sizes, world.tp.size)
-    decodes = [shape for shape in buckets.decode if shape.kind != "grammar"]
+    buckets = Buckets(sizes)
+    mixed = _diagonal(buckets.mixed) if sizes.max_num_seqs > 1 else []
     warming = [buckets.prefill[-1]] * (2 * min(LONG, sizes.max_model_len) // sizes.max_num_batched_tokens)
     prefills, lengths = _prompts(warming + buckets.prefill, sizes.max_num_seqs, sizes.vocab_size)
-    pages = [(length + (len(decodes) + 2) * (sizes.drafts + 1)) // sizes.block_tokens + 1 for length in lengths]
+    decode_steps = 2 * len(buckets.decode) + len(mixed)
+    lengths[1] += sum(key.prefill_rows for key in mixed)
+    pages = [(length + (decode_steps + 2) * (sizes.drafts + 1)) // sizes.block_tokens + 1 for length in lengths]
     plan = replace(plan, sizes=structs.replace(sizes, blocks=max(sizes.blocks, *pages)))
     if plan.ops.kernels:
         with compiling(plan.ops):
@@ -127,13 +129,24 @@ def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[s
     _admit(step, pages)
     for number, (shape, chunks) in enumerate(prefills):
         ledger.open = number >= len(warming)
-        step.prefill_inputs.copy_(lay_out(chunks, step.prefill_inputs.shape))
-        warm_up(step, [shape], progress)
-    for shape in decodes:
+        step.prefill_buffer.copy_(lay_out(chunks, sizes.max_num_batched_tokens))
+        progress(f"running {shape}")
+        step.run(shape)
+    for shape in mixed:  # Slot 1's prompt goes on, and the others decode.
+        tokens = random.Random(0).choices(range(sizes.vocab_size), k=shape.prefill_rows - 1)
+        chunk = Chunk(1, int(step.state[1, 0]), tokens, None)
+        step.prefill_buffer.copy_(lay_out([chunk], sizes.max_num_batched_tokens))
+        step.decode_slots.copy_(torch.arange(2, sizes.max_num_seqs + 2))
+        step.decode_slots[shape.requests - 1 :] = 0
+        progress(f"running {shape}")
+        step.run(shape)
+    for shape in buckets.decode:
         step.decode_slots.copy_(torch.arange(1, sizes.max_num_seqs + 1))
         step.decode_slots[max(2, shape.requests - 1) :] = 0  # The last of three or more is padding.
-        warm_up(step, [shape], progress)
-    step.score(0, step.decode_slots[:1])
+        for greedy in step.greedy_forms(shape):
+            progress(f"running {shape}")
+            step.run(shape, greedy)
+    step.score(0, 1)
     for layout in layouts(config, step.model, sizes):
         twin_moves(plan.ops, layout.tensors, ledger)
     if world.tp.size > 1:
@@ -141,12 +154,18 @@ def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[s
     return ledger.findings
 
 
+def _diagonal(mixed: list[GraphKey]) -> list[GraphKey]:
+    """Few of the mixed shapes, but each count of prompt rows, and each count of requests while those last."""
+    by_rows = [list(keys) for _, keys in itertools.groupby(mixed, lambda key: key.prefill_rows)]
+    return [keys[number % len(keys)] for number, keys in enumerate(by_rows)]
+
+
 def _prompts(shapes: list[GraphKey], seqs: int, vocab: int) -> tuple[list[tuple[GraphKey, list[Chunk]]], list[int]]:
     """Each step's chunks, and each slot's final length. Slot 1 gets half of every step, and the rest take turns."""
     rng, lengths, others, steps = random.Random(0), [0] * (seqs + 1), itertools.cycle(range(2, seqs + 1)), []
     for shape in shapes:
         groups, chunks = shape.prefill_rows // PREFILL_GROUP, []
-        count = min(shape.requests - 1, groups // 2, 7)
+        count = min(seqs - 1, groups // 2, 7)
         shares = {next(others): groups // 2 // count for _ in range(count)}
         for slot, share in ({1: groups - sum(shares.values())} | shares).items():
             tokens = rng.choices(range(vocab), k=share * PREFILL_GROUP - rng.randrange(PREFILL_GROUP))
