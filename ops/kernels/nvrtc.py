@@ -30,15 +30,17 @@ class Program(NamedTuple):
         macros = (("THREADS", self.threads), ("SHARED_BYTES", self.shared_bytes), *self.macros)
         return ["-std=c++17", *(f"-D{name}={value}" for name, value in macros)]
 
-    def launch(self, name: str, blocks: int, *args: Tensor | int | float | None) -> None:
-        """Run a kernel whose parameters are pointers, and ints and floats of 32 bits."""
+    def launch(self, name: str, blocks: int, *args: Tensor | int | float | bytes | None) -> None:
+        """Run a kernel whose parameters are pointers, ints and floats of 32 bits, and structs given as bytes."""
         if not compile_only():
             _run(self, name, blocks, list(map(_value, args)))
         elif torch.cuda.is_available():
             _cubin(self)
 
 
-def _value(argument: Tensor | int | float | None) -> Any:
+def _value(argument: Tensor | int | float | bytes | None) -> Any:
+    if isinstance(argument, bytes):
+        return ctypes.create_string_buffer(argument, len(argument))
     if argument is None or isinstance(argument, Tensor):
         return ctypes.c_void_p(None if argument is None else argument.data_ptr())
     return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int(argument)
