@@ -37,12 +37,12 @@ class CommBackend(Protocol):
 
 
 class SymmMemBackend:
-    def __init__(self, group: Group, device: torch.device, width: int, limits: Crossovers, multicast: bool) -> None:
+    def __init__(self, group: Group, device: torch.device, width: int, limits: Crossovers, multicast: bool, link: Tensor | None = None) -> None:
         from braid.ops.kernels.collectives import PeerBuffers  # A CPU install has no Triton.
 
         self.name, self.width = "symm_mem with multicast" if multicast else "symm_mem", width
         self._device, self._limits, self._multicast = device, limits, multicast
-        self._peers = PeerBuffers(group.rank, group.size, width, limits.one_shot, limits.two_shot, limits.swap)
+        self._peers = PeerBuffers(group.rank, group.size, width, limits.one_shot, limits.two_shot, limits.swap, link)
         self.nbytes = self._peers.nbytes
         self._buffer: Tensor | None = None
         self._handle: Any = None
@@ -97,7 +97,7 @@ class SymmMemBackend:
 
     def _all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
         """Bound to the backend, not its `PeerBuffers`, so that the route keeps the buffer alive."""
-        return self._peers.all_to_all(parts)
+        return self._peers.all_to_all_rows(parts, contents)
 
 
 def symmetric_words(count: int, device: torch.device) -> Tensor:

@@ -8,12 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from braid.ops.link import Content
 
-class Content(NamedTuple):
-    """What a gathered tensor holds. Real peers ignore it, and simulated ones use it to answer with other tokens."""
-
-    states: bool = False  # Tokens' activations, in any float type.
-    experts: int = 0  # If not 0, it holds int32 ids of this many experts. Other values are padding.
+__all__ = ["Collectives", "Content", "Message", "TorchCollectives"]
 
 
 class Message(NamedTuple):

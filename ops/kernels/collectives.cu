@@ -1,10 +1,15 @@
 // Collectives over buffers that every rank of a group has mapped. A rank writes into its peers' buffers, and reads
-// only its own. The host defines RANKS, WIDTH, CLUSTER, MAX_BLOCKS, THREADS and SHARED_BYTES.
+// only its own. The host defines RANKS, WIDTH, CLUSTER, MAX_BLOCKS, SIMULATED, THREADS and SHARED_BYTES.
 //
 // Every word of a buffer is EMPTY between calls, payloads of `swap` aside, because its reader empties it again. Calls
 // take the buffer's two halves in turn. A rank can finish a call only once all others have begun it, so it is never
 // more than one call ahead, and the half that it writes has been read and emptied. The turn is kept on the device,
 // so graphs replay safely, in any order and with any sizes.
+//
+// With SIMULATED there is one rank. What it would write to peer r lands where peer r's answer belongs, and it waits for
+// as long as link.cu says. It makes the same loads and stores, but a sum is its own share, so values keep their size.
+
+#include "link.cu"
 
 constexpr unsigned EMPTY = 0xffffffff;  // As two BF16s, a NaN that no conversion gives.
 constexpr int VECTORS = WIDTH / 8, SLICE = (VECTORS + RANKS - 1) / RANKS, WARPS = THREADS / 32;
@@ -18,6 +23,7 @@ struct Mesh {
   int* turns;                                                 // [MAX_BLOCKS], all equal between calls.
   char* multicast;                                            // Null, or an address that stands for every buffer.
   char* buffers[RANKS];
+  Link* link;  // Null unless SIMULATED.
 };
 
 struct Shared {
@@ -103,22 +109,44 @@ __device__ Vector sum_terms(const Vector* first, int parts) {
   return sum.rounded();
 }
 
-// Wait for COUNT vectors, and add them in order. The data is its own flag, so a hop takes one crossing of the link.
 template <int COUNT>
-__device__ Floats receive(const Vector* first, int stride) {
-  Vector heard[COUNT];
-  for (;; idle()) {
+struct Received {
+  Vector from[COUNT];
+
+  __device__ Floats sum() const {  // In rank order.
+    Floats sum;
+#pragma unroll
+    for (int i = 0; i < (SIMULATED ? 1 : COUNT); ++i) sum.add(from[i]);
+    return sum;
+  }
+};
+
+// Wait for COUNT vectors. The data is its own flag, so a hop takes one crossing of the link.
+template <int COUNT>
+__device__ Received<COUNT> receive(const Vector* first, int stride) {
+  for (Received<COUNT> received;; idle()) {
     bool missing = false;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) heard[i] = peek(first + i * stride);
+    for (int i = 0; i < COUNT; ++i) received.from[i] = peek(first + i * stride);
 #pragma unroll
-    for (int i = 0; i < 4 * COUNT; ++i) missing |= heard[i / 4].words[i % 4] == EMPTY;
-    if (!missing) break;
+    for (int i = 0; i < 4 * COUNT; ++i) missing |= received.from[i / 4].words[i % 4] == EMPTY;
+    if (!missing) return received;
   }
-  Floats sum;
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) sum.add(heard[i]);
-  return sum;
+}
+
+__device__ Nanoseconds start_hop() { return SIMULATED ? link_now() : 0; }
+
+// Every block calls this once it has sent its part of a hop's `bytes`. The first does the counting for all.
+__device__ void simulate_hop(const Mesh* mesh, Nanoseconds began, long long bytes) {
+  if (!SIMULATED) return;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    Link* link = mesh->link;
+    Nanoseconds posted = link_now();
+    if (blockIdx.x == 0) link_arrive(link, link_later(posted, link_send(link, began, bytes)));
+    else if (!link->instant) link_wait_until(link_later(posted, began + bytes / BYTES_PER_NS) + HOP_NS);
+  }
+  __syncthreads();
 }
 
 __device__ void empty(Vector* first, int count, int stride) {
@@ -152,40 +180,89 @@ __device__ void quantize(Floats value, bool live, unsigned long long* codes, flo
   if (live && threadIdx.x % 16 == 0) *scale_at = scale;
 }
 
-// Sum a row's terms, then all ranks' sums in rank order; add the residual; norm; quantise. A cluster takes a row.
-// In one shot, every rank hears every sum. In two, each adds up a slice of the row and tells the others, which takes
-// a second hop but 2 / RANKS of the bytes. Both give the same bits. `residual` and `codes` may be null.
+// This call's half of the buffers, seen from one rank. Places are offsets in bytes, the same in every buffer.
+struct Mailboxes {
+  char *own, *multicast;
+  int rank;
+
+  // `place` is the first of RANKS boxes, `stride` vectors apart, of which each sender has its own.
+  __device__ void send(char* peer_buffer, int peer, long long place, int stride, Vector v) const {
+    post((SIMULATED ? own : peer_buffer) + place + 16 * stride * (SIMULATED ? peer : rank), v);
+  }
+
+  __device__ void send_to_all(long long place, int stride, Vector v) const {
+    if (multicast) return post_multicast(multicast + place + 16 * stride * rank, v);
+#pragma unroll
+    for (int i = 0; i < RANKS; ++i) send(shared->peers[i], i, place, stride, v);
+  }
+
+  __device__ Vector* at(long long place) const { return (Vector*)(own + place); }
+};
+
+// Sum a row's terms, then all ranks' sums in rank order; add the residual; norm; quantise. A cluster takes some rows,
+// and sends them all before it waits for any. In one shot, every rank hears every sum. In two, each adds up a slice of
+// the row and tells the others, which takes a second hop but 2 / RANKS of the bytes. Both give the same bits.
+// `residual` and `codes` may be null.
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS)
     add_norm(const Mesh* mesh, const Vector* terms, const Vector* residual, const Vector* weight, Vector* stream,
              Vector* values, unsigned long long* codes, float* scales, int rows, int parts, int eps_bits, int shots) {
   release();
-  int column = blockIdx.x % CLUSTER * THREADS + threadIdx.x, rank = mesh->rank, owner = column / SLICE, side = 0;
-  bool live = column < VECTORS, adds = live && (shots == 1 || owner == rank);
-  Vector gain = live ? weight[column] : Vector{};
-  char *own = mesh->buffers[rank], *owners = mesh->buffers[live ? owner : 0], *multicast = mesh->multicast;
-  long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
-  int* turns = mesh->turns;
-  auto tell_all = [&](long long at, Vector v) {
-    if (multicast) return post_multicast(multicast + at, v);
-#pragma unroll
-    for (int i = 0; i < RANKS; ++i) post(shared->peers[i] + at, v);
-  };
+  const int column = blockIdx.x % CLUSTER * THREADS + threadIdx.x, rank = mesh->rank;
+  const int first_row = blockIdx.x / CLUSTER, row_step = gridDim.x / CLUSTER;
+  const bool live = column < VECTORS;
+  const int owner = live ? column / SLICE : 0;
+  const Vector gain = live ? weight[column] : Vector{};
+  const Mailboxes boxes = {mesh->buffers[rank], mesh->multicast, rank};
+  char* const owners_buffer = mesh->buffers[owner];
+  const long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
+  int* const turns = mesh->turns;
   if (threadIdx.x < RANKS) shared->peers[threadIdx.x] = mesh->buffers[(rank + 1 + threadIdx.x) % RANKS];
   __syncthreads();
   wait();
 
-  int turn = turns[blockIdx.x], stride = shots == 1 ? VECTORS : SLICE;
-  for (int row = blockIdx.x / CLUSTER; row < rows; row += gridDim.x / CLUSTER, side ^= 1) {
+  const int turn = turns[blockIdx.x], stride = shots == 1 ? VECTORS : SLICE;
+  const long long half = turn * half_bytes + sums_at, hop_bytes = 16ll * rows * (RANKS - 1) * stride;
+  auto shares = [&](int row, int offset) { return half + 16ll * (row * RANKS * stride + offset); };
+  auto result = [&](int row, int offset) { return half + 16ll * (rows * RANKS * SLICE + row * VECTORS + offset); };
+  const bool adds_residual_last = residual && live && (shots == 1 || SIMULATED);
+  Vector before = adds_residual_last ? residual[first_row * VECTORS + column] : Vector{};
+
+  Nanoseconds began = 0;
+  for (int row = first_row; row < rows && live; row += row_step) {
+    Vector mine = sum_terms(terms + 1ll * row * parts * VECTORS + column, parts);
+    if (shots == 1) boxes.send_to_all(shares(row, column), stride, mine);
+    else boxes.send(owners_buffer, owner, shares(row, column % SLICE), stride, mine);
+    if (row == first_row) began = start_hop();
+  }
+  if (shots == 2) sync_cluster();
+  simulate_hop(mesh, began, hop_bytes);
+
+  if (shots == 2) {  // The cluster's threads share out this rank's slice of all its rows.
+    for (int i = column; first_row + i / SLICE * row_step < rows; i += CLUSTER * THREADS) {
+      int row = first_row + i / SLICE * row_step, offset = i % SLICE;
+      if (rank * SLICE + offset >= VECTORS) continue;
+      Vector earlier = residual && !SIMULATED ? residual[row * VECTORS + rank * SLICE + offset] : Vector{};
+      Received<RANKS> received = receive<RANKS>(boxes.at(shares(row, offset)), SLICE);
+      if (SIMULATED) {
+#pragma unroll
+        for (int peer = 0; peer < RANKS; ++peer) boxes.send(0, peer, result(row, offset), SLICE, received.from[peer]);
+      } else {
+        boxes.send_to_all(result(row, offset), SLICE, received.sum().add(earlier).rounded());
+      }
+      if (i == column) began = start_hop();
+      empty(boxes.at(shares(row, offset)), RANKS, SLICE);
+    }
+    if (first_row + column / SLICE * row_step >= rows) began = start_hop();
+    sync_cluster();
+    simulate_hop(mesh, began, hop_bytes);
+  }
+
+  for (int row = first_row, side = 0; row < rows; row += row_step, side ^= 1) {
     int at = row * VECTORS + column;
-    Vector before = residual && adds ? residual[at] : Vector{}, after = {};
-    Vector mine = live ? sum_terms(terms + 1ll * row * parts * VECTORS + column, parts) : Vector{};
-    long long shares = turn * half_bytes + sums_at + 16ll * (row * RANKS * stride + column % stride);
-    long long result = turn * half_bytes + sums_at + 16ll * (rows * RANKS * SLICE + at);
-    if (live && shots == 1) tell_all(shares + 16 * rank * stride, mine);
-    if (live && shots == 2) post(owners + shares + 16 * rank * stride, mine);
-    if (adds) after = receive<RANKS>((Vector*)(own + shares), stride).add(before).rounded();
-    if (adds && shots == 2) tell_all(result, after);
-    if (live && shots == 2) after = receive<1>((Vector*)(own + result), 0).rounded();
+    Vector after = {};
+    if (live && shots == 1) after = receive<RANKS>(boxes.at(shares(row, column)), stride).sum().add(before).rounded();
+    if (live && shots == 2) after = receive<1>(boxes.at(result(row, column)), 0).sum().add(before).rounded();
+    if (adds_residual_last && row + row_step < rows) before = residual[at + row_step * VECTORS];
 
     Floats value = Floats().add(after), gains = Floats().add(gain);
     float squares = 0;
@@ -196,16 +273,25 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     Vector normed = value.rounded();
     if (live) stream[at] = after, values[at] = normed;
     if (codes) quantize(Floats().add(normed), live, codes + at, scales + column / 16 * rows + row);
-    if (adds) empty((Vector*)(own + shares), RANKS, stride);
-    if (live && shots == 2) empty((Vector*)(own + result), 1, 0);
+    if (live && shots == 1) empty(boxes.at(shares(row, column)), RANKS, stride);
+    if (live && shots == 2) empty(boxes.at(result(row, column)), 1, 0);
   }
   pass_turn(turns, turn);
   sync_cluster();
 }
 
-// Copy this block's piece of `rows` rows of `width` bytes. Strides are in bytes.
+// One tensor of a swap: `rows` rows of `width` bytes for each peer. Strides are in bytes.
+struct Part {
+  const char* in;
+  char* out;
+  int width, row_stride, peer_stride;
+  PeerContent content;
+};
+
+// Copy this block's piece of `rows` rows of `width` bytes.
 template <class Unit>
-__device__ void copy(char* to, int to_stride, const char* from, int from_stride, int rows, int width) {
+__device__ void copy(char* to, int to_stride, const char* from, int from_stride, int rows, int width,
+                     PeerContent content) {
   constexpr int AT_ONCE = 4;
   int units = width / sizeof(Unit), step = gridDim.x / RANKS * THREADS;
   for (int first = blockIdx.x / RANKS * THREADS + threadIdx.x; first < rows * units; first += AT_ONCE * step) {
@@ -214,41 +300,52 @@ __device__ void copy(char* to, int to_stride, const char* from, int from_stride,
     for (int n = 0, i = first; n < AT_ONCE; ++n, i += step)
       if (i < rows * units) loaded[n] = ((const Unit*)(from + 1ll * (i / units) * from_stride))[i % units];
 #pragma unroll
-    for (int n = 0, i = first; n < AT_ONCE; ++n, i += step)
-      if (i < rows * units) ((Unit*)(to + 1ll * (i / units) * to_stride))[i % units] = loaded[n];
+    for (int n = 0, i = first; n < AT_ONCE; ++n, i += step) {
+      if (i >= rows * units) break;
+      if (SIMULATED) loaded[n] = content.as_sent_by(blockIdx.x % RANKS, loaded[n], i);
+      ((Unit*)(to + 1ll * (i / units) * to_stride))[i % units] = loaded[n];
+    }
   }
 }
 
-__device__ void copy_rows(char* to, int to_stride, const char* from, int from_stride, int rows, int width) {
-  if (width % 16) copy<unsigned>(to, to_stride, from, from_stride, rows, width);
-  else copy<Vector>(to, to_stride, from, from_stride, rows, width);
+__device__ void copy_rows(char* to, int to_stride, const char* from, int from_stride, int rows, int width,
+                          PeerContent content = {}) {
+  if (width % 16) copy<unsigned>(to, to_stride, from, from_stride, rows, width, content);
+  else copy<Vector>(to, to_stride, from, from_stride, rows, width, content);
 }
 
 // For a and b, each [rows, RANKS, width]: out[:, r] becomes rank r's in[:, this rank]. A block trades one piece with
 // one peer. Any bits may travel, so a flag follows them.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    swap(const Mesh* mesh, int rows, const char* a, char* a_out, int a_width, int a_row_stride, int a_peer_stride,
-         const char* b, char* b_out, int b_width, int b_row_stride, int b_peer_stride) {
-  int rank = mesh->rank, peer = blockIdx.x % RANKS, b_at = (rows * a_width + 15) / 16 * 16;
+    swap(const Mesh* mesh, int rows, const char* a_in, char* a_out, int a_width, int a_row_stride, int a_peer_stride,
+         unsigned a_signs, unsigned a_experts, const char* b_in, char* b_out, int b_width, int b_row_stride,
+         int b_peer_stride, unsigned b_signs, unsigned b_experts) {
+  const Part a = {a_in, a_out, a_width, a_row_stride, a_peer_stride, {a_signs, a_experts}};
+  const Part b = {b_in, b_out, b_width, b_row_stride, b_peer_stride, {b_signs, b_experts}};
+  const int rank = mesh->rank, peer = blockIdx.x % RANKS, sender = SIMULATED ? peer : rank;
+  const int b_at = (rows * a.width + 15) / 16 * 16;
   char *own = mesh->buffers[rank], *theirs = mesh->buffers[peer];
-  long long half_bytes = mesh->half_bytes;
-  long long sent = mesh->slots_at + rank * mesh->slot_bytes, heard = mesh->slots_at + peer * mesh->slot_bytes;
-  int* turns = mesh->turns;
+  const long long half_bytes = mesh->half_bytes;
+  const long long sent = mesh->slots_at + sender * mesh->slot_bytes, heard = mesh->slots_at + peer * mesh->slot_bytes;
+  int* const turns = mesh->turns;
   wait();
   release();
 
-  int turn = turns[blockIdx.x];
-  own += turn * half_bytes, theirs += turn * half_bytes;
-  copy_rows(theirs + sent, a_width, a + 1ll * peer * a_peer_stride, a_row_stride, rows, a_width);
-  copy_rows(theirs + sent + b_at, b_width, b + 1ll * peer * b_peer_stride, b_row_stride, rows, b_width);
+  const int turn = turns[blockIdx.x];
+  own += turn * half_bytes;
+  theirs += turn * half_bytes;
+  const Nanoseconds began = start_hop();
+  copy_rows(theirs + sent, a.width, a.in + 1ll * peer * a.peer_stride, a.row_stride, rows, a.width, a.content);
+  copy_rows(theirs + sent + b_at, b.width, b.in + 1ll * peer * b.peer_stride, b.row_stride, rows, b.width, b.content);
   __syncthreads();
+  if (threadIdx.x == 0) raise_flag((unsigned*)theirs + blockIdx.x - peer + sender);
+  simulate_hop(mesh, began, 1ll * rows * (RANKS - 1) * (a.width + b.width));
   if (threadIdx.x == 0) {
-    raise_flag((unsigned*)theirs + blockIdx.x - peer + rank);
     while (read_flag((unsigned*)own + blockIdx.x) == EMPTY) idle();
     ((unsigned*)own)[blockIdx.x] = EMPTY;
   }
   __syncthreads();
-  copy_rows(a_out + 1ll * peer * a_width, RANKS * a_width, own + heard, a_width, rows, a_width);
-  copy_rows(b_out + 1ll * peer * b_width, RANKS * b_width, own + heard + b_at, b_width, rows, b_width);
+  copy_rows(a.out + 1ll * peer * a.width, RANKS * a.width, own + heard, a.width, rows, a.width);
+  copy_rows(b.out + 1ll * peer * b.width, RANKS * b.width, own + heard + b_at, b.width, rows, b.width);
   pass_turn(turns, turn);
 }

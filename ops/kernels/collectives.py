@@ -9,6 +9,7 @@ from torch import Tensor
 from braid.ops.kernels.launch import SMS
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import empty_activation
+from braid.ops.link import Content, peer_content
 from braid.ops.tensors import Activation, Norm, Terms
 
 EMPTY = -1
@@ -19,12 +20,14 @@ PIECE_BYTES = 8192  # Of a swap, for one block.
 class PeerBuffers:
     """One rank's end of a group's buffers, which are laid out for messages up to the given bytes."""
 
-    def __init__(self, rank: int, ranks: int, width: int, one_shot: int, two_shot: int, swap: int) -> None:
+    def __init__(self, rank: int, ranks: int, width: int, one_shot: int, two_shot: int, swap: int, link: Tensor | None = None) -> None:
+        """With a `link`, the peers are simulated, and every address given to `attach` is this rank's own."""
+        self._link = link
         self.rank, self.ranks, vectors = rank, ranks, width // 8
         self._cluster = 4 if width % 1024 == 0 else 1
         threads = _round_up(vectors // self._cluster, 32)
         macros = ("RANKS", ranks), ("WIDTH", width), ("CLUSTER", self._cluster), ("MAX_BLOCKS", MAX_BLOCKS)
-        self.program = Program("collectives.cu", threads, 512, macros)
+        self.program = Program("collectives.cu", threads, 512, (*macros, ("SIMULATED", int(link is not None))))
         slots_at, slot_bytes = 4 * MAX_BLOCKS, _round_up(swap // ranks + 16, 128)
         sums = max(ranks * one_shot, two_shot // (2 * width) * 16 * (_round_up(vectors, ranks) + vectors))
         sums_at = slots_at + ranks * slot_bytes
@@ -34,7 +37,9 @@ class PeerBuffers:
     def attach(self, buffers: Sequence[int], multicast: int, device: torch.device) -> None:
         """Take the address of each rank's buffer of `nbytes`. All must be filled with EMPTY before the first call."""
         self._turns = torch.zeros(MAX_BLOCKS, dtype=torch.int32, device=device)
-        self._table = torch.tensor([self.rank, *self._layout, self._turns.data_ptr(), multicast, *buffers]).to(device)
+        link = 0 if self._link is None else self._link.data_ptr()
+        mesh = [self.rank, *self._layout, self._turns.data_ptr(), multicast, *buffers, link]
+        self._table = torch.tensor(mesh).to(device)
         self._null = self._turns.new_empty(0)
         # Blocks wait for their peers, so there are no more than the card runs at once.
         self._sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else SMS
@@ -53,14 +58,15 @@ class PeerBuffers:
         self.program.launch("add_norm", blocks, self._table, *tensors, rows, parts, eps_bits, shots)
         return out, stream
 
-    def all_to_all(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        """As `Group.all_to_all` of one or two parts, whose rows are whole 4-byte words."""
+    def all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
+        """As `Group.all_to_all_rows` of one or two parts, whose rows are whole 4-byte words."""
         outs = [part.new_empty(part.shape) for part in parts]
         arguments: list[Tensor | int] = []
-        for part, out in zip(map(_aligned, parts), outs, strict=True):
+        for part, out, content in zip(map(_aligned, parts), outs, contents, strict=True):
             arguments += [part, out, *(part.itemsize * n for n in (part.shape[2], *part.stride()[:2]))]
+            arguments += peer_content(content, part, self.ranks)
         if len(parts) == 1:
-            arguments += [self._null, self._null, 0, 0, 0]
+            arguments += [self._null, self._null, 0, 0, 0, 0, 0]
         pieces = min(-(-sum(out.nbytes for out in outs) // (self.ranks * PIECE_BYTES)), self._sms // self.ranks)
         self.program.launch("swap", pieces * self.ranks, self._table, len(parts[0]), *arguments)
         return outs

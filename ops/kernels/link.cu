@@ -11,7 +11,7 @@ constexpr Nanoseconds HOP_NS = 3000, CALL_NS = 20000;
 constexpr unsigned long long BYTES_PER_NS = 350;
 constexpr unsigned long long BURST_BYTES = 1 << 20;  // Transfers take turns on the link in bursts of this size.
 
-struct Link {  // comm/simulated.py has the same fields.
+struct Link {  // ops/link.py has the same fields.
   unsigned long long instant;  // If not 0, transfers are counted but take no time.
   Nanoseconds busy_until;
   unsigned long long hops, calls, bytes;
@@ -60,11 +60,19 @@ __device__ void link_hop(Link* link, unsigned long long bytes) {
   if (link) link_arrive(link, link_send(link, link_now(), bytes));
 }
 
-// What a simulated peer sends in place of this rank's `index`-th word, so that its tokens are other tokens: states
-// with some of their `signs` bits flipped, or the id of another expert nearby, if it is one of the first `experts`.
-__device__ unsigned peer_word(unsigned word, unsigned index, unsigned peer, unsigned signs, unsigned experts) {
-  if (word < experts) return word ^ peer;
-  unsigned mixed = (index + 1) * peer * 0x9e3779b1u;
-  mixed = (mixed ^ mixed >> 15) * 0x85ebca6bu;
-  return word ^ (mixed & signs);
-}
+// How a simulated peer's tokens differ from this rank's. States have some of their `signs` bits flipped. An id below
+// `experts` becomes that of another expert nearby.
+struct PeerContent {
+  unsigned signs, experts;
+
+  // `unit` is the `index`-th of its tensor, and is made of whole 32-bit words.
+  template <class Unit>
+  __device__ Unit as_sent_by(unsigned peer, Unit unit, unsigned index) const {
+    if (!(signs | experts)) return unit;
+    unsigned *words = (unsigned*)&unit, mixed = (index + 1) * peer * 0x9e3779b1u;
+    mixed = (mixed ^ mixed >> 15) * 0x85ebca6bu;
+#pragma unroll
+    for (int i = 0; i < sizeof(Unit) / 4; ++i) words[i] ^= words[i] < experts ? peer : mixed << i & signs;
+    return unit;
+  }
+};

@@ -11,7 +11,7 @@ from braid.comm.group import AllReduce, Group, Partial
 from braid.ops.table import Ops
 from braid.ops.tensors import Norm
 from tests.comm.cases import Poisoned, Sum, Swap, verdicts
-from tests.comm.simulated import cards, needs_emulator, open_world
+from tests.comm.emulated import cards, needs_emulator, open_world
 from tests.ranks import on_ranks
 
 

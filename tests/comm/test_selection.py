@@ -16,9 +16,9 @@ from braid.comm import selection
 from braid.comm.backends import SymmMemBackend
 from braid.config import ConfigError
 from braid.ops.table import Ops
-from tests.comm import simulated
+from tests.comm import emulated
 from tests.comm.cases import Sum, Swap, verdicts
-from tests.comm.simulated import StubFlashInferLane, buffers, cards, needs_emulator, open_world
+from tests.comm.emulated import StubFlashInferLane, buffers, cards, needs_emulator, open_world
 from tests.ranks import on_ranks
 
 pytestmark = [needs_emulator, pytest.mark.timeout(600)]  # A missed deadline would otherwise hang.
@@ -96,7 +96,7 @@ def scenarios(rank, folder):
         "no memory": outcome(rank, folder, on=crowded),
         "failure, by name": injected(rank, folder, "allocating", "failure", backend="symm_mem"),
     }
-    with patch.object(simulated, "MULTICAST", 1):
+    with patch.object(emulated, "MULTICAST", 1):
         results["lost multicast"] = outcome(
             rank, folder, ["symm_mem with multicast: trial"], on=cards(4, switched=True)
         )
