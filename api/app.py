@@ -137,6 +137,8 @@ class _Routes:
         shared = {"object": "model", "created": self._started, "owned_by": "braid", "root": self._config.model}
         if pinned := self._config.benchmark_accepted_length:  # It makes the outputs wrong, so clients can check.
             shared["benchmark_accepted_length"] = pinned
+        if self._config.benchmark_simulated_node:
+            shared["benchmark_simulated_node"] = True
         data = [{"id": name, **shared, "max_model_len": info.max_model_len} for name in self._config.model_names]
         return json_response({"object": "list", "data": data})
 

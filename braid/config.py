@@ -89,6 +89,7 @@ class Config(_Settings):
     enforce_eager: bool = False
     kernel_cache_dir: str | None = Field(default=None, min_length=1)
     benchmark_accepted_length: int | None = Field(default=None, ge=1, le=MAX_DRAFTS + 1)
+    benchmark_simulated_node: bool = False
 
     step_timeout_s: float = Field(default=60, gt=0)
     startup_timeout_s: float = Field(default=600, gt=0)
@@ -166,6 +167,15 @@ class Config(_Settings):
         except ValidationError as error:
             faults = (": ".join([*_setting_at(fault["loc"]), fault["msg"]]) for fault in error.errors())
             raise ConfigError("; ".join(faults).replace("Value error, ", "")) from None
+
+    @property
+    def rank_processes(self) -> int:
+        """How many of a replica's ranks really run."""
+        return 1 if self.benchmark_simulated_node else self.tensor_parallel_size
+
+    @property
+    def random_weights(self) -> bool:
+        return self.benchmark_simulated_node
 
     @property
     def model_names(self) -> tuple[str, ...]:

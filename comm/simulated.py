@@ -14,6 +14,7 @@ from braid.comm.collectives import Message
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import Group, SymmetricBuffer
 from braid.ops.link import Link, Traffic, as_sent_by
+from braid.ops.table import Ops
 
 
 class SimulatedCollectives:
@@ -80,3 +81,9 @@ def with_simulated_routes(group: Group, link: Link, width: int, limits: Crossove
         return group
     backend = SimulatedSymmMemBackend(group, link.state.device, width, limits, link)
     return group.with_routes([route for route in backend.routes() if route.limit])
+
+
+def embed_for_peers(ops: Ops) -> None:
+    """A token in a peer's share of the vocabulary takes a row of this rank's. As zeros, all would route alike."""
+    embed = ops.embed
+    setattr(ops, "embed", lambda ids, table, first_id: embed(ids % len(table), table, first_id))  # noqa: B010

@@ -1,5 +1,6 @@
 """The groups that one rank belongs to."""
 
+import logging
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,7 +10,11 @@ import torch.distributed as dist
 
 from braid.comm.collectives import TorchCollectives
 from braid.comm.group import Group
+from braid.comm.simulated import simulated_group
 from braid.config import Config, ConfigError
+from braid.ops.link import Link
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -21,6 +26,7 @@ class World:
     dcp: Group = field(default_factory=Group)  # Neighbouring ranks that share out one sequence's KV.
     host_group: dist.ProcessGroup | None = None
     store: dist.Store | None = None
+    link: Link | None = None  # Only where the peers are simulated.
 
     def poll(self, value: T) -> list[T]:
         """Every rank's value, so that all make the same choice at start-up."""
@@ -38,6 +44,11 @@ def connect(config: Config, store: dist.Store, rank: int, device: torch.device) 
     if device.type == "cpu" and config.communication_backend != "auto":
         raise ConfigError(f"communication_backend '{config.communication_backend}' needs GPUs, and there are none")
     tp, dcp = config.tensor_parallel_size, config.decode_context_parallel_size
+    if config.benchmark_simulated_node:
+        log.warning("OUTPUTS ARE WRONG: benchmark_simulated_node runs one rank of %d, with random weights", tp)
+        link = Link(device)
+        whole = simulated_group(tp, link)
+        return World(device, whole, whole if dcp == tp else simulated_group(dcp, link), link=link)
     if tp == 1:
         return World(device)
     timeout = timedelta(days=1)  # Deadlines are the supervisor's: ranks may be hours apart while they load.

@@ -26,7 +26,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
     scaling = config.autoscaling
     replica = serve.deployment(
         Replica,
-        placement_group_bundles=[bundles.bundle(config)] * config.tensor_parallel_size,
+        placement_group_bundles=[bundles.bundle(config)] * config.rank_processes,
         placement_group_strategy=bundles.strategy(config, nodes),
         request_router_config={"request_router_class": "braid.deployments.router:PreferenceRouter"},
         autoscaling_config={

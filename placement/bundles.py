@@ -51,4 +51,4 @@ def _eligible(config: Config, nodes: Sequence[Resources]) -> list[Resources]:
 
 def _need(config: Config) -> tuple[str, float]:
     name = "CPU" if config.device == "cpu" else "GPU"
-    return name, round(bundle(config)[name] * config.tensor_parallel_size, 4)
+    return name, round(bundle(config)[name] * config.rank_processes, 4)

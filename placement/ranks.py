@@ -32,7 +32,7 @@ class RankPlacement:
 
 def wants_all_gpus_visible(config: Config) -> bool:
     """Under Ray's masking every rank is cuda:0, which buffers shared between GPUs refuse. NCCL does not mind."""
-    possible = config.device == "cuda" and config.tensor_parallel_size > 1 and config.dtype != "float32"
+    possible = config.device == "cuda" and config.rank_processes > 1 and config.dtype != "float32"
     return possible and config.communication_backend != "nccl"
 
 
@@ -74,5 +74,5 @@ def assign_ranks(config: Config, slots: Sequence[Slot], supervisor: str) -> list
 def local_slots(config: Config) -> list[Slot]:
     """Slots on this machine, on its first visible GPUs."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ranks = range(config.tensor_parallel_size)
+    ranks = range(config.rank_processes)
     return [Slot("local", "127.0.0.1", cores, str(rank // config.ranks_per_gpu)) for rank in ranks]

@@ -39,7 +39,7 @@ async def spawn(config: Config, replica: str) -> tuple[list[Slot], list[Runner]]
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
         )
         .remote()
-        for index in range(config.tensor_parallel_size)
+        for index in range(config.rank_processes)
     ]
     try:
         async with asyncio.timeout(config.startup_timeout_s):

@@ -9,6 +9,7 @@ import torch
 from braid.comm.crossovers import KIB, Crossovers, look_up, read_table
 from braid.comm.group import Group
 from braid.comm.selection import GroupInfo, open_routes
+from braid.comm.simulated import embed_for_peers, with_simulated_routes
 from braid.comm.world import World
 from braid.config import Config
 from braid.ops.table import Ops
@@ -27,6 +28,8 @@ def open_fast_routes(
 ) -> World:
     """`rows` is the most in any pass. TP and DCP groups are judged apart, unless they are the same ranks."""
     measured = read_table(config.communication_crossovers) if config.communication_crossovers else []
+    if world.link:
+        return _simulate_routes(config, world, ops, measured, width, rows)
     if world.tp.size == 1 or world.device.type != "cuda":
         return world
     cards = world.poll(own_card(world.device))
@@ -69,6 +72,21 @@ def choose_routes(
 
     tp = with_fast_routes("TP", world.tp, rows)
     return replace(world, tp=tp, dcp=tp if world.dcp.size == tp.size else with_fast_routes("DCP", world.dcp, 0))
+
+
+def _simulate_routes(config: Config, world: World, ops: Ops, measured: list[Crossovers], width: int, rows: int) -> World:
+    """The routes that real ranks would get on one NVLink node."""
+    embed_for_peers(ops)
+    if not ops.kernels or config.communication_backend not in ("auto", "symm_mem"):
+        return world
+
+    def with_routes(group: Group, sum_rows: int) -> Group:
+        assert world.link is not None
+        limits = look_up(measured, torch.cuda.get_device_name(world.device), group.size)
+        return with_simulated_routes(group, world.link, width, _fit(limits, "symm_mem", 2 * width, sum_rows))
+
+    tp = with_routes(world.tp, rows)
+    return replace(world, tp=tp, dcp=tp if world.dcp.size == tp.size else with_routes(world.dcp, 0))
 
 
 def _fit(limits: Crossovers, backend: str, row_bytes: int, rows: int) -> Crossovers:

@@ -20,6 +20,8 @@ from braid.model.checkpoint import Checkpoint
 from braid.model.context import BuildContext, CachePlan
 from braid.model.families import read_spec
 from braid.model.loader import Loader
+from braid.model.outline import assumed_checkpoint
+from braid.model.random_weights import RandomCheckpoint
 from braid.model.spec import Spec
 from braid.model.transformer import Transformer
 from braid.ops.table import Ops, select_ops
@@ -97,7 +99,11 @@ def prepare(config: Config, world: World, progress: Callable[[str], None]) -> Mo
     spec = read_spec(checkpoint_folder(config, weights=False), config.hf_overrides)
     spec.check_split(world.tp.size, world.dcp.size)  # These two before any download: a refusal should be quick.
     choose_sizes(config, spec, world.device)
-    checkpoint = Checkpoint.open(checkpoint_folder(config, weights=True))
+    folder = checkpoint_folder(config, weights=not config.random_weights)
+    if config.random_weights:
+        checkpoint: Checkpoint = RandomCheckpoint(assumed_checkpoint(folder, spec), world.device)
+    else:
+        checkpoint = Checkpoint.open(folder)
     return select_backends(config, plan_model(config, spec, checkpoint, world), progress)
 
 

@@ -19,7 +19,7 @@ class _Rank:
 class Watchdog:
     def __init__(self, config: Config) -> None:
         self._config, self._serving = config, False
-        self._ranks = [_Rank() for _ in range(config.tensor_parallel_size)]
+        self._ranks = [_Rank() for _ in range(config.rank_processes)]
         self._position: object = None
         self._stalled_s = 0.0
 

@@ -19,7 +19,7 @@ from braid.workers.rank import bind_device
 
 def on_ranks(config: Config, work: Callable[[World], Any]) -> Any:
     """What `work` returns on rank 0. `config.device` is settled, and `work` can be pickled."""
-    ranks = config.tensor_parallel_size
+    ranks = config.rank_processes
     if config.device == "cuda" and (found := torch.cuda.device_count()) * config.ranks_per_gpu < ranks:
         raise ConfigError(f"{ranks} ranks need as many GPUs, and torch sees {found}")
     with tempfile.TemporaryDirectory() as folder:
@@ -38,7 +38,7 @@ def _rank(rank: int, config: Config, work: Callable[[World], Any], folder: Path)
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     try:
         device = bind_device(config, assign_ranks(config, local_slots(config), "")[rank])
-        world = connect(config, dist.FileStore(str(folder / "store"), config.tensor_parallel_size), rank, device)
+        world = connect(config, dist.FileStore(str(folder / "store"), config.rank_processes), rank, device)
         result = work(world)
     except ConfigError as error:
         (folder / f"draft-{rank}").write_text(str(error))

@@ -1,146 +1,169 @@
 """Timing steps on one rank. The cache holds random values, so no context has to be computed first."""
 
 import random
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import pairwise
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch import Tensor
+from torch.profiler import profile
 
 from braid.cli.cards import bandwidth_of
-from braid.cli.forward import ROOM, Case
-from braid.cli.forward.traffic import bytes_read
+from braid.cli.forward.cases import Case
 from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.engine.plan import Admission, Chunk, NewBlocks, StepPlan
-from braid.ops.table import Ops
+from braid.ops.cost import MeasuredLoad
+from braid.ops.link import Link
 from braid.protocol import Request, Sampling, packed
-from braid.workers.graphs import Buckets
 from braid.workers.model_runner import ModelRunner
-from braid.workers.step import GraphKey
+from braid.workers.op_profile import WAITING, OpProfile, profile_ops, record_kernels
 
-DECODE_STEPS, PREFILL_STEPS, TRACED_STEPS = 40, 3, 4
-MARK, OTHER = "spin_kernel", "other"  # The kernel of `torch.cuda._sleep`; whatever no op launched.
+DECODE_STEPS, PREFILL_STEPS, TRACED_STEPS = 20, 2, 4
+Report = dict[str, Any]
 
 
-def measure(config: Config, cases: list[Case], traces: Path | None, world: World) -> list[dict[str, Any]]:
-    try:
-        if traces:
-            traces.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"--traces cannot be written: {error}") from None
+class Timing(NamedTuple):
+    step_ms: float
+    tokens: float  # That each request gained in a step.
+
+
+def measure(
+    config: Config, cases: list[Case], traces: Path | None, deliver: Callable[[Report], None], world: World
+) -> list[Report]:
     runner = ModelRunner(config, world)
     fill_cache(runner)
-    return [time_case(runner, case, None if world.tp.rank else traces) for case in cases]
+    reports = []
+    for case in cases:
+        reports.append(time_case(runner, case, None if world.tp.rank else traces))
+        if world.tp.rank == 0:
+            deliver(reports[-1])
+    return reports
 
 
 def fill_cache(runner: ModelRunner) -> None:
-    for attention in runner.step.model.attentions:
-        indexer = getattr(attention, "indexer", None)
-        for values, scales in (*getattr(attention, "cache"), *([indexer.cache] if indexer else [])):  # noqa: B009
-            values.copy_(torch.randn_like(values, dtype=torch.bfloat16))
-            if scales is not None:
-                scales.fill_(1)
+    for values, scales in runner.step.model.stores:
+        values.copy_(torch.randn_like(values, dtype=torch.bfloat16))
+        if scales is not None:
+            scales.fill_(1)
 
 
-def time_case(runner: ModelRunner, case: Case, traces: Path | None) -> dict[str, Any]:
-    rng, blocks = random.Random(0), (case.context + case.rows + ROOM // 2) // runner.info.block_tokens
-    slots = list(range(1, case.requests + 1))
-    for slot in slots:
-        ids = rng.choices(range(runner.info.vocab_size), k=case.rows or 1)
+def admit(runner: ModelRunner, case: Case) -> StepPlan:
+    """Give the case's sequences their slots and blocks. Returns the step, which can be repeated."""
+    info, rng = runner.info, random.Random(0)
+    needed = [-(-length // info.block_tokens) for length in case.lengths]
+    if (
+        sum(needed) > info.blocks
+        or len(needed) > info.max_num_seqs
+        or max(case.lengths) > info.max_model_len
+        or case.rows > info.max_num_batched_tokens
+    ):
+        raise ConfigError(f"{case.name} does not fit the sizes given with --set: {info}")
+    chunks = []
+    for slot, count in enumerate(needed, 1):
+        decodes, first_block = slot <= case.requests, sum(needed[: slot - 1])
+        ids = rng.choices(range(info.vocab_size), k=1 if decodes else case.rows)
         admission = Admission(slot, Request("", packed(ids), 1, Sampling(top_p=0.95, seed=slot)))
-        new_blocks = NewBlocks(slot, 0, list(range((slot - 1) * blocks, slot * blocks)))
-        runner.launch(plan := StepPlan([admission], [new_blocks], [Chunk(slot, case.context, ids, None)]))
+        blocks = NewBlocks(slot, 0, list(range(first_block, first_block + count)))
+        chunk = Chunk(slot, case.context if decodes else case.depth, ids, None)
+        runner.launch(StepPlan([admission], [blocks], [chunk]))
         runner.collect()
-    if not case.rows:
-        plan = StepPlan(decoding=slots, drafts=runner.info.drafts)
-    _repeat(runner, plan, 2)
-    step_ms, idle, tokens = _repeat(runner, plan, PREFILL_STEPS if case.rows else DECODE_STEPS)
+        if not decodes:
+            chunks.append(chunk)
+    return StepPlan(chunks=chunks, decoding=list(range(1, case.requests + 1)), drafts=info.drafts * bool(case.requests))
+
+
+def time_case(runner: ModelRunner, case: Case, traces: Path | None) -> Report:
+    world, plan = runner.world, admit(runner, case)
+    steps = PREFILL_STEPS if case.rows else DECODE_STEPS
+    timing = _repeat(runner, plan, steps)
+    report: Report = dict(
+        layout=f"tp{world.tp.size}" + (f"-dcp{world.dcp.size}" if world.dcp.size > 1 else ""),
+        case=case.name,
+        simulated=world.link is not None,
+        step_ms=timing.step_ms,
+    )
+    if world.link:
+        report |= _time_links(runner, plan, steps, world.link, timing.step_ms)
     if traces:
         with profile() as trace:
             _repeat(runner, plan, TRACED_STEPS)
         trace.export_chrome_trace(str(traces / f"{case.name}.json"))
-    ops = _by_op(runner, plan)
-    report = dict(case=case.name, step_ms=step_ms, floor_ms=sum(op["floor_us"] for op in ops) / 1e3)
-    return dict(report, idle=idle, tokens_per_step=tokens, ops=ops)
+
+    load, gpu = MeasuredLoad(), torch.cuda.get_device_name()
+    replayed = record_kernels(lambda: _run_once(runner, plan))
+    profiles = profile_ops(replayed, lambda: _run_eagerly(runner, plan), runner.step.ops, load)
+    ops = sorted((_describe(name, found, gpu) for name, found in profiles.items()), key=lambda op: -op["us"])
+    waiting_us = profiles[WAITING].us if WAITING in profiles else 0
+    return report | dict(
+        floor_ms=sum(op["floor_us"] for op in ops) / 1e3,
+        idle=waiting_us / max(kernel.end_us for kernel in replayed),
+        tokens_per_step=timing.tokens,
+        kv_tokens=runner.info.blocks * runner.info.block_tokens,
+        gpu=gpu,
+        routing=_balance(load.visits),
+        ops=ops,
+    )
 
 
-def _repeat(runner: ModelRunner, plan: StepPlan, steps: int) -> tuple[float, float, float]:
-    """With the host one step ahead: milliseconds a step, the share outside its graph, and tokens for each request."""
-    assert runner.graphs is not None
-    replay, marks, results = runner.graphs.run, [], []
-
-    def timed(shape: GraphKey) -> Iterator[None]:
-        marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
-        yield from replay(shape)
-        marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
-
-    with patch.object(runner.graphs, "run", timed):
+def _repeat(runner: ModelRunner, plan: StepPlan, steps: int) -> Timing:
+    """Runs one step more than it times, so that the host is a step ahead throughout."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    results = []
+    runner.launch(plan)
+    start.record()
+    for _ in range(steps):
         runner.launch(plan)
-        for _ in range(steps):
-            runner.launch(plan)
-            results += runner.collect()
-        runner.collect()
-    spans = [before.elapsed_time(after) for before, after in pairwise(marks[1:])]  # A gap, then a graph, and so on.
-    tokens = sum(len(result.tokens) for result in results) / max(1, len(results))
-    return sum(spans) / steps, sum(spans[::2]) / sum(spans), tokens
+        end.record()
+        results += runner.collect()
+    runner.collect()
+    end.synchronize()
+    return Timing(start.elapsed_time(end) / steps, sum(len(r.tokens) for r in results) / max(1, len(results)))
 
 
-def _kernels(trace: profile) -> list[tuple[str, float, float]]:
-    """Names, starts and ends in microseconds, in the order of launching."""
-    events = [e for e in trace.events() if e.device_type.name == "CUDA" and not e.name.lower().startswith("mem")]
-    return sorted(((e.name, e.time_range.start, e.time_range.end) for e in events), key=lambda kernel: kernel[1])
+def _time_links(runner: ModelRunner, plan: StepPlan, steps: int, link: Link, step_ms: float) -> Report:
+    """The card's time is the step's with instant links. The rest is what the links cost after any overlap."""
+    link.set_instant(True)
+    card_ms = _repeat(runner, plan, steps).step_ms
+    link.set_instant(False)
+    link.take_traffic()
+    _run_once(runner, plan)
+    traffic = link.take_traffic()
+    return dict(
+        card_ms=card_ms,
+        link_ms=step_ms - card_ms,
+        rule_ms=traffic.us / 1e3,
+        hops=traffic.hops,
+        calls=traffic.calls,
+        exchanged_gb=traffic.bytes / 1e9,
+    )
 
 
-def _by_op(runner: ModelRunner, plan: StepPlan) -> list[dict[str, Any]]:
-    """One step's graph gives the times. The same step, run eagerly, says whose kernels they are and what they read.
+def _run_once(runner: ModelRunner, plan: StepPlan) -> None:
+    runner.launch(plan)
+    runner.collect()
 
-    Kernels overlap, so each is charged from its predecessor's end to its own.
-    """
-    step, shape = runner.step, Buckets(runner.info, runner.world.tp.size).fit(plan, greedy=False)
-    assert runner.graphs is not None
-    state, owners, read = step.state.clone(), list[str | None]([OTHER]), Counter[str]()
 
-    def mark(owner: str | None) -> None:
-        owners.append(owner)
-        torch.cuda._sleep(1)
+def _run_eagerly(runner: ModelRunner, plan: StepPlan) -> None:
+    graphs, runner.graphs = runner.graphs, None
+    try:
+        _run_once(runner, plan)
+    finally:
+        runner.graphs = graphs
 
-    def marked(name: str, op: Callable[..., object], *args: Any, **options: Any) -> object:
-        mark(None)
-        read[name] += bytes_read(name, args)
-        mark(name)
-        result = op(*args, **options)
-        mark(OTHER)
-        return result
 
-    with profile(activities=[ProfilerActivity.CUDA]) as replayed:
-        list(runner.graphs.run(shape))
-        torch.cuda.synchronize()
-    step.state.copy_(state)
-    names = [name for name, member in vars(Ops).items() if isinstance(member, staticmethod)]
-    spies = {name: partial(marked, name, getattr(step.ops, name)) for name in names}
-    with patch.dict(vars(step.ops), spies), profile(activities=[ProfilerActivity.CUDA]) as eager:
-        list(step.run(shape))
-        torch.cuda.synchronize()
-    launched, marks = [], 0
-    for name, _, _ in _kernels(eager):
-        marks += MARK in name
-        if MARK not in name and (owner := owners[marks]):
-            launched.append(owner)
+def _describe(name: str, found: OpProfile, gpu: str) -> Report:
+    kernels = [dict(name=kernel, launches=len(times), us=sum(times)) for kernel, times in found.kernels.items()]
+    floor_us = found.bytes / bandwidth_of(gpu) * 1e6
+    return dict(op=name, us=found.us, bytes=int(found.bytes), flops=found.flops, floor_us=floor_us, kernels=kernels)
 
-    kernels, spent = _kernels(replayed), defaultdict[str, defaultdict[str, list[float]]](lambda: defaultdict(list))
-    ends = [kernels[0][1], *(end for _, _, end in kernels)]
-    for owner, (name, _, _), (before, end) in zip(launched, kernels, pairwise(ends), strict=True):
-        spent[owner][name].append(end - before)
-    ops: list[dict[str, Any]] = []
-    rate = bandwidth_of(torch.cuda.get_device_name())
-    for op, times in spent.items():
-        own = [dict(name=name, launches=len(us), us=sum(us)) for name, us in times.items()]
-        total = sum(map(sum, times.values()))
-        ops.append(dict(op=op, us=total, bytes=read[op], floor_us=read[op] / rate * 1e6, kernels=own))
-    return sorted(ops, key=lambda op: -op["us"])
+
+def _balance(visits: list[Tensor]) -> Report | None:
+    """Medians over the layers: the share of experts that rows visit, and the busiest one's rows over the mean."""
+    layers = [counts.float() for counts in visits if counts.any()]
+    if not layers:
+        return None
+    touched = torch.stack([(counts > 0).float().mean() for counts in layers])
+    busiest = torch.stack([counts.max() / counts.mean() for counts in layers])
+    return dict(touched=float(touched.median()), busiest=float(busiest.median()))

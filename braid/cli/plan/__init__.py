@@ -10,6 +10,7 @@ import yaml
 from rich.console import Console
 
 from braid.cli.output import AsJson, print_json, print_table, refusing
+from braid.cli.pins import Pins, read_pins
 from braid.config import Config, ConfigError, count_tokens
 
 if TYPE_CHECKING:
@@ -40,14 +41,14 @@ def command(
     gpus: Annotated[str, typer.Option(help="As in 8xH200 or 16xH100.")],
     agents: Annotated[int, typer.Option(min=1, help="Sequences to hold at once.")] = 1,
     context: Annotated[str, typer.Option(help="The tokens of each, output included: 128k or 131072.")] = "32k",
-    pins: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+    pins: Pins = None,
     output: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the Serve config here.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a model fits some GPUs, and how to lay it out. It needs no GPU."""
     with refusing(), Console(stderr=True).status("Reading the model") as status:
         length = _length(context)
-        settings = _settings(model, length, pins or [])
+        settings = _settings(model, length, pins)
         from braid.cli.outline import read_outline
         from braid.cli.plan.layouts import Gpus, Planner
 
@@ -90,21 +91,14 @@ def _length(context: str) -> int:
     return int(length)
 
 
-def _settings(model: str, length: int, pins: list[str]) -> dict[str, Any]:
+def _settings(model: str, length: int, pins: list[str] | None) -> dict[str, Any]:
     """Only what was given, as the server will read it."""
     folder = Path(model).expanduser()
     given: dict[str, Any] = {"model": str(folder.resolve()) if folder.is_dir() else model, "max_model_len": length}
     given["device"] = "cuda"  # So that a node whose GPUs are out of reach fails, and does not serve from its CPU.
     if folder.is_dir():
         given["served_model_name"] = folder.resolve().name
-    for pin in pins:
-        name, _, value = pin.partition("=")
-        if not value.strip():
-            raise typer.BadParameter(f"--set {name} has no value; write KEY=VALUE")
-        try:
-            given[name.strip()] = yaml.safe_load(value)
-        except yaml.YAMLError:
-            given[name.strip()] = value  # A pattern such as *experts*.
+    given |= read_pins(pins)
     split = {"tensor_parallel_size": given.get("decode_context_parallel_size", 1)}  # Until a layout has its own.
     config = Config.checked(**split | given)
     if config.device == "cpu":

@@ -1,0 +1,21 @@
+"""The `--set KEY=VALUE` option, which gives a command any of the server's settings."""
+
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+Pins = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")]
+
+
+def read_pins(pins: list[str] | None) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for pin in pins or []:
+        name, _, value = pin.partition("=")
+        if not value.strip():
+            raise typer.BadParameter(f"--set {name} has no value; write KEY=VALUE")
+        try:
+            settings[name.strip()] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            settings[name.strip()] = value  # A pattern such as *experts*.
+    return settings
