@@ -37,7 +37,15 @@ class CommBackend(Protocol):
 
 
 class SymmMemBackend:
-    def __init__(self, group: Group, device: torch.device, width: int, limits: Crossovers, multicast: bool, link: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        group: Group,
+        device: torch.device,
+        width: int,
+        limits: Crossovers,
+        multicast: bool,
+        link: Tensor | None = None,
+    ) -> None:
         from braid.ops.kernels.collectives import PeerBuffers  # A CPU install has no Triton.
 
         self.name, self.width = "symm_mem with multicast" if multicast else "symm_mem", width

@@ -52,10 +52,11 @@ def index_merge(candidates: Tensor, batch: Batch) -> Selection:
     """This rank's keys among the best of all ranks' candidates, [shards, rows, 2, top_k]."""
     top_k = candidates.shape[-1]
     bits, positions = candidates.permute(2, 1, 0, 3).flatten(2)
-    positions, order = positions.sort()
+    positions, order = positions.sort(stable=True)
     best = bits.view(torch.float32).gather(1, order).argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-    chosen = positions.gather(1, best.sort().values)
-    owned = (chosen >= 0) & (chosen % batch.shards == batch.shard)
+    best = best.sort().values
+    chosen = positions.gather(1, best)
+    owned = (chosen >= 0) & (order.gather(1, best) // top_k == batch.shard)
     keys = (chosen * owned // batch.shards).gather(1, owned.int().argsort(dim=-1, descending=True, stable=True))
     slots = batch.slots.repeat_interleave(batch.group)[:, None]
     return Selection(cache_rows(batch.page_table, slots, keys), owned.sum(1, dtype=torch.int32))

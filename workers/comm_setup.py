@@ -74,7 +74,9 @@ def choose_routes(
     return replace(world, tp=tp, dcp=tp if world.dcp.size == tp.size else with_fast_routes("DCP", world.dcp, 0))
 
 
-def _simulate_routes(config: Config, world: World, ops: Ops, measured: list[Crossovers], width: int, rows: int) -> World:
+def _simulate_routes(
+    config: Config, world: World, ops: Ops, measured: list[Crossovers], width: int, rows: int
+) -> World:
     """The routes that real ranks would get on one NVLink node."""
     embed_for_peers(ops)
     if not ops.kernels or config.communication_backend not in ("auto", "symm_mem"):

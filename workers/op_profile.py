@@ -56,7 +56,9 @@ def record_kernels(work: Callable[[], object]) -> list[Kernel]:
     ]
 
 
-def profile_ops(replayed: list[Kernel], run_eagerly: Callable[[], object], ops: Ops, load: Load) -> dict[str, OpProfile]:
+def profile_ops(
+    replayed: list[Kernel], run_eagerly: Callable[[], object], ops: Ops, load: Load
+) -> dict[str, OpProfile]:
     """A step's graphs give the times. The same step, run eagerly, says whose kernels they are and what they cost."""
     profiles = defaultdict[str, OpProfile](OpProfile)
     owners: list[str | None] = [OTHER]  # Of the kernels after each mark. None is the counting of a cost.

@@ -29,10 +29,12 @@ class Server:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self.max_model_len: int | None = None
         self.pinned: int | None = None
+        self.simulated = False
 
     @property
     def about(self) -> dict[str, Any]:
-        return {"url": self.url, "model": self.model, "benchmark_accepted_length": self.pinned}
+        about = {"url": self.url, "model": self.model, "benchmark_accepted_length": self.pinned}
+        return about | ({"benchmark_simulated_node": True} if self.simulated else {})
 
     @asynccontextmanager
     async def call(self, path: str, body: dict[str, Any] | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -76,6 +78,9 @@ class Server:
         self.model = self.model or next(iter(cards))
         card = cards.get(self.model, {})
         self.max_model_len, self.pinned = card.get("max_model_len"), card.get("benchmark_accepted_length")
+        self.simulated = bool(card.get("benchmark_simulated_node"))
+        if self.simulated:
+            typer.secho(f"WARNING: {self.url} is a simulated node, so its outputs are wrong.", fg="red", err=True)
         if self.pinned:
             typer.secho(f"WARNING: {self.url} pins its accepted length, so its outputs are wrong.", fg="red", err=True)
 

@@ -55,7 +55,10 @@ def shown(value: float | None, form: str = ",.2f") -> str:
 
 def heading(about: Report) -> str:
     pinned = about["benchmark_accepted_length"]
-    return f"{about['model']} at {about['url']}" + (f"  ** ACCEPTED LENGTH PINNED AT {pinned} **" if pinned else "")
+    marks = f"  ** ACCEPTED LENGTH PINNED AT {pinned} **" if pinned else ""
+    if about.get("benchmark_simulated_node"):
+        marks += "  ** SIMULATED NODE **"
+    return f"{about['model']} at {about['url']}{marks}"
 
 
 def headings(report: Report) -> str:

@@ -1,28 +1,17 @@
 """A checkpoint's names, dtypes and shapes without its weights: from its headers, or else from its config."""
 
-import re
 from contextlib import suppress
-from fnmatch import translate
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from huggingface_hub import get_safetensors_metadata
 
-from braid.comm.group import Group
 from braid.config import Config
 from braid.files import checkpoint_folder
 from braid.model.checkpoint import Checkpoint, Stored
-from braid.model.context import BuildContext
 from braid.model.families import read_spec
-from braid.model.fields import read_fields, read_object
-from braid.model.formats import Format
-from braid.model.loader import Loader, Matrix
 from braid.model.outline import assumed_checkpoint
 from braid.model.spec import Spec
-from braid.model.transformer import Transformer
-from braid.ops.table import Ops
-from braid.workers.startup import META
 
 CONFIG_ALONE = "the config alone"
 

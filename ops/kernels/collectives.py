@@ -20,7 +20,9 @@ PIECE_BYTES = 8192  # Of a swap, for one block.
 class PeerBuffers:
     """One rank's end of a group's buffers, which are laid out for messages up to the given bytes."""
 
-    def __init__(self, rank: int, ranks: int, width: int, one_shot: int, two_shot: int, swap: int, link: Tensor | None = None) -> None:
+    def __init__(
+        self, rank: int, ranks: int, width: int, one_shot: int, two_shot: int, swap: int, link: Tensor | None = None
+    ) -> None:
         """With a `link`, the peers are simulated, and every address given to `attach` is this rank's own."""
         self._link = link
         self.rank, self.ranks, vectors = rank, ranks, width // 8

@@ -7,8 +7,10 @@ import torch
 from typer.testing import CliRunner
 
 from braid.cli import app
-from braid.cli.forward import Case
-from braid.cli.forward.traffic import bytes_read
+from braid.cli.forward.cases import Case
+from braid.ops.cost import MeasuredLoad, cost
+from braid.ops.indexer import IndexQuery
+from braid.ops.mla import LatentCache
 from braid.ops.moe import Experts, Router
 from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Activation, Selection, Weight
@@ -17,8 +19,9 @@ from tests.ops.harness import scattered_batch
 
 
 def test_cases_are_read_however_sizes_are_written():
-    assert Case.parse("16X32K")[1:] == Case.parse("16x32768")[1:] == (16, 32768, 0)
-    assert Case.parse("8k@0")[1:] == (1, 0, 8192)
+    assert Case.parse("16X32K")[1:] == Case.parse("16x32768")[1:] == (16, 32768, 0, 0)
+    assert Case.parse("8k@0")[1:] == (0, 0, 8192, 0)
+    assert Case.parse("2x1m+1k@96k")[1:] == (2, 1 << 20, 1024, 98304)
 
 
 @pytest.mark.parametrize(
@@ -34,15 +37,23 @@ def test_only_the_experts_that_real_rows_touch_are_counted():
     router = Router(torch.eye(4), torch.zeros(4), top_k=1, scale=1)
     experts = Experts(Weight(torch.zeros(5, 6, 4)), Weight(torch.zeros(5, 4, 3)))
     x, positions = Activation(torch.eye(4)[[0, 0, 2, 3]]), torch.tensor([5, 6, 7, -1])
-    assert bytes_read("moe", (x, router, experts, positions)) == 4 * (16 + 3 * 36)  # Two routed, and the shared one.
+    counted = cost("moe", (x, router, experts, positions), MeasuredLoad())
+    assert counted.bytes == 4 * (16 + 3 * 36)  # Two routed, and the shared one.
+    assert counted.flops == 2 * (4 * 16 + 6 * 36)  # Three rows visit two each.
 
 
 def test_a_key_counts_once_however_many_rows_read_it():
     cache = Store.allocate((256, 128), FP8, torch.device("cpu"))
     selection = Selection(torch.tensor([[1, 2, 9], [2, 3, 4]]), torch.tensor([2, 3]))
-    assert bytes_read("sparse_mla", (None, (cache,), selection, 1.0)) == 4 * 132
+    assert (
+        cost("sparse_mla", (torch.empty(2, 1, 256), LatentCache(cache, cache), selection), MeasuredLoad()).bytes
+        == 4 * 2 * 132
+    )
     batch, _ = scattered_batch([(10, 2), (70, 2)], 2, 4)
-    assert bytes_read("index_select", (None, cache, batch, 8)) == (12 + 72) * 132
+    assert (
+        cost("index_select", (IndexQuery(torch.empty(4, 1, 128), None), cache, batch), MeasuredLoad()).bytes
+        == (12 + 72) * 132
+    )
 
 
 @pytest.mark.gpu

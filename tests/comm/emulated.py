@@ -97,7 +97,9 @@ def _build(folder, program):
         fcntl.flock(lock, fcntl.LOCK_EX)  # One rank builds for all.
         if not built.exists():
             options = ["-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-o", built]
-            headers = [f"-include{HERE.parent / name}" for name in ("ops/emulator.h", "ops/link.h", "comm/primitives.h")]
+            headers = [
+                f"-include{HERE.parent / name}" for name in ("ops/emulator.h", "ops/link.h", "comm/primitives.h")
+            ]
             subprocess.run(["g++", *options, *program.flags, *headers, "-x", "c++", program.path], check=True)
     return ctypes.CDLL(str(built))
 

@@ -102,7 +102,9 @@ def show(report: dict[str, Any]) -> None:
         rows.append((op["op"], "", sum(kernel["launches"] for kernel in kernels), f"{us:.0f}", *read, rate))
         if len(kernels) > 1:
             shown = [kernel for kernel in kernels if kernel["us"] >= us / 200]
-            rows += [("", kernel["name"][:56], kernel["launches"], f"{kernel['us']:.0f}", "", "", "") for kernel in shown]
+            rows += [
+                ("", kernel["name"][:56], kernel["launches"], f"{kernel['us']:.0f}", "", "", "") for kernel in shown
+            ]
     lines = ["{case}: {step_ms:.2f} ms a step, floor {floor_ms:.2f}, idle {idle:.1%}, {tokens_per_step:.2f} tokens"]
     if report["simulated"]:
         lines.append(
