@@ -5,38 +5,38 @@ import gc
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import partial
-from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
 from typing import TypeVar, TypeVarTuple
 
 from fastapi import FastAPI
-from msgspec import Struct, json
+from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
 from braid.api.backend import Backend, Unavailable
+from braid.api.cache_misses import CacheMisses
 from braid.api.constraints.trial import BadGrammar, Trials
 from braid.api.dialects import reply
+from braid.api.dialects.body import convert, parse
 from braid.api.dialects.completions import ChatWriter, CompletionWriter
 from braid.api.dialects.messages import Messages, MessagesWriter, messages_as_chat
 from braid.api.dialects.reply import Writer, json_response
 from braid.api.dialects.responses import Responses, ResponsesWriter, responses_as_chat
-from braid.api.dialects.schema import Chat, Completion, Count, Json, Options, convert, parse, refuse_unserved
+from braid.api.dialects.schema import Chat, Completion, Count, Json, Options, refuse_unserved
 from braid.api.errors import ApiError, Overflow
 from braid.api.exchange import Endpoint, Exchange, Handler, error_response
 from braid.api.generation import Generation
-from braid.api.keys import Keys, offered
+from braid.api.keys import Keys
 from braid.api.observability.request_log import LoggedRequests, RequestLog
 from braid.api.prompt.planner import Job, Planner, check_ids
-from braid.api.prompt.sessions import NOT_CACHED, UNKNOWN, Sessions, Turn, explain
 from braid.config import Config
-from braid.protocol import Output, Profile, Request, ResetPrefixCache, packed
+from braid.protocol import Profile, Request, ResetPrefixCache, packed
 
 log = logging.getLogger("braid.api")
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class _Routes:
         self._config, self._backend, self._planner = config, backend, Planner(config)
         self._threads = ThreadPoolExecutor(PLANNING_THREADS, "braid-plan")
         self._trials = Trials(self._planner.tokenizer.opaque)
-        self._sessions = Sessions()
+        self._cache_misses = CacheMisses(config, backend, self._planner, self._aside)
         self._started = int(time.time())
         self._probed = -PROOF_S
         self._probing = asyncio.Lock()
@@ -208,37 +208,11 @@ class _Routes:
         job = job.settled(exchange.id, None if grammar is None else await self._compilable(grammar, job.options))
         run = Generation(job, self._planner.tokenizer, exchange.entry, self._model(job.options))
         with self._backend.admission(len(job.requests)) as free:
-            async with aclosing(run.deltas(self._generator(exchange, run), free)) as deltas:
+            async with aclosing(run.deltas(self._cache_misses.watching(run, exchange.headers), free)) as deltas:
                 if not job.options.stream:
                     return await reply.whole(deltas, make(run))
                 await reply.stream(deltas, make(run), exchange.send, run)
         return None
-
-    def _generator(self, exchange: Exchange, run: Generation) -> Callable[[Request], AsyncGenerator[Output, None]]:
-        """The backend's, through which a chat's first choice becomes its session's latest turn."""
-        chat, first = run.job.options, run.job.requests[0]
-        if not isinstance(chat, Chat):
-            return self._backend.generate
-        asked = exchange.headers.get("x-explain-cache", "false").lower() not in ("false", "0")
-        cacheable = self._config.enable_prefix_caching and chat.prompt_logprobs is None
-        if not (cacheable and chat.session_id):
-            run.explanation = (UNKNOWN if cacheable else NOT_CACHED) if asked else None
-            return self._backend.generate
-        session = sha256(json.encode([offered(exchange.headers), chat.cache_salt, chat.session_id])).digest()
-
-        async def compare(earlier: Turn | None, output: Output) -> None:
-            info, place = await self._backend.info(), partial(self._planner.place, chat, len(first.prompt))
-            found = await self._aside(explain, earlier, first, output, info, place) if earlier else UNKNOWN
-            run.explanation = found
-            log.info("request %s: %d tokens cached: %r", run.id, output.cached_tokens, found)
-
-        def generate(request: Request) -> AsyncGenerator[Output, None]:
-            outputs = self._backend.generate(request)
-            if request is not first:
-                return outputs
-            return self._sessions.watch(session, request, outputs, compare if asked else None)
-
-        return generate
 
     async def _compilable(self, grammar: str, options: Options) -> str:
         try:
@@ -260,16 +234,16 @@ class _Routes:
         """The body, over the fields that may also come as headers."""
         headers, hints = exchange.headers, Json()
         agent = [headers.get(f"x-claude-code-{name}-id") for name in ("session", "agent")]
-        if session := headers.get("x-session-id") or "/".join(filter(None, agent)) or fields.get("prompt_cache_key"):
-            hints["session_id"] = str(session)[:1024]
+        if session := headers.get("x-session-id") or "/".join(filter(None, agent)):
+            hints["session_id"] = session[:1024]
         if priority := headers.get("x-vllm-priority"):
             try:
                 hints["priority"] = int(priority)
             except ValueError:
                 raise ApiError("X-Vllm-Priority must be an integer", "priority") from None
-        refuse_unserved(fields)
         body = convert(hints | fields, kind)
         exchange.entry.session = body.session_id
+        refuse_unserved(body)
         self._check_model(body.model)
         return body
 

@@ -13,7 +13,6 @@ from braid.api.errors import ApiError
 from braid.api.observability.entry import LogEntry, SequenceTimes
 from braid.api.parsing.choice import Choice
 from braid.api.prompt.planner import Job
-from braid.api.prompt.sessions import Explanation
 from braid.api.prompt.tokenizer import Tokenizer
 from braid.protocol import Logprob, Output, Request, Sampling
 
@@ -29,12 +28,7 @@ class Generation:
         self._entry = entry
         entry.usage = self.usage
         self.prompt_logprobs: dict[int, list[Logprob]] = {}  # By prompt, from its first delta on.
-        self.explanation: Explanation | None = None  # If it was asked for. Final from the first delta on.
-
-    @property
-    def extras(self) -> Json:
-        """Fields that every dialect adds to its answer."""
-        return {"cache_explanation": self.explanation} if self.explanation else {}
+        self.extras: Json = {}  # Fields that every dialect adds to its answer. Final from the first delta on.
 
     async def deltas(
         self, generate: Callable[[Request], AsyncGenerator[Output, None]], ended: Callable[[], None]

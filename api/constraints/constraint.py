@@ -7,7 +7,8 @@ import msgspec
 from braid.api import limits
 from braid.api.constraints.grammar import Grammar, loaded, regex
 from braid.api.constraints.tags import structural_tag
-from braid.api.dialects.schema import Chat, Constraint, Json, Named, Options, convert
+from braid.api.dialects.body import convert
+from braid.api.dialects.schema import Chat, Constraint, Json, Named, Options
 from braid.api.errors import ApiError
 from braid.api.parsing.formats import CallFormat
 

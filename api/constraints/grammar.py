@@ -9,7 +9,8 @@ import msgspec
 from llguidance import regex_to_lark
 
 from braid.api import limits
-from braid.api.dialects.schema import Function, Json, too_deep
+from braid.api.dialects.body import too_deep
+from braid.api.dialects.schema import Function, Json
 from braid.api.errors import ApiError
 from braid.api.parsing.arguments import UNEXPANDED, branches, properties
 from braid.api.parsing.formats import CallFormat, Tagged

@@ -10,7 +10,8 @@ from msgspec import Meta, Struct
 
 from braid.api import limits
 from braid.api.constraints.grammar import ANY_TEXT, Grammar, regex
-from braid.api.dialects.schema import Count, CountOrOff, Json, convert
+from braid.api.dialects.body import convert
+from braid.api.dialects.schema import Count, CountOrOff, Json
 from braid.api.errors import ApiError
 from braid.api.parsing.formats import DEEPSEEK_V3_2, GLM, QWEN_3_5
 

@@ -11,12 +11,13 @@ import signal
 import subprocess
 import sys
 import threading
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
+from typing import NamedTuple
 
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
@@ -38,31 +39,34 @@ class BadGrammar(Exception):
     pass
 
 
+class Verdict(NamedTuple):
+    problem: str = ""  # Empty if the grammar compiles.
+    converted: str = ""  # Its Lark, if it was GBNF.
+
+
 class Trials:
     def __init__(self, special: dict[str, int]) -> None:
         """`special`: the tokens that a grammar may name."""
         self._special = json.dumps(special)
-        self._known: OrderedDict[bytes, tuple[str, str]] = OrderedDict()
-        self._chars = 0
+        self._known = LRUCache[bytes, Verdict](REMEMBERED_CHARS, lambda verdict: ENTRY_CHARS + len(verdict.converted))
 
     async def passed(self, grammar: str) -> str:
         """A Lark or GBNF grammar as Lark that compiles. Raises `BadGrammar`."""
         key = sha256(grammar.encode()).digest()
-        problem, converted = verdict = self._known.get(key) or await self._tried(grammar)
-        if key not in self._known:
-            self._known[key] = verdict
-            self._chars += ENTRY_CHARS + len(converted)
-        self._known.move_to_end(key)
-        while self._chars > REMEMBERED_CHARS:
-            self._chars -= ENTRY_CHARS + len(self._known.popitem(last=False)[1][1])
-        if problem:
-            raise BadGrammar(problem)
-        return (converted or grammar) + NO_FORCING
+        verdict = self._known.get(key)
+        if verdict is None:
+            verdict = await self._tried(grammar)
+            with suppress(ValueError):  # It is larger than the whole cache.
+                self._known[key] = verdict
+        if verdict.problem:
+            raise BadGrammar(verdict.problem)
+        return (verdict.converted or grammar) + NO_FORCING
 
-    async def _tried(self, grammar: str) -> tuple[str, str]:
+    async def _tried(self, grammar: str) -> Verdict:
+        loop = asyncio.get_running_loop()
         for threads, seconds in ((_quick, min(QUICK_S, CPU_S)), (_slow, CPU_S)):
-            verdict = await asyncio.get_running_loop().run_in_executor(threads, _ask, [self._special, grammar, seconds])
-            if verdict[0] != TOO_COMPLEX:
+            verdict = Verdict(*await loop.run_in_executor(threads, _ask, [self._special, grammar, seconds]))
+            if verdict.problem != TOO_COMPLEX:
                 return verdict
         raise BadGrammar(TOO_COMPLEX)  # Not remembered, since a busy machine may be the cause.
 

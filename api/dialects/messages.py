@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from braid.api.dialects.blocks import Block, BlockWriter
+from braid.api.dialects.body import convert
 from braid.api.dialects.events import Delta
 from braid.api.dialects.reply import named_event
 from braid.api.dialects.schema import (
@@ -25,7 +26,6 @@ from braid.api.dialects.schema import (
     ToolName,
     Translated,
     as_chat,
-    convert,
 )
 from braid.api.errors import ApiError
 from braid.api.generation import Generation

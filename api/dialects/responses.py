@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 
 from braid.api.dialects.blocks import Block, BlockWriter
+from braid.api.dialects.body import convert
 from braid.api.dialects.events import Delta, Usage
 from braid.api.dialects.reply import named_event
 from braid.api.dialects.schema import (
@@ -26,7 +27,6 @@ from braid.api.dialects.schema import (
     Tool,
     Translated,
     as_chat,
-    convert,
 )
 from braid.api.errors import ApiError, Overflow
 from braid.api.generation import Generation

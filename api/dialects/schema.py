@@ -1,7 +1,6 @@
 """The one request type. It is OpenAI's chat request, and the other dialects translate into it."""
 
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -10,15 +9,8 @@ from braid.api import limits
 from braid.api.errors import ApiError
 from braid.protocol import MAX_TOP_LOGPROBS
 
-T = TypeVar("T")
 Json = dict[str, Any]
 TOOL_NAME = rf"[\w.:/-]{{1,{limits.NAME_CHARS}}}"
-_SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
-# Fields that would change the answer elsewhere. They are refused, rather than ignored, unless they are empty.
-_NOT_SERVED = (
-    "use_beam_search", "best_of", "suffix", "functions", "chat_template", "documents", "prompt_embeds",
-    "logits_processors", "repetition_detection", "guided_whitespace_pattern", "structural_tag", "audio", "mcp_servers",
-)  # fmt: skip
 
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, lt=2**63 - 1)]
@@ -53,7 +45,54 @@ class Constraint(Struct):
     whitespace_pattern: Label | None = None
 
 
-class Options(Struct, kw_only=True):
+class Unserved(Struct, kw_only=True):
+    """Fields that change the answer on other servers. Each is refused unless it is empty or has its neutral value."""
+
+    # OpenAI and Anthropic.
+    audio: Any = None
+    best_of: Any = 1
+    compaction: Any = None
+    container: Any = None
+    functions: Any = None
+    mcp_servers: Any = None
+    moderation: Any = None
+    suffix: Any = None
+
+    # vLLM.
+    chat_template: Any = None
+    documents: Any = None
+    guided_whitespace_pattern: Any = None
+    kv_transfer_params: Any = None
+    logits_processors: Any = None
+    prompt_embeds: Any = None
+    repetition_detection: Any = None
+    structural_tag: Any = None
+    use_beam_search: Any = None
+    vllm_xargs: Any = None
+
+    # SGLang and LMDeploy.
+    custom_logit_processor: Any = None
+    custom_params: Any = None
+    do_preprocess: Any = True
+    image_data: Any = None
+    input_ids: Any = None
+    lora_path: Any = None
+    repetition_ngram_size: Any = None
+    return_hidden_states: Any = None
+    return_routed_experts: Any = None
+    separate_reasoning: Any = True
+    session_params: Any = None
+    stop_regex: Any = None
+
+    # The APIs of model publishers and gateways.
+    enable_code_interpreter: Any = None
+    enable_search: Any = None
+    top_a: Any = None
+    translation_options: Any = None
+    typical_p: Any = 1
+
+
+class Options(Unserved, kw_only=True):
     """Sampling and stopping. Every dialect takes these; None falls back on the server's defaults."""
 
     model: str | None = None
@@ -87,6 +126,7 @@ class Options(Struct, kw_only=True):
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
     cache_salt: Label | None = None
     session_id: Label | None = None
+    prompt_cache_key: str | None = None
     prompt_logprobs: TopCount | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -100,6 +140,7 @@ class Options(Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
+        self.session_id = self.session_id or (self.prompt_cache_key or "")[:1024] or None
 
     @property
     def repeats_prompt(self) -> bool:
@@ -198,61 +239,11 @@ class Completion(Options, kw_only=True):
         return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
 
 
-def parse(body: bytes) -> Json:
-    """A request's JSON object, without its nulls, which mean "unset"."""
-    try:
-        try:
-            value = msgspec.json.decode(body)
-        except msgspec.DecodeError:
-            value = msgspec.json.decode(mended(body))
-    except ValueError as error:
-        reason = error if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
-        raise ApiError(f"The body is not valid JSON: {reason}") from None
-    except RecursionError:
-        raise ApiError(f"The body nests deeper than {limits.JSON_DEPTH} levels") from None
-    if not isinstance(value, dict):
-        raise ApiError("The body must be a JSON object")
-    flat = "prompt" in value and body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH  # Spares long lists of ids.
-    if not flat and too_deep(value):
-        raise ApiError(f"The body nests deeper than {limits.JSON_DEPTH} levels")
-    return {key: item for key, item in value.items() if item is not None}
-
-
-def refuse_unserved(fields: Json) -> None:
-    for name in _NOT_SERVED:
-        if fields.get(name) and (name, fields[name]) != ("best_of", 1):
+def refuse_unserved(body: Unserved) -> None:
+    for name, neutral in msgspec.structs.asdict(Unserved()).items():
+        value = getattr(body, name)
+        if value != neutral and (value or neutral):
             raise ApiError(f"{name} is not supported", name)
-
-
-def mended(text: bytes) -> bytes:
-    """JSON with U+FFFD for each lone surrogate. JavaScript clients write one when they cut a string inside an emoji."""
-    return _SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
-
-
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(limits.JSON_DEPTH):
-        level = [
-            child
-            for node in level
-            for child in (node.values() if type(node) is dict else node)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return False
-    return True
-
-
-def convert(value: Any, kind: type[T], path: str = "") -> T:
-    """`value` as a `kind`, or a 400 that names the field. `path` is where it sits in the body."""
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        problem, at, place = str(error).rpartition(" - at `$")
-        problem, place = (problem, place.rstrip("`")) if at else (place, "")
-        param = (path + place).lstrip(".") or None
-        problem = re.sub(r"^(Invalid (?:enum )?value) .*", r"\1", problem, flags=re.S)  # It may be any text.
-        raise ApiError(f"{param}: {problem}" if param else problem, param) from None
 
 
 def as_chat(body: Conversing, **fields: Any) -> Chat:

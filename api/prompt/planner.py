@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -10,7 +9,8 @@ from msgspec.structs import replace
 from braid.api import limits
 from braid.api.constraints.constraint import check_size, constraint_of, grammar_of
 from braid.api.constraints.grammar import Grammar
-from braid.api.dialects.schema import Chat, Completion, Json, Options, Part, Translated, convert
+from braid.api.dialects.body import convert
+from braid.api.dialects.schema import Chat, Completion, Json, Options, Part
 from braid.api.errors import ApiError, Overflow
 from braid.api.parsing.choice import Parsing
 from braid.api.parsing.formats import END_THINK, THINK
@@ -55,16 +55,16 @@ class Planner:
         self.tokenizer = Tokenizer(folder)
         source, special = template_source(config, folder), special_tokens(folder)
         variables = config.default_chat_template_kwargs
-        self._template = Template(source, special, variables, self.tokenizer.markup) if source else None
+        self.template = Template(source, special, variables, self.tokenizer.markup) if source else None
         self._defaults = _defaults(read_json(folder, "generation_config"), config.override_generation_config)
         self._config = config
 
     def prompt(self, chat: Chat) -> tuple[str, Ids]:
         """A conversation's escaped text and its tokens, whatever their length."""
-        if self._template is None:
+        if self.template is None:
             raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
         _check_sizes(chat)
-        text = self._template.render(chat)
+        text = self.template.render(chat)
         return text, self.encode(text, chat)
 
     def encode(self, text: str, body: Chat | Completion) -> Ids:
@@ -78,8 +78,8 @@ class Planner:
         if chat.max_tokens == 0:
             raise ApiError("max_tokens must be at least 1", "max_tokens")
         text, tokens = self.prompt(chat)
-        assert self._template is not None
-        form = self._template.call_format if chat.tools and chat.tool_choice != "none" else None
+        assert self.template is not None
+        form = self.template.call_format if chat.tools and chat.tool_choice != "none" else None
         constraint = constraint_of(chat)
         grammar = self.grammar(chat)
         thinking = self._thinking(chat, text)
@@ -114,24 +114,9 @@ class Planner:
         requests = self._requests(body, prompts, sampling, info, body.logprobs, max(scored, default=None))
         return Job(body, requests)
 
-    def place(self, chat: Chat, length: int, position: int, earlier_token: int) -> str:
-        """The part of the request behind a position of its prompt, where another prompt has `earlier_token`."""
-        assert self._template is not None
-        text, spans = self._template.spans(chat)
-        tokens = self.encode(text, chat)
-        position += len(tokens) - length if chat.truncation_side == "left" else 0
-        markup = {self.tokenizer.added[spelling] for spelling in self.tokenizer.markup}
-        if tokens[position] in markup and earlier_token not in markup:
-            position -= 1  # It is the text before that ends too soon.
-        after = bisect_right(spans, position, key=lambda span: len(self.encode(text[: span[0]], chat)))
-        if (number := spans[max(after - 1, 0)][1]) is None:
-            return "generation_prompt" if after == len(spans) > 1 else "preamble"
-        message = chat.messages[number]
-        return message.path if isinstance(message, Translated) else f"messages[{number}]"
-
     def grammar(self, options: Options, loose: bool = False) -> str | None:
         """`loose`: a second attempt, for a request whose first grammar did not compile."""
-        form = self._template.call_format if self._template else None
+        form = self.template.call_format if self.template else None
         return grammar_of(options, Grammar(self.tokenizer, loose=loose), form, strict_tools=self._config.strict_tools)
 
     def truncated(self, prompt: Ids, options: Options, info: EngineInfo) -> Ids:

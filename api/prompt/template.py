@@ -3,20 +3,18 @@
 import json
 import re
 from datetime import datetime
-from functools import cached_property
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
-import jinja2
 import msgspec
-from jinja2 import TemplateSyntaxError, meta, nodes
+from jinja2 import TemplateSyntaxError, meta
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
-from jinja2.visitor import NodeTransformer
 from pydantic_core import from_json
 
-from braid.api.dialects.schema import Called, Chat, Function, Json, Message, Part, mended
+from braid.api.dialects.body import mended
+from braid.api.dialects.schema import Called, Chat, Function, Json, Message, Part
 from braid.api.errors import ApiError
 from braid.api.parsing.formats import END_THINK, QWEN_3, THINK, format_of
 from braid.api.prompt.escape import BREAK, Escaper, unescaped
@@ -47,20 +45,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, obj, *args, _loop_vars=_loop_vars, **kwargs)
 
 
-class _Tracer(NodeTransformer):
-    """Makes a template report each loop's opening, items and closing to the function `braid_trace`."""
-
-    def visit_For(self, loop: nodes.For) -> list[nodes.Node]:
-        def report(event: str, *item: nodes.Expr) -> nodes.Node:
-            call = nodes.Call(nodes.Name("braid_trace", "load"), [nodes.Const(event), *item], [], None, None)
-            return nodes.ExprStmt(call).set_lineno(loop.lineno)
-
-        self.generic_visit(loop)
-        if isinstance(loop.target, nodes.Name):
-            loop.body.insert(0, report("item", nodes.Name(loop.target.name, "load")))
-        return [report("open"), loop, report("close")]
-
-
 def _refuse(message: str) -> NoReturn:
     raise ApiError(f"The chat template refused the messages: {unescaped(str(message))[:200]}", "messages")
 
@@ -85,7 +69,9 @@ class Template:
             self._template = sandbox.from_string(tree)
         except TemplateSyntaxError as error:
             raise ConfigError(f"the chat template is not valid Jinja: line {error.lineno}: {error}") from error
-        self._source, self._defaults = source, special_tokens | _switched(defaults)
+        self.sandbox = sandbox
+        self.source = source
+        self._defaults = special_tokens | _switched(defaults)
         self._defers_tools = "defer_loading" in source and "tool_reference" in source
 
         user, reply = {"role": "user", "content": "probe_user"}, {"role": "assistant", "content": "probe_reply"}
@@ -110,7 +96,7 @@ class Template:
 
     def render(self, chat: Chat) -> str:
         """The caller's text comes out escaped."""
-        variables, _ = self._variables(chat)
+        variables, _ = self.variables(chat)
         try:
             text = self._template.render(variables)
         except ApiError:
@@ -123,41 +109,7 @@ class Template:
                 raise ApiError("The chat template leaves out the final message", "continue_final_message")
         return text
 
-    def spans(self, chat: Chat) -> tuple[str, list[tuple[int, int | None]]]:
-        """The text, and where each run of it starts that one message, or none, accounts for. For a chat that renders.
-
-        A run belongs to the message that the template was looping over when it wrote it.
-        """
-        variables, numbers = self._variables(chat)
-        owners: list[int | None] = [None]  # One for each open loop.
-
-        def trace(event: str, item: object = None) -> None:
-            if event == "open":
-                owners.append(owners[-1])
-            elif event == "close":
-                owners.pop()
-            elif owners[-2] is None:
-                owners[-1] = numbers.get(id(item))
-
-        spans, at = list[tuple[int, int | None]]([(0, None)]), 0
-        for chunk in self._traced.generate(variables | {"braid_trace": trace}):
-            if chunk and owners[-1] != spans[-1][1]:
-                spans.append((at, owners[-1]))
-            at += len(chunk)
-        text, first = self.render(chat), variables["messages"][0]
-        if first["role"] == "system" and spans[1:] and spans[1][1]:  # Written before the loop, as Qwen's templates do.
-            content = str(first["content"]).strip()
-            if content and (at := text.find(content, 0, spans[1][0])) >= 0:
-                own, end = numbers.get(id(first)), at + len(content) + 1
-                spans[1:1] = [(at, own), *([(end, None)] if end < spans[1][0] else [])]
-        return text, spans
-
-    @cached_property
-    def _traced(self) -> jinja2.Template:
-        sandbox = self._template.environment
-        return sandbox.from_string(_Tracer().visit(sandbox.parse(self._source)).set_environment(sandbox))
-
-    def _variables(self, chat: Chat) -> tuple[Json, dict[int, int]]:
+    def variables(self, chat: Chat) -> tuple[Json, dict[int, int]]:
         """Also, by its identity, each message's number in the request."""
         if chat.continue_final_message and chat.add_generation_prompt:
             raise ApiError("continue_final_message excludes add_generation_prompt", "continue_final_message")

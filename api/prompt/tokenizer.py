@@ -2,12 +2,13 @@
 
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 import tokenizers
+from cachetools import LRUCache
 from llguidance import LLTokenizer
 
 from braid.api import limits
@@ -22,6 +23,11 @@ ENTRY_CHARS = 64  # What an entry's bookkeeping is counted as.
 PIECE_CHARS = 1024
 BATCH_CHARS = 256 << 10  # Bounds the memory that the tokenizer uses for a long prompt.
 WORD_GAP = r" (?<=[A-Za-z] )[A-Za-z]"  # The space comes first, which makes the search twice as fast.
+
+
+class _Cached(NamedTuple):
+    ids: Ids
+    chars: int  # What the entry is counted as, its key included.
 
 
 class Tokenizer:
@@ -58,8 +64,7 @@ class Tokenizer:
             self._bytes[last_byte] = b"\xff"  # llguidance hides it, since it marks special tokens with that byte.
         cuts = _safe_markers(list(added.values())) + ([WORD_GAP] if self._words_are_independent() else [])
         self._cut = re.compile("|".join(cuts) or "(?!)")
-        self._cache: OrderedDict[tuple[str, str], Ids] = OrderedDict()
-        self._cached_chars = 0
+        self._cache = LRUCache[tuple[str, str], _Cached](CACHE_CHARS, lambda entry: entry.chars)  # By salt and text.
         self._lock = threading.Lock()
 
         framed = self._inner.encode("a")
@@ -72,14 +77,16 @@ class Tokenizer:
         if max(map(len, pieces)) > limits.UNBROKEN_CHARS:
             raise Overflow.of_unbroken_text(limits.UNBROKEN_CHARS)
         with self._lock:
-            known = {piece: ids for piece in pieces if (ids := self._recall((salt, piece)))}
+            known = {piece: entry.ids for piece in pieces if (entry := self._cache.get((salt, piece)))}
         missing = list(dict.fromkeys(piece for piece in pieces if piece not in known))
         known |= {piece: self._encode_escaped(piece) for piece in missing if BREAK in piece}
         for batch in _batches(piece for piece in missing if BREAK not in piece):
             encodings = self._inner.encode_batch_fast(batch, add_special_tokens=False)
             for piece, encoded in zip(batch, encodings, strict=True):
                 known[piece] = packed(encoded.ids)
-        self._remember(salt, {piece: known[piece] for piece in missing})
+        with self._lock:
+            for piece in missing:
+                self._cache[salt, piece] = _Cached(known[piece], len(salt) + len(piece) + ENTRY_CHARS)
         tokens = packed()
         for piece in pieces:
             tokens += known[piece]
@@ -111,20 +118,6 @@ class Tokenizer:
             yield text[start : cut.start()]
             start = cut.start()
         yield text[start:]
-
-    def _recall(self, key: tuple[str, str]) -> Ids | None:
-        if ids := self._cache.get(key):
-            self._cache.move_to_end(key)
-        return ids
-
-    def _remember(self, salt: str, pieces: dict[str, Ids]) -> None:
-        with self._lock:
-            for piece, ids in pieces.items():
-                if self._cache.pop((salt, piece), None) is None:
-                    self._cached_chars += len(salt) + len(piece) + ENTRY_CHARS
-                self._cache[salt, piece] = ids
-            while self._cached_chars > CACHE_CHARS:
-                self._cached_chars -= sum(map(len, self._cache.popitem(last=False)[0])) + ENTRY_CHARS
 
     def _words_are_independent(self) -> bool:
         """Whether the pre-tokenizer always splits before the space between two words, as the GPT family's do."""

@@ -351,7 +351,7 @@ def test_a_small_new_grammar_passes_slow_ones(api, monkeypatch):
     asyncio.run(main())
 
 
-def test_each_grammar_is_tried_once_while_there_is_room(api, monkeypatch):
+def test_each_grammar_is_tried_once_while_there_is_room(api, make_api, monkeypatch):
     jobs, ask = [], trial._ask
     monkeypatch.setattr(trial, "QUICK_S", trial.CPU_S)
     monkeypatch.setattr(trial, "_ask", lambda job: (jobs.append(job), ask(job))[1])
@@ -359,7 +359,8 @@ def test_each_grammar_is_tried_once_while_there_is_room(api, monkeypatch):
     assert [api.chat(guided_grammar=grammar).status for grammar in grammars * 2] == [200, 200, 400] * 2
     assert len(jobs) == 3 and api.backend.requests[0].sampling.grammar == api.backend.requests[2].sampling.grammar
     monkeypatch.setattr(trial, "REMEMBERED_CHARS", 0)
-    assert [api.chat(guided_grammar=grammars[0]).status for _ in range(2)] == [200, 200] and len(jobs) == 4
+    api = make_api()
+    assert [api.chat(guided_grammar=grammars[0]).status for _ in range(2)] == [200, 200] and len(jobs) == 5
 
 
 def test_a_grammar_that_would_crash_or_stall_the_compiler_gets_a_400(api, monkeypatch):

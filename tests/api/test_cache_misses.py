@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from braid.api.prompt import sessions
+from braid.api import cache_misses
 from tests.api.scripted import tool
 from tests.api.templates import REAL_NAMES
 
@@ -142,8 +142,9 @@ def test_a_caller_learns_nothing_of_another_s_turn(make_api, tmp_path, caplog):
     assert "messages[0]" in caplog.text and "PIN" not in caplog.text
 
 
-def test_the_oldest_sessions_are_forgotten(api, monkeypatch):
-    monkeypatch.setattr(sessions, "KEPT_TOKENS", 2000)  # Three turns.
+def test_the_oldest_sessions_are_forgotten(make_api, monkeypatch):
+    monkeypatch.setattr(cache_misses, "KEPT_TOKENS", 2000)  # Three turns.
+    api = make_api()
 
     def known(name):
         return why(api, USER, session_id=name)["reason"] != "unknown"
