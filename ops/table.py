@@ -1,7 +1,7 @@
 """The ops that a model calls, chosen once at start-up."""
 
-import importlib
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeAlias
 
 import torch
 
@@ -22,9 +22,12 @@ from braid.ops import (
     step,
 )
 
+Backend: TypeAlias = Mapping[str, Callable[..., Any]]
+"""A function for each of some ops, by the op's name."""
+
 
 class Ops:
-    """The torch references, unless `use_kernels` has replaced them."""
+    """Every op, as its torch reference until a backend fills its place."""
 
     embed = staticmethod(dense.embed)
     sum_terms = staticmethod(dense.sum_terms)
@@ -72,12 +75,23 @@ class Ops:
     kernels = False
     reason = "torch references"
 
+    @classmethod
+    def names(cls) -> list[str]:
+        return [name for name, member in vars(Ops).items() if isinstance(member, staticmethod)]
+
+    def fill(self, backend: Backend) -> None:
+        """Run these ops with these functions from now on."""
+        if unknown := backend.keys() - set(self.names()):
+            raise ValueError(f"there is no op named {', '.join(sorted(unknown))}")
+        for name, function in backend.items():
+            setattr(self, name, function)
+
     def use_kernels(self) -> Self:
-        """Replace each reference `braid.ops.MODULE.NAME` with `braid.ops.kernels.MODULE.NAME`."""
-        for name, member in vars(Ops).items():
-            if isinstance(member, staticmethod):
-                module = importlib.import_module(member.__module__.replace(".ops.", ".ops.kernels."))
-                setattr(self, name, getattr(module, name))
+        from braid.ops.kernels.table import HOPPER  # A CPU install has no Triton.
+
+        if missing := set(self.names()) - HOPPER.keys():
+            raise NotImplementedError(f"ops/kernels/table.py lists no kernel for {', '.join(sorted(missing))}")
+        self.fill(HOPPER)
         self.kernels, self.reason = True, "Triton kernels for Hopper"
         return self
 

@@ -51,5 +51,5 @@ def adopt(ops: Ops, rows: int, device: torch.device, poll: Callable[[str | None]
     if why := next(filter(None, poll(fault(device))), None):
         ops.reason += f", without deep_gemm ({why})"
     else:
-        vars(ops)["linear"] = linear
+        ops.fill({"linear": linear})
         ops.reason += ", and deep_gemm"
