@@ -1,4 +1,4 @@
-# Everything is installed into .venv. The cuda extra and its versions are used only where there is a GPU.
+# Everything is installed into .venv. The versions that the kernels were measured with are used where there is a GPU.
 PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
@@ -8,7 +8,7 @@ INSTALL := $(BIN)/pip install --constraint constraints/$(DEVICE).txt
 .PHONY: serve test test-long lint
 
 serve: .venv/installed
-	scripts/ray-loopback $(BIN)/serve run $(CONFIG)
+	exec $(BIN)/braid serve --config $(CONFIG)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(if $(filter cpu,$(DEVICE)),--numprocesses 2 --dist loadfile)
@@ -25,11 +25,9 @@ lint: .venv/installed-dev
 .venv/installed: pyproject.toml constraints/$(DEVICE).txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Braid needs Python 3.11 or later: set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(INSTALL) --editable '.$(if $(filter cuda,$(DEVICE)),[cuda])'
+	$(INSTALL) --editable .
 	touch $@
 
-# The kernel tests run in Triton's interpreter. It is installed apart, since a CUDA build of torch may pin another release.
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
-	$(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
 	touch $@

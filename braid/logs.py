@@ -3,11 +3,15 @@
 import logging
 import re
 import sys
+import time
+from collections.abc import Callable
 
-# Finds a line of this format among Ray's, which puts the name of the process before it.
+# Matches a line of this format from its start, where Ray may have put the name of a process, in colour.
 LINE = re.compile(
-    r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (?:DEBUG|INFO|WARNING|ERROR) (?:braid|ingress|replica|rank)\b.*"
+    r"(?:\S*\([^()]* pid=[^()]*\)\S* )?"
+    r"(?P<line>[\d-]{10} [\d:,]{12} [A-Z]+ (?P<source>braid|ingress|replica|rank)(?: \w+)?: (?P<message>.*))"
 )
+STAGE_S = 10.0
 
 
 def log_to_stderr(name: str, level: str, *, quiet: bool = False) -> None:
@@ -21,3 +25,17 @@ def log_to_stderr(name: str, level: str, *, quiet: bool = False) -> None:
     logger.handlers = [handler]
     logger.propagate = False
     logger.setLevel("WARNING" if quiet and level == "info" else level.upper())
+
+
+def logging_stages(progress: Callable[[str], None]) -> Callable[[str], None]:
+    """`progress`, which now also logs a stage of the start-up every `STAGE_S`. A bar would not survive Ray's relay."""
+    due = time.monotonic() + STAGE_S
+
+    def note(stage: str) -> None:
+        nonlocal due
+        progress(stage)
+        if time.monotonic() >= due:
+            due = time.monotonic() + STAGE_S
+            logging.getLogger("braid").info("Starting: %s", stage)
+
+    return note

@@ -9,5 +9,5 @@ PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 
 
 def test_no_dependency_admits_a_major_release_that_has_not_been_tried():
-    requirements = map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["cuda"])
+    requirements = map(Requirement, PROJECT["dependencies"])
     assert [each.name for each in requirements if "9999" in each.specifier] == []

@@ -81,7 +81,7 @@ class Footprint:
 
             self._ops, self._dry_run = Ops().use_kernels(), dry_run
         except ModuleNotFoundError as error:
-            raise ConfigError(f"tracing the kernels needs '{error.name}': pip install 'braid-serve[cuda]'") from error
+            raise ConfigError(f"tracing the kernels needs '{error.name}', which is made for Linux") from error
         if config.dtype == "float32":
             raise ConfigError("only the kernels' memory can be planned, and they do not run dtype float32")
         tp, weights = config.tensor_parallel_size, list[int]()

@@ -117,18 +117,22 @@ def check(config: Config, run: bool) -> Report:
 
 
 def _files(config: Config, outline: Outline) -> str:
+    check_files(config)
+    if outline.source == CONFIG_ALONE and (model := Path(config.model).expanduser()).is_dir():
+        Checkpoint.open(model)  # It says what the folder lacks. An id's weights are fetched at start-up.
+    return "the tokenizer, the template, and every file and folder that the settings name can be used"
+
+
+def check_files(config: Config) -> None:
     Keys(config), Planner(config)
     if config.communication_crossovers:
         read_table(config.communication_crossovers)
-    if outline.source == CONFIG_ALONE and (model := Path(config.model).expanduser()).is_dir():
-        Checkpoint.open(model)  # It says what the folder lacks. An id's weights are fetched at start-up.
     for name in ("kernel_cache_dir", "profile_dir", "recording_dir"):
         if folder := getattr(config, name):
             path = Path(folder).expanduser().absolute()
             nearest = next(filter(os.path.lexists, (path, *path.parents)))
             if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
                 raise ConfigError(f"{name} cannot be written: {nearest} is not a folder that this user may write in")
-    return "the tokenizer, the template, and every file and folder that the settings name can be used"
 
 
 def _host_memory(config: Config) -> str:

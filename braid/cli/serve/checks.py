@@ -1,0 +1,73 @@
+"""What `braid serve` finds out before Ray starts, quickest first, and the download."""
+
+import errno
+import logging
+import os
+import socket
+from difflib import get_close_matches
+from pathlib import Path
+
+from braid.cli.serve.serve_config import Endpoint
+from braid.config import Config, ConfigError
+from braid.files import checkpoint_folder
+
+log = logging.getLogger("braid")
+
+
+def check_port(endpoint: Endpoint) -> None:
+    """HAProxy would share a port with another HAProxy, and each server would get half of the requests."""
+    family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+    try:
+        socket.create_server(endpoint, family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {endpoint.port} is in use. Stop what listens there, or choose another") from None
+        raise ConfigError(f"cannot listen on {endpoint.host}, port {endpoint.port}: {error.strerror}") from None
+
+
+def prepare_model(config: Config) -> None:
+    """Refuses what could not start on this machine. Only then does it fetch the weights, which may take hours."""
+    _check_path(config.model)
+    log.info("Checking %s", config.model)
+    checkpoint_folder(config, weights=False)
+    from braid.cli.check import node  # These two import torch.
+    from braid.model.checkpoint import Checkpoint
+
+    _check_gpu_count(config)
+    if faults := [step["detail"] for step in node.check(config, run=False).steps if not step["ok"]]:
+        raise ConfigError("\n".join(faults))
+    node.check_files(config)
+    Checkpoint.open(checkpoint_folder(config, weights=True))
+
+
+def _check_path(model: str) -> None:
+    """What cannot be a Hugging Face id, which is `owner/name`, is taken for a folder."""
+    path = Path(model).expanduser()
+    if path.exists() or not (model.startswith(("/", ".", "~")) or model.count("/") > 1):
+        return
+    while not os.path.exists(path.parent):
+        path = path.parent
+    siblings = [sibling.name for sibling in path.parent.glob("*/")]
+    close = get_close_matches(path.name, siblings, n=1)
+    hint = f". Did you mean '{path.parent / close[0]}'?" if close else ""
+    raise ConfigError(f"there is no folder '{path}'{hint}")
+
+
+def _check_gpu_count(config: Config) -> None:
+    """Ray would wait without end for GPUs that this machine lacks."""
+    import torch
+
+    found = torch.cuda.device_count()
+    if config.device == "cpu" or (config.device == "auto" and not found and not config.accelerator_type):
+        return
+    replicas = max(config.autoscaling.min_replicas, 1)
+    needed = -(-replicas * config.tensor_parallel_size // config.ranks_per_gpu)
+    if needed > found:
+        raise ConfigError(
+            f"{replicas} x tensor_parallel_size {config.tensor_parallel_size} needs {needed} GPUs, "
+            f"but torch {torch.__version__} sees {found} on this machine. To use a cluster's, give --address"
+        )
+    if kind := config.accelerator_type:
+        name = torch.cuda.get_device_name()
+        if kind not in name:
+            raise ConfigError(f"accelerator_type is '{kind}', but this machine has an {name}")

@@ -1,0 +1,91 @@
+"""The Serve config that `braid serve` runs or prints."""
+
+import ipaddress
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from braid.api.keys import parse_keys
+from braid.config import Config, ConfigError
+
+ServeFile = dict[str, Any]
+
+APPLICATION = "braid"
+SERVE_VARIABLES = {  # As in serve_config.yaml. docs/deployment.md explains them.
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_LOG_TO_STDERR": "1",
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    "RAY_SERVE_HAPROXY_RETRY_ON": "conn-failure\n no option splice-request",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": "67108864",
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+}
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def url(self, own_address: str = "127.0.0.1") -> str:
+        """`own_address` stands in for a host that means every interface."""
+        host = own_address if self.host in ("0.0.0.0", "::") else self.host
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+def build(config: Config, host: str, port: int) -> ServeFile:
+    application = {
+        "name": APPLICATION,
+        "import_path": "braid.deployments:build_app",
+        "args": config.model_dump(mode="json", exclude_unset=True),
+    }
+    return {
+        "proxy_location": "HeadOnly",
+        "http_options": {"host": host, "port": port},
+        "controller_options": {"runtime_env": {"env_vars": SERVE_VARIABLES}},
+        "applications": [application],
+    }
+
+
+def load(path: Path) -> ServeFile:
+    """A file that has passed `braid check`."""
+    first = next(yaml.safe_load_all(path.read_bytes()))
+    if "applications" not in first:
+        raise ConfigError(f"{path} is a RayService. Apply it with kubectl, or give the Serve config inside it")
+    return first
+
+
+def endpoint_of(serve_file: ServeFile) -> Endpoint:
+    """With Serve's defaults."""
+    options = serve_file.get("http_options") or {}
+    return Endpoint(options.get("host", "0.0.0.0"), int(options.get("port", 8000)))
+
+
+def expand_home(serve_file: ServeFile) -> None:
+    """Ray's processes get a HOME of their own, so `~` must be resolved before they see it."""
+    for application in serve_file["applications"]:
+        args = application.get("args") or {}
+        if str(args.get("model")).startswith("~/"):
+            args.setdefault("served_model_name", args["model"])
+        for name, value in args.items():
+            if name != "served_model_name" and isinstance(value, str) and value.startswith("~/"):
+                args[name] = os.path.expanduser(value)
+
+
+def write_key_file(keys: list[str], folder: Path) -> Path:
+    """Ray logs an application's settings, so keys go by way of a file. Only this user may open `folder`."""
+    text = "".join(f"{key}\n" for key in keys)
+    parsed, _ = parse_keys(text)
+    if [key.secret for key in parsed] != keys:
+        raise ConfigError("--api-key must be one word of ASCII that the key file would not take for a comment")
+    file = folder / "api-keys"
+    file.write_text(text, "ascii")
+    return file
