@@ -108,5 +108,5 @@ def select_ops(device: torch.device, dtype: torch.dtype) -> Ops:
         try:
             ops.use_kernels()
         except ModuleNotFoundError as error:
-            raise ConfigError(f"a Hopper GPU needs '{error.name}': install Braid again, with a CUDA build of torch") from error
+            raise ConfigError(f"a Hopper GPU needs '{error.name}': reinstall Braid with a CUDA torch") from error
     return ops

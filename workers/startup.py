@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
 from braid.comm.world import World
 from braid.config import PAGE_TOKENS, Config, ConfigError
 from braid.engine.buckets import most_rows
 from braid.engine.plan import StepPlan
 from braid.files import checkpoint_folder
+from braid.logs import logging_stages
 from braid.model.checkpoint import Checkpoint
 from braid.model.context import BuildContext, CachePlan
 from braid.model.families import read_spec
@@ -139,6 +139,7 @@ class Started:
 def start(config: Config, world: World, progress: Callable[[str], None], plans: Sequence[StepPlan] = ()) -> Started:
     """With `plans`, only steps of their shapes are prepared."""
     began = time.monotonic()
+    progress = logging_stages(progress)
     progress("finding the checkpoint")
     plan = prepare(config, world, progress)
     buckets = Buckets(plan.sizes, fine=world.device.type == "cpu")
@@ -152,6 +153,8 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
         step = _load(plan, sum(weights), progress)
         loaded = time.monotonic()
         progress("compiling kernels")
+        if plan.ops.kernels:
+            log.info("Compiling kernels. Later starts find them in the cache")
     compiled = time.monotonic()
 
     scratch, room = 0, None
@@ -198,14 +201,15 @@ def compiling(ops: Ops) -> AbstractContextManager[None]:
 
 
 def _load(plan: ModelPlan, size: int, progress: Callable[[str], None]) -> StepProgram:
-    quiet = plan.world.tp.rank > 0
-    with tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, mininterval=2, disable=quiet) as bar:
+    log.info("Loading %.2f GiB of weights on each rank", size / 2**30)
+    done = 0
 
-        def loaded(count: int) -> None:
-            bar.update(count)
-            progress("loading weights")
+    def loaded(count: int) -> None:
+        nonlocal done
+        done += count
+        progress(f"loading weights, {done / size:.0%}")
 
-        return plan.build(plan.world.device, loaded)
+    return plan.build(plan.world.device, loaded)
 
 
 def _peak_bytes(work: Callable[[], object]) -> int:
