@@ -16,6 +16,7 @@ MARK = "spin_kernel"  # What `torch.cuda._sleep` launches.
 OTHER = "other"  # Kernels that no op launched: exchanges, and torch's own.
 SIDE = "side streams"  # They overlap the rest, so their time is no part of the total.
 WAITING = "waiting"  # The main stream ran nothing.
+HOLD_CYCLES = 100_000_000  # About 50 ms.
 
 
 class Kernel(NamedTuple):
@@ -54,6 +55,16 @@ def record_kernels(work: Callable[[], object]) -> list[Kernel]:
         )
         for event in events
     ]
+
+
+def record_replay(work: Callable[[], object]) -> list[Kernel]:
+    """As `record_kernels`, with the device held until the host has queued the work."""
+
+    def held() -> None:
+        torch.cuda._sleep(HOLD_CYCLES)
+        work()
+
+    return [kernel for kernel in record_kernels(held) if MARK not in kernel.name]
 
 
 def profile_ops(

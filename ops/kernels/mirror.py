@@ -10,7 +10,7 @@ from braid.ops.link import Content, Link, peer_content
 
 NCCL_SMS = 16
 COPY = Program("mirror.cu", 256, 16, ())
-CALL = Program("mirror.cu", 768, 200 * 1024, ())  # Its shared memory keeps other kernels off its multiprocessors.
+CALL = Program("mirror.cu", 512, 200 * 1024, ())  # Its shared memory keeps other kernels off its multiprocessors.
 
 
 def mirror(link: Link, messages: Sequence[tuple[Tensor, Tensor, Content]], ranks: int, sent: int) -> None:

@@ -32,6 +32,7 @@ needs_emulator = pytest.mark.skipif(
 HERE = Path(__file__).parent
 MULTICAST = 1 << 60  # Nothing is mapped there. See primitives.h.
 buffers = weakref.WeakValueDictionary()  # This rank's, by file.
+_libraries = set()
 _names, _turn = itertools.count(), threading.Lock()
 
 
@@ -78,6 +79,11 @@ class StubFlashInferLane(backends.FlashInferBackend):
             output.copy_(out.values if name == "norm_out" else stream)
 
 
+def bytes_posted_to_peers():
+    """By this rank's sums so far."""
+    return sum(ctypes.c_long.in_dll(library, "bytes_posted_to_peers").value for library in _libraries)
+
+
 def _words(folder, count, device):
     name = f"{folder}/{os.getpid()}.{next(_names)}"
     buffers[name] = words = torch.from_file(name, shared=True, size=count, dtype=torch.int32)
@@ -107,6 +113,6 @@ def _build(folder, program):
 def _run(folder, program, name, blocks, values):
     if name == "swap":  # The emulator would run it in clusters too.
         program = program._replace(macros=tuple((key, 1 if key == "CLUSTER" else n) for key, n in program.macros))
-    library = _build(folder, program)
+    _libraries.add(library := _build(folder, program))
     with _turn:
         run_built(library, name, blocks, values)

@@ -15,8 +15,11 @@ Vector peek(const Vector* at) {
 struct Words {
   unsigned words[4];
 };
+long bytes_posted_to_peers;
 template <class Vector = Words>
 void post(void* at, Vector v) {
+  const long *mesh = (const long*)emulator::args[0], rank = mesh[0], half_bytes = mesh[1], own = mesh[7 + rank];
+  if ((long)at < own || (long)at >= own + 2 * half_bytes) bytes_posted_to_peers += sizeof v;
   memcpy(at, &v, sizeof v), fence();
 }
 template <class Vector>

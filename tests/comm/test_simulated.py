@@ -1,18 +1,27 @@
 """The simulated node, held to real ranks on the CPU."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 
 from braid.comm.collectives import Content
-from braid.comm.simulated import simulated_group
+from braid.comm.crossovers import Crossovers
+from braid.comm.group import Partial
+from braid.comm.simulated import simulated_group, with_simulated_routes
 from braid.ops.cost import MeasuredLoad, cost
-from braid.ops.link import Link, Traffic
+from braid.ops.kernels import nvrtc
+from braid.ops.kernels.mirror import mirror
+from braid.ops.link import Link, Traffic, as_sent_by
+from braid.ops.table import Ops
+from braid.ops.tensors import Norm
 from braid.ops.tracing import traced
 from braid.protocol import Request, Sampling
 from tests import make_checkpoint
+from tests.comm import emulated
 from tests.comm.recording import recorded
+from tests.ops import emulator
 from tests.ranks import Rank, on_ranks
 
 RANKS = 4
@@ -100,3 +109,64 @@ def test_gathered_tokens_differ_by_peer_and_keep_their_size():
     assert torch.equal(all_states[0], states) and torch.equal(all_states.abs(), states.abs().expand(RANKS, -1, -1))
     assert len(all_states.flatten(0, 1).unique(dim=0)) == RANKS * 5
     assert all_ids[:, 0].tolist() == [[0, 5, 12], [1, 4, 12], [2, 7, 12], [3, 6, 12]] and (all_ids[:, 1] == -1).all()
+
+
+WIDTH, SUM_ROWS = 128, (1, 4, 5, 70)  # Up to 4 rows take one shot. From 67, a block takes several.
+LIMITS = dict(one_shot=8 * WIDTH, two_shot=140 * WIDTH)
+
+
+def add_norms(group):
+    """Yields each sum's stream, and what that would be with this rank's terms alone."""
+    for rows in SUM_ROWS:
+        terms, residual = torch.randn(rows, 1, WIDTH).bfloat16(), torch.randn(rows, WIDTH).bfloat16()
+        _, stream = group.add_norm(Ops(), Partial(terms), residual, Norm(residual[0], 1e-5), False)
+        yield stream, terms[:, 0] + residual
+
+
+def real_sums(rank, folder):
+    group = emulated.open_world(rank, folder, WIDTH, **LIMITS).tp
+    before, traffic = emulated.bytes_posted_to_peers(), []
+    for _ in add_norms(group):
+        hops = group.calls["one_shot"] + 2 * group.calls["two_shot"]
+        traffic.append(Traffic(hops=hops, bytes=emulated.bytes_posted_to_peers() - before))
+    return traffic
+
+
+@emulated.needs_emulator
+def test_our_kernels_count_the_hops_and_bytes_that_real_ranks_send(tmp_path, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_run", partial(emulated._run, tmp_path))
+    link = Link(torch.device("cpu"))
+    limits = Crossovers(gpu="", ranks=RANKS, flashinfer=0, swap=1 << 16, **LIMITS)
+    group, total = with_simulated_routes(simulated_group(RANKS, link), link, WIDTH, limits), Traffic()
+    for (stream, own), real in zip(add_norms(group), on_ranks(RANKS, real_sums, tmp_path), strict=True):
+        total = total.plus(link.take_traffic())
+        assert total == real and torch.equal(stream, own)
+    assert total.hops == 6
+
+    sent, ids = torch.randn(RANKS, 3, 40), torch.arange(-1, 14, dtype=torch.int32)
+    assert torch.equal(group.all_to_all(sent), sent)
+    assert link.take_traffic() == Traffic(hops=1, bytes=sent[1:].nbytes)
+    states, all_ids = group.all_gather_many(sent, ids, contents=[Content(states=True), Content(experts=12)])
+    check_gathered(states, sent, all_ids, ids)
+
+
+def check_gathered(states, x, all_ids, ids):
+    assert torch.equal(states[0], x) and torch.equal(states.abs(), x.abs().expand_as(states))
+    assert all(0.3 < (states[peer] == x).float().mean() < 0.7 for peer in range(1, RANKS))
+    assert all(torch.equal(all_ids[peer], as_sent_by(peer, ids, Content(experts=12), RANKS)) for peer in range(RANKS))
+
+
+@emulated.needs_emulator
+@pytest.mark.parametrize("instant", [False, True])
+def test_the_stand_in_for_nccl_copies_and_takes_the_link_for_the_rules_time(monkeypatch, instant):
+    monkeypatch.setattr(nvrtc, "_run", emulator._run)
+    monkeypatch.setattr("braid.ops.kernels.mirror.SMS", 1)
+    monkeypatch.setattr("braid.ops.kernels.mirror.NCCL_SMS", 1)
+    link, x, ids = Link(torch.device("cpu")), torch.randn(9, 64).bfloat16(), torch.arange(-1, 14, dtype=torch.int32)
+    states, all_ids = x.new_zeros(RANKS, 9, 64), ids.new_zeros(RANKS, 15)
+    link.set_instant(instant)
+    link.state[1] = busy_until = 1_000_000  # Another transfer has the link for the emulator's first millisecond.
+    mirror(link, [(states, x, Content(states=True)), (all_ids, ids, Content(experts=12))], RANKS, sent=3_500_000)
+    check_gathered(states, x, all_ids, ids)
+    assert link.take_traffic() == Traffic(calls=1, bytes=3_500_000)
+    assert link.state[1] - busy_until == pytest.approx(0 if instant else 10_000, abs=5)

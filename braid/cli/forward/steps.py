@@ -17,8 +17,9 @@ from braid.engine.plan import Admission, Chunk, NewBlocks, StepPlan
 from braid.ops.cost import MeasuredLoad
 from braid.ops.link import Link
 from braid.protocol import Request, Sampling, packed
+from braid.workers.graphs import Eager
 from braid.workers.model_runner import ModelRunner
-from braid.workers.op_profile import WAITING, OpProfile, profile_ops, record_kernels
+from braid.workers.op_profile import WAITING, OpProfile, profile_ops, record_replay
 
 DECODE_STEPS, PREFILL_STEPS, TRACED_STEPS = 20, 2, 4
 Report = dict[str, Any]
@@ -32,7 +33,10 @@ class Timing(NamedTuple):
 def measure(
     config: Config, cases: list[Case], traces: Path | None, deliver: Callable[[Report], None], world: World
 ) -> list[Report]:
-    runner = ModelRunner(config, world)
+    if isinstance(drafts := config.num_speculative_tokens, str):
+        raise ConfigError("a step has one count of drafts, so num_speculative_tokens cannot be 'auto'")
+    first_token = StepPlan(chunks=[Chunk(1, 0, [0], None)])
+    runner = ModelRunner(config, world, plans=[first_token, *(step_of(case, drafts, 1) for case in cases)])
     fill_cache(runner)
     reports = []
     for case in cases:
@@ -49,9 +53,15 @@ def fill_cache(runner: ModelRunner) -> None:
             scales.fill_(1)
 
 
+def step_of(case: Case, drafts: int, vocab_size: int) -> StepPlan:
+    ids = random.Random(0).choices(range(vocab_size), k=case.rows)
+    chunks = [Chunk(case.requests + 1, case.depth, ids, None)] if ids else []
+    return StepPlan(chunks=chunks, decoding=list(range(1, case.requests + 1)), drafts=drafts * bool(case.requests))
+
+
 def admit(runner: ModelRunner, case: Case) -> StepPlan:
     """Give the case's sequences their slots and blocks. Returns the step, which can be repeated."""
-    info, rng = runner.info, random.Random(0)
+    info, rng = runner.info, random.Random(1)
     needed = [-(-length // info.block_tokens) for length in case.lengths]
     if (
         sum(needed) > info.blocks
@@ -60,18 +70,13 @@ def admit(runner: ModelRunner, case: Case) -> StepPlan:
         or case.rows > info.max_num_batched_tokens
     ):
         raise ConfigError(f"{case.name} does not fit the sizes given with --set: {info}")
-    chunks = []
     for slot, count in enumerate(needed, 1):
-        decodes, first_block = slot <= case.requests, sum(needed[: slot - 1])
-        ids = rng.choices(range(info.vocab_size), k=1 if decodes else case.rows)
+        first_block, ids = sum(needed[: slot - 1]), [rng.randrange(info.vocab_size)]
         admission = Admission(slot, Request("", packed(ids), 1, Sampling(top_p=0.95, seed=slot)))
         blocks = NewBlocks(slot, 0, list(range(first_block, first_block + count)))
-        chunk = Chunk(slot, case.context if decodes else case.depth, ids, None)
-        runner.launch(StepPlan([admission], [blocks], [chunk]))
-        runner.collect()
-        if not decodes:
-            chunks.append(chunk)
-    return StepPlan(chunks=chunks, decoding=list(range(1, case.requests + 1)), drafts=info.drafts * bool(case.requests))
+        chunk = Chunk(slot, case.context if slot <= case.requests else 0, ids, None)
+        _run_once(runner, StepPlan([admission], [blocks], [chunk]))
+    return step_of(case, info.drafts, info.vocab_size)
 
 
 def time_case(runner: ModelRunner, case: Case, traces: Path | None) -> Report:
@@ -92,13 +97,13 @@ def time_case(runner: ModelRunner, case: Case, traces: Path | None) -> Report:
         trace.export_chrome_trace(str(traces / f"{case.name}.json"))
 
     load, gpu = MeasuredLoad(), torch.cuda.get_device_name()
-    replayed = record_kernels(lambda: _run_once(runner, plan))
+    replayed = record_replay(lambda: _run_once(runner, plan))
     profiles = profile_ops(replayed, lambda: _run_eagerly(runner, plan), runner.step.ops, load)
     ops = sorted((_describe(name, found, gpu) for name, found in profiles.items()), key=lambda op: -op["us"])
     waiting_us = profiles[WAITING].us if WAITING in profiles else 0
     return report | dict(
         floor_ms=sum(op["floor_us"] for op in ops) / 1e3,
-        idle=waiting_us / max(kernel.end_us for kernel in replayed),
+        idle=waiting_us / 1e3 / timing.step_ms,
         tokens_per_step=timing.tokens,
         kv_tokens=runner.info.blocks * runner.info.block_tokens,
         gpu=gpu,
@@ -146,11 +151,11 @@ def _run_once(runner: ModelRunner, plan: StepPlan) -> None:
 
 
 def _run_eagerly(runner: ModelRunner, plan: StepPlan) -> None:
-    graphs, runner.graphs = runner.graphs, None
+    program, runner.program = runner.program, Eager(runner.step)
     try:
         _run_once(runner, plan)
     finally:
-        runner.graphs = graphs
+        runner.program = program
 
 
 def _describe(name: str, found: OpProfile, gpu: str) -> Report:
