@@ -9,6 +9,10 @@
 // HINT (tiles sent to L2 ahead of the wait). With ROPE the keys are MLA's latents, which are also the values, and
 // `seconds` holds their rotated part. Without, `seconds` holds the values. With INTO, `out` and `lse` hold attention
 // over other keys, and this is merged into them.
+//
+// Before it waits, it reads the batch and a selection. The selection may be stale then, so it serves only as a hint.
+
+#include "ptx.cu"
 
 #define WIDE (QUERIES > 16)  // Then `wgmma` beats `mma.sync`.
 
@@ -18,7 +22,6 @@ constexpr int FIRST = DIM * (FP8 ? 1 : 2), SECOND = ROPE ? 2 * ROPE : FIRST;  //
 constexpr int HELD = QUERIES / 2, COLUMNS = QUERIES / 4;  // A thread's share of a product, and of the queries.
 constexpr bool HOLD = QUERIES == 8 && RESIDENT <= 2;      // Registers have room for the queries.
 constexpr float NO_SCORE = -1e30f, SLACK = 8, LOG2E = 1.44269504f;
-constexpr Word WARP = 0xffffffff;
 
 // Matrices are cut into slabs whose lines are 128 bytes long, swizzled as `wgmma` wants them.
 struct Shared {
@@ -30,43 +33,21 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ __align__(1024) Shared shared[];
 
-__device__ Word address(const void* at) { return __cvta_generic_to_shared(at); }
-__device__ Word place(int line, int chunk) { return line * LINE + (chunk ^ line % 8) * 16; }
 __device__ int column(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 __device__ int column_of(int held) { return held / 4 * 2 + held % 2; }
 
-__device__ float exp2_(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-template <bool HALF> __device__ Word pack(float low, float high) {
-  Word x;
-  if (HALF) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(x) : "f"(low), "f"(high));
-  else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(x) : "f"(low), "f"(high));
-  return x;
-}
-
-// Four FP8 codes as two pairs of float16, which takes two instructions where bfloat16 takes many.
-__device__ void widen(Word x, Word& low, Word& high) {
-  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
-      : "=r"(low), "=r"(high) : "r"(x));
-}
-
-#define MATRICES(how) \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at) : "memory")
-__device__ void load(Word* x, Word at) { MATRICES(""); }
-__device__ void load_transposed(Word* x, Word at) { MATRICES(".trans"); }
+// Weights and queries meet FP8 keys in float16, and other keys in bfloat16.
+template <bool HALF> __device__ Word pack(float low, float high) { return HALF ? cvt_satfinite_f16x2(low, high) : cvt_bf16x2(low, high); }
 
 // A product's right side, which is one slab: four steps of 16 along the inner dimension.
 struct Right {
   Word at, held[WIDE ? 1 : QUERIES / 8][8];
   Right() = default;
-  __device__ Right(const char* slab) : at(address(slab)) {
+  __device__ Right(const char* slab) : at(shared_address(slab)) {
     if (WIDE) return;
 #pragma unroll
     for (int i = 0; i < QUERIES / 4; ++i)
-      load(held[i / 2] + i % 2 * 4, at + place(i / 2 * 8 + threadIdx.x % 8, i % 2 * 4 + threadIdx.x / 8 % 4));
+      ldmatrix_x4(held[i / 2] + i % 2 * 4, at + swizzled(i / 2 * 8 + threadIdx.x % 8, i % 2 * 4 + threadIdx.x / 8 % 4));
   }
 };
 
@@ -84,12 +65,12 @@ struct Right {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : FOUR(4 * j) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-// Add to `sums` the product of a warp's 16 x 64 left side with `right`. If WIDE, it is done only after `wgmma_wait_group`.
+// Add to `sums` the product of a warp's 16 x 64 left side with `right`. If WIDE, it is done only after `await_products`.
 template <bool HALF> __device__ void multiply(float* sums, Word (*left)[4], const Right& right) {
   float unused[32], *e[32];
 #pragma unroll
   for (int i = 0; i < 32; ++i) e[i] = i < HELD ? sums + i : unused + i;
-  if (WIDE) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  if (WIDE) wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     const Word* a = left[step];
@@ -109,20 +90,17 @@ template <bool HALF> __device__ void multiply(float* sums, Word (*left)[4], cons
     }
 #endif
   }
-  if (WIDE) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  if (WIDE) wgmma_commit_group();
 }
 
-template <int PENDING = 0> __device__ void wgmma_wait_group() {
-  if (WIDE) asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+// `mma.sync` is done when it returns, so only `wgmma` needs these.
+template <int PENDING = 0> __device__ void await_products() {
+  if (WIDE) wgmma_wait_group<PENDING>();
 }
-// Keep the compiler from moving arithmetic on `sums` across this point.
-template <int N> __device__ void fence_operands(float (&sums)[N][HELD]) {
+template <int N> __device__ void fence_sums(float (&sums)[N][HELD]) {
 #pragma unroll
-  for (int i = 0; i < N * HELD; ++i)
-    if (WIDE) asm volatile("" : "+f"(sums[i / HELD][i % HELD])::"memory");
-}
-__device__ void fence_proxy_async() {
-  if (WIDE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  for (int i = 0; i < N; ++i)
+    if (WIDE) fence_operands(sums[i]);
 }
 
 // Each column's maximum or sum over the whole block.
@@ -182,25 +160,21 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
       for (int i = 0; i < 4; ++i) {
         bool live = first + own + i < count;
         size_t key = live ? vector(at, i) : 0;
-        Word target = address(shared->tiles[stage]) + place(own + i, lane % 8);
+        Word target = shared_address(shared->tiles[stage]) + swizzled(own + i, lane % 8);
 #pragma unroll
         for (int byte = 0; byte < FIRST + SECOND; byte += LINE) {
           const char* source = byte < FIRST ? firsts + key * FIRST + byte : seconds + key * SECOND + (byte - FIRST);
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + byte * KEYS),
-                       "l"(source + lane % 8 * 16), "r"(live ? 16 : 0) : "memory");
+          cp_async<16>(target + byte * KEYS, source + lane % 8 * 16, live);
         }
       }
       int i = lane % 4, second = lane / 4 % 2;
       bool live = first + own + i < count;
       if (FP8 && !(ROPE && second))
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address(&shared->scales[stage][second][own + i])),
-                     "l"((second ? second_scales : first_scales) + (live ? vector(at, i) : 0)), "r"(live ? 4 : 0) : "memory");
+        cp_async<4>(shared_address(&shared->scales[stage][second][own + i]), (second ? second_scales : first_scales) + (live ? vector(at, i) : 0), live);
       // The next keys' places come the same way. A plain load would queue behind the copies, and drain them.
-      if (lane % 8 == 0)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address(&shared->places[stage][own / 4])),
-                     "l"(listed(first + STAGES * stride)), "n"(SPARSE ? 16 : 4) : "memory");
+      if (lane % 8 == 0) cp_async_ca<SPARSE ? 16 : 4>(shared_address(&shared->places[stage][own / 4]), listed(first + STAGES * stride));
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    cp_async_commit_group();
   };
 
   // The batch is older than the queries' predecessor, so it can be read ahead of the wait. Most layers reuse an earlier
@@ -219,11 +193,10 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
     int first = split * KEYS + i * stride, second = lane / 4 % 2;
     size_t key = hinted[i];
     if (first + own + lane % 4 < count && key < size)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(second ? seconds + key * SECOND : firsts + key * FIRST),
-                   "r"(second ? SECOND : FIRST));
+      cp_async_bulk_prefetch_l2(second ? seconds + key * SECOND : firsts + key * FIRST, second ? SECOND : FIRST);
   }
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");  // Any sooner, and later kernels crowd ours onto few multiprocessors.
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();  // Any sooner, and later kernels crowd ours onto few multiprocessors.
   if (SPARSE) measure();
   if (INTO && split * KEYS >= count) return;
 
@@ -242,16 +215,16 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
     int query = (round * THREADS + threadIdx.x) / STEPS, step = (round * THREADS + threadIdx.x) % STEPS;
     uint4 a = raw[round][0], b = raw[round][1];
     if (FP8 && step < DIM / 16) {  // Widening leaves a key's channels shuffled, so the queries' are shuffled to match.
-      auto half = [](Word x) { return pack<true>(__uint_as_float(x << 16), __uint_as_float(x & 0xffff0000)); };
+      auto half = [](Word x) { return cvt_satfinite_f16x2(half_of(x, 0), half_of(x, 1)); };
       uint4 even = {half(a.x), half(a.z), half(b.x), half(b.z)};
       b = {half(a.y), half(a.w), half(b.y), half(b.w)}, a = even;
     }
     if (query < QUERIES) {
-      *(uint4*)(shared->queries[step / 4] + place(query, step % 4 * 2)) = a;
-      *(uint4*)(shared->queries[step / 4] + place(query, step % 4 * 2 + 1)) = b;
+      *(uint4*)(shared->queries[step / 4] + swizzled(query, step % 4 * 2)) = a;
+      *(uint4*)(shared->queries[step / 4] + swizzled(query, step % 4 * 2 + 1)) = b;
     }
   }
-  fence_proxy_async();
+  if (WIDE) fence_proxy_async();
   __syncthreads();
   Right kept[HOLD ? STEPS / 4 : 1];
 #pragma unroll
@@ -261,12 +234,12 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
 #pragma unroll
   for (int i = 0; i < COLUMNS; ++i) top[i] = NO_SCORE;
   for (int first = split * KEYS, stage = 0; first < count; first += stride, stage = (stage + 1) % STAGES) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+    cp_async_wait_group<STAGES - 1>();
     __syncwarp();  // A warp scores the keys that it fetched itself.
-    const Word tile = address(shared->tiles[stage]);
+    const Word tile = shared_address(shared->tiles[stage]);
     constexpr int CHAINS = WIDE || !ROPE ? 1 : 32 / QUERIES;  // Products that do not wait for each other.
     float scores[CHAINS + 1][HELD] = {};                      // The last are those of the rotated part.
-    fence_operands(scores);
+    fence_sums(scores);
 #pragma unroll
     for (int slab = 0; slab < STEPS / 4; ++slab) {
       Word left[4][4], x[4], keys = tile + (slab < DIM / 64 ? slab / (1 + FP8) * SLAB : FIRST * KEYS);
@@ -274,17 +247,17 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
       if (FP8 && slab < DIM / 64) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          load(x, keys + place(16 * warp + lane % 16, slab % 2 * 4 + 2 * i + lane / 16));
+          ldmatrix_x4(x, keys + swizzled(16 * warp + lane % 16, slab % 2 * 4 + 2 * i + lane / 16));
 #pragma unroll
-          for (int j = 0; j < 4; ++j) widen(x[j], left[2 * i + j / 2][j % 2], left[2 * i + j / 2][j % 2 + 2]);
+          for (int j = 0; j < 4; ++j) cvt_f16x2_e4m3x2(x[j], left[2 * i + j / 2][j % 2], left[2 * i + j / 2][j % 2 + 2]);
         }
         multiply<true>(scores[slab % CHAINS], left, right);
       } else {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) load(left[i], keys + place(16 * warp + lane % 16, 2 * i + lane / 16));
+        for (int i = 0; i < 4; ++i) ldmatrix_x4(left[i], keys + swizzled(16 * warp + lane % 16, 2 * i + lane / 16));
         multiply<false>(scores[slab < DIM / 64 ? slab % CHAINS : CHAINS], left, right);
       }
-      wgmma_wait_group<1>();
+      await_products<1>();
     }
 
     // An FP8 value's scale joins its score, so that float16 can hold the weights however small the scales are.
@@ -296,8 +269,8 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
       key_scale[i] = (FP8 ? shared->scales[stage][0][key] : 1) * (scale * LOG2E);
       shift[i] = FP8 ? __log2f(value_scale) : 0, inverse[i] = FP8 ? __fdividef(1, value_scale) : 1;
     }
-    wgmma_wait_group();
-    fence_operands(scores);
+    await_products();
+    fence_sums(scores);
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
 #pragma unroll
@@ -323,15 +296,14 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           w[i] = score[4 * j + i] - top[2 * j + i % 2];
-          highest = fmaxf(highest, w[i]), w[i] = exp2_(w[i]);
+          highest = fmaxf(highest, w[i]), w[i] = ex2_approx(w[i]);
         }
 #pragma unroll
         for (int i = 0; i < 2; ++i) added[2 * j + i] = mass[2 * j + i] + w[i] * inverse[0] + w[i + 2] * inverse[1];
-        asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::
-                     "r"(address(shared->weights) + place(8 * j + lane % 8, 2 * warp + lane / 8 % 2)),
-                     "r"(pack<FP8>(w[0], w[1])), "r"(pack<FP8>(w[2], w[3])) : "memory");
+        const Word line = shared_address(shared->weights) + swizzled(8 * j + lane % 8, 2 * warp + lane / 8 % 2);
+        stmatrix_x2_trans(line, pack<FP8>(w[0], w[1]), pack<FP8>(w[2], w[3]));
       }
-      fence_proxy_async();
+      if (WIDE) fence_proxy_async();
       return __syncthreads_or(highest > SLACK);
     };
     if (first == split * KEYS || weigh()) {
@@ -340,7 +312,7 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
       reduce<false>(added);
 #pragma unroll
       for (int i = 0; i < COLUMNS; ++i) {
-        float decay = exp2_(top[i] - added[i]);
+        float decay = ex2_approx(top[i] - added[i]);
         top[i] = added[i], mass[i] *= decay;
 #pragma unroll
         for (int j = 0; j < DIM / 32; ++j) sums[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2] *= decay;
@@ -351,26 +323,26 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
     for (int i = 0; i < COLUMNS; ++i) mass[i] = added[i];
 
     const Right weights(shared->weights);
-    fence_operands(sums);
+    fence_sums(sums);
 #pragma unroll
     for (int m = 0; m < DIM / 64; ++m) {
       Word left[4][4], x[4], values = tile + (ROPE ? 0 : FIRST * KEYS) + m / (1 + FP8) * SLAB;
 #pragma unroll
       for (int i = 0; i < (FP8 ? 2 : 4); ++i) {
         if (FP8) {  // A thread's two lines of the product become an even channel and the odd one after it.
-          load_transposed(x, values + place(32 * i + lane, m % 2 * 4 + warp));
+          ldmatrix_x4_trans(x, values + swizzled(32 * i + lane, m % 2 * 4 + warp));
 #pragma unroll
           for (int j = 0; j < 4; ++j)
-            widen(__byte_perm(x[j], 0, 0x3120), left[2 * i + j / 2][j % 2 * 2], left[2 * i + j / 2][j % 2 * 2 + 1]);
+            cvt_f16x2_e4m3x2(__byte_perm(x[j], 0, 0x3120), left[2 * i + j / 2][j % 2 * 2], left[2 * i + j / 2][j % 2 * 2 + 1]);
         } else {
-          load_transposed(left[i], values + place(16 * i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
+          ldmatrix_x4_trans(left[i], values + swizzled(16 * i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
         }
       }
       multiply<FP8>(sums[m], left, weights);
-      wgmma_wait_group<1>();
+      await_products<1>();
     }
-    wgmma_wait_group();
-    fence_operands(sums);
+    await_products();
+    fence_sums(sums);
     int4 next = shared->places[stage][own / 4];
     __syncthreads();
     fetch(stage, next, first + STAGES * stride);
@@ -390,7 +362,7 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
     float total_lse = top[i] + __log2f(mass[i]), factor = __fdividef(1, fmaxf(mass[i], 1e-30f)), earlier_share = 0;
     if (INTO) {
       const float higher = fmaxf(total_lse, earlier_lse[i]);
-      const float ours = exp2_(total_lse - higher), theirs = exp2_(earlier_lse[i] - higher);
+      const float ours = ex2_approx(total_lse - higher), theirs = ex2_approx(earlier_lse[i] - higher);
       factor *= __fdividef(ours, ours + theirs);
       earlier_share = __fdividef(theirs, ours + theirs);
       total_lse = higher + __log2f(ours + theirs);
@@ -404,7 +376,7 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
         low += earlier_share * __uint_as_float(__ldcg(target + (FP8 ? lane / 4 * 2 : lane / 4)) << 16);
         high += earlier_share * __uint_as_float(__ldcg(target + (FP8 ? lane / 4 * 2 + 1 : lane / 4 + 8)) << 16);
       }
-      Word pair = pack<false>(low, high);
+      Word pair = cvt_bf16x2(low, high);
       if (FP8) ((Word*)target)[lane / 4] = pair;
       else target[lane / 4] = pair, target[lane / 4 + 8] = pair >> 16;
     }

@@ -27,6 +27,7 @@ from braid.ops.paged import Store
 from braid.ops.tensors import Attended, Batch, Selection
 
 KEYS = tl.constexpr(PAGE_TOKENS)
+FLOAT16_MAX = tl.constexpr(65504.0)
 
 
 @triton.jit(do_not_specialize=["group", "width"])
@@ -68,7 +69,8 @@ def _attend(
     if ROPE:
         x_rope = tl.load(q + DIM + turned, live[:, None] & (turned < ROPE), other=0.0)
     if first_scales is not None:
-        x = x.to(tl.float16)  # FP8 widens to float16 in one instruction, and to bfloat16 in several.
+        # FP8 widens to float16 in one instruction, and to bfloat16 in several.
+        x = tl.clamp(x.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
     start, end = split_range(tl.max(seen), split, splits, KEYS)
     top = tl.full((QUERIES,), NO_SCORE, tl.float32)
     mass = tl.zeros((QUERIES, KEYS), tl.float32)

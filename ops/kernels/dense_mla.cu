@@ -2,12 +2,15 @@
 //
 // A block takes 64 of one group's queries, and every n-th page. Their sums fill the registers of two warpgroups, which
 // halve the channels. The first also scores a page, while the second fetches the next: Triton cannot divide work so.
+//
+// Before it waits, it reads the batch and its page table.
+
+#include "ptx.cu"
 
 typedef unsigned Word;
 typedef unsigned long long Descriptor;
 constexpr int SIDE = 64, LINE = 128, SLAB = SIDE * LINE, RANK = 512, SLABS = RANK / 64 + 1;
 constexpr float NO_SCORE = -1e30f, LOG2E = 1.44269504f;
-constexpr Word WARP = 0xffffffff;
 
 // A slab holds 64 channels of 64 vectors, swizzled as `wgmma` wants them. The last has the rotated part.
 struct Shared {
@@ -18,18 +21,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 256);
 extern __shared__ __align__(1024) Shared shared[];
 
-__device__ Word address(const void* at) { return __cvta_generic_to_shared(at); }
-__device__ Descriptor describe(const void* at) { return 1ull << 62 | 64ull << 32 | 64 << 16 | address(at) / 16 % (1 << 14); }
-
-__device__ float exp2_(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-__device__ Word pack(float low, float high) {
-  Word x;
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(x) : "f"(low), "f"(high));
-  return x;
-}
+__device__ Descriptor describe(const void* at) { return wgmma_descriptor(shared_address(at)); }
 
 // Start copying the first `count` of 64 vectors, whose two parts have these strides in bytes. The rest become zeros.
 __device__ void fetch(char (*slabs)[SLAB], const char* latents, int stride, const char* ropes, int rope_stride, int count) {
@@ -37,28 +29,18 @@ __device__ void fetch(char (*slabs)[SLAB], const char* latents, int stride, cons
   for (int i = 0; i < 4 * SLABS; ++i) {
     int slab = i % SLABS, line = i / SLABS * 16 + threadIdx.x / 8 % 16, chunk = threadIdx.x % 8, from = min(line, count - 1);
     const char* source = slab < SLABS - 1 ? latents + from * stride + slab * LINE : ropes + from * rope_stride;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(slabs[slab]) + line * LINE + (chunk ^ line % 8) * 16),
-                 "l"(source + chunk * 16), "r"(line < count ? 16 : 0) : "memory");
+    cp_async<16>(shared_address(slabs[slab]) + swizzled(line, chunk), source + chunk * 16, line < count);
   }
 }
 
-#define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define MULTIPLY(operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, " \
-               "%13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands ";" \
-               : FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28) : __VA_ARGS__ : "memory")
-
 // Run the products that `issue` starts, and keep the compiler from moving arithmetic on their `sums` among them.
 template <int N, class Issue> __device__ void products(float (&sums)[N], Issue issue) {
-  auto pin = [&] {
-#pragma unroll
-    for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
-  };
-  pin();
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  fence_operands(sums);
+  wgmma_fence();
   issue();
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin();
+  wgmma_commit_group();
+  wgmma_wait_group<0>();
+  fence_operands(sums);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -81,15 +63,16 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
     page = next, next = listed(number + 2 * splits);
     if (number * SIDE < count) fetch(shared->pages[stage], latents + key * 2 * RANK, 2 * RANK, ropes + key * LINE, LINE, count - number * SIDE);
   };
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   q += size_t(first_query) * SLABS * LINE;
   if (half) advance(0, split);
   else if (split * SIDE < count) fetch(shared->queries, q, SLABS * LINE, q + 2 * RANK, SLABS * LINE, queries);
 
   float sums[128] = {}, top[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
   for (int number = split, stage = 0; number * SIDE < count; number += splits, stage ^= 1) {
-    asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+    cp_async_wait_all();
+    fence_proxy_async();
     __syncthreads();
     const Descriptor keys = describe(shared->pages[stage]);
     if (half) {
@@ -100,7 +83,7 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
 #pragma unroll
         for (int step = 0; step < 4 * SLABS; ++step) {
           int at = step / 4 * (SLAB / 16) + step % 4 * 2;
-          MULTIPLY("%32, %33, 1, 1, 1, 0, 0", "l"(describe(shared->queries) + at), "l"(keys + at));
+          wgmma_m64n64k16(d, describe(shared->queries) + at, keys + at);
         }
       });
 #pragma unroll
@@ -114,13 +97,13 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
           highest = fmaxf(highest, score);
         }
         for (int lanes = 1; lanes < 4; lanes *= 2) highest = fmaxf(highest, __shfl_xor_sync(WARP, highest, lanes));
-        decay[i] = exp2_(top[i] - highest), top[i] = highest, mass[i] *= decay[i];
+        decay[i] = ex2_approx(top[i] - highest), top[i] = highest, mass[i] *= decay[i];
       }
 #pragma unroll
-      for (int i = 0; i < 32; ++i) d[i] = exp2_(d[i] - top[i / 2 % 2]), mass[i / 2 % 2] += d[i];
+      for (int i = 0; i < 32; ++i) d[i] = ex2_approx(d[i] - top[i / 2 % 2]), mass[i / 2 % 2] += d[i];
 #pragma unroll
       for (int i = 0; i < 32; i += 8)
-        shared->weights[i / 8][twin] = {pack(d[i], d[i + 1]), pack(d[i + 2], d[i + 3]), pack(d[i + 4], d[i + 5]), pack(d[i + 6], d[i + 7])};
+        shared->weights[i / 8][twin] = {cvt_bf16x2(d[i], d[i + 1]), cvt_bf16x2(d[i + 2], d[i + 3]), cvt_bf16x2(d[i + 4], d[i + 5]), cvt_bf16x2(d[i + 6], d[i + 7])};
       shared->factors[twin] = {decay[0], decay[1]};
     }
     __syncthreads();
@@ -135,9 +118,9 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
     products(sums, [&] {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        float* d = sums + i % 4 * 32;
-        Descriptor values = keys + (4 * half + i % 4) * (SLAB / 16) + i / 4 * LINE;
-        MULTIPLY("{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a[i / 4].x), "r"(a[i / 4].y), "r"(a[i / 4].z), "r"(a[i / 4].w), "l"(values));
+        const Descriptor values = keys + (4 * half + i % 4) * (SLAB / 16) + i / 4 * LINE;
+        const Word weights[4] = {a[i / 4].x, a[i / 4].y, a[i / 4].z, a[i / 4].w};
+        wgmma_m64n64k16<false, true>(sums + i % 4 * 32, weights, values);
       }
     });
   }
@@ -155,7 +138,7 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
     if (live && !half) lse[at] = (top[i] + __log2f(mass[i])) * (1 / LOG2E);
 #pragma unroll
     for (int j = 0; j < 128; j += 8) {  // Neighbours trade pairs of channels, so that each store fills whole sectors.
-      Word low = pack(d[j] * factor, d[j + 1] * factor), high = pack(d[j + 4] * factor, d[j + 5] * factor);
+      Word low = cvt_bf16x2(d[j] * factor, d[j + 1] * factor), high = cvt_bf16x2(d[j + 4] * factor, d[j + 5] * factor);
       Word got = __shfl_xor_sync(WARP, odd ? low : high, 1);
       if (live) out[at * (RANK / 4) + 64 * half + j / 2 + 2 * odd + lane / 2 % 2] = odd ? uint2{got, high} : uint2{low, got};
     }

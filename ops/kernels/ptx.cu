@@ -56,4 +56,161 @@ __device__ void multiply(float (&total)[4], const unsigned (&a)[4], unsigned b0,
       : "+f"(total[0]), "+f"(total[1]), "+f"(total[2]), "+f"(total[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
+
+// The address of shared memory as instructions take it.
+__device__ unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
+__device__ void griddepcontrol_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+__device__ void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Starts to copy 4 or 16 bytes into shared memory. Where not `live`, it reads nothing and writes zeros.
+template <int BYTES> __device__ void cp_async(unsigned to, const void* from, bool live = true) {
+  if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live ? 16 : 0) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(live ? 4 : 0) : "memory");
+}
+template <int BYTES> __device__ void cp_async_ca(unsigned to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(BYTES) : "memory");
+}
+__device__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> __device__ void cp_async_wait_group() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+__device__ void cp_async_bulk_prefetch_l2(const void* first, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes) : "memory");
+}
+
+__device__ float ex2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ float lg2_approx(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ float rcp_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ unsigned cvt_bf16x2(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+// What float16 cannot hold becomes its largest number, not infinity.
+__device__ unsigned cvt_satfinite_f16x2(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+// Four FP8 codes as two pairs of float16, which takes two instructions where bfloat16 takes many.
+__device__ void cvt_f16x2_e4m3x2(unsigned codes, unsigned& low, unsigned& high) {
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+      : "=r"(low), "=r"(high) : "r"(codes));
+}
+
+__device__ uint2 ld_shared_v2(unsigned at) {
+  uint2 x;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(at) : "memory");
+  return x;
+}
+
+// Four 8 x 8 matrices of 16-bit numbers. Each lane gives the address of one of their 32 lines.
+__device__ void ldmatrix_x4(unsigned* x, unsigned at) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at) : "memory");
+}
+__device__ void ldmatrix_x4_trans(unsigned* x, unsigned at) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at) : "memory");
+}
+__device__ void stmatrix_x2_trans(unsigned at, unsigned first, unsigned second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(at), "r"(first), "r"(second) : "memory");
+}
+__device__ void stmatrix_x4(unsigned at, const unsigned* x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(at), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
+// Barriers among some of a block's warps. Barrier 0 is that of `__syncthreads`.
+template <int BARRIER, int COUNT> __device__ void bar_sync() { asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(COUNT) : "memory"); }
+template <int BARRIER, int COUNT> __device__ bool bar_red_or(bool vote) {
+  int any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(int(vote)), "n"(BARRIER), "n"(COUNT) : "memory");
+  return any;
+}
+
+struct alignas(8) Mbarrier {
+  unsigned long long state;
+};
+__device__ void mbarrier_init(Mbarrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+// The condition is a predicate, since a branch among `wgmma`s makes the assembler run them one at a time.
+__device__ void mbarrier_arrive(Mbarrier& barrier, bool condition) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(shared_address(&barrier)),
+               "r"(int(condition)) : "memory");
+}
+// Arrives once this thread's earlier `cp_async`s have landed.
+__device__ void cp_async_mbarrier_arrive_noinc(Mbarrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+// Whether the phase with this parity is over. The first never blocks, and the second may for a while.
+__device__ bool mbarrier_test_wait(Mbarrier& barrier, int parity) {
+  int over;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+               : "=r"(over) : "r"(shared_address(&barrier)), "r"(parity) : "memory");
+  return over;
+}
+__device__ bool mbarrier_try_wait(Mbarrier& barrier, int parity) {
+  int over;
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+               : "=r"(over) : "r"(shared_address(&barrier)), "r"(parity) : "memory");
+  return over;
+}
+
+template <int REGISTERS> __device__ void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+template <int REGISTERS> __device__ void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+
+// Makes this thread's writes to shared memory visible to `wgmma`.
+__device__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> __device__ void wgmma_wait_group() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// Not an instruction: it keeps the compiler from moving arithmetic on accumulators across this point.
+template <int N> __device__ void fence_operands(float (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// `wgmma` reads matrices in slabs whose lines are 128 bytes long. This is where a line's n-th 16 bytes lie in one.
+__device__ unsigned swizzled(unsigned line, unsigned chunk) { return line * 128 + (chunk ^ line % 8) * 16; }
+__device__ unsigned long long wgmma_descriptor(unsigned address) { return 1ull << 62 | 64ull << 32 | 64 << 16 | address / 16 % (1 << 14); }
+
+#define WGMMA_SUMS_8(how, i) \
+  how(sums[i]), how(sums[i + 1]), how(sums[i + 2]), how(sums[i + 3]), how(sums[i + 4]), how(sums[i + 5]), how(sums[i + 6]), how(sums[i + 7])
+#define WGMMA_M64N64K16(type, how, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
+               "%24, %25, %26, %27, %28, %29, %30, %31}, " operands ";" \
+               : WGMMA_SUMS_8(how, 0), WGMMA_SUMS_8(how, 8), WGMMA_SUMS_8(how, 16), WGMMA_SUMS_8(how, 24) : __VA_ARGS__ : "memory")
+#define WGMMA_FROM_REGISTERS(type, how, accumulate) \
+  WGMMA_M64N64K16(type, how, "{%32, %33, %34, %35}, %36, " accumulate ", 1, 1, %37", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
+                  "l"(b), "n"(int(TRANSPOSED)))
+
+// A warpgroup starts a [64, 16] from registers times b [16, 64] from a slab, in float16 if HALF and otherwise in
+// bfloat16. The slab's lines are b's columns, or if TRANSPOSED its rows.
+template <bool HALF, bool TRANSPOSED>
+__device__ void wgmma_m64n64k16(float* sums, const unsigned* a, unsigned long long b, bool accumulate = true) {
+  if (HALF && accumulate) WGMMA_FROM_REGISTERS("f16", "+f", "1");
+  else if (HALF) WGMMA_FROM_REGISTERS("f16", "=f", "0");
+  else if (accumulate) WGMMA_FROM_REGISTERS("bf16", "+f", "1");
+  else WGMMA_FROM_REGISTERS("bf16", "=f", "0");
+}
+// The same in bfloat16, with a's rows the lines of another slab.
+__device__ void wgmma_m64n64k16(float* sums, unsigned long long a, unsigned long long b, bool accumulate = true) {
+  if (accumulate) WGMMA_M64N64K16("bf16", "+f", "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b));
+  else WGMMA_M64N64K16("bf16", "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b));
+}
 #endif

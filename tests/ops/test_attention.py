@@ -10,7 +10,7 @@ from braid.ops.kernels import mla as mla_kernels
 from braid.ops.kernels import paged as paged_kernels
 from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Attended, Norm, Selection, activation, quantize
-from tests.ops.harness import DEVICE, DTYPE, check_overlapped, error, ints, normal, scattered_batch
+from tests.ops.harness import DEVICE, DTYPE, GPU, check_overlapped, error, ints, normal, scattered_batch
 
 ROUNDING = torch.finfo(DTYPE).eps  # Two results that each rounded once or twice to DTYPE lie within this.
 CACHES = pytest.mark.parametrize("kv", [DTYPE, FP8], ids=["plain", "fp8"])
@@ -195,6 +195,30 @@ def test_a_chain_of_attention_gives_the_same_bits_when_its_kernels_overlap(rows,
 def test_small_fp8_scales_do_not_underflow_the_probabilities(rank, rope, top_k):
     case = sparse_case(4, 8, rank, rope, top_k, FP8, size=1e-3)
     check_attended(mla_kernels.sparse_mla(*case), mla.sparse_mla(*case))
+
+
+def beyond_float16(q, keys):
+    """Queries with two channels that float16 cannot hold. The keys are zero there, so that the scores stay modest."""
+    q = q if GPU else q.float()
+    q[..., 0], q[..., 1] = 1e5, -1e30
+    keys.values.view(torch.uint8)[..., :2] = 0
+    return q
+
+
+@pytest.mark.parametrize(("heads", "rank", "rope"), [(2, 64, 16), *(on_gpu(heads, 512, 64) for heads in (8, 32, 64))])
+def test_sparse_mla_saturates_queries_that_meet_fp8_keys(heads, rank, rope):
+    q, (latent, rotated), selection, scale = sparse_case(4, heads, rank, rope, 100, FP8)
+    q = beyond_float16(q, latent)
+    case = q, mla.LatentCache(latent, Store(rotated.values.to(q.dtype), None)), selection, scale
+    check_attended(mla_kernels.sparse_mla(*case), mla.sparse_mla(*case))
+
+
+@pytest.mark.parametrize("dim", [32, on_gpu(128)])
+def test_gqa_saturates_queries_that_meet_fp8_keys(dim):
+    batch, size = scattered_batch([(70, 4)], 4, dim)
+    cache = gqa.KVCache(filled((size, 1, dim), FP8), filled((size, 1, dim), FP8))
+    case = beyond_float16(normal(4, 4, dim), cache[0]), cache, batch, dim**-0.5
+    check_attended(gqa_kernels.gqa(*case), gqa.gqa(*case))
 
 
 @CACHES
