@@ -32,6 +32,32 @@ class Routing(NamedTuple):
     weights: Tensor  # [rows, slots], float32; 0 throughout a padding row
 
 
+class ExpertShard(NamedTuple):
+    """The visits that a rank serves under expert parallelism.
+
+    It holds the `rank`-th of `size` runs of routed experts. It also holds the shared ones, for every `size`-th row.
+    """
+
+    rank: int = 0
+    size: int = 1
+    routed: int = 0  # The routed experts that it holds, which matters only if `size` is above 1.
+
+
+EVERY_EXPERT = ExpertShard()
+
+
+def local_ids(ids: Tensor, shard: ExpertShard) -> Tensor:
+    """Each visit's expert in this rank's `Experts`, or -1 if the visit is not this rank's."""
+    if shard.size == 1:
+        return ids
+    rows = torch.arange(len(ids), device=ids.device)[:, None]
+    all_routed = shard.routed * shard.size
+    is_shared = ids >= all_routed
+    owners = torch.where(is_shared, rows % shard.size, ids // shard.routed)
+    local = torch.where(is_shared, ids - all_routed + shard.routed, ids % shard.routed)
+    return local.where(owners == shard.rank, -1)
+
+
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Each row's experts and their float32 weights, both [rows, top_k]. A tie goes to the lower id."""
     scores = logits(x, router.weight[: len(router.bias)])
@@ -72,12 +98,13 @@ def _weighted_sum(x: Activation, routing: Routing, experts: Experts) -> Terms:
     return out[:, None]
 
 
-def run_experts(x: Activation, routing: Routing, experts: Experts) -> Terms:
-    """The weighted sum of each row's experts: [rows, 1, hidden], contiguous, in the model's dtype.
+def run_experts(x: Activation, routing: Routing, experts: Experts, shard: ExpertShard = EVERY_EXPERT) -> Terms:
+    """The weighted sum of each row's experts in `shard`: [rows, 1, hidden], contiguous, in the model's dtype.
 
     FP8 experts read only the codes and scales of x. Padding rows give zeros.
     """
-    return _weighted_sum(x, routing, experts).to(x.values.dtype)
+    local = routing._replace(ids=local_ids(routing.ids, shard))
+    return _weighted_sum(x, local, experts).to(x.values.dtype)
 
 
 def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:

@@ -1,13 +1,11 @@
 """The experts' two products, over tiles of the rows that visit one expert.
 
-A visit is `row * slots + slot`. Its result does not depend on its place in a tile, so the order in which
-rows enter an expert's list changes no bit.
+These kernels serve few rows, and every case that experts_wide.cu does not.
 """
 
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,21 +15,12 @@ from braid.ops import tensors
 from braid.ops.kernels.gemm import add_dot
 from braid.ops.kernels.launch import launch, release, wait
 from braid.ops.kernels.tiles import BLOCK, REGISTERS, quantize
+from braid.ops.kernels.visits import Visits
 from braid.ops.moe import Experts
 from braid.ops.tensors import Activation, Terms, Weight
 
 DOWN_BYTES = 512  # How much of a weight row the down kernel takes at once. Wider experts give more parts.
 CHANNELS = tl.constexpr(64)  # Output channels in one step of the down kernel.
-
-
-class Visits(NamedTuple):
-    counters: Tensor  # [experts + tiles], from zero: each expert's visits, then each tile's finished gate programs
-    members: Tensor  # [experts, rows], each expert's visits
-    shares: Tensor  # [rows, slots], float32, each visit's weight
-
-    @property
-    def tiles(self) -> int:
-        return len(self.counters) - len(self.members)
 
 
 class ExpertTiling(NamedTuple):
@@ -51,23 +40,12 @@ TILINGS = {
 }
 
 
-def tiling_for(rows: int, slots: int, experts: Experts) -> ExpertTiling:
-    load = rows * slots / len(experts.down.values)
+def tiling_for(rows: int, load: float) -> ExpertTiling:
+    """`load` is the visits to the average expert."""
     if rows <= 4:
         # Few experts need narrow programs to fill the card. A deep pipeline keeps two from sharing a multiprocessor.
         return ExpertTiling(16, 32, 2, 6 if rows == 1 else 4, 3, 12)
     return next(tiling for most, tiling in TILINGS.items() if load <= most)
-
-
-def visits_for(rows: int, slots: int, count: int, height: int, device: torch.device) -> Visits:
-    """Room for `count` experts, and for the most tiles of `height` visits that any routing can need."""
-    visited = min(rows * slots, count)
-    tiles = min(visited + (rows * slots - visited) // height, visited * triton.cdiv(rows, height))
-    return Visits(
-        torch.empty(count + tiles, dtype=torch.int32, device=device),
-        torch.empty(count, rows, dtype=torch.int32, device=device),
-        torch.empty(rows, slots, dtype=torch.float32, device=device),
-    )
 
 
 def down_parts(experts: Experts) -> int:
@@ -249,10 +227,10 @@ def _describe(weight: Weight, tiling: ExpertTiling) -> TensorDescriptor | None:
     return TensorDescriptor.from_tensor(values, [64, 128 // values.element_size()]) if tiling.channels == 64 else None
 
 
-def gate_up(x: Activation, experts: Experts, visits: Visits) -> Tensor:
+def gate_up(x: Activation, experts: Experts, visits: Visits, tiling: ExpertTiling) -> Tensor:
     """Each visit's SiLU(gate) * up: [visits, width]."""
     (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
-    tiling, weight = tiling_for(rows, slots, experts), experts.gate_up
+    weight = experts.gate_up
     out = x.values.new_empty(rows * slots, width)
     grid = triton.cdiv(width, tiling.channels), visits.tiles
     inputs = (x.codes, x.scales) if weight.quantized else (x.values, None)
@@ -263,10 +241,10 @@ def gate_up(x: Activation, experts: Experts, visits: Visits) -> Tensor:
     return out
 
 
-def down(inner: Tensor, experts: Experts, visits: Visits, out: Terms) -> None:
+def down(inner: Tensor, experts: Experts, visits: Visits, tiling: ExpertTiling, out: Terms) -> None:
     """Write each visit's weighted output into its parts of `out`. This must directly follow `gate_up`."""
-    (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
-    tiling, weight, parts = tiling_for(rows, slots, experts), experts.down, down_parts(experts)
+    rows, (count, hidden, width) = len(visits.shares), experts.down.values.shape
+    weight, parts = experts.down, down_parts(experts)
     span = triton.cdiv(hidden, tiling.pieces * CHANNELS.value) * CHANNELS.value
     grid = triton.cdiv(hidden, span), visits.tiles, parts
     arguments = inner, *weight, _describe(weight, tiling), *visits, out, rows, triton.cdiv(width, tiling.channels), span

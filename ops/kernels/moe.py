@@ -1,4 +1,8 @@
-"""The MoE in four launches: router logits; top-k and grouping; gate and up; down."""
+"""The router, and the choice of kernels for the experts.
+
+For few rows the MoE is four launches: router logits; top-k and grouping; gate and up; down. For many, and for rows
+that are routed already, the visits are listed and summed by kernels of their own.
+"""
 
 import torch
 import triton
@@ -6,12 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from braid.config import ConfigError
-from braid.ops.kernels.dense import sum_terms
-from braid.ops.kernels.experts import Visits, down, down_parts, gate_up, tiling_for, visits_for
+from braid.ops.kernels.experts import down, down_parts, gate_up, tiling_for
 from braid.ops.kernels.gemm import NARROW_PARTS, gemm
 from braid.ops.kernels.launch import launch, release, wait
 from braid.ops.kernels.tiles import REGISTERS, load_total
-from braid.ops.moe import Experts, Router, Routing
+from braid.ops.kernels.visits import Visits, list_visits, sum_visits, visits_for
+from braid.ops.moe import EVERY_EXPERT, Experts, ExpertShard, Router, Routing
 from braid.ops.tensors import BLOCK, Activation, Terms, Weight
 
 LOWEST = tl.constexpr(-(2**31))
@@ -105,28 +109,6 @@ def _route(
         tl.store(ids + row * SLOTS + slot, tl.where(visits, chosen, -1), slot < SLOTS)
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["ids"])
-def _enlist(
-    ids: tl.tensor,
-    counts: tl.tensor,
-    members: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    out_stride: tl.tensor,
-    SLOTS: tl.constexpr,
-    SLOT_LANES: tl.constexpr,
-) -> None:
-    """One warp enters a row in the list of each of its experts."""
-    release()
-    wait()
-    row, slot = tl.program_id(0), tl.arange(0, SLOT_LANES)
-    chosen = tl.load(ids + row * SLOTS + slot, slot < SLOTS, -1)
-    place = tl.atomic_add(counts + chosen, 1, chosen >= 0, sem="relaxed")
-    tl.store(members + chosen * rows + place, row * SLOTS + slot, chosen >= 0)
-    if tl.max(chosen) < 0:
-        _zero_row(out, row, out_stride)
-
-
 def _choose(logits: Terms, router: Router, positions: Tensor, shares: Tensor, **outputs: Tensor | int | None) -> None:
     (rows, slots), routed = shares.shape, len(router.bias)
     launch(
@@ -169,33 +151,32 @@ def group(x: Tensor, router: Router, positions: Tensor, visits: Visits, out: Ter
     _choose(logits, router, positions, visits.shares, ids=None, **lists, out=out, out_stride=out.stride(0))
 
 
-def group_routed(routing: Routing, visits: Visits, out: Terms) -> Visits:
-    """As `group`, for rows that are routed already."""
-    rows, slots = routing.ids.shape
-    visits.counters.zero_()
-    arguments = routing.ids, visits.counters, visits.members, out, rows, out.stride(0)
-    launch(_enlist, (rows,), *arguments, slots, triton.next_power_of_2(slots), num_warps=1)
-    return visits._replace(shares=routing.weights)
-
-
-def _buffers(x: Activation, slots: int, experts: Experts) -> tuple[Visits, Terms]:
-    rows, hidden = x.values.shape
+def _check_width(experts: Experts) -> None:
     width, multiple = experts.down.values.shape[2], BLOCK if experts.down.quantized else 8
     if width % multiple:
         raise ConfigError(f"the GPU kernels need each rank's expert width to be a multiple of {multiple}, not {width}")
-    visits = visits_for(rows, slots, len(experts.down.values), tiling_for(rows, slots, experts).rows, x.values.device)
-    return visits, x.values.new_empty(rows, slots * down_parts(experts), hidden)
 
 
-def run_experts(x: Activation, routing: Routing, experts: Experts) -> Terms:
-    visits, out = _buffers(x, routing.ids.shape[1], experts)
-    visits = group_routed(routing, visits, out)
-    down(gate_up(x, experts, visits), experts, visits, out)
-    return sum_terms(out, out.dtype)[:, None]
+def run_experts(x: Activation, routing: Routing, experts: Experts, shard: ExpertShard = EVERY_EXPERT) -> Terms:
+    _check_width(experts)
+    (rows, slots), (count, hidden, _) = routing.ids.shape, experts.down.values.shape
+    load = rows * slots / shard.size / count
+    tiling = tiling_for(rows, load)
+    visits = list_visits(routing, shard, count, tiling.rows)
+    terms = x.values.new_empty(rows, slots * down_parts(experts), hidden)
+    down(gate_up(x, experts, visits, tiling), experts, visits, tiling, terms)
+    return sum_visits(terms, routing, shard)
 
 
 def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
-    visits, out = _buffers(x, router.top_k + len(experts.down.values) - len(router.bias), experts)
-    group(x.values, router, positions, visits, out)
-    down(gate_up(x, experts, visits), experts, visits, out)
-    return out
+    _check_width(experts)
+    rows, (count, hidden, _) = len(positions), experts.down.values.shape
+    shared = count - len(router.bias)
+    slots = router.top_k + shared
+    load = rows * slots / count
+    tiling = tiling_for(rows, load)
+    visits = visits_for(rows, slots, count, tiling.rows, positions.device)
+    terms = x.values.new_empty(rows, slots * down_parts(experts), hidden)
+    group(x.values, router, positions, visits, terms)
+    down(gate_up(x, experts, visits, tiling), experts, visits, tiling, terms)
+    return terms

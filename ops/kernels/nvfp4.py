@@ -6,13 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from braid.ops.kernels.dense import sum_terms
-from braid.ops.kernels.experts import Visits, visits_for
 from braid.ops.kernels.launch import SMS, launch, release, wait
-from braid.ops.kernels.moe import group, group_routed
+from braid.ops.kernels.moe import group
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import BLOCK, load_total
-from braid.ops.moe import Router, Routing
+from braid.ops.kernels.visits import Visits, list_visits, sum_visits, visits_for
+from braid.ops.moe import EVERY_EXPERT, Router, Routing
 from braid.ops.nvfp4 import STEP, Packed
 from braid.ops.tensors import Activation, Terms
 
@@ -85,13 +84,6 @@ def _dequantize(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.te
     )
 
 
-def _buffers(x: Tensor, top_k: int, down: Packed, shared: Terms | None) -> tuple[ExpertTiling, Visits, Terms]:
-    (rows, hidden), experts = x.shape, len(down.words)
-    slots, tiling = top_k + (shared is not None), _plan(rows * top_k, experts, 4 * down.words.shape[2])
-    visits = visits_for(rows, slots, experts + 1, tiling.rows, x.device)  # The shared slot has a list too.
-    return tiling, visits, x.new_empty(rows, slots, hidden)
-
-
 def _products(
     x: Tensor, gate_up: Packed, down: Packed, shared: Terms | None, tiling: ExpertTiling, visits: Visits, out: Terms
 ) -> None:
@@ -109,15 +101,22 @@ def run_experts_nvfp4(x: Activation, routing: Routing, gate_up: Packed, down: Pa
     if x.codes is not None:
         values = values.new_empty(rows, hidden)
         launch(_dequantize, (rows, triton.cdiv(hidden, SPAN.value)), x.codes, x.scales, values, rows, hidden)
-    tiling, visits, out = _buffers(values, routing.ids.shape[1] - (shared is not None), down, shared)
-    _products(values, gate_up, down, shared, tiling, group_routed(routing, visits, out), out)
-    return sum_terms(out, out.dtype)[:, None]
+    slots, experts = routing.ids.shape[1], len(down.words)
+    tiling = _plan(rows * (slots - (shared is not None)), experts, 4 * down.words.shape[2])
+    visits = list_visits(routing, EVERY_EXPERT, experts + 1, tiling.rows)
+    out = values.new_empty(rows, slots, hidden)
+    _products(values, gate_up, down, shared, tiling, visits, out)
+    return sum_visits(out, routing, EVERY_EXPERT)
 
 
 def moe_nvfp4(
     x: Tensor, router: Router, gate_up: Packed, down: Packed, shared: Terms | None, positions: Tensor
 ) -> Terms:
-    tiling, visits, out = _buffers(x, router.top_k, down, shared)
+    (rows, hidden), experts = x.shape, len(down.words)
+    slots = router.top_k + (shared is not None)
+    tiling = _plan(rows * router.top_k, experts, 4 * down.words.shape[2])
+    visits = visits_for(rows, slots, experts + 1, tiling.rows, x.device)  # The shared slot has a list too.
+    out = x.new_empty(rows, slots, hidden)
     group(x, router, positions, visits, out)
     _products(x, gate_up, down, shared, tiling, visits, out)
     return out

@@ -7,7 +7,7 @@ from torch.nn.functional import silu
 from braid.config import ConfigError
 from braid.ops.dense import linear
 from braid.ops.kernels import moe as kernels
-from braid.ops.moe import Experts, Router, moe, route, run_experts, select_experts
+from braid.ops.moe import Experts, ExpertShard, Router, moe, route, run_experts, select_experts
 from braid.ops.tensors import Weight, activation, total
 from tests.ops.harness import DEVICE, DTYPE, error, normal
 from tests.ops.weights import inputs, weight
@@ -89,6 +89,25 @@ def test_routing_in_shares_and_then_running_the_experts_is_the_moe(fp8):
         got = run(x, routing, experts)
         assert got.shape == (4, 1, 128) and got.dtype == DTYPE and got.is_contiguous()
         assert error(got[:, 0], want) < (0.008 if fp8 else EPS) and not got[2].any()
+
+
+def shard_of(experts, routed, rank, size):
+    """One rank's experts under expert parallelism, at their full width."""
+    held = routed // size
+    own = [*range(rank * held, (rank + 1) * held), *range(routed, len(experts.down.values))]
+    weights = (Weight(w.values[own], w.scales[own] if w.quantized else None) for w in experts)
+    return Experts(*weights), ExpertShard(rank, size, held)
+
+
+def test_the_shards_of_the_experts_add_up_to_the_whole():
+    router, experts = layer(64, 16, 6, 2, 2, False)
+    x = inputs(4, 64, False)
+    routing = select_experts(x.values, router, 2, torch.tensor([0, 1, -1, 7], device=DEVICE))
+    shards = [shard_of(experts, 6, rank, 3) for rank in range(3)]
+    wanted = [run_experts(x, routing, *shard).float() for shard in shards]
+    assert error(sum(wanted), run_experts(x, routing, experts)) < EPS
+    for shard, want in zip(shards, wanted, strict=True):
+        assert close(kernels.run_experts(x, routing, *shard), want, 2 * EPS)
 
 
 def test_every_row_on_the_same_experts_with_negative_scores():

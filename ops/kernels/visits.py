@@ -1,0 +1,130 @@
+"""Lists of each expert's visits, and the sum of each row's.
+
+A visit is `row * slots + slot`. Its result does not depend on its place in a tile, so the order in which
+rows enter an expert's list changes no bit.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from braid.ops.kernels.launch import launch, release, wait
+from braid.ops.kernels.tiles import REGISTERS, load_total
+from braid.ops.moe import ExpertShard, Routing
+from braid.ops.tensors import Terms
+
+SPAN = tl.constexpr(1024)  # Channels for one program of the sum.
+
+
+class Visits(NamedTuple):
+    # [experts + tiles + 1]: each expert's visits; then from zero each tile's finished producers, and a queue's head
+    counters: Tensor
+    members: Tensor  # [experts, rows], each expert's visits
+    shares: Tensor  # [rows, slots], float32, each visit's weight
+
+    @property
+    def tiles(self) -> int:
+        return len(self.counters) - len(self.members) - 1
+
+
+def visits_for(rows: int, slots: int, count: int, height: int, device: torch.device) -> Visits:
+    """Room for `count` experts, and for the most tiles of `height` visits that any routing can need."""
+    visited = min(rows * slots, count)
+    tiles = min(visited + (rows * slots - visited) // height, visited * triton.cdiv(rows, height))
+    return Visits(
+        torch.empty(count + tiles + 1, dtype=torch.int32, device=device),
+        torch.empty(count, rows, dtype=torch.int32, device=device),
+        torch.empty(rows, slots, dtype=torch.float32, device=device),
+    )
+
+
+@triton.jit
+def _local_ids(ids: tl.tensor, row: tl.tensor, rank: tl.tensor, RANKS: tl.constexpr, ROUTED: tl.constexpr) -> tl.tensor:
+    """As `braid.ops.moe.local_ids`, but another rank's visit may be any negative number."""
+    if RANKS > 1:
+        routed = ids - rank * ROUTED
+        shared = tl.where(row % RANKS == rank, ids - (RANKS - 1) * ROUTED, -1)
+        ids = tl.where(ids >= RANKS * ROUTED, shared, tl.where(routed < ROUTED, routed, -1))
+    return ids
+
+
+@triton.jit(do_not_specialize=["rows", "zeros", "rank"])
+def _list_visits(
+    ids: tl.tensor,
+    counters: tl.tensor,
+    members: tl.tensor,
+    rows: tl.tensor,
+    zeros: tl.tensor,
+    rank: tl.tensor,
+    RANKS: tl.constexpr,
+    ROUTED: tl.constexpr,
+    SLOTS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A program reads all the ids, and lists one expert's visits. The first also clears `zeros` more counters."""
+    release()
+    wait()
+    expert, lane = tl.program_id(0), tl.arange(0, STEP)
+    count = 0
+    chosen = tl.load(ids + lane, lane < rows * SLOTS, -1)
+    for start in range(0, rows * SLOTS, STEP):
+        visit = start + lane
+        own = _local_ids(chosen, visit // SLOTS, rank, RANKS, ROUTED) == expert
+        chosen = tl.load(ids + visit + STEP, visit + STEP < rows * SLOTS, -1)
+        places = count + tl.cumsum(own.to(tl.int32), 0) - 1
+        tl.store(members + expert * rows + places, visit, own)
+        count += tl.sum(own.to(tl.int32))
+    tl.store(counters + expert, count)
+    if expert == 0:
+        for start in range(0, zeros, STEP):
+            tl.store(counters + tl.num_programs(0) + start + lane, 0, start + lane < zeros)
+
+
+def list_visits(routing: Routing, shard: ExpertShard, count: int, height: int) -> Visits:
+    """The visits to the `count` experts of `shard`, ready for tiles of `height`."""
+    rows, slots = routing.ids.shape
+    visits = visits_for(rows, slots, count, height, routing.ids.device)._replace(shares=routing.weights)
+    warps = 4 if rows <= 256 else 16
+    arguments = routing.ids, visits.counters, visits.members, rows, visits.tiles + 1
+    launch(_list_visits, (count,), *arguments, *shard, slots, 256 * warps, num_warps=warps)
+    return visits
+
+
+@triton.jit(do_not_specialize=["rank"])
+def _sum_visits(
+    terms: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    rank: tl.tensor,
+    RANKS: tl.constexpr,
+    ROUTED: tl.constexpr,
+    SLOTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+) -> None:
+    """Visits that are padding or another rank's were never written, and are not read."""
+    SPANS: tl.constexpr = (HIDDEN + SPAN - 1) // SPAN
+    release()
+    wait()
+    row, channel = tl.program_id(0) // SPANS, tl.program_id(0) % SPANS * SPAN + tl.arange(0, SPAN)
+    total = tl.zeros([SPAN], tl.float32)
+    for slot in tl.static_range(SLOTS):
+        visit = row * SLOTS + slot
+        own = _local_ids(tl.load(ids + visit), row, rank, RANKS, ROUTED) >= 0
+        total += load_total(
+            terms + visit.to(tl.int64) * PARTS * HIDDEN + channel, HIDDEN, own & (channel < HIDDEN), PARTS
+        )
+    tl.store(out + row.to(tl.int64) * HIDDEN + channel, total, channel < HIDDEN)
+
+
+def sum_visits(terms: Terms, routing: Routing, shard: ExpertShard) -> Terms:
+    """From the parts of each visit, [rows, slots * parts, hidden], to [rows, 1, hidden]."""
+    (rows, slots), hidden = routing.ids.shape, terms.shape[2]
+    out = terms.new_empty(rows, 1, hidden)
+    sizes = slots, terms.shape[1] // slots, hidden
+    grid = (rows * triton.cdiv(hidden, SPAN.value),)
+    launch(_sum_visits, grid, terms, routing.ids, out, *shard, *sizes, maxnreg=REGISTERS)
+    return out
