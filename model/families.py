@@ -27,6 +27,13 @@ def llama(c: Fields, qk_norm: bool = False) -> Spec:
     return _decoder(c, rope, [LayerSpec(gqa, MLPSpec(c["intermediate_size"]))] * c["num_hidden_layers"])
 
 
+def qwen2(c: Fields) -> Spec:
+    """Llama with a bias on the queries, keys and values, which no field announces."""
+    gqa, rope = _gqa(c, qk_norm=False)
+    layer = LayerSpec(replace(gqa, bias=True), MLPSpec(c["intermediate_size"]))
+    return _decoder(c, rope, [layer] * c["num_hidden_layers"])
+
+
 def qwen3(c: Fields) -> Spec:
     return llama(c, qk_norm=True)
 
@@ -68,6 +75,14 @@ def deepseek_v3(c: Fields) -> Spec:
     return _deepseek_stack(c, rope, lambda layer: mla)
 
 
+def glm4_moe_lite(c: Fields) -> Spec:
+    """DeepSeek-V3, whose dense layers transformers lists in `mlp_layer_types`."""
+    kinds = c.get("mlp_layer_types")
+    dense = kinds.count("dense") if kinds else c.get("first_k_dense_replace", 1)
+    require(c, mlp_layer_types=["dense"] * dense + ["sparse"] * (c["num_hidden_layers"] - dense))
+    return deepseek_v3(c | {"first_k_dense_replace": dense})
+
+
 def deepseek_v32(c: Fields, interleaved: bool = False) -> Spec:
     mla, rope = _mla(c)
     interleaved = c.get("indexer_rope_interleave", interleaved)
@@ -84,8 +99,10 @@ FAMILIES: dict[str, Callable[[Fields], Spec]] = {
     "deepseek_v3": deepseek_v3,
     "deepseek_v32": deepseek_v32,
     "glm4_moe": glm4_moe,
+    "glm4_moe_lite": glm4_moe_lite,
     "glm_moe_dsa": glm_moe_dsa,
     "llama": llama,
+    "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
     "qwen3_5": qwen3_5,
@@ -102,6 +119,7 @@ def _decoder(c: Fields, rope: Rope, layers: list[LayerSpec]) -> Spec:
         eps=c["rms_norm_eps"],
         max_positions=max(c["max_position_embeddings"], rope.positions),
         frequencies=rope.frequencies,
+        rope_amplitude=rope.amplitude,
         tied=c.get("tie_word_embeddings", False),
         layers=tuple(layers),
     )
@@ -111,7 +129,7 @@ def _gqa(c: Fields, qk_norm: bool) -> tuple[GQASpec, Rope]:
     heads = c["num_attention_heads"]
     dim = c.get("head_dim") or c["hidden_size"] // heads
     rope = read_rope(c, dim)
-    return GQASpec(heads, c.get("num_key_value_heads") or heads, dim, rope.gain * dim**-0.5, qk_norm), rope
+    return GQASpec(heads, c.get("num_key_value_heads") or heads, dim, dim**-0.5, qk_norm), rope
 
 
 def _mla(c: Fields) -> tuple[MLASpec, Rope]:

@@ -47,14 +47,21 @@ KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "a list of names": (
         lambda x: isinstance(x, list | str) and all(isinstance(name, str) for name in x),
-        "index_topk_pattern indexer_types layer_types",
+        "index_topk_pattern indexer_types layer_types mlp_layer_types",
     ),
     "an object": (lambda x: isinstance(x, dict), "quantization_config rope_parameters rope_scaling text_config"),
 }
 FORMATS: dict[str, tuple[object, ...]] = {
-    "quant_method": ("fp8", "modelopt"),
+    "quant_method": ("fp8", "modelopt", "compressed-tensors"),
     "quant_algo": ("NVFP4", "FP8", "MIXED_PRECISION"),
     "weight_block_size": ([BLOCK, BLOCK],),
+}
+COMPRESSED_TENSORS: dict[str, tuple[object, ...]] = {
+    "type": ("float",),
+    "num_bits": (8,),
+    "strategy": ("tensor", "channel", "block"),
+    "block_structure": ([BLOCK, BLOCK],),
+    "symmetric": (True,),
 }
 
 
@@ -109,3 +116,28 @@ def _check_quantization(file: str, declared: Fields) -> None:
         if declared.get(name) not in (None, *values):
             choices = ", ".join(map(repr, values))
             raise ConfigError(f"{file} has {name} {declared[name]!r}, which is not supported; use one of {choices}")
+    if declared.get("quant_method") == "compressed-tensors":
+        _check_compressed_tensors(file, declared)
+
+
+def weight_schemes(declared: Fields) -> list[Fields]:
+    """How each group of a compressed-tensors config stores its weights."""
+    groups = declared.get("config_groups") or {}
+    if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
+        raise ConfigError("config.json has config_groups that are not objects")
+    schemes = [group["weights"] for group in groups.values() if group.get("weights")]
+    if not all(isinstance(scheme, dict) for scheme in schemes):
+        raise ConfigError("config.json has config_groups whose weights are not objects")
+    return schemes
+
+
+def _check_compressed_tensors(file: str, declared: Fields) -> None:
+    if declared.get("transform_config"):  # It would rotate activations on their way into the weights.
+        raise ConfigError(f"{file} has a compressed-tensors transform_config, which is not supported")
+    for scheme in weight_schemes(declared):
+        for name, values in COMPRESSED_TENSORS.items():
+            if scheme.get(name) not in (None, *values):
+                raise ConfigError(
+                    f"{file} has compressed-tensors weights with {name} {scheme[name]!r}, which is not supported; "
+                    f"only FP8 by tensor, by channel or in blocks of {BLOCK} is"
+                )

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from braid.config import ConfigError
 from braid.model.checkpoint import Checkpoint
 from braid.ops import nvfp4
 from braid.ops.tensors import BLOCK, quantize
@@ -21,12 +20,13 @@ PLAIN = ("BF16", "F16", "F32")
 class Format(Enum):
     PLAIN = "unquantised"
     BLOCK_FP8 = "block FP8"
-    SCALAR_FP8 = "ModelOpt FP8"
+    SCALAR_FP8 = "FP8 with one scale"
+    CHANNEL_FP8 = "FP8 with a scale for each channel"
     NVFP4 = "NVFP4"
 
     @property
     def fp8(self) -> bool:
-        return self in (Format.BLOCK_FP8, Format.SCALAR_FP8)
+        return self in (Format.BLOCK_FP8, Format.SCALAR_FP8, Format.CHANNEL_FP8)
 
 
 class Source(NamedTuple):
@@ -42,9 +42,16 @@ class Source(NamedTuple):
             return Format.NVFP4
         if not weight or weight.dtype != "F8_E4M3":
             return Format.PLAIN
-        if scale and scale.shape not in ((), (1,)):
-            raise ConfigError(f"{self.name} is FP8 with a scale for each channel, which is not supported")
-        return Format.SCALAR_FP8 if scale else Format.BLOCK_FP8
+        if scale and scale.shape in ((), (1,)):
+            return Format.SCALAR_FP8
+        if scale and scale.shape == (*weight.shape[:1], 1):
+            return Format.CHANNEL_FP8
+        return Format.BLOCK_FP8
+
+    @property
+    def _block_scales(self) -> str:
+        """compressed-tensors has the same scales as DeepSeek's format, under another name."""
+        return "weight_scale" if f"{self.name}.weight_scale" in self.checkpoint else "weight_scale_inv"
 
     def layout(self, rows: int, columns: int) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
         """The shape and the possible dtypes of each tensor that the format needs."""
@@ -53,9 +60,11 @@ class Source(NamedTuple):
             case Format.PLAIN:
                 return {"weight": ((rows, columns), PLAIN)}
             case Format.BLOCK_FP8:
-                return {"weight": ((rows, columns), fp8), "weight_scale_inv": (blocks, PLAIN)}
+                return {"weight": ((rows, columns), fp8), self._block_scales: (blocks, PLAIN)}
             case Format.SCALAR_FP8:
                 return {"weight": ((rows, columns), fp8), "weight_scale": ((), PLAIN)}
+            case Format.CHANNEL_FP8:
+                return {"weight": ((rows, columns), fp8), "weight_scale": ((rows, 1), PLAIN)}
             case Format.NVFP4:
                 codes, scales = (rows, columns // 2), (rows, columns // nvfp4.GROUP)
                 return {"weight": (codes, ("U8",)), "weight_scale": (scales, fp8), "weight_scale_2": ((), PLAIN)}
@@ -67,6 +76,8 @@ class Source(NamedTuple):
         if self.format is Format.NVFP4:
             whole = nvfp4.dequantize(*self.nvfp4(rows, _widened(columns, nvfp4.GROUP), device))
             return whole[:, columns.start % nvfp4.GROUP :][:, : columns.stop - columns.start]
+        if self.format is Format.CHANNEL_FP8:
+            return self.codes(rows, columns).to(device).float() * self.channel_scales(rows).to(device)[:, None]
         values, scales = self.fp8(rows, columns, device)
         each = scales.to(device).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
         each = each[rows.start % BLOCK :, columns.start % BLOCK :][: len(values), : values.shape[1]]
@@ -76,14 +87,21 @@ class Source(NamedTuple):
         """The slice's block-FP8 codes and scales, made here unless it is stored as FP8."""
         down, across = blocks(rows, BLOCK), blocks(columns, BLOCK)
         if self.format is Format.BLOCK_FP8:
-            return self._read("weight", rows, columns), self._read("weight_scale_inv", down, across)
+            return self.codes(rows, columns), self._read(self._block_scales, down, across)
         high, wide = down.stop - down.start, across.stop - across.start
         if self.format is Format.SCALAR_FP8:
-            return self._read("weight", rows, columns), self._read("weight_scale").reshape(()).expand(high, wide)
+            return self.codes(rows, columns), self._read("weight_scale").reshape(()).expand(high, wide)
         values = self.dense(rows, columns, device).to(device)
         tiles = functional.pad(values, (0, 0, 0, -len(values) % BLOCK)).view(high, BLOCK, wide, BLOCK).transpose(1, 2)
         codes, scales = quantize(tiles.flatten(2))
         return codes.view(tiles.shape).transpose(1, 2).reshape(high * BLOCK, -1)[: len(values)], scales
+
+    def codes(self, rows: slice, columns: slice) -> Tensor:
+        """The slice of a matrix that is stored as FP8, without its scales."""
+        return self._read("weight", rows, columns)
+
+    def channel_scales(self, rows: slice) -> Tensor:
+        return self._read("weight_scale", rows, slice(0, 1))[:, 0].float()
 
     def nvfp4(self, rows: slice, columns: slice, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """The codes, the scales and the matrix's own factor, as they are stored."""

@@ -90,8 +90,7 @@ class Loader:
 
     def fused(self, *matrices: Matrix) -> Weight:
         """The matrices' rows, one after another."""
-        values, scales = self.stacked([matrices])
-        return Weight(values[0], None if scales is None else scales[0])
+        return self.stacked([matrices]).select(0)
 
     def stacked(self, experts: Sequence[Sequence[Matrix]]) -> Weight:
         """One fused weight for each expert, in one tensor. FP8 stays FP8, unless the model runs in float32."""
@@ -150,6 +149,8 @@ class Loader:
     def _becomes_fp8(self, matrix: Matrix) -> bool:
         asked = self._to_fp8 is not None and fnmatchcase(matrix.name, self._to_fp8)
         self._matched |= asked
+        if self.format(matrix) is Format.CHANNEL_FP8 and matrix.size[1] % BLOCK:
+            return False  # Its input cannot be quantised in whole blocks, so it is widened.
         return self.dtype != torch.float32 and (asked or self.format(matrix).fp8)
 
     def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
@@ -171,10 +172,14 @@ class Loader:
             self._claim_matrix(matrix)
         rows, columns = sum(matrix.size[0] for matrix in experts[0]), experts[0][0].size[1]
         values = torch.empty(len(experts), rows, columns, dtype=FP8 if fp8 else self.dtype, device=self.device)
-        scales = None
+        scales = channel_scales = None
         if fp8:
-            _check_whole_blocks(experts[0])
-            scales = values.new_empty(len(experts), -(-rows // BLOCK), columns // BLOCK, dtype=torch.float32)
+            formats = {self.format(matrix) for expert in experts for matrix in expert}
+            if formats != {Format.CHANNEL_FP8}:  # Those alone may be cut between any two rows.
+                _check_whole_blocks(experts[0])
+            if Format.CHANNEL_FP8 in formats:
+                channel_scales = values.new_ones(len(experts), rows, dtype=torch.float32)
+            scales = values.new_ones(len(experts), -(-rows // BLOCK), columns // BLOCK, dtype=torch.float32)
 
         def fill(number: int) -> None:
             start = 0
@@ -182,12 +187,15 @@ class Loader:
                 span, source = slice(start, start := start + matrix.size[0]), self._source(matrix)
                 if scales is None:
                     values[number, span] = source.dense(matrix.rows, matrix.columns, self.device)
+                elif channel_scales is not None and source.format is Format.CHANNEL_FP8:
+                    values[number, span] = source.codes(matrix.rows, matrix.columns)
+                    channel_scales[number, span] = source.channel_scales(matrix.rows)
                 else:
                     stored = source.fp8(matrix.rows, matrix.columns, self.device)
                     values[number, span], scales[number, blocks(span, BLOCK)] = stored
 
         self._fill(fill, len(experts), values.nbytes)
-        return Weight(values, scales)
+        return Weight(values, scales, channel_scales)
 
     def _fill(self, fill: Callable[[int], None], count: int, size: int) -> None:
         if self.device.type != "meta":

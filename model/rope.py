@@ -10,6 +10,7 @@ from braid.model.fields import Fields, require, typed
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]  # Radians for each position; one for each pair of rotated channels.
     gain: float = 1.0  # On the attention scores of all channels.
+    amplitude: float = 1.0  # On the cosines and sines, so it lengthens the rotated channels alone.
     positions: int = 0  # How far the scaling reaches, which may be past max_position_embeddings.
 
 
@@ -27,15 +28,22 @@ def read_rope(c: Fields, dim: int, latent: bool = False) -> Rope:
         case "llama3":
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             turns = (f * rope["original_max_position_embeddings"] / math.tau for f in plain)
-            slowed, gain = [(high - turn) / (high - low) for turn in turns], 1.0
+            return Rope(_stretched(plain, [(high - turn) / (high - low) for turn in turns], rope["factor"]))
         case "yarn":
-            slowed, gain = _yarn_ramp(rope, theta, width), _yarn_gain(rope, latent, whole=width == dim and not latent)
+            return Rope(
+                frequencies=_stretched(plain, _yarn_ramp(rope, theta, width), rope["factor"]),
+                gain=_yarn_length(rope, rope.get("mscale_all_dim") or 0) ** 2 if latent else 1.0,
+                amplitude=_yarn_amplitude(rope),
+                positions=int(rope["factor"] * rope["original_max_position_embeddings"]),
+            )
         case kind:
             raise ConfigError(f"config.json asks for RoPE scaling '{kind}', which is not supported")
+
+
+def _stretched(frequencies: list[float], slowed: list[float], factor: float) -> tuple[float, ...]:
+    """Each frequency, moved its `slowed` share of the way to one that is `factor` times lower."""
     shares = (min(1, max(0, share)) for share in slowed)
-    frequencies = tuple(f * (1 - s + s / rope["factor"]) for f, s in zip(plain, shares, strict=True))
-    reach = rope["factor"] * rope["original_max_position_embeddings"] if rope["rope_type"] == "yarn" else 0
-    return Rope(frequencies, gain, int(reach))
+    return tuple(plain * (1 - share + share / factor) for plain, share in zip(frequencies, shares, strict=True))
 
 
 def _yarn_ramp(rope: Fields, theta: float, width: int) -> list[float]:
@@ -49,16 +57,13 @@ def _yarn_ramp(rope: Fields, theta: float, width: int) -> list[float]:
     return [(i - low) / max(high - low, 1e-3) for i in range(width // 2)]
 
 
-def _yarn_gain(rope: Fields, latent: bool, whole: bool) -> float:
-    """YaRN lengthens the rotated channels, which is a gain on the scores only if the `whole` head is rotated."""
+def _yarn_length(rope: Fields, mscale: float) -> float:
+    return 0.1 * mscale * math.log(max(1, rope["factor"])) + 1
 
-    def length(mscale: float) -> float:
-        return 0.1 * mscale * math.log(max(1, rope["factor"])) + 1
 
-    mscale, everywhere = rope.get("mscale"), rope.get("mscale_all_dim") or 0
-    rotated = rope.get("attention_factor") or (
-        length(mscale) / length(everywhere) if mscale and everywhere else length(1)
-    )
-    if rotated != 1 and not whole:
-        raise ConfigError("config.json asks for YaRN that lengthens only a part of each head, which is not supported")
-    return (length(everywhere) if latent else rotated) ** 2
+def _yarn_amplitude(rope: Fields) -> float:
+    if rope.get("attention_factor"):
+        return float(rope["attention_factor"])
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return _yarn_length(rope, rope["mscale"]) / _yarn_length(rope, rope["mscale_all_dim"])
+    return _yarn_length(rope, 1)

@@ -93,6 +93,7 @@ class Spec:
     draft: DraftSpec | None = None
     drafts_share_keys: bool = False  # Draft passes after the first reuse its choice of keys.
     norms_add_one: bool = False  # RMSNorm weights are stored less one.
+    rope_amplitude: float = 1.0  # On RoPE's cosines and sines.
 
     @property
     def state_bytes(self) -> int:

@@ -90,7 +90,7 @@ def _weighted_sum(x: Activation, routing: Routing, experts: Experts) -> Terms:
     out = torch.zeros(x.values.shape, dtype=torch.float32, device=routing.ids.device)
     for expert in routing.ids[routing.ids >= 0].unique().tolist():
         rows, slots = (routing.ids == expert).nonzero().T
-        gate_up, down = (Weight(w.values[expert], w.scales[expert] if w.scales is not None else None) for w in experts)
+        gate_up, down = experts.gate_up.select(expert), experts.down.select(expert)
         visitors = Activation(x.values[rows])
         if x.codes is not None and x.scales is not None:
             visitors = Activation(x.values[rows], x.codes[rows], x.scales[:, rows])

@@ -15,6 +15,7 @@ class Paging(NamedTuple):
     frequencies: Tensor  # [rope_dim / 2], float32, radians for each position
     shard: int
     shards: int
+    amplitude: float = 1.0  # On RoPE's cosines and sines.
 
 
 class Accepted(NamedTuple):
@@ -32,7 +33,7 @@ def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Bat
     rows = cache_rows(paging.page_table, row_slots, positions * live // paging.shards)
     write_at = torch.where(live & (positions % paging.shards == paging.shard), rows, -1)
     angles = positions[:, None] * paging.frequencies
-    rotation = torch.stack([angles.cos(), angles.sin()], 1)
+    rotation = paging.amplitude * torch.stack([angles.cos(), angles.sin()], 1)
     return Batch(group, slots, positions, visible, write_at, rotation, paging.page_table, paging.shard, paging.shards)
 
 

@@ -31,6 +31,7 @@ class Activation(NamedTuple):
 class Weight(NamedTuple):
     values: Tensor  # [..., out, in], the model's dtype or FP8
     scales: Tensor | None = None  # [..., ceil(out / BLOCK), in / BLOCK], float32, multiplied in
+    channel_scales: Tensor | None = None  # [..., out], float32, multiplied in as well; only beside `scales`
 
     @property
     def quantized(self) -> bool:
@@ -41,7 +42,14 @@ class Weight(NamedTuple):
             return self.values.to(dtype)
         rows, columns = self.values.shape[-2:]
         scales = self.scales.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)
-        return (self.values.float() * scales[..., :rows, :columns]).to(dtype)
+        values = self.values.float() * scales[..., :rows, :columns]
+        if self.channel_scales is not None:
+            values *= self.channel_scales[..., None]
+        return values.to(dtype)
+
+    def select(self, expert: int | list[int]) -> "Weight":
+        """From a stack of experts' weights."""
+        return Weight(self.values[expert], *(None if scales is None else scales[expert] for scales in self[1:]))
 
 
 class Norm(NamedTuple):

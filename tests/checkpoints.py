@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -37,14 +38,22 @@ WHOLE_BLOCKS = dict(hidden_size=128, intermediate_size=256, moe_intermediate_siz
 PROJECTIONS = ("_proj", "in_proj_qkv", "in_proj_z")  # The oracle's modules that FP8 applies to.
 FAMILIES = {
     "llama": GQA | dict(rope_parameters=YARN | dict(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)),
+    "qwen2": dict(num_key_value_heads=2, sliding_window=8, use_sliding_window=False, hidden_size=128),
     "qwen3": GQA | dict(tie_word_embeddings=True, rope_parameters=YARN),
     "qwen3_moe": GQA | EXPERTS | dict(num_experts=10),
-    "glm4_moe": GQA | DEEPSEEK | dict(attention_bias=True, use_qk_norm=True, n_group=1, topk_group=1),
+    "glm4_moe": GQA | DEEPSEEK | dict(
+        attention_bias=True, use_qk_norm=True, n_group=1, topk_group=1,
+        rope_parameters=YARN | dict(partial_rotary_factor=0.5),
+    ),
+    "glm4_moe_lite": MLA | DEEPSEEK | dict(n_group=1, topk_group=1, rope_parameters=YARN),
     "deepseek_v3": MLA | DEEPSEEK | dict(n_shared_experts=2),
     "deepseek_v32": MLA | DEEPSEEK | dict(index_n_heads=32, index_head_dim=32, index_topk=16),
-    "qwen3_5_text": QWEN3_5 | dict(num_hidden_layers=3, layer_types=["linear_attention"] * 2 + ["full_attention"]),
+    "qwen3_5_text": QWEN3_5 | dict(
+        num_hidden_layers=3, layer_types=["linear_attention"] * 2 + ["full_attention"],
+        rope_parameters=QWEN3_5["rope_parameters"] | YARN,
+    ),
     "qwen3_5_moe": QWEN3_5 | EXPERTS | dict(num_experts=10, shared_expert_intermediate_size=32),
-}
+}  # fmt: skip
 QWEN3_5_BLOCKS = WHOLE_BLOCKS | dict(
     head_dim=128, shared_expert_intermediate_size=128, linear_key_head_dim=32, linear_value_head_dim=32,
     rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[6, 5, 5]),
@@ -116,7 +125,39 @@ def tiny_modelopt(folder, draftable=False):
     return folder
 
 
-MODELS = {family: functools.partial(tiny_model, family=family) for family in FAMILIES} | {"modelopt": tiny_modelopt}
+def tiny_compressed_tensors(folder, draftable=False):
+    """FP8 by block in the attention layers, and by channel in the MLPs and experts. The oracle's is dequantised.
+
+    As in GLM-4.5-Air, the dense MLP's width is not whole blocks.
+    """
+    sizes = WHOLE_BLOCKS | dict(intermediate_size=160, n_routed_experts=4)
+    folder, stored = tiny_model(folder, "glm4_moe", draftable, **sizes), {}
+
+    def dequantised(name, weight):
+        if not name.endswith("_proj.weight") or "eh_proj" in name:
+            return weight
+        height, width = (128, 128) if "self_attn" in name else (1, weight.shape[1])
+        blocks = weight.view(-1, height, weight.shape[1] // width, width)
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        scales = (scales * (1.01 + 3 * torch.rand_like(scales))).bfloat16()  # Unequal, so that a wrong one shows.
+        codes = (blocks / scales).to(FP8)
+        stored.update({name: codes.view(weight.shape), f"{name}_scale": scales[:, 0, :, 0]})
+        return (codes.float() * scales).view(weight.shape)
+
+    rewrite(folder, lambda tensors: {name: dequantised(name, weight) for name, weight in tensors.items()})
+    shutil.copytree(folder, folder / "oracle")
+    rewrite(folder, lambda tensors: tensors | stored)
+    schemes = dict(block=dict(block_structure=[128, 128]), channel={})
+    groups = {
+        name: dict(weights=dict(type="float", num_bits=8, strategy=name) | more) for name, more in schemes.items()
+    }
+    declared = dict(quantization_config=dict(quant_method="compressed-tensors", config_groups=groups))
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | declared))
+    return folder
+
+
+MODELS = {family: functools.partial(tiny_model, family=family) for family in FAMILIES}
+MODELS |= {"modelopt": tiny_modelopt, "compressed-tensors": tiny_compressed_tensors}
 
 
 def rewrite(folder, change):
@@ -174,7 +215,7 @@ def _add_mtp_layer(folder, family, layers, draftable):
                 f"{module}.{expert}.{p}.weight": w.clone()
                 for p, w in zip(parts, weights.chunk(len(parts)), strict=True)
             }
-    if family == "deepseek_v3":  # Its release has copies of these, which a loader must accept and leave alone.
+    if family in ("deepseek_v3", "glm4_moe_lite"):  # Their releases have copies, which a loader must leave alone.
         added |= {f"{layer}.{name}.weight": torch.ones(512, hidden) for name in ("embed_tokens", "shared_head.head")}
     silent = {name: 0 * x for name, x in tensors.items() if any(p in name for p in ("o_proj", "out_proj", "down_proj"))}
     shutil.copytree(folder, folder / "mtp")
@@ -206,7 +247,8 @@ def _oracle(folder, dtype=torch.float32, fp8_inputs="", fp8_weights="", fp8_kv=F
     for name, module in model.named_modules():
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):  # transformers fixes these; the publisher does not.
             module.variance_epsilon = model.config.rms_norm_eps
-        if name.endswith((*PROJECTIONS, ".experts")) and fnmatchcase(name, fp8_inputs):
+        in_blocks = getattr(module, "in_features", 128) % 128 == 0
+        if name.endswith((*PROJECTIONS, ".experts")) and fnmatchcase(name, fp8_inputs) and in_blocks:
             module.register_forward_pre_hook(lambda _, inputs: (_as_fp8(inputs[0], 1), *inputs[1:]))
         if name.endswith(("indexer.wq_b", "indexer.k_norm")) and dtype == torch.bfloat16:  # As served, it is FP8.
             module.register_forward_hook(lambda _, inputs, out: _as_fp8(out, 1, model.config.index_head_dim))

@@ -92,7 +92,9 @@ class StepProgram:
         model.allocate_states(slots + sizes.saved_states)
         self.sampler = Sampler(slots, sizes.vocab_size, context.tp, self.ops, device)
         frequencies = torch.tensor(context.spec.frequencies, dtype=torch.float32, device=device)
-        self.paging = Paging(buffer(slots, pages), frequencies, context.dcp.rank, context.dcp.size)
+        self.paging = Paging(
+            buffer(slots, pages), frequencies, context.dcp.rank, context.dcp.size, context.spec.rope_amplitude
+        )
         self.state = buffer(slots, FIRST_DRAFT + sizes.drafts)
         self.decode_slots = buffer(sizes.max_num_seqs)
         self.prefill_buffer = lay_out([], most_rows).to(device)

@@ -15,14 +15,16 @@ MIN_ROWS = 8192  # Each further class of rows would cost more kernels at a cold 
 def linear(x: Activation, weight: Weight) -> Terms:
     rows, width = len(x.values), len(weight.values)
     aligned = rows % 4 == width % 8 == 0
-    if rows < MIN_ROWS or width <= gemm.NARROW or not (weight.quantized and aligned):
+    by_blocks = weight.quantized and weight.channel_scales is None
+    if rows < MIN_ROWS or width <= gemm.NARROW or not (by_blocks and aligned):
         return gemm.linear(x, weight)
     assert x.scales is not None
     out = x.values.new_empty(rows, width)
     if not compile_only():
         import deep_gemm
 
-        deep_gemm.fp8_gemm_nt((x.codes, x.scales.T), tuple(weight), out, compiled_dims="")  # Shapes share kernels.
+        # With no compiled dimensions, all shapes share kernels.
+        deep_gemm.fp8_gemm_nt((x.codes, x.scales.T), (weight.values, weight.scales), out, compiled_dims="")
     return out[:, None]
 
 

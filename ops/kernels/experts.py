@@ -80,6 +80,7 @@ def _gate_up(
     x_scales: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
+    channel_scales: tl.tensor,
     w_tiles: tl.tensor,
     counters: tl.tensor,
     members: tl.tensor,
@@ -140,6 +141,10 @@ def _gate_up(
                     up = add_dot(up, values, w_tiles.load([top + WIDTH, block * DEPTH]), up_scale)
         if w_tiles is None:
             gate, up = both.reshape(2, HALF, ROWS).permute(1, 2, 0).split()
+        if channel_scales is not None:
+            own = channel_scales + 2 * expert * WIDTH + tl.minimum(first + tl.arange(0, HALF), WIDTH - 1)
+            gate *= tl.expand_dims(tl.load(own), 1 if ROWS < 64 else 0)
+            up *= tl.expand_dims(tl.load(own + WIDTH), 1 if ROWS < 64 else 0)
         inner = gate * tl.sigmoid(gate) * up
         column = first + tl.arange(0, HALF)[None, :]
         inner = inner.T if ROWS < 64 else inner
@@ -153,6 +158,7 @@ def _down(
     x: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
+    channel_scales: tl.tensor,
     w_tiles: tl.tensor,
     counters: tl.tensor,
     members: tl.tensor,
@@ -216,6 +222,8 @@ def _down(
                     weights = w_tiles.load([expert * HIDDEN + n, block * DEPTH])
                 total += (tl.dot(weights, inputs[i].T) if ROWS < 64 else tl.dot(inputs[i], weights.T)) * factor
             result = total.T if ROWS < 64 else total
+            if channel_scales is not None:
+                result *= tl.load(channel_scales + expert * HIDDEN + channel, inside)[None, :]
             tl.store(lines + channel[None, :], result, live[:, None] & inside[None, :], eviction_policy=KEEP)
     if tile == tl.num_programs(1) - 1:
         wait()  # Keeps the chain's order: this kernel ends after the gate kernel.

@@ -16,6 +16,7 @@ from braid.ops.kernels.tiles import BLOCK
 from braid.ops.tensors import Activation, Terms, Weight
 
 MAX_PARTS = 8
+SPAN = tl.constexpr(1024)  # Channels for one program of `_scale_channels`.
 PRELOAD_BYTES = 64 << 10  # The weights that one program can keep on chip while it waits.
 PRELOAD_TOTAL = 32 << 20  # About what all the multiprocessors can.
 NARROW = 256  # Outputs this narrow are scores, which stay in float32.
@@ -203,7 +204,26 @@ def _cublas(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mm(x, weight.T, out_dtype=dtype)
 
 
+@triton.jit
+def _scale_channels(terms: tl.tensor, scales: tl.tensor, width: tl.tensor) -> None:
+    release()
+    channel = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    scale = tl.load(scales + channel, channel < width)
+    wait()
+    at = terms + tl.program_id(0).to(tl.int64) * width + channel
+    tl.store(at, tl.load(at, channel < width).to(tl.float32) * scale, channel < width)
+
+
 def linear(x: Activation, weight: Weight) -> Terms:
+    terms = _linear_by_blocks(x, weight)
+    if weight.channel_scales is not None:
+        rows, parts, width = terms.shape
+        launch(_scale_channels, (rows * parts, triton.cdiv(width, SPAN.value)), terms, weight.channel_scales, width)
+    return terms
+
+
+def _linear_by_blocks(x: Activation, weight: Weight) -> Terms:
+    """The product without the weight's channel scales."""
     rows, width = len(x.values), len(weight.values)
     if width <= NARROW:
         return gemm(x, weight, torch.float32, NARROW_PARTS)

@@ -20,7 +20,7 @@ COLUMNS = tl.constexpr(8)  # Covers a token and MAX_DRAFTS drafts.
 def _locate(
     starts: tl.tensor, slots: tl.tensor, page_table: tl.tensor, frequencies: tl.tensor, positions: tl.tensor,
     visible: tl.tensor, write_at: tl.tensor, rotation: tl.tensor, rows: int, group: int, offset: int, shard: int,
-    shards: int, pages: int, PAGE: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
+    shards: int, pages: int, amplitude: float, PAGE: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     frequency = tl.load(frequencies + pair, pair < PAIRS)
@@ -37,18 +37,19 @@ def _locate(
     tl.store(write_at + row, tl.where(owned, page * PAGE + key % PAGE, -1), real)
     angle = position[:, None].to(tl.float32) * frequency
     at, inside = rotation + row[:, None] * 2 * PAIRS + pair, real[:, None] & (pair < PAIRS)
-    tl.store(at, tl.cos(angle), inside)
-    tl.store(at + PAIRS, tl.sin(angle), inside)
+    tl.store(at, amplitude * tl.cos(angle), inside)
+    tl.store(at + PAIRS, amplitude * tl.sin(angle), inside)
 
 
 def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Batch:
-    table, frequencies, shard, shards = paging
+    table, frequencies, shard, shards, amplitude = paging
     rows, group, pairs = len(positions), len(positions) // len(slots), len(frequencies)
     moved, visible, write_at = (torch.empty_like(positions) for _ in range(3))
     rotation = frequencies.new_empty(rows, 2, pairs)
     launch(
         _locate, _grid(rows), positions, slots, table, frequencies, moved, visible, write_at, rotation,
-        rows, group, offset, shard, shards, table.shape[1], PAGE_TOKENS, pairs, triton.next_power_of_2(pairs),
+        rows, group, offset, shard, shards, table.shape[1], amplitude,
+        PAGE_TOKENS, pairs, triton.next_power_of_2(pairs),
     )  # fmt: skip
     return Batch(group, slots, moved, visible, write_at, rotation, table, shard, shards)
 

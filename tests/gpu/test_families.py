@@ -15,8 +15,12 @@ HALF_ROTATED = dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0
 PUBLISHED_HEADS = {  # These widths have kernels of their own.
     "glm4_moe": dict(head_dim=128),
     "deepseek_v3": dict(q_lora_rank=256, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128),
+    "glm4_moe_lite": dict(
+        num_attention_heads=20, num_key_value_heads=20, kv_lora_rank=512, qk_nope_head_dim=192, qk_rope_head_dim=64,
+        v_head_dim=256,
+    ),
     "qwen3_5_moe": dict(head_dim=256, rope_parameters=HALF_ROTATED, **DELTANET),
-}
+}  # fmt: skip
 
 
 def generate(rank, model, requests, settings):
@@ -35,7 +39,8 @@ def check(model, settings, tp=1, **fp8):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_logprobs_are_within_bf16_noise_of_transformers(tmp_path, family):
-    check(MODELS[family](tmp_path), {}, fp8_inputs="*.layers.0.mlp.*" if family == "modelopt" else "")
+    fp8_inputs = {"modelopt": "*.layers.0.mlp.*", "compressed-tensors": "*"}.get(family, "")
+    check(MODELS[family](tmp_path), {}, fp8_inputs=fp8_inputs)
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])

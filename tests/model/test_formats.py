@@ -12,7 +12,15 @@ from braid.model.checkpoint import Checkpoint
 from braid.model.loader import Loader, Matrix
 from braid.ops.tensors import FP8
 from braid.protocol import Request, Sampling
-from tests.checkpoints import QWEN3_5_BLOCKS, WHOLE_BLOCKS, assert_within_noise, rewrite, tiny_model, tiny_modelopt
+from tests.checkpoints import (
+    QWEN3_5_BLOCKS,
+    WHOLE_BLOCKS,
+    assert_within_noise,
+    rewrite,
+    tiny_compressed_tensors,
+    tiny_model,
+    tiny_modelopt,
+)
 from tests.model.test_loading import edit_config, start
 from tests.model.test_logprobs import prompt
 from tests.ranks import on_ranks
@@ -89,6 +97,24 @@ def test_modelopt_experts_stay_4_bit_and_its_fp8_stays_exact(tmp_path):
     assert mlp.down.values.dtype == FP8 and torch.equal(mlp.down.dense(), want)
 
 
+def test_compressed_tensors_stay_fp8_and_exact_in_any_split(tmp_path):
+    load, oracle = loader(tiny_compressed_tensors(tmp_path)), Checkpoint.open(tmp_path / "oracle")
+
+    def whole(name):
+        values = oracle.read(f"model.layers.0.{name}_proj.weight", ())
+        return Matrix.whole(f"model.layers.0.{name}_proj", *values.shape), values
+
+    (gate, gate_values), (up, up_values) = whole("mlp.gate"), whole("mlp.up")
+    by_channel = load.fused(gate.row_share(1, 2), up.row_share(1, 2))
+    assert by_channel.values.dtype == FP8
+    assert torch.equal(by_channel.dense(), torch.cat([gate_values[80:], up_values[80:]]))
+    out, values = whole("self_attn.o")
+    by_block = load.fused(out.column_share(1, 2))
+    assert by_block.values.dtype == FP8 and torch.equal(by_block.dense(), values[:, 256:])
+    down, values = whole("mlp.down")
+    assert torch.equal(load.fused(down).values, values.bfloat16())  # Its 160 columns are not whole blocks.
+
+
 def declare(file, fields):
     return lambda folder: (folder / file).write_text(json.dumps(fields))
 
@@ -96,6 +122,11 @@ def declare(file, fields):
 def store(**tensors):
     named = {f"model.layers.0.mlp.up_proj.{name}": tensor for name, tensor in tensors.items()}
     return lambda folder: rewrite(folder, lambda tensors: tensors | named)
+
+
+def compressed(weights, **fields):
+    declared = dict(quant_method="compressed-tensors", config_groups={"all": {"weights": weights}})
+    return edit_config(quantization_config=declared | fields)
 
 
 def only_gguf(folder):
@@ -106,13 +137,20 @@ def only_gguf(folder):
     ("change", "message"),
     [
         (edit_config(quantization_config={"quant_method": "gptq"}), "quant_method 'gptq'"),
-        (edit_config(quantization_config={"quant_method": "compressed-tensors"}), "'compressed-tensors'"),
+        (compressed(dict(type="int", num_bits=8)), "compressed-tensors weights with type 'int'"),
+        (compressed(dict(type="float", num_bits=4)), "num_bits 4"),
+        (compressed(dict(strategy="block", block_structure=[64, 64])), r"block_structure \[64, 64\]"),
+        (compressed("fp8"), "config_groups whose weights are not objects"),
+        (compressed({}, transform_config={"config_groups": {"u": {}}}), "transform_config"),
         (edit_config(quantization_config={"quant_method": "fp8", "weight_block_size": [64, 64]}), r"\[64, 64\]"),
         (declare("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}), "hf_quant_config.*W4A8_AWQ"),
         (declare("hf_quant_config.json", {"quantization": "NVFP4"}), "hf_quant_config.json has a quantization that"),
         (declare("model.safetensors.index.json", {"weight_map": ["a"]}), "index.json has a weight_map that"),
         (store(qweight=torch.ones(1)), "AWQ or GPTQ"),
-        (store(weight=torch.ones(256, 128).to(FP8), weight_scale=torch.ones(256, 1)), "a scale for each channel"),
+        (
+            store(weight=torch.ones(256, 128).to(FP8), weight_scale=torch.ones(256, 4)),
+            r"weight_scale has shape \[256, 4\]",
+        ),
         (
             store(weight=torch.ones(256, 64).byte(), weight_scale=torch.ones(256, 4).byte()),
             "weight_scale is stored as U8",

@@ -57,7 +57,6 @@ def cut_shard(folder):
         (edit_config(n_group=5), r"n_group \(5\) and topk_group \(1\) do not fit"),
         (edit_config(q_lora_rank=None), "without a query latent"),
         (edit_config(attention_bias=True), "attention_bias"),
-        (edit_config(rope_parameters=YARN), "YaRN that lengthens only a part of each head"),
         (edit_config(num_attention_heads=None), "has no 'num_attention_heads'"),
         (edit_config(num_hidden_layers=0), "num_hidden_layers 0, which must be a positive whole number"),
         (edit_config(rms_norm_eps="1e-5"), "rms_norm_eps '1e-5', which must be a positive number"),

@@ -86,7 +86,7 @@ def derived_layout(folder, fp8, nvfp4):
         )
         shapes |= {name.replace(last, layer): shape for name, shape in shapes.items() if name.startswith(last)}
         shapes |= {f"{name}.weight": (hidden,) for name in ends} | {f"{ends[2]}.weight": (hidden, 2 * hidden)}
-        if config.model_type.startswith("deepseek") or config.model_type == "glm4_moe":
+        if config.model_type.startswith(("deepseek", "glm4_moe")):
             shapes |= {f"{layer}.{copy}.weight": shapes["lm_head.weight"] for copy in COPIES}
     checkpoint = Checkpoint()
     for name, shape in shapes.items():
@@ -137,6 +137,7 @@ def test_glm_5_2_builds_from_layouts_with_the_real_totals(name, tensors, size):
         ("DeepSeek-V3", 8, 8, True, None),
         ("DeepSeek-V3.2", 8, 4, True, None),
         ("DeepSeek-V3.2-NVFP4", 4, 4, False, r"layers\.(?!61)\d+\.(mlp\..*_proj|self_attn\.o_proj)$"),
+        ("GLM-4.7-Flash", 4, 4, False, None),
         ("GLM-5.1", 16, 4, False, None),
         ("Qwen3-0.6B", 1, 1, False, None),
         ("Qwen3-30B-A3B", 8, 2, False, None),

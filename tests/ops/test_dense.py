@@ -11,7 +11,7 @@ from braid.ops.kernels import dense as kernels
 from braid.ops.table import Ops
 from braid.ops.tensors import Norm, activation, total
 from tests.ops.harness import DEVICE, DTYPE, check_overlapped, error, ints, normal
-from tests.ops.weights import inputs, weight
+from tests.ops.weights import by_channel, inputs, weight
 
 ROUNDING = torch.finfo(DTYPE).eps / 2
 
@@ -23,6 +23,11 @@ def seed():
 
 def on_gpu(*cases):
     return [pytest.param(*case, marks=pytest.mark.gpu) for case in cases]
+
+
+def test_linear_applies_a_scale_for_each_channel():
+    x, matrix = inputs(3, 1024, fp8=True), by_channel(weight(264, 1024, fp8=True))
+    assert error(total(kernels.linear(x, matrix)), total(dense.linear(x, matrix))) < 2 * ROUNDING
 
 
 def test_embed_gives_zeros_for_other_ranks_ids():

@@ -8,9 +8,9 @@ from braid.config import ConfigError
 from braid.ops.dense import linear
 from braid.ops.kernels import moe as kernels
 from braid.ops.moe import Experts, ExpertShard, Router, moe, route, run_experts, select_experts
-from braid.ops.tensors import Weight, activation, total
+from braid.ops.tensors import activation, total
 from tests.ops.harness import DEVICE, DTYPE, error, normal
-from tests.ops.weights import inputs, weight
+from tests.ops.weights import by_channel, inputs, weight
 
 EPS = torch.finfo(DTYPE).eps
 
@@ -48,7 +48,7 @@ def check(rows, router, experts):
     inner, outputs = down.call_args.args[0].unflatten(0, ids.shape), got.unflatten(1, (ids.shape[1], -1)).float().sum(2)
     for expert in ids.unique().tolist():
         row, slot = ((ids == expert) & (positions >= 0)[:, None]).nonzero().T
-        first, second = (Weight(w.values[expert], w.scales[expert] if fp8 else None) for w in experts)
+        first, second = (w.select(expert) for w in experts)
         gate, up = total(linear(x, first))[row].chunk(2, -1)
         assert close(inner[row, slot], silu(gate) * up, EPS)
         want = total(linear(activation(inner[row, slot], fp8), second)) * shares[row, slot, None]
@@ -95,7 +95,7 @@ def shard_of(experts, routed, rank, size):
     """One rank's experts under expert parallelism, at their full width."""
     held = routed // size
     own = [*range(rank * held, (rank + 1) * held), *range(routed, len(experts.down.values))]
-    weights = (Weight(w.values[own], w.scales[own] if w.quantized else None) for w in experts)
+    weights = (w.select(own) for w in experts)
     return Experts(*weights), ExpertShard(rank, size, held)
 
 
@@ -108,6 +108,12 @@ def test_the_shards_of_the_experts_add_up_to_the_whole():
     assert error(sum(wanted), run_experts(x, routing, experts)) < EPS
     for shard, want in zip(shards, wanted, strict=True):
         assert close(kernels.run_experts(x, routing, *shard), want, 2 * EPS)
+
+
+@pytest.mark.parametrize("rows", [2, 44])
+def test_experts_with_a_scale_for_each_channel(rows):
+    router, experts = layer(128, 128, 2, 0, 1, True)
+    check(rows, router, Experts(*map(by_channel, experts)))
 
 
 def test_every_row_on_the_same_experts_with_negative_scores():

@@ -10,7 +10,7 @@ from tests.ops.harness import DEVICE, ints, normal
 def test_locate(shard, shards):
     torch.manual_seed(0)
     table = torch.randperm(4 * 16384, device=DEVICE).int().view(4, -1)
-    paging = step.Paging(table, 8e6 ** -(torch.arange(0, 48, 2, device=DEVICE) / 48), shard, shards)
+    paging = step.Paging(table, 8e6 ** -(torch.arange(0, 48, 2, device=DEVICE) / 48), shard, shards, 1.2)
     positions, slots = ints([0, 1, 2, 62, 63, -1, 5, 6, 7, 999_998, 999_999, 1_000_000]), ints([2, 1, 0, 3])
     got, want = (ops.locate(positions, 1, slots, paging) for ops in (kernels, step))
     assert want.positions.tolist() == [1, 2, 3, 63, 64, -1, -1, -1, -1, 999_999, 1_000_000, 1_000_001]

@@ -14,6 +14,10 @@ def weight(*shape, fp8):
     return Weight(normal(*shape, scale=64).clamp(-448, 448).to(FP8), scales / 64 / columns**0.5)
 
 
+def by_channel(fp8_weight):
+    return fp8_weight._replace(channel_scales=0.25 + 2 * torch.rand(fp8_weight.values.shape[:-1], device=DEVICE))
+
+
 def inputs(rows, width, fp8):
     """Blocks differ in size, so that a scale from the wrong place shows."""
     sizes = 0.25 + 2 * torch.rand(rows, -(-width // BLOCK), device=DEVICE)

@@ -34,7 +34,7 @@ def _deep_gemm(x: Activation, weights: list[Weight]) -> Calls:
 
     deep_gemm.set_pdl(True)
     out = x.values.new_empty(len(x.values), len(weights[0].values))
-    return [partial(deep_gemm.fp8_gemm_nt, _operand(x), tuple(w), out, compiled_dims="nk") for w in weights]
+    return [partial(deep_gemm.fp8_gemm_nt, _operand(x), w[:2], out, compiled_dims="nk") for w in weights]
 
 
 def _cublas(x: Tensor, weights: list[Weight], dtype: torch.dtype) -> Calls:
@@ -87,7 +87,7 @@ def _grouped(ids: Tensor, layers: list[Experts]) -> Calls:
 
     def products(experts: Experts) -> None:
         for (x, out), w in zip(operands, experts, strict=True):
-            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x, tuple(w), out, owners)
+            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x, w[:2], out, owners)
 
     return [partial(products, experts) for experts in layers]
 
