@@ -1,5 +1,7 @@
 """Gated DeltaNet, split by head. It keeps a state of fixed size for each sequence, and no KV."""
 
+from functools import reduce
+
 import torch
 
 from braid.comm.group import Partial
@@ -7,7 +9,7 @@ from braid.model.context import BuildContext, ForwardContext, Segment
 from braid.model.loader import Matrix
 from braid.model.spec import DeltaNetSpec
 from braid.ops.deltanet import DeltaWeights, Recurrent
-from braid.ops.tensors import Activation, Terms, Weight, join_rows
+from braid.ops.tensors import Activation, Terms, Weight
 
 
 class DeltaNet:
@@ -35,7 +37,7 @@ class DeltaNet:
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops = self.ops
         qkvz, ab = ops.linear(x, self.qkvz), ops.linear(x, self.ab)
-        heads = join_rows([self._recur(segment, qkvz, ab) for segment in forward.segments])
+        heads = reduce(ops.join_rows, [self._recur(segment, qkvz, ab) for segment in forward.segments])
         return Partial(ops.linear(heads, self.out))
 
     def _recur(self, segment: Segment, qkvz: Terms, ab: Terms) -> Activation:

@@ -1,5 +1,7 @@
 """Grouped-query attention. With more ranks than KV heads, neighbouring ranks hold the same head."""
 
+from functools import reduce
+
 from torch import Tensor
 
 from braid.comm.dcp import attend_across
@@ -9,7 +11,7 @@ from braid.model.loader import Matrix
 from braid.model.spec import GQASpec
 from braid.ops.gqa import KVCache
 from braid.ops.paged import Store
-from braid.ops.tensors import Activation, Attended, join_rows
+from braid.ops.tensors import Activation, Attended
 
 
 class GQA:
@@ -44,7 +46,7 @@ class GQA:
         if self.bias is not None:
             qkv = ops.add_bias(qkv, self.bias)
         query = ops.gqa_query(qkv, self.norms, self.cache, forward.batch, dtype)
-        heads = join_rows([self._attend(segment, query) for segment in forward.segments])
+        heads = reduce(ops.join_rows, [self._attend(segment, query) for segment in forward.segments])
         if self.spec.gated:
             heads = ops.gate_heads(heads.values, gate, self.out.quantized)
         return Partial(ops.linear(heads, self.out))

@@ -1,5 +1,7 @@
 """Multi-head latent attention, absorbed, over all keys or over those that an indexer picks."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from braid.model.loader import Matrix
 from braid.model.spec import MLASpec
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store
-from braid.ops.tensors import Activation, Attended, Terms, join_rows
+from braid.ops.tensors import Activation, Attended, Terms
 
 
 class MLA:
@@ -57,7 +59,7 @@ class MLA:
         index = None
         if self.indexer and not forward.keep_selection:
             index = IndexInputs(index_q, index_k, ops.linear(x, self.indexer.head_weights))
-        heads = join_rows([self._attend(segment, q, index) for segment in forward.segments])
+        heads = reduce(ops.join_rows, [self._attend(segment, q, index) for segment in forward.segments])
         return Partial(ops.linear(heads, self.out))
 
     def _attend(self, segment: Segment, q: Terms, index: IndexInputs | None) -> Activation:

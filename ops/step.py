@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from braid.ops.paged import cache_rows
-from braid.ops.tensors import Batch
+from braid.ops.tensors import Activation, Batch
 
 
 class Paging(NamedTuple):
@@ -57,6 +57,14 @@ def accept(ids: Tensor, sampled: Tensor, slots: Tensor) -> Accepted:
 def take_rows(rows: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Those rows of each contiguous tensor."""
     return [tensor[rows] for tensor in tensors]
+
+
+def join_rows(first: Activation, second: Activation) -> Activation:
+    """The rows of `first`, then those of `second`."""
+    values = torch.cat([first.values, second.values])
+    if first.codes is None or first.scales is None or second.codes is None or second.scales is None:
+        return Activation(values)
+    return Activation(values, torch.cat([first.codes, second.codes]), torch.cat([first.scales, second.scales], 1))
 
 
 def save_rows(state: Tensor, slots: Tensor, positions: Tensor, tokens: Sequence[Tensor]) -> None:

@@ -61,6 +61,7 @@ class Ops:
     open_decode = staticmethod(step.open_decode)
     accept = staticmethod(step.accept)
     take_rows = staticmethod(step.take_rows)
+    join_rows = staticmethod(step.join_rows)
     save_rows = staticmethod(step.save_rows)
     find_candidates = staticmethod(sampling.find_candidates)
     merge_candidates = staticmethod(sampling.merge_candidates)

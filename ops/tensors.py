@@ -109,16 +109,6 @@ def activation(values: Tensor, fp8: bool) -> Activation:
     return Activation(values, codes.flatten(-2), scales.T.contiguous())
 
 
-def join_rows(parts: Sequence[Activation]) -> Activation:
-    """The parts' rows, one after another. A single part costs nothing."""
-    if len(parts) == 1:
-        return parts[0]
-    values, codes, scales = zip(*parts, strict=True)
-    if codes[0] is None:
-        return Activation(torch.cat(values))
-    return Activation(torch.cat(values), torch.cat(codes), torch.cat(scales, 1))
-
-
 def join_batches(batches: Sequence[Batch]) -> Batch:
     """The batches' rows, one after another. Where there are several, each row becomes a group of its own."""
     if len(batches) == 1:

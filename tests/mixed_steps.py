@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from braid.engine.plan import Admission, Chunk, NewBlocks, StepPlan
-from braid.protocol import Request, Sampling, packed
+from braid.protocol import Request, Sampling
 
 DRAFTS = 3
 CONSTRAINED = (2, 5)  # The slots whose masks allow even ids alone.
@@ -21,20 +21,25 @@ STEPS = [  # The decoding slots, and how many tokens each chunk takes, by slot.
 ]
 
 
-def mixed_and_apart(rank, model, dcp=1, device="cpu", **settings):
+def start_runner(rank, model, dcp=1, device="cpu", **settings):
+    sizes = dict(max_num_seqs=7, max_num_batched_tokens=112, max_model_len=256, kv_cache_tokens=7 * 256)
+    return rank.runner(model, dcp, device, num_speculative_tokens=DRAFTS, **sizes, **settings)
+
+
+def mixed_and_apart(rank, model, dcp):
     """Each step's results from mixed steps, and then from steps of one kind, on the same runner."""
-    sizes = dict(max_num_seqs=6, max_num_batched_tokens=112, max_model_len=256, kv_cache_tokens=6 * 256)
-    runner = rank.runner(model, dcp, device, num_speculative_tokens=DRAFTS, **sizes, **settings)
-    plans = _plans(runner.info)
-    mixed = [_run(runner, plan) for plan in plans]
+    runner = start_runner(rank, model, dcp)
+    plans = fixed_plans(runner.info)
+    mixed = [run_plan(runner, plan) for plan in plans]
     apart = []
     for plan in plans:
-        decoded = _run(runner, StepPlan(decoding=plan.decoding, drafts=DRAFTS, constrained=True))
-        apart.append(decoded + _run(runner, replace(plan, decoding=[], drafts=0)))
+        decoded = run_plan(runner, StepPlan(decoding=plan.decoding, drafts=DRAFTS, constrained=True))
+        apart.append(decoded + run_plan(runner, replace(plan, decoding=[], drafts=0)))
     return mixed, apart
 
 
-def _plans(info):
+def fixed_plans(info, repeats=0):
+    """STEPS, and then `repeats` more, in which all of those slots decode beside the first token of another prompt."""
     rng = random.Random(0)
     prompts = {slot: rng.choices(range(info.vocab_size), k=count) for slot, count in PROMPT_TOKENS.items()}
     computed = dict.fromkeys(prompts, 0)
@@ -46,16 +51,19 @@ def _plans(info):
             ids, start = prompts[slot], computed[slot]
             if start == 0:
                 sampling = Sampling(seed=slot, top_p=0.9, grammar="even" if slot in CONSTRAINED else None)
-                plan.admissions.append(Admission(slot, Request(str(slot), packed(ids), 99, sampling, logprobs=2)))
+                plan.admissions.append(Admission(slot, Request(str(slot), ids, 99, sampling, logprobs=2)))
                 plan.new_blocks.append(NewBlocks(slot, 0, list(range((slot - 1) * blocks, slot * blocks))))
             computed[slot] = end = start + size
             next_token = ids[end] if end < len(ids) else None
             plan.chunks.append(Chunk(slot, start, ids[start:end], next_token, score=1 if slot == SCORED else None))
         plans.append(plan)
+    other = Admission(7, Request("7", [1, 2], 1, Sampling(seed=7)))
+    beside = StepPlan([other], [NewBlocks(7, 0, [6 * blocks])], [Chunk(7, 0, [1], 2)])
+    plans += [replace(beside, decoding=list(prompts), drafts=DRAFTS, constrained=True)] * repeats
     return plans
 
 
-def _run(runner, plan):
+def run_plan(runner, plan):
     if not plan.slots:
         return []
     runner.launch(plan)

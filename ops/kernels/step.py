@@ -9,11 +9,14 @@ from torch import Tensor
 
 from braid.config import PAGE_TOKENS
 from braid.ops.kernels.launch import launch, release, wait
+from braid.ops.kernels.tiles import empty_activation
 from braid.ops.step import Accepted, Paging
-from braid.ops.tensors import Batch
+from braid.ops.tensors import BLOCK, Activation, Batch
 
 ROWS = tl.constexpr(8)  # Rows, or requests, for each program.
 COLUMNS = tl.constexpr(8)  # Covers a token and MAX_DRAFTS drafts.
+SPAN = tl.constexpr(2048)  # Channels that one program of `join_rows` copies.
+SCALE_BLOCK = tl.constexpr(BLOCK)
 
 
 @triton.jit(do_not_specialize=["rows", "group", "offset", "shard", "shards", "pages"])
@@ -116,6 +119,48 @@ def take_rows(rows: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     widths = tuple(tensor[0].numel() for tensor in tensors)
     launch(_take_rows, (len(rows), triton.cdiv(max(widths), 1024)), rows, tuple(tensors), tuple(taken), widths, 1024)
     return taken
+
+
+@triton.jit
+def _copy_row(
+    source: tl.tuple, target: tl.tuple, row: tl.tensor, rows: tl.tensor, target_row: tl.tensor, target_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """This program's SPAN channels of one row, between two `Activation`s with `rows` and `target_rows` rows."""
+    channel = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    inside = channel < WIDTH
+    for part in tl.static_range(min(2, len(source))):  # The values, then the codes.
+        x = tl.load(source[part] + row * WIDTH + channel, inside)
+        tl.store(target[part] + target_row * WIDTH + channel, x, inside)
+    if len(source) > 2:
+        block = tl.program_id(1) * (SPAN // SCALE_BLOCK) + tl.arange(0, SPAN // SCALE_BLOCK)
+        scales = tl.load(source[2] + block * rows + row, block < WIDTH // SCALE_BLOCK)
+        tl.store(target[2] + block * target_rows + target_row, scales, block < WIDTH // SCALE_BLOCK)
+
+
+@triton.jit(do_not_specialize=["first_rows", "second_rows"])
+def _join_rows(
+    first: tl.tuple, second: tl.tuple, joined: tl.tuple, first_rows: tl.tensor, second_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0)
+    rows = first_rows + second_rows
+    release()
+    wait()
+    if row < first_rows:
+        _copy_row(first, joined, row, first_rows, row, rows, WIDTH)
+    else:
+        _copy_row(second, joined, row - first_rows, second_rows, row, rows, WIDTH)
+
+
+def join_rows(first: Activation, second: Activation) -> Activation:
+    first_rows, width = first.values.shape
+    second_rows = len(second.values)
+    rows = first_rows + second_rows
+    joined = empty_activation(rows, width, first.values.dtype, first.values.device, fp8=first.codes is not None)
+    tensors = [tuple(tensor for tensor in each if tensor is not None) for each in (first, second, joined)]
+    launch(_join_rows, (rows, triton.cdiv(width, SPAN.value)), *tensors, first_rows, second_rows, width)
+    return joined
 
 
 @triton.jit(do_not_specialize=["requests", "stride"])

@@ -53,6 +53,7 @@ HOPPER: Backend = {
     "open_decode": step.open_decode,
     "accept": step.accept,
     "take_rows": step.take_rows,
+    "join_rows": step.join_rows,
     "save_rows": step.save_rows,
     "find_candidates": candidates.find_candidates,
     "merge_candidates": candidates.merge_candidates,

@@ -63,7 +63,7 @@ def compile_steps(dcp, max_num_seqs, rows):
     pretend_hopper()
     triton.knobs.runtime.jit_post_compile_hook = report
     with compiling():
-        warm_up(step, [GraphKey(requests=1, drafts=3), GraphKey(prefill_rows=rows, drafts=3)], str)
+        warm_up(step, [GraphKey(requests=1, drafts=3), GraphKey(prefill_rows=rows, requests=1, drafts=3)], str)
 
 
 def test_a_step_compiles_fits_in_shared_memory_and_keeps_the_chain():

@@ -3,6 +3,7 @@ import torch
 
 from braid.ops import step
 from braid.ops.kernels import step as kernels
+from braid.ops.tensors import activation
 from tests.ops.harness import DEVICE, ints, normal
 
 
@@ -45,3 +46,12 @@ def test_drafts_are_accepted_up_to_the_first_that_differs(ops):
 def test_take_rows():
     tensors, rows = [ints(range(9)), normal(9, 2500), ints([range(n, n + 16) for n in range(9)])], ints([8, 0, 3])
     assert all(map(torch.equal, kernels.take_rows(rows, tensors), step.take_rows(rows, tensors)))
+
+
+@pytest.mark.parametrize(("width", "fp8"), [(96, False), (256, True), (2304, True)])
+def test_join_rows(width, fp8):
+    whole = normal(19, width)
+    first, second = (activation(part.contiguous(), fp8) for part in whole.split([16, 3]))
+    for ops in (kernels, step):
+        for got, want in zip(ops.join_rows(first, second), activation(whole, fp8), strict=True):
+            assert got is want is None or torch.equal(got.float(), want.float())
