@@ -6,15 +6,12 @@ from torch import Tensor
 
 from braid.config import ConfigError
 from braid.ops.kernels import mla_decode
-from braid.ops.kernels.attention import attend as sparse_mla
 from braid.ops.kernels.launch import SMS, launch, prefetch, release, wait
 from braid.ops.kernels.mla_decode import published
 from braid.ops.kernels.paged import padded, split_weights, write_vectors
 from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
 from braid.ops.mla import LatentCache
 from braid.ops.tensors import Activation, Attended, Batch, Norm, Terms
-
-__all__ = ["mla_latents", "mla_output", "mla_query", "sparse_mla"]
 
 DEPTH = tl.constexpr(64)  # The step along a product's inner dimension.
 

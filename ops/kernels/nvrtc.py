@@ -1,4 +1,8 @@
-"""Kernels in CUDA C++, compiled at start-up and launched into the same PDL chain as Triton's."""
+"""Kernels in CUDA C++, compiled at start-up and launched into the same PDL chain as Triton's.
+
+This calls NVRTC and the driver itself. `cuda.core` 1.2 cannot pass a struct by value, raise a kernel's limit of shared
+memory, or cache a source that includes another.
+"""
 
 import ctypes
 import functools

@@ -16,6 +16,7 @@ from braid.ops.kernels import (
     paged,
     pointwise,
     sampling,
+    sparse_mla,
     step,
 )
 from braid.ops.table import Backend
@@ -36,7 +37,7 @@ HOPPER: Backend = {
     "merge_heads": paged.merge_heads,
     "mla_latents": mla.mla_latents,
     "mla_query": mla.mla_query,
-    "sparse_mla": mla.sparse_mla,
+    "sparse_mla": sparse_mla.sparse_mla,
     "dense_mla": dense_mla.dense_mla,
     "mla_output": mla.mla_output,
     "gqa_query": gqa.gqa_query,

@@ -8,6 +8,7 @@ from braid.ops import gqa, mla, paged
 from braid.ops.kernels import gqa as gqa_kernels
 from braid.ops.kernels import mla as mla_kernels
 from braid.ops.kernels import paged as paged_kernels
+from braid.ops.kernels.sparse_mla import sparse_mla
 from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Attended, Norm, Selection, activation, quantize
 from tests.ops.harness import DEVICE, DTYPE, GPU, check_overlapped, error, ints, normal, scattered_batch
@@ -126,17 +127,19 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
         on_gpu(4, 4, 512, 64, 2048),
         on_gpu(4, 16, 512, 64, 2048),
         on_gpu(300, 16, 512, 64, 2048),
-        on_gpu(16, 64, 512, 64, 2048),
+        *(on_gpu(rows, 64, 512, 64, 2048) for rows in (4, 16, 64, 300)),
+        on_gpu(70, 128, 512, 64, 300),
+        on_gpu(4500, 64, 512, 64, 100),
         on_gpu(9, 12, 512, 64, 300),
     ],
 )
 def test_sparse_mla(rows, heads, rank, rope, top_k, kv):
     case = sparse_case(rows, heads, rank, rope, top_k, kv)
-    check_attended(mla_kernels.sparse_mla(*case), mla.sparse_mla(*case))
+    check_attended(sparse_mla(*case), mla.sparse_mla(*case))
 
 
 @CACHES
-@pytest.mark.parametrize("op", [mla.sparse_mla, mla_kernels.sparse_mla], ids=["reference", "kernel"])
+@pytest.mark.parametrize("op", [mla.sparse_mla, sparse_mla], ids=["reference", "kernel"])
 @pytest.mark.parametrize(
     ("rows", "heads", "rank", "rope", "top_k"),
     [(5, 2, 64, 16, 100), *(on_gpu(rows, heads, 512, 64, 2048) for rows in (5, 300) for heads in (8, 32, 64))],
@@ -156,9 +159,12 @@ def test_sparse_mla_merges_more_keys_into_an_earlier_result(rows, heads, rank, r
 
 
 @CACHES
-@pytest.mark.parametrize(("rank", "rope", "before"), [(64, 16, 1000), on_gpu(512, 64, 2**32 // 512)])
-def test_sparse_mla_reads_the_end_of_a_large_cache(rank, rope, before, kv):
-    q, cache, (chosen, counts), scale = sparse_case(4, 8, rank, rope, 100, kv)
+@pytest.mark.parametrize(
+    ("heads", "rank", "rope", "before"),
+    [(8, 64, 16, 1000), *(on_gpu(heads, 512, 64, 2**32 // 512) for heads in (8, 64))],
+)
+def test_sparse_mla_reads_the_end_of_a_large_cache(heads, rank, rope, before, kv):
+    q, cache, (chosen, counts), scale = sparse_case(4, heads, rank, rope, 100, kv)
 
     def moved(x):
         large = x.new_zeros(before + len(x), *x.shape[1:])
@@ -166,35 +172,37 @@ def test_sparse_mla_reads_the_end_of_a_large_cache(rank, rope, before, kv):
         return large
 
     large = mla.LatentCache(*(Store(*(x if x is None else moved(x) for x in store)) for store in cache))
-    got = mla_kernels.sparse_mla(q, large, Selection(chosen.clamp(max=300) + before, counts), scale)
+    got = sparse_mla(q, large, Selection(chosen.clamp(max=300) + before, counts), scale)
     check_attended(got, mla.sparse_mla(q, cache, Selection(chosen, counts), scale))
 
 
 @CACHES
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [4, 16, 64, 256])
-def test_a_chain_of_attention_gives_the_same_bits_when_its_kernels_overlap(rows, kv):
+@pytest.mark.parametrize(("rows", "heads"), [(4, 8), (16, 8), (64, 8), (256, 8), (4, 64), (300, 64)])
+def test_a_chain_of_attention_gives_the_same_bits_when_its_kernels_overlap(rows, heads, kv):
     batch, _ = scattered_batch([(37, rows)], 1, 64)
-    _, cache, selection, scale = sparse_case(rows, 8, 512, 64, 2048, kv)
-    absorb, expand = normal(8, 512, 192, scale=192**-0.5), normal(8, 256, 512, scale=0.5)
+    _, cache, selection, scale = sparse_case(rows, heads, 512, 64, 2048, kv)
+    absorb, expand = normal(heads, 512, 192, scale=192**-0.5), normal(heads, 256, 512, scale=0.5)
 
     def chain(x, pause):
         for _ in range(8):
             q = mla_kernels.mla_query(x.view(rows, 1, -1), absorb, batch)
             pause()
-            attended = mla_kernels.sparse_mla(q, cache, selection, scale)
+            attended = sparse_mla(q, cache, selection, scale)
             pause()
             x = mla_kernels.mla_output(attended, expand, True).values
             pause()
         return x
 
-    check_overlapped(chain, normal(rows, 8 * 256))
+    check_overlapped(chain, normal(rows, heads * 256))
 
 
-@pytest.mark.parametrize(("rank", "rope", "top_k"), [(64, 16, 100), on_gpu(512, 64, 2048)])
-def test_small_fp8_scales_do_not_underflow_the_probabilities(rank, rope, top_k):
-    case = sparse_case(4, 8, rank, rope, top_k, FP8, size=1e-3)
-    check_attended(mla_kernels.sparse_mla(*case), mla.sparse_mla(*case))
+@pytest.mark.parametrize(
+    ("heads", "rank", "rope", "top_k"), [(8, 64, 16, 100), on_gpu(8, 512, 64, 2048), on_gpu(64, 512, 64, 2048)]
+)
+def test_small_fp8_scales_do_not_underflow_the_probabilities(heads, rank, rope, top_k):
+    case = sparse_case(4, heads, rank, rope, top_k, FP8, size=1e-3)
+    check_attended(sparse_mla(*case), mla.sparse_mla(*case))
 
 
 def beyond_float16(q, keys):
@@ -210,7 +218,7 @@ def test_sparse_mla_saturates_queries_that_meet_fp8_keys(heads, rank, rope):
     q, (latent, rotated), selection, scale = sparse_case(4, heads, rank, rope, 100, FP8)
     q = beyond_float16(q, latent)
     case = q, mla.LatentCache(latent, Store(rotated.values.to(q.dtype), None)), selection, scale
-    check_attended(mla_kernels.sparse_mla(*case), mla.sparse_mla(*case))
+    check_attended(sparse_mla(*case), mla.sparse_mla(*case))
 
 
 @pytest.mark.parametrize("dim", [32, on_gpu(128)])
@@ -228,7 +236,7 @@ def test_gqa_saturates_queries_that_meet_fp8_keys(dim):
 )
 def test_sparse_mla_follows_scores_that_tower_over_earlier_ones(rows, heads, rank, rope, top_k, kv):
     *case, scale = sparse_case(rows, heads, rank, rope, top_k, kv)
-    check_attended(mla_kernels.sparse_mla(*case, 10 * scale), mla.sparse_mla(*case, 10 * scale))
+    check_attended(sparse_mla(*case, 10 * scale), mla.sparse_mla(*case, 10 * scale))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from braid.ops.gqa import KVCache
 from braid.ops.kernels import dense_mla as dense
 from braid.ops.kernels import gqa as grouped
 from braid.ops.kernels import mla, paged
+from braid.ops.kernels import sparse_mla as sparse
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store, cache_rows
 from braid.ops.step import Paging, locate
@@ -46,10 +47,10 @@ def label(requests: int, rows: int, context: int) -> str:
     return f"{requests} x {rows} rows at {context // 1024}k"
 
 
-def _select(batch: Batch, context: int) -> Selection:
-    keys = torch.rand(len(batch.visible), context, dtype=torch.float16).topk(TOP_K).indices.sort().values
+def _select(batch: Batch, context: int, count: int = TOP_K) -> Selection:
+    keys = torch.rand(len(batch.visible), context, dtype=torch.float16).topk(count).indices.sort().values
     chosen = cache_rows(batch.page_table, batch.slots.repeat_interleave(batch.group)[:, None], keys)
-    return Selection(chosen.int(), torch.full_like(batch.visible, TOP_K))
+    return Selection(functional.pad(chosen.int(), (0, TOP_K - count)), torch.full_like(batch.visible, count))
 
 
 def _entry_bytes(cache: LatentCache | KVCache) -> int:
@@ -92,10 +93,27 @@ def sparse_mla() -> Iterator[Case]:
     for name, cache, every, chosen, size in _sparse_cases():
         for heads in (8, 16, 32):
             q = normal(len(every[0].visible), heads, 576)
-            calls = [partial(mla.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
+            calls = [partial(sparse.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
             rival = {"FlashInfer": partial(_flashinfer, q, cache, [selection.cache_rows for selection in chosen], 1)}
             rivals = {} if cache.latent.scales is not None else rival
             yield Case("sparse_mla", f"{name}, {heads} heads", calls, size, 4 * len(q) * TOP_K * heads * 1088, rivals)
+
+
+def sparse_mla_64() -> Iterator[Case]:
+    """All of GLM-5.2's heads: over all the selected keys in prefill, and over one DCP8 rank's share in decode."""
+    context, share = 131072, TOP_K // 8
+    for kind, dtype in KINDS.items():
+        cache = LatentCache(store(dtype, 512), store(torch.bfloat16, 64))
+        prefill = [((1, rows, context), TOP_K) for rows in (64, 256, 1024)]
+        decode = [((requests, 4, context // 8), share) for requests in (1, 16, 64)]
+        for shape, keys in prefill + decode:
+            chosen = [_select(batch, shape[2], keys) for batch in batches(*shape)]
+            q = normal(len(chosen[0].counts), 64, 576)
+            calls = [partial(sparse.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
+            size = len(chosen[0].cache_rows.unique()) * _entry_bytes(cache) + q.nbytes * 1088 // 576
+            yield Case(
+                "sparse_mla_64", f"{label(*shape)}, {keys} keys, {kind}", calls, size, 4 * len(q) * keys * 64 * 1088
+            )
 
 
 def _layer(
@@ -103,7 +121,7 @@ def _layer(
 ) -> None:
     absorb, expand = weights.split([8 * 512 * 192, 8 * 256 * 512])
     mla.mla_latents(down[..., :2048], down[..., 2048:], norms[0], norms[1], cache, batch, True)
-    attended = mla.sparse_mla(mla.mla_query(q, absorb.view(8, 512, 192), batch), cache, chosen, SCALE)
+    attended = sparse.sparse_mla(mla.mla_query(q, absorb.view(8, 512, 192), batch), cache, chosen, SCALE)
     mla.mla_output(attended, expand.view(8, 256, 512), True)
 
 
@@ -157,4 +175,10 @@ def gqa() -> Iterator[Case]:
             yield Case("gqa", name, calls, keys * _entry_bytes(cache), 4 * keys * rows * heads * 256, rival)
 
 
-OPS = {"sparse_mla": sparse_mla, "mla_layer": mla_layer, "dense_mla": dense_mla, "gqa": gqa}
+OPS = {
+    "sparse_mla": sparse_mla,
+    "sparse_mla_64": sparse_mla_64,
+    "mla_layer": mla_layer,
+    "dense_mla": dense_mla,
+    "gqa": gqa,
+}
