@@ -21,16 +21,20 @@ from starlette.routing import Route
 
 from braid.api.backend import Backend, Unavailable
 from braid.api.cache_misses import CacheMisses
-from braid.api.constraints.trial import BadGrammar, Trials
+from braid.api.constraints.compiler import GrammarCompiler
 from braid.api.dialects import reply
 from braid.api.dialects.body import convert, parse
-from braid.api.dialects.completions import ChatWriter, CompletionWriter
-from braid.api.dialects.messages import Messages, MessagesWriter, messages_as_chat
+from braid.api.dialects.chat import ChatCompletion, chat_completion_as_chat
+from braid.api.dialects.completions_writer import ChatWriter, CompletionWriter
+from braid.api.dialects.conversation import Chat
+from braid.api.dialects.messages import Messages, messages_as_chat
+from braid.api.dialects.messages_writer import MessagesWriter
 from braid.api.dialects.reply import Writer, json_response
-from braid.api.dialects.responses import Responses, ResponsesWriter, responses_as_chat
-from braid.api.dialects.schema import Chat, Completion, Count, Json, Options, refuse_unserved
+from braid.api.dialects.responses import Responses, responses_as_chat
+from braid.api.dialects.responses_writer import ResponsesWriter
+from braid.api.dialects.schema import Completion, Count, Json, Options, refuse_unserved
 from braid.api.errors import ApiError, Overflow
-from braid.api.exchange import Endpoint, Exchange, Handler, error_response
+from braid.api.exchange import Endpoint, Exchange, Handler, RequestIds, error_response
 from braid.api.generation import Generation
 from braid.api.keys import Keys
 from braid.api.observability.request_log import LoggedRequests, RequestLog
@@ -58,12 +62,18 @@ class _Tokens(Struct):
     model: str | None = None
 
 
-def create_app(config: Config, backend: Backend, request_log: RequestLog | None = None) -> FastAPI:
-    """Raises `ConfigError` if the tokenizer, the template, the defaults or the key file cannot be used."""
+def create_app(
+    config: Config, backend: Backend, request_log: RequestLog | None = None, *, behind_serve: bool = False
+) -> FastAPI:
+    """Raises `ConfigError` if the tokenizer, the template, the defaults or the key file cannot be used.
+
+    `behind_serve`: Ray Serve will add `x-request-id` to every response.
+    """
     gc.set_threshold(YOUNG_OBJECTS)
     keys, routes = Keys(config), _Routes(config, backend)
     app = FastAPI(openapi_url=None)
     app.add_middleware(LoggedRequests, request_log or RequestLog(config))
+    app.add_middleware(RequestIds, echo=not behind_serve)
     table: list[tuple[str, str, Handler]] = [
         ("POST", "/v1/chat/completions", routes.chat),
         ("POST", "/v1/completions", routes.completions),
@@ -71,6 +81,7 @@ def create_app(config: Config, backend: Backend, request_log: RequestLog | None 
         ("POST", "/v1/messages/count_tokens", routes.count_tokens),
         ("POST", "/v1/responses", routes.responses),
         ("GET", "/v1/models", routes.models),
+        ("GET", "/v1/models/{name:path}", routes.model),
         ("POST", "/tokenize", routes.tokenize),
         ("POST", "/detokenize", routes.detokenize),
         ("GET", "/health", routes.health),
@@ -95,14 +106,14 @@ class _Routes:
     def __init__(self, config: Config, backend: Backend) -> None:
         self._config, self._backend, self._planner = config, backend, Planner(config)
         self._threads = ThreadPoolExecutor(PLANNING_THREADS, "braid-plan")
-        self._trials = Trials(self._planner.tokenizer.opaque)
+        self._compiler = GrammarCompiler(self._planner.tokenizer, self._aside)
         self._cache_misses = CacheMisses(config, backend, self._planner, self._aside)
         self._started = int(time.time())
         self._probed = -PROOF_S
         self._probing = asyncio.Lock()
 
     async def chat(self, exchange: Exchange) -> Response | None:
-        chat = await self._aside(self._read, exchange, Chat)
+        chat = await self._aside(lambda: chat_completion_as_chat(self._read(exchange, ChatCompletion)))
         job = await self._aside(self._planner.chat, chat, await self._backend.info())
         return await self._answer(exchange, job, lambda run: ChatWriter(run, chat, self._config.reasoning_field))
 
@@ -112,9 +123,10 @@ class _Routes:
         return await self._answer(exchange, job, lambda run: CompletionWriter(run, body))
 
     async def messages(self, exchange: Exchange) -> Response | None:
-        chat = await self._aside(lambda: messages_as_chat(self._read(exchange, Messages)))
+        body = await self._aside(self._read, exchange, Messages)
+        chat = await self._aside(messages_as_chat, body)
         job = await self._aside(self._planner.chat, chat, await self._backend.info())
-        return await self._answer(exchange, job, MessagesWriter)
+        return await self._answer(exchange, job, partial(MessagesWriter, body, chat))
 
     async def count_tokens(self, exchange: Exchange) -> Response:
         _, tokens = await self._aside(lambda: self._planner.prompt(messages_as_chat(self._read(exchange, Messages))))
@@ -122,8 +134,8 @@ class _Routes:
 
     async def responses(self, exchange: Exchange) -> Response | None:
         body = await self._aside(self._read, exchange, Responses)
-        chat, declared = await self._aside(responses_as_chat, body)
-        writer = partial(ResponsesWriter, body, declared, exchange.id, self._model(chat))
+        chat, tools = await self._aside(responses_as_chat, body)
+        writer = partial(ResponsesWriter, body, chat, tools, exchange.id, self._model(chat))
         try:
             job = await self._aside(self._planner.chat, chat, await self._backend.info())
         except Overflow as error:
@@ -133,14 +145,23 @@ class _Routes:
         return await self._answer(exchange, job, writer)
 
     async def models(self, _: Exchange) -> Response:
+        return json_response({"object": "list", "data": await self._model_cards()})
+
+    async def model(self, exchange: Exchange) -> Response:
+        name = exchange.path_params["name"]
+        self._check_model(name)
+        if not name:
+            return await self.models(exchange)
+        return json_response(next(card for card in await self._model_cards() if card["id"] == name))
+
+    async def _model_cards(self) -> list[Json]:
         info = await self._backend.info()
         shared = {"object": "model", "created": self._started, "owned_by": "braid", "root": self._config.model}
         if pinned := self._config.benchmark_accepted_length:  # It makes the outputs wrong, so clients can check.
             shared["benchmark_accepted_length"] = pinned
         if self._config.benchmark_simulated_node:
             shared["benchmark_simulated_node"] = True
-        data = [{"id": name, **shared, "max_model_len": info.max_model_len} for name in self._config.model_names]
-        return json_response({"object": "list", "data": data})
+        return [{"id": name, **shared, "max_model_len": info.max_model_len} for name in self._config.model_names]
 
     async def tokenize(self, exchange: Exchange) -> Response:
         info = await self._backend.info()
@@ -149,7 +170,8 @@ class _Routes:
             fields = parse(exchange.body)
             body: Chat | Completion
             if "messages" in fields:
-                tokens = self._planner.prompt(body := self._typed(exchange, fields, Chat))[1]
+                body = chat_completion_as_chat(self._typed(exchange, fields, ChatCompletion))
+                _, tokens = self._planner.prompt(body)
             elif isinstance((body := self._typed(exchange, fields, Completion)).prompt, str):
                 tokens = self._planner.encode(body.prompt, body)
             else:
@@ -204,8 +226,7 @@ class _Routes:
         return Response()
 
     async def _answer(self, exchange: Exchange, job: Job, make: Callable[[Generation], Writer]) -> Response | None:
-        grammar = job.requests[0].sampling.grammar
-        job = job.settled(exchange.id, None if grammar is None else await self._compilable(grammar, job.options))
+        job = job.settled(exchange.id, await self._compiler.grammar(job.requirements) if job.requirements else None)
         run = Generation(job, self._planner.tokenizer, exchange.entry, self._model(job.options))
         with self._backend.admission(len(job.requests)) as free:
             async with aclosing(run.deltas(self._cache_misses.watching(run, exchange.headers), free)) as deltas:
@@ -213,15 +234,6 @@ class _Routes:
                     return await reply.whole(deltas, make(run))
                 await reply.stream(deltas, make(run), exchange.send, run)
         return None
-
-    async def _compilable(self, grammar: str, options: Options) -> str:
-        try:
-            return await self._trials.passed(grammar)
-        except BadGrammar as error:
-            if (looser := await self._aside(self._planner.grammar, options, True)) and looser != grammar:
-                with suppress(BadGrammar):
-                    return await self._trials.passed(looser)
-            raise ApiError(f"The schema or grammar cannot be compiled: {error}") from None
 
     async def _aside(self, work: Callable[[*Args], T], *args: *Args) -> T:
         """Off the event loop, which is busy with other requests' tokens."""
@@ -252,4 +264,5 @@ class _Routes:
 
     def _check_model(self, name: str | None) -> None:
         if name and name not in self._config.model_names:
-            raise ApiError(f"The model {name[:100]!r} does not exist. /v1/models lists those served", "model", 404)
+            message = f"The model {name[:100]!r} does not exist. /v1/models lists those served"
+            raise ApiError(message, "model", 404, "model_not_found")

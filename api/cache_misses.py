@@ -17,7 +17,7 @@ from msgspec import Struct, json
 from starlette.datastructures import Headers
 
 from braid.api.backend import Backend
-from braid.api.dialects.schema import Chat, Translated
+from braid.api.dialects.conversation import Chat
 from braid.api.generation import Generation
 from braid.api.keys import offered
 from braid.api.prompt.planner import Planner
@@ -165,7 +165,7 @@ class _Span(NamedTuple):
     """A run of a prompt's text that one message, or none, accounts for."""
 
     start: int
-    message: int | None  # Its number in the chat.
+    path: str | None  # Of the message, in the request's body.
 
 
 class _Locator:
@@ -190,16 +190,13 @@ class _Locator:
             position -= 1  # It is the text before that ends too soon.
         spans = self._spans(chat, text)
         after = bisect_right(spans, position, key=lambda span: len(encode(text[: span.start])))
-        number = spans[max(after - 1, 0)].message
-        if number is None:
-            return "generation_prompt" if after == len(spans) > 1 else "preamble"
-        message = chat.messages[number]
-        return message.path if isinstance(message, Translated) else f"messages[{number}]"
+        outside = "generation_prompt" if after == len(spans) > 1 else "preamble"
+        return spans[max(after - 1, 0)].path or outside
 
     def _spans(self, chat: Chat, text: str) -> list[_Span]:
         """Text belongs to the message that the template was looping over when it wrote it."""
-        variables, numbers = self._template.variables(chat)
-        owners: list[int | None] = [None]  # One for each open loop.
+        variables, paths = self._template.variables(chat)
+        owners: list[str | None] = [None]  # One for each open loop.
 
         def trace(event: str, item: object = None) -> None:
             if event == "open":
@@ -207,25 +204,25 @@ class _Locator:
             elif event == "close":
                 owners.pop()
             elif owners[-2] is None:
-                owners[-1] = numbers.get(id(item))
+                owners[-1] = paths.get(id(item))
 
         spans = [_Span(0, None)]
         written = 0
         for chunk in self._traced.generate(variables | {"braid_trace": trace}):
-            if chunk and owners[-1] != spans[-1].message:
+            if chunk and owners[-1] != spans[-1].path:
                 spans.append(_Span(written, owners[-1]))
             written += len(chunk)
 
         # Some templates, such as Qwen's, write a first system message before their loop.
         first = variables["messages"][0]
-        if first["role"] == "system" and len(spans) > 1 and spans[1].message:
+        if first["role"] == "system" and len(spans) > 1 and spans[1].path != paths.get(id(first)):
             content = str(first["content"]).strip()
             start = text.find(content, 0, spans[1].start)
             if content and start >= 0:
                 end = start + len(content) + 1
                 if end < spans[1].start:
                     spans.insert(1, _Span(end, None))
-                spans.insert(1, _Span(start, numbers.get(id(first))))
+                spans.insert(1, _Span(start, paths.get(id(first))))
         return spans
 
     @cached_property

@@ -6,10 +6,10 @@ import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from braid.api import limits
 from braid.api.dialects.reply import as_api_error, json_response
@@ -26,6 +26,7 @@ class Exchange:
     body: bytes
     send: Send
     entry: LogEntry
+    path_params: dict[str, str]
 
 
 Handler = Callable[[Exchange], Awaitable[Response | None]]  # None: it has sent a stream itself.
@@ -33,6 +34,30 @@ Handler = Callable[[Exchange], Awaitable[Response | None]]  # None: it has sent 
 
 def error_response(error: ApiError, path: str) -> Response:
     return json_response(error.anthropic() if "/v1/messages" in path else error.openai(), error.status)
+
+
+class RequestIds:
+    """ASGI middleware. It gives each request one id that is safe to log, and names it in the response."""
+
+    def __init__(self, app: ASGIApp, *, echo: bool) -> None:
+        """`echo`: whether to send `x-request-id`. Anthropic's clients read `request-id`, which is always sent."""
+        self._app = app
+        self._names = ("x-request-id", "request-id") if echo else ("request-id",)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = MutableHeaders(scope=scope)
+        given = headers.get("x-request-id", "")
+        request_id = given if re.fullmatch(r"[!-~]{1,256}", given) else secrets.token_hex(16)
+        headers["x-request-id"] = request_id
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(dict.fromkeys(self._names, request_id))
+            await send(message)
+
+        await self._app(scope, receive, send_with_id)
 
 
 class Endpoint:
@@ -43,18 +68,14 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        given = request.headers.get("x-request-id", "")
-        request_id = given if re.fullmatch(r"[!-~]{1,256}", given) else secrets.token_hex(16)
+        request_id = request.headers["x-request-id"]
         entry: LogEntry = scope[ENTRY]
         entry.id, entry.route = request_id, self._route
         answered = False
 
-        async def send_with_id(message: Message) -> None:
+        async def send_and_note_end(message: Message) -> None:
             nonlocal answered
-            if message["type"] == "http.response.start":
-                headers = [header for header in message["headers"] if header[0] != b"x-request-id"]
-                message = {**message, "headers": [*headers, (b"x-request-id", request_id.encode())]}
-            else:
+            if message["type"] == "http.response.body":
                 answered = not message.get("more_body")
             await send(message)
 
@@ -68,7 +89,9 @@ class Endpoint:
 
         try:
             entry.key_name = await self._keys.check(request.headers) if self._keys else None
-            exchange = Exchange(request_id, request.headers, await _read(request), send_with_id, entry)
+            exchange = Exchange(
+                request_id, request.headers, await _read(request), send_and_note_end, entry, request.path_params
+            )
             work = asyncio.ensure_future(self._handler(exchange))
             watcher = asyncio.create_task(cancel_on_hang_up(work))
             try:
@@ -82,7 +105,7 @@ class Endpoint:
         except Exception as error:
             response = error_response(as_api_error(error, request_id), scope["path"])
         if response:
-            await response(scope, receive, send_with_id)
+            await response(scope, receive, send_and_note_end)
 
 
 async def _read(request: Request) -> bytes:

@@ -34,7 +34,7 @@ class Ingress:
         self._streams = Streams(config, self._board)
 
     def __serve_build_asgi_app__(self) -> Any:
-        return create_app(self._config, self, self._request_log)
+        return create_app(self._config, self, self._request_log, behind_serve=True)
 
     def admission(self, sequences: int) -> AbstractContextManager[Callable[[], None]]:
         return self._streams.admission(sequences)

@@ -1,14 +1,14 @@
-"""What a request asks of its answer's shape, however it is spelled, and the one grammar that enforces it."""
+"""What a request asks of its answer's shape, however it is spelled."""
 
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 
-from braid.api import limits
-from braid.api.constraints.grammar import Grammar, loaded, regex
-from braid.api.constraints.tags import structural_tag
 from braid.api.dialects.body import convert
-from braid.api.dialects.schema import Chat, Constraint, Json, Named, Options
+from braid.api.dialects.conversation import Chat
+from braid.api.dialects.schema import Constraint, Function, Json, Options
+from braid.api.dialects.tools import checked_size
 from braid.api.errors import ApiError
 from braid.api.parsing.formats import CallFormat
 
@@ -23,50 +23,62 @@ class _Format(msgspec.Struct):
     json_schema: _Schema | None = None
 
 
-def grammar_of(options: Options, grammar: Grammar, form: CallFormat | None, *, strict_tools: bool) -> str | None:
-    """For the request's constraint and its forced or strict tools. None if the model may say anything."""
-    constraint, strict = constraint_of(options), _is_strict(options)
-    if not isinstance(options, Chat):
-        return _alone(grammar, constraint, strict=strict) if constraint else None
-    choice = options.tool_choice
-    functions = [tool.function for tool in options.tools if choice != "none"]
-    if isinstance(choice, Named):
-        functions = [function for function in functions if function.name == choice.function.name]
-    forced = choice not in ("auto", "none")
-    if forced and not functions:
-        raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
-    if functions and form is None:
+@dataclass(frozen=True)
+class Requirements:
+    """All that one grammar must enforce."""
+
+    constraint: Constraint | None = None
+    strict: bool = True  # Whether the constraint must be enforced in full.
+    form: CallFormat | None = None
+    functions: tuple[Function, ...] = ()  # Those that may be called.
+    held: frozenset[str] = frozenset()  # The names of those whose arguments are held to their schemas.
+    forced: bool = False  # Whether the answer must be calls.
+    parallel: bool = True
+
+
+def requirements_of(options: Options, form: CallFormat | None, *, strict_tools: bool) -> Requirements | None:
+    """For the request's constraint and its forced, allowed or strict tools. None if the model may say anything."""
+    constraint, strict = _constraint_of(options)
+    alone = Requirements(constraint, strict) if constraint else None
+    if not isinstance(options, Chat) or not (functions := options.callable_functions()):
+        return alone
+    if form is None:
         raise ApiError("This model's chat template writes tool calls in a format that is not supported", "tools")
-    if constraint and (not functions or constraint.json is None):
-        if forced:
-            raise ApiError("A forced tool call can be combined only with a JSON format", "tool_choice")
-        return _alone(grammar, constraint, strict=strict)
-    held = [(function, forced or bool(function.strict) or strict_tools) for function in functions]
-    if form is None or not (constraint or any(enforced for _, enforced in held)):
+    choice = options.tool_choice
+    forced = choice.mode == "required"
+    restricted = len(functions) < len(options.tools.available)
+    if constraint and constraint.json is None:
+        if forced or restricted:
+            raise ApiError("A choice of tools can be combined only with a JSON format", "tool_choice")
+        if name := next((function.name for function in functions if function.strict), None):
+            raise ApiError(f"The strict tool {name!r} can be combined only with a JSON format", "tools")
+        return alone
+    held = frozenset(function.name for function in functions if forced or function.strict or strict_tools)
+    if not (constraint or held or restricted):
         return None
-    calls = grammar.calls(form, held, parallel=options.parallel_tool_calls and not isinstance(choice, Named))
-    start = grammar.opened(form, calls, after_text=not forced and not constraint)
-    if not forced:
-        answer = grammar.json(constraint.json, strict=strict) if constraint else grammar.text_without(form.opener)
-        start += f" | {answer}"
-    return grammar.finish(start)
+    parallel = options.parallel_tool_calls and not choice.named
+    return Requirements(constraint, strict, form, tuple(functions), held, forced, parallel)
 
 
-def constraint_of(options: Options) -> Constraint | None:
-    """The one constraint among `response_format`, `structured_outputs` and its `guided_` aliases."""
-    given = [
-        options.structured_outputs or Constraint(),
-        Constraint(options.guided_json, options.guided_regex, options.guided_choice, options.guided_grammar),
-    ]
+def _constraint_of(options: Options) -> tuple[Constraint | None, bool]:
+    """The one constraint among `response_format`, `structured_outputs` and their aliases, and whether it is strict."""
+    structured = options.structured_outputs or Constraint()
     for name in ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"):
-        if getattr(given[0], name):
-            raise ApiError(f"{name} is not supported", f"structured_outputs.{name}")
+        if getattr(structured, name):
+            raise ApiError.unsupported(f"structured_outputs.{name}")
+    given = [
+        structured,
+        Constraint(options.guided_json, options.guided_regex, options.guided_choice, options.guided_grammar),
+        Constraint(json=options.json_schema, regex=options.regex, grammar=options.ebnf),
+    ]
+    strict = True
     if options.response_format is not None:
         form = convert(options.response_format, _Format, "response_format")
         if form.type == "json_schema":
             if form.json_schema is None or form.json_schema.schema is None:
                 raise ApiError("A json_schema format needs a schema", "response_format")
             given.append(Constraint(json=form.json_schema.schema))
+            strict = bool(form.json_schema.strict)
         elif form.type == "structural_tag":
             given.append(Constraint(structural_tag=options.response_format))
         elif form.type == "json_object":
@@ -76,31 +88,7 @@ def constraint_of(options: Options) -> Constraint | None:
     if len(fields) > 1 or (options.structured_outputs and not fields):
         raise ApiError("Give exactly one constraint in response_format or structured_outputs", "structured_outputs")
     if not fields:
-        return None
-    check_size(fields[0][1], "structured_outputs")
-    return Constraint(json={"type": "object"}) if fields[0][0] == "json_object" else Constraint(**dict(fields))
-
-
-def _is_strict(options: Options) -> bool:
-    """A request's constraint is, unless its `response_format` says otherwise."""
-    form = convert(options.response_format or {"type": "text"}, _Format, "response_format")
-    return form.json_schema is None or form.json_schema.strict is not False
-
-
-def check_size(schema: Any, param: str) -> int:
-    if (size := len(msgspec.json.encode(schema))) > limits.SCHEMA_BYTES:
-        raise ApiError(f"A schema or grammar in {param} exceeds {limits.SCHEMA_BYTES} bytes", param)
-    return size
-
-
-def _alone(grammar: Grammar, constraint: Constraint, *, strict: bool) -> str:
-    """The whole grammar for a constraint that stands alone. The caller's own may still be GBNF."""
-    if constraint.grammar is not None:
-        return constraint.grammar
-    if constraint.regex is not None:
-        return grammar.finish(regex(constraint.regex))
-    if constraint.choice is not None:
-        return grammar.finish(" | ".join(grammar.literal(text) or '""' for text in constraint.choice))
-    if constraint.structural_tag is not None:
-        return grammar.finish(structural_tag(grammar, loaded(constraint.structural_tag)))
-    return grammar.finish(grammar.json(constraint.json, strict=strict))
+        return None, strict
+    [(name, value)] = fields
+    checked_size(value, "The schema or grammar", "structured_outputs")
+    return Constraint(json={"type": "object"}) if name == "json_object" else Constraint(**{name: value}), strict

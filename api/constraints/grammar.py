@@ -2,33 +2,38 @@
 
 import json
 import re
-from itertools import pairwise
-from typing import Any
+from typing import Literal
 
 import msgspec
-from llguidance import regex_to_lark
 
 from braid.api import limits
+from braid.api.constraints.strings import ANY_TEXT, bare_string
 from braid.api.dialects.body import too_deep
-from braid.api.dialects.schema import Function, Json
+from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
-from braid.api.parsing.arguments import UNEXPANDED, branches, properties
+from braid.api.json_schema.branches import TYPES, Branch, branches
+from braid.api.json_schema.bundle import Bundle, Schema, Unenforceable, mapped
+from braid.api.json_schema.exact import make_exact
+from braid.api.parsing.arguments import ArgumentTypes
 from braid.api.parsing.formats import CallFormat, Tagged
 from braid.api.prompt.tokenizer import Tokenizer
 
-ANY_TEXT = "/(?s:.*)/"
-_UNENFORCED = {"not", "if", "minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired"}
+# How closely a schema is followed: all of it, what can be enforced, that without its fragile keywords, or not at all.
+Rigour = Literal["strict", "lenient", "loose", "none"]
 # Keywords of which the compiler refuses some values: a lookahead, a word boundary, the largest float.
 _FRAGILE = {"pattern", "patternProperties", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_NOT_FOR_TAGS = ("patternProperties", "minProperties", "maxProperties", "enum")  # On the arguments as a whole.
 WHITESPACE = r"[ \t\n\r]{1,40}"  # Room to indent, but not to pad until the token limit.
+ANY_KEY = r'/[^<>"\n]{1,128}/'
 
 
 class Grammar:
-    """Builds a grammar in llguidance's Lark syntax. Its methods return expressions to use in later rules."""
+    """Builds a grammar in llguidance's Lark syntax.
 
-    def __init__(self, tokenizer: Tokenizer, *, loose: bool) -> None:
-        """`loose`: schemas that are not strict lose their fragile keywords."""
-        self._loose = loose
+    Its methods return expressions to use in later rules, and raise `Unenforceable`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._special = tokenizer.opaque
         self._splitter = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
         self._names: dict[str, str] = {}
@@ -38,30 +43,32 @@ class Grammar:
         rules = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
         return "\n".join(rules)
 
-    def json(self, schema: Any, *, strict: bool = True) -> str:
-        """`strict`: refuse keywords that cannot be enforced, rather than skip them."""
-        options = {"whitespace_pattern": WHITESPACE, "coerce_one_of": True, "lenient": not strict}
-        return self.rule("%json " + json.dumps(self._kept(loaded(schema), strict) | {"x-guidance": options}))
+    def json(self, schema: Schema, rigour: Rigour) -> str:
+        bundle = _bundled(schema, rigour)
+        return self._json(bundle.root, bundle)
 
-    def calls(self, form: CallFormat, functions: list[tuple[Function, bool]], *, parallel: bool) -> str:
-        """One call or more. Each function comes with whether its arguments are held to its schema."""
-        options = []
-        for function, enforced in functions:
-            strict = bool(function.strict)
-            schema = self._kept(function.parameters or {"additionalProperties": False}, strict) if enforced else {}
-            arguments = self.arguments(form.tagged, schema, strict=strict)
-            options.append(f"{self.literal(function.name + form.after_name)} {arguments}")
-        named = self.rule(" | ".join(options))
+    def calls(self, form: CallFormat, arguments: dict[str, str], *, parallel: bool) -> str:
+        """One call or more, from after their opener. `arguments` has an expression for each tool's, by its name."""
+        named = self.rule(
+            " | ".join(f"{self.literal(name + form.after_name)} {one}" for name, one in arguments.items())
+        )
         body = self.rule(f"{named} {self.literal(form.after_arguments)}")
         more = f"({self.literal(form.between + form.before_name)} {body})*" if parallel else ""
         head = (form.section[0] + form.before_name).removeprefix(form.opener)
         return self.rule(f"{self.literal(head)} {body} {more} {self.literal(form.section[1])}")
 
-    def arguments(self, tags: Tagged | None, schema: Json, *, strict: bool) -> str:
+    def arguments(self, tags: Tagged | None, schema: Json, rigour: Rigour) -> str:
+        bundle = _bundled(schema, rigour)
         if tags is None:
-            return self.json({"type": "object"} | schema, strict=strict)
-        ways = [self._tagged(tags, branch, schema, strict) for branch in _ways(schema, schema, strict)]
-        return self.rule(" | ".join(way or '""' for way in ways) or '""')
+            return self._json(_restricted(bundle.root, frozenset({"object"})), bundle)
+        objects = [branch for branch in branches(bundle.root, bundle) if "object" in branch.types]
+        if bundle.strict:
+            _check_writable(tags, objects)
+        types = ArgumentTypes(None if rigour == "none" else schema)
+        ways = [way for branch in objects if (way := self._tagged(tags, branch, bundle, types)) is not None]
+        if not ways:
+            raise Unenforceable("no arguments can satisfy it")
+        return self.rule(" | ".join(way or '""' for way in ways))
 
     def opened(self, form: CallFormat, calls: str, *, after_text: bool) -> str:
         """`calls` behind their opener, which may follow free text or only the newlines that frame it."""
@@ -71,33 +78,46 @@ class Grammar:
     def text_without(self, *markers: str) -> str:
         return self._terminal(_without(ANY_TEXT, *markers))
 
-    def _kept(self, schema: Json, strict: bool) -> Json:
-        return _loosened(schema) if self._loose and not strict else schema
+    def _json(self, schema: Schema, bundle: Bundle) -> str:
+        lenient = not bundle.strict
+        whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
+        if bundle.definitions and '"$ref"' in json.dumps(whole):
+            whole = whole | {"$defs": bundle.definitions}
+        options = {"whitespace_pattern": WHITESPACE, "coerce_one_of": lenient, "lenient": lenient}
+        return self.rule("%json " + json.dumps(whole | {"x-guidance": options}))
 
-    def _tagged(self, tags: Tagged, schema: Json, root: Json, strict: bool) -> str:
-        if not properties(schema) and schema.get("additionalProperties") is not False:
-            key = f"{self.literal(tags.before_key)} /[A-Za-z0-9_.-]{{1,128}}/"
-            return f"({key} {self._value(tags, schema.get('additionalProperties'), root, strict)})*"
-        required = set(map(str, schema["required"])) if isinstance(schema.get("required"), list) else set()
-        return " ".join(
-            f"({self.literal(tags.before_key + key)} {self._value(tags, value, root, strict)})"
-            + ("" if key in required else "?")
-            for key, value in properties(schema).items()
-        )
+    def _tagged(self, tags: Tagged, branch: Branch, bundle: Bundle, types: ArgumentTypes) -> str | None:
+        """One alternative for all the arguments. None if nothing can satisfy it."""
+        if not branch.keys:
+            value = self._value(tags, branch.schema_of(None), bundle, types.of(None))
+            return f"({self.literal(tags.before_key)} {ANY_KEY} {value})*" if value else ""
+        required = set(branch.required)
+        written = []
+        for key in branch.keys:
+            if value := self._value(tags, branch.schema_of(key), bundle, types.of(key)):
+                written.append(f"({self.literal(tags.before_key + key)} {value}){'' if key in required else '?'}")
+            elif key in required:
+                return None
+        return " ".join(written)
 
-    def _value(self, tags: Tagged, schema: Any, root: Json, strict: bool) -> str:
-        """From the end of a key to the end of its value."""
+    def _value(self, tags: Tagged, schema: Schema, bundle: Bundle, read_as: frozenset[str]) -> str | None:
+        """From the end of a key to the end of its value. `read_as`: the types that the parser may take it for."""
+        found = branches(schema, bundle)
+        unconstrained = any(not any(branch.parts) for branch in found)
+        if tags.marks_strings or unconstrained:
+            read_as = frozenset()
         options = []
-        for branch in _ways(schema, root, strict):
-            if branch.get("type", "string") == "string":
-                value = self.ended(_bare_string(branch), tags.after_value, tags.value_ends[-1])
+        for branch in found:
+            if "string" in branch.types and (text := bare_string(branch, read_as, strict=bundle.strict)):
+                value = self.ended(text, tags.after_value, tags.value_ends[-1])
                 options.append(f"{self.literal(tags.after_key.format(string='true'))} {value}")
-            if branch.get("type") != "string" and ("type" in branch or "{string}" in tags.after_key):
-                value = f"{self.json(_rooted(branch, root), strict=strict)} {self.literal(tags.after_value)}"
-                options.append(f"{self.literal(tags.after_key.format(string='false'))} {value}")
-        if not options:
-            raise ApiError("A tool has an argument that no value can satisfy", "tools")
-        return self.rule(" | ".join(options))
+        types = frozenset(name for branch in found for name in branch.types)
+        # Where any text is allowed, that covers JSON too.
+        if types - {"string"} and (tags.marks_strings or not unconstrained):
+            others = _restricted(schema, TYPES - {"string"}) if "string" in types else schema
+            value = f"{self._json(others, bundle)} {self.literal(tags.after_value)}"
+            options.append(f"{self.literal(tags.after_key.format(string='false'))} {value}")
+        return self.rule(" | ".join(dict.fromkeys(options))) if options else None
 
     def ended(self, text: str, end: str, *barred: str) -> str:
         """Text free of `barred`, then `end`. The lexer is greedy, so both are one terminal up to a special token."""
@@ -119,82 +139,50 @@ class Grammar:
     def rule(self, body: str, prefix: str = "r") -> str:
         self._size += len(body)
         if self._size > limits.GRAMMAR_BYTES:
-            raise ApiError(f"The request's grammar exceeds {limits.GRAMMAR_BYTES} bytes", "tools")
+            raise Unenforceable(f"the grammar exceeds {limits.GRAMMAR_BYTES} bytes")
         return self._names.setdefault(body, f"{prefix}{len(self._names)}")
 
 
-def regex(pattern: str) -> str:
-    return f"/(?:{regex_to_lark(pattern, 'dw')})/"
+def _bundled(schema: Schema, rigour: Rigour) -> Bundle:
+    bundle = Bundle({} if rigour == "none" else schema, strict=rigour == "strict")
+    if rigour == "strict":
+        make_exact(bundle)
+    elif rigour == "loose":
+        bundle.transform(_loosened)
+    return bundle
 
 
-def _ways(schema: Any, root: Json, strict: bool) -> list[Json]:
-    """The branches of a schema that is written as tags or bare text, where llguidance cannot check its keywords."""
-    found = branches(schema, root)
-    for branch in found if strict else ():
-        as_json = schema is not root and branch.get("type", "string") != "string"
-        if branch is UNEXPANDED or (not as_json and branch.keys() & _UNENFORCED):
-            reason = ", ".join(sorted(branch.keys() & _UNENFORCED)) or "so many alternatives"
-            raise ApiError(f"A strict tool's schema cannot be enforced with {reason}", "tools")
-    return found
-
-
-def _loosened(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return list(map(_loosened, schema))
-    if not isinstance(schema, dict):
+def _loosened(schema: Schema) -> Schema:
+    if isinstance(schema, bool):
         return schema
     kept = {key: value for key, value in schema.items() if key not in _FRAGILE}
     if "patternProperties" in schema:  # The keys that it allowed must stay allowed.
         kept.pop("additionalProperties", None)
-    for key, value in kept.items():
-        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):  # Names, not keywords.
-            kept[key] = {name: _loosened(part) for name, part in value.items()}
-        elif key not in ("const", "enum"):
-            kept[key] = _loosened(value)
-    return kept
+    return mapped(kept, _loosened)
+
+
+def _restricted(schema: Schema, types: frozenset[str]) -> Json:
+    return {"allOf": [schema], "type": sorted(types)}
+
+
+def _check_writable(tags: Tagged, objects: list[Branch]) -> None:
+    """Refuses what cannot be enforced on arguments that are written one by one."""
+    for branch in objects:
+        refused = [keyword for keyword in _NOT_FOR_TAGS if branch.given(keyword)]
+        # Such an argument might have a name to which another alternative gives other types.
+        if len(objects) > 1 and not branch.keys and not isinstance(branch.schema_of(None), bool):
+            refused.append("additionalProperties")
+        if refused:
+            raise Unenforceable(f"{refused[0]} cannot be enforced on the arguments as a whole")
+        for key in branch.keys:
+            found = re.match(tags.key_pattern, tags.before_key + key + tags.after_key.format(string="true"))
+            if not found or found["key"] != key:
+                raise Unenforceable("this model's call format cannot spell the name of one of its arguments")
 
 
 def _without(text: str, *markers: str) -> str:
     barred = " | ".join(json.dumps(marker, ensure_ascii=False) for marker in markers if marker)
     return f"{text} & ~({ANY_TEXT} ({barred}) {ANY_TEXT})" if barred else text
-
-
-def _bare_string(schema: Json) -> str:
-    """The unquoted strings that a schema allows."""
-    rules = []
-    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        rules.append(f"({' | '.join(json.dumps(v, ensure_ascii=False) for v in values if isinstance(v, str))})")
-    if isinstance(pattern := schema.get("pattern"), str):  # It may match anywhere, unless it is anchored.
-        rules.append(f"({' | '.join(map(_searching, _alternatives(pattern)))})")
-    low, high = (value if type(value := schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
-    if low or high != "":
-        rules.append(f"/(?s:.{{{low or 0},{high}}})/")
-    return " & ".join(rules) or ANY_TEXT
-
-
-def _alternatives(pattern: str) -> list[str]:
-    """A regex's top-level alternatives, each of which has its own anchors."""
-    bars, depth = [-1], 0
-    for part in re.finditer(r"\\.|\[(?:\\.|[^\]\\]){0,256}\]|[()|]", pattern, re.S):
-        depth += {"(": 1, ")": -1}.get(part[0], 0)
-        if part[0] == "|" and depth == 0:
-            bars.append(part.start())
-    return [pattern[start + 1 : end] for start, end in pairwise([*bars, len(pattern)])]
-
-
-def _searching(pattern: str) -> str:
-    closed = pattern.endswith("$") and not pattern.endswith("\\$")
-    core = regex(pattern[pattern.startswith("^") : len(pattern) - closed])
-    return f"{'' if pattern.startswith('^') else ANY_TEXT} {core} {'' if closed else ANY_TEXT}"
-
-
-def _rooted(schema: Json, root: Json) -> Json:
-    """A part of `root` that stands alone, with its references still pointing into `root`."""
-    if '"$ref": "#' not in json.dumps(schema):
-        return schema
-    moved = json.loads(json.dumps([schema, root]).replace('"$ref": "#', '"$ref": "#/$defs/root'))
-    moved[1].pop("$id", None)
-    return moved[0] | {"$defs": {"root": moved[1]}}
 
 
 def loaded(value: Json | str) -> Json:

@@ -9,7 +9,8 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from braid.api import limits
-from braid.api.constraints.grammar import ANY_TEXT, Grammar, regex
+from braid.api.constraints.grammar import Grammar
+from braid.api.constraints.strings import ANY_TEXT, regex
 from braid.api.dialects.body import convert
 from braid.api.dialects.schema import Count, CountOrOff, Json
 from braid.api.errors import ApiError
@@ -138,7 +139,7 @@ class _Builder:
             case Schema(schema, style):
                 schema = schema if isinstance(schema, dict) else {} if schema else {"enum": []}
                 tags = _STYLES.get(style)
-                value = grammar.arguments(tags, schema, strict=True) if tags else grammar.json(schema)
+                value = grammar.arguments(tags, schema, "strict") if tags else grammar.json(schema, "strict")
                 return [Way("", f"{value} {self._joined(after)}")]
             case Text(excludes):
                 return self._free(excludes, after)

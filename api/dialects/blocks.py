@@ -8,6 +8,8 @@ import msgspec
 from braid.api.dialects.events import Delta, Kind
 from braid.api.dialects.schema import Json
 
+_EXACT = msgspec.json.Decoder(Json, float_hook=msgspec.Raw)
+
 
 @dataclass
 class Block:
@@ -21,9 +23,9 @@ class Block:
 
     @property
     def arguments(self) -> Json | None:
-        """None for a call that was cut short or is malformed."""
+        """None for a call that was cut short or is malformed. Numbers are encoded again as they were written."""
         try:
-            return msgspec.json.decode(self.text, type=Json)
+            return _EXACT.decode(self.text)
         except (ValueError, RecursionError):
             return None
 

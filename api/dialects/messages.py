@@ -1,63 +1,63 @@
-"""Anthropic's Messages dialect, as Claude Code speaks it."""
+"""A request in Anthropic's Messages dialect, as Claude Code speaks it."""
 
-import secrets
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from braid.api.dialects.blocks import Block, BlockWriter
 from braid.api.dialects.body import convert
-from braid.api.dialects.events import Delta
-from braid.api.dialects.reply import named_event
-from braid.api.dialects.schema import (
-    Call,
-    Called,
-    Chat,
-    Conversing,
-    Count,
-    Effort,
-    Function,
-    Json,
-    Message,
-    Named,
-    Part,
-    Stops,
-    Tool,
-    ToolName,
-    Translated,
-    as_chat,
-)
+from braid.api.dialects.builtin_tools import OFF_BY_DEFAULT, TOOLSETS, anthropic_tool
+from braid.api.dialects.conversation import Call, Chat, Message, as_chat
+from braid.api.dialects.parts import Content, Note, Part, block_parts, described, type_of
+from braid.api.dialects.schema import Conversing, Effort, Function, Json, Stops
+from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, flat_name, hosted, with_note
 from braid.api.errors import ApiError
-from braid.api.generation import Generation
 
 BILLING_HEADER = "x-anthropic-billing-header"  # Differs in every request, so it would defeat the prefix cache.
+_SERVER_SEARCH = "tool_search_tool_"  # Such a tool is not needed where every deferred tool is listed.
 
 
-class _Block(Struct):
-    type: str
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    content: Any = None
-    is_error: bool | None = None
-    tool_name: str | None = None
-    tool: Json | None = None
+class _OutputConfig(Struct):
+    effort: Effort | None = None
+    format: Json | None = None
 
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: Content = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _OutputConfig | None = None
 
 
-class _Tool(Struct):
-    name: ToolName
-    type: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
+class _ToolUse(Struct):
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    toolset_name: str | None = None
+
+
+class _ToolResult(Struct):
+    tool_use_id: str | None = None
+    content: Content = None
+    is_error: bool | None = None
+    status: str | None = None
+
+
+class _ToolReference(Struct):
+    """What a `tool_reference`, `tool_addition` or `tool_removal` block points to."""
+
+    name: str | None = None
+    tool_name: str | None = None
+    definition: Json | None = None
+    server_name: str | None = None  # Of an MCP server, whose tools another server ran.
+
+
+class _Compaction(Struct):
+    content: str | None = None
+    tool_changes: list[Json] | None = None
+
+
+class _MemberConfig(Struct):
+    enabled: bool | None = None
     defer_loading: bool | None = None
 
 
@@ -67,162 +67,180 @@ class _ToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Count | None = None
-
-
-class _OutputConfig(Struct):
-    effort: Effort | None = None
-    format: Json | None = None
+class _ContextManagement(Struct):
+    edits: list[Json] | None = None
 
 
 class Messages(Conversing, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    system: str | list[_Block] = ""
-    tools: list[_Tool] = []
+    system: Content = None
+    tools: list[Json] = []
     tool_choice: _ToolChoice | None = None
     stop_sequences: Stops | None = None
-    thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: Json | None = None  # The earlier name of `output_config.format`.
+    context_management: _ContextManagement | None = None
+    thread: Json | None = None  # Named so that it is refused rather than ignored.
 
 
 def messages_as_chat(body: Messages) -> Chat:
-    for tool in body.tools:
-        if tool.type not in (None, "custom"):
-            raise ApiError(f"The hosted tool {tool.name!r} of type {tool.type!r:.60} is not available here", "tools")
-    tools = [Tool(Function(t.name, t.description, t.input_schema, t.strict, t.defer_loading)) for t in body.tools]
-    messages: list[Message] = []
-    for number, message in enumerate([_Message("system", body.system), *body.messages], -1):
-        messages += _translated(message, f"messages[{number}]" if number >= 0 else "system")
+    if body.thread:
+        raise ApiError.needs_state("thread")
+    declared = [tool for number, given in enumerate(body.tools) for tool in _tools(given, f"tools[{number}]")]
+    searches = any(str(given.get("type")).startswith(_SERVER_SEARCH) for given in body.tools)
+    history = _History(Toolbox(declared, deferring=not searches))
+    history.read(_Message("system", body.system), "system")
+    history.keep_through_compaction()
+    last_user = max((number for number, one in enumerate(body.messages) if one.role == "user"), default=-1)
+    output = body.output_config or _OutputConfig()
+    effort = output.effort
+    for number, message in enumerate(body.messages):
+        if message.clear_at != "next_user_message" or number > last_user:
+            history.read(message, f"messages[{number}]")
+        if message.output_config:
+            effort = message.output_config.effort or effort
 
-    choice, output = body.tool_choice or _ToolChoice("auto"), body.output_config or _OutputConfig()
-    chosen = {"any": "required", "tool": Named(Called(choice.name or ""))}.get(choice.type, choice.type)
-    switch = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
-    form, last = output.format or body.output_format, messages[-1] if messages else None
+    choice = body.tool_choice or _ToolChoice("auto")
+    form = output.format or body.output_format
+    last = history.messages[-1] if history.messages else None
     return as_chat(
         body,
-        messages=messages,
-        tools=tools,
-        tool_choice=chosen,
+        history.messages,
+        tools=history.tools,
+        tool_choice=_choice(choice),
         parallel_tool_calls=False if choice.disable_parallel_tool_use else None,
         stop=body.stop_sequences,
-        chat_template_kwargs=switch | body.chat_template_kwargs,
-        thinking_token_budget=body.thinking and body.thinking.budget_tokens,
-        reasoning_effort=output.effort,
-        response_format=form and {"type": form.get("type"), "json_schema": {"schema": form.get("schema")}},
-        continue_final_message=bool(last and last.role == "assistant" and not last.tool_calls),  # A prefill.
+        reasoning_effort=effort,
+        clear_thinking=False if _keeps_all_thinking(body) else None,
+        response_format=form and {"type": form.get("type"), "json_schema": form | {"strict": True}},
+        continue_final_message=bool(last and last.role == "assistant" and not last.calls),  # A prefill.
     )
 
 
-def _translated(message: _Message, path: str) -> list[Message]:
-    """Tool results come first, each as a message of its own."""
-    blocks = [_Block("text", message.content)] if isinstance(message.content, str) else message.content
-    results, calls, parts = list[Message](), list[Call](), list[Part | str]()
-    for number, block in enumerate(blocks):
-        if block.type == "tool_result":
-            results.append(_result(block, path, number))
-        elif block.type == "tool_use":
-            calls.append(Call(Called(block.name or "", block.input if isinstance(block.input, dict) else {}), block.id))
-        elif message.role != "system" or block.type != "text":
-            parts.append(_part(block))
-        elif text := block.text or "":
-            parts += filter(None, [text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text])
-    if parts or calls or (message.role != "system" and not results):
-        results.append(Translated(message.role, parts, tool_calls=calls, path=path))
-    return results
+def _choice(choice: _ToolChoice) -> ToolChoice:
+    if choice.type == "tool":
+        return ToolChoice.of_tool(choice.name or "")
+    return ToolChoice("required" if choice.type == "any" else choice.type)
 
 
-def _result(block: _Block, path: str, number: int) -> Message:
-    content, where = block.content or "", f"{path}.content[{number}].content"
-    parts = [Part("text", content)] if isinstance(content, str) else map(_part, convert(content, list[_Block], where))
-    marked: list[Part | str] = ["Error:", *parts] if block.is_error else [*parts]
-    return Translated("tool", marked, tool_call_id=block.tool_use_id, path=path)
+def _keeps_all_thinking(body: Messages) -> bool:
+    edits = body.context_management.edits or [] if body.context_management else []
+    about_thinking = [edit for edit in edits if str(edit.get("type")).startswith("clear_thinking")]
+    return any(edit.get("keep") in ("all", {"type": "all"}) for edit in about_thinking)
 
 
-def _part(block: _Block) -> Part:
-    name = block.tool_name or block.name or str((block.tool or {}).get("name", ""))
-    if block.type == "tool_removal":  # Said in place: editing the list of tools would empty the cache.
-        return Part("text", f"The tool {name} is no longer available.")
-    kind = "tool_reference" if block.type == "tool_addition" else block.type
-    return Part(kind, block.text, thinking=block.thinking, name=name)
+def _tools(given: Json, path: str) -> list[Tool]:
+    """One entry of `tools`."""
+    kind = type_of(given, "custom", path)
+    if kind.startswith(_SERVER_SEARCH):
+        return []
+    family, _, version = kind.rpartition("_")
+    if family.endswith("_toolset") and (toolset := family.removesuffix("_toolset")) in TOOLSETS:
+        return _members(toolset, given, path)
+    description, schema = given.get("description"), given.get("input_schema")
+    if kind != "custom":
+        if not (builtin := anthropic_tool(family, version, given)):
+            raise hosted(kind, path)
+        description, schema = builtin
+    schema = convert(schema, Json, f"{path}.input_schema") if schema is not None else None
+    function = convert(given | {"description": description, "parameters": schema}, Function, path)
+    return [Tool(with_note(function, "Examples of its input", given.get("input_examples")))]
 
 
-class MessagesWriter(BlockWriter):
-    def __init__(self, run: Generation) -> None:
-        super().__init__()
-        self._run = run
-        self._content: list[Json] = []
+def _members(toolset: str, given: Json, path: str) -> list[Tool]:
+    configs = convert(given.get("configs") or {}, dict[str, _MemberConfig | None], f"{path}.configs")
+    tools = []
+    for name, schema in TOOLSETS[toolset].items():
+        config = configs.get(name) or _MemberConfig()
+        if name not in OFF_BY_DEFAULT if config.enabled is None else config.enabled:
+            description = f"In the {toolset}: {name.replace('_', ' ')}."
+            function = Function(flat_name(name, toolset), description, schema, defer_loading=config.defer_loading)
+            tools.append(Tool(function, group=toolset))
+    return tools
 
-    def ping(self) -> bytes:
-        return self._begin_once() + named_event({"type": "ping"})
 
-    def end(self) -> bytes:
-        closing = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        return named_event(closing | self._run.extras) + named_event({"type": "message_stop"})
+class _History:
+    def __init__(self, tools: Toolbox) -> None:
+        self.tools = tools
+        self.messages: list[Message] = []
+        self._kept = 0
 
-    def failure(self, error: ApiError) -> bytes:
-        return named_event(error.anthropic())
+    def keep_through_compaction(self) -> None:
+        """The messages so far are not among those that a summary replaces."""
+        self._kept = len(self.messages)
 
-    def whole(self, choices: list[Delta]) -> Json:
-        self.delta(choices[0])
-        return self._message() | self._stop()
+    def read(self, given: _Message, path: str) -> None:
+        """Tool results come first, each as a message of its own."""
+        message = Message(given.role, path)
+        only_split_off = False
+        for number, block in enumerate(_blocks(given.content)):
+            where = f"{path}[{number}]" if path == "system" else f"{path}.content[{number}]"
+            kind = type_of(block, "text", where)
+            if kind == "tool_result":
+                self.messages.append(self._result(convert(block, _ToolResult, where), path, where))
+                only_split_off = True
+            elif kind == "tool_use":
+                use = convert(block, _ToolUse, where)
+                arguments = use.input if isinstance(use.input, dict | str | None) else {"input": use.input}
+                message.calls.append(Call(flat_name(use.name or "", use.toolset_name), arguments, use.id))
+            elif kind == "compaction":
+                if self._compact(convert(block, _Compaction, where), path, where):
+                    message = Message(given.role, path)
+                    only_split_off = True
+            else:
+                message.parts += self._parts(block, where)
+        if given.role == "system":
+            message.parts = [part for part in map(_without_billing, message.parts) if part]
+        if message.parts or message.calls or not (only_split_off or given.role == "system"):
+            self.messages.append(message)
 
-    def _begin(self) -> bytes:
-        return named_event({"type": "message_start", "message": self._message()})
+    def _result(self, result: _ToolResult, path: str, where: str) -> Message:
+        parts: list[Part] = []
+        if result.is_error or result.status == "failed":
+            parts.append("Error:")
+        elif result.status == "running":
+            parts.append("Still running:")
+        for number, block in enumerate(_blocks(result.content)):
+            parts += self._parts(block, f"{where}.content[{number}]")
+        return Message("tool", path, parts, call_id=result.tool_use_id)
 
-    def _open(self, block: Block) -> bytes:
-        if block.kind == "call":
-            content: Json = {
-                "type": "tool_use",
-                "id": f"toolu_{secrets.token_hex(12)}",
-                "name": block.name,
-                "input": {},
-            }
-        elif block.kind == "reasoning":
-            content = {"type": "thinking", "thinking": "", "signature": ""}
-        else:
-            content = {"type": "text", "text": ""}
-        self._content.append(content)
-        return self._event("start", content_block=content)
+    def _compact(self, compaction: _Compaction, path: str, where: str) -> bool:
+        """A summary replaces all that came before it. Returns whether there was one."""
+        if not compaction.content:
+            return False
+        parts: list[Part] = [Note("[A summary of the conversation so far]"), compaction.content]
+        for number, change in enumerate(compaction.tool_changes or ()):
+            parts += self._parts(change, f"{where}.tool_changes[{number}]")
+        self.messages[self._kept :] = [Message("user", path, parts)]
+        return True
 
-    def _grow(self, block: Block, text: str) -> bytes:
-        if block.kind == "call":
-            return self._event("delta", delta={"type": "input_json_delta", "partial_json": text})
-        name = self._content[-1]["type"]
-        return self._event("delta", delta={"type": f"{name}_delta", name: text})
+    def _parts(self, block: Json, path: str) -> list[Part]:
+        kind = type_of(block, "text", path)
+        if kind == "fallback":  # It records only which of Anthropic's models answered.
+            return []
+        if kind == "tool_search_tool_result" and isinstance(found := block.get("content"), dict):
+            references = convert(found.get("tool_references") or [], list[_ToolReference], f"{path}.content")
+            return self.tools.load(reference.tool_name or "" for reference in references) or [described(block)]
+        if kind not in ("tool_reference", "tool_addition", "tool_removal"):
+            return block_parts(block, path)
+        reference = convert(block.get("tool") or block, _ToolReference, path)
+        if reference.definition is not None:
+            try:
+                tools = _tools(reference.definition, f"{path}.tool.definition")
+            except ApiError as error:
+                return [Note(f"[A tool was added that cannot be used here: {error}]")]
+            return self.tools.add(tools)
+        if reference.server_name:
+            return [described(block)]
+        name = reference.tool_name or reference.name or ""
+        names = self.tools.names_in(name) or [name]
+        return self.tools.remove(names) if kind == "tool_removal" else self.tools.load(names)
 
-    def _close(self, block: Block, *, last: bool) -> bytes:
-        content, signed = self._content[-1], b""
-        if block.kind == "call":
-            content["input"] = block.arguments or {}  # Half a command must never look whole.
-        else:
-            content[content["type"]] = block.text
-        if block.kind == "reasoning":
-            content["signature"] = "braid"  # Clients drop a thinking block that has none.
-            signed = self._event("delta", delta={"type": "signature_delta", "signature": content["signature"]})
-        return signed + self._event("stop")
 
-    def _event(self, kind: str, **fields: object) -> bytes:
-        return named_event({"type": f"content_block_{kind}", "index": len(self._content) - 1, **fields})
+def _blocks(content: Content) -> list[Json]:
+    blocks = content if isinstance(content, list) else [content] if content else []
+    return [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
 
-    def _message(self) -> Json:
-        head: Json = {"id": f"msg_{self._run.id}", "type": "message", "role": "assistant", "model": self._run.model}
-        head |= self._run.extras
-        return head | {"content": self._content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
-    def _stop(self) -> Json:
-        if isinstance(self._last.stop_reason, str):
-            return {"stop_reason": "stop_sequence", "stop_sequence": self._last.stop_reason}
-        reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(self._last.finish or "", "end_turn")
-        return {"stop_reason": reason, "stop_sequence": None}
-
-    def _usage(self) -> Json:
-        usage = self._run.usage
-        return {
-            "input_tokens": usage.prompt - usage.cached,
-            "cache_read_input_tokens": usage.cached,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": usage.completion,
-        }
+def _without_billing(part: Part) -> Part:
+    return part.partition("\n")[2] if isinstance(part, str) and part.startswith(BILLING_HEADER) else part

@@ -1,332 +1,296 @@
-"""OpenAI's Responses dialect, as Codex speaks it. Nothing is stored."""
+"""A request in OpenAI's Responses dialect, as Codex speaks it. Nothing is stored."""
 
-import json
-import re
-import secrets
-import time
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from braid.api.dialects.blocks import Block, BlockWriter
 from braid.api.dialects.body import convert
-from braid.api.dialects.events import Delta, Usage
-from braid.api.dialects.reply import named_event
-from braid.api.dialects.schema import (
-    Call,
-    Called,
-    Chat,
-    Conversing,
-    Effort,
-    Function,
-    Json,
-    Message,
-    Named,
-    Part,
-    Positive,
-    Tool,
-    Translated,
-    as_chat,
-)
-from braid.api.errors import ApiError, Overflow
-from braid.api.generation import Generation
+from braid.api.dialects.conversation import Call, Chat, Message, as_chat
+from braid.api.dialects.parts import Content, Media, Note, Part, Reasoning, block_parts, described, parts_of, type_of
+from braid.api.dialects.responses_tools import CALL_ITEMS, declared, names_of
+from braid.api.dialects.schema import Conversing, Count, Effort, Json, Positive, ReasoningOptions, TopCount
+from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, flat_name, hosted
+from braid.api.errors import ApiError
 
-# A custom tool takes free text. The model sees a function of one string.
-CUSTOM_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-_CUSTOM_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-_WHOLE_CHARS = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..\\u.{4}|\\u(?![dD][89abAB]).{4})*+', re.S)
-
-
-class _Item(Struct):
-    type: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part | str] | None = None
-    summary: list[Part] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: Any = None
-    input: str | None = None
-    output: str | list[Part | str] | None = None
-
-
-class _Choice(Struct):
-    type: Literal["function", "custom"]
-    name: str
-    namespace: str | None = None
-
-
-class _Reasoning(Struct):
-    effort: Effort | None = None
+_RESULTS = {f"{call}_output" for call in ("function_call", "custom_tool_call", *CALL_ITEMS)}
+# The work of tools that another server ran, besides the types that end in `_call` or `_output`.
+_HOSTED_WORK = ("program", "mcp_list_tools", "mcp_approval_request")
 
 
 class _Text(Struct):
     format: Json | None = None
 
 
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content = None
+
+
+class _Reasoning(Struct):
+    content: Content = None
+    summary: Content = None
+
+
+class _Call(Struct):
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None
+    input: str | None = None
+
+
+class _Result(Struct):
+    id: str | None = None
+    call_id: str | None = None
+    status: str | None = None
+    output: str | list[Json | str] | Json | None = None
+    tools: list[Json] | None = None
+
+
+class _ShellOutput(Struct):
+    stdout: str | None = None
+    stderr: str | None = None
+    outcome: Json | None = None
+
+
+class _AgentMessage(Struct):
+    author: str | None = None
+    recipient: str | None = None
+    content: Content = None
+
+
+class _ToolEntry(Struct):
+    definition: Json | None = None
+    reference: Json | None = None
+
+
+class _ToolUpdate(Struct):
+    add: list[_ToolEntry] | None = None
+    remove: list[Json] | None = None
+    replace: list[_ToolEntry] | None = None
+
+
+class _Update(Struct):
+    reasoning: ReasoningOptions | None = None
+    text: _Text | None = None
+    tools: _ToolUpdate | None = None
+
+
+class _Allowed(Struct):
+    tools: list[Json]
+    mode: Literal["auto", "none", "required"] = "auto"
+
+
+class _CacheOptions(Struct):
+    prewarm: bool | None = None
+
+
+class _MultiAgent(Struct):
+    enabled: bool | None = None
+
+
 class Responses(Conversing, kw_only=True):
-    input: str | list[_Item]
+    input: str | list[Json] = []
     instructions: str | None = None
     tools: list[Json] = []
-    tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     max_output_tokens: Positive | None = None
-    reasoning: _Reasoning | None = None
     text: _Text | None = None
-    metadata: Json = {}
     include: list[str] = []
+    prompt_cache_options: _CacheOptions | None = None
+
+    # Only repeated in the response.
+    metadata: Json = {}
+    max_tool_calls: Count | None = None  # It counts hosted tools' calls alone.
+    safety_identifier: str | None = None
 
     # Named so that they are refused rather than ignored.
     previous_response_id: str | None = None
     conversation: Any = None
     prompt: Any = None
     background: bool = False
-    top_logprobs: int = 0
-    truncation: Literal["disabled"] = "disabled"
+    top_logprobs: TopCount = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: Any = None
+    multi_agent: _MultiAgent | None = None
 
 
-class Declared(NamedTuple):
-    """A tool as the caller knows it."""
+def responses_as_chat(body: Responses) -> tuple[Chat, list[Json]]:
+    """Also returns the entries of `tools` that are served, for the response to repeat."""
+    _refuse_unserved(body)
+    entries = [declared(tool, f"tools[{number}]") for number, tool in enumerate(body.tools)]
+    tools = [tool for entry in entries for tool in entry.tools]
+    history = _History(Toolbox(tools, deferring=_can_search(tools)), body.text.format if body.text else None)
+    if body.instructions:
+        history.messages.append(Message("system", "instructions", [body.instructions]))
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    for number, item in enumerate(items):
+        history.read(item, f"input[{number}]")
+    if items and items[-1].get("type") == "compaction_trigger":
+        raise ApiError("compaction_trigger is not supported: ask the model for a summary instead", "input")
 
-    type: str
-    name: str
-    namespace: str | None
-
-
-def responses_as_chat(body: Responses) -> tuple[Chat, dict[str, Declared]]:
-    """Also returns each tool under the flat name that the model sees."""
-    for name in ("previous_response_id", "conversation", "prompt", "background"):
-        if getattr(body, name):
-            raise ApiError(f"{name} needs stored state, and this server keeps none. Send the whole input", name)
-    if body.top_logprobs or "message.output_text.logprobs" in body.include:
-        param = "top_logprobs" if body.top_logprobs else "include"
-        raise ApiError("Logprobs are served on /v1/chat/completions and /v1/completions", param)
-    tools, declared = list[Tool](), dict[str, Declared]()
-    for number, outer in enumerate(body.tools):
-        path, grouped = f"tools[{number}]", outer.get("type") == "namespace"
-        namespace = convert(outer.get("name"), str, f"{path}.name") if grouped else None
-        for tool in convert(outer.get("tools"), list[Json], f"{path}.tools") if grouped else [outer]:
-            tool = tool | {"type": tool.get("type") or "function"}
-            if tool["type"] in ("function", "custom"):  # Hosted tools are left out.
-                name = convert(tool.get("name"), str, f"{path}.name")
-                tools.append(Tool(_function(tool | {"name": _flat(name, namespace)}, path)))
-                declared[_flat(name, namespace)] = Declared(tool["type"], name, namespace)
-
-    choice, form = body.tool_choice, body.text and body.text.format
+    form = history.format
+    prewarm = body.prompt_cache_options and body.prompt_cache_options.prewarm
     chat = as_chat(
         body,
-        messages=_conversation(body),
-        tools=tools,
-        tool_choice=choice if isinstance(choice, str) else Named(Called(_flat(choice.name, choice.namespace))),
-        max_completion_tokens=body.max_output_tokens,
-        reasoning_effort=body.reasoning and body.reasoning.effort,
+        history.messages,
+        tools=history.tools,
+        tool_choice=_choice(body.tool_choice, history.tools),
+        max_tokens=0 if prewarm else body.max_output_tokens,
+        reasoning_effort=history.effort or (body.reasoning.effort if body.reasoning else None),
         response_format={"type": form.get("type"), "json_schema": form} if form else None,
     )
-    return chat, declared
+    return chat, [entry.echo for entry in entries if entry.echo]
 
 
-def _flat(name: str, namespace: str | None) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
-
-
-def _function(tool: Json, path: str) -> Function:
-    function = convert(tool, Function, path)
-    function.defer_loading = None  # Nothing here could load it later.
-    if tool["type"] == "custom":
-        function.parameters = CUSTOM_SCHEMA
-        if isinstance(form := tool.get("format"), dict) and (definition := form.get("definition")):
-            function.description = f"{function.description or ''}\nThe input follows this grammar:\n{definition}"
-    return function
-
-
-def _conversation(body: Responses) -> list[Message]:
-    messages: list[Message] = (
-        [Translated("system", body.instructions, path="instructions")] if body.instructions else []
-    )
-
-    def turn() -> Message:
-        """Adjacent reasoning, text and calls are one assistant turn."""
-        if not messages or messages[-1].role != "assistant":
-            messages.append(Translated("assistant", [], tool_calls=[], path=path))
-        return messages[-1]
-
-    def say(*parts: Part | str) -> None:
-        said = turn().content
-        assert isinstance(said, list)
-        said += parts
-
-    items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    for number, item in enumerate(items):
-        item.type, path = item.type or "message", f"input[{number}]"
-        parts: list[Part | str] = [item.content] if isinstance(item.content, str) else item.content or []
-        if item.type == "message" and item.role == "assistant":
-            say(*parts)
-        elif item.type == "message" and item.role:
-            messages.append(Translated(item.role, parts, path=path))
-        elif item.type == "reasoning":
-            texts = [part if isinstance(part, str) else part.text for part in parts or item.summary or []]
-            say(*(Part("reasoning", text) for text in texts if text))
-        elif item.type in ("function_call", "custom_tool_call"):
-            arguments = {"input": item.input or ""} if item.type == "custom_tool_call" else item.arguments
-            called = Called(_flat(item.name or "", item.namespace), arguments)
-            if not isinstance(arguments, str | dict | None):
-                raise ApiError("A function_call's arguments must be a JSON string", "input")
-            calls = turn().tool_calls
-            assert calls is not None
-            calls.append(Call(called, item.call_id))
-        elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append(Translated("tool", item.output, tool_call_id=item.call_id, path=path))
-        elif not item.type.endswith(("_call", "_output")):  # Hosted tools' items are left out, as the tools are.
-            problem = "has no role" if item.type == "message" else "is not supported"
-            raise ApiError(f"An input item of type {item.type[:40]!r} {problem}", "input")
-    return messages
-
-
-class ResponsesWriter(BlockWriter):
-    def __init__(
-        self, body: Responses, declared: dict[str, Declared], request_id: str, model: str, run: Generation | None
-    ) -> None:
-        """Without a run it can only write a failure."""
-        super().__init__()
-        self._declared, self._run = declared, run
-        self._items: list[Json] = []
-        self._sequence = 0
-        self._custom = _CustomInput()
-        echoed = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p")
-        self._head = {"id": f"resp_{request_id}", "model": model, "created_at": int(time.time())}
-        self._head |= {name: getattr(body, name) for name in (*echoed, "tools", "tool_choice", "truncation")}
-
-    def ping(self) -> bytes:
-        return self._begin_once() or self._event("in_progress", response=self._response("in_progress"))
-
-    def end(self) -> bytes:
-        return self._event(self._status(), response=self._response(self._status()))
-
-    def failure(self, error: ApiError) -> bytes:
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        details = {"code": "context_length_exceeded" if isinstance(error, Overflow) else code, "message": str(error)}
-        return self._begin_once() + self._event("failed", response=self._response("failed") | {"error": details})
-
-    def whole(self, choices: list[Delta]) -> Json:
-        self.delta(choices[0])
-        return self._response(self._status())
-
-    def _begin(self) -> bytes:
-        return b"".join(
-            self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")
+def _refuse_unserved(body: Responses) -> None:
+    for name in ("previous_response_id", "conversation", "prompt", "background"):
+        if getattr(body, name):
+            raise ApiError.needs_state(name)
+    if body.top_logprobs or "message.output_text.logprobs" in body.include:
+        param = "top_logprobs" if body.top_logprobs else "include"
+        raise ApiError("Logprobs are served only on /v1/chat/completions and /v1/completions", param)
+    if body.truncation == "auto":
+        raise ApiError(
+            "truncation: auto is not supported. Shorten the input, or set truncate_prompt_tokens", "truncation"
         )
+    if body.context_management:
+        raise ApiError.unsupported("context_management")
+    if body.multi_agent and body.multi_agent.enabled:
+        raise ApiError.unsupported("multi_agent")
 
-    def _open(self, block: Block) -> bytes:
-        item: Json
-        if block.kind == "call":
-            kind, name, namespace = self._declared.get(block.name, ("function", block.name, None))
-            item = {"type": "function_call", "arguments": ""}
-            if kind == "custom":
-                item, self._custom = {"type": "custom_tool_call", "input": ""}, _CustomInput()
-            item |= {"call_id": f"call_{secrets.token_hex(12)}", "name": name}
-            item |= {"namespace": namespace} if namespace else {}
-        elif block.kind == "reasoning":
-            item = {"type": "reasoning", "summary": [], "content": []}
+
+def _can_search(tools: list[Tool]) -> bool:
+    return any(tool.kind == "tool_search_call" for tool in tools)
+
+
+def _choice(choice: Literal["auto", "none", "required"] | Json, tools: Toolbox) -> ToolChoice:
+    if isinstance(choice, str):
+        return ToolChoice(choice)
+    kind = type_of(choice, "function", "tool_choice")
+    if kind == "allowed_tools":
+        allowed = convert(choice, _Allowed, "tool_choice")
+        names = [name for tool in allowed.tools for name in names_of(tool, tools.names_in, "tool_choice.tools")]
+        return ToolChoice(allowed.mode, frozenset(names))
+    if not (names := names_of(choice, tools.names_in, "tool_choice")):
+        raise hosted(kind, "tool_choice")
+    return ToolChoice.of_tool(*names)
+
+
+class _History:
+    """Reads the input items in order. Adjacent reasoning, text and calls are one assistant turn."""
+
+    def __init__(self, tools: Toolbox, form: Json | None) -> None:
+        self.tools = tools
+        self.messages: list[Message] = []
+        self.format = form
+        self.effort: Effort | None = None
+
+    def read(self, item: Json, path: str) -> None:
+        kind = type_of(item, "item_reference" if item.keys() <= {"id", "type"} else "message", path)
+        if kind == "message":
+            message = convert(item, _Message, path)
+            parts = parts_of(message.content, f"{path}.content")
+            if message.role == "assistant":
+                self._turn(path).parts += parts
+            else:
+                self.messages.append(Message(message.role, path, parts))
+        elif kind == "reasoning":
+            reasoning = convert(item, _Reasoning, path)
+            parts = parts_of(reasoning.content or reasoning.summary, path)
+            self._turn(path).parts += [Reasoning(part) if isinstance(part, str) else part for part in parts if part]
+        elif kind in ("function_call", "custom_tool_call") or kind in CALL_ITEMS:
+            self._turn(path).calls.append(_call(kind, item, path))
+        elif kind in _RESULTS or kind == "tool_search_output":
+            self.messages.append(self._result(kind, convert(item, _Result, path), path))
+        elif kind == "additional_tools":
+            self._say(self._added(convert(item, _Result, path).tools or [], f"{path}.tools"), path)
+        elif kind == "configuration_update":
+            self._update(convert(item, _Update, path), path)
+        elif kind == "agent_message":
+            sent = convert(item, _AgentMessage, path)
+            heading = Note(f"[A message from the agent {sent.author} to {sent.recipient}]")
+            self.messages.append(Message("user", path, [heading, *parts_of(sent.content, f"{path}.content")]))
+        elif kind == "compaction":
+            heading = Note("[A summary of the conversation so far]")
+            summary = block_parts(item | {"type": "encrypted_content"}, path)
+            self.messages.append(Message("user", path, [heading, *summary]))
+        elif kind == "item_reference":
+            raise ApiError.needs_state("item_reference", path)
+        elif kind.endswith(("_call", "_output")) or kind in _HOSTED_WORK:
+            picture = {"result": None} if kind == "image_generation_call" else {}
+            self._turn(path).parts.append(described(item | picture))
+        elif kind != "compaction_trigger":
+            self._say([described(item)], path)
+
+    def _turn(self, path: str) -> Message:
+        if not self.messages or self.messages[-1].role != "assistant":
+            self.messages.append(Message("assistant", path))
+        return self.messages[-1]
+
+    def _say(self, parts: list[Part], path: str) -> None:
+        if parts:
+            self.messages.append(Message("developer", path, parts))
+
+    def _result(self, kind: str, result: _Result, path: str) -> Message:
+        output, where = result.output, f"{path}.output"
+        parts: list[Part]
+        if kind == "tool_search_output":
+            parts = self._added(result.tools or [], f"{path}.tools") or ["No more tools were found."]
+        elif kind == "shell_call_output" and isinstance(output, list):
+            parts = [_shell_text(one) for one in convert(output, list[_ShellOutput], where)]
+        elif kind == "video_read_call_output" and isinstance(output, dict):
+            parts = [Media("video")]
+        elif isinstance(output, dict):
+            parts = block_parts(output, where)
         else:
-            item = {"type": "message", "role": "assistant", "content": []}
-        prefix = {"function_call": "fc", "custom_tool_call": "ctc", "reasoning": "rs", "message": "msg"}[item["type"]]
-        self._items.append({"id": f"{prefix}_{secrets.token_hex(12)}", **item, "status": "in_progress"})
-        added = self._event("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
-        if block.kind == "call":
-            return added
-        return added + self._in_item("content_part.added", content_index=0, part=_part(block, ""))
+            parts = parts_of(output, where)
+        if kind == "apply_patch_call_output":
+            parts = ["Error:", *parts] if result.status == "failed" else parts or ["Done."]
+        call_id = result.call_id or (result.id if kind == "local_shell_call_output" else None)
+        return Message("tool", path, parts, call_id=call_id)
 
-    def _grow(self, block: Block, text: str) -> bytes:
-        if block.kind == "content":
-            return self._in_item("output_text.delta", content_index=0, delta=text, logprobs=[])
-        if block.kind == "reasoning":
-            return self._in_item("reasoning_text.delta", content_index=0, delta=text)
-        if "arguments" in self._items[-1]:
-            return self._in_item("function_call_arguments.delta", delta=text)
-        text = self._custom.feed(text)
-        return self._in_item("custom_tool_call_input.delta", delta=text) if text else b""
+    def _added(self, given: list[Json], path: str) -> list[Part]:
+        tools: list[Tool] = []
+        notes: list[Part] = []
+        for number, tool in enumerate(given):
+            try:
+                tools += declared(tool, f"{path}[{number}]").tools
+            except ApiError as error:
+                notes.append(Note(f"[A tool was added that cannot be used here: {error}]"))
+        return [*self.tools.add(tools), *notes]
 
-    def _close(self, block: Block, *, last: bool) -> bytes:
-        item, text = self._items[-1], block.text
-        item["status"] = self._status() if last else "completed"
-        if block.kind != "call":
-            item["content"] = [part := _part(block, text)]
-            done = self._in_item(f"{part['type']}.done", content_index=0, text=text, logprobs=[])
-            done += self._in_item("content_part.done", content_index=0, part=part)
-        elif "arguments" in item:
-            item["arguments"] = text
-            done = self._in_item("function_call_arguments.done", name=item["name"], arguments=text)
-        else:
-            rest = self._custom.finish(block)
-            done = self._in_item("custom_tool_call_input.delta", delta=rest) if rest else b""
-            item["input"] = "".join(self._custom.texts)
-            if block.arguments is None:
-                item["status"] = "incomplete"
-                return done  # Codex runs whatever is done, and half of a free text looks like a whole one.
-            done += self._in_item("custom_tool_call_input.done", input=item["input"])
-        return done + self._event("output_item.done", output_index=len(self._items) - 1, item=item)
+    def _update(self, update: _Update, path: str) -> None:
+        if update.reasoning:
+            self.effort = update.reasoning.effort or self.effort
+        if update.text:
+            self.format = update.text.format
+        if not (change := update.tools):
+            return
 
-    def _in_item(self, kind: str, **fields: object) -> bytes:
-        return self._event(kind, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
+        def names(references: list[Json]) -> list[str]:
+            return [name for one in references for name in names_of(one, self.tools.names_in, f"{path}.tools")]
 
-    def _event(self, kind: str, **fields: object) -> bytes:
-        self._sequence += 1
-        return named_event({"type": f"response.{kind}", "sequence_number": self._sequence - 1, **fields})
-
-    def _status(self) -> str:
-        return "incomplete" if self._last.finish == "length" else "completed"
-
-    def _response(self, status: str) -> Json:
-        usage, extras = (self._run.usage, self._run.extras) if self._run else (Usage(0), {})
-        counts = {
-            "input_tokens": usage.prompt,
-            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
-            "output_tokens": usage.completion,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
-            "total_tokens": usage.prompt + usage.completion,
-        }
-        return {
-            **self._head,
-            **extras,
-            "object": "response",
-            "status": status,
-            "store": False,
-            "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [] if status == "in_progress" else self._items,
-            "usage": None if status == "in_progress" else counts,
-        }
+        entries = (change.add or []) + (change.replace or [])
+        restored = names([entry.reference for entry in entries if entry.reference])
+        dropped = set(self.tools.known) - set(restored) if change.replace is not None else set()
+        parts = self.tools.remove([*sorted(dropped), *names(change.remove or [])])
+        parts += self.tools.load(restored)
+        parts += self._added([entry.definition for entry in entries if entry.definition], f"{path}.tools")
+        self._say(parts, path)
 
 
-def _part(block: Block, text: str) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": text}
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+def _call(kind: str, item: Json, path: str) -> Call:
+    call = convert(item, _Call, path)
+    name, arguments = flat_name(call.name or "", call.namespace), call.arguments
+    if kind == "custom_tool_call":
+        arguments = {"input": call.input or ""}
+    elif kind in CALL_ITEMS:
+        name, arguments = CALL_ITEMS[kind].tool, CALL_ITEMS[kind].arguments(item)
+    return Call(name, arguments if isinstance(arguments, str | dict | None) else {"input": arguments}, call.call_id)
 
 
-class _CustomInput:
-    """The text of `{"input": "..."}`, unescaped as its JSON arrives."""
-
-    def __init__(self) -> None:
-        self.texts: list[str] = []
-        self._unread, self._inside = "", False
-
-    def feed(self, fragment: str) -> str:
-        self._unread += fragment
-        if not self._inside and (start := _CUSTOM_START.match(self._unread)):
-            self._unread, self._inside = self._unread[start.end() :], True
-        if not self._inside or not (whole := _WHOLE_CHARS.match(self._unread)):
-            return ""
-        self._unread = self._unread[whole.end() :]
-        try:
-            self.texts.append(json.loads(f'"{whole[0]}"', strict=False).encode(errors="replace").decode())
-        except ValueError:  # An escape that JSON lacks stays as it was written.
-            self.texts.append(whole[0])
-        return self.texts[-1]
-
-    def finish(self, call: Block) -> str:
-        """The text still owed where the model named its one argument otherwise."""
-        if self._inside or not (arguments := call.arguments):
-            return ""
-        first, *others = arguments.values()
-        self.texts.append(first if isinstance(first, str) and not others else call.text)
-        return self.texts[-1]
+def _shell_text(output: _ShellOutput) -> str:
+    outcome = output.outcome or {}
+    end = "It timed out." if outcome.get("type") == "timeout" else f"Exit code: {outcome.get('exit_code')}"
+    return "\n".join(filter(None, [output.stdout, output.stderr, end]))

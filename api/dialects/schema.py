@@ -1,4 +1,4 @@
-"""The one request type. It is OpenAI's chat request, and the other dialects translate into it."""
+"""The fields that the dialects share."""
 
 from typing import Annotated, Any, Literal
 
@@ -50,10 +50,9 @@ class Unserved(Struct, kw_only=True):
 
     # OpenAI and Anthropic.
     audio: Any = None
-    best_of: Any = 1
+    best_of: Any = 1  # Or `n`, which returns them all.
     compaction: Any = None
     container: Any = None
-    functions: Any = None
     mcp_servers: Any = None
     moderation: Any = None
     suffix: Any = None
@@ -105,7 +104,7 @@ class Options(Unserved, kw_only=True):
 
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_k: CountOrOff | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
@@ -113,7 +112,7 @@ class Options(Unserved, kw_only=True):
     logit_bias: Annotated[dict[str, float], Meta(max_length=limits.LOGIT_BIASES)] = {}
     allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
     bad_words: Annotated[list[Stop], Meta(max_length=limits.BAD_WORDS)] = []
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    seed: int | None = None  # Taken modulo 2**64.
 
     stop: Stop | Stops = []
     stop_token_ids: Annotated[list[Count], Meta(max_length=limits.STOPS)] = []
@@ -138,59 +137,102 @@ class Options(Unserved, kw_only=True):
     guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
     guided_grammar: str | None = None
 
+    # The names that SGLang, LMDeploy and model publishers give to some of those.
+    max_new_tokens: Count | None = None
+    min_new_tokens: Count = 0
+    do_sample: bool = True
+    no_stop_trim: bool = False
+    extra_key: Label | None = None  # One more salt.
+    json_schema: Json | str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
     def __post_init__(self) -> None:
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        """Folds the other names into the main ones. Doing so twice changes nothing."""
+        self.max_tokens = _first(self.max_completion_tokens, self.max_tokens, self.max_new_tokens)
+        self.min_tokens = self.min_tokens or self.min_new_tokens
+        self.include_stop_str_in_output |= self.no_stop_trim
         self.session_id = self.session_id or (self.prompt_cache_key or "")[:1024] or None
+        if not self.do_sample:
+            self.temperature = 0.0
+        if self.extra_key:
+            self.cache_salt = msgspec.json.encode([self.cache_salt, self.extra_key]).decode()
+            self.extra_key = None
 
     @property
     def repeats_prompt(self) -> bool:
         return self.return_token_ids or self.prompt_logprobs is not None
 
 
+class ThinkingOptions(Struct):
+    """`thinking`, as Anthropic and the publishers of GLM, DeepSeek and Kimi take it."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "auto", "disabled"] | None = None
+    budget_tokens: Count | None = None
+    clear_thinking: bool | None = None
+    keep: str | None = None
+
+
+class ReasoningOptions(Struct):
+    """`reasoning`, as Responses and gateways take it."""
+
+    effort: Effort | None = None
+    context: str | None = None
+    enabled: bool | None = None
+    max_tokens: Count | None = None
+    exclude: bool | None = None
+
+
 class Conversing(Options, kw_only=True):
     """What the three chat dialects share beyond sampling."""
 
     chat_template_kwargs: Json = {}
+    parallel_tool_calls: bool = True
+    enable_thinking: bool | None = None
+    clear_thinking: bool | None = None  # Whether the prompt drops the reasoning before the last user message.
     reasoning_effort: Effort | None = None
     thinking_token_budget: CountOrOff | None = None
     include_reasoning: bool = True
-    parallel_tool_calls: bool = True
+
+    # Other spellings of those.
+    thinking: ThinkingOptions | bool | None = None
+    reasoning: ReasoningOptions | None = None
+    thinking_budget: CountOrOff | None = None
+    preserve_thinking: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        thinking = self.thinking if isinstance(self.thinking, ThinkingOptions) else ThinkingOptions()
+        reasoning = self.reasoning or ReasoningOptions()
+        self.reasoning_effort = self.reasoning_effort or reasoning.effort
+        self.include_reasoning &= not reasoning.exclude
+        self.enable_thinking = _first(
+            self.enable_thinking,
+            self.thinking if isinstance(self.thinking, bool) else None,
+            thinking.type and thinking.type != "disabled",
+            reasoning.enabled,
+        )
+        self.thinking_token_budget = _first(
+            self.thinking_token_budget, thinking.budget_tokens, self.thinking_budget, reasoning.max_tokens
+        )
+        self.clear_thinking = _first(
+            self.clear_thinking,
+            thinking.clear_thinking,
+            None if self.preserve_thinking is None else not self.preserve_thinking,
+            False if thinking.keep == "all" else None,
+            {"all_turns": False, "current_turn": True}.get(reasoning.context or ""),
+        )
 
 
-class Part(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    thinking: str | None = None
-    reasoning: str | None = None
-    name: str | None = None  # Of the deferred tool that a `tool_reference` loads.
+class ChatOptions(Conversing, kw_only=True):
+    """What chat completions take besides."""
 
-
-class Called(Struct):
-    name: str
-    arguments: str | Json | None = None
-
-
-class Call(Struct):
-    function: Called
-    id: str | None = None
-
-
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part | str] | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Call] | None = None
-    tool_call_id: str | None = None
-    name: str | None = None
-    function_call: None = None  # The form before `tool_calls`: refused rather than left out of the prompt.
-
-
-class Translated(Message):
-    """A message of another dialect."""
-
-    path: str = ""  # Where it starts in that dialect's body.
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    logprobs: bool = False
+    top_logprobs: TopCount | None = None
+    return_prompt_text: bool = False
 
 
 class Function(Struct, omit_defaults=True):
@@ -199,28 +241,6 @@ class Function(Struct, omit_defaults=True):
     parameters: Json | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
-
-
-class Tool(Struct):
-    function: Function
-    type: Literal["function"] | None = None
-
-
-class Named(Struct):
-    function: Called
-
-
-class Chat(Conversing, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
-    tools: list[Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | Named = "auto"
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    logprobs: bool = False
-    top_logprobs: TopCount | None = None
-    return_prompt_text: bool = False
-    echo: bool = False  # Named so that it is refused rather than ignored.
 
 
 class Completion(Options, kw_only=True):
@@ -239,17 +259,12 @@ class Completion(Options, kw_only=True):
         return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
 
 
-def refuse_unserved(body: Unserved) -> None:
+def refuse_unserved(body: Options) -> None:
     for name, neutral in msgspec.structs.asdict(Unserved()).items():
         value = getattr(body, name)
-        if value != neutral and (value or neutral):
-            raise ApiError(f"{name} is not supported", name)
+        if value != neutral and (value or neutral is True) and (name, value) != ("best_of", body.n):
+            raise ApiError.unsupported(name)
 
 
-def as_chat(body: Conversing, **fields: Any) -> Chat:
-    """Another dialect's request as a `Chat`: the fields that they share, under those it translated."""
-    shared = {name: getattr(body, name) for name in Conversing.__struct_fields__}
-    if body.n != 1:
-        raise ApiError("n must be 1 on this route", "n")
-    shared |= {"stream_options": None, "prompt_logprobs": None}
-    return Chat(**shared | {name: value for name, value in fields.items() if value is not None})
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from braid.api.dialects.events import Kind, Piece
-from braid.api.dialects.schema import Json
-from braid.api.parsing.arguments import NON_STRINGS, may_fit, typed, types_of
+from braid.api.json_schema.branches import TYPES
+from braid.api.parsing.arguments import ArgumentTypes, may_be_typed, typed
 from braid.api.parsing.formats import CallFormat, Tagged
 
 T = TypeVar("T")
@@ -15,6 +16,19 @@ Reading = Generator[None, None, T]  # Yields when it needs more text.
 MARKUP_CHARS = 512  # Markup that has not matched within this many characters is not markup.
 _PROSE = r"(?=\s*[^\s<{]+\s+[^\s<])"  # Two plain words after an opener: it was only mentioned.
 _JSON_MARKS = re.compile(r'\\.?|["{}<`]', re.S)
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.S)
+_MARKED_TYPES = {"true": frozenset({"string"}), "false": TYPES}  # Where the format says whether a value is a string.
+
+
+@dataclass(frozen=True)
+class Calling:
+    """How a request's calls are read."""
+
+    form: CallFormat
+    tools: dict[str, ArgumentTypes]
+    parallel: bool = True
+    # The tools that may be called only as a grammar allows. It leaves no tag out, so none is supplied for them.
+    guarded: frozenset[str] = frozenset()
 
 
 def undecided(text: str, markers: Sequence[str]) -> int:
@@ -29,13 +43,17 @@ def undecided(text: str, markers: Sequence[str]) -> int:
 
 
 class CallParser:
-    def __init__(self, form: CallFormat, schemas: dict[str, Json], *, parallel: bool = True) -> None:
+    def __init__(self, calling: Calling) -> None:
         self.calls = 0
         self.broken = False  # Whether a call was left unfinished.
         self.surplus = False  # Whether a second call began where only one is allowed. Nothing more is read.
-        self._form, self._schemas, self._parallel = form, schemas, parallel
-        self._text, self._gap = "", ""  # Unread text; newlines that are dropped if a call follows.
-        self._after_call = self._ended = self._cut = False
+        self._calling = calling
+        self._form = calling.form
+        self._text = ""  # Not yet read.
+        self._gap = ""  # Newlines that are dropped if a call follows.
+        self._after_call = False
+        self._ended = False
+        self._cut = False
         self._pieces: list[Piece] = []
         self._reader = self._read()
 
@@ -52,15 +70,18 @@ class CallParser:
 
     def _read(self) -> Reading[None]:
         form = self._form
-        while (yield from self._until((form.opener,), self._content)):
-            head = yield from self._expect(form.name_pattern, _PROSE)
-            if head is None and self._ended and self._cut and len(self._text) < MARKUP_CHARS:
-                return
+        while opener := (yield from self._until(form.openers, self._content)):
+            if opener == form.opener:
+                head = yield from self._expect(form.name_pattern, _PROSE)
+                if head is None and self._ended and self._cut and len(self._text) < MARKUP_CHARS:
+                    return
+            else:
+                head = yield from self._unopened()
             if not (head and head.lastgroup):
-                self._content(form.opener)
+                self._content(opener)
                 continue
             while head and head.lastgroup:
-                if self.calls and not self._parallel:
+                if self.calls and not self._calling.parallel:
                     self.surplus = True
                     return
                 closed = yield from self._call(head["name"])
@@ -74,56 +95,108 @@ class CallParser:
             self._content(self._text)
         self._emit("content", self._gap)
 
+    def _unopened(self) -> Reading[re.Match[str] | None]:
+        """From after a bare opener: the start of a call, if it names a tool and goes on as a call does."""
+        form, calling = self._form, self._calling
+        assert form.tagged is not None
+        self._text = form.bare_opener + self._text
+        following = f"(?=\\s*(?:{re.escape(form.tagged.before_key)}|</))"
+        head = yield from self._peek(form.name_pattern + following, re.escape(form.bare_opener) + r"[^>]*>\s*[^\s<]")
+        if head and head.lastgroup and head["name"] in calling.tools.keys() - calling.guarded:
+            self._text = self._text[head.end() :]
+            return head
+        self._text = self._text.removeprefix(form.bare_opener)
+        return None
+
     def _call(self, name: str) -> Reading[bool]:
         """Reads from after the name. Returns whether the call's closing markup was there."""
         self.calls += 1
         self._gap, self._after_call = "", True
         self._emit("call", name)
-        if tagged := self._form.tagged:
-            return (yield from self._tagged(tagged, self._schemas.get(name, {})))
+        if tags := self._form.tagged:
+            return (yield from self._tagged(tags, name))
         whole = yield from self._json()
         self.broken |= not whole
         return whole and (yield from self._expect(self._form.end_pattern)) is not None
 
-    def _tagged(self, tags: Tagged, parameters: Json) -> Reading[bool]:
-        lead = "{"
+    def _tagged(self, tags: Tagged, name: str) -> Reading[bool]:
+        types = self._calling.tools.get(name) or ArgumentTypes(None)
+        guarded = name in self._calling.guarded
+        written: set[str] = set()
+
+        def expected(key: str) -> bool:
+            return key not in written and (key in types.keys or not types.keys)
+
         while (found := (yield from self._expect(tags.key_pattern, self._form.end_pattern))) and found.lastgroup:
-            self._emit("arguments", f"{lead}{json.dumps(found['key'], ensure_ascii=False)}: ")
-            lead = ", "
-            declared = {"true": frozenset[str](), "false": NON_STRINGS}.get(found.groupdict().get("string", ""))
-            if not (yield from self._value(tags, types_of(parameters, found["key"]) if declared is None else declared)):
+            key = found["key"]
+            self._emit("arguments", f"{', ' if written else '{'}{json.dumps(key, ensure_ascii=False)}: ")
+            written.add(key)
+            own = _MARKED_TYPES[found["string"]] if tags.marks_strings else types.of(key)
+            if not (yield from self._value(tags, own, None if guarded else expected)):
                 break
         else:
-            if found or (self._ended and not self._cut and not self._text.strip()):
-                self._emit("arguments", "{}" if lead == "{" else "}")
+            if found or self._turn_ends_with(self._form.last_pattern):
+                self._emit("arguments", "}" if written else "{}")
                 return found is not None
         self.broken = True
         return False
 
-    def _value(self, tags: Tagged, types: frozenset[str]) -> Reading[bool]:
-        """A value is held only while it may be something other than a string."""
+    def _value(self, tags: Tagged, types: frozenset[str], expected: Callable[[str], bool] | None) -> Reading[bool]:
+        """A value is held only while it may be something other than a string.
+
+        `expected` tells whether a key may come next. With it, the value's end may be missing.
+        """
         held, streaming = "", False
 
         def take(text: str) -> None:
             nonlocal held, streaming
             held += text
-            if not streaming and not may_fit(held[:64], types):
+            if not streaming and not may_be_typed(held[:64], types):
                 streaming = True
                 self._emit("arguments", '"')
             if streaming:
                 self._emit("arguments", json.dumps(held, ensure_ascii=False)[1:-1])
                 held = ""
 
-        while end := (yield from self._until(tags.value_ends, take)):
-            # The value may spell its own end marker. The real one comes before a key or the call's end.
-            followed = yield from self._peek(tags.key_pattern, self._form.end_pattern)
-            if followed or (self._ended and not self._cut and not self._text.strip()):
+        markers = tags.value_ends + (tags.after_open_value if expected else ())
+        while marker := (yield from self._until(markers, take)):
+            if marker not in tags.value_ends:
+                assert expected is not None
+                complete = not _inside_json_string(held) and (yield from self._left_open(tags, marker, expected))
+            elif expected is None and _inside_json_string(held) and ("string" not in types or tags.marks_strings):
+                complete = False  # The grammar wrote JSON here, and will finish it.
+            else:
+                # The value may spell its own end marker. The real one comes before a key or the call's end.
+                followed = yield from self._peek(tags.key_pattern, self._form.end_pattern)
+                complete = followed is not None or self._turn_ends_with(self._form.last_pattern)
+                if not complete and self._ended and tags.value_ends[-1] not in self._text:
+                    break  # What follows may be half of the next markup.
+            if complete:
                 self._emit("arguments", '"' if streaming else typed(held, types))
                 return True
-            if self._ended and tags.value_ends[-1] not in self._text:
-                break  # What follows may be half of the next markup.
-            take(end)
+            take(marker)
         return False
+
+    def _left_open(self, tags: Tagged, marker: str, expected: Callable[[str], bool]) -> Reading[bool]:
+        """Whether `marker`, met inside a value, begins the next argument or ends the call. If so it is left unread.
+
+        Values may quote such markup. So the key must be one that is still expected, and the call's end must come last
+        in the turn or before another call.
+        """
+        form = self._form
+        self._text = marker + self._text
+        before_call = f"(?:{form.end_pattern})\\s*(?:{'|'.join(map(re.escape, form.openers))})"
+        found = yield from self._peek(tags.key_pattern, before_call)
+        if found and (not found.lastgroup or expected(found["key"])):
+            return True
+        if self._turn_ends_with(f"(?:{form.end_pattern})\\s*|{form.last_pattern}"):
+            return True
+        self._text = self._text.removeprefix(marker)
+        return False
+
+    def _turn_ends_with(self, pattern: str) -> bool:
+        """Whether the model ended by itself, and the unread text is just this."""
+        return self._ended and not self._cut and re.fullmatch(pattern, self._text) is not None
 
     def _json(self) -> Reading[bool]:
         """Passes one JSON object through as it is written."""
@@ -192,16 +265,24 @@ class CallParser:
             self._pieces.append(Piece(kind, text))
 
 
-def trailing_calls(text: str, form: CallFormat, schemas: dict[str, Json], *, parallel: bool) -> list[Piece]:
+def _inside_json_string(text: str) -> bool:
+    return text.lstrip().startswith(("[", "{")) and '"' in _JSON_STRING.sub("", text)
+
+
+def trailing_calls(text: str, calling: Calling) -> list[Piece]:
     """Reasoning that ended the turn without closing: the whole calls at its very end are real ones."""
+    form = calling.form
     blocks: list[list[Piece]] = []
     end = len(text)
-    while (start := text.rfind(form.opener, 0, end)) >= 0:
-        parser = CallParser(form, schemas, parallel=parallel)
+    while (start := max(text.rfind(opener, 0, end) for opener in form.openers)) >= 0:
+        before = text[:start].rstrip()
+        if not text.startswith(form.opener, start) and before.endswith(form.opener):
+            start = len(before) - len(form.opener)
+        parser = CallParser(calling)
         pieces = parser.feed(text[start:end]) + parser.finish(cut=False)
         if parser.broken or any(piece.kind == "content" for piece in pieces):
             break
         blocks.insert(0, pieces)
         end = start
-    calls = [piece for block in (blocks if parallel else blocks[:1]) for piece in block]
+    calls = [piece for block in (blocks if calling.parallel else blocks[:1]) for piece in block]
     return [Piece("reasoning", text[:end]), *calls] if end else calls

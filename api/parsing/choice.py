@@ -1,12 +1,11 @@
 """One sequence's tokens as text: whole characters, reasoning, stop strings, then tool calls."""
 
 import codecs
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from braid.api.dialects.events import Delta, Piece, Usage, joined
-from braid.api.dialects.schema import Json, Options
-from braid.api.parsing.calls import CallParser, trailing_calls, undecided
-from braid.api.parsing.formats import CallFormat
+from braid.api.dialects.schema import Options
+from braid.api.parsing.calls import Calling, CallParser, trailing_calls, undecided
 from braid.api.prompt.tokenizer import Tokenizer
 from braid.protocol import Output, Thinking
 
@@ -17,9 +16,7 @@ class Parsing:
 
     thinking: Thinking | None = None
     show_reasoning: bool = True
-    form: CallFormat | None = None  # None: no tool may be called.
-    schemas: dict[str, Json] = field(default_factory=dict)
-    parallel: bool = True
+    calling: Calling | None = None  # None: no tool may be called.
     markers: frozenset[int] = frozenset()  # Special tokens that the parser must see.
     verbatim: bool = False  # The caller's constraint shapes the answer, so even its leading newlines count.
     json_or_calls: bool = False  # The answer is one or the other, so markup inside the JSON is only text.
@@ -32,7 +29,7 @@ class Choice:
         self._stops = [options.stop] if isinstance(options.stop, str) else options.stop
         self._hidden = tokenizer.special - parsing.markers if options.skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._calls = parsing.form and CallParser(parsing.form, parsing.schemas, parallel=parsing.parallel)
+        self._calls = parsing.calling and CallParser(parsing.calling)
         self._may_be_json = parsing.json_or_calls  # Until the answer's first visible character.
         self._reasoning = bool(parsing.thinking and parsing.thinking.open)
         self._may_open = parsing.thinking is not None  # Until the first visible text.
@@ -97,9 +94,10 @@ class Choice:
         """From a call's opener on, reasoning is held: only its end tells a draft from a real call."""
         self._held += text
         cut = len(self._held)
-        if form := self._parsing.form:
-            cut = self._held.find(form.opener)
-            cut = cut if cut >= 0 else undecided(self._held, (form.opener,))
+        if calling := self._parsing.calling:
+            openers = calling.form.openers
+            starts = [start for opener in openers if (start := self._held.find(opener)) >= 0]
+            cut = min(starts) if starts else undecided(self._held, openers)
         self._emit_reasoning(self._held[:cut])
         self._held = self._held[cut:]
 
@@ -140,8 +138,8 @@ class Choice:
             self._answer(self._held)
             self._pieces += self._calls.finish(cut=cut) if self._calls else []
             return bool(self._calls and self._calls.calls)
-        if parsing.form and not cut:
-            pieces = trailing_calls(self._held, parsing.form, parsing.schemas, parallel=parsing.parallel)
+        if parsing.calling and not cut:
+            pieces = trailing_calls(self._held, parsing.calling)
             self._pieces += pieces
             return any(piece.kind == "call" for piece in pieces)
         self._emit_reasoning(self._held)

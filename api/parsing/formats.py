@@ -18,6 +18,11 @@ class Tagged:
     after_value: str
     key_pattern: str  # Everything before the value.
     value_ends: tuple[str, ...]
+    after_open_value: tuple[str, ...] = ()  # What may come next where the model has left out a value's end.
+
+    @property
+    def marks_strings(self) -> bool:
+        return "{string}" in self.after_key
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,12 @@ class CallFormat:
     tagged: Tagged | None = None  # None: the arguments are one JSON object.
     between: str = ""
     section: tuple[str, str] = ("", "")  # Around all of a turn's calls.
+    bare_opener: str = ""  # What a call begins with where the model has left out `opener`.
+    last_pattern: str = r"\s*"  # All that a turn's last call needs of `end_pattern`.
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, self.bare_opener) if self.bare_opener else (self.opener,)
 
     def written(self, name: str, arguments: str) -> str:
         return self.before_name + name + self.after_name + arguments + self.after_arguments
@@ -54,7 +65,7 @@ GLM = CallFormat(
     after_name="",
     after_arguments="</tool_call>",
     name_pattern=rf"\s*{NAME}\s*(?=<arg_key>|</tool_call>)",
-    end_pattern=r"\s*</tool_call>",
+    end_pattern=r"\s*(?:</tool_call>|(?=<tool_call>))",
     tagged=(
         _GLM_TAGS := Tagged(
             before_key="<arg_key>",
@@ -62,6 +73,7 @@ GLM = CallFormat(
             after_value="</arg_value>",
             key_pattern=r"\s*<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>",
             value_ends=("</arg_value>",),
+            after_open_value=("<arg_key>", "</tool_call>"),
         )
     ),
 )
@@ -78,7 +90,7 @@ QWEN_3 = CallFormat(
     after_name='", "arguments": ',
     after_arguments="}\n</tool_call>",
     name_pattern=rf'\s*\{{\s*"name"\s*:\s*"{NAME}"\s*(?:,\s*"arguments"\s*:\s*(?=\{{)|(?=\}}))',
-    end_pattern=r"\s*\}?\s*</tool_call>",
+    end_pattern=r"\s*\}?\s*(?:</tool_call>|(?=<tool_call>))",
     between="\n",
 )
 QWEN_3_5 = CallFormat(
@@ -88,7 +100,9 @@ QWEN_3_5 = CallFormat(
     after_name=">\n",
     after_arguments="</function>\n</tool_call>",
     name_pattern=rf"\s*<function={NAME}>",
-    end_pattern=r"\s*(?:</function>\s*)?</tool_call>",
+    end_pattern=r"\s*(?:</function>\s*)?(?:</tool_call>|(?=<tool_call>|<function=))|\s*</function>(?=\s*[^\s<])",
+    bare_opener="<function=",
+    last_pattern=r"\s*(?:</function>\s*)?",
     between="\n",
     tagged=Tagged(
         before_key="<parameter=",
@@ -96,6 +110,9 @@ QWEN_3_5 = CallFormat(
         after_value="\n</parameter>\n",
         key_pattern=rf"\s*<parameter={KEY}>(?:\n|(?=[^\n]))",
         value_ends=("\n</parameter>", "</parameter>"),
+        after_open_value=tuple(
+            newline + tag for tag in ("<parameter=", "</function>", "</tool_call>") for newline in ("\n", "")
+        ),
     ),
 )
 DEEPSEEK_V3_1 = CallFormat(

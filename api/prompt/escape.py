@@ -1,15 +1,17 @@
 """Keeps a caller's text from becoming the tokens that give a prompt its structure."""
 
-import json
 import re
 from collections.abc import Iterable
 from typing import TypeVar
 
 import msgspec
 
+from braid.api.prompt import numbers
+
 T = TypeVar("T")
 # Put inside a token's spelling, it makes the tokenizer take that as plain text. No request can hold a lone surrogate.
 BREAK = "\ud800"
+_ENCODER = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(number.text))
 
 
 class Escaper:
@@ -27,8 +29,8 @@ class Escaper:
 
     def value(self, value: T) -> T:
         """Every string in a JSON value, its keys too."""
-        escaped = self.text(msgspec.json.encode(value).decode())
-        return json.loads(escaped) if BREAK in escaped else value
+        escaped = self.text(_ENCODER.encode(value).decode())
+        return numbers.loads(escaped) if BREAK in escaped else value
 
 
 def unescaped(text: str) -> str:

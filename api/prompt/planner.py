@@ -1,5 +1,6 @@
 """Validates a request, and turns it into what the engine and the parsers need."""
 
+import dataclasses
 import re
 import secrets
 from dataclasses import dataclass, field
@@ -7,13 +8,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from braid.api import limits
-from braid.api.constraints.constraint import check_size, constraint_of, grammar_of
-from braid.api.constraints.grammar import Grammar
+from braid.api.constraints.constraint import Requirements, requirements_of
 from braid.api.dialects.body import convert
-from braid.api.dialects.schema import Chat, Completion, Json, Options, Part
+from braid.api.dialects.conversation import Chat
+from braid.api.dialects.schema import Completion, Json, Options
 from braid.api.errors import ApiError, Overflow
+from braid.api.parsing.arguments import ArgumentTypes
+from braid.api.parsing.calls import Calling
 from braid.api.parsing.choice import Parsing
-from braid.api.parsing.formats import END_THINK, THINK
+from braid.api.parsing.formats import END_THINK, THINK, CallFormat
 from braid.api.prompt.checkpoint import read_json, special_tokens, template_source
 from braid.api.prompt.escape import unescaped
 from braid.api.prompt.template import Template
@@ -23,6 +26,7 @@ from braid.files import checkpoint_folder
 from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Ids, Request, Sampling, Thinking, packed
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the choices of neighbouring seeds apart.
+SMALLEST_TOP_P = 1e-9  # Any less, 0 included, keeps only the likeliest token.
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,9 @@ class Job:
     options: Options
     requests: list[Request]  # `n` in a row for each prompt.
     parsing: Parsing = field(default_factory=Parsing)
+    requirements: Requirements | None = None  # For a grammar, which the requests do not have yet.
     prompt_text: str = ""
+    context_left: int | None = None  # Tokens, where it is the context rather than `max_tokens` that ends the answer.
 
     @property
     def prompts(self) -> list[Ids]:
@@ -44,7 +50,7 @@ class Job:
             replace(one, id=f"{name}-{number}", sampling=replace(one.sampling, grammar=grammar))
             for number, one in enumerate(self.requests)
         ]
-        return Job(self.options, requests, self.parsing, self.prompt_text)
+        return dataclasses.replace(self, requests=requests)
 
 
 class Planner:
@@ -63,7 +69,6 @@ class Planner:
         """A conversation's escaped text and its tokens, whatever their length."""
         if self.template is None:
             raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
-        _check_sizes(chat)
         text = self.template.render(chat)
         return text, self.encode(text, chat)
 
@@ -71,53 +76,41 @@ class Planner:
         return self.tokenizer.encode(text, add_special_tokens=body.add_special_tokens, salt=body.cache_salt or "")
 
     def chat(self, chat: Chat, info: EngineInfo) -> Job:
-        if chat.echo:
-            raise ApiError("echo is served only on /v1/completions", "echo")
-        if chat.top_logprobs and not chat.logprobs:
-            raise ApiError("top_logprobs needs logprobs: true", "top_logprobs")
-        if chat.max_tokens == 0:
-            raise ApiError("max_tokens must be at least 1", "max_tokens")
         text, tokens = self.prompt(chat)
         assert self.template is not None
-        form = self.template.call_format if chat.tools and chat.tool_choice != "none" else None
-        constraint = constraint_of(chat)
-        grammar = self.grammar(chat)
+        form = self.template.call_format
+        wanted = requirements_of(chat, form, strict_tools=self._config.strict_tools)
+        constraint = wanted.constraint if wanted else None
+        calling = _calling(chat, form, wanted)
+        markup = calling.form.example if calling else ""
         thinking = self._thinking(chat, text)
-        markup = form.example if form else ""
         parsing = Parsing(
             thinking=thinking,
             show_reasoning=chat.include_reasoning,
-            form=form,
-            schemas={tool.function.name: tool.function.parameters or {} for tool in chat.tools},
-            parallel=chat.parallel_tool_calls,
+            calling=calling,
             markers=frozenset(token for marker, token in self.tokenizer.added.items() if marker in markup),
             verbatim=constraint is not None,
             json_or_calls=constraint is not None and constraint.json is not None,
         )
-        sampling = replace(self._sampling(chat, info), thinking=thinking, grammar=grammar)
+        sampling = replace(self._sampling(chat, info), thinking=thinking)
         logprobs = chat.top_logprobs or 0 if chat.logprobs else None
         requests = self._requests(chat, [tokens], sampling, info, logprobs, chat.prompt_logprobs)
-        return Job(chat, requests, parsing, unescaped(text))
+        left = info.max_model_len - len(requests[0].prompt)
+        context_left = left if left < self._max_tokens(chat, info) else None
+        return Job(chat, requests, parsing, wanted, unescaped(text), context_left)
 
     def completion(self, body: Completion, info: EngineInfo) -> Job:
-        if body.max_tokens == 0 and not body.echo:
-            raise ApiError("max_tokens must be at least 1, or 0 with echo", "max_tokens")
         if len(body.prompts) * body.n > limits.SEQUENCES:
             raise ApiError(f"Prompts times n may be at most {limits.SEQUENCES}", "prompt")
         prompts = [
             self.encode(prompt, body) if isinstance(prompt, str) else packed(check_ids(prompt, info, "prompt"))
             for prompt in body.prompts
         ]
-        grammar = self.grammar(body)
+        wanted = requirements_of(body, None, strict_tools=False)
         scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
-        sampling = replace(self._sampling(body, info), grammar=grammar)
+        sampling = self._sampling(body, info)
         requests = self._requests(body, prompts, sampling, info, body.logprobs, max(scored, default=None))
-        return Job(body, requests)
-
-    def grammar(self, options: Options, loose: bool = False) -> str | None:
-        """`loose`: a second attempt, for a request whose first grammar did not compile."""
-        form = self.template.call_format if self.template else None
-        return grammar_of(options, Grammar(self.tokenizer, loose=loose), form, strict_tools=self._config.strict_tools)
+        return Job(body, requests, requirements=wanted)
 
     def truncated(self, prompt: Ids, options: Options, info: EngineInfo) -> Ids:
         if (keep := options.truncate_prompt_tokens) is None:
@@ -147,8 +140,6 @@ class Planner:
         max_tokens = self._max_tokens(options, info)
         if options.min_tokens > max_tokens:
             raise ApiError(f"min_tokens ({options.min_tokens}) exceeds max_tokens ({max_tokens})", "min_tokens")
-        if options.min_tokens and sampling.grammar is not None:  # It would bar all that a complete grammar allows.
-            raise ApiError("min_tokens cannot be combined with a format, or a forced or strict tool", "min_tokens")
         stops = {*check_ids(options.stop_token_ids, info, "stop_token_ids")}
         stops.update(() if options.ignore_eos else self.tokenizer.end_ids)
         if options.min_tokens and sampling.allowed_token_ids and stops.issuperset(sampling.allowed_token_ids):
@@ -188,6 +179,8 @@ class Planner:
             values["temperature"] = 0.01
         if not 0 < values.get("top_k", 0) < info.vocab_size:
             values["top_k"] = 0
+        if values.get("top_p", 1) < SMALLEST_TOP_P:
+            values |= {"top_p": 1.0, "top_k": 1}
         if not all(re.fullmatch(r"[0-9]{1,18}", key) for key in options.logit_bias):
             raise ApiError("The keys of logit_bias must be token ids", "logit_bias")
         bias = {int(key): max(-100.0, min(100.0, value)) for key, value in options.logit_bias.items()}
@@ -213,13 +206,24 @@ class Planner:
             return None
         tail = text[-64:].rstrip()
         is_open = tail.endswith(THINK)
-        if chat.continue_final_message and isinstance(final := chat.messages[-1].content, str):
+        if chat.continue_final_message:
+            final = "".join(part for part in chat.messages[-1].parts if isinstance(part, str))
             is_open |= final.rfind(THINK) > final.rfind(END_THINK)
         if not is_open and (chat.continue_final_message or tail.endswith(END_THINK)):
             return None
         budget = chat.thinking_token_budget
         budget = self._config.thinking_token_budget if budget is None else budget
         return Thinking(start, end, is_open, None if budget is None or budget < 0 else min(budget, 2**31 - 1))
+
+
+def _calling(chat: Chat, form: CallFormat | None, wanted: Requirements | None) -> Calling | None:
+    if form is None or not chat.callable_functions():
+        return None
+    tools = {name: ArgumentTypes(tool.function.parameters) for name, tool in chat.tools.known.items()}
+    guarded = frozenset[str]()
+    if wanted and wanted.form:
+        guarded = wanted.held.union(tools.keys() - {function.name for function in wanted.functions})
+    return Calling(form, tools, chat.parallel_tool_calls, guarded)
 
 
 def check_ids(tokens: list[int], info: EngineInfo, param: str) -> list[int]:
@@ -244,22 +248,6 @@ def _check_echo(options: Options, requests: list[Request], logprobs: int) -> Non
     repeated, param = (requests[:1], "messages") if isinstance(options, Chat) else (requests, "prompt")
     if sum(len(request.prompt) for request in repeated) * (1 + logprobs) > limits.ECHOED:
         raise ApiError(f"The answer would repeat over {limits.ECHOED} prompt tokens and logprobs", param)
-
-
-def _check_sizes(chat: Chat) -> None:
-    if not 0 < len(chat.messages) <= limits.MESSAGES:
-        raise ApiError(f"A request needs from 1 to {limits.MESSAGES} messages", "messages")
-    if len(chat.tools) > limits.TOOLS:
-        raise ApiError(f"A request may have at most {limits.TOOLS} tools", "tools")
-    sizes = {tool.function.name: check_size(tool.function, "tools") for tool in chat.tools}
-    if len(sizes) < len(chat.tools):
-        raise ApiError("Two tools have the same name", "tools")
-    parts = (part for message in chat.messages if isinstance(message.content, list) for part in message.content)
-    loaded = [
-        sizes.get(part.name or "", 0) for part in parts if isinstance(part, Part) and part.type == "tool_reference"
-    ]
-    if len(loaded) > limits.TOOLS or sum(loaded) > limits.BODY_BYTES:  # Each is rendered as the whole tool.
-        raise ApiError("The messages load deferred tools too many times", "messages")
 
 
 def _defaults(generation: Json, override: Json) -> Options:

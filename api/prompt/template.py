@@ -2,9 +2,11 @@
 
 import json
 import re
+from contextlib import suppress
 from datetime import datetime
+from itertools import groupby
 from types import BuiltinMethodType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import msgspec
 from jinja2 import TemplateSyntaxError, meta
@@ -14,15 +16,17 @@ from jinja2.utils import Namespace
 from pydantic_core import from_json
 
 from braid.api.dialects.body import mended
-from braid.api.dialects.schema import Called, Chat, Function, Json, Message, Part
+from braid.api.dialects.conversation import Call, Chat, Message
+from braid.api.dialects.parts import Loaded, Media, MediaKind, Note, Reasoning
+from braid.api.dialects.schema import Function, Json
 from braid.api.errors import ApiError
 from braid.api.parsing.formats import END_THINK, QWEN_3, THINK, format_of
+from braid.api.prompt import numbers
 from braid.api.prompt.escape import BREAK, Escaper, unescaped
 from braid.config import ConfigError
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _OPEN_END = "braid-continue-4f1c9a"  # Marks where a final message that is to be continued ends.
-_JSON = json.JSONEncoder(ensure_ascii=False)
+_FRACTION = re.compile(r"[0-9][.eE][-+0-9]")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _HARMLESS = {(str, "strip"), (dict, "items"), *((LoopContext, name) for name in ("index0", "first", "last"))}
 
@@ -50,7 +54,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, **options) if options else _JSON.encode(value)
+    text = numbers.dumps(value, **options)
     return re.sub(f"[^\0-~{BREAK}]+", lambda found: json.dumps(found[0])[1:-1], text) if ensure_ascii else text
 
 
@@ -72,12 +76,14 @@ class Template:
         self.sandbox = sandbox
         self.source = source
         self._defaults = special_tokens | _switched(defaults)
-        self._defers_tools = "defer_loading" in source and "tool_reference" in source
 
         user, reply = {"role": "user", "content": "probe_user"}, {"role": "assistant", "content": "probe_reply"}
         self._has_developer = "probe_rule" in self._try({"role": "developer", "content": "probe_rule"}, user)
         late = self._try(user, reply, {"role": "system", "content": "probe_rule"}, user)
         self._has_late_system = late.find("probe_rule") > late.find("probe_reply")
+
+        self._needs_user = bool(self._try(user)) and not self._try({"role": "system", "content": "probe_rule"}, reply)
+        self._media_notes = {kind: self._media_note(kind) for kind in get_args(MediaKind)}
 
         def called(arguments: str | Json) -> str:
             call = {"id": "probe0000", "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
@@ -109,32 +115,32 @@ class Template:
                 raise ApiError("The chat template leaves out the final message", "continue_final_message")
         return text
 
-    def variables(self, chat: Chat) -> tuple[Json, dict[int, int]]:
-        """Also, by its identity, each message's number in the request."""
+    def variables(self, chat: Chat) -> tuple[Json, dict[int, str]]:
+        """What the template is given, and by each message's identity, where it is in the request."""
         if chat.continue_final_message and chat.add_generation_prompt:
             raise ApiError("continue_final_message excludes add_generation_prompt", "continue_final_message")
-        functions = {tool.function.name: tool.function for tool in chat.tools}
-        numbered = self._conversation(chat.messages, functions)
-        messages = list(numbered.values())
-        listed = [function for function in functions.values() if self._defers_tools or not function.defer_loading]
+        messages, paths = self._conversation(chat.messages)
+        listed = chat.tools.listed
         if listed and not self._lists_tools:
             self._announce(messages, listed)
+        if self._needs_user and not any(map(_is_question, messages)):
+            messages.insert(int(messages[0]["role"] == "system"), {"role": "user", "content": ""})
         if chat.continue_final_message:
-            if not isinstance(messages[-1]["content"], str):
-                raise ApiError("The final message has no text to continue", "continue_final_message")
             messages[-1]["content"] += _OPEN_END
         effort = chat.reasoning_effort
+        tools = [{"type": "function", "function": _definition(function)} for function in listed]
         variables = (
             self._defaults
-            | (_switched({"reasoning_effort": effort, "enable_thinking": effort != "none"}) if effort else {})
+            | _switched({"reasoning_effort": effort, "enable_thinking": effort and effort != "none"})
+            | _switched({"enable_thinking": chat.enable_thinking, "clear_thinking": chat.clear_thinking})
             | _switched(self._escape.value(chat.chat_template_kwargs))
             | {
                 "messages": messages,
-                "tools": self._escape.value([self._declared(function) for function in listed]) or None,
+                "tools": self._escape.value(tools) or None,
                 "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message,
             }
         )
-        return variables, {id(message): number for number, message in numbered.items()}
+        return variables, paths
 
     def _try(self, *messages: Json) -> str:
         try:
@@ -142,73 +148,75 @@ class Template:
         except Exception:
             return ""
 
-    def _conversation(self, given: list[Message], functions: dict[str, Function]) -> dict[int, Json]:
-        messages, more_system = dict[int, Json](), list[Any]()
-        for number, message in enumerate(given):
-            role = "system" if message.role == "developer" and not self._has_developer else message.role
-            content, thought = self._content(message, functions)
-            escape = self._escape_said if role == "assistant" else self._escape
-            content = escape.text(content) if isinstance(content, str) else escape.value(content)
-            if role == "system" and messages and not self._has_late_system:
+    def _media_note(self, kind: MediaKind) -> str:
+        """The template's own words for what the model cannot take, if it writes words rather than placeholders."""
+        parts = [{"type": "text", "text": "probe_start"}, {"type": kind}, {"type": "text", "text": "probe_end"}]
+        rendered = self._try({"role": "user", "content": parts})
+        own = rendered.partition("probe_start")[2].partition("probe_end")[0].strip()
+        if len(own.split()) > 3 and "{" not in own:
+            return own
+        return f"[The {kind} was left out: you can read only text.]"
+
+    def _conversation(self, given: list[Message]) -> tuple[list[Json], dict[int, str]]:
+        messages: list[Json] = []
+        paths: dict[int, str] = {}
+        more_system: list[str] = []
+        for message in given:
+            entry = self._entry(message)
+            if entry["role"] == "system" and messages and not self._has_late_system:
                 if len(messages) == 1 and messages[0]["role"] == "system":
-                    more_system.append(content)
+                    more_system.append(entry["content"])
                     continue
-                role = "user"  # In place: moving it to the top would change every cached token after it.
-            entry: Json = {"role": role, "content": content}
-            thought = escape.text(message.reasoning or message.reasoning_content or thought)
-            # Without the field, templates cut the content at any end marker. That is right only after a start marker.
-            if role == "assistant" and (thought or not str(content).lstrip().startswith(THINK)):
-                entry |= {"reasoning_content": thought, "reasoning": thought}
-            if role == "assistant" and message.tool_calls:
-                calls = [
-                    {"id": call.id or "", "type": "function", "function": self._called(call.function)}
-                    for call in message.tool_calls
-                ]
-                entry["tool_calls"] = self._escape.value(calls)
-            if message.tool_call_id:
-                entry["tool_call_id"] = self._escape.text(message.tool_call_id)
-            if message.name:
-                entry["name"] = self._escape.text(message.name)
-            messages[number] = entry if self._writes_calls else _as_plain_text(entry)
+                entry["role"] = "user"  # In place: moving it to the top would change every cached token after it.
+            messages.append(entry if self._writes_calls else _as_plain_text(entry))
+            paths[id(messages[-1])] = message.path
         if more_system:
             messages[0]["content"] = "\n\n".join([messages[0]["content"], *more_system])
-        return messages
+        return messages, paths
 
-    def _content(self, message: Message, functions: dict[str, Function]) -> tuple[str | list[Json], str]:
-        """A message's content for the template, and any reasoning that was sent among its parts."""
-        if not isinstance(message.content, list):
-            return message.content or "", ""
-        parts = [Part("text", part) if isinstance(part, str) else part for part in message.content]
-        loaded = [{"type": part.type, "name": part.name} for part in parts if part.type == "tool_reference"]
-        if self._defers_tools and message.role == "tool" and loaded and len(loaded) == len(parts):
-            return loaded, ""
-        texts, thoughts = [], []
-        for part in parts:
-            if part.type in _TEXT_PARTS:
-                texts.append(part.text or part.refusal or "")
-            elif part.type in ("thinking", "reasoning"):
-                thoughts.append(part.thinking or part.reasoning or part.text or "")
-            elif part.type == "tool_reference":
-                function = functions.get(part.name or "")
-                texts.append(f"<tools>\n{_to_json(_definition(function))}\n</tools>" if function else part.name or "")
-            elif part.type != "redacted_thinking":
-                raise ApiError(f"This model takes only text, not content of type {part.type[:40]!r}", "messages")
-        return "\n".join(texts), "\n".join(thoughts)
+    def _entry(self, message: Message) -> Json:
+        role = "system" if message.role == "developer" and not self._has_developer else message.role
+        content = self._content(message)
+        entry: Json = {"role": role, "content": content}
+        if role == "assistant":
+            thoughts = [part.text for part in message.parts if isinstance(part, Reasoning)]
+            thought = self._escape_said.text("\n".join(thoughts))
+            # Without the field, templates cut the content at any end marker. That is right only after a start marker.
+            if thought or not content.lstrip().startswith(THINK):
+                entry |= {"reasoning_content": thought, "reasoning": thought}
+            if message.calls:
+                entry["tool_calls"] = self._escape.value([self._call(call) for call in message.calls])
+        if message.call_id:
+            entry["tool_call_id"] = self._escape.text(message.call_id)
+        if message.name:
+            entry["name"] = self._escape.text(message.name)
+        return entry
 
-    def _called(self, called: Called) -> Json:
-        arguments = called.arguments or "{}"
-        if not self._wants_objects:
-            return {"name": called.name, "arguments": arguments if isinstance(arguments, str) else _to_json(arguments)}
-        if isinstance(arguments, str):
-            try:  # A call that was cut short comes back in every later turn, and must not end the conversation.
-                arguments = from_json(mended(arguments.encode()), allow_partial="trailing-strings")
-            except ValueError:
-                arguments = {}
-        return {"name": called.name, "arguments": arguments if isinstance(arguments, dict) else {}}
+    def _content(self, message: Message) -> str:
+        """Its parts, escaped and on lines of their own. Tools that are loaded together share one list."""
+        said = message.role == "assistant"
+        lines = []
+        for loading, parts in groupby(message.parts, lambda part: isinstance(part, Loaded)):
+            texts = []
+            for part in parts:
+                if isinstance(part, str):
+                    texts.append((self._escape_said if said else self._escape).text(part))
+                elif isinstance(part, Media):
+                    texts.append(self._media_notes[part.kind])
+                elif isinstance(part, Loaded):
+                    texts.append(self._escape.text(_to_json(_definition(part.function))))
+                elif isinstance(part, Note) or not said:
+                    texts.append(self._escape.text(part.text))
+            lines += ["<tools>", *texts, "</tools>"] if loading else texts
+        return "\n".join(lines)
 
-    def _declared(self, function: Function) -> Json:
-        deferred = {"defer_loading": True} if function.defer_loading else {}
-        return {"type": "function", "function": _definition(function) | deferred}
+    def _call(self, call: Call) -> Json:
+        arguments = call.arguments or "{}"
+        if self._wants_objects and isinstance(arguments, str):
+            arguments = _as_object(arguments)
+        elif not self._wants_objects and not isinstance(arguments, str):
+            arguments = _to_json(arguments)
+        return {"id": call.id or "", "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _announce(self, messages: list[Json], functions: list[Function]) -> None:
         """Lists the tools after the system text, for a template that does not."""
@@ -226,6 +234,25 @@ def _definition(function: Function) -> Json:
     return msgspec.to_builtins(Function(function.name, function.description, function.parameters))
 
 
+def _as_object(arguments: str) -> Json:
+    """A call that was cut short or is malformed comes back in every later turn, and must not end the conversation."""
+    text = mended(arguments.encode())
+    try:
+        value = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        return {"arguments": arguments} if arguments.strip() not in ("", "null") else {}
+    if _FRACTION.search(arguments):
+        with suppress(ValueError):
+            return numbers.loads(text.decode())
+    return value
+
+
+def _is_question(message: Json) -> bool:
+    return message["role"] == "user" and not message["content"].lstrip().startswith("<tool_response>")
+
+
 def _as_plain_text(message: Json) -> Json:
     """Calls and results for a template that has only system, user and assistant text."""
     if message["role"] == "tool":
@@ -237,7 +264,12 @@ def _as_plain_text(message: Json) -> Json:
 
 
 def _switched(variables: Json) -> Json:
-    """Families name the thinking switch in two ways. Either name sets both."""
+    """Families name their two switches for thinking differently. Either name of one sets both."""
     variables = {name: value for name, value in variables.items() if value is not None}
-    switch = variables.get("enable_thinking", variables.get("thinking"))
-    return variables if switch is None else variables | {"enable_thinking": switch, "thinking": switch}
+    if (switch := variables.get("enable_thinking", variables.get("thinking"))) is not None:
+        variables |= {"enable_thinking": switch, "thinking": switch}
+    if "clear_thinking" in variables:
+        variables.setdefault("preserve_thinking", not variables["clear_thinking"])
+    elif "preserve_thinking" in variables:
+        variables["clear_thinking"] = not variables["preserve_thinking"]
+    return variables

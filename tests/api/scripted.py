@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from braid.api.app import create_app
 from braid.config import Config
 from braid.protocol import EngineInfo, Logprob, Output, Request, decoder_of, encode
+from tests.api import conformance
 from tests.api.templates import TEMPLATES
 
 END = "<|end|>"
@@ -123,6 +124,7 @@ class Reply:
     status: int = 0
     headers: dict = None
     body: bytes = b""
+    complete: bool = False
 
     @property
     def json(self):
@@ -176,13 +178,18 @@ class Api:
             if message["type"] == "http.response.start":
                 assert not reply.status
                 reply.status, reply.headers = message["status"], {k.decode(): v.decode() for k, v in message["headers"]}
-            reply.body += message.get("body", b"")
+                assert len(reply.headers) == len(message["headers"]), "a header is repeated"
+            else:
+                reply.body += message["body"]
+                reply.complete = not message.get("more_body")
 
         path, _, query = path.partition("?")
         pairs = [(name.lower().encode(), value.encode()) for name, value in (headers or {}).items()]
         method = "GET" if body is None else "POST"
         scope = dict(type="http", method=method, path=path, query_string=query.encode(), headers=pairs)
         await self.app(scope, receive, send)
+        if reply.complete:
+            conformance.check(path, reply)
         return reply
 
     def send(self, path, body=None, headers=None):
@@ -243,3 +250,9 @@ def tool(name, strict=None, **properties):
     properties = {key: {"type": value} if isinstance(value, str) else value for key, value in properties.items()}
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
+
+
+def call(name, **arguments):
+    """A call as GLM writes it."""
+    pairs = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
+    return f"<tool_call>{name}{pairs}</tool_call>"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 REAL = Path(__file__).resolve().parents[3] / "shared/reference/checkpoints"
 REAL_NAMES = ["GLM-5.2", "GLM-4.5", "Qwen3-0.6B", "Qwen3.5-35B-A3B"]
+MORE_NAMES = ["GLM-5.3-Flash", "Qwen3-Coder-480B-FP8"]  # For the tests that name them.
 
 
 def _template(call, before="", between="", after="", rules="", opening="<think>"):
@@ -77,7 +78,9 @@ TEMPLATES = FAMILIES | {
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 }
 TEMPLATES |= {
-    name: file.read_text("utf-8") for name in REAL_NAMES if (file := REAL / name / "chat_template.jinja").exists()
+    name: file.read_text("utf-8")
+    for name in REAL_NAMES + MORE_NAMES
+    if (file := REAL / name / "chat_template.jinja").exists()
 }
 
 
@@ -111,5 +114,5 @@ def said_by(api, tools, calls):
     made = [{"function": {"name": name, "arguments": json.dumps(one, ensure_ascii=False)}} for name, one in calls]
     messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "HERE", "tool_calls": made}]
     body = dict(messages=messages, tools=tools, add_generation_prompt=False)
-    text = api.prompt.tokenizer.decode(api.send("/tokenize", body).json["tokens"], skip_special_tokens=False)
+    text = api.tokenizer.decode(api.send("/tokenize", body).json["tokens"], skip_special_tokens=False)
     return text.partition("HERE")[2].partition("<|im_end|>")[0].rstrip("\n")

@@ -8,21 +8,17 @@ import pytest
 
 from braid.api.dialects.events import joined
 from braid.api.parsing import formats
-from braid.api.parsing.calls import CallParser
-from tests.api.scripted import END, tool
+from braid.api.parsing.arguments import ArgumentTypes
+from braid.api.parsing.calls import Calling, CallParser
+from tests.api.scripted import END, call, tool
 from tests.api.templates import FAMILIES, REAL_NAMES, said_by, sample_calls
 
 FORMS = {name: form for name, form in vars(formats).items() if isinstance(form, formats.CallFormat)}
 READ = tool("read", path="string")
 
 
-def call(name, **arguments):
-    pairs = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
-    return f"<tool_call>{name}{pairs}</tool_call>"
-
-
 def parsed(form, parts, schemas, cut=False):
-    parser = CallParser(form, schemas)
+    parser = CallParser(Calling(form, {name: ArgumentTypes(schema) for name, schema in schemas.items()}))
     return joined([piece for part in parts for piece in parser.feed(part)] + parser.finish(cut=cut))
 
 
@@ -63,7 +59,8 @@ def test_any_split_of_any_output_parses_as_the_whole_does(name):
     )
     ends = [tags.after_value, *tags.value_ends] if tags else ['{"s": "', '"}', "{}"]
     heads = [form.section[0] + form.before_name + "f" + form.after_name, form.before_name + "g" + form.after_name]
-    markup = [*heads, *heads, *keys, *ends, *ends, form.after_arguments, form.opener, form.closer]
+    markup = [*heads, *heads, *keys, *ends, *ends, form.after_arguments, *form.openers, form.closer]
+    markup += tags.after_open_value if tags else ()
     noise = [
         "<",
         "</",
@@ -181,13 +178,13 @@ def test_truncation_invents_no_brace_and_leaks_no_markup(make_api, family):
     arguments = {"command": "rm -r /tmp/x", "timeout": 10}
     text = "On it." + said_by(api, tools, [("run", arguments)])
     api.say(text, runs=[37])
-    tokens = api.prompt.tokenizer.encode(text).ids
+    tokens = api.tokenizer.encode(text).ids
     for count in range(9, len(tokens)):
         answer = api.answer(tools=tools, max_tokens=count, reasoning_effort="none")
         assert answer.finish == "length" and answer.content.rstrip("\n") in ("On it.", "On it.\n\n<")
         for _, written in answer.calls:
             assert json.dumps(arguments).startswith(written)
-            assert not written.endswith("}") or "10" in api.prompt.tokenizer.decode(tokens[:count])
+            assert not written.endswith("}") or "10" in api.tokenizer.decode(tokens[:count])
 
 
 def test_an_opener_spread_over_deltas_does_not_leak(make_api):
@@ -201,12 +198,12 @@ def test_what_proves_to_be_text_is_released(api, text):
     api.say("</think>" + text)
     answer = api.answer(tools=[READ])
     assert (answer.content, answer.calls, answer.finish) == (text, [], "stop")
-    assert api.answer(tools=[READ], max_tokens=len(api.prompt.tokenizer.encode(text).ids) + 1).content == text
+    assert api.answer(tools=[READ], max_tokens=len(api.tokenizer.encode(text).ids) + 1).content == text
 
 
 def test_naming_the_model_s_end_token_as_a_stop_changes_nothing(api):
     api.say("</think>" + call("read", path="a"))
-    assert api.answer(tools=[READ], stop_token_ids=[api.prompt.tokenizer.token_to_id(END)]).finish == "tool_calls"
+    assert api.answer(tools=[READ], stop_token_ids=[api.tokenizer.token_to_id(END)]).finish == "tool_calls"
 
 
 def test_a_long_string_streams_as_it_is_written(api):
@@ -268,7 +265,7 @@ def test_reasoning_is_written_under_the_chosen_names(make_api, field):
     expected = dict.fromkeys(["reasoning", "reasoning_content"] if field == "both" else [field], "h") | {
         "content": None
     }
-    assert api.chat().json["choices"][0]["message"] == expected | {"role": "assistant"}
+    assert api.chat().json["choices"][0]["message"] == expected | {"role": "assistant", "refusal": None}
     assert api.chat(stream=True).events[1]["choices"][0]["delta"] == expected
 
 

@@ -1,85 +1,12 @@
-"""Messages and Responses on the wire. Every event must also pass the official SDK's own types."""
+"""Messages and Responses on the wire."""
 
 import json
 import random
 
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
-from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import TypeAdapter
 
-from tests.api.test_calls import call
-
-USER = {"role": "user", "content": "Hello"}
-SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
-READ = {"name": "read", "input_schema": SCHEMA}
-CODEX_TOOLS = [
-    {"type": "function", "name": "read", "parameters": SCHEMA, "strict": False},
-    {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: DIFF"}},
-    {"type": "namespace", "name": "mcp__fs", "description": "", "tools": [{"type": "function", "name": "read"}]},
-    {"type": "web_search"},
-]
-MESSAGE_EVENT, RESPONSE_EVENT = TypeAdapter(RawMessageStreamEvent), TypeAdapter(ResponseStreamEvent)
-
-
-def without_ids(value):
-    if isinstance(value, dict):
-        return {key: without_ids(item) for key, item in value.items() if key not in ("id", "call_id", "created_at")}
-    return [without_ids(item) for item in value] if isinstance(value, list) else value
-
-
-def message(api, **fields):
-    """The whole message, after checking that the stream builds the same one."""
-    body = {"messages": [USER], "max_tokens": 500} | fields
-    whole = api.send("/v1/messages", body).json
-    Message.model_validate(whole)
-    events = api.send("/v1/messages", body | {"stream": True}).events
-    for event in events:
-        MESSAGE_EVENT.validate_python(event)
-    start, *middle, closing, stop = events
-    assert [start["type"], closing["type"], stop["type"]] == ["message_start", "message_delta", "message_stop"]
-    built, block, arguments = start["message"], None, ""
-    for event in middle:
-        assert (block is None) == (event["type"] == "content_block_start")
-        if block is None:
-            built["content"].append(block := event["content_block"])
-        elif event["type"] == "content_block_stop":
-            if arguments.endswith("}"):
-                block["input"] = json.loads(arguments)
-            block, arguments = None, ""
-        elif (name := event["delta"]["type"].removesuffix("_delta")) == "input_json":
-            arguments += event["delta"]["partial_json"]
-        else:
-            block[name] += event["delta"][name]
-        assert event["index"] == len(built["content"]) - 1
-    assert block is None and built["usage"]["input_tokens"] == whole["usage"]["input_tokens"]
-    assert without_ids(built | closing["delta"] | {"usage": closing["usage"]}) == without_ids(whole)
-    return whole
-
-
-def response(api, **fields):
-    """The whole response, after checking that the stream's deltas, items and last event all say the same."""
-    body = {"input": "Hello"} | fields
-    whole = api.send("/v1/responses", body).json
-    Response.model_validate(whole)
-    events = api.send("/v1/responses", body | {"stream": True}).events
-    for event in events:
-        RESPONSE_EVENT.validate_python(event)
-    assert [event["sequence_number"] for event in events] == list(range(len(events)))
-    kinds = [event["type"].removeprefix("response.") for event in events]
-    assert kinds[:2] + kinds[-1:] == ["created", "in_progress", whole["status"]]
-    assert without_ids(events[-1]["response"]) == without_ids(whole)
-    items = events[-1]["response"]["output"]
-    for index, item in enumerate(items):
-        own = [event for event in events if event.get("output_index") == index]
-        assert own[0]["type"] == "response.output_item.added" and all(
-            e.get("item_id", item["id"]) == item["id"] for e in own
-        )
-        text = item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
-        assert "".join(event.get("delta", "") for event in own) == text
-        withheld = (item["type"], item["status"]) == ("custom_tool_call", "incomplete")
-        assert [event["item"] for event in own if event["type"].endswith("item.done")] == ([] if withheld else [item])
-    return whole
+from tests.api.dialects import CODEX_TOOLS, READ, SCHEMA, USER, message, response, without_ids
+from tests.api.scripted import call
 
 
 def test_a_message_holds_thinking_text_and_calls(api):
@@ -143,7 +70,7 @@ def test_messages_errors_have_anthropic_s_shape(make_api):
     assert api.send("/v1/messages/count_tokens", {"messages": long}).json == {"input_tokens": 100}
     for fields, kind, word in [
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "invalid_request_error", "web_search"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "invalid_request_error", "image"),
+        ({"thread": {"type": "continue", "previous_message_id": "m"}}, "invalid_request_error", "stored state"),
         ({"model": "other"}, "not_found_error", "other"),
     ]:
         error = api.send("/v1/messages", {"messages": [USER]} | fields).json["error"]
@@ -160,6 +87,7 @@ def test_codex_gets_calls_back_in_the_kind_it_declared(api):
     reply = response(api, input=[USER], **fields)
     first = api.prompt
     assert "web_search" not in first and "start: DIFF" in first
+    assert [tool["type"] for tool in reply["tools"]] == ["function", "custom", "namespace"]
     assert (api.request.session_id, api.request.cache_salt) == ("k", "")
     assert [item["type"] for item in reply["output"][:2]] == ["reasoning", "message"]
     assert [without_ids(item) | {"status": None} for item in reply["output"][2:]] == [
@@ -210,5 +138,5 @@ def test_responses_errors(make_api):
         {"truncation": "auto"},
         {"text": {"format": {"type": "json_schema", "name": "x"}}},
     ):
-        assert api.send("/v1/responses", {"input": "Hi"} | fields).json["error"]["code"] == 400
+        assert api.send("/v1/responses", {"input": "Hi"} | fields).status == 400
     assert not api.backend.requests

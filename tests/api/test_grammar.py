@@ -5,31 +5,12 @@ import random
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
-from tests.api.scripted import END, tool
+from tests.api.grammars import allowed, matcher, random_answer
+from tests.api.scripted import call, tool
 from tests.api.templates import FAMILIES, said_by, sample_calls
-from tests.api.test_calls import call
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
-
-
-def matcher(api, **fields):
-    reply = api.chat(max_tokens=1, **fields)
-    assert reply.status == 200, reply.body
-    vocabulary = LLTokenizer(api.prompt.tokenizer.to_str(), eos_token=api.prompt.tokenizer.token_to_id(END), slices=[])
-    return LLMatcher(vocabulary, api.request.sampling.grammar, log_level=0)
-
-
-def allowed(api, texts, **fields):
-    """Those of `texts` that the request's grammar lets the model say, token by token and then end."""
-    start, kept = matcher(api, **fields), []
-    for text in texts:
-        state = start.deep_copy()
-        tokens = api.prompt.tokenizer.encode(text + END).ids
-        if all(state.compute_logit_bias()[token] and state.consume_token(token) for token in tokens):
-            kept.append(text)
-    return kept
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "GLM-5.2", "GLM-4.5", "Qwen3-0.6B", "plain"])
@@ -61,11 +42,7 @@ def test_whatever_a_tool_grammar_allows_parses_to_valid_arguments(make_api, fami
     fields = dict(tools=[declared, tool("g")], tool_choice={"function": {"name": "f"}}, reasoning_effort="none")
     start = matcher(api, **fields)
     for _ in range(15):
-        state, tokens = start.deep_copy(), []
-        while not state.is_stopped():
-            tokens.append(rng.choice([token for token, bias in enumerate(state.compute_logit_bias()) if bias]))
-            assert state.consume_token(tokens[-1])
-        api.say(tokens)
+        api.say(random_answer(start, rng))
         [(name, arguments)] = api.answer(**fields).calls
         assert name == "f"
         jsonschema.validate(json.loads(arguments), parameters)
@@ -173,7 +150,7 @@ def test_each_structural_format_is_enforced(api, shape, good, bad):
 )
 def test_a_structural_format_that_cannot_be_enforced_is_refused(api, shape):
     error = api.chat(response_format={"type": "structural_tag", "format": shape}).json["error"]
-    assert error["code"] == 400 and error["param"].startswith("structural_tag")
+    assert error["type"] == "BadRequestError" and error["param"].startswith("structural_tag")
 
 
 @pytest.mark.parametrize(
@@ -189,7 +166,7 @@ def test_fixed_text_may_spell_a_special_token(api, fields):
     while not state.is_stopped():
         tokens.append(state.compute_logit_bias().index(200))
         state.consume_token(tokens[-1])
-    assert not state.is_error() and json.loads(api.prompt.tokenizer.decode(tokens)) == "a<think>"
+    assert not state.is_error() and json.loads(api.tokenizer.decode(tokens)) == "a<think>"
 
 
 @pytest.mark.parametrize(

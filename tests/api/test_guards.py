@@ -12,14 +12,16 @@ import pytest
 from braid.api import generation, limits
 from braid.api.backend import Unavailable
 from braid.api.constraints import trial
-from braid.api.dialects.completions import CompletionWriter
-from braid.api.dialects.schema import Chat, Completion
+from braid.api.dialects.chat import ChatCompletion
+from braid.api.dialects.completions_writer import CompletionWriter
+from braid.api.dialects.schema import Completion
 from braid.config import ConfigError
 from braid.protocol import Output
+from tests.api.dialects import CODEX_TOOLS, READ, USER
 from tests.api.scripted import Reply, gathered, tool
-from tests.api.test_dialects import CODEX_TOOLS, READ, USER
 
 CHAT, TEXT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
+ERROR_TYPES = {400: "BadRequestError", 500: "InternalServerError", 503: "OverloadedError"}
 BODIES = {
     CHAT: {"messages": [USER]},
     TEXT: {"prompt": "Hi"},
@@ -41,14 +43,14 @@ async def until(condition):
         ("top_logprobs", 2),
         ("temperature", 2.1),
         ("temperature", "hot"),
-        ("top_p", 0),
+        ("top_p", 1.1),
         ("top_k", -2),
         ("min_p", 2),
         ("frequency_penalty", 3),
         ("repetition_penalty", 0),
         ("max_tokens", 0),
         ("min_tokens", 10**6),
-        ("seed", 2**63),
+        ("seed", 0.5),
         ("n", limits.CHOICES + 1),
         ("stop", ""),
         ("stop", ["x"] * (limits.STOPS + 1)),
@@ -64,16 +66,19 @@ async def until(condition):
         ("thinking_token_budget", -2),
         ("messages", []),
         ("messages", [{"role": "SECRET"}]),
-        ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "SECRET"}}]}]),
+        ("messages", [{"role": "user", "content": [{"type": "text", "text": ["SECRET"]}]}]),
         ("messages", [USER] * (limits.MESSAGES + 1)),
-        ("messages", [{"role": "tool", "content": [{"type": "tool_reference", "name": "f"}] * (limits.TOOLS + 1)}]),
+        (
+            "messages",
+            [{"role": "tool", "content": [{"type": "tool_reference", "name": "f"}] * (limits.TOOL_LOADS + 1)}],
+        ),
         ("tools", [tool("a b")]),
         ("tools", [tool("a"), tool("a")]),
         ("tools", [tool(f"t{number}") for number in range(limits.TOOLS + 1)]),
         ("tools", [tool("a", x={"description": "x" * limits.SCHEMA_BYTES})]),
         ("use_beam_search", True),
         ("chat_template", "SECRET"),
-        ("functions", [{"name": "f"}]),
+        ("modalities", ["text", "audio"]),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -110,12 +115,6 @@ def test_impossible_logits_are_the_server_s_fault_unless_the_request_masks_them(
     assert api.chat().status == 400
 
 
-def test_min_tokens_is_refused_with_a_grammar(api):
-    for fields in ({"guided_regex": "a"}, {"tools": [tool("f")], "tool_choice": "required"}):
-        assert api.chat(min_tokens=5, **fields).json["error"]["param"] == "min_tokens"
-    assert not api.backend.requests
-
-
 def test_a_nested_null_means_unset(api):
     assert api.chat(tools=[tool("f") | {"type": None}]).status == 200
     body = {"input": [USER | {"type": None}], "tools": [{"type": None, "name": "listed"}]}
@@ -145,7 +144,14 @@ def test_tokenize_truncates_as_generation_does(make_api, path, keep):
         (TEXT, {"use_beam_search": False, "prompt_embeds": "AAAA"}, "prompt_embeds"),
         (CHAT, {"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}, "disable_any_whitespace"),
         (TEXT, {"structured_outputs": {"json_object": True, "whitespace_pattern": " "}}, "whitespace_pattern"),
-        (CHAT, {"messages": [USER, {"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
+        (CHAT, {"web_search_options": {}}, "web_search_options"),
+        (CHAT, {"separate_reasoning": False}, "separate_reasoning"),
+        (CHAT, {"enable_search": True}, "enable_search"),
+        (TEXT, {"stop_regex": "a+"}, "stop_regex"),
+        (TEXT, {"lora_path": "adapter"}, "lora_path"),
+        (TEXT, {"best_of": 3, "n": 2}, "best_of"),
+        (RESPONSES, {"context_management": [{"type": "compaction"}]}, "context_management"),
+        (MESSAGES, {"compaction": {"type": "summarize"}}, "compaction"),
     ],
 )
 def test_a_known_field_that_is_not_served_is_refused(api, path, fields, name):
@@ -224,12 +230,13 @@ def test_keys_guard_every_route_but_health(make_api, tmp_path):
     (keys := tmp_path / "keys").write_text("sesame")
     api = make_api(api_key_file=str(keys), enable_control_routes=True)
     for route in api.app.routes:
+        path = route.path.replace("{name:path}", "m")
         body, is_open = None if "GET" in route.methods else b"{}", route.path.startswith("/health")
         for headers in ({}, {"authorization": "Bearer sesam"}, {"authorization": "sesame"}, {"x-api-key": "é"}):
-            reply = api.send(route.path, body, headers)
+            reply = api.send(path, body, headers)
             assert reply.status == (200 if is_open else 401) and b"sesam" not in reply.body
         for headers in ({"authorization": "bearer sesame"}, {"x-api-key": "sesame", "authorization": "Bearer other"}):
-            assert api.send(route.path, body, headers).status in (200, 400)
+            assert api.send(path, body, headers).status in (200, 400)
     assert api.send(MESSAGES, {}).json["error"]["type"] == "authentication_error"
 
 
@@ -257,7 +264,7 @@ def test_a_failure_never_looks_like_a_finish(api, caplog, path, fault, status):
     reply = api.send(path, BODIES[path] | {"stream": True}, {"x-request-id": "trace"})
     if path in (CHAT, TEXT):
         *chunks, error, done = reply.events
-        assert (error["error"]["code"], done) == (status, "[DONE]")
+        assert (error["error"]["type"], done) == (ERROR_TYPES[status], "[DONE]")
         assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
     else:
         assert reply.events[-1]["type"] == ("error" if path == MESSAGES else "response.failed")
@@ -446,7 +453,7 @@ def damaged(body, rng):
         [1],
         ["x"],
     ]
-    keys = [*Chat.__struct_fields__, *Completion.__struct_fields__]
+    keys = [*ChatCompletion.__struct_fields__, *Completion.__struct_fields__]
     inner_keys = [
         "type",
         "$ref",

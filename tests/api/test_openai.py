@@ -31,7 +31,7 @@ def test_every_sampling_field_reaches_the_engine(api):
     reply = api.send(
         "/v1/completions?x=1", {"prompt": [1, 2], "cache_salt": "k", "unknown": 1} | plain | other, headers
     )
-    words = tuple(tuple(api.prompt.tokenizer.encode(word).ids) for word in ("ab", " ab"))
+    words = tuple(tuple(api.tokenizer.encode(word).ids) for word in ("ab", " ab"))
     expected = dict(temperature=0.01, logit_bias={3: 100}, allowed_token_ids=(3, 4), bad_words=words, min_tokens=2)
     request = api.request
     assert request.sampling == Sampling(**plain, **expected)
@@ -57,7 +57,7 @@ def test_defaults_come_from_the_operator_then_the_model(make_api):
 def test_choices_are_numbered_by_prompt_and_each_has_its_own_seed(api):
     api.backend.cached = 1
     reply = complete(api, [[1, 2], [3, 4, 5]], n=3, seed=2**63 - 1, echo=True).json
-    starts = [api.prompt.tokenizer.decode(prompt) + "Hi" for prompt in ([1, 2], [3, 4, 5]) for _ in range(3)]
+    starts = [api.tokenizer.decode(prompt) + "Hi" for prompt in ([1, 2], [3, 4, 5]) for _ in range(3)]
     assert [(choice["index"], choice["text"]) for choice in reply["choices"]] == list(enumerate(starts))
     assert reply["usage"] | {"completion_tokens_details": 0} == dict(
         prompt_tokens=5,
@@ -78,7 +78,8 @@ def test_the_context_clamps_the_answer_and_refuses_only_the_prompt(make_api):
     api = make_api(max_model_len=10)
     assert complete(api, [1] * 9, max_tokens=500).status == 200 and api.request.max_tokens == 1
     error = complete(api, [1] * 10).json["error"]
-    assert error["message"].startswith("This model's maximum context length is 10 tokens") and error["code"] == 400
+    assert error["message"].startswith("This model's maximum context length is 10 tokens")
+    assert error["code"] == "context_length_exceeded"
     prompt = list(range(20))
     for fields, kept in [
         (dict(truncate_prompt_tokens=3), [17, 18, 19]),
@@ -90,7 +91,7 @@ def test_the_context_clamps_the_answer_and_refuses_only_the_prompt(make_api):
 
 def test_stopping(api):
     api.say("one, two<|user|>. three", runs=[4])
-    dot, fields = api.prompt.tokenizer.token_to_id("."), dict(max_tokens=50)
+    dot, fields = api.tokenizer.token_to_id("."), dict(max_tokens=50)
     assert text_of(api, **fields) == ("one, two. three", "stop", None)
     assert text_of(api, **fields, skip_special_tokens=False)[0] == "one, two<|user|>. three"
     assert text_of(api, **fields, stop=["wo", "e, t"]) == ("on", "stop", "e, t")
@@ -118,20 +119,20 @@ def test_a_stop_inside_a_run_ends_text_ids_logprobs_and_usage_there(api):
     api.say("abcdeXYZ", runs=[4])
     reply = api.chat(stop="eX", logprobs=True, return_token_ids=True, reasoning_effort="none").json
     choice = reply["choices"][0]
-    assert (choice["message"]["content"], choice["token_ids"]) == ("abcd", api.prompt.tokenizer.encode("abcdeX").ids)
+    assert (choice["message"]["content"], choice["token_ids"]) == ("abcd", api.tokenizer.encode("abcdeX").ids)
     assert [entry["token"] for entry in choice["logprobs"]["content"]] == list("abcdeX")
     assert reply["usage"]["completion_tokens"] == 6 and reply["prompt_token_ids"] == api.request.prompt
 
 
 def test_split_characters_join_to_the_whole_decoding(api):
     api.say("中文中文😀")
-    assert api.prompt.tokenizer.token_to_id("Ńæ") in api.prompt.tokenizer.encode("中文").ids
+    assert api.tokenizer.token_to_id("Ńæ") in api.tokenizer.encode("中文").ids
     assert text_of(api)[0] == "中文中文😀"
     rng = random.Random(0)
     for _ in range(30):
-        tokens = [*rng.choices(range(257), k=40), api.prompt.tokenizer.token_to_id("ÿ")]
-        api.say([*tokens, api.prompt.tokenizer.get_vocab_size() + 1])  # The last is a padding row of the embedding.
-        assert text_of(api, max_tokens=50)[0] == api.prompt.tokenizer.decode(tokens)
+        tokens = [*rng.choices(range(257), k=40), api.tokenizer.token_to_id("ÿ")]
+        api.say([*tokens, api.tokenizer.get_vocab_size() + 1])  # The last is a padding row of the embedding.
+        assert text_of(api, max_tokens=50)[0] == api.tokenizer.decode(tokens)
 
 
 def test_chat_logprobs(api):
@@ -141,16 +142,16 @@ def test_chat_logprobs(api):
     assert len(first["top_logprobs"]) == 2 and first["top_logprobs"][0]["logprob"] == first["logprob"] < 0
     events = api.chat(logprobs=True, stream=True, return_tokens_as_token_ids=True).events[1:-1]
     names = [entry["token"] for event in events for entry in event["choices"][0]["logprobs"]["content"]]
-    assert names == [f"token_id:{token}" for token in api.prompt.tokenizer.encode("é" + END).ids]
+    assert names == [f"token_id:{token}" for token in api.tokenizer.encode("é" + END).ids]
 
 
 def test_scoring_as_lm_eval_does_it(api):
     api.say("")
-    prompts = [api.prompt.tokenizer.encode(text).ids for text in ("abc", "é!")]
+    prompts = [api.tokenizer.encode(text).ids for text in ("abc", "é!")]
     reply = complete(api, prompts, echo=True, logprobs=1, max_tokens=1, temperature=0).json
     for choice, prompt in zip(reply["choices"], prompts, strict=True):
         scores = choice["logprobs"]
-        end = api.prompt.tokenizer.token_to_id(END)
+        end = api.tokenizer.token_to_id(END)
         assert scores["token_logprobs"] == [None, *(-token / 1000 for token in [*prompt[1:], end])]
         assert [top and max(top.values()) for top in scores["top_logprobs"]] == scores["token_logprobs"]
     assert [choice["logprobs"]["text_offset"] for choice in reply["choices"]] == [[0, 1, 2, 3], [0, 1, 1, 2]]
@@ -161,7 +162,7 @@ def test_scoring_as_lm_eval_does_it(api):
 
 
 def test_prompt_logprobs(api):
-    b = api.prompt.tokenizer.token_to_id("b")
+    b = api.tokenizer.token_to_id("b")
     entries = {
         str(b): {"logprob": -b / 1000, "rank": 1, "decoded_token": "b"},
         str(b + 1): {"logprob": -b / 1000 - 1, "rank": 2, "decoded_token": "c"},

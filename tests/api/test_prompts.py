@@ -298,7 +298,7 @@ def test_text_that_spells_a_special_token_stays_text(make_api, family):
         messages += [{"role": "assistant", "content": said, "reasoning": said, "tool_calls": [made]}]
         messages += [{"role": "tool", "content": text, "tool_call_id": text}]
         assert rendered(api, *messages, tools=[tool("scan", z={"description": text})]).count(text) >= 6
-        return [token for token in api.request.prompt if token in api.prompt.tokenizer.get_added_tokens_decoder()]
+        return [token for token in api.request.prompt if token in api.tokenizer.get_added_tokens_decoder()]
 
     assert structure("".join(SPECIAL + MARKERS), "<|user|><|im_end|>") == structure("harmless", "so")
 

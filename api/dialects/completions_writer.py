@@ -1,13 +1,17 @@
-"""OpenAI's two older dialects: chat completions and plain completions."""
+"""Writes an answer in OpenAI's two older dialects: chat completions and plain completions."""
 
 import secrets
+from dataclasses import dataclass
 from itertools import accumulate
 
 from msgspec import Raw, json
 
+from braid.api.dialects.chat import LEGACY_KIND
+from braid.api.dialects.conversation import Chat
+from braid.api.dialects.custom_input import CustomInput
 from braid.api.dialects.events import Delta
 from braid.api.dialects.reply import event
-from braid.api.dialects.schema import Chat, Completion, Json, Named, StreamOptions
+from braid.api.dialects.schema import Completion, Json, StreamOptions
 from braid.api.errors import ApiError
 from braid.api.generation import Generation
 from braid.protocol import Logprob
@@ -84,12 +88,21 @@ class _Writer:
         return {"prompt_logprobs": entries}
 
 
+@dataclass
+class _Calls:
+    """One choice's calls so far."""
+
+    count: int = 0
+    custom: CustomInput | None = None  # While the latest is a custom tool's.
+
+
 class ChatWriter(_Writer):
     def __init__(self, run: Generation, chat: Chat, reasoning_field: str) -> None:
         super().__init__(run, "chatcmpl", "chat.completion.chunk" if chat.stream else "chat.completion")
         self._chat = chat
         self._reasoning_fields = ("reasoning", "reasoning_content") if reasoning_field == "both" else (reasoning_field,)
-        self._calls: dict[int, int] = {}  # How many each choice that has opened has made.
+        self._calls: dict[int, _Calls] = {}  # Of each choice that has opened.
+        self._legacy = any(tool.kind == LEGACY_KIND for tool in chat.tools.known.values())
 
     def delta(self, delta: Delta) -> bytes:
         data = b""
@@ -105,10 +118,11 @@ class ChatWriter(_Writer):
     def whole(self, choices: list[Delta]) -> Json:
         written = []
         for choice in choices:
-            message: Json = {"role": "assistant"} | dict.fromkeys(self._reasoning_fields) | self._message(choice)
+            message: Json = {"role": "assistant", "refusal": None} | dict.fromkeys(self._reasoning_fields)
+            message |= self._message(choice)
             for call in message.get("tool_calls", ()):
                 del call["index"]
-            if "tool_calls" not in message and not any(map(message.get, self._reasoning_fields)):
+            if not any(map(message.get, ("tool_calls", "function_call", *self._reasoning_fields))):
                 message["content"] = message["content"] or ""
             written.append(self._chat_choice(choice, message=message))
         extras = self._about_prompt() | self._prompt_logprobs(0)
@@ -116,19 +130,43 @@ class ChatWriter(_Writer):
 
     def _message(self, delta: Delta) -> Json:
         message: Json = {"content": None}  # Some clients fail on a delta without the key.
-        made = self._calls.setdefault(delta.index, 0)
+        made = self._calls.setdefault(delta.index, _Calls())
+        calls: list[Json] = []
+
+        def extend(text: str) -> None:
+            """The latest call's arguments, or its free text."""
+            kind, field = ("custom", "input") if made.custom else ("function", "arguments")
+            if not calls:
+                calls.append({"index": made.count - 1, kind: {field: ""}})
+            calls[-1][kind][field] += text
+
+        def finish_custom() -> None:
+            if made.custom and (rest := made.custom.finish()):
+                extend(rest)
+
         for kind, text in delta.pieces:
             if kind == "call":
-                call = {"index": made, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
-                message.setdefault("tool_calls", []).append(call | {"function": {"name": text, "arguments": ""}})
-                made = self._calls[delta.index] = made + 1
+                finish_custom()
+                calls.append(self._open_call(made, text))
             elif kind == "arguments":
-                calls = message.setdefault("tool_calls", [{"index": made - 1, "function": {"arguments": ""}}])
-                calls[-1]["function"]["arguments"] += text
+                extend(made.custom.feed(text) if made.custom else text)
             else:
                 for name in self._reasoning_fields if kind == "reasoning" else ("content",):
                     message[name] = (message.get(name) or "") + text
+        if delta.finish:
+            finish_custom()
+        if calls:
+            message |= {"function_call": calls[0]["function"]} if self._legacy else {"tool_calls": calls}
         return message
+
+    def _open_call(self, made: _Calls, name: str) -> Json:
+        tool = self._chat.tools.known.get(name)
+        made.custom = CustomInput() if tool and tool.kind == "custom" else None
+        made.count += 1
+        call = {"index": made.count - 1, "id": f"call_{secrets.token_hex(12)}"}
+        if made.custom:
+            return call | {"type": "custom", "custom": {"name": name, "input": ""}}
+        return call | {"type": "function", "function": {"name": name, "arguments": ""}}
 
     def _chat_choice(self, source: Delta, **fields: object) -> Json:
         logprobs = None
@@ -140,10 +178,12 @@ class ChatWriter(_Writer):
                 )
                 for token, score in zip(source.tokens, source.logprobs, strict=True)
             ]
-            logprobs = {"content": entries}
+            logprobs = {"content": entries, "refusal": None}
         choice = self._choice(source, **fields, logprobs=logprobs)
-        if source.finish == "tool_calls" and isinstance(self._chat.tool_choice, Named):
+        if source.finish == "tool_calls" and self._chat.tool_choice.named:
             choice["finish_reason"] = "stop"
+        elif source.finish == "tool_calls" and self._legacy:
+            choice["finish_reason"] = "function_call"
         return choice
 
     def _entry(self, token: int, value: float) -> Json:
