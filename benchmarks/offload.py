@@ -1,95 +1,173 @@
 """Time a long prompt's first token on one GPU: computed, cached in the pool, and restored from host memory.
 
-    python benchmarks/offload.py CHECKPOINT
+    python benchmarks/offload.py CHECKPOINT [--set KEY=VALUE]...
 
-Then restore it while other requests decode, and time their steps. There is no HTTP, and the step loop is the server's.
+Then restore it while other requests decode, and time their steps. Last, send a short cached turn behind a cold
+prompt, and time both. There is no HTTP, and the step loop is the server's.
 """
 
 import argparse
 import json
 import random
 import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from statistics import median
 
 import torch
 
+from braid.cli.pins import read_pins
+from braid.cli.ranks import on_ranks
 from braid.comm.world import World
 from braid.config import Config
-from braid.protocol import Abort, Ids, Output, Request, Sampling, Update, packed
+from braid.protocol import Abort, Command, Ids, Output, Request, Sampling, Update, packed
 from braid.workers.loop import Leader
 from braid.workers.model_runner import ModelRunner
 
 STREAMS, REPEATS = 4, 5
+TURN_CONTEXT, TURN_TOKENS = 32768, 500
+SETTINGS = dict(device="cuda", kv_cache_dtype="fp8", num_speculative_tokens=3, max_model_len=135168, max_num_seqs=8)
 
 
 class Client:
-    def __init__(self, model: str, host_gb: float) -> None:
-        sizes = dict(max_model_len=135168, max_num_seqs=64, kv_cache_tokens=160_000, kv_offload_gb=host_gb)
-        config = Config(model=model, kv_cache_dtype="fp8", num_speculative_tokens=3, **sizes)
-        self.leader = Leader(ModelRunner(config, World(torch.device("cuda"))), self)
-        self.answer: Output | None = None
+    def __init__(self, config: Config, world: World) -> None:
+        self.leader = Leader(ModelRunner(config, world), self)
+        self.answers: dict[str, tuple[float, Output]] = {}  # Each request's first output, and when it came.
         self.steps: list[float] = []  # When the streams got tokens.
 
     def send(self, update: Update) -> None:
-        self.answer = next((output for output in update.outputs if output.id == "long"), self.answer)
-        if any(output.id != "long" for output in update.outputs):
+        for output in update.outputs:
+            self.answers.setdefault(output.id, (time.perf_counter(), output))
+        if any(output.id.isdigit() for output in update.outputs):
             self.steps.append(time.perf_counter())
 
+    def tick(self, *commands: Command) -> None:
+        self.leader.tick(list(commands))
+        self.leader.linger()
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            self.tick()
+
+    def words(self, count: int) -> Ids:
+        """From this rank's share of the vocabulary: on a simulated node the others all embed to zero."""
+        runner = self.leader.runner
+        return packed(random.choices(range(runner.info.vocab_size // runner.world.tp.size), k=count))
+
+    def ask(self, name: str, prompt: Ids) -> None:
+        self.answers.pop(name, None)
+        self.tick(Request(name, prompt, 1, Sampling(temperature=0), logprobs=0))
+
     def first_token(self, prompt: Ids) -> tuple[float, Output]:
-        began, self.answer = time.perf_counter(), None
-        self.leader.tick([Request("long", prompt, 1, Sampling(temperature=0), logprobs=0)])
-        while not self.answer:
-            self.leader.tick([])
-        return 1e3 * (time.perf_counter() - began), self.answer
+        began = time.perf_counter()
+        self.ask("long", prompt)
+        self.run_until(lambda: "long" in self.answers)
+        answered, answer = self.answers["long"]
+        return 1e3 * (answered - began), answer
 
     def restored(self, prompt: Ids) -> tuple[float, Output]:
         scheduler = self.leader.scheduler
-        scheduler.pool.forget()  # As good as evicted.
-        before, (ms, answer) = scheduler.stats().restored_tokens, self.first_token(prompt)
-        if not len(prompt) - 64 <= answer.cached_tokens == scheduler.stats().restored_tokens - before:
-            raise SystemExit(f"only {answer.cached_tokens} tokens returned: raise --host-gb")
+        scheduler.cache.pool.reset()  # As good as evicted.
+        before = scheduler.stats().restored_tokens
+        ms, answer = self.first_token(prompt)
+        restored = scheduler.stats().restored_tokens - before
+        if not len(prompt) - scheduler.info.block_tokens <= answer.cached_tokens == restored:
+            raise SystemExit(f"only {answer.cached_tokens} tokens returned: raise kv_offload_gb")
         return ms, answer
 
     def gaps(self) -> dict[str, float]:
         """Between the streams' steps since the last call."""
-        gaps = [1e3 * (after - before) for before, after in zip(self.steps, self.steps[1:], strict=False)]
+        gaps = [1e3 * (after - before) for before, after in pairwise(self.steps)]
         del self.steps[:-1]
         return dict(steps=len(gaps), median_ms=round(median(gaps), 2), longest_ms=round(max(gaps), 2))
 
 
-def measure(client: Client, tokens: int) -> dict:
-    vocab, tick = range(client.leader.runner.info.vocab_size), client.leader.tick
-    prompt = packed(random.choices(vocab, k=tokens))
-    client.first_token(random.choices(vocab, k=9000))
+def time_restores(client: Client, tokens: int) -> dict:
+    prompt = client.words(tokens)
     computed, _ = client.first_token(prompt)
-    cached, restored = ([ask(prompt) for _ in range(REPEATS)] for ask in (client.first_token, client.restored))
+    cached = [client.first_token(prompt) for _ in range(REPEATS)]
+    restored = [client.restored(prompt) for _ in range(REPEATS)]
     row = dict(
-        gpu=torch.cuda.get_device_name(),
-        tokens=tokens,
-        gigabytes=round(client.leader.runner.copiers[0].host[0].nbytes * (tokens // 64) / 1e9, 2),
         computed_ms=round(computed),
         cached_ms=round(median(ms for ms, _ in cached), 1),
         restored_ms=round(median(ms for ms, _ in restored), 1),
         same_logprobs=all(answer.logprobs == cached[0][1].logprobs != [] for _, answer in restored),
     )
-    tick([Request(str(n), random.choices(vocab, k=2048), 4000, Sampling(top_p=0.95)) for n in range(STREAMS)])
-    for _ in range(100):
-        tick([])
-    del client.steps[:-80]
+    client.tick(*(Request(str(n), client.words(2048), 4000, Sampling(top_p=0.95)) for n in range(STREAMS)))
+    client.run_until(lambda: len(client.steps) == 40)
+    del client.steps[:-30]
     row["decode_alone"] = client.gaps()
     for name, ask in (("decode_beside_cached", client.first_token), ("decode_beside_restored", client.restored)):
         for _ in range(REPEATS):
             ask(prompt)
-            tick([])
+            client.tick()
         row[name] = client.gaps()
-    tick([Abort(str(n)) for n in range(STREAMS)])
+    client.tick(*(Abort(str(n)) for n in range(STREAMS)))
+    client.run_until(lambda: client.leader.idle)
     return row
+
+
+def time_link(client: Client, tokens: int) -> dict:
+    """GB/s of a load from neighbouring and from scattered host slots, and of one plain copy of as many bytes."""
+    runner = client.leader.runner
+    copier, count = runner.host.copiers["block"], tokens // runner.info.block_tokens
+    rows, scattered = list(range(count)), sorted(random.sample(range(len(copier.host)), count))
+    plain = torch.empty_like(copier.host[:count], device="cuda")
+
+    def rate(copy: Callable[[], object]) -> float:
+        seconds = []
+        for _ in range(REPEATS):
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            copy()
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - began)
+        return round(plain.nbytes / median(seconds) / 1e9, 1)
+
+    return dict(
+        gigabytes=round(plain.nbytes / 1e9, 2),
+        plain_gb_s=rate(lambda: plain.copy_(copier.host[:count], non_blocking=True)),
+        load_gb_s=rate(lambda: copier.load(rows, rows)),
+        scattered_load_gb_s=rate(lambda: copier.load(scattered, rows)),
+    )
+
+
+def time_passing(client: Client, tokens: int, alone_ms: float) -> dict:
+    """Turns arrive while a cold prompt is computed. Each is timed from when it was due, not from when it was seen."""
+    context = client.words(TURN_CONTEXT)
+    client.first_token(context)
+    cold, turns_ms = client.words(tokens), []
+    began = time.perf_counter()
+    client.ask("long", cold)
+    for turn in range(REPEATS):
+        prompt = context + client.words(TURN_TOKENS)
+        due = began + alone_ms / 1e3 * (turn + random.random()) / (REPEATS + 1)
+        due = max(due, time.perf_counter())
+        client.run_until(lambda due=due: time.perf_counter() >= due)
+        client.ask("turn", prompt)
+        client.run_until(lambda: "turn" in client.answers)
+        turns_ms.append(round(1e3 * (client.answers["turn"][0] - due)))
+    client.run_until(lambda: "long" in client.answers)
+    return dict(passing_turns_ms=turns_ms, passed_prompt_ms=round(1e3 * (client.answers["long"][0] - began)))
+
+
+def measure(config: Config, tokens: int, world: World) -> None:
+    client = Client(config, world)
+    client.first_token(client.words(9000))
+    restores = time_restores(client, tokens)
+    print(json.dumps(dict(gpu=torch.cuda.get_device_name(), tokens=tokens) | restores), flush=True)
+    print(json.dumps(time_passing(client, tokens, restores["computed_ms"])), flush=True)
+    print(json.dumps(time_link(client, tokens)), flush=True)  # Last, since it overwrites the pool.
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=131072)
-    parser.add_argument("--host-gb", type=float, default=8)
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of the engine")
     args = parser.parse_args()
-    print(json.dumps(measure(Client(args.model, args.host_gb), args.tokens)))
+    config = Config.checked(**SETTINGS | dict(model=args.model, kv_cache_tokens=400_000) | read_pins(args.set))
+    if config.rank_processes > 1:
+        parser.error("it runs one rank: set benchmark_simulated_node=true for a larger layout")
+    on_ranks(config, partial(measure, config, args.tokens))

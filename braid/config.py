@@ -17,6 +17,7 @@ from pydantic import (
 PAGE_TOKENS = 64  # Positions in one rank's page. A scheduler block spans this many times the DCP size.
 PREFILL_GROUP = 16  # A prefill chunk is padded to a multiple of this many rows.
 MAX_DRAFTS = 7
+TARGET_STEP_MS = 135
 DEFAULTED = "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
 GENERATION_KEYS = *DEFAULTED, "max_new_tokens"  # Those of generation_config.json that count.
 
@@ -85,7 +86,8 @@ class Config(_Settings):
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     kv_cache_tokens: Tokens | None = Field(default=None, ge=PAGE_TOKENS)
     enable_prefix_caching: bool = True
-    kv_offload_gb: float = Field(default=0, ge=0, allow_inf_nan=False)
+    kv_offload_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | Literal["auto"] = "auto"
+    target_step_ms: float = Field(default=TARGET_STEP_MS, gt=0, allow_inf_nan=False)
     enforce_eager: bool = False
     kernel_cache_dir: str | None = Field(default=None, min_length=1)
     benchmark_accepted_length: int | None = Field(default=None, ge=1, le=MAX_DRAFTS + 1)
@@ -149,7 +151,7 @@ class Config(_Settings):
             raise ValueError(f"accelerator_type '{self.accelerator_type}' needs GPUs, but device is 'cpu'")
         if self.quantized_modules != "*" and not self.quantization:
             raise ValueError("quantized_modules needs quantization: fp8")
-        if self.kv_offload_gb and not self.enable_prefix_caching:
+        if self.kv_offload_gb not in (0, "auto") and not self.enable_prefix_caching:
             raise ValueError("kv_offload_gb needs enable_prefix_caching")
         if unknown := ", ".join(sorted(self.override_generation_config.keys() - GENERATION_KEYS)):
             raise ValueError(f"override_generation_config takes {', '.join(GENERATION_KEYS)}, not {unknown}")

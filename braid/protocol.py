@@ -126,8 +126,11 @@ class Stats(Struct):
 
     running: int = 0
     waiting: int = 0
-    waiting_tokens: int = 0
+    waiting_tokens: int = 0  # Prompt tokens that wait to be computed. Cached ones do not count.
+    blocked: int = 0  # Waiting requests for which the cache has no room yet,
+    blocked_short: int = 0  # and the short turns among them that have waited for more than a moment.
     kv_usage: float = 0.0  # Evictable cached blocks count as free.
+    context_usage: float = 0.0  # Of the cache's larger tier. Conversations between turns count as using it.
     steps: int = 0
     step_tokens: int = 0  # Rows computed, over all steps.
     prompt_tokens: int = 0
@@ -142,7 +145,7 @@ class Stats(Struct):
 
 
 class Update(Struct, frozen=True, tag=True):
-    """Sent after each step, and after commands that change the gauges."""
+    """Sent after each step or command, and whenever else a gauge has changed."""
 
     outputs: list[Output]
     stats: Stats
@@ -162,7 +165,6 @@ class EngineInfo(Struct, frozen=True, tag=True):
     fewer_drafts: tuple[int, ...] = ()  # Other counts that a step may take, rising.
     host_blocks: int = 0  # What `kv_offload_gb` holds.
     host_states: int = 0
-    restore_blocks: int = 0  # The most that return from the host in one step.
 
     @property
     def draft_counts(self) -> tuple[int, ...]:
@@ -171,9 +173,4 @@ class EngineInfo(Struct, frozen=True, tag=True):
     @property
     def mixed_drafts(self) -> int:
         """Steps with both prompt rows and decoding requests always take the middle count, which keeps graphs few."""
-        return self.draft_counts[len(self.draft_counts) // 2]
-
-    @property
-    def grammar_drafts(self) -> int:
-        """Steps with a grammar need graphs of their own, so they always take the middle count."""
         return self.draft_counts[len(self.draft_counts) // 2]

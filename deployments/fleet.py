@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from braid.deployments.prefixes import Prefixes, prompt_hashes, session_hashes
 from braid.deployments.wire import STATUS_S, Status
+from braid.engine.policy import LONG_PROMPT_TOKENS
 from braid.protocol import Request
 
 STALE_S = 10.0  # A replica that is silent for this long gets no more requests.
-FULL_KV = 0.9
 POPULAR_FORKS = 3  # A prefix that more prompts than this have continued is worth a copy on every replica.
 MAX_FORK_POINTS = 1 << 16
 
@@ -23,10 +23,11 @@ class Member:
     def load(self) -> int:
         return self.status.stats.running + self.status.stats.waiting + self.sent
 
-    @property
-    def full(self) -> bool:
+    def full(self, long: bool) -> bool:
+        """An engine that holds long prompts back may still have room for short turns, and keeps it for them."""
         stats = self.status.stats
-        return self.load >= self.status.info.max_num_seqs or (stats.waiting > 0 and stats.kv_usage > FULL_KV)
+        blocked = stats.blocked if long else stats.blocked_short
+        return self.load >= self.status.info.max_num_seqs or blocked > 0
 
 
 class Fleet:
@@ -80,7 +81,8 @@ class Fleet:
 
         def cost(name: str) -> tuple[int, ...]:
             member, depth = members[name], depths[name]
-            if member.full:
+            uncached = len(request.prompt) - depth * member.status.info.block_tokens
+            if member.full(long=uncached > LONG_PROMPT_TOKENS):
                 return 1, member.load > 2 * min(each.load for each in members.values()), -depth, member.load
             held = member.prefixes
             return 0, 0 if popular else -depth, -held.depth(session), member.load, len(held.prefix_hashes)

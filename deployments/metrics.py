@@ -46,6 +46,7 @@ SCALARS = {  # Each is one field of Stats.
     "prefix_cache_hits": ("counter", "cached_tokens", "Tokens found in the prefix cache."),
     "spec_decode_num_drafts": ("counter", "drafts", "Verifications: one for each request in each step."),
     "spec_decode_num_draft_tokens": ("counter", "draft_tokens", "Draft tokens verified."),
+    "braid:num_requests_blocked": ("gauge", "blocked", "Waiting requests for which the KV cache has no room yet."),
     "braid:kv_offloaded_tokens": ("counter", "offloaded_tokens", "Tokens whose KV was copied to host memory."),
     "braid:kv_restored_tokens": ("counter", "restored_tokens", "Tokens whose KV returned from host memory."),
 }

@@ -13,6 +13,7 @@ def demand(stats: Stats, info: EngineInfo, targets: Autoscaling) -> float:
     """How many replicas one engine's present work would keep at their targets."""
     return max(
         stats.kv_usage / targets.target_kv_usage,
+        stats.context_usage / targets.target_kv_usage,
         stats.waiting_tokens / targets.target_waiting_tokens,
         (stats.running + stats.waiting) / info.max_num_seqs,
     )

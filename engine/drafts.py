@@ -25,9 +25,10 @@ class DraftTuner:
             return self._counts[probe]
         return min(self._counts, key=lambda count: median(self._seconds[requests, count] or [0]) / self._tokens(count))
 
-    def observe(self, drafts: int, gained: list[int], seconds: float) -> None:
-        """A decode step verified `drafts` for each request, and each gained so many tokens."""
-        self._seconds[len(gained), drafts].append(seconds)
+    def observe(self, drafts: int, gained: list[int], seconds: float | None) -> None:
+        """A step verified `drafts` for each request, and each gained so many tokens. A mixed step has no `seconds`."""
+        if seconds is not None:
+            self._seconds[len(gained), drafts].append(seconds)
         for position in range(min(drafts, self._made)):
             reached = sum(count > position for count in gained)
             fade = MEMORY**reached

@@ -1,5 +1,7 @@
 """What the scheduler tells the ranks to do in one step, and what they answer."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from braid.protocol import Logprob, Request
@@ -28,6 +30,13 @@ class Chunk(Struct, frozen=True, array_like=True):
     score: int | None = None  # Report the logprob of each row's next token, with this many of the likeliest.
 
 
+class StateCopy(NamedTuple):
+    """Of all that the layers keep for one slot."""
+
+    source: int
+    target: int
+
+
 class StepPlan(Struct, frozen=True):
     """A prefill step has `chunks`, a decode step `decoding`, and a mixed step both."""
 
@@ -35,9 +44,9 @@ class StepPlan(Struct, frozen=True):
     new_blocks: list[NewBlocks] = []
     chunks: list[Chunk] = []
     decoding: list[int] = []  # Slots. The ranks hold their positions, tokens and drafts.
-    copies: list[tuple[int, int]] = []  # Recurrent states to copy first, in this order: from which slot to which.
+    copies: list[StateCopy] = []  # To make first, in this order.
     constrained: bool = False  # Sampling must wait for grammar masks.
-    drafts: int = 0  # That a decode step verifies, and makes.
+    drafts: int = 0  # That each decoding request verifies, and makes.
 
     @property
     def slots(self) -> list[int]:

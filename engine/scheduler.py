@@ -1,28 +1,31 @@
 """Continuous batching: requests and results go in, plans and outputs come out.
 
-A step is planned while the one before it still runs, so the scheduler knows lengths only up to a bound.
-The ranks run steps strictly in order, and two shortcuts follow from that: blocks and slots may be reused
-as soon as they are released, and a prompt's blocks may be shared as soon as their chunk is planned.
+This is policy alone: who runs, and how many rows each gets. Every step takes all decoding requests, and fills the
+rest of its time with prompt rows. A step is planned while the one before it still runs, so the scheduler knows
+lengths only up to a bound.
 """
 
 import itertools
-from bisect import insort
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from braid.config import PREFILL_GROUP
-from braid.engine.blocks import BlockPool, SavedStates, extend_block_hashes
+from braid.engine.admission import WaitingQueue
+from braid.engine.buckets import mixed_rows, prefill_rows
 from braid.engine.drafts import DraftTuner
-from braid.engine.offload import HostCache
+from braid.engine.kv_cache import Allocation, KVCacheManager
 from braid.engine.plan import Admission, Chunk, NewBlocks, StepPlan, StepResult
+from braid.engine.policy import Policy
 from braid.engine.sequence import Sequence
-from braid.protocol import EngineInfo, Output, Request, Stats, packed
+from braid.engine.step_time import PrefillBudget, StepTimes
+from braid.protocol import EngineInfo, Output, Request, Stats
 
-HEADROOM_TOKENS = 512  # Admission leaves every running request room for this much more output.
+# The step after a long one is planned late, so that requests which arrive meanwhile can join it. This much of the
+# long step's expected time is left for planning and for error.
+PLANNING_S = 0.02
+PLANNING_SHARE = 0.1
 
 
 def lookahead(drafts: int) -> int:
@@ -35,86 +38,94 @@ class RunningSequence:
     """A sequence between its admission and its end or preemption. Results for a run that is over are dropped."""
 
     sequence: Sequence
-    slot: int
-    blocks: list[int]
-    planned: int  # Positions cached or planned, while it prefills.
-    published: int  # Blocks offered to the prefix cache.
-    stops: set[int]  # Positions where its prefill pauses, to save its recurrent state.
-    announced: int = 0  # Blocks that the ranks have been told of.
-    decoding: bool = False
+    allocation: Allocation
+    announced: int = 0  # Blocks that the ranks have been told of. They learn of the run with its first chunk.
+    decoding: bool = False  # Its last chunk has been planned.
     awaited: int = 0  # Steps in flight that will each give it at least one token.
+
+    @property
+    def slot(self) -> int:
+        return self.allocation.slot
 
 
 class Scheduler:
-    def __init__(self, info: EngineInfo, prefix_caching: bool = True, headroom: int = HEADROOM_TOKENS) -> None:
-        self.info, self.pool = info, BlockPool(info.blocks)
-        self.tuner = DraftTuner(info.draft_counts)
-        self._prefix_caching, self._headroom = prefix_caching, headroom
-        self._waiting: list[Sequence] = []
+    def __init__(self, info: EngineInfo, prefix_caching: bool = True, policy: Policy | None = None) -> None:
+        self.info = info
+        self.policy = policy or Policy()
+        self.cache = KVCacheManager(info, prefix_caching)
         self.running: dict[str, RunningSequence] = {}
-        self._slots = list(range(info.max_num_seqs, 0, -1))  # Slot 0 is padding.
-        self._states = SavedStates(range(info.max_num_seqs + 1, info.max_num_seqs + 1 + info.saved_states))
-        self.host = HostCache(info, self.pool, self._states)
+        self.step_times = StepTimes()
+        self.tuner = DraftTuner(info.draft_counts)
+        self._lookahead = lookahead(info.drafts)
+        self._waiting = WaitingQueue(self.cache, self.policy, self._lookahead)
+        self._mixed_rows, self._prefill_rows = mixed_rows(info), prefill_rows(info)
         self._inflight: deque[tuple[StepPlan, list[RunningSequence]]] = deque()
         self._arrivals = itertools.count()
-        self._prefilled_last = False
+        self._oldest_passed = 0  # Steps in a row in which the oldest begun prompt did not go first.
         self._counters = Stats(accepted_by_position=[0] * info.drafts)
 
     def __contains__(self, request_id: str) -> bool:
-        return request_id in self.running or any(sequence.request.id == request_id for sequence in self._waiting)
+        waiting = (sequence.request.id for sequence in self._waiting.sequences)
+        return request_id in self.running or request_id in waiting
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self.running or self._inflight or self.host.held)
+        return self.cache.idle and not (self._waiting.sequences or self._inflight)
 
     def submit(self, request: Request, now: float = 0.0) -> None:
-        limit = min(len(request.prompt) + request.max_tokens, self.info.max_model_len)
-        order = (request.priority, next(self._arrivals))
-        sequence = Sequence(request, order, now, limit, packed(request.prompt) + packed(request.generated))
-        if request.prompt_logprobs is not None and not request.generated:
-            sequence.scores = []
-        insort(self._waiting, sequence, key=attrgetter("order"))
+        self._waiting.add(Sequence.of(request, next(self._arrivals), now, self.info.max_model_len), now)
 
     def abort(self, request_id: str) -> None:
         if run := self.running.get(request_id):
             self._release(run)
         else:
-            self._waiting = [sequence for sequence in self._waiting if sequence.request.id != request_id]
+            self._waiting.remove(request_id)
 
-    def forget(self) -> None:
-        """Empty the prefix cache."""
-        self.pool.forget()
-        self.host.forget()
+    def reset_prefix_cache(self, now: float = 0.0) -> None:
+        """Requests that have not had their first chunk start again, so that they use nothing from before."""
+        unstarted = [run for run in self.running.values() if not run.announced]
+        for run in unstarted:
+            self._release(run)
+        self.cache.reset()
+        for run in unstarted:
+            self._waiting.add(run.sequence, now)
 
-    def plan(self, now: float = 0.0, rows_at: Callable[[int], int] | None = None) -> StepPlan | None:
-        """The next step. Prefill and decode take turns, and then a prefill has at most `rows_at` its depth."""
+    def plan(self, now: float = 0.0) -> StepPlan | None:
+        """The next step. With or without one, the ranks must first start `cache.take_transfers()`."""
         assert len(self._inflight) < 2, "`lookahead` covers one step in flight"
-        decoders = [run for run in self._ranked() if run.decoding and self._unfinished(run)]
-        step = None
-        if not (decoders and self._prefilled_last):
-            step = self._plan_prefill(rows_at if decoders else None, now)
-        self._prefilled_last = step is not None
-        plan, runs = step or self._plan_decode(decoders)
+        self.cache.begin_step(now)
+        decoders = self._make_room_to_decode(now)
+        chunks = self._plan_chunks(len(decoders), now)
+        runs = decoders + list(chunks)
         if not runs:
             return None
+        admissions = [self._announce(run, chunk.start, now) for run, chunk in chunks.items() if not run.announced]
+        new_blocks = []
         for run in runs:
             run.awaited += run.decoding
-            if run.announced < len(run.blocks):
-                plan.new_blocks.append(NewBlocks(run.slot, run.announced, run.blocks[run.announced :]))
-                run.announced = len(run.blocks)
-        plan = replace(plan, constrained=any(run.decoding and run.sequence.request.sampling.grammar for run in runs))
-        if plan.decoding:
-            plan = replace(plan, drafts=self.info.grammar_drafts if plan.constrained else self.tuner.choose(len(runs)))
+            if run.announced < len(run.allocation.blocks):
+                new_blocks.append(NewBlocks(run.slot, run.announced, run.allocation.blocks[run.announced :]))
+                run.announced = len(run.allocation.blocks)
+        plan = StepPlan(
+            admissions=admissions,
+            new_blocks=new_blocks,
+            decoding=[run.slot for run in decoders],
+            chunks=list(chunks.values()),
+            copies=self.cache.take_copies(),
+            constrained=any(run.decoding and run.sequence.request.sampling.grammar for run in runs),
+            drafts=self._choose_drafts(len(decoders), mixed=bool(chunks)),
+        )
         self._inflight.append((plan, runs))
         return plan
 
-    def commit(self, results: list[StepResult]) -> list[Output]:
-        """Land the oldest step in flight. `results` follow its plan's slots."""
+    def commit(self, results: list[StepResult], seconds: float | None = None) -> list[Output]:
+        """Take the results of the oldest step in flight, in the order of its slots, and learn from its time."""
         plan, runs = self._inflight.popleft()
-        counters, outputs = self._counters, []
-        counters.steps += 1
-        counters.step_tokens += sum(len(c.tokens) for c in plan.chunks) + len(plan.decoding) * (plan.drafts + 1)
-        for run, result in zip(runs, results, strict=True):
+        self._count(plan)
+        if seconds:
+            self._observe(plan, results, seconds)
+        outputs = []
+        for index, (run, result) in enumerate(zip(runs, results, strict=True)):
             sequence = run.sequence
             if self.running.get(sequence.request.id) is not run:
                 continue
@@ -122,169 +133,179 @@ class Scheduler:
                 sequence.scores += result.scores
             if not result.tokens:
                 continue
-            if plan.drafts:
-                counters.drafts += 1
-                counters.draft_tokens += plan.drafts
-                for position in range(len(result.tokens) - 1):
-                    counters.accepted_by_position[position] += 1
+            if plan.drafts and index < len(plan.decoding):
+                self._count_drafts(plan.drafts, accepted=len(result.tokens) - 1)
             run.awaited -= 1
-            outputs.append(output := sequence.extend(result))
-            counters.generated_tokens += len(output.tokens)
-            self._publish(run, len(sequence.tokens) - 1)
+            output = sequence.extend(result)
+            outputs.append(output)
+            self._counters.generated_tokens += len(output.tokens)
+            self.cache.commit(run.allocation, len(sequence.tokens) - 1)
             if output.finish:
                 self._release(run)
         return outputs
 
+    def planning_delay(self, plan: StepPlan) -> float:
+        """How long after this step starts the next should be planned."""
+        if not plan.chunks:
+            return 0.0
+        return max(0.0, (1 - PLANNING_SHARE) * self.step_times.predict(plan) - PLANNING_S)
+
     def stats(self) -> Stats:
+        waiting = self._waiting.sequences
+        behind_the_oldest = self._begun()[1:]
         return replace(
             self._counters,
             running=len(self.running),
-            waiting=len(self._waiting),
-            waiting_tokens=sum(len(sequence.tokens) for sequence in self._waiting),
-            kv_usage=1 - self.pool.free / self.pool.size,
-            offloaded_tokens=self.host.saved_blocks * self.info.block_tokens,
-            restored_tokens=self.host.restored_blocks * self.info.block_tokens,
+            waiting=len(waiting),
+            waiting_tokens=sum(sequence.uncomputed for sequence in waiting + behind_the_oldest),
+            blocked=sum(sequence.blocked for sequence in waiting),
+            blocked_short=sum(sequence.claiming and not sequence.long for sequence in waiting),
+            kv_usage=1 - self.cache.pool.free / self.cache.pool.size,
+            context_usage=self.cache.context_usage,
+            offloaded_tokens=self.cache.offloaded_tokens,
+            restored_tokens=self.cache.restored_tokens,
             accepted_by_position=list(self._counters.accepted_by_position),
         )
 
-    def _plan_prefill(
-        self, rows_at: Callable[[int], int] | None, now: float
-    ) -> tuple[StepPlan, list[RunningSequence]] | None:
-        plan, runs, rows, share = (
-            StepPlan(),
-            [],
-            self.info.max_num_batched_tokens,
-            1.0,
-        )  # What is left of the step's time.
-        begun = deque(run for run in self._ranked() if not run.decoding)
-        while rows >= PREFILL_GROUP and share > 0 and (run := self._next_prompt(begun, plan, now)):
-            sequence, start = run.sequence, run.planned
-            if start in run.stops:
-                run.stops.remove(start)
-                plan.copies.append((run.slot, self._state_at(sequence, start)))
-            most = min(rows, max(PREFILL_GROUP, int(share * rows_at(start)))) if rows_at else rows
-            run.planned = end = min(len(sequence.tokens), start + most - most % PREFILL_GROUP, *run.stops)
-            run.decoding = end == len(sequence.tokens)
-            next_token = None if run.decoding else sequence.tokens[end]
-            score = None if sequence.scores is None else sequence.request.prompt_logprobs
-            plan.chunks.append(Chunk(run.slot, start, sequence.tokens[start:end].tolist(), next_token, score))
-            self._publish(run, end)
-            runs.append(run)
-            rows -= (taken := end - start + (start - end) % PREFILL_GROUP)
-            if rows_at:  # A remainder under one group is no room.
-                share = share - taken / rows_at(start) if most - taken >= PREFILL_GROUP else 0
-        return (plan, runs) if runs else None
+    def _make_room_to_decode(self, now: float) -> list[RunningSequence]:
+        """The runs that decode in this step. If the pool runs out, the least important is preempted."""
+        decoders = [
+            run
+            for run in self.running.values()
+            if run.decoding and len(run.sequence.tokens) + run.awaited < run.sequence.limit
+        ]
+        preempted: list[RunningSequence] = []
+        for run in decoders:
+            while run not in preempted and not self.cache.grow(
+                run.allocation, len(run.sequence.tokens) + self._lookahead
+            ):
+                preempted.append(max(self.running.values(), key=attrgetter("sequence.standing")))
+                self._preempt(preempted[-1], now)
+        return [run for run in decoders if run not in preempted]
 
-    def _next_prompt(self, begun: deque[RunningSequence], plan: StepPlan, now: float) -> RunningSequence | None:
-        """Prompts that have begun go first, unless one of a higher priority waits and can start."""
-        if not begun:
-            return self._admit(plan, now)
-        urgent = self._waiting and self._waiting[0].request.priority < begun[0].sequence.request.priority
-        return (self._admit(plan, now) if urgent else None) or begun.popleft()
+    def _plan_chunks(self, decoding_requests: int, now: float) -> dict[RunningSequence, Chunk]:
+        begun = self._begun()
+        if not (begun or self._waiting.sequences):
+            return {}
+        self._waiting.begin_round(now)
+        prompts = self._prompts_by_urgency(begun, decoding_requests)
+        budget = self._budget(decoding_requests)
+        chunks: dict[RunningSequence, Chunk] = {}
+        latest_finishing = -1  # The last to arrive of the prompts that end in this step.
+        for sequence in prompts:
+            if not decoding_requests and sequence.long and sequence.number < latest_finishing:
+                break  # It would make this a long step, and so delay the first token of a turn that has passed it.
+            run = self.running.get(sequence.request.id) or self._admit(sequence)
+            if run is None:
+                continue
+            if not run.allocation.ready:
+                if sequence.long:  # Others would only hold blocks behind it.
+                    self._waiting.hold_long_prompts()
+                continue
+            if chunk := self._next_chunk(run, budget):
+                chunks[run] = chunk
+            if budget.exhausted or not chunk:
+                break
+            if run.decoding:
+                latest_finishing = max(latest_finishing, sequence.number)
+        return chunks
 
-    def _admit(self, plan: StepPlan, now: float) -> RunningSequence | None:
-        """Start the first in line, if all of its prompt fits and nobody is likely to be preempted for it."""
-        if not (self._waiting and self._slots) or self.host.held:
+    def _prompts_by_urgency(self, begun: list[Sequence], decoding_requests: int) -> list[Sequence]:
+        """Begun and waiting alike: by priority, then short turns, then by arrival with a handicap for length."""
+
+        def urgency(sequence: Sequence) -> tuple[int, bool, float, int]:
+            due = sequence.arrived + sequence.uncomputed * self.policy.token_s
+            return sequence.request.priority, sequence.long, due, sequence.number
+
+        waiting = self._waiting.sequences
+        prompts = sorted(begun + waiting, key=urgency)
+        if decoding_requests and self._waiting.crowded:  # Quick steps end turns, and so free blocks.
+            prompts = [sequence for sequence in prompts if not self._waiting.yields_to_agents(sequence)]
+        promoted = [sequence for sequence in waiting[:1] if sequence.overdue]
+        passed = bool(begun) and begun[:1] != (promoted + prompts)[:1]
+        self._oldest_passed = self._oldest_passed + 1 if passed else 0
+        if self._oldest_passed == self.policy.oldest_first_every:
+            self._oldest_passed = 0
+            promoted.insert(0, begun[0])
+        return promoted + [sequence for sequence in prompts if sequence not in promoted]
+
+    def _begun(self) -> list[Sequence]:
+        """The admitted prompts that have rows left, oldest first."""
+        return sorted((run.sequence for run in self.running.values() if not run.decoding), key=attrgetter("number"))
+
+    def _budget(self, decoding_requests: int) -> PrefillBudget:
+        costs, policy = self.step_times.costs, self.policy
+        if decoding_requests:
+            return PrefillBudget(costs, policy.step_s, decoding_requests, self._mixed_rows)
+        return PrefillBudget(costs, max(policy.step_s, policy.prefill_step_s), 0, self._prefill_rows)
+
+    def _admit(self, sequence: Sequence) -> RunningSequence | None:
+        allocation = self._waiting.admit(sequence)
+        if allocation is None:
             return None
-        sequence = self._waiting[0]
-        cached, stops = self._match(sequence)
-        due = {self._hash_at(run.sequence, stop) for run in self.running.values() for stop in run.stops}
-        if stops and not due.isdisjoint(sequence.block_hashes[len(cached) :]):
-            return None  # Another is about to save a state that spares it more.
-        owed = sum(self._blocks(run.sequence, self._headroom) - len(run.blocks) for run in self.running.values())
-        if self._blocks(sequence, self._headroom) - self.pool.in_use(cached) + owed > self.pool.free:
+        run = self.running[sequence.request.id] = RunningSequence(sequence, allocation)
+        return run
+
+    def _next_chunk(self, run: RunningSequence, budget: PrefillBudget) -> Chunk | None:
+        sequence = run.sequence
+        start = len(sequence.tokens) - sequence.uncomputed
+        rows = min(sequence.uncomputed, budget.rows_at(start))
+        if not rows:
             return None
-        if sequence.scores is None and self.host.restore(sequence.block_hashes):
-            return None
-        del self._waiting[0]
-        self.pool.share(cached)
-        blocks = cached + self.pool.take(self._blocks(sequence) - len(cached))
-        run = RunningSequence(
-            sequence, self._slots.pop(), blocks, len(cached) * self.info.block_tokens, len(cached), stops
+        end = self.cache.open_chunk(run.allocation, start, start + rows)
+        self.cache.commit(run.allocation, end)
+        budget.spend(start, end - start)
+        sequence.uncomputed -= end - start
+        run.decoding = not sequence.uncomputed
+        return Chunk(
+            run.slot,
+            start,
+            sequence.tokens[start:end].tolist(),
+            next_token=None if run.decoding else sequence.tokens[end],
+            score=None if sequence.scores is None else sequence.request.prompt_logprobs,
         )
-        if cached and self.info.saved_states:
-            plan.copies.append((self._state_at(sequence, run.planned), run.slot))
-        request = sequence.request
-        self.running[request.id] = run
+
+    def _announce(self, run: RunningSequence, start: int, now: float) -> Admission:
+        """For a run whose first chunk, from position `start`, is in this step."""
+        sequence, request = run.sequence, run.sequence.request
         if sequence.cached_tokens is None:
-            sequence.cached_tokens, sequence.queued_s = min(run.planned, len(request.prompt)), now - sequence.arrived
+            sequence.cached_tokens = min(start, len(request.prompt))
+            sequence.queued_s = now - sequence.arrived
             self._counters.prompt_tokens += len(request.prompt)
             self._counters.cached_tokens += sequence.cached_tokens
         generated = sequence.tokens[len(request.prompt) :].tolist()
-        plan.admissions.append(Admission(run.slot, replace(request, generated=generated)))
-        return run
+        return Admission(run.slot, replace(request, generated=generated))
 
-    def _match(self, sequence: Sequence) -> tuple[list[int], set[int]]:
-        """The cached blocks that it can start from, and its `RunningSequence.stops`.
+    def _choose_drafts(self, decoding_requests: int, mixed: bool) -> int:
+        if not decoding_requests:
+            return 0
+        return self.info.mixed_drafts if mixed else self.tuner.choose(decoding_requests)
 
-        A recurrent model can start only from a saved state. It saves one after its last whole block, for the
-        conversation's next turn, and one where it parts from the cached text, for others that will part there.
-        """
-        if not self._prefix_caching or sequence.scores is not None:
-            return [], set()
-        block_hashes = self._block_hashes(sequence)
-        cached = self.pool.match(block_hashes)
-        if not self.info.saved_states:
-            return cached, set()
-        usable = self._states.match(block_hashes[: len(cached)])
-        known = len(cached) + len(self.host.blocks.match(block_hashes[len(cached) :]))
-        return cached[:usable], {
-            count * self.info.block_tokens for count in (known, len(block_hashes)) if count > usable
-        }
+    def _observe(self, plan: StepPlan, results: list[StepResult], seconds: float) -> None:
+        if plan.chunks:
+            self.step_times.observe(plan, seconds)
+        if plan.decoding:
+            gained = [len(result.tokens) for result in results[: len(plan.decoding)]]
+            self.tuner.observe(plan.drafts, gained, None if plan.chunks else seconds)
 
-    def _plan_decode(self, decoders: list[RunningSequence]) -> tuple[StepPlan, list[RunningSequence]]:
-        runs = []
-        for run in decoders:
-            needed = self._blocks(run.sequence) - len(run.blocks)
-            while needed > self.pool.free and run.sequence.request.id in self.running:
-                self._preempt(self._ranked()[-1])
-            if run.sequence.request.id in self.running:
-                run.blocks += self.pool.take(needed)
-                runs.append(run)
-        return StepPlan(decoding=[run.slot for run in runs]), runs
+    def _count(self, plan: StepPlan) -> None:
+        self._counters.steps += 1
+        self._counters.step_tokens += len(plan.decoding) * (plan.drafts + 1)
+        self._counters.step_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
 
-    def _preempt(self, run: RunningSequence) -> None:
+    def _count_drafts(self, drafts: int, accepted: int) -> None:
+        self._counters.drafts += 1
+        self._counters.draft_tokens += drafts
+        for position in range(accepted):
+            self._counters.accepted_by_position[position] += 1
+
+    def _preempt(self, run: RunningSequence, now: float) -> None:
         self._release(run)
         if run.sequence.scores:
             run.sequence.scores.clear()
-        insort(self._waiting, run.sequence, key=attrgetter("order"))
+        self._waiting.add(run.sequence, now)
         self._counters.preemptions += 1
 
     def _release(self, run: RunningSequence) -> None:
         del self.running[run.sequence.request.id]
-        self._slots.append(run.slot)
-        self.pool.release(run.blocks)
-        self.host.blocks.offer(run.sequence.block_hashes[: run.published])
-
-    def _publish(self, run: RunningSequence, computed: int) -> None:
-        if self._prefix_caching and computed // self.info.block_tokens > run.published:
-            block_hashes = self._block_hashes(run.sequence)
-            whole = min(len(block_hashes), computed // self.info.block_tokens)
-            for index in range(run.published, whole):
-                self.pool.publish(run.blocks[index], block_hashes[index])
-            self.host.blocks.offer(block_hashes[run.published : whole])
-            run.published = whole
-
-    def _block_hashes(self, sequence: Sequence) -> list[bytes]:
-        extend_block_hashes(sequence.block_hashes, sequence.tokens, self.info.block_tokens, sequence.request.cache_salt)
-        return sequence.block_hashes
-
-    def _hash_at(self, sequence: Sequence, position: int) -> bytes:
-        """The name of the block that ends there."""
-        return sequence.block_hashes[position // self.info.block_tokens - 1]
-
-    def _state_at(self, sequence: Sequence, position: int) -> int:
-        """The slot that has, or is to get, its recurrent state there."""
-        self.host.states.offer([block_hash := self._hash_at(sequence, position)])
-        return self._states.slot(block_hash)
-
-    def _blocks(self, sequence: Sequence, more_tokens: int = 0) -> int:
-        tokens = min(len(sequence.tokens) + more_tokens, sequence.limit) + lookahead(self.info.drafts)
-        return -(-tokens // self.info.block_tokens)
-
-    def _ranked(self) -> list[RunningSequence]:
-        return sorted(self.running.values(), key=attrgetter("sequence.order"))
-
-    @staticmethod
-    def _unfinished(run: RunningSequence) -> bool:
-        return len(run.sequence.tokens) + run.awaited < run.sequence.limit
+        self.cache.free(run.allocation)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -13,15 +14,39 @@ from braid.protocol import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_TOP_LOGPROBS,
 @dataclass(eq=False)
 class Sequence:
     request: Request
-    order: tuple[int, int]  # Priority, then arrival. The lowest is served first and preempted last.
+    number: int  # In the order of arrival.
     arrived: float
     limit: int  # The most tokens that it may reach, its prompt included.
     tokens: Ids
     block_hashes: list[bytes] = field(default_factory=list)  # Of its whole blocks, for the prefix cache.
     drafts: list[int] = field(default_factory=list)
     scores: list[Logprob] | None = None  # A list while its prompt is still being scored.
-    cached_tokens: int | None = None  # None until it is first admitted.
+    cached_tokens: int | None = None  # None until its first chunk.
     queued_s: float = 0.0
+
+    # While it waits, these are as of its last match against the cache.
+    uncomputed: int = 0  # Tokens that its prefill has yet to compute.
+    long: bool = False
+    needed_blocks: int = 0
+    matched_at: float = 0.0
+
+    blocked: bool = False  # When it last tried to start, it did not fit.
+    claiming: bool = False  # It is blocked, and has waited long enough to claim the blocks that come free.
+    overdue: bool = False  # It was the oldest in the queue for too long, and is never passed over again.
+    passed_a_claim: bool = False
+
+    @classmethod
+    def of(cls, request: Request, number: int, arrived: float, max_model_len: int) -> Self:
+        limit = min(len(request.prompt) + request.max_tokens, max_model_len)
+        sequence = cls(request, number, arrived, limit, packed(request.prompt) + packed(request.generated))
+        if request.prompt_logprobs is not None and not request.generated:
+            sequence.scores = []
+        return sequence
+
+    @property
+    def standing(self) -> tuple[bool, int, int]:
+        """The highest is preempted first."""
+        return not self.overdue, self.request.priority, self.number
 
     def extend(self, result: StepResult) -> Output:
         """Take a step's tokens, as far as a stop token or the limit."""

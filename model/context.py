@@ -9,6 +9,7 @@ from torch import Tensor
 from braid.comm.group import Group, Partial
 from braid.model.loader import Loader, Matrix
 from braid.model.spec import Spec
+from braid.model.storage import Storage
 from braid.ops.paged import Store
 from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Batch, Norm, Selection, join_batches
@@ -99,6 +100,8 @@ class Sublayer(Protocol):
 class Attention(Sublayer, Protocol):
     def allocate(self, plan: CachePlan) -> list[Store]:
         """Replace the cache with an empty one, and return all of it."""
+
+    def storage(self) -> list[Storage]: ...
 
 
 def nbytes(*stores: Store) -> int:

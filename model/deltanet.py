@@ -8,6 +8,7 @@ from braid.comm.group import Partial
 from braid.model.context import BuildContext, ForwardContext, Segment
 from braid.model.loader import Matrix
 from braid.model.spec import DeltaNetSpec
+from braid.model.storage import Storage
 from braid.ops.deltanet import DeltaWeights, Recurrent
 from braid.ops.tensors import Activation, Terms, Weight
 
@@ -33,6 +34,9 @@ class DeltaNet:
         )
         self.out = load.fused(context.by_columns(f"{name}.out_proj", hidden, width))
         self.fp8 = self.qkvz.quantized
+
+    def storage(self) -> list[Storage]:
+        return [Storage(tensor, paged=False) for tensor in self.state]
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops = self.ops

@@ -9,6 +9,7 @@ from braid.comm.group import Partial
 from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
 from braid.model.loader import Matrix
 from braid.model.spec import GQASpec
+from braid.model.storage import Storage, paged
 from braid.ops.gqa import KVCache
 from braid.ops.paged import Store
 from braid.ops.tensors import Activation, Attended
@@ -39,6 +40,10 @@ class GQA:
         shape = (plan.rows, self.kv_heads, self.spec.dim)
         self.cache = KVCache(*(Store.allocate(shape, plan.dtype, self.context.load.device) for _ in range(2)))
         return list(self.cache)
+
+    def storage(self) -> list[Storage]:
+        ranks_a_head = max(1, self.context.tp.size // self.spec.kv_heads)
+        return paged(self.cache, holders=ranks_a_head // self.context.dcp.size)
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops, dtype = self.context.ops, x.values.dtype

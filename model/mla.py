@@ -11,6 +11,7 @@ from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
 from braid.model.indexer import Indexer, IndexInputs
 from braid.model.loader import Matrix
 from braid.model.spec import MLASpec
+from braid.model.storage import Storage, paged
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store
 from braid.ops.tensors import Activation, Attended, Terms
@@ -49,6 +50,11 @@ class MLA:
             Store.allocate((plan.rows, self.spec.rope_dim), load.dtype, load.device),
         )
         return [*self.cache, self.indexer.allocate(plan.rows)] if self.indexer else list(self.cache)
+
+    def storage(self) -> list[Storage]:
+        """Every head shares the latents, so each DCP group has all of them."""
+        stores = [*self.cache, self.indexer.cache] if self.indexer else list(self.cache)
+        return paged(stores, holders=self.context.tp.size // self.context.dcp.size)
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops, spec = self.context.ops, self.spec

@@ -13,6 +13,7 @@ from braid.model.gqa import GQA
 from braid.model.mla import MLA
 from braid.model.residual import Residual
 from braid.model.spec import DeltaNetSpec, DraftSpec, LayerSpec, MLASpec, MoESpec
+from braid.model.storage import Storage
 from braid.ops.deltanet import Recurrent
 from braid.ops.tensors import Activation, Norm, Weight
 
@@ -120,6 +121,11 @@ class Transformer:
             self._states = Recurrent.allocate((len(layers), slots), *sizes, like=self.table)
             for number, layer in enumerate(layers):
                 layer.state = Recurrent(*(x[number] for x in self._states))
+
+    def storage(self) -> list[Storage]:
+        """All that the layers keep between steps."""
+        layers: list[Attention | DeltaNet] = [*self.attentions, *self.stack.recurrents]
+        return [storage for layer in layers for storage in layer.storage()]
 
     def copy_state(self, source: int, target: int) -> None:
         for x in self._states:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from braid.comm.world import connect
 from braid.config import Config
+from braid.engine.policy import Policy
 from braid.engine.scheduler import Scheduler
 from braid.protocol import Output
 from braid.workers.loop import Leader, follow
@@ -43,7 +44,8 @@ class Rank:
         if self.rank:
             return follow(runner, self)
         self.leader, self.outputs = Leader(runner, self), {}
-        self.leader.scheduler = Scheduler(runner.info, headroom=0)  # Preemption then needs no long outputs.
+        # Preemption then needs no long outputs, and chunks do not depend on this machine's speed.
+        self.leader.scheduler = Scheduler(runner.info, policy=Policy(headroom=0, step_s=3600))
         result = script(self)
         if self.size > 1:
             self.broadcast(b"")

@@ -2,24 +2,24 @@
 
 import secrets
 import time
-from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Protocol, assert_never
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from braid.engine.chunk_size import ChunkSizer
 from braid.engine.grammar import Constraint
-from braid.engine.offload import Transfer
+from braid.engine.host_cache import Transfer
 from braid.engine.plan import StepPlan
+from braid.engine.policy import Policy
 from braid.engine.scheduler import Scheduler
 from braid.engine.sequence import check
-from braid.protocol import Abort, Command, Output, Profile, Request, Update, decoder_of, encode
+from braid.protocol import Abort, Command, Output, Profile, Request, ResetPrefixCache, Update, decoder_of, encode
 from braid.workers.model_runner import ModelRunner
 
 COMPILE_WAIT_S = 0.002  # With nothing to run, a grammar is awaited this long before commands are looked for again.
-T = TypeVar("T")
+POLL_S = 0.0005  # How often the device is asked whether a step or a load has ended.
 
 
 class Link(Protocol):
@@ -36,6 +36,7 @@ class Link(Protocol):
 class RankCommand(Struct, array_like=True):
     """What every rank does next, in this order."""
 
+    completed: list[int] = []  # The ids of loads.
     transfers: list[Transfer] = []
     launch: StepPlan | None = None
     collect: bool = False
@@ -43,16 +44,23 @@ class RankCommand(Struct, array_like=True):
     trace: bool | None = None
 
 
+@dataclass
+class LaunchedStep:
+    plan: StepPlan
+    started: float  # When the device began it, which is no sooner than it ended the step before.
+    launching_s: float  # The host's time. Without graphs, that is where the step runs.
+
+
 class Leader:
     def __init__(self, runner: ModelRunner, link: Link) -> None:
         self.runner, self.link = runner, link
-        self.scheduler = Scheduler(runner.info, runner.config.enable_prefix_caching)
+        policy = Policy(step_s=runner.config.target_step_ms / 1000)
+        self.scheduler = Scheduler(runner.info, runner.config.enable_prefix_caching, policy)
         self._compiling: dict[str, tuple[Request, Future[Constraint]]] = {}
         self._constraints: dict[str, Constraint] = {}
         self._outputs: list[Output] = []
-        self._inflight: StepPlan | None = None
-        self._inflight_since = self._launching_s = 0.0
-        self._chunk_sizer = ChunkSizer()
+        self._inflight: LaunchedStep | None = None
+        self._reported = self.scheduler.stats()
 
     @property
     def idle(self) -> bool:
@@ -60,38 +68,51 @@ class Leader:
         return self.scheduler.idle and not self._compiling
 
     def tick(self, commands: list[Command]) -> None:
-        """Launch a step, then land the one before it."""
+        """Launch a step, then collect the one before it."""
         for command in commands:
             self._handle(command)
         self._collect_grammars()
-        transfers = self.scheduler.host.transfers()
-        plan, inflight = self.scheduler.plan(time.monotonic(), self._chunk_sizer.rows_at), self._inflight
-        if not inflight:
-            self._inflight_since = time.monotonic()
-        self._broadcast(RankCommand(transfers, plan, collect=inflight is not None))
-        self.runner.transfer(transfers)
-        launching_s = _timed(self.runner.launch, plan) if plan else 0.0
-        if inflight:
-            self._collect(inflight)
-        if plan and plan.constrained:  # The device verifies meanwhile.
-            masks = self._masks(plan)
-            self._broadcast(RankCommand(masks=masks))
-            launching_s += _timed(self.runner.resume, masks)
-        self._inflight, self._launching_s = plan, launching_s
-        if inflight or commands or transfers or self._outputs:
-            self.link.send(Update(self._outputs, self.scheduler.stats()))
-            self._outputs = []
+        host, cache, previous = self.runner.host, self.scheduler.cache, self._inflight
+        completed = host.finished()
+        cache.complete(completed)
+        plan = self.scheduler.plan(time.monotonic())
+        transfers = cache.take_transfers()
+
+        self._broadcast(RankCommand(completed, transfers, plan, collect=previous is not None))
+        host.complete(completed)
+        host.start(transfers)
+        self._inflight = self._launch(plan) if plan else None
+        if previous:
+            self._collect(previous)
+        if self._inflight and self._inflight.plan.constrained:
+            self._resume(self._inflight)
+        stats = self.scheduler.stats()
+        if commands or self._outputs or stats != self._reported:
+            self.link.send(Update(self._outputs, stats))
+            self._outputs, self._reported = [], stats
+
+    def linger(self) -> None:
+        """Wait until the next step should be planned. Requests and loads that arrive meanwhile can still join it."""
+        if step := self._inflight:
+            plan_at = step.started + self.scheduler.planning_delay(step.plan)
+            while time.monotonic() < plan_at and self.runner.busy:
+                time.sleep(POLL_S)
+        elif self.runner.host.loading and not self.runner.host.finished():
+            time.sleep(POLL_S)
 
     def _handle(self, command: Command) -> None:
-        if isinstance(command, Request):
-            self._submit(command)
-        elif isinstance(command, Abort):
-            self._drop(command.id)
-        elif isinstance(command, Profile):
-            self._broadcast(RankCommand(trace=command.on))
-            self.runner.trace.switch(command.on)
-        else:
-            self.scheduler.forget()
+        match command:
+            case Request():
+                self._submit(command)
+            case Abort():
+                self._drop(command.id)
+            case Profile():
+                self._broadcast(RankCommand(trace=command.on))
+                self.runner.trace.switch(command.on)
+            case ResetPrefixCache():
+                self.scheduler.reset_prefix_cache(time.monotonic())
+            case _:
+                assert_never(command)
 
     def _submit(self, request: Request) -> None:
         try:
@@ -120,12 +141,27 @@ class Leader:
                 self._constraints[request.id] = future.result()
                 self.scheduler.submit(request, time.monotonic())
 
-    def _collect(self, plan: StepPlan) -> None:
+    def _launch(self, plan: StepPlan) -> LaunchedStep:
+        began = time.monotonic()
+        self.runner.launch(plan)
+        return LaunchedStep(plan, began, launching_s=time.monotonic() - began)
+
+    def _resume(self, step: LaunchedStep) -> None:
+        """The device runs the model while the masks are built."""
+        masks = self._masks(step.plan)
+        self._broadcast(RankCommand(masks=masks))
+        began = time.monotonic()
+        self.runner.resume(masks)
+        step.launching_s += time.monotonic() - began
+
+    def _collect(self, step: LaunchedStep) -> None:
         if not self.runner.graphs:  # The host did its work while launching it, and has since done the next step's.
-            self._inflight_since = time.monotonic() - self._launching_s
-        results, now = self.runner.collect(), time.monotonic()
-        seconds, self._inflight_since = now - self._inflight_since, now
-        for output in self.scheduler.commit(results):
+            step.started = time.monotonic() - step.launching_s
+        results = self.runner.collect()
+        ended = time.monotonic()
+        if self._inflight:
+            self._inflight.started = ended
+        for output in self.scheduler.commit(results, seconds=ended - step.started):
             self._outputs.append(output)
             if output.finish:
                 self._constraints.pop(output.id, None)
@@ -135,18 +171,16 @@ class Leader:
                 except ValueError as error:
                     self._outputs.pop()
                     self._fail(output.id, error)
-        if plan.decoding:
-            self.scheduler.tuner.observe(plan.drafts, [len(result.tokens) for result in results], seconds)
-        else:
-            self._chunk_sizer.observe(plan.chunks, seconds)
 
     def _masks(self, plan: StepPlan) -> dict[int, bytes]:
-        masks, slots = {}, set(plan.slots)
+        """A decoding request's mask has a row for each draft too. A prompt's last chunk samples one row."""
+        masks, decoding, in_step = {}, set(plan.decoding), set(plan.slots)
         for request_id, constraint in list(self._constraints.items()):
             run = self.scheduler.running.get(request_id)
-            if run and run.decoding and run.slot in slots:
+            if run and run.decoding and run.slot in in_step:
+                drafts = run.sequence.drafts[: plan.drafts] if run.slot in decoding else []
                 try:
-                    masks[run.slot] = constraint.masks(run.sequence.drafts[: plan.drafts])
+                    masks[run.slot] = constraint.masks(drafts)
                 except ValueError as error:
                     self._fail(request_id, error)
         return masks
@@ -165,23 +199,19 @@ class Leader:
             self.link.broadcast(encode(order))
 
 
-def _timed(call: Callable[[T], None], argument: T) -> float:
-    start = time.monotonic()
-    call(argument)
-    return time.monotonic() - start
-
-
 def lead(runner: ModelRunner, link: Link) -> None:
     leader = Leader(runner, link)
     while (commands := link.receive(wait=leader.idle)) is not None:
         leader.tick(commands)
+        leader.linger()
 
 
 def follow(runner: ModelRunner, link: Link) -> None:
     decoder = decoder_of(RankCommand)
     while (message := link.next_order()) is not None:
         order: RankCommand = decoder.decode(message)
-        runner.transfer(order.transfers)
+        runner.host.complete(order.completed)
+        runner.host.start(order.transfers)
         if order.launch:
             runner.launch(order.launch)
         if order.collect:

@@ -11,13 +11,13 @@ from braid.comm.world import World
 from braid.config import Config
 from braid.engine.buckets import padded
 from braid.engine.grammar import Grammars
-from braid.engine.offload import Transfer
 from braid.engine.plan import StepPlan, StepResult
 from braid.files import checkpoint_folder
 from braid.ops.sampling import NO_TOKEN, RANK
 from braid.workers.buffers import SegmentOutputs, lay_out
 from braid.workers.graphs import Eager
-from braid.workers.offload import KVCopier, check_host_memory, layouts, with_host
+from braid.workers.host_memory import check_host_memory
+from braid.workers.offload import HostMemory
 from braid.workers.sampler import is_greedy, read_logprob
 from braid.workers.startup import start
 from braid.workers.step import SCORE_ROWS, GraphKey
@@ -54,10 +54,8 @@ class ModelRunner:
         self.buckets = started.buckets
         self.graphs = started.graphs
         self.program = started.graphs or Eager(started.step)
-        sizes = started.info
-        check_host_memory(config, world)  # Again, since loading takes minutes.
-        self.info = with_host(config, model := self.step.model, sizes)
-        self.copiers = [KVCopier(layout, model, progress) for layout in layouts(config, model, sizes)]
+        self.host = HostMemory(config, world, self.step.model, started.info, progress)
+        self.info = self.host.info
         self.grammars = Grammars(checkpoint_folder(config, weights=False), self.info.vocab_size)
         if world.tp.rank == 0:
             self.grammars.preload()
@@ -73,10 +71,6 @@ class ModelRunner:
         """Whether the device is still running the oldest step in flight."""
         done = self._inflight[0].done if self._inflight else None
         return done is not None and not done.query()
-
-    def transfer(self, transfers: list[Transfer]) -> None:
-        for transfer in transfers:
-            self.copiers[transfer.states].run(transfer)
 
     def launch(self, plan: StepPlan) -> None:
         """Queue a step. A constrained one stops short of sampling until `resume` brings its masks."""

@@ -7,7 +7,8 @@ from fastapi import FastAPI, Response
 
 from braid.api.backend import Unavailable
 from braid.cli.agents import run
-from braid.cli.agents.run import Reply, figures
+from braid.cli.agents.run import figures
+from braid.cli.agents.sessions import Reply
 from braid.cli.agents.workload import Turn, generated, replayed, waiting_s
 from braid.recording import Record, Recorder
 from tests.cli.remote import braid, listening, report, scripted
@@ -200,6 +201,7 @@ def test_a_pinned_accepted_length_is_in_every_report_and_a_key_is_sent(tmp_path)
         (["--api-key=a\nb"], 2, "a line break"),
         (["--model=other", *SIZES], 1, "does not exist"),
         (["--replay=missing.jsonl"], 1, "cannot read the recording missing.jsonl"),
+        (["--seconds=5"], 2, "needs --replay with a file of sessions"),
         (["--replay=missing.jsonl", "--agents=2"], 2, "cannot change a recording"),
     ],
 )

@@ -38,9 +38,10 @@ def workload(rank, hit):
         request("scored", long[:170], 1, prompt_logprobs=5),
     )
     edge = scheduler.info.block_tokens - lookahead(scheduler.info.drafts) - 1  # Soon outgrows its one block.
-    held = scheduler.pool.take(scheduler.pool.free - 2)
+    pool = scheduler.cache.pool
+    held = pool.take(pool.free - 2)
     wave(request("stays", long[:edge], 6), request("preempted", long[:edge], 6))
-    scheduler.pool.release(held)
+    pool.release(held)
     return pairs, scheduler.stats()
 
 

@@ -67,10 +67,15 @@ def test_a_full_replica_spills_over_and_a_new_one_takes_no_conversation():
     prefix_hashes = prompt_hashes(turn, 64)
     assert fleet_of(status("new"), status("home", prefix_hashes, running=20)).rank(turn)[0] == "home"
     assert fleet_of(status("new"), status("home", prefix_hashes, running=32)).rank(turn)[0] == "new"
-    assert (
-        fleet_of(status("new"), status("home", prefix_hashes, running=2, waiting=1, kv_usage=0.99)).rank(turn)[0]
-        == "new"
-    )
+    out_of_room = status("home", prefix_hashes, running=2, waiting=1, blocked=1, blocked_short=1)
+    assert fleet_of(status("new"), out_of_room).rank(turn)[0] == "new"
+
+
+@pytest.mark.parametrize(("new_tokens", "chosen"), [(700, "home"), (20_000, "busier")])
+def test_a_replica_that_holds_long_prompts_back_keeps_its_short_turns_and_gets_no_long_ones(new_tokens, chosen):
+    prefix_hashes = prompt_hashes(request(range(30_000)), 64)
+    home = status("home", prefix_hashes, running=2, waiting=1, blocked=1, kv_usage=0.95)
+    assert fleet_of(status("busier", running=9), home).rank(request(range(30_000 + new_tokens)))[0] == chosen
 
 
 def test_a_prefix_that_only_host_memory_holds_still_attracts():
@@ -123,6 +128,7 @@ def test_the_queue_is_bounded_by_own_streams_and_by_everyones():
         ([Stats(), Stats()], 0),
         ([Stats(running=1), Stats(running=1)], 1),
         ([Stats(running=2, kv_usage=0.9)], 2),
+        ([Stats(running=2, kv_usage=0.1, context_usage=0.9)], 2),
         ([Stats(running=1, waiting=2, waiting_tokens=150_000)], 3),
         ([Stats(running=32, waiting=40)], 3),
         ([], 7),

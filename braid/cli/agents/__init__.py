@@ -7,12 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from braid import recording
+from braid.cli.agents import sessions
 from braid.cli.agents.workload import Turn, generated, replayed, waiting_s
 from braid.cli.measuring import ApiKey, Body, Model, Report, Url, finite, heading, progress, shown
 from braid.cli.output import AsJson, print_json, print_table, refusing
-from braid.config import count_tokens
+from braid.config import ConfigError, count_tokens
 
 AGENTS, TURNS, CONTEXT, NEW, OUTPUT, PAUSE = 16, 8, 32768, 1024, 256, 0.5  # The workload's defaults.
+SLACK_TOKENS = 16
 FIGURES = {  # Each one's label, and which way is faster: up, down, or 0 for one that only explains the others.
     "ttft_p50_ms": ("First token, median, ms", -1),
     "ttft_p95_ms": ("First token, p95, ms", -1),
@@ -45,22 +47,40 @@ Output = Annotated[int, _tokens("The mean size of an answer.")]
 Pause = Annotated[float, typer.Option(callback=finite, help="The mean seconds that a tool takes.")]
 Seed = Annotated[int, typer.Option(help="Of the lengths, the pauses and the words.")]
 Replay = Annotated[Path | None, typer.Option(help="A recording, or a folder of them, in place of generated sessions.")]
+ReplayAny = Annotated[Path | None, typer.Option(help="A recording, a folder of them, or a file of sessions.")]
+Seconds = Annotated[float, typer.Option(callback=finite, help="How long a file of sessions is replayed.")]
+WarmUp = Annotated[float, typer.Option(callback=finite, help="Its turns that end in these seconds are not counted.")]
+Skip = Annotated[int, typer.Option(min=0, help="Begin after so many of its sessions.")]
+GENERATED = "turns", "context", "shared", "new", "output", "pause"  # The options that only generated sessions take,
+TIMED = "seconds", "warm_up", "skip"  # and those that only a file of sessions does.
+
+
+def _refuse_options(given: typer.Context, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        source = given.get_parameter_source(name)
+        if source and source.name != "DEFAULT":
+            raise typer.BadParameter(f"--{name.replace('_', '-')} {reason}")
+
+
+def _check_body(body: dict[str, Any]) -> None:
+    if fixed := sorted(body.keys() & {"messages", "max_tokens", "stream", "stream_options"}):
+        raise typer.BadParameter(f"--body cannot set {', '.join(fixed)}: the workload does")
 
 
 def workload(given: typer.Context) -> list[Turn]:
     """The turns that a command's options describe."""
-    options, shape = dict(given.params), ("agents", "turns", "context", "shared", "new", "output", "pause")
-    if fixed := sorted(options["body"].keys() & {"messages", "max_tokens", "stream", "stream_options"}):
-        raise typer.BadParameter(f"--body cannot set {', '.join(fixed)}: the workload does")
+    options = dict(given.params)
+    _check_body(options["body"])
+    _refuse_options(given, TIMED, "needs --replay with a file of sessions")
     if options["replay"] is None:
         if options["shared"] is None:
             options["shared"] = options["context"] // 4
         if options["shared"] > options["context"]:
             raise typer.BadParameter("--shared is part of --context, and cannot exceed it")
-        return generated(*(options[name] for name in (*shape, "seed")))
-    for name in shape:
-        if (source := given.get_parameter_source(name)) and source.name != "DEFAULT":
-            raise typer.BadParameter(f"--{name} shapes generated sessions, and cannot change a recording")
+        return generated(*(options[name] for name in ("agents", *GENERATED, "seed")))
+    if sessions.holds_sessions(Path(options["replay"])):
+        raise ConfigError(f"{options['replay']} holds sessions, which only `braid bench agents` replays")
+    _refuse_options(given, ("agents", *GENERATED), "shapes generated sessions, and cannot change a recording")
     turns = replayed(recording.read(Path(options["replay"])))
     typer.echo(f"Replaying {len(turns):,} requests. Their pauses take {waiting_s(turns):,.0f} s a run.", err=True)
     return turns
@@ -77,13 +97,18 @@ def command(
     output: Output = OUTPUT,
     pause: Pause = PAUSE,
     seed: Seed = 0,
-    replay: Replay = None,
+    replay: ReplayAny = None,
+    seconds: Seconds = sessions.SECONDS,
+    warm_up: WarmUp = sessions.WARM_UP_S,
+    skip: Skip = 0,
     model: Model = None,
     api_key: ApiKey = None,
     body: Body = "{}",
     as_json: AsJson = False,
 ) -> None:
     """Time a server under agents: long shared prompts that grow, with pauses for tools."""
+    from braid.cli.agents.chat import Chat
+    from braid.cli.agents.fleet import LiveFleet
     from braid.cli.agents.run import Bench
     from braid.cli.client import connect
 
@@ -94,17 +119,44 @@ def command(
             with progress("Turns", len(planned)) as advance:
                 return {"server": server.about} | await bench.run(advance)
 
+    async def replay_sessions(path: Path) -> Report:
+        _check_body(body)
+        _refuse_options(given, GENERATED, "shapes generated sessions, and cannot change those of a file")
+        if warm_up >= seconds:
+            raise typer.BadParameter(f"--seconds ({seconds:g}) must exceed --warm-up ({warm_up:g})")
+        async with connect([url], model, api_key) as [server]:
+            # Prompts are made of words, so they can come out a little longer than planned.
+            room = server.max_model_len - SLACK_TOKENS if server.max_model_len else sessions.MAX_CONTEXT
+            max_context = min(sessions.MAX_CONTEXT, room)
+            chat = Chat(server, body)
+            fleet = LiveFleet(chat, sessions.read_sessions(path, max_context), skip, seed)
+            await chat.calibrate()
+            typer.echo(f"Replaying sessions of up to {max_context:,} tokens for {seconds:g} s.", err=True)
+            return {"server": server.about, "max_context": max_context} | await fleet.run(agents, warm_up, seconds)
+
     with refusing():
-        report = asyncio.run(measure(workload(given)))
+        if replay and sessions.holds_sessions(replay):
+            report, show = asyncio.run(replay_sessions(replay)), _show_sessions
+        else:
+            report, show = asyncio.run(measure(workload(given))), _show_turns
     if as_json:
         print_json(report)
     else:
         typer.echo(heading(report["server"]))
-        rows = [(label, shown(report["figures"][name])) for name, (label, _) in FIGURES.items()]
-        for kind in ("prompt", "output"):
-            got, planned = report[f"{kind}_tokens"], report[f"planned_{kind}_tokens"]
-            rows.append((f"{kind.title()} tokens", f"{got:,} of {planned:,} planned"))
-        print_table(f"{report['turns']} turns in {report['seconds']:.1f} s", ("Figure", "Value"), rows)
-    if report["failed"]:
+        show(report)
+    if report.get("failed"):
         typer.echo(f"Error: {report['failed']} requests failed. The first: {report['first_error']}", err=True)
         raise typer.Exit(1)
+
+
+def _show_turns(report: Report) -> None:
+    rows = [(label, shown(report["figures"][name])) for name, (label, _) in FIGURES.items()]
+    for kind in ("prompt", "output"):
+        got, planned = report[f"{kind}_tokens"], report[f"planned_{kind}_tokens"]
+        rows.append((f"{kind.title()} tokens", f"{got:,} of {planned:,} planned"))
+    print_table(f"{report['turns']} turns in {report['seconds']:.1f} s", ("Figure", "Value"), rows)
+
+
+def _show_sessions(report: Report) -> None:
+    title = f"{report['turns']} turns, of which {report['short_turns']} were short and {report['long_turns']} long"
+    print_table(title, ("Figure", "Value"), [(label, shown(report[name])) for name, label in sessions.FIGURES.items()])

@@ -1,64 +1,35 @@
 """One run of a workload against one server, and its figures."""
 
 import asyncio
-import json
-import random
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 import numpy as np
-import typer
 
-from braid.cli.agents.workload import Costs, Turn, conversations, words
-from braid.cli.client import Refused, Server
+from braid.cli.agents.chat import Chat
+from braid.cli.agents.sessions import Reply
+from braid.cli.agents.workload import Turn, conversations
+from braid.cli.client import Server
 from braid.config import ConfigError
 
 SETTLE_S = 0.5  # A server's counters trail its answers.
-PROBE_WORDS = (8, 64)
-OUTPUTS = ("content", "reasoning", "reasoning_content", "tool_calls")
-
-
-@dataclass(frozen=True)
-class Reply:
-    sent: float
-    first: float
-    last: float
-    prompt_tokens: int
-    output_tokens: int
-    cached_tokens: int | None
 
 
 class Bench:
     def __init__(self, server: Server, turns: list[Turn], body: dict[str, Any], seed: int) -> None:
         self._server, self._turns, self._seed = server, turns, seed
-        self._body = {"ignore_eos": True} | body
+        self._chat = Chat(server, body)
 
     async def prepare(self) -> None:
-        """Learn from the usage of three small prompts what words and messages cost."""
         longest = max(turn.prompt_tokens + turn.output_tokens for turn in self._turns)
         if longest > (limit := self._server.max_model_len or longest):
             raise ConfigError(f"the longest turn has {longest} tokens, but {self._server.url} takes {limit}")
-        rng, (few, many) = random.Random(0), PROBE_WORDS
-        try:
-            short = await self._chat([words(rng, few)], 1)
-        except Refused as refusal:
-            if refusal.status not in (400, 422):
-                raise
-            del self._body["ignore_eos"]  # It is not one of OpenAI's fields.
-            short = await self._chat([words(rng, few)], 1)
-            typer.echo(f"Warning: {self._server.url} refuses ignore_eos, so its answers may end early.", err=True)
-        long = await self._chat([words(rng, many)], 1)
-        three = await self._chat([words(rng, few)] * 3, 8)
-        if (word := (long.prompt_tokens - short.prompt_tokens) / (many - few)) <= 0:
-            raise ConfigError(f"{self._server.url} counts no more prompt_tokens in a longer prompt")
-        message = (three.prompt_tokens - short.prompt_tokens) / 2 - few * word
-        self._costs = Costs(word, message, short.prompt_tokens - few * word - message)
+        await self._chat.calibrate()
 
     async def run(self, advance: Callable[[], None]) -> dict[str, Any]:
-        turns, texts = self._turns, conversations(self._turns, self._costs, self._seed)
+        turns, texts = self._turns, conversations(self._turns, self._chat.costs, self._seed)
         sent, ended = ([asyncio.Event() for _ in turns] for _ in range(2))
         errors: list[str] = []
 
@@ -69,7 +40,7 @@ class Bench:
             await asyncio.sleep(turn.delay_s)
             sent[index].set()
             try:
-                return await self._chat(texts[index], turn.output_tokens)
+                return await self._chat.ask(texts[index], turn.output_tokens)
             except ConfigError as error:
                 errors.append(str(error))
                 return None
@@ -87,7 +58,7 @@ class Bench:
         opened, opening_s, before = await phase(opening=True)
         if errors and not opened:
             raise ConfigError(f"every opening request failed: {errors[0]}")
-        cold = 0 if errors else sum(turn.prompt_tokens - turn.shared_tokens for turn in turns if turn.opening)
+        cold = 0 if errors else sum(turn.new_tokens for turn in turns if turn.opening)
         replies, seconds, after = await phase(opening=False)
         if not replies:
             raise ConfigError(f"every turn failed: {errors[0]}")
@@ -104,30 +75,6 @@ class Bench:
             "output_tokens": sum(reply.output_tokens for reply in replies),
             "planned_output_tokens": sum(turn.output_tokens for turn in measured),
         }
-
-    async def _chat(self, texts: list[str], max_tokens: int) -> Reply:
-        messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-        fixed = {"messages": messages, "max_tokens": max_tokens, "stream": True}
-        body = self._body | fixed | {"stream_options": {"include_usage": True}}
-        sent, times, usage = perf_counter(), list[float](), None
-        async with self._server.call("/v1/chat/completions", body) as reply:
-            async for line in reply.content:
-                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
-                    continue
-                now, chunk = perf_counter(), json.loads(line[5:])
-                if chunk.get("error"):
-                    raise ConfigError(f"{self._server.url} failed in mid-answer: {chunk['error']!r}")
-                usage = chunk.get("usage") or usage
-                for choice in chunk.get("choices") or ():
-                    ends = choice.get("finish_reason") and len(times) != 1  # A lone piece of output has no pace.
-                    if ends or any(map((choice.get("delta") or {}).get, OUTPUTS)):
-                        times.append(now)
-            if not (usage and times):
-                raise ConfigError(f"a stream from {self._server.url} ended without {'usage' if times else 'output'}")
-            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            return Reply(
-                sent, times[0], times[-1], int(usage["prompt_tokens"]), int(usage["completion_tokens"]), cached
-            )
 
 
 def figures(replies: list[Reply], counted: dict[str, int]) -> dict[str, float | None]:

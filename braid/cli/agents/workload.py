@@ -27,6 +27,10 @@ class Turn:
     overlaps: bool = False  # The delay counts from when the parent was sent.
     opening: bool = False  # It only fills the cache. These come first, and end before any other is sent.
 
+    @property
+    def new_tokens(self) -> int:
+        return self.prompt_tokens - self.shared_tokens
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -96,25 +100,37 @@ def words(rng: random.Random, count: float) -> str:
 
 
 def conversations(turns: list[Turn], costs: Costs, seed: int) -> list[list[str]]:
-    """Each turn's messages: the user's and the assistant's in turn. They share their text with their parents'.
+    """Each turn's messages."""
+    rng = random.Random(seed)
+    made: list[list[str]] = []
+    for turn in turns:
+        if turn.parent is None:
+            made.append(conversation(turn, None, [], costs, rng))
+        else:
+            made.append(conversation(turn, turns[turn.parent], made[turn.parent], costs, rng))
+    return made
+
+
+def conversation(turn: Turn, parent: Turn | None, inherited: list[str], costs: Costs, rng: random.Random) -> list[str]:
+    """The user's and the assistant's messages in turn. They share their start with the parent's, `inherited`.
 
     Answers are made up too, so that every server gets the same lengths. Only the first few words differ from
     one call to the next, which keeps a run from finding an earlier run's prompts in the cache.
     """
-    rng, made = random.Random(seed), list[list[str]]()
-    for turn in turns:
-        messages, room = [], turn.shared_tokens - costs.prompt
-        for text in [] if turn.parent is None else made[turn.parent]:
-            if (room := room - costs.message) >= costs.word:
-                messages.append(text[: WORD_CHARS * round(room / costs.word)])
-                room -= costs.word * len(text) / WORD_CHARS
-        messages = messages or [words(random.Random(), FRESH_WORDS)]
-        if len(messages) % 2 == 0:
-            messages.append(words(rng, 1))
-        elif turn.parent is not None and not (turn.overlaps or turn.opening):
-            answer = words(rng, max(turns[turn.parent].output_tokens / costs.word, 1))
-            if costs.of(longer := [*messages, answer, words(rng, 1)]) <= turn.prompt_tokens:
-                messages = longer
-        messages[-1] += words(rng, (turn.prompt_tokens - costs.of(messages)) / costs.word)
-        made.append(messages)
-    return made
+    messages = []
+    room = turn.shared_tokens - costs.prompt
+    for text in inherited:
+        room -= costs.message
+        if room >= costs.word:
+            messages.append(text[: WORD_CHARS * round(room / costs.word)])
+            room -= costs.word * len(text) / WORD_CHARS
+    messages = messages or [words(random.Random(), FRESH_WORDS)]
+    if len(messages) % 2 == 0:
+        messages.append(words(rng, 1))
+    elif parent and not (turn.overlaps or turn.opening):
+        answer = words(rng, max(parent.output_tokens / costs.word, 1))
+        longer = [*messages, answer, words(rng, 1)]
+        if costs.of(longer) <= turn.prompt_tokens:
+            messages = longer
+    messages[-1] += words(rng, (turn.prompt_tokens - costs.of(messages)) / costs.word)
+    return messages

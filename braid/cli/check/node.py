@@ -26,8 +26,8 @@ from braid.config import Config, ConfigError
 from braid.model.checkpoint import Checkpoint
 from braid.ops.table import Ops
 from braid.placement.topology import read_card
+from braid.workers.host_memory import check_host_memory
 from braid.workers.memory import GIB, MemoryPlan
-from braid.workers.offload import check_host_memory
 from braid.workers.startup import META, plan_model
 
 LIBRARIES = (
@@ -110,7 +110,7 @@ def check(config: Config, run: bool) -> Report:
         report.attempt("files", partial(_files, config, outlines[0]))
         if config.device == "cuda" and config.dtype != "float32" and torch.cuda.is_available():
             report.attempt("memory", partial(_memory, config, outlines[0]))
-        if config.kv_offload_gb:
+        if config.kv_offload_gb not in (0, "auto"):
             report.attempt("host memory", partial(_host_memory, config))
         report.attempt("ops and routes", partial(_compare, config, outlines[0], report))
     return report

@@ -1,0 +1,138 @@
+"""The waiting requests, and which of them may start.
+
+Three rules keep a fleet of agents moving. Short turns pass whatever does not fit yet. Long prompts leave room for the
+agents that are between turns. And whatever is passed over claims its room, or becomes overdue, so that it starts too.
+"""
+
+from dataclasses import dataclass
+from operator import attrgetter
+
+from braid.engine.blocks import Reuse
+from braid.engine.kv_cache import Allocation, KVCacheManager, Match
+from braid.engine.policy import Policy
+from braid.engine.sequence import Sequence
+
+REMATCH_S = 1.0  # A waiting request is matched against the cache again after this long,
+REMATCHES_A_STEP = 4  # but only a few in one step.
+
+
+@dataclass
+class _Round:
+    """What one step's admissions know of each other."""
+
+    now: float
+    owed_blocks: int  # The running requests' headroom.
+    passing_blocks: int  # Held by running requests that passed a claim.
+    agents_priority: int | None  # The most urgent among the conversations that are running.
+    claimant: Sequence | None = None
+    short_only: bool = False
+
+
+class WaitingQueue:
+    def __init__(self, cache: KVCacheManager, policy: Policy, lookahead: int) -> None:
+        self.sequences: list[Sequence] = []  # In the order of arrival.
+        self._cache, self._policy, self._lookahead = cache, policy, lookahead
+        self._oldest: Sequence | None = None
+        self._oldest_since = 0.0
+        self._round = _Round(0.0, 0, 0, None)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether the agents that are between turns have little room left to come back to."""
+        return self._cache.pool.free < self._policy.crowded * self._cache.pool.size
+
+    def add(self, sequence: Sequence, now: float) -> None:
+        self._match(sequence, now)
+        self.sequences.append(sequence)
+        self.sequences.sort(key=attrgetter("number"))
+
+    def remove(self, request_id: str) -> None:
+        self.sequences = [sequence for sequence in self.sequences if sequence.request.id != request_id]
+
+    def begin_round(self, now: float) -> None:
+        """Call once a step, before any `admit`."""
+        stale = [sequence for sequence in self.sequences if now - sequence.matched_at >= REMATCH_S]
+        for sequence in sorted(stale, key=attrgetter("matched_at"))[:REMATCHES_A_STEP]:
+            self._cache.retain(sequence, self._match(sequence, now))
+
+        oldest = next(iter(self.sequences), None)
+        if oldest is not self._oldest:
+            self._oldest, self._oldest_since = oldest, now
+        elif oldest and now - self._oldest_since >= self._policy.overdue_s:
+            oldest.overdue = True
+
+        running = self._cache.allocations
+        agents = [each.sequence.request.priority for each in running if each.reuse == Reuse.CONVERSATION]
+        self._round = _Round(
+            now,
+            owed_blocks=sum(self._headroom(each) for each in running),
+            passing_blocks=sum(len(each.blocks) for each in running if each.sequence.passed_a_claim),
+            agents_priority=min(agents, default=None),
+        )
+
+    def admit(self, sequence: Sequence) -> Allocation | None:
+        """Give it a place if it may start now. Call in the order of urgency."""
+        this_round = self._round
+        if not self._cache.free_slots or (sequence.long and this_round.short_only):
+            return None
+        # The last match spares a new one for most of the requests that do not fit.
+        match = self._match(sequence, this_round.now) if self._fits(sequence) else None
+        if match and match.pending:
+            return None
+        sequence.blocked = not (match and self._fits(sequence))
+        waited_s = this_round.now - sequence.arrived
+        sequence.claiming = sequence.blocked and (sequence.overdue or waited_s >= self._policy.claim_s)
+        if match is None or sequence.blocked:
+            this_round.short_only = True
+            if sequence.claiming:
+                this_round.claimant = this_round.claimant or sequence
+            return None
+
+        self.sequences.remove(sequence)
+        allocation = self._cache.allocate(sequence, match, len(sequence.tokens) + self._lookahead)
+        this_round.owed_blocks += self._headroom(allocation)
+        sequence.passed_a_claim = this_round.claimant is not None
+        if sequence.passed_a_claim:
+            this_round.passing_blocks += len(allocation.blocks)
+        return allocation
+
+    def hold_long_prompts(self) -> None:
+        """For the rest of this round."""
+        self._round.short_only = True
+
+    def yields_to_agents(self, sequence: Sequence) -> bool:
+        """While no conversation runs, keeping room for one would only leave the device idle."""
+        agents_priority = self._round.agents_priority
+        if agents_priority is None or not sequence.long:
+            return False
+        return sequence.request.priority >= agents_priority
+
+    def _match(self, sequence: Sequence, now: float) -> Match:
+        match = self._cache.match(sequence)
+        sequence.matched_at = now
+        sequence.uncomputed = len(sequence.tokens) - match.tokens
+        sequence.long = sequence.uncomputed > self._policy.long_tokens
+        sequence.needed_blocks = self._blocks_with_headroom(sequence) - match.shared_blocks
+        return match
+
+    def _fits(self, sequence: Sequence) -> bool:
+        """Whether all of its prompt fits, and nobody is likely to be preempted, evicted or starved for it."""
+        cache, policy, this_round = self._cache, self._policy, self._round
+        room = cache.pool.free - this_round.owed_blocks
+        if this_round.claimant:
+            beside_claimant = cache.pool.size - self._blocks_with_headroom(this_round.claimant)
+            allowed = min(policy.passing_share * cache.pool.size, beside_claimant) - this_round.passing_blocks
+            if self._blocks_with_headroom(sequence) > allowed:
+                return False
+        if self.yields_to_agents(sequence) and not sequence.overdue:
+            room -= min(cache.awaited_blocks, int(policy.reserve * cache.pool.size))
+            if cache.blocks_for(sequence.uncomputed) > cache.spare_blocks:
+                return False
+        return sequence.needed_blocks <= room
+
+    def _headroom(self, allocation: Allocation) -> int:
+        return self._blocks_with_headroom(allocation.sequence) - len(allocation.blocks)
+
+    def _blocks_with_headroom(self, sequence: Sequence) -> int:
+        tokens = min(len(sequence.tokens) + self._policy.headroom, sequence.limit)
+        return self._cache.blocks_for(tokens + self._lookahead)

@@ -1,0 +1,22 @@
+"""The numbers that shape scheduling. `docs/scheduling.md` explains the rules that they belong to."""
+
+from dataclasses import dataclass
+
+from braid.config import TARGET_STEP_MS
+
+LONG_PROMPT_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Policy:
+    step_s: float = TARGET_STEP_MS / 1000  # Beside decoding requests, prompt rows fill a step up to this time.
+    prefill_step_s: float = 0.3  # With nothing decoding, a step may take this long instead.
+    long_tokens: int = LONG_PROMPT_TOKENS  # A prompt with more than this to compute is long. Others are short turns.
+    token_s: float = 0.0003  # In the order of prompts, each token to compute counts as arriving this much later.
+    oldest_first_every: int = 4  # The oldest begun prompt goes first in at least one of so many steps.
+    headroom: int = 512  # Admission leaves every running request room for this many more tokens.
+    reserve: float = 0.25  # The most of the pool that long prompts leave to agents between turns.
+    crowded: float = 0.15  # With less of the pool free than this, long prompts get only their assured steps.
+    claim_s: float = 2.0  # A request that has waited this long and does not fit claims the blocks that come free.
+    passing_share: float = 1 / 16  # Those that pass such a claim may hold this much of the pool between them.
+    overdue_s: float = 20.0  # After this long as the oldest in the queue, a request goes before all others.
