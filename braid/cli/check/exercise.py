@@ -27,7 +27,7 @@ from braid.ops.tensors import FP8
 from braid.protocol import Request, Sampling, packed
 from braid.workers.buffers import lay_out
 from braid.workers.graphs import Buckets
-from braid.workers.offload import layouts
+from braid.workers.offload import row_layouts
 from braid.workers.startup import META, ModelPlan, compiling, plan_model, select_backends, warm_up
 from braid.workers.step import GraphKey, StepProgram
 
@@ -147,7 +147,7 @@ def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[s
             progress(f"running {shape}")
             step.run(shape, greedy)
     step.score(0, 1)
-    for layout in layouts(config, step.model, sizes):
+    for layout in row_layouts(config, step.model, sizes, on_gpu=world.device.type == "cuda").values():
         twin_moves(plan.ops, layout.tensors, ledger)
     if world.tp.size > 1:
         ledger.compare("tokens, against rank 0's", step.state[1:].cpu(), host.tp.all_gather(step.state[1:].cpu())[0])
