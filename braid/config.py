@@ -14,6 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from braid.parallel import ParallelLayout
+
 PAGE_TOKENS = 64  # Positions in one rank's page. A scheduler block spans this many times the DCP size.
 PREFILL_GROUP = 16  # A prefill chunk is padded to a multiple of this many rows.
 MAX_DRAFTS = 7
@@ -73,7 +75,7 @@ class Config(_Settings):
     quantized_modules: str = Field(default="*", min_length=1)  # A shell pattern over module names.
 
     tensor_parallel_size: int = Field(default=1, ge=1)
-    decode_context_parallel_size: int = Field(default=1, ge=1)
+    decode_context_parallel_size: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     communication_backend: Literal["auto", "nccl", "symm_mem", "flashinfer"] = "auto"
     communication_crossovers: str | None = None  # A file written by `braid bench comm`.
     accelerator_type: str | None = Field(default=None, min_length=1)  # As Ray names it, such as H200.
@@ -137,9 +139,8 @@ class Config(_Settings):
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
-        tp, dcp, drafts = self.tensor_parallel_size, self.decode_context_parallel_size, self.num_speculative_tokens
-        if tp % dcp:
-            raise ValueError(f"decode_context_parallel_size ({dcp}) must divide tensor_parallel_size ({tp})")
+        self.layout  # noqa: B018 (it refuses sizes that do not fit together)
+        drafts = self.num_speculative_tokens
         if drafts != "auto" and not 0 <= drafts <= MAX_DRAFTS:
             raise ValueError(f"num_speculative_tokens must be 'auto' or from 0 to {MAX_DRAFTS}, not {drafts}")
         if self.benchmark_accepted_length and (drafts == "auto" or self.benchmark_accepted_length > drafts + 1):
@@ -171,9 +172,15 @@ class Config(_Settings):
             raise ConfigError("; ".join(faults).replace("Value error, ", "")) from None
 
     @property
+    def layout(self) -> ParallelLayout:
+        """A DCP size of `auto` counts as 1 here. Ranks replace it with their choice once they have seen their cards."""
+        dcp = self.decode_context_parallel_size
+        return ParallelLayout(tp=self.tensor_parallel_size, dcp=1 if dcp == "auto" else dcp)
+
+    @property
     def rank_processes(self) -> int:
         """How many of a replica's ranks really run."""
-        return 1 if self.benchmark_simulated_node else self.tensor_parallel_size
+        return 1 if self.benchmark_simulated_node else self.layout.world_size
 
     @property
     def random_weights(self) -> bool:

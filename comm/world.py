@@ -1,7 +1,7 @@
 """The groups that one rank belongs to."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,10 +13,12 @@ from braid.comm.group import Group
 from braid.comm.simulated import simulated_group
 from braid.config import Config, ConfigError
 from braid.ops.link import Link
+from braid.parallel import GroupName, ParallelLayout
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+TIMEOUT = timedelta(days=1)  # Deadlines are the supervisor's: ranks may be hours apart while they load.
 
 
 @dataclass(frozen=True)
@@ -43,23 +45,35 @@ def connect(config: Config, store: dist.Store, rank: int, device: torch.device) 
     """Join the other ranks, over NCCL or gloo alone. A CUDA device must already be the current one."""
     if device.type == "cpu" and config.communication_backend != "auto":
         raise ConfigError(f"communication_backend '{config.communication_backend}' needs GPUs, and there are none")
-    tp, dcp = config.tensor_parallel_size, config.decode_context_parallel_size
+    layout = config.layout
+    world = World(device)
     if config.benchmark_simulated_node:
-        log.warning("OUTPUTS ARE WRONG: benchmark_simulated_node runs one rank of %d, with random weights", tp)
-        link = Link(device)
-        whole = simulated_group(tp, link)
-        return World(device, whole, whole if dcp == tp else simulated_group(dcp, link), link=link)
-    if tp == 1:
-        return World(device)
-    timeout = timedelta(days=1)  # Deadlines are the supervisor's: ranks may be hours apart while they load.
-    if not dist.is_initialized():
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=tp, timeout=timeout)
+        log.warning("OUTPUTS ARE WRONG: benchmark_simulated_node runs one rank of %d, with random weights", layout.tp)
+        world = World(device, link=Link(device))
+    elif layout.world_size > 1:
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=layout.world_size, timeout=TIMEOUT)
+        world = World(device, host_group=dist.group.WORLD, store=store)
+    return with_dcp(replace(world, tp=_open_group(world, layout, "tp")), layout)
 
-    def neighbours(size: int) -> Group:
-        if size == 1:
-            return Group()
-        group, _ = dist.new_subgroups(size, timeout=timeout, backend="nccl" if device.type == "cuda" else "gloo")
-        return Group(rank % size, size, TorchCollectives(group))
 
-    everyone = neighbours(tp)
-    return World(device, everyone, everyone if dcp == tp else neighbours(dcp), dist.group.WORLD, store)
+def with_dcp(world: World, layout: ParallelLayout) -> World:
+    """The same world, with that layout's DCP groups. Every rank must call it."""
+    return replace(world, dcp=world.tp if layout.dcp == layout.tp else _open_group(world, layout, "dcp"))
+
+
+def last_rank(layout: ParallelLayout, device: torch.device) -> World:
+    """The last rank's world with no peers behind it, for planning on meta tensors."""
+    return World(device, tp=Group(layout.tp - 1, layout.tp), dcp=Group(layout.dcp - 1, layout.dcp))
+
+
+def _open_group(world: World, layout: ParallelLayout, name: GroupName) -> Group:
+    size = layout.size(name)
+    if world.link:
+        return simulated_group(size, world.link)
+    if size == 1:
+        return Group()
+    members = [list(ranks) for ranks in layout.groups(name)]
+    backend = "nccl" if world.device.type == "cuda" else "gloo"
+    group, _ = dist.new_subgroups_by_enumeration(members, timeout=TIMEOUT, backend=backend)
+    return Group(layout.rank_in(name, dist.get_rank()), size, TorchCollectives(group))

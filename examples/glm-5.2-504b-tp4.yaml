@@ -15,6 +15,7 @@ applications:
   args:
     model: 0xSero/GLM-5.2-504B
     served_model_name: glm-5.2
+    default_chat_template_kwargs: {clear_thinking: false} # Otherwise each user turn misses the prefix cache.
     device: cuda
     kv_cache_dtype: fp8
     api_key_file: /etc/braid/api-keys

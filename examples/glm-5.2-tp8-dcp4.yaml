@@ -1,4 +1,4 @@
-# As glm-5.2-tp8.yaml, but four ranks share out each sequence's KV, so four times the tokens fit. Not run on 8 GPUs.
+# As glm-5.2-tp8.yaml, but with a fixed DCP size: fewer exchanges, and about half the cached tokens. Not run on 8 GPUs.
 http_options: {host: 0.0.0.0, port: 8000}
 controller_options:
   runtime_env:
@@ -15,6 +15,7 @@ applications:
   args:
     model: zai-org/GLM-5.2-FP8
     served_model_name: glm-5.2
+    default_chat_template_kwargs: {clear_thinking: false} # Otherwise each user turn misses the prefix cache.
     device: cuda
     kv_cache_dtype: fp8
     max_model_len: 262144 # Prefill's scratch is sized from this. The model's full 1M has not run on a GPU.

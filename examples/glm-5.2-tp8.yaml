@@ -1,4 +1,4 @@
-# GLM-5.2-FP8 on one node of 8 x H200. Every rank holds a whole copy of the KV cache. Not run on 8 GPUs.
+# GLM-5.2-FP8 on one node of 8 x H200. The ranks share out the KV cache, to hold over 30 contexts of 128k. Not run on 8 GPUs.
 http_options: {host: 0.0.0.0, port: 8000}
 controller_options:
   runtime_env:
@@ -15,6 +15,7 @@ applications:
   args:
     model: zai-org/GLM-5.2-FP8
     served_model_name: glm-5.2
+    default_chat_template_kwargs: {clear_thinking: false} # Otherwise each user turn misses the prefix cache.
     device: cuda
     kv_cache_dtype: fp8
     max_model_len: 262144 # Prefill's scratch is sized from this. The model's full 1M has not run on a GPU.

@@ -12,6 +12,7 @@ spec:
       args:
         model: /models/GLM-5.2-FP8
         served_model_name: glm-5.2
+        default_chat_template_kwargs: {clear_thinking: false} # Otherwise each user turn misses the prefix cache.
         device: cuda
         kv_cache_dtype: fp8
         max_model_len: 262144 # Prefill's scratch is sized from this. The model's full 1M has not run on a GPU.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from braid.config import ConfigError
+from braid.parallel import ParallelLayout
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ class Spec:
         """How many of the first layers it takes to have one of each kind."""
         return min(len(self.layers), 1 + max(1, *map(self.layers.index, set(self.layers))))
 
-    def check_split(self, tp: int, dcp: int) -> None:
+    def check_split(self, layout: ParallelLayout) -> None:
+        tp, dcp = layout.tp, layout.dcp
         sizes = {"vocabulary": self.vocab}
         for layer in self.layers:
             if isinstance(layer.attention, DeltaNetSpec):

@@ -14,6 +14,7 @@ AUTO_DRAFTS = (1, 3, 5)  # Each count has its own graphs.
 CPU_POOL_BYTES = 1 << 29
 MAX_BLOCKS = 1 << 18  # Only a toy model would reach it.
 GIB = 1 << 30
+CONTEXT_TOKENS = 128 << 10  # A coding agent's usual context, in which a pool's capacity is stated.
 SAVED_STATES = 2  # For each sequence of a recurrent model.
 STATE_BYTES = 8 * GIB  # A rank's recurrent matrices stay within this, unless `max_num_seqs` is set.
 
@@ -28,11 +29,11 @@ def choose_sizes(config: Config, spec: Spec, device: torch.device) -> EngineInfo
     if length > spec.max_positions:
         raise ConfigError(f"max_model_len ({length}) exceeds the model's {spec.max_positions} positions")
     seqs, rows = (128, 8192) if device.type == "cuda" else (16, 512)
-    if state := spec.state_bytes // config.tensor_parallel_size:
+    if state := spec.state_bytes // config.layout.tp:
         seqs = min(seqs, STATE_BYTES // (state * (1 + SAVED_STATES)))
     seqs = config.max_num_seqs or seqs
     saved = SAVED_STATES * seqs if config.enable_prefix_caching else 1
-    block_tokens = PAGE_TOKENS * config.decode_context_parallel_size
+    block_tokens = PAGE_TOKENS * config.layout.dcp
     return EngineInfo(
         vocab_size=spec.vocab,
         max_model_len=length,

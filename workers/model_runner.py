@@ -45,11 +45,11 @@ class ModelRunner:
         plans: Sequence[StepPlan] = (),
     ) -> None:
         """With `plans`, only steps of their shapes are prepared, so that a benchmark starts quickly."""
-        self.config = config
-        self.world = world
         self._cuda = world.device.type == "cuda"
         check_host_memory(config, world)
         started = start(config, world, progress, plans)
+        self.config = config = started.config
+        self.world = world = started.world
         self.step = started.step
         self.buckets = started.buckets
         self.graphs = started.graphs

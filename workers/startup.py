@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from braid.comm.world import World
+from braid.comm.world import World, last_rank, with_dcp
 from braid.config import PAGE_TOKENS, Config, ConfigError
 from braid.engine.buckets import most_rows
 from braid.engine.plan import StepPlan
@@ -27,9 +28,10 @@ from braid.model.transformer import Transformer
 from braid.ops.table import Ops, select_ops
 from braid.ops.tensors import FP8
 from braid.protocol import EngineInfo
+from braid.workers.auto_dcp import RankCard, dcp_choices, least_dcp, wanted_tokens
 from braid.workers.comm_setup import open_fast_routes
 from braid.workers.graphs import Buckets, Graphs, largest_first
-from braid.workers.memory import MemoryPlan, choose_sizes, spare_gpu_bytes
+from braid.workers.memory import CONTEXT_TOKENS, MemoryPlan, choose_sizes, spare_gpu_bytes
 from braid.workers.offload import staging_bytes
 from braid.workers.step import GraphKey, StepProgram
 
@@ -69,7 +71,7 @@ class ModelPlan:
 
 def plan_model(config: Config, spec: Spec, checkpoint: Checkpoint, world: World) -> ModelPlan:
     """All that can be decided without a device: the ops are the references, and the groups have no fast routes."""
-    spec.check_split(world.tp.size, world.dcp.size)
+    spec.check_split(config.layout)
     if spec.draft and not any(name.startswith(f"{spec.draft.root}.") for name in checkpoint):
         spec = replace(spec, draft=None)  # transformers saves the field, but not the layer.
     half = config.dtype == "bfloat16" or (config.dtype == "auto" and world.device.type == "cuda")
@@ -95,16 +97,36 @@ def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], N
     return replace(plan, ops=ops, world=open_fast_routes(config, world, ops, plan.spec.hidden, rows, progress))
 
 
-def prepare(config: Config, world: World, progress: Callable[[str], None]) -> ModelPlan:
+def find_model(config: Config, world: World) -> tuple[Spec, Checkpoint]:
     spec = read_spec(checkpoint_folder(config, weights=False), config.hf_overrides)
-    spec.check_split(world.tp.size, world.dcp.size)  # These two before any download: a refusal should be quick.
+    spec.check_split(config.layout)  # These two before any download: a refusal should be quick.
     choose_sizes(config, spec, world.device)
     folder = checkpoint_folder(config, weights=not config.random_weights)
     if config.random_weights:
-        checkpoint: Checkpoint = RandomCheckpoint(assumed_checkpoint(folder, spec), world.device)
-    else:
-        checkpoint = Checkpoint.open(folder)
-    return select_backends(config, plan_model(config, spec, checkpoint, world), progress)
+        return spec, RandomCheckpoint(assumed_checkpoint(folder, spec), world.device)
+    return spec, Checkpoint.open(folder)
+
+
+def settle_dcp(config: Config, spec: Spec, checkpoint: Checkpoint, cards: Sequence[RankCard]) -> Config:
+    """The settings with a number for a DCP size of `auto`, given each rank's card."""
+    if config.decode_context_parallel_size != "auto":
+        return config
+    choices = dcp_choices(spec, config.layout, [card.host for card in cards])
+    size = 1
+    if len(choices) > 1:
+        plan = plan_model(config, spec, checkpoint, last_rank(config.layout, torch.device("cuda")))
+        weights = list[int]()
+        model = plan.build(META, weights.append).model
+        states = sum(tensor.nbytes for layer in model.stack.recurrents for tensor in layer.state)
+        total = min(card.total_bytes for card in cards)
+        room = spare_gpu_bytes(config, total, total) - sum(weights) - states
+        size = least_dcp(choices, wanted_tokens(config, plan.sizes), room, plan.allocate(model, blocks=1))
+    return config.model_copy(update={"decode_context_parallel_size": size})
+
+
+def _rank_cards(config: Config, world: World) -> list[RankCard]:
+    own = RankCard(socket.gethostname(), torch.cuda.get_device_properties(world.device).total_memory)
+    return [own] * config.layout.world_size if config.benchmark_simulated_node else world.poll(own)
 
 
 def warm_up(step: StepProgram, keys: Iterable[GraphKey], progress: Callable[[str], None]) -> None:
@@ -130,6 +152,8 @@ def measure_scratch(
 
 @dataclass(frozen=True)
 class Started:
+    config: Config  # With the DCP size that was chosen.
+    world: World
     step: StepProgram
     info: EngineInfo
     buckets: Buckets
@@ -141,7 +165,12 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
     began = time.monotonic()
     progress = logging_stages(progress)
     progress("finding the checkpoint")
-    plan = prepare(config, world, progress)
+    spec, checkpoint = find_model(config, world)
+    chosen = config.decode_context_parallel_size == "auto"
+    if chosen and world.device.type == "cuda":  # CPU ranks share their node's memory, so they keep a size of 1.
+        config = settle_dcp(config, spec, checkpoint, _rank_cards(config, world))
+        world = with_dcp(world, config.layout)
+    plan = select_backends(config, plan_model(config, spec, checkpoint, world), progress)
     buckets = Buckets(plan.sizes, fine=world.device.type == "cpu")
     keys = largest_first(map(buckets.fit, plans) if plans else buckets)
     weights = list[int]()
@@ -169,12 +198,15 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
 
     if world.tp.rank == 0:
         log.info("Ops: %s. Steps run %s", plan.ops.reason, "as CUDA graphs" if graphs else "eagerly")
+        contexts = info.blocks * info.block_tokens / CONTEXT_TOKENS
+        how = "Chose" if chosen else "With"
+        log.info("%s decode_context_parallel_size %d: room for %.1f contexts of 128k", how, world.dcp.size, contexts)
         log.info("Memory: %s. %s", memory.describe(info, info.blocks), info)
         times = loaded - began, compiled - loaded, time.monotonic() - compiled
         log.info("Ready after %.0f s of loading, %.0f s more of compiling and %.0f s of warming up", *times)
         if length := config.benchmark_accepted_length:
             log.warning("OUTPUTS ARE WRONG: benchmark_accepted_length makes every decode step give %d tokens", length)
-    return Started(step, info, buckets, graphs)
+    return Started(config, world, step, info, buckets, graphs)
 
 
 def _keep_kernels_in(folder: Path) -> None:

@@ -12,8 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from braid.cli.outline import Outline
-from braid.comm.group import Group
-from braid.comm.world import World
+from braid.comm.world import last_rank
 from braid.config import PAGE_TOKENS, Config, ConfigError
 from braid.ops.moe import Router
 from braid.ops.table import Ops
@@ -84,8 +83,10 @@ class Footprint:
             raise ConfigError(f"tracing the kernels needs '{error.name}', which is made for Linux") from error
         if config.dtype == "float32":
             raise ConfigError("only the kernels' memory can be planned, and they do not run dtype float32")
-        tp, weights = config.tensor_parallel_size, list[int]()
-        self._outline, self._world, self._held = outline, World(torch.device("cuda"), Group(tp - 1, tp)), Allocator()
+        weights = list[int]()
+        self._outline = outline
+        self._world = last_rank(config.layout, torch.device("cuda"))
+        self._held = Allocator()
         with self._held:
             self._step = self._plan_model(config).build(META, weights.append)
         self.weights = sum(weights)
@@ -93,17 +94,20 @@ class Footprint:
         self._first_layers = self._plan_model(config).build(META, lambda _: None, layers).model
 
     def _plan_model(self, config: Config) -> ModelPlan:
-        self._world.dcp.rank, self._world.dcp.size = (size := config.decode_context_parallel_size) - 1, size
+        dcp = self._world.dcp  # The built model holds this group, so it is changed in place.
+        dcp.size = config.layout.dcp
+        dcp.rank = dcp.size - 1
         plan = replace(plan_model(config, self._outline.spec, self._outline.checkpoint, self._world), ops=self._ops)
         self.sizes = plan.sizes
         return plan
 
     def memory(self, config: Config, total: int) -> MemoryPlan:
         """On an empty card of `total` bytes. `sizes`, `other` and `step_bytes` then describe this `config`."""
-        plan, model, tp = self._plan_model(config), self._step.model, config.tensor_parallel_size
+        plan = self._plan_model(config)
+        model = self._step.model
         with self._held:
             self._step = plan.step(model)
-        groups = len({tp, config.decode_context_parallel_size} - {1})
+        groups = len({config.layout.tp, config.layout.dcp} - {1})
         self.other = self._held.used - self.weights + CONTEXT_BYTES + groups * GROUP_BYTES
         buckets = Buckets(plan.sizes)
         with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.

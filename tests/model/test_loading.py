@@ -10,6 +10,7 @@ from braid.model.checkpoint import Checkpoint
 from braid.model.families import read_spec
 from braid.model.loader import Loader, Matrix
 from braid.ops.tensors import FP8, Weight
+from braid.parallel import ParallelLayout
 from tests.checkpoints import EXPERTS, SIZES, YARN, tiny_model
 from tests.ranks import on_ranks
 
@@ -94,7 +95,7 @@ def test_impossible_settings_are_refused_by_name(tmp_path, settings, message):
 )
 def test_sizes_that_do_not_divide_are_refused_by_name(tmp_path, tp, dcp, message):
     with pytest.raises(ConfigError, match=message):
-        read_spec(tiny_model(tmp_path, "llama")).check_split(tp, dcp)
+        read_spec(tiny_model(tmp_path, "llama")).check_split(ParallelLayout(tp, dcp))
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text"])

@@ -9,8 +9,7 @@ import pytest
 import torch
 import yaml
 
-from braid.comm.group import Group
-from braid.comm.world import World
+from braid.comm.world import last_rank
 from braid.config import Config, ConfigError
 from braid.model.checkpoint import Checkpoint, Stored
 from braid.model.families import read_spec
@@ -41,9 +40,9 @@ pytestmark = pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the publis
 
 def planned(config, spec, checkpoint, memory=H200, scratch=0):
     """The last rank's model, the engine's sizes, and the rank's bytes of weights."""
-    tp, dcp, weights = config.tensor_parallel_size, config.decode_context_parallel_size, []
-    spec.check_split(tp, dcp)
-    world, sizes = World(META, Group(tp - 1, tp), Group(dcp - 1, dcp)), choose_sizes(config, spec, torch.device("cuda"))
+    weights = []
+    spec.check_split(config.layout)
+    world, sizes = last_rank(config.layout, META), choose_sizes(config, spec, torch.device("cuda"))
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else torch.bfloat16
     to_fp8 = config.quantized_modules if config.quantization else None
     plan = ModelPlan(spec, checkpoint, world, Ops(), torch.bfloat16, cache_dtype, sizes, to_fp8)

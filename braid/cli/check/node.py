@@ -21,14 +21,15 @@ from braid.cli.outline import CONFIG_ALONE, Outline, read_outline
 from braid.cli.ranks import on_ranks
 from braid.comm.crossovers import read_table
 from braid.comm.group import Group
-from braid.comm.world import World
+from braid.comm.world import World, last_rank
 from braid.config import Config, ConfigError
 from braid.model.checkpoint import Checkpoint
 from braid.ops.table import Ops
 from braid.placement.topology import read_card
+from braid.workers.auto_dcp import RankCard
 from braid.workers.host_memory import check_host_memory
 from braid.workers.memory import GIB, MemoryPlan
-from braid.workers.startup import META, plan_model
+from braid.workers.startup import META, plan_model, settle_dcp
 
 LIBRARIES = (
     "braid-serve", "ray", "torch", "triton", "cuda-bindings", "sgl-deep-gemm", "flashinfer-python", "nvidia-ml-py",
@@ -96,9 +97,13 @@ def check(config: Config, run: bool) -> Report:
     report, outlines = Report(), list[Outline]()
 
     def checkpoint() -> str:
+        nonlocal config
         outlines.append(outline := read_outline(config))
-        tp, dcp, weights = config.tensor_parallel_size, config.decode_context_parallel_size, list[int]()
-        world = World(torch.device(config.device), Group(tp - 1, tp), Group(dcp - 1, dcp))
+        if run and config.device == "cuda" and torch.cuda.is_available():
+            cards = [RankCard("local", _smallest_card_bytes())] * config.layout.world_size
+            config = settle_dcp(config, outline.spec, outline.checkpoint, cards)
+        weights = list[int]()
+        world = last_rank(config.layout, torch.device(config.device))
         plan = plan_model(config, outline.spec, outline.checkpoint, world)
         block = plan.allocate(plan.build(META, weights.append).model, blocks=1)
         if config.device == "cpu":
@@ -142,10 +147,14 @@ def _host_memory(config: Config) -> str:
 
 def _memory(config: Config, outline: Outline) -> str:
     """On the smallest card, as if nothing else ran there."""
-    total = min(torch.cuda.get_device_properties(ordinal).total_memory for ordinal in range(torch.cuda.device_count()))
     footprint = Footprint(config, outline)
-    memory = footprint.memory(config, total)
-    return f"an empty card has room for {memory.describe(footprint.sizes, memory.fit(config, footprint.sizes).blocks)}"
+    memory = footprint.memory(config, _smallest_card_bytes())
+    pool = memory.describe(footprint.sizes, memory.fit(config, footprint.sizes).blocks)
+    return f"with decode_context_parallel_size {config.layout.dcp}, an empty card has room for {pool}"
+
+
+def _smallest_card_bytes() -> int:
+    return min(torch.cuda.get_device_properties(ordinal).total_memory for ordinal in range(torch.cuda.device_count()))
 
 
 def _compare(config: Config, outline: Outline, report: Report) -> str:

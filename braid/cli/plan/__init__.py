@@ -52,9 +52,12 @@ def command(
         from braid.cli.outline import read_outline
         from braid.cli.plan.layouts import Gpus, Planner
 
-        cards, outline = Gpus.parse(gpus), read_outline(Config.checked(**settings))
+        cards = Gpus.parse(gpus)
+        config = Config.checked(**_any_split(settings) | settings)
+        outline = read_outline(config)
         if length > outline.spec.max_positions:
             raise ConfigError(f"--context ({length}) exceeds the model's {outline.spec.max_positions} positions")
+        settings = _for_agents(config, settings)
         planner = Planner(settings, outline, agents, length, lambda split: status.update(f"Tracing {split}"))
         layouts = planner.layouts(cards)
         if not layouts:
@@ -99,14 +102,32 @@ def _settings(model: str, length: int, pins: list[str] | None) -> dict[str, Any]
     if folder.is_dir():
         given["served_model_name"] = folder.resolve().name
     given |= read_pins(pins)
-    split = {"tensor_parallel_size": given.get("decode_context_parallel_size", 1)}  # Until a layout has its own.
-    config = Config.checked(**split | given)
+    if given.get("decode_context_parallel_size") == "auto":  # The plan chooses one, for the agents that it was given.
+        del given["decode_context_parallel_size"]
+    config = Config.checked(**_any_split(given) | given)
     if config.device == "cpu":
         raise ConfigError("only GPUs can be planned for, but device is 'cpu'")
     if (config.max_model_len or length) < length:
         raise ConfigError(f"--context ({length}) exceeds max_model_len ({config.max_model_len})")
     parsed = config.model_dump(mode="json", exclude_unset=True)
     return {name: parsed[name] for name in given}
+
+
+def _any_split(settings: dict[str, Any]) -> dict[str, Any]:
+    """A TP size that suits a pinned DCP size, until a layout has its own."""
+    return {"tensor_parallel_size": settings.get("decode_context_parallel_size", 1)}
+
+
+def _for_agents(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
+    """GLM's templates drop earlier reasoning at each user turn unless told not to, and that misses the prefix cache."""
+    from braid.files import checkpoint_folder
+    from braid.model.fields import read_fields
+
+    fields = read_fields(checkpoint_folder(config, weights=False))
+    if not str(fields.get("model_type")).startswith("glm"):
+        return settings
+    name = "default_chat_template_kwargs"
+    return settings | {name: {"clear_thinking": False} | settings.get(name, {})}
 
 
 def _serve_file(settings: dict[str, Any], layout: "Layout") -> str:
