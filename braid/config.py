@@ -76,6 +76,7 @@ class Config(_Settings):
 
     tensor_parallel_size: int = Field(default=1, ge=1)
     decode_context_parallel_size: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    expert_parallel_size: int | Literal["auto"] = "auto"
     communication_backend: Literal["auto", "nccl", "symm_mem", "flashinfer"] = "auto"
     communication_crossovers: str | None = None  # A file written by `braid bench comm`.
     accelerator_type: str | None = Field(default=None, min_length=1)  # As Ray names it, such as H200.
@@ -141,6 +142,9 @@ class Config(_Settings):
     def _possible(self) -> Self:
         self.layout  # noqa: B018 (it refuses sizes that do not fit together)
         drafts = self.num_speculative_tokens
+        tp, ep = self.tensor_parallel_size, self.expert_parallel_size
+        if ep != "auto" and (ep < 1 or tp % ep):
+            raise ValueError(f"expert_parallel_size must be 'auto' or divide tensor_parallel_size ({tp}), not {ep}")
         if drafts != "auto" and not 0 <= drafts <= MAX_DRAFTS:
             raise ValueError(f"num_speculative_tokens must be 'auto' or from 0 to {MAX_DRAFTS}, not {drafts}")
         if self.benchmark_accepted_length and (drafts == "auto" or self.benchmark_accepted_length > drafts + 1):

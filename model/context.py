@@ -1,7 +1,7 @@
 """What every part of a model is built with, and what it is given in a pass."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class BuildContext:
     tp: Group
     dcp: Group
     load: Loader
+    expert_parallel_size: int | Literal["auto"] = "auto"
 
     def norm(self, name: str, width: int) -> Norm:
         weight = self.load.tensor(f"{name}.weight", width, dtype=torch.float32)

@@ -1,4 +1,10 @@
-"""The gated MLP and the mixture of experts. Every rank holds a slice of every expert's width."""
+"""The gated MLP and the mixture of experts.
+
+The ranks form `expert_parallel_size` groups of neighbours. Each group holds a run of the routed experts, and each of
+its ranks a slice of their width. Every rank sees every row, so one sum across the ranks closes either split.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,23 +15,30 @@ from braid.model.context import BuildContext, ForwardContext, Sublayer
 from braid.model.formats import Format
 from braid.model.loader import Matrix
 from braid.model.spec import MLPSpec, MoESpec
-from braid.ops.moe import Experts, Router, Routing
-from braid.ops.tensors import Activation
+from braid.ops.moe import Experts, ExpertShard, Router, Routing
+from braid.ops.tensors import BLOCK, Activation
 
 
-def _matrices(context: BuildContext, name: str, width: int, part: int = 0, parts: int = 1) -> list[Matrix]:
-    """This rank's gate, up and down projections of one MLP, in a stored one that is `parts` of them wide."""
-    hidden, share = context.spec.hidden, (part * context.tp.size + context.tp.rank, parts * context.tp.size)
+class Share(NamedTuple):
+    """One of `parts` equal slices of an MLP's width."""
+
+    part: int
+    parts: int
+
+
+def _matrices(context: BuildContext, name: str, width: int, share: Share) -> list[Matrix]:
+    """A share of the gate, up and down projections of one stored MLP."""
+    hidden = context.spec.hidden
     return [
-        Matrix.whole(f"{name}.gate_proj", parts * width, hidden).row_share(*share),
-        Matrix.whole(f"{name}.up_proj", parts * width, hidden).row_share(*share),
-        Matrix.whole(f"{name}.down_proj", hidden, parts * width).column_share(*share),
+        Matrix.whole(f"{name}.gate_proj", width, hidden).row_share(*share),
+        Matrix.whole(f"{name}.up_proj", width, hidden).row_share(*share),
+        Matrix.whole(f"{name}.down_proj", hidden, width).column_share(*share),
     ]
 
 
 class MLP:
     def __init__(self, context: BuildContext, name: str, spec: MLPSpec) -> None:
-        gate, up, down = _matrices(context, name, spec.width)
+        gate, up, down = _matrices(context, name, spec.width, Share(context.tp.rank, context.tp.size))
         self.ops, self.gate_up, self.down = context.ops, context.load.fused(gate, up), context.load.fused(down)
         self.fp8 = self.gate_up.quantized
 
@@ -44,8 +57,28 @@ def _router(context: BuildContext, name: str, spec: MoESpec) -> Router:
     return Router(weight, bias, spec.top_k, spec.scale, spec.softmax, spec.groups)
 
 
-def _routed(context: BuildContext, name: str, spec: MoESpec) -> list[list[Matrix]]:
-    return [_matrices(context, f"{name}.experts.{expert}", spec.width) for expert in range(spec.experts)]
+def _first_gate(context: BuildContext, name: str, spec: MoESpec) -> Matrix:
+    """A matrix whose format stands for that of the layer's routed experts."""
+    return Matrix.whole(f"{name}.experts.0.gate_proj", spec.width, context.spec.hidden)
+
+
+def _expert_parallel_size(context: BuildContext, name: str, spec: MoESpec) -> int:
+    """By default the smallest that works, since splitting every expert's width keeps the ranks equally busy."""
+    tp, asked = context.tp.size, context.expert_parallel_size
+    if asked != "auto" and spec.experts % asked:
+        raise ConfigError(f"expert_parallel_size ({asked}) does not divide the {spec.experts} experts of {name}")
+    if not context.load.becomes_fp8(_first_gate(context, name, spec)):
+        return 1 if asked == "auto" else asked
+    sizes = [size for size in range(1, tp + 1) if tp % size == 0 and spec.experts % size == 0]
+    whole = [size for size in sizes if spec.width % (BLOCK * tp // size) == 0]
+    if asked == "auto":
+        return min(whole, default=1)  # Where none works, the loader names the matrix that does not split.
+    if whole and asked not in whole:
+        raise ConfigError(
+            f"with expert_parallel_size {asked}, a rank's share of an expert of {name} is {spec.width * asked // tp} "
+            f"wide, which is not whole FP8 blocks of {BLOCK}. Set it to {whole[0]}, or to auto"
+        )
+    return asked
 
 
 def _shared(name: str, spec: MoESpec) -> str:
@@ -57,8 +90,19 @@ class MoE:
 
     def __init__(self, context: BuildContext, name: str, spec: MoESpec) -> None:
         self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
-        mlps = _routed(context, name, spec)
-        mlps += [_matrices(context, _shared(name, spec), spec.width, i, spec.shared) for i in range(spec.shared)]
+        groups = _expert_parallel_size(context, name, spec)
+        group_size = context.tp.size // groups
+        group, place = divmod(context.tp.rank, group_size)
+        self.shard = ExpertShard(group, groups, routed=spec.experts // groups)
+        mlps = []
+        for expert in range(spec.experts):
+            if expert // self.shard.routed == group:
+                mlps.append(_matrices(context, f"{name}.experts.{expert}", spec.width, Share(place, group_size)))
+            else:
+                load.leave(*_matrices(context, f"{name}.experts.{expert}", spec.width, Share(0, 1)))
+        for expert in range(spec.shared):  # They are stored as one wide MLP.
+            share = Share(expert * group_size + place, spec.shared * group_size)
+            mlps.append(_matrices(context, _shared(name, spec), spec.shared * spec.width, share))
         self.experts = Experts(load.stacked([mlp[:2] for mlp in mlps]), load.stacked([mlp[2:] for mlp in mlps]))
         self.shared = spec.shared
         self.fp8 = self.experts.gate_up.quantized
@@ -66,7 +110,9 @@ class MoE:
             raise ConfigError(f"the experts of {name} must be FP8 in all of their projections or in none")
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
-        return Partial(self.ops.moe(x, self.router, self.experts, forward.batch.positions))
+        if self.shard.size > 1:
+            return self.run_routed(x, self.route(x, forward.positions))
+        return Partial(self.ops.moe(x, self.router, self.experts, forward.positions))
 
     def route(self, x: Activation, positions: Tensor) -> Routing:
         """A row's routing depends on that row alone, so ranks may each route a share of the rows."""
@@ -74,7 +120,7 @@ class MoE:
 
     def run_routed(self, x: Activation, routing: Routing) -> Partial:
         """This rank's share of the output, as one part. With `fp8`, only the codes and scales of x are read."""
-        return Partial(self.ops.run_experts(x, routing, self.experts))
+        return Partial(self.ops.run_experts(x, routing, self.experts, self.shard))
 
 
 class PackedMoE:
@@ -82,16 +128,17 @@ class PackedMoE:
 
     def __init__(self, context: BuildContext, name: str, spec: MoESpec) -> None:
         self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
-        mlps = _routed(context, name, spec)
+        if context.expert_parallel_size not in ("auto", 1):
+            raise ConfigError(f"expert_parallel_size must be 1 or auto for NVFP4 experts, such as those of {name}")
+        share = Share(context.tp.rank, context.tp.size)
+        mlps = [_matrices(context, f"{name}.experts.{expert}", spec.width, share) for expert in range(spec.experts)]
         self.gate_up, self.down = load.packed([mlp[:2] for mlp in mlps]), load.packed([mlp[2:] for mlp in mlps])
         self.shared = MLP(context, _shared(name, spec), MLPSpec(spec.shared * spec.width)) if spec.shared else None
         self.fp8 = self.shared is not None and self.shared.fp8
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         shared = self.shared(x, forward).terms if self.shared else None
-        return Partial(
-            self.ops.moe_nvfp4(x.values, self.router, self.gate_up, self.down, shared, forward.batch.positions)
-        )
+        return Partial(self.ops.moe_nvfp4(x.values, self.router, self.gate_up, self.down, shared, forward.positions))
 
     def route(self, x: Activation, positions: Tensor) -> Routing:
         return self.ops.select_experts(x.values, self.router, int(self.shared is not None), positions)
@@ -104,5 +151,5 @@ class PackedMoE:
 def build_ffn(context: BuildContext, name: str, spec: MLPSpec | MoESpec) -> Sublayer:
     if isinstance(spec, MLPSpec):
         return MLP(context, name, spec)
-    stored = context.load.format(_matrices(context, f"{name}.experts.0", spec.width)[0])
+    stored = context.load.format(_first_gate(context, name, spec))
     return (PackedMoE if stored is Format.NVFP4 else MoE)(context, name, spec)

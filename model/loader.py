@@ -94,7 +94,7 @@ class Loader:
 
     def stacked(self, experts: Sequence[Sequence[Matrix]]) -> Weight:
         """One fused weight for each expert, in one tensor. FP8 stays FP8, unless the model runs in float32."""
-        fp8 = {matrix.name: self._becomes_fp8(matrix) for expert in experts for matrix in expert}
+        fp8 = {matrix.name: self.becomes_fp8(matrix) for expert in experts for matrix in expert}
         if any(fp8.values()) and (
             rest := [name for name in fp8 if not fp8[name] and f"{name}.weight" in self.checkpoint]
         ):
@@ -132,6 +132,11 @@ class Loader:
     def format(self, matrix: Matrix) -> Format:
         return self._source(matrix).format
 
+    def leave(self, *matrices: Matrix) -> None:
+        """Check matrices that only other ranks hold."""
+        for matrix in matrices:
+            self._claim_matrix(matrix)
+
     def skip(self, *prefixes: str) -> None:
         self._unread = {name for name in self._unread if not name.startswith(prefixes)}
 
@@ -146,7 +151,7 @@ class Loader:
     def _source(self, matrix: Matrix) -> Source:
         return Source(self.checkpoint, matrix.name)
 
-    def _becomes_fp8(self, matrix: Matrix) -> bool:
+    def becomes_fp8(self, matrix: Matrix) -> bool:
         asked = self._to_fp8 is not None and fnmatchcase(matrix.name, self._to_fp8)
         self._matched |= asked
         if self.format(matrix) is Format.CHANNEL_FP8 and matrix.size[1] % BLOCK:

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 
 from braid.comm.group import Group
+from braid.config import ConfigError
 from braid.model.checkpoint import Checkpoint, Stored
 from braid.model.context import BuildContext
-from braid.model.fields import read_fields, read_object
+from braid.model.fields import read_fields, read_object, weight_schemes
 from braid.model.formats import Format
 from braid.model.loader import Loader, Matrix
 from braid.model.spec import Spec
@@ -44,13 +45,21 @@ class _Assumer(Loader):
         self._dtype = "U8" if declared.get("quant_algo") == "NVFP4" else "F8_E4M3" if declared else "BF16"
         lists = (declared.get(key) or () for key in ("modules_to_not_convert", "ignore", "exclude_modules"))
         names = {str(name).replace(".language_model.", ".") for names in lists for name in names}
-        self._spared = re.compile("|".join([NEVER_QUANTIZED, *map(translate, names)]))
+        # compressed-tensors marks a regular expression with "re:".
+        patterns = (name.removeprefix("re:") if name.startswith("re:") else translate(name) for name in names)
+        try:
+            self._spared = re.compile("|".join([NEVER_QUANTIZED, *patterns]))
+        except re.error as error:
+            raise ConfigError(f"config.json's list of unquantised modules has a bad pattern: {error}") from None
+        self._by_channel = any(scheme.get("strategy") == "channel" for scheme in weight_schemes(declared))
 
     def format(self, matrix: Matrix) -> Format:
         if f"{matrix.name}.weight" not in self.checkpoint.keys():  # noqa: SIM118 (past `_Hopeful`)
             dtype = "BF16" if self._spared.match(matrix.name) else self._dtype
             rows, columns = matrix.shape
             self.checkpoint[f"{matrix.name}.weight"] = Stored(dtype, (rows, columns // 2 if dtype == "U8" else columns))
+            if dtype == "F8_E4M3" and self._by_channel:
+                self.checkpoint[f"{matrix.name}.weight_scale"] = Stored("BF16", (rows, 1))
         return super().format(matrix)
 
     def _claim_matrix(self, matrix: Matrix) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from braid.ops.moe import Router, Routing, route
+from braid.ops.moe import EVERY_EXPERT, ExpertShard, Router, Routing, local_ids, route
 from braid.ops.tensors import Batch, Selection
 
 
@@ -28,8 +28,8 @@ class Load(Protocol):
     def routed(self, x: Tensor, router: Router, positions: Tensor) -> Count:
         """The routed experts that the rows will choose."""
 
-    def visited(self, routing: Routing, experts: int) -> Count:
-        """The first `experts`, among those that the rows have chosen."""
+    def visited(self, routing: Routing, experts: int, shard: ExpertShard = EVERY_EXPERT) -> Count:
+        """The first `experts` of the shard, among those that the rows have chosen."""
 
     def selected(self, selection: Selection) -> Count: ...
 
@@ -54,8 +54,8 @@ def cost(op: str, args: tuple[Any, ...], load: Load) -> Cost:
         case "moe_nvfp4", (x, router, gate_up, down, _, positions, *_):
             visits = load.routed(x, router, positions)
             return _sum(_products(router.weight, len(x)), _experts((gate_up, down), visits))
-        case "run_experts", (_, routing, experts, *_):
-            return _experts(experts, load.visited(routing, len(experts.down.values)))
+        case "run_experts", (_, routing, experts, *shard):
+            return _experts(experts, load.visited(routing, len(experts.down.values), *shard))
         case "run_experts_nvfp4", (_, routing, gate_up, down, *_):
             return _experts((gate_up, down), load.visited(routing, len(_tensors(down)[0])))
         case "sparse_mla", (q, cache, selection, *_):
@@ -110,9 +110,10 @@ class MeasuredLoad:
         self.visits.append(visits := ids.flatten().bincount(minlength=len(router.bias)))
         return Count(int(visits.count_nonzero()), int(visits.sum()))
 
-    def visited(self, routing: Routing, experts: int) -> Count:
+    def visited(self, routing: Routing, experts: int, shard: ExpertShard = EVERY_EXPERT) -> Count:
         ids = routing.ids
-        visits = ids[(ids >= 0) & (ids < experts)].bincount(minlength=experts)
+        local = local_ids(ids, shard)
+        visits = local[(local >= 0) & (local < experts)].bincount(minlength=experts)
         shared = int(((ids == ids[:1]) | (ids < 0)).all(0).sum()) if len(ids) > 1 else 0  # Their slots never vary.
         self.visits.append(visits[: max(1, experts - shared)])
         return Count(int(visits.count_nonzero()), int(visits.sum()))
@@ -139,8 +140,9 @@ class AssumedLoad(NamedTuple):
     def routed(self, x: Tensor, router: Router, positions: Tensor) -> Count:
         return _evenly(len(router.bias), len(positions), router.top_k)
 
-    def visited(self, routing: Routing, experts: int) -> Count:
-        return _evenly(experts, *routing.ids.shape)
+    def visited(self, routing: Routing, experts: int, shard: ExpertShard = EVERY_EXPERT) -> Count:
+        rows, slots = routing.ids.shape
+        return _evenly(experts, rows, slots / shard.size)
 
     def selected(self, selection: Selection) -> Count:
         rows, top_k = selection.cache_rows.shape
@@ -152,5 +154,5 @@ class AssumedLoad(NamedTuple):
         return Count(min(self.requests, len(batch.slots)) * keys, len(batch.visible) * keys)
 
 
-def _evenly(experts: int, rows: int, choices: int) -> Count:
+def _evenly(experts: int, rows: int, choices: float) -> Count:
     return Count(experts * (1 - (1 - min(1, choices / experts)) ** rows), rows * choices)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -54,11 +55,12 @@ class ModelPlan:
     sizes: EngineInfo
     to_fp8: str | None = None  # The modules to quantise while loading.
     accepted_length: int | None = None
+    expert_parallel_size: int | Literal["auto"] = "auto"
 
     def build(self, device: torch.device, loaded: Callable[[int], None], layers: range | None = None) -> StepProgram:
         """The model and its step, with a cache of one block."""
         loader = Loader(self.checkpoint, self.dtype, device, loaded, self.to_fp8)
-        context = BuildContext(self.spec, self.ops, self.world.tp, self.world.dcp, loader)
+        context = BuildContext(self.spec, self.ops, self.world.tp, self.world.dcp, loader, self.expert_parallel_size)
         return self.step(Transformer(context, drafting=self.sizes.drafts > 0, layers=layers))
 
     def step(self, model: Transformer) -> StepProgram:
@@ -78,7 +80,9 @@ def plan_model(config: Config, spec: Spec, checkpoint: Checkpoint, world: World)
     dtype, sizes = torch.bfloat16 if half else torch.float32, choose_sizes(config, spec, world.device)
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     to_fp8, accepted = config.quantized_modules if config.quantization else None, config.benchmark_accepted_length
-    return ModelPlan(spec, checkpoint, world, Ops(), dtype, cache_dtype, sizes, to_fp8, accepted)
+    return ModelPlan(
+        spec, checkpoint, world, Ops(), dtype, cache_dtype, sizes, to_fp8, accepted, config.expert_parallel_size
+    )
 
 
 def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], None]) -> ModelPlan:

@@ -141,6 +141,7 @@ def test_glm_5_2_builds_from_layouts_with_the_real_totals(name, tensors, size):
         ("Qwen3-0.6B", 1, 1, False, None),
         ("Qwen3-30B-A3B", 8, 2, False, None),
         ("Qwen3-30B-A3B-FP8", 2, 1, True, None),
+        ("Qwen3-Coder-480B-FP8", 8, 1, True, None),
         ("Qwen3.5-27B", 2, 1, False, None),
         ("Qwen3.5-35B-A3B", 4, 2, False, None),
         ("Qwen3.5-397B-A17B", 8, 4, False, None),
