@@ -73,15 +73,19 @@ class Fleet:
         members = self.live
         if len(members) < 2:
             return list(members)
-        prefix_hashes = prompt_hashes(request, next(iter(members.values())).status.info.block_tokens)
+        # Replicas on different cards may have chosen different DCP sizes, and so have blocks of different sizes.
+        block_tokens = {name: member.status.info.block_tokens for name, member in members.items()}
+        hashes = {size: prompt_hashes(request, size) for size in set(block_tokens.values())}
         session = session_hashes(request)
-        depths = {name: member.prefixes.depth(prefix_hashes) for name, member in members.items()}
-        deepest = max(depths.values())
-        popular = deepest > 0 and self._fork(prefix_hashes[deepest - 1], len(request.prompt)) > POPULAR_FORKS
+        blocks = {name: member.prefixes.depth(hashes[block_tokens[name]]) for name, member in members.items()}
+        depths = {name: blocks[name] * block_tokens[name] for name in members}
+        deepest = max(depths, key=depths.__getitem__)
+        matched = hashes[block_tokens[deepest]][: blocks[deepest]]
+        popular = bool(matched) and self._fork(matched[-1], len(request.prompt)) > POPULAR_FORKS
 
         def cost(name: str) -> tuple[int, ...]:
             member, depth = members[name], depths[name]
-            uncached = len(request.prompt) - depth * member.status.info.block_tokens
+            uncached = len(request.prompt) - depth
             if member.full(long=uncached > LONG_PROMPT_TOKENS):
                 return 1, member.load > 2 * min(each.load for each in members.values()), -depth, member.load
             held = member.prefixes
@@ -89,7 +93,7 @@ class Fleet:
 
         ranked = sorted(members, key=cost)
         members[ranked[0]].sent += 1
-        members[ranked[0]].prefixes.add(reversed(session + prefix_hashes))
+        members[ranked[0]].prefixes.add(reversed(session + hashes[block_tokens[ranked[0]]]))
         return ranked
 
     def _fork(self, mark: int, length: int) -> int:

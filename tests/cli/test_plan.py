@@ -168,6 +168,16 @@ def test_a_refusal_names_its_cause(tmp_path, options, status, cause):
     assert cause in plan(described(tmp_path, DENSE), options, status)
 
 
+def test_glm_gets_the_template_setting_that_agents_need_and_auto_pins_nothing(tmp_path):
+    model = described(tmp_path, glm_config("rank", layers=1) | dict(n_routed_experts=8))
+    pins = (
+        "--set kv_cache_dtype=fp8 --set decode_context_parallel_size=auto --set default_chat_template_kwargs={a:\\ 1}"
+    )
+    args = yaml.safe_load(plan(model, f"--gpus H200 {pins} --json")["serve_config"])["applications"][0]["args"]
+    assert args["default_chat_template_kwargs"] == {"clear_thinking": False, "a": 1}
+    assert args["decode_context_parallel_size"] == 1
+
+
 def test_a_file_given_for_the_model_is_refused(tmp_path):
     assert "give the folder" in plan(described(tmp_path, DENSE) + "/config.json", "--gpus H200", status=1)
 

@@ -86,6 +86,14 @@ def test_a_prefix_that_only_host_memory_holds_still_attracts():
         assert fleet_of(status("idle"), home).rank(turn)[0] == chosen
 
 
+def test_replicas_with_different_block_sizes_each_attract_their_own_conversations():
+    first, second = request([1] * 1100), request([1] * 600 + [2] * 500)
+    fine = status("fine", prompt_hashes(first, 64))
+    coarse = replace(status("coarse", prompt_hashes(second, 512)), info=replace(INFO, block_tokens=512))
+    assert fleet_of(fine, coarse).rank(second)[0] == "coarse"
+    assert fleet_of(coarse, fine).rank(first)[0] == "fine"
+
+
 def test_a_session_returns_to_its_replica_when_no_prefix_decides():
     turn = request([1], session_id="s")
     assert fleet_of(status("a"), status("b", session_hashes(turn), running=3)).rank(turn)[0] == "b"
