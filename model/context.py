@@ -25,8 +25,10 @@ class BuildContext:
     expert_parallel_size: int | Literal["auto"] = "auto"
 
     def norm(self, name: str, width: int) -> Norm:
-        weight = self.load.tensor(f"{name}.weight", width, dtype=torch.float32)
-        return Norm((weight + 1 if self.spec.norms_add_one else weight).to(self.load.dtype), self.spec.eps)
+        if not self.spec.norms_add_one:
+            return self.load.norm(name, width, self.spec.eps)
+        stored = self.load.tensor(f"{name}.weight", width, dtype=torch.float32)
+        return Norm(self.load.derived(lambda stored: (stored + 1).to(self.load.dtype), stored), self.spec.eps)
 
     def by_rows(self, name: str, rows: int, columns: int) -> Matrix:
         """This rank's share of the outputs."""

@@ -26,10 +26,12 @@ class DeltaNet:
         self.qkvz = load.fused(*qkv, context.by_rows(f"{name}.in_proj_z", width, hidden))
         self.ab = Weight(load.dense(a, b))
         taps = load.tensor(f"{name}.conv1d.weight", 2 * keys + width, 1, spec.taps)
+        log_rate = load.tensor(f"{name}.A_log", spec.heads, dtype=torch.float32)[a.rows]
+        shift = load.tensor(f"{name}.dt_bias", spec.heads, dtype=torch.float32)[a.rows]
         self.weights = DeltaWeights(
-            taps=torch.cat([taps[part.rows, 0] for part in qkv]).T.contiguous(),
-            rate=-load.tensor(f"{name}.A_log", spec.heads, dtype=torch.float32)[a.rows].exp(),
-            shift=load.tensor(f"{name}.dt_bias", spec.heads, dtype=torch.float32)[a.rows].clone(),
+            taps=load.derived(lambda taps: torch.cat([taps[part.rows, 0] for part in qkv]).T.contiguous(), taps),
+            rate=load.derived(lambda log_rate: -log_rate.exp(), log_rate),
+            shift=load.derived(torch.clone, shift),
             norm=load.norm(f"{name}.norm", spec.dim, context.spec.eps),
         )
         self.out = load.fused(context.by_columns(f"{name}.out_proj", hidden, width))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from braid.model.checkpoint import Checkpoint
+from braid.model.checkpoint import Checkpoint, Read
 from braid.ops import nvfp4
 from braid.ops.tensors import BLOCK, quantize
 
@@ -29,8 +29,8 @@ class Format(Enum):
         return self in (Format.BLOCK_FP8, Format.SCALAR_FP8, Format.CHANNEL_FP8)
 
 
-class Source(NamedTuple):
-    """A stored linear layer."""
+class StoredLinear(NamedTuple):
+    """The tensors of one linear layer."""
 
     checkpoint: Checkpoint
     name: str
@@ -49,7 +49,7 @@ class Source(NamedTuple):
         return Format.BLOCK_FP8
 
     @property
-    def _block_scales(self) -> str:
+    def block_scales(self) -> str:
         """compressed-tensors has the same scales as DeepSeek's format, under another name."""
         return "weight_scale" if f"{self.name}.weight_scale" in self.checkpoint else "weight_scale_inv"
 
@@ -60,7 +60,7 @@ class Source(NamedTuple):
             case Format.PLAIN:
                 return {"weight": ((rows, columns), PLAIN)}
             case Format.BLOCK_FP8:
-                return {"weight": ((rows, columns), fp8), self._block_scales: (blocks, PLAIN)}
+                return {"weight": ((rows, columns), fp8), self.block_scales: (blocks, PLAIN)}
             case Format.SCALAR_FP8:
                 return {"weight": ((rows, columns), fp8), "weight_scale": ((), PLAIN)}
             case Format.CHANNEL_FP8:
@@ -69,29 +69,41 @@ class Source(NamedTuple):
                 codes, scales = (rows, columns // 2), (rows, columns // nvfp4.GROUP)
                 return {"weight": (codes, ("U8",)), "weight_scale": (scales, fp8), "weight_scale_2": ((), PLAIN)}
 
-    def dense(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
+
+class LinearReader:
+    """Slices of one linear layer. What needs arithmetic is computed on `device`, and the rest is as `read` gives it."""
+
+    def __init__(self, stored: StoredLinear, read: Read, device: torch.device) -> None:
+        self.format = stored.format
+        self._stored = stored
+        self._read_tensor = read
+        self._device = device
+
+    def dense(self, rows: slice, columns: slice) -> Tensor:
         """The slice's values, in any float dtype. It may start inside a block."""
         if self.format is Format.PLAIN:
             return self._read("weight", rows, columns)
         if self.format is Format.NVFP4:
-            whole = nvfp4.dequantize(*self.nvfp4(rows, _widened(columns, nvfp4.GROUP), device))
+            whole = nvfp4.dequantize(*self.nvfp4(rows, _widened(columns, nvfp4.GROUP)))
             return whole[:, columns.start % nvfp4.GROUP :][:, : columns.stop - columns.start]
         if self.format is Format.CHANNEL_FP8:
-            return self.codes(rows, columns).to(device).float() * self.channel_scales(rows).to(device)[:, None]
-        values, scales = self.fp8(rows, columns, device)
-        each = scales.to(device).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+            return (
+                self.codes(rows, columns).to(self._device).float() * self.channel_scales(rows).to(self._device)[:, None]
+            )
+        values, scales = self.fp8(rows, columns)
+        each = scales.to(self._device).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
         each = each[rows.start % BLOCK :, columns.start % BLOCK :][: len(values), : values.shape[1]]
-        return values.to(device).float() * each
+        return values.to(self._device).float() * each
 
-    def fp8(self, rows: slice, columns: slice, device: torch.device) -> tuple[Tensor, Tensor]:
+    def fp8(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
         """The slice's block-FP8 codes and scales, made here unless it is stored as FP8."""
         down, across = blocks(rows, BLOCK), blocks(columns, BLOCK)
         if self.format is Format.BLOCK_FP8:
-            return self.codes(rows, columns), self._read(self._block_scales, down, across)
+            return self.codes(rows, columns), self._read(self._stored.block_scales, down, across)
         high, wide = down.stop - down.start, across.stop - across.start
         if self.format is Format.SCALAR_FP8:
             return self.codes(rows, columns), self._read("weight_scale").reshape(()).expand(high, wide)
-        values = self.dense(rows, columns, device).to(device)
+        values = self.dense(rows, columns).to(self._device)
         tiles = functional.pad(values, (0, 0, 0, -len(values) % BLOCK)).view(high, BLOCK, wide, BLOCK).transpose(1, 2)
         codes, scales = quantize(tiles.flatten(2))
         return codes.view(tiles.shape).transpose(1, 2).reshape(high * BLOCK, -1)[: len(values)], scales
@@ -103,14 +115,14 @@ class Source(NamedTuple):
     def channel_scales(self, rows: slice) -> Tensor:
         return self._read("weight_scale", rows, slice(0, 1))[:, 0].float()
 
-    def nvfp4(self, rows: slice, columns: slice, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def nvfp4(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         """The codes, the scales and the matrix's own factor, as they are stored."""
         codes = self._read("weight", rows, blocks(columns, 2))
         scales = self._read("weight_scale", rows, blocks(columns, nvfp4.GROUP))
-        return codes.to(device), scales.to(device), self._read("weight_scale_2").reshape(()).float()
+        return codes.to(self._device), scales.to(self._device), self._read("weight_scale_2").reshape(()).float()
 
     def _read(self, tensor: str, *part: slice) -> Tensor:
-        return self.checkpoint.read(f"{self.name}.{tensor}", part)
+        return self._read_tensor(f"{self._stored.name}.{tensor}", part)
 
 
 def blocks(span: slice, size: int) -> slice:

@@ -1,26 +1,31 @@
-"""Gives a model's parts their weights: this rank's slices alone, copied straight to its device.
+"""Gives a model's parts their weights, which are this rank's slices alone: first declared, and then filled.
 
-A model is built twice. On the meta device nothing is read, but every name, dtype and shape is checked and
-the bytes are counted, so a bad checkpoint fails at once. The second build reads.
+Building a model declares them. That checks every name, dtype and shape, and gives empty tensors, so a bad checkpoint
+fails before anything is read. `fill` then reads them all, in the order of the files. On the meta device nothing is
+read, and the bytes are only counted.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from braid.config import ConfigError
-from braid.model.checkpoint import Checkpoint
-from braid.model.formats import PLAIN, Format, Source, blocks
+from braid.model.checkpoint import Checkpoint, Read
+from braid.model.formats import PLAIN, Format, LinearReader, StoredLinear, blocks
+from braid.model.reader import Band, Poll, read_windows
 from braid.ops import nvfp4
 from braid.ops.tensors import BLOCK, FP8, Norm, Weight
 
 # Leftovers, and scales for static activations.
 UNUSED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale", ".input_scale")
-READERS = 8
+BAND_BYTES = 32 << 20  # A larger matrix is read in bands of rows, so that host memory is bounded.
+COPY_THREADS = 4
 
 
 class Matrix(NamedTuple):
@@ -51,30 +56,48 @@ def _share(span: slice, index: int, count: int) -> slice:
     return slice(span.start + size * index // count, span.start + size * (index + 1) // count)
 
 
+class Fill(NamedTuple):
+    """What one band of the checkpoint gives to one declared tensor."""
+
+    copy: Callable[[Read], object]
+    nbytes: int
+
+
 class Loader:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        dtype: torch.dtype,
-        device: torch.device,
-        loaded: Callable[[int], None],
-        to_fp8: str | None = None,
+        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, to_fp8: str | None = None
     ) -> None:
-        """`loaded` hears the bytes of each finished weight. Projections that match `to_fp8` become block FP8."""
+        """Projections that match `to_fp8` become block FP8."""
         if to_fp8 and dtype == torch.float32:
             raise ConfigError("quantization: fp8 needs dtype: bfloat16, since nothing is quantised in float32")
-        self.checkpoint, self.dtype, self._loaded = checkpoint, dtype, loaded
-        self.device = torch.empty(0, device=device).device  # With its index: the reader threads have no current one.
-        self._to_fp8, self._matched = to_fp8, False
-        self._unread = set(checkpoint)
+        self.checkpoint = checkpoint
+        self.dtype = dtype
+        self.device = torch.empty(0, device=device).device  # With its index: the copying threads have no current one.
+        self.nbytes = 0  # Of the weights declared so far, without their block scales.
+        self._to_fp8 = to_fp8
+        self._matched = False
+        self._unclaimed = set(checkpoint)
         self._missing: set[str] = set()
+        self._fills = defaultdict[Band, list[Fill]](list)
+        self._derivations: list[Callable[[], object]] = []
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         out = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         self._claim(name, shape, PLAIN)
-        if not out.is_meta:
-            out.copy_(self.checkpoint.read(name, ()))
-        self._loaded(out.nbytes)
+        self.nbytes += out.nbytes
+        if self._will_fill:
+            whole = Band(name, 0, self.checkpoint[name].rows)
+            self._fills[whole].append(Fill(lambda read: out.copy_(read(name, ())), out.nbytes))
+        return out
+
+    def derived(self, compute: Callable[..., Tensor], *weights: Tensor) -> Tensor:
+        """A tensor that holds `compute(*weights)` once they are filled.
+
+        Until then a weight is empty, so whatever is more than a view of one must come from here.
+        """
+        out = compute(*weights)
+        if self._will_fill:
+            self._derivations.append(lambda: out.copy_(compute(*weights)))
         return out
 
     def norm(self, name: str, width: int, eps: float, bias: bool = False) -> Norm:
@@ -82,11 +105,19 @@ class Loader:
 
     def bias(self, *matrices: Matrix) -> Tensor:
         """The bias that goes with `fused`."""
-        return torch.cat([self.tensor(f"{matrix.name}.bias", matrix.shape[0])[matrix.rows] for matrix in matrices])
+        parts = [self.tensor(f"{matrix.name}.bias", matrix.shape[0])[matrix.rows] for matrix in matrices]
+        return self.derived(lambda *parts: torch.cat(parts), *parts)
 
     def dense(self, *matrices: Matrix) -> Tensor:
         """As `fused`, but in the model's dtype, however they are stored."""
         return self._stack([matrices], fp8=False).values[0]
+
+    def dense_into(self, out: Tensor, matrix: Matrix) -> None:
+        """As `dense`, into a view of the caller's tensor, which may lay the values out in any order."""
+        self._claim_matrix(matrix)
+        self.nbytes += out.nbytes
+        if self._will_fill:
+            self._add_fills(Weight(out), matrix)
 
     def fused(self, *matrices: Matrix) -> Weight:
         """The matrices' rows, one after another."""
@@ -120,17 +151,22 @@ class Loader:
         scales = words.new_empty(count, parts, rows, columns // nvfp4.GROUP, dtype=FP8)
         factors = words.new_empty(count, parts, dtype=torch.float32)
 
-        def fill(number: int) -> None:
-            for part, matrix in enumerate(experts[number]):
-                codes, scale, factor = self._source(matrix).nvfp4(matrix.rows, matrix.columns, self.device)
-                words[number, part], scales[number, part] = nvfp4.pack(codes, scale)
-                factors[number, part] = factor
+        self.nbytes += words.nbytes + scales.nbytes
 
-        self._fill(fill, count, words.nbytes + scales.nbytes)
+        def copy(matrix: Matrix, place: tuple[int, int], read: Read) -> None:
+            codes, scale, factor = self._reader(matrix, read).nvfp4(matrix.rows, matrix.columns)
+            words[place], scales[place] = nvfp4.pack(codes, scale)
+            factors[place] = factor
+
+        size = (words.nbytes + scales.nbytes) // (count * parts)
+        for number, expert in enumerate(experts if self._will_fill else ()):
+            for part, matrix in enumerate(expert):
+                whole = Band(f"{matrix.name}.weight", 0, matrix.shape[0])
+                self._fills[whole].append(Fill(partial(copy, matrix, (number, part)), size))
         return nvfp4.Packed(words.flatten(1, 2), scales.flatten(1, 2), factors)
 
     def format(self, matrix: Matrix) -> Format:
-        return self._source(matrix).format
+        return self._stored(matrix).format
 
     def leave(self, *matrices: Matrix) -> None:
         """Check matrices that only other ranks hold."""
@@ -138,18 +174,53 @@ class Loader:
             self._claim_matrix(matrix)
 
     def skip(self, *prefixes: str) -> None:
-        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
+        self._unclaimed = {name for name in self._unclaimed if not name.startswith(prefixes)}
 
     def finish(self) -> None:
-        unexpected = {name for name in self._unread if not name.endswith(UNUSED)}
+        """Once a whole model is declared, it must match the checkpoint."""
+        unexpected = {name for name in self._unclaimed if not name.endswith(UNUSED)}
         faults = {"lacks these tensors": self._missing, "has tensors that the model does not use": unexpected}
         if found := [f"{fault}: {_name_some(names)}" for fault, names in faults.items() if names]:
             raise ConfigError("the checkpoint " + "; and it ".join(found))
         if self._to_fp8 and not self._matched:
             raise ConfigError(f"quantized_modules '{self._to_fp8}' matches no projection that can be quantised")
 
-    def _source(self, matrix: Matrix) -> Source:
-        return Source(self.checkpoint, matrix.name)
+    def fill(self, poll: Poll = lambda value: [value], loaded: Callable[[int], None] = lambda _: None) -> None:
+        """Gives all that was declared its values. The ranks that `poll` reaches must do so together.
+
+        `loaded` hears how many more of `nbytes` are done.
+        """
+        if self.device.type == "meta":
+            return loaded(self.nbytes)
+        if self._missing:
+            raise ConfigError(f"the checkpoint lacks these tensors: {_name_some(self._missing)}")
+        if self.checkpoint.on_disk:
+            with ThreadPoolExecutor(COPY_THREADS, "braid-copy") as threads:
+                for bands, read in read_windows(self.checkpoint, list(self._fills), poll):
+                    loaded(sum(threads.map(partial(self._fill_band, read), bands)))
+        else:
+            for band in list(self._fills):
+                loaded(self._fill_band(self.checkpoint.read, band))
+        for derive in self._derivations:
+            derive()
+        self._derivations.clear()
+
+    @property
+    def _will_fill(self) -> bool:
+        return self.device.type != "meta" and not self._missing
+
+    def _fill_band(self, read: Read, band: Band) -> int:
+        fills = self._fills.pop(band, [])
+        for fill in fills:
+            fill.copy(read)
+        return sum(fill.nbytes for fill in fills)
+
+    def _stored(self, matrix: Matrix) -> StoredLinear:
+        self.checkpoint.declare_matrix(matrix.name, matrix.shape)
+        return StoredLinear(self.checkpoint, matrix.name)
+
+    def _reader(self, matrix: Matrix, read: Read) -> LinearReader:
+        return LinearReader(StoredLinear(self.checkpoint, matrix.name), read, self.device)
 
     def becomes_fp8(self, matrix: Matrix) -> bool:
         asked = self._to_fp8 is not None and fnmatchcase(matrix.name, self._to_fp8)
@@ -159,7 +230,8 @@ class Loader:
         return self.dtype != torch.float32 and (asked or self.format(matrix).fp8)
 
     def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
-        self._unread.discard(name)
+        self._unclaimed.discard(name)
+        self.checkpoint.declare(name, shape, dtypes)
         stored = self.checkpoint.get(name)
         if stored is None:
             self._missing.add(name)
@@ -169,7 +241,7 @@ class Loader:
             raise ConfigError(f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}")
 
     def _claim_matrix(self, matrix: Matrix) -> None:
-        for tensor, (shape, dtypes) in self._source(matrix).layout(*matrix.shape).items():
+        for tensor, (shape, dtypes) in self._stored(matrix).layout(*matrix.shape).items():
             self._claim(f"{matrix.name}.{tensor}", shape, dtypes)
 
     def _stack(self, experts: Sequence[Sequence[Matrix]], fp8: bool) -> Weight:
@@ -186,27 +258,44 @@ class Loader:
                 channel_scales = values.new_ones(len(experts), rows, dtype=torch.float32)
             scales = values.new_ones(len(experts), -(-rows // BLOCK), columns // BLOCK, dtype=torch.float32)
 
-        def fill(number: int) -> None:
-            start = 0
-            for matrix in experts[number]:
-                span, source = slice(start, start := start + matrix.size[0]), self._source(matrix)
-                if scales is None:
-                    values[number, span] = source.dense(matrix.rows, matrix.columns, self.device)
-                elif channel_scales is not None and source.format is Format.CHANNEL_FP8:
-                    values[number, span] = source.codes(matrix.rows, matrix.columns)
-                    channel_scales[number, span] = source.channel_scales(matrix.rows)
-                else:
-                    stored = source.fp8(matrix.rows, matrix.columns, self.device)
-                    values[number, span], scales[number, blocks(span, BLOCK)] = stored
+        self.nbytes += values.nbytes
+        stack = Weight(values, scales, channel_scales)
+        for number, expert in enumerate(experts if self._will_fill else ()):
+            weight, first_row = stack.select(number), 0
+            for matrix in expert:
+                self._add_fills(weight, matrix, first_row)
+                first_row += matrix.size[0]
+        return stack
 
-        self._fill(fill, len(experts), values.nbytes)
-        return Weight(values, scales, channel_scales)
+    def _add_fills(self, weight: Weight, matrix: Matrix, first_row: int = 0) -> None:
+        """The matrix's slice goes to the rows of `weight` from `first_row` on."""
+        shift = first_row - matrix.rows.start
+        row_bytes = matrix.size[1] * weight.values.element_size()
+        for band in self._bands(matrix):
+            start, stop = max(band.start, matrix.rows.start), min(band.stop, matrix.rows.stop)
+            copy = partial(
+                self._copy, matrix._replace(rows=slice(start, stop)), weight, slice(start + shift, stop + shift)
+            )
+            self._fills[band].append(Fill(copy, (stop - start) * row_bytes))
 
-    def _fill(self, fill: Callable[[int], None], count: int, size: int) -> None:
-        if self.device.type != "meta":
-            with ThreadPoolExecutor(READERS) as pool:
-                list(pool.map(fill, range(count)))
-        self._loaded(size)
+    def _bands(self, matrix: Matrix) -> Iterator[Band]:
+        """Those that the slice touches. They are whole FP8 blocks, and depend on the stored tensor alone."""
+        name = f"{matrix.name}.weight"
+        stored = self.checkpoint[name]
+        height = BLOCK * max(1, BAND_BYTES // (BLOCK * stored.row_bytes))
+        if matrix.size[0]:
+            for start in range(matrix.rows.start // height * height, matrix.rows.stop, height):
+                yield Band(name, start, min(start + height, stored.rows))
+
+    def _copy(self, matrix: Matrix, weight: Weight, rows: slice, read: Read) -> None:
+        source = self._reader(matrix, read)
+        if weight.scales is None:
+            weight.values[rows] = source.dense(matrix.rows, matrix.columns)
+        elif weight.channel_scales is not None and source.format is Format.CHANNEL_FP8:
+            weight.values[rows] = source.codes(matrix.rows, matrix.columns)
+            weight.channel_scales[rows] = source.channel_scales(matrix.rows)
+        else:
+            weight.values[rows], weight.scales[blocks(rows, BLOCK)] = source.fp8(matrix.rows, matrix.columns)
 
 
 def _check_whole_blocks(matrices: Sequence[Matrix]) -> None:

@@ -17,6 +17,20 @@ from braid.ops.paged import Store
 from braid.ops.tensors import Activation, Attended, Terms
 
 
+def _head_projections(context: BuildContext, name: str, spec: MLASpec) -> tuple[Tensor, Tensor]:
+    """For this rank's heads: [heads, kv_rank, nope_dim] for keys, and [heads, v_dim, kv_rank] for values."""
+    load, heads, per_head = context.load, spec.heads // context.tp.size, spec.nope_dim + spec.v_dim
+    stored = context.by_rows(name, spec.heads * per_head, spec.kv_rank)
+    absorb = torch.empty(heads, spec.kv_rank, spec.nope_dim, dtype=load.dtype, device=load.device)
+    expand = absorb.new_empty(heads, spec.v_dim, spec.kv_rank)
+    for head in range(heads):
+        first_key = stored.rows.start + head * per_head
+        first_value = first_key + spec.nope_dim
+        load.dense_into(absorb[head].T, stored._replace(rows=slice(first_key, first_value)))
+        load.dense_into(expand[head], stored._replace(rows=slice(first_value, first_key + per_head)))
+    return absorb, expand
+
+
 class MLA:
     def __init__(self, context: BuildContext, name: str, spec: MLASpec) -> None:
         self.context, self.spec = context, spec
@@ -36,10 +50,7 @@ class MLA:
         self.down, self.up = load.fused(*down), load.fused(*up)
         self.q_norm = load.norm(f"{name}.q_a_layernorm", spec.q_rank, eps)
         self.kv_norm = load.norm(f"{name}.kv_a_layernorm", spec.kv_rank, eps)
-        per_head = spec.nope_dim + spec.v_dim
-        kv_b = load.dense(context.by_rows(f"{name}.kv_b_proj", spec.heads * per_head, spec.kv_rank))
-        key, value = kv_b.view(-1, per_head, spec.kv_rank).tensor_split([spec.nope_dim], 1)
-        self.absorb, self.expand = key.mT.contiguous(), value.clone(memory_format=torch.contiguous_format)
+        self.absorb, self.expand = _head_projections(context, f"{name}.kv_b_proj", spec)
         self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, spec.heads * spec.v_dim))
         self.fp8 = self.down.quantized
 

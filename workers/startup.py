@@ -58,10 +58,12 @@ class ModelPlan:
     expert_parallel_size: int | Literal["auto"] = "auto"
 
     def build(self, device: torch.device, loaded: Callable[[int], None], layers: range | None = None) -> StepProgram:
-        """The model and its step, with a cache of one block."""
-        loader = Loader(self.checkpoint, self.dtype, device, loaded, self.to_fp8)
+        """The model and its step, with a cache of one block. Off the meta device, all ranks build together."""
+        loader = Loader(self.checkpoint, self.dtype, device, self.to_fp8)
         context = BuildContext(self.spec, self.ops, self.world.tp, self.world.dcp, loader, self.expert_parallel_size)
-        return self.step(Transformer(context, drafting=self.sizes.drafts > 0, layers=layers))
+        model = Transformer(context, drafting=self.sizes.drafts > 0, layers=layers)
+        loader.fill(self.world.poll, loaded)
+        return self.step(model)
 
     def step(self, model: Transformer) -> StepProgram:
         self.allocate(model, blocks=1)

@@ -27,8 +27,7 @@ def read_outline(config: Config) -> Outline:
     spec = read_spec(folder, config.hf_overrides)
     if Path(config.model).expanduser().is_dir():
         if any(folder.glob("*.safetensors")):
-            headers = {name: Stored(*stored[:2]) for name, stored in Checkpoint.open(folder).items()}
-            return Outline(spec, Checkpoint(headers), "tensor headers")
+            return Outline(spec, Checkpoint.open(folder), "tensor headers")
     else:
         with suppress(Exception):  # The hub is out of reach, or holds no safetensors.
             checkpoint, files = Checkpoint(), get_safetensors_metadata(config.model, revision=config.revision)

@@ -48,7 +48,7 @@ def last_ranks_experts(folder, width, size="auto", quantization='{"quant_method"
         "moe_intermediate_size": {width}, "quantization_config": {quantization}
     }}""")
     spec = read_spec(folder)
-    loader = Loader(assumed_checkpoint(folder, spec), torch.bfloat16, torch.device("meta"), lambda size: None)
+    loader = Loader(assumed_checkpoint(folder, spec), torch.bfloat16, torch.device("meta"))
     context = BuildContext(spec, Ops(), Group(7, 8), Group(), loader, size)
     return build_ffn(context, "model.layers.0.mlp", spec.layers[0].ffn).experts
 

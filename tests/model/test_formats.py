@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from braid.config import ConfigError
 from braid.model.checkpoint import Checkpoint
-from braid.model.loader import Loader, Matrix
+from braid.model.loader import Matrix
 from braid.ops.tensors import FP8
 from braid.protocol import Request, Sampling
 from tests.checkpoints import (
@@ -21,6 +21,7 @@ from tests.checkpoints import (
     tiny_model,
     tiny_modelopt,
 )
+from tests.model.eager_loader import EagerLoader
 from tests.model.test_loading import edit_config, start
 from tests.model.test_logprobs import prompt
 from tests.ranks import on_ranks
@@ -35,10 +36,6 @@ def plain(tmp_path_factory):
 
 def built(folder, **settings):
     return on_ranks(1, lambda rank: start(rank, folder, **settings)).step.model
-
-
-def loader(folder, to_fp8=None):
-    return Loader(Checkpoint.open(folder), torch.bfloat16, torch.device("cpu"), lambda size: None, to_fp8)
 
 
 @pytest.mark.parametrize(("pattern", "fp8"), [("*", [True] * 4), ("*.self_attn.*", [True, False] * 2)])
@@ -60,7 +57,7 @@ def test_each_block_gets_its_own_scale_whatever_the_split(tmp_path):
     sizes = (10.0 ** torch.arange(8).view(2, 4)).repeat_interleave(128, 0).repeat_interleave(128, 1)[:192]
     weight = torch.randn(192, 512).clamp(-3, 3) * sizes
     save_file({"a.weight": weight}, tmp_path / "model.safetensors")
-    load, matrix = loader(tmp_path, "a"), Matrix.whole("a", 192, 512)
+    load, matrix = EagerLoader(tmp_path, "a"), Matrix.whole("a", 192, 512)
     whole = load.fused(matrix).dense()
     assert ((whole - weight).abs() <= weight.abs() / 16 + 1e-5 * sizes).all()  # Half of FP8's step.
     assert torch.equal(load.fused(matrix.column_share(1, 2)).dense(), whole[:, 256:])
@@ -98,7 +95,7 @@ def test_modelopt_experts_stay_4_bit_and_its_fp8_stays_exact(tmp_path):
 
 
 def test_compressed_tensors_stay_fp8_and_exact_in_any_split(tmp_path):
-    load, oracle = loader(tiny_compressed_tensors(tmp_path)), Checkpoint.open(tmp_path / "oracle")
+    load, oracle = EagerLoader(tiny_compressed_tensors(tmp_path)), Checkpoint.open(tmp_path / "oracle")
 
     def whole(name):
         values = oracle.read(f"model.layers.0.{name}_proj.weight", ())

@@ -8,10 +8,11 @@ from safetensors.torch import load_file, save_file
 from braid.config import ConfigError
 from braid.model.checkpoint import Checkpoint
 from braid.model.families import read_spec
-from braid.model.loader import Loader, Matrix
+from braid.model.loader import Matrix
 from braid.ops.tensors import FP8, Weight
 from braid.parallel import ParallelLayout
 from tests.checkpoints import EXPERTS, SIZES, YARN, tiny_model
+from tests.model.eager_loader import EagerLoader
 from tests.ranks import on_ranks
 
 
@@ -50,6 +51,7 @@ def cut_shard(folder):
         (edit_tensors({"model.extra": torch.ones(1)}), "does not use: model.extra"),
         (edit_tensors({"lm_head.weight": torch.ones(512, 64)}), r"lm_head.weight has shape \[512, 64\].*\[512, 128\]"),
         (edit_tensors({"lm_head.weight": torch.ones(512, 128).int()}), "lm_head.weight is stored as I32"),
+        (lambda folder: min(folder.glob("*.safetensors")).write_text("version https://git-lfs"), "Git LFS pointer"),
         (cut_shard, "model-00003-of-00010.safetensors is missing, cut off"),
         (lambda folder: max(folder.glob("*.safetensors")).unlink(), "model-00010-of-00010.safetensors is missing"),
         (lambda folder: (folder / "config.json").write_text("{"), "cannot read .*config.json"),
@@ -108,7 +110,7 @@ def test_an_mtp_layer_that_is_declared_but_not_stored_means_no_drafts(tmp_path, 
 
 def test_the_index_says_which_copy_of_a_tensor_counts(tmp_path):
     for value, file in enumerate("abc"):
-        save_file({"twice": torch.tensor(value), file: torch.tensor(0)}, tmp_path / f"{file}.safetensors")
+        save_file({"twice": torch.tensor(float(value)), file: torch.tensor(0)}, tmp_path / f"{file}.safetensors")
     homes = {name: f"{name}.safetensors" for name in "abc"} | {"twice": "b.safetensors"}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     assert Checkpoint.open(tmp_path).read("twice", ()) == 1
@@ -142,7 +144,7 @@ def test_fp8_slices_keep_their_scales(tmp_path):
     save_file(
         stored | {f"{name}.weight_scale_inv": w.scales for name, w in weights.items()}, tmp_path / "m.safetensors"
     )
-    load = Loader(Checkpoint.open(tmp_path), torch.bfloat16, torch.device("cpu"), lambda size: None)
+    load = EagerLoader(tmp_path)
     a, b = Matrix.whole("a", 512, 512), Matrix.whole("b", 192, 512)
     dense_a, dense_b = weights["a"].dense(), weights["b"].dense()
 
