@@ -1,6 +1,5 @@
-# Untested: this has never been applied to a cluster. It needs the KubeRay operator, the image of examples/Dockerfile,
-# a Secret `braid` with the entry `api-keys`, a volume claim `models` that holds the checkpoint, and Ray's token set
-# up as your KubeRay release describes.
+# Untested: this has never been applied to a cluster. It needs KubeRay 1.6 or later, the image of examples/Dockerfile,
+# a Secret `braid` with the entry `api-keys`, and a volume claim `models` that holds the checkpoint.
 apiVersion: ray.io/v1
 kind: RayService
 metadata: {name: braid}
@@ -23,6 +22,7 @@ spec:
       - {name: Replica, placement_group_strategy: STRICT_PACK}
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token} # KubeRay makes the token and gives it to every pod. Without one, the head exits.
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {}
@@ -41,9 +41,11 @@ spec:
             volumeMounts: &mounts
             - {name: models, mountPath: /models, readOnly: true}
             - {name: keys, mountPath: /etc/braid, readOnly: true}
+            - {name: shm, mountPath: /dev/shm}
           volumes: &volumes
           - {name: models, persistentVolumeClaim: {claimName: models}}
           - {name: keys, secret: {secretName: braid}}
+          - {name: shm, emptyDir: {medium: Memory}} # For Ray's object store and NCCL. The pod's memory limit bounds it.
     workerGroupSpecs:
     - groupName: h200
       minReplicas: 1
@@ -55,6 +57,7 @@ spec:
           - name: ray
             image: braid
             resources: {limits: {cpu: 64, memory: 512Gi, nvidia.com/gpu: 8}}
+            securityContext: {capabilities: {add: [IPC_LOCK]}} # RDMA pins memory.
             env: *env
             volumeMounts: *mounts
           volumes: *volumes

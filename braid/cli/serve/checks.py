@@ -43,13 +43,13 @@ def prepare_model(config: Config) -> None:
 def _check_path(model: str) -> None:
     """What cannot be a Hugging Face id, which is `owner/name`, is taken for a folder."""
     path = Path(model).expanduser()
-    if path.exists() or not (model.startswith(("/", ".", "~")) or model.count("/") > 1):
+    if os.path.exists(path) or not (model.startswith(("/", ".", "~")) or model.count("/") > 1):
         return
-    while not os.path.exists(path.parent):
-        path = path.parent
-    siblings = [sibling.name for sibling in path.parent.glob("*/")]
-    close = get_close_matches(path.name, siblings, n=1)
-    hint = f". Did you mean '{path.parent / close[0]}'?" if close else ""
+    missing = path
+    while not os.path.exists(missing.parent):
+        missing = missing.parent
+    close = get_close_matches(missing.name, [folder.name for folder in missing.parent.glob("*/")], n=1)
+    hint = f". Did you mean '{missing.parent / close[0] / path.relative_to(missing)}'?" if close else ""
     raise ConfigError(f"there is no folder '{path}'{hint}")
 
 
