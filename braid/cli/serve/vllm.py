@@ -106,7 +106,9 @@ RULES: dict[str, Rule] = {
         valued="max_log_len uvicorn_log_level",
         switches="disable_log_requests disable_log_stats disable_uvicorn_access_log enable_log_requests",
     ),
-    **_ignored("Braid chooses how experts are split, unless --expert-parallel-size does", switches="enable_expert_parallel"),
+    **_ignored(
+        "Braid chooses how experts are split, unless --expert-parallel-size does", switches="enable_expert_parallel"
+    ),
     **_refused("Use --tensor-parallel-size, which may span nodes", valued="pipeline_parallel_size", harmless=("1",)),
     **_refused(
         "Give --tensor-parallel-size the GPUs of one copy of the weights, and ask for more copies with "
