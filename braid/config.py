@@ -92,6 +92,7 @@ class Config(_Settings):
     kv_offload_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | Literal["auto"] = "auto"
     target_step_ms: float = Field(default=TARGET_STEP_MS, gt=0, allow_inf_nan=False)
     enforce_eager: bool = False
+    kernel_backend: Literal["auto", "portable"] = "auto"
     kernel_cache_dir: str | None = Field(default=None, min_length=1)
     benchmark_accepted_length: int | None = Field(default=None, ge=1, le=MAX_DRAFTS + 1)
     benchmark_simulated_node: bool = False

@@ -21,6 +21,7 @@ from braid.ops import (
     sampling,
     step,
 )
+from braid.ops.gpu import H200, OLDEST, Gpu
 
 Backend: TypeAlias = Mapping[str, Callable[..., Any]]
 """A function for each of some ops, by the op's name."""
@@ -73,8 +74,17 @@ class Ops:
     draft_candidates = staticmethod(sampling.draft_candidates)
     best_pair = staticmethod(sampling.best_pair)
 
-    kernels = False
+    gpu: Gpu | None = None  # The one that the kernels were chosen for.
     reason = "torch references"
+
+    @property
+    def kernels(self) -> bool:
+        return self.gpu is not None
+
+    @property
+    def why_not_hopper(self) -> str | None:
+        """Why kernels for Hopper, such as those that exchange between ranks, cannot run beside these ops."""
+        return None if self.gpu and self.gpu.hopper_kernels else self.reason
 
     @classmethod
     def names(cls) -> list[str]:
@@ -87,27 +97,31 @@ class Ops:
         for name, function in backend.items():
             setattr(self, name, function)
 
-    def use_kernels(self) -> Self:
-        from braid.ops.kernels.table import HOPPER  # A CPU install has no Triton.
+    def use_kernels(self, gpu: Gpu = H200) -> Self:
+        from braid.ops.kernels.table import kernels_for  # Triton is slow to import, and exists only for Linux.
 
-        if missing := set(self.names()) - HOPPER.keys():
+        backend = kernels_for(gpu)
+        if missing := set(self.names()) - backend.keys():
             raise NotImplementedError(f"ops/kernels/table.py lists no kernel for {', '.join(sorted(missing))}")
-        self.fill(HOPPER)
-        self.kernels, self.reason = True, "Triton kernels for Hopper"
+        self.fill(backend)
+        self.gpu, self.reason = gpu, "kernels tuned for Hopper"
+        if not gpu.hopper_kernels:
+            widened = "" if gpu.has_fp8 else ", with FP8 widened to FP16"
+            self.reason = f"portable Triton kernels on {gpu.name}{widened}"
         return self
 
 
-def select_ops(device: torch.device, dtype: torch.dtype) -> Ops:
+def select_ops(device: torch.device, dtype: torch.dtype, portable: bool = False) -> Ops:
     ops = Ops()
     if device.type != "cuda":
         ops.reason += ": no CUDA device"
     elif dtype == torch.float32:
         ops.reason += ": the kernels do not run float32"
-    elif torch.cuda.get_device_capability(device)[0] != 9:
-        ops.reason += f": the kernels are written for Hopper, and this is {torch.cuda.get_device_name(device)}"
+    elif (gpu := Gpu.of(device, portable)).capability < OLDEST:
+        ops.reason += f": the kernels need Ampere or later, and this is {gpu.name}"
     else:
         try:
-            ops.use_kernels()
+            ops.use_kernels(gpu)
         except ModuleNotFoundError as error:
-            raise ConfigError(f"a Hopper GPU needs '{error.name}': reinstall Braid with a CUDA torch") from error
+            raise ConfigError(f"the kernels need '{error.name}': reinstall Braid with a CUDA torch") from error
     return ops

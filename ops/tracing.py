@@ -14,15 +14,13 @@ Hook = Callable[[str, tuple[Any, ...], Callable[[], Any]], Any]
 @contextmanager
 def traced(ops: Ops, hook: Hook) -> Iterator[None]:
     """In the body, every call of one of `ops` goes through `hook`."""
-    chosen = {name: getattr(ops, name) for name, member in vars(Ops).items() if isinstance(member, staticmethod)}
+    chosen = {name: getattr(ops, name) for name in ops.names()}
 
     def hooked(name: str, /, *args: Any, **options: Any) -> Any:
         return hook(name, args, partial(chosen[name], *args, **options))
 
-    for name in chosen:
-        setattr(ops, name, partial(hooked, name))
+    ops.fill({name: partial(hooked, name) for name in chosen})
     try:
         yield
     finally:
-        for name, op in chosen.items():
-            setattr(ops, name, op)
+        ops.fill(chosen)

@@ -24,6 +24,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that share the cores would sp
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--portable", action="store_true", help="ops that tests call directly leave out Hopper's kernels")
+
+
+@pytest.fixture(autouse=True)
+def _kernel_backend(request):
+    if not request.config.getoption("--portable"):
+        yield
+        return
+    from braid.ops.gpu import H200
+    from braid.ops.kernels.launch import running_on
+
+    with running_on(H200._replace(portable=True)):
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

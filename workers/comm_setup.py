@@ -34,9 +34,7 @@ def open_fast_routes(
         return world
     cards = world.poll(own_card(world.device))
     stay_near(cards[world.tp.rank])
-    return choose_routes(
-        config, world, cards, None if ops.kernels else ops.reason, world.poll(measured)[0], width, rows, progress
-    )
+    return choose_routes(config, world, cards, ops.why_not_hopper, world.poll(measured)[0], width, rows, progress)
 
 
 def choose_routes(
@@ -79,7 +77,7 @@ def _simulate_routes(
 ) -> World:
     """The routes that real ranks would get on one NVLink node."""
     embed_for_peers(ops)
-    if not ops.kernels or config.communication_backend not in ("auto", "symm_mem"):
+    if ops.why_not_hopper or config.communication_backend not in ("auto", "symm_mem"):
         return world
 
     def with_routes(group: Group, sum_rows: int) -> Group:

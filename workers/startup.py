@@ -91,12 +91,13 @@ def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], N
     """With the kernels and the routes that all ranks can run."""
     if config.kernel_cache_dir:
         _keep_kernels_in(Path(config.kernel_cache_dir).expanduser())
-    world, sizes, ops = plan.world, plan.sizes, select_ops(plan.world.device, plan.dtype)
-    if not all(world.poll(ops.kernels)) and ops.kernels:
+    world, sizes = plan.world, plan.sizes
+    ops = select_ops(world.device, plan.dtype, portable=config.kernel_backend == "portable")
+    if len(set(world.poll(ops.gpu and ops.gpu.capability))) > 1:  # Their copies of a result must agree to the bit.
         ops = Ops()
-        ops.reason += ": another rank cannot run the kernels"
+        ops.reason += ": the ranks' GPUs would run different kernels"
     rows = most_rows(sizes)
-    if ops.kernels:
+    if not ops.why_not_hopper:
         from braid.ops.kernels import deepgemm  # A CPU install has no Triton.
 
         deepgemm.adopt(ops, rows, world.device, world.poll)

@@ -1,1 +1,1 @@
-"""Triton kernels for Hopper. Each has the name and signature of its torch reference in `braid.ops`."""
+"""The GPU kernels, in Triton, Gluon and CUDA C++. `table.py` lists the one for each op."""

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from braid.config import PAGE_TOKENS
-from braid.ops.kernels.launch import INTERPRETED, SMS, launch, release, wait
+from braid.ops.kernels.launch import SMS, gpu, launch, on_hopper, release, wait
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.paged import (
     LOG2E,
@@ -23,6 +23,7 @@ from braid.ops.kernels.paged import (
     split_range,
     split_weights,
 )
+from braid.ops.kernels.tiles import widen_fp8
 from braid.ops.paged import Store
 from braid.ops.tensors import Attended, Batch, Selection
 
@@ -82,8 +83,8 @@ def _attend(
         else:
             at = (tl.load(table + first // KEYS).to(tl.int64) * KEYS + tl.arange(0, KEYS)) * KV_HEADS + kv_head
         held = (key < end)[:, None] & (channel < DIM)
-        k = tl.load(firsts + at[:, None] * DIM + channel, held, other=0.0).to(x.dtype)
-        v = k if ROPE else tl.load(seconds + at[:, None] * DIM + channel, held, other=0.0).to(x.dtype)
+        k = widen_fp8(tl.load(firsts + at[:, None] * DIM + channel, held, other=0.0)).to(x.dtype)
+        v = k if ROPE else widen_fp8(tl.load(seconds + at[:, None] * DIM + channel, held, other=0.0)).to(x.dtype)
         scores, v_scales = tl.dot(x, tl.trans(k)), None
         if first_scales is not None:
             scores *= tl.load(first_scales + at, key < end, other=0.0)[None, :]
@@ -141,8 +142,8 @@ def attend(
         table, slots, visible, group = keys.page_table, keys.slots, keys.visible, keys.group
         tiles = min(64 if rope else 128, triton.cdiv(table.shape[1], 2))
     queries = group * heads // kv_heads
-    tuned = [] if INTERPRETED else sorted(key[3] for key in TUNED if key[:3] == (dim, rope, fp8))
-    choices = tuned or ([16] if rope else [16, 32, 64])
+    tuned = sorted(key[3] for key in TUNED if key[:3] == (dim, rope, fp8)) if on_hopper() else []
+    choices = tuned or ([16] if rope else [16, 32] if dim > 128 and gpu().little_shared_memory else [16, 32, 64])
     tile = next((choice for choice in choices if choice >= queries), choices[-1])
     units = rows // group * triton.cdiv(queries, tile) * kv_heads
     plans = TUNED[dim, rope, fp8, tile] if tuned else [(math.inf, 2 if rope else 5 if dim <= 128 else 3, 2)]

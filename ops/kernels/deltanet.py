@@ -12,7 +12,7 @@ import triton.language as tl
 from braid.config import PREFILL_GROUP, ConfigError
 from braid.ops import deltanet
 from braid.ops.deltanet import DeltaWeights, Recurrent
-from braid.ops.kernels.launch import launch, release, wait
+from braid.ops.kernels.launch import gpu, launch, release, wait
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
 from braid.ops.tensors import Activation, Batch, Terms
@@ -293,7 +293,7 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
         raise ConfigError(f"the GPU kernels need linear attention heads of 16, 32, 64 or 128 channels, not {dim}")
     key_heads, group, groups = (channels // dim - heads) // 2, batch.group, len(batch.slots)
     result, prefill = empty_activation(rows, heads * dim, weights.taps.dtype, qkvz.device, fp8), group == PREFILL_GROUP
-    if dim == 128 and group <= 8:
+    if dim == 128 and group <= 8 and gpu().hopper_kernels:
         _decode(qkvz, ab, weights, state, batch, result)
         return result
 

@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from braid.ops import tensors
 from braid.ops.kernels.gemm import add_dot
 from braid.ops.kernels.launch import launch, release, wait
-from braid.ops.kernels.tiles import BLOCK, REGISTERS, quantize
+from braid.ops.kernels.tiles import BLOCK, REGISTERS, dot_fp8, quantize
 from braid.ops.kernels.visits import Visits
 from braid.ops.moe import Experts
 from braid.ops.tensors import Activation, Terms, Weight
@@ -128,7 +128,7 @@ def _gate_up(
                 if w_tiles is None:
                     if w_scales is not None:
                         factor = tl.load(w_scales + channel // BLOCK * (HIDDEN // BLOCK) + block)
-                        both += tl.dot(stacked, values.T) * (factor[:, None] * scale[None, :])
+                        both += dot_fp8(stacked, values.T) * (factor[:, None] * scale[None, :])
                     else:
                         both = tl.dot(stacked, values.T, both)
                 else:
@@ -220,7 +220,7 @@ def _down(
                     weights = tl.load(matrix + channel[:, None] * WIDTH + k, inside[:, None] & (k < WIDTH), 0.0)
                 else:
                     weights = w_tiles.load([expert * HIDDEN + n, block * DEPTH])
-                total += (tl.dot(weights, inputs[i].T) if ROWS < 64 else tl.dot(inputs[i], weights.T)) * factor
+                total += (dot_fp8(weights, inputs[i].T) if ROWS < 64 else dot_fp8(inputs[i], weights.T)) * factor
             result = total.T if ROWS < 64 else total
             if channel_scales is not None:
                 result *= tl.load(channel_scales + expert * HIDDEN + channel, inside)[None, :]

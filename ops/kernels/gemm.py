@@ -11,8 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from braid.config import ConfigError
 from braid.ops import tensors
 from braid.ops.kernels.gemm_wide import TILES, wide_gemm
-from braid.ops.kernels.launch import INTERPRETED, SMS, compile_only, launch, release, wait
-from braid.ops.kernels.tiles import BLOCK
+from braid.ops.kernels.launch import INTERPRETED, SMS, compile_only, launch, on_hopper, release, wait
+from braid.ops.kernels.tiles import BLOCK, dot_fp8
 from braid.ops.tensors import Activation, Terms, Weight
 
 MAX_PARTS = 8
@@ -42,7 +42,7 @@ def add_dot(total: tl.tensor, x: tl.tensor, w: tl.tensor, scale: tl.tensor) -> t
     FEW: tl.constexpr = x.shape[0] < 64
     left, right = (w, x) if FEW else (x, w)
     if scale is not None:
-        return total + tl.dot(left, right.T) * tl.expand_dims(scale, 0 if FEW else 1)
+        return total + dot_fp8(left, right.T) * tl.expand_dims(scale, 0 if FEW else 1)
     else:
         return tl.dot(left, right.T, total)
 
@@ -96,7 +96,7 @@ def _preloaded_gemm(
     total = tl.zeros((CHANNELS, ROWS), tl.float32)
     for i in tl.static_range(STEPS):
         if w_scales is not None:
-            total += tl.dot(weights[i], inputs[i].T) * (scales[i] * factors[i])[None, :]
+            total += dot_fp8(weights[i], inputs[i].T) * (scales[i] * factors[i])[None, :]
         else:
             total = tl.dot(weights[i], inputs[i].T, total)
     at = (row[None, :] * tl.num_programs(2) + part) * width + channel[:, None]
@@ -194,7 +194,7 @@ def is_wide(rows: int, weight: Weight) -> bool:
     """Whether `wide_gemm` can take it, and would spend little on padding its tiles."""
     width = len(weight.values)
     fits = weight.quantized and width > NARROW and rows % 4 == width % 8 == 0
-    return fits and -rows % min(TILES) <= rows // 8 and not INTERPRETED
+    return fits and -rows % min(TILES) <= rows // 8 and on_hopper()
 
 
 def _cublas(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

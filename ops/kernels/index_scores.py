@@ -7,6 +7,7 @@ from torch import Tensor
 from braid.config import PAGE_TOKENS
 from braid.ops.indexer import IndexQuery
 from braid.ops.kernels.launch import SMS, launch, prefetch, release, wait
+from braid.ops.kernels.tiles import dot_fp8
 from braid.ops.paged import Store
 from braid.ops.tensors import Batch
 
@@ -139,7 +140,7 @@ def _score_keys(
             scale = tl.load(key_scales + start + key)
             for quad in tl.static_range(QUADS):
                 query, weight = quads[quad]  # type: ignore[var-annotated]
-                terms = tl.maximum(tl.dot(tile, query), 0.0) * weight
+                terms = tl.maximum(dot_fp8(tile, query), 0.0) * weight
                 score = tl.sum(tl.sum(terms.reshape(PAGE, terms.shape[1] // 8, 4, 2), 1), 2) * scale[:, None]
                 row = first + 4 * quad + tl.arange(0, 4)
                 tl.store(places[quad] + number * PAGE, sortable(score), row < last)

@@ -22,8 +22,8 @@ MAX_TOP_K = 4096
 
 
 def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Selection:
-    selection = _empty_selection(batch, top_k)
-    for rows, piece, scores in _scored_pieces(query, cache, batch, skip=top_k):
+    selection = empty_selection(batch, top_k)
+    for rows, piece, scores in scored_pieces(query, cache, batch, skip=top_k):
         outputs, pages = (selection.cache_rows[rows], selection.counts[rows]), batch.page_table.shape[1]
         arguments = scores, piece.visible, piece.slots, batch.page_table, *outputs, batch.group, pages
         _top_k("index_select", len(scores), top_k, *arguments)
@@ -32,7 +32,7 @@ def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> S
 
 def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Tensor:
     candidates = batch.visible.new_empty(len(batch.visible), 2, top_k)
-    for rows, piece, scores in _scored_pieces(query, cache, batch, skip=0):
+    for rows, piece, scores in scored_pieces(query, cache, batch, skip=0):
         arguments = scores, piece.visible, candidates[rows], batch.page_table.shape[1], batch.shard, batch.shards
         _top_k("index_candidates", len(scores), top_k, *arguments)
     return candidates
@@ -41,17 +41,17 @@ def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) 
 def index_merge(candidates: Tensor, batch: Batch) -> Selection:
     shards, rows, _, top_k = candidates.shape
     assert shards == batch.shards
-    selection, pages = _empty_selection(batch, top_k), batch.page_table.shape[1]
+    selection, pages = empty_selection(batch, top_k), batch.page_table.shape[1]
     arguments = candidates.contiguous(), batch.slots, batch.page_table, *selection, batch.group, pages
     _top_k("index_merge", rows, top_k, *arguments, batch.shard, shards)
     return selection
 
 
-def _empty_selection(batch: Batch, top_k: int) -> Selection:
+def empty_selection(batch: Batch, top_k: int) -> Selection:
     return Selection(batch.visible.new_empty(len(batch.visible), top_k), torch.empty_like(batch.visible))
 
 
-def _scored_pieces(query: IndexQuery, cache: Store, batch: Batch, skip: int) -> Iterator[tuple[slice, Batch, Tensor]]:
+def scored_pieces(query: IndexQuery, cache: Store, batch: Batch, skip: int) -> Iterator[tuple[slice, Batch, Tensor]]:
     """Even pieces of whole groups: their rows, their batch, and their scores, which the next piece overwrites."""
     group, groups, width = batch.group, len(batch.slots), batch.page_table.shape[1] * PAGE_TOKENS
     row_tiles = -(-group // tile_rows(group, query.heads.shape[1]))

@@ -3,7 +3,7 @@
 A kernel in the chain may start while its predecessors still run. Until it has called `wait` it may read
 weights and nothing else, and it may write nothing, since the allocator hands out memory that they still
 use. Every program must call `wait`, even one with no work, or the chain's order breaks. The few kernels
-that bend these rules say so, and why it is safe.
+that bend these rules say so, and why it is safe. Before Hopper there is no chain, and kernels run one after another.
 """
 
 import os
@@ -11,24 +11,77 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from braid.ops.gpu import H200, Gpu
+from braid.ops.tensors import FP8
 
 SMS = 132  # An H100's or H200's multiprocessors. It shapes grids; no result depends on it being right.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 _compiled: ContextVar[set[Any] | None] = ContextVar("compiled", default=None)
 _dry = ContextVar("dry", default=False)
+_gpu = ContextVar("gpu", default=H200)
+
+
+def gpu() -> Gpu:
+    """The GPU that the running op was chosen for."""
+    return _gpu.get()
+
+
+@contextmanager
+def running_on(target: Gpu) -> Iterator[None]:
+    token = _gpu.set(target)
+    try:
+        yield
+    finally:
+        _gpu.reset(token)
+
+
+def on_hopper() -> bool:
+    """Whether an op may take its kernels for Hopper that have neither an interpreter nor an emulator."""
+    return gpu().hopper_kernels and not INTERPRETED
+
+
+def _adapt(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A launch's arguments, less what was tuned for Hopper and would not do elsewhere."""
+    most_stages = 2 if gpu().little_shared_memory else 3
+
+    def adapted(name: str, value: Any) -> Any:
+        if name in ("STAGES", "num_stages"):
+            return min(value, most_stages)
+        return value if gpu().has_fp8 else _as_bytes(value)
+
+    options = {"num_stages": most_stages} | options
+    named = {name: adapted(name, value) for name, value in options.items() if name != "maxnreg"}
+    return tuple(map(adapted, kernel.arg_names, args)), named
+
+
+def _as_bytes(argument: Any) -> Any:
+    """Triton has no FP8 type for Ampere, so kernels get the codes as bytes, which `tiles.widen_fp8` reads."""
+    if type(argument) is tuple:
+        return tuple(map(_as_bytes, argument))
+    if isinstance(argument, TensorDescriptor):
+        return replace(argument, base=_as_bytes(argument.base))
+    return argument.view(torch.uint8) if isinstance(argument, torch.Tensor) and argument.dtype == FP8 else argument
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     if _dry.get():
         return
     compiled = _compiled.get()
-    variant = kernel.run(*args, grid=grid, warmup=compiled is not None, launch_pdl=True, **options)
+    if not gpu().hopper_kernels:
+        args, options = _adapt(kernel, args, options)
+    chained = gpu().has_dependent_launch
+    variant = kernel.run(*args, grid=grid, warmup=compiled is not None, launch_pdl=chained, **options)
     if compiled is not None and isinstance(variant, triton.FutureKernel):
         compiled.add(variant)
 
@@ -66,21 +119,21 @@ def compiling() -> Iterator[None]:
 @triton.jit
 def wait() -> None:
     """Block until the predecessor has finished and its writes are visible."""
-    if not INTERPRETED:
+    if not INTERPRETED and cuda_capability_geq(9):
         gdc_wait()
 
 
 @triton.jit
 def release() -> None:
     """Let the successor start, once every program of this kernel has called this or ended."""
-    if not INTERPRETED:
+    if not INTERPRETED and cuda_capability_geq(9):
         gdc_launch_dependents()
 
 
 @triton.jit
 def prefetch(address: tl.tensor, size: tl.tensor) -> None:
     """Ask for `size` bytes at each address to be brought into L2. Both must be multiples of 16."""
-    if not INTERPRETED:
+    if not INTERPRETED and cuda_capability_geq(9):
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
             "=r,l,r",

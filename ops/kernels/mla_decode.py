@@ -8,7 +8,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from braid.ops.kernels.launch import INTERPRETED, release, wait
+from braid.ops.kernels.launch import on_hopper, release, wait
 from braid.ops.kernels.paged import split_weights
 from braid.ops.kernels.tiles import BLOCK, load_total, quantize
 
@@ -19,7 +19,7 @@ DEPTH = gl.constexpr(64)  # The inner dimension is cut into steps of this, whose
 
 def published(rank: int, rope: int = ROPE.value) -> bool:
     """Whether the Gluon kernels can run: they are written for the widths of every published MLA model."""
-    return not INTERPRETED and (rank, rope) == (RANK.value, ROPE.value)
+    return on_hopper() and (rank, rope) == (RANK.value, ROPE.value)
 
 
 @gluon.constexpr_function

@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from braid.ops.kernels.launch import SMS, launch, release, wait
+from braid.ops.kernels import nvfp4_portable
+from braid.ops.kernels.launch import SMS, gpu, launch, release, wait
 from braid.ops.kernels.moe import group
 from braid.ops.kernels.nvrtc import Program
-from braid.ops.kernels.tiles import BLOCK, load_total
+from braid.ops.kernels.tiles import BLOCK, load_total, widen_fp8
 from braid.ops.kernels.visits import Visits, list_visits, sum_visits, visits_for
 from braid.ops.moe import EVERY_EXPERT, Router, Routing
 from braid.ops.nvfp4 import STEP, Packed
@@ -30,7 +31,9 @@ class ExpertTiling(NamedTuple):
 
 
 def _plan(visits: int, experts: int, width: int) -> ExpertTiling:
-    """From timings on an H200."""
+    """From timings on an H200. The portable kernel takes only `rows` from it."""
+    if not gpu().hopper_kernels:
+        return ExpertTiling(nvfp4_portable.tile_rows(visits, experts), 4, 2, 2, 1)
     if visits * width <= 2 * SMS * 128 and visits <= experts:  # Few experts need short blocks to fill the card.
         return ExpertTiling(16, 2, 4, 3, 2)
     if visits <= 14 * experts:
@@ -79,9 +82,8 @@ def _dequantize(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.te
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     inside = channel < HIDDEN
     scale = tl.load(scales + channel // BLOCK * rows + row, inside)
-    tl.store(
-        out + row * HIDDEN + channel, tl.load(codes + row * HIDDEN + channel, inside).to(tl.float32) * scale, inside
-    )
+    values = widen_fp8(tl.load(codes + row * HIDDEN + channel, inside))
+    tl.store(out + row * HIDDEN + channel, values.to(tl.float32) * scale, inside)
 
 
 def _products(
@@ -93,7 +95,11 @@ def _products(
         grid = rows, triton.cdiv(hidden, SPAN.value)
         launch(_place_shared, grid, shared, visits.shares, out, shared.shape[1], slots, hidden)
     inner = x.new_empty(rows * slots, 4 * down.words.shape[2])
-    _gemm(inner, down, visits, out, tiling, _gemm(x, gate_up, visits, inner, tiling))
+    if gpu().hopper_kernels:
+        _gemm(inner, down, visits, out, tiling, _gemm(x, gate_up, visits, inner, tiling))
+    else:
+        nvfp4_portable.gemm(x, gate_up, visits, inner, tiling.rows)
+        nvfp4_portable.gemm(inner, down, visits, out, tiling.rows)
 
 
 def run_experts_nvfp4(x: Activation, routing: Routing, gate_up: Packed, down: Packed, shared: Terms | None) -> Terms:

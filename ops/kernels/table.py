@@ -1,5 +1,9 @@
-"""The kernel for each op of `braid.ops.table.Ops`. Each has the signature of its torch reference."""
+"""The kernel for each op of `braid.ops.table.Ops`. Each has the signature of its torch reference.
 
+Most run on any GPU, and take a path for Hopper by themselves where `launch.gpu()` allows it and the shapes suit it.
+"""
+
+from braid.ops.gpu import Gpu
 from braid.ops.kernels import (
     candidates,
     deltanet,
@@ -18,10 +22,12 @@ from braid.ops.kernels import (
     sampling,
     sparse_mla,
     step,
+    top_k,
 )
+from braid.ops.kernels.launch import running_on
 from braid.ops.table import Backend
 
-HOPPER: Backend = {
+KERNELS: Backend = {
     "embed": dense.embed,
     "sum_terms": dense.sum_terms,
     "add_norm": dense.add_norm,
@@ -66,3 +72,16 @@ HOPPER: Backend = {
     "draft_candidates": candidates.draft_candidates,
     "best_pair": sampling.best_pair,
 }
+
+# In place of those above that run on Hopper alone.
+PORTABLE: Backend = {
+    "index_candidates": top_k.index_candidates,
+    "index_merge": top_k.index_merge,
+    "index_select": top_k.index_select,
+}
+
+
+def kernels_for(gpu: Gpu) -> Backend:
+    """The best kernel for each op that `gpu` can run."""
+    chosen = KERNELS if gpu.hopper_kernels else {**KERNELS, **PORTABLE}
+    return {name: running_on(gpu)(kernel) for name, kernel in chosen.items()}

@@ -3,9 +3,10 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from braid.ops import tensors
-from braid.ops.kernels.launch import INTERPRETED
+from braid.ops.kernels.launch import INTERPRETED, gpu
 from braid.ops.tensors import Activation
 
 BLOCK = tl.constexpr(tensors.BLOCK)
@@ -30,15 +31,39 @@ def load_total(first: tl.tensor, part_stride: tl.tensor, mask: tl.tensor, PARTS:
     return total
 
 
+def _interpreter_has_fp8(*_capability: int) -> bool:
+    return gpu().has_fp8
+
+
+_at_least = _interpreter_has_fp8 if INTERPRETED else cuda_capability_geq
+
+
+@triton.jit
+def widen_fp8(x: tl.tensor) -> tl.tensor:
+    """FP8 codes that came as bytes, in float16, which holds them exactly. Anything else stays as it is."""
+    if x.dtype == tl.uint8:
+        bits = x.to(tl.uint16)
+        return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256.0
+    else:
+        return x
+
+
+@triton.jit
+def dot_fp8(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """`tl.dot` for operands that may be FP8, on any GPU."""
+    return tl.dot(widen_fp8(left), widen_fp8(right))
+
+
 @triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
     """Round float32 to the nearest FP8."""
-    if INTERPRETED:  # The interpreter's cast misrounds, so build the bits.
+    if INTERPRETED or not _at_least(8, 9):  # The interpreter's cast misrounds, and Ampere has none.
         size = tl.minimum(tl.abs(x), FP8_MAX)
         bits = size.to(tl.int32, bitcast=True)
         normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
         code = tl.where(size < 2.0**-6, (size + 2.0**14).to(tl.int32, bitcast=True) & 15, normal)
-        return (code + tl.where(x < 0, 128, 0)).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+        codes = (code + tl.where(x < 0, 128, 0)).to(tl.uint8)
+        return codes.to(tl.float8e4nv, bitcast=True) if _at_least(8, 9) else codes
     else:
         return x.to(tl.float8e4nv)
 

@@ -37,10 +37,11 @@ def check(model, settings, tp=1, **fp8):
     return stats
 
 
+@pytest.mark.parametrize("backend", ["auto", "portable"])
 @pytest.mark.parametrize("family", MODELS)
-def test_logprobs_are_within_bf16_noise_of_transformers(tmp_path, family):
+def test_logprobs_are_within_bf16_noise_of_transformers(tmp_path, family, backend):
     fp8_inputs = {"modelopt": "*.layers.0.mlp.*", "compressed-tensors": "*"}.get(family, "")
-    check(MODELS[family](tmp_path), {}, fp8_inputs=fp8_inputs)
+    check(MODELS[family](tmp_path), dict(kernel_backend=backend), fp8_inputs=fp8_inputs)
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])

@@ -1,4 +1,4 @@
-"""Kernels compile for Hopper with no GPU at hand: those of a GLM-5.2 step at one TP8 rank, and those in CUDA C++."""
+"""Kernels compile with no GPU at hand: those of a GLM-5.2 step at one TP8 rank, and those in CUDA C++."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import torch
 
 from braid.ops import deltanet
 from braid.ops.gqa import KVCache
-from braid.ops.kernels import attention, mla_decode
+from braid.ops.kernels import launch, mirror
 from braid.ops.kernels.collectives import PeerBuffers
 from braid.ops.kernels.launch import dry_run
 from braid.ops.kernels.nvrtc import Program
@@ -23,11 +23,10 @@ from braid.ops.nvfp4 import Packed
 from braid.ops.paged import Store
 from braid.ops.table import Ops
 from braid.ops.tensors import FP8, Batch, Norm, Selection
+from tests.ops.targets import TARGETS, compile_for
 
-SHARED_MEMORY = 227 * 1024
 
-
-def compile_steps(dcp, max_num_seqs, rows):
+def compile_steps(gpu, dcp, max_num_seqs, rows):
     import triton
 
     from braid.comm.group import Group
@@ -40,7 +39,6 @@ def compile_steps(dcp, max_num_seqs, rows):
     from braid.workers.startup import META, ModelPlan, warm_up
     from braid.workers.step import GraphKey
     from tests.make_checkpoint import Weights, glm_config
-    from tests.ops.hopper import pretend_hopper
 
     fields = glm_config("rank", layers=4, ranks=dcp)
     weights = Weights(fields, draftable=False)
@@ -54,26 +52,33 @@ def compile_steps(dcp, max_num_seqs, rows):
     limits = dict(max_model_len=135168, max_num_seqs=max_num_seqs, max_num_batched_tokens=rows)
     config = Config(model="outline", tensor_parallel_size=dcp, decode_context_parallel_size=dcp, **limits)
     world, sizes = World(META, Group(0, dcp), Group(0, dcp)), choose_sizes(config, spec, META)
-    step = ModelPlan(spec, checkpoint, world, Ops().use_kernels(), torch.bfloat16, FP8, sizes).build(META, int)
+    step = ModelPlan(spec, checkpoint, world, Ops().use_kernels(gpu), torch.bfloat16, FP8, sizes).build(META, int)
 
     def report(*, key, fn, **_):
         kernel = fn.jit_function.device_caches[0][0][key]
         print(fn.name, kernel.metadata.shared, int("griddepcontrol.wait" in kernel.asm["ptx"]))
 
-    pretend_hopper()
+    compile_for(gpu)
     triton.knobs.runtime.jit_post_compile_hook = report
     with compiling():
         warm_up(step, [GraphKey(requests=1, drafts=3), GraphKey(prefill_rows=rows, requests=1, drafts=3)], str)
+        if not gpu.hopper_kernels:
+            launch_cuda_kernels(Ops().use_kernels(gpu))  # Triton stands in for them.
 
 
-def test_a_step_compiles_fits_in_shared_memory_and_keeps_the_chain():
+@pytest.mark.parametrize(
+    "target", [name if name == "sm_90" else pytest.param(name, marks=pytest.mark.long) for name in TARGETS]
+)
+def test_a_step_compiles_fits_in_shared_memory_and_keeps_the_chain(target):
+    gpu = TARGETS[target]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.ops.test_compile"]
+    command = [sys.executable, "-m", "tests.ops.test_compile", target]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [line.split() for line in done.stdout.splitlines()]
     assert len(kernels) > 20
-    assert [name for name, shared, waits in kernels if int(shared) > SHARED_MEMORY or waits == "0"] == []
+    assert [name for name, shared, _ in kernels if int(shared) > gpu.shared_bytes] == []
+    assert [name for name, _, waits in kernels if bool(int(waits)) != gpu.has_dependent_launch] == []
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -95,6 +100,7 @@ def launch_cuda_kernels(ops):
     ops.sparse_mla(empty(4, 8, 576), latents, Selection(ints.new_empty(4, 2048), ints), 1.0)
     ops.sparse_mla(empty(4, 64, 576), latents, Selection(ints.new_empty(4, 2048), ints), 1.0)
     ops.gqa(empty(4, 12, 128), KVCache(store(1, 128, dtype=FP8), store(1, 128, dtype=FP8)), batch, 1.0)
+    ops.gqa(empty(4, 16, 256), KVCache(store(1, 256), store(1, 256)), batch, 1.0)
     ops.dense_mla(empty(4, 16, 576), latents, batch, 1.0)
     router = Router(empty(168, 6144), empty(168), 8, 2.5)
     ops.moe_nvfp4(empty(4, 6144), router, packed(1024, 6144, 2), packed(6144, 512, 1), None, ints)
@@ -106,19 +112,18 @@ def launch_cuda_kernels(ops):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_cuda_kernels_compile_and_fit_in_shared_memory(monkeypatch, tmp_path):
     """The emulator replaces their PTX, or cannot run them at all. test_indexer.py compiles `top_k.cu`."""
-    programs = [PeerBuffers(0, 8, 6144, 1 << 18, 1 << 23, 1 << 24).program]
+    programs = [PeerBuffers(0, 8, 6144, 1 << 18, 1 << 23, 1 << 24).program, mirror.COPY]
     monkeypatch.setattr(Program, "launch", lambda program, *_: programs.append(program))
-    for module in (attention, mla_decode):
-        monkeypatch.setattr(module, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "INTERPRETED", False)
     with dry_run():
         launch_cuda_kernels(Ops().use_kernels())
     sources = {path.name for path in programs[0].path.parent.glob("*.cu")}
-    assert sources - {program.file for program in programs} == {"ptx.cu", "top_k.cu"}
+    assert sources - {program.file for program in programs} == {"ptx.cu", "link.cu", "top_k.cu"}
     for program in programs:
-        assert program.shared_bytes <= SHARED_MEMORY
+        assert program.shared_bytes <= TARGETS["sm_90"].shared_bytes
         command = ["nvcc", "-cubin", "-arch=sm_90a", "-o", tmp_path / "out", *program.flags, program.path]
         subprocess.run(command, check=True)
 
 
 if __name__ == "__main__":
-    compile_steps(dcp=2, max_num_seqs=64, rows=8192)
+    compile_steps(TARGETS[sys.argv[1]], dcp=2, max_num_seqs=64, rows=8192)

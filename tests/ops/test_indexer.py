@@ -111,7 +111,7 @@ def test_pieces_share_one_bounded_buffer(monkeypatch):
     batch, size = scattered_batch([(60, 70)], 16, 16)
     monkeypatch.setattr(kernels, "SCORE_BYTES", 2 * 16 * 192 * 4)
     arguments = exact_query(80, 32, 32), exact_cache(size, 32), batch, 16
-    assert [scores.shape for *_, scores in kernels._scored_pieces(*arguments)] == [(32, 192), (32, 192), (16, 192)]
+    assert [scores.shape for *_, scores in kernels.scored_pieces(*arguments)] == [(32, 192), (32, 192), (16, 192)]
     assert_same_selection(kernels.index_select(*arguments), reference.index_select(*arguments))
     assert_same_candidates(kernels.index_candidates(*arguments), reference.index_candidates(*arguments))
 

@@ -121,8 +121,8 @@ def _error(got: Tensor, want: Tensor, live: Tensor | None) -> float:
 
 def twin_ops(chosen: Ops, ledger: Ledger) -> Ops:
     ops = copy.copy(chosen)
-    for name, member in vars(Ops).items():
-        if isinstance(member, staticmethod) and name not in (*ROUNDS, "move_rows"):
+    for name in Ops.names():
+        if name not in (*ROUNDS, "move_rows"):
             setattr(ops, name, partial(_both, ledger, name, getattr(chosen, name)))
     return ops
 

@@ -36,9 +36,7 @@ def measure(config: Config, width: int, max_rows: int, output: Path) -> None:
 def _crossovers(config: Config, width: int, max_rows: int, world: World) -> Crossovers | None:
     ops, cards = select_ops(world.device, torch.bfloat16), world.poll(own_card(world.device))
     widest = Crossovers(gpu=cards[0].name, ranks=world.tp.size, **WIDEST)
-    world = choose_routes(
-        config, world, cards, None if ops.kernels else ops.reason, [widest], width, max_rows, lambda _: None
-    )
+    world = choose_routes(config, world, cards, ops.why_not_hopper, [widest], width, max_rows, lambda _: None)
     if not world.tp.routes:
         return None
     counts = [n for power in range(max_rows.bit_length()) for n in (2 << power, 3 << power) if n <= max_rows]

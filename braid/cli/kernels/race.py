@@ -39,7 +39,7 @@ class Result(NamedTuple):
 def hopper() -> str:
     """The card's name, if the kernels run on it."""
     ops = select_ops(torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16)
-    if not ops.kernels:
+    if ops.why_not_hopper:
         raise ConfigError(f"the kernels need a Hopper GPU, and this machine would run the {ops.reason}")
     return torch.cuda.get_device_name()
 
