@@ -4,8 +4,9 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
-from typing import Any, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from prometheus_client import Metric, generate_latest
 from ray.serve.metrics import Gauge
@@ -14,41 +15,68 @@ from braid.api.observability.request_log import RequestCounts
 from braid.deployments.http_metrics import RequestCollector
 from braid.deployments.wire import Histogram, Status
 from braid.protocol import Finish, Output, Stats
+from braid.workers.nvml import Reading
 
 SECONDS = (
     *(0.0005, 0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75),
     *(1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0, 2560.0),
 )
 TOKENS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))
+
+
+class Buckets(NamedTuple):
+    bounds: tuple[float, ...]
+    description: str
+
+
+class Scalar(NamedTuple):
+    kind: str
+    stat: str  # A field of Stats.
+    description: str
+
+
+class Sample(NamedTuple):
+    family: str  # With no prefix, it is one of vLLM's.
+    kind: str
+    description: str
+    value: float
+    labels: dict[str, str] = {}
+    suffix: str = ""
+
+
 HISTOGRAMS = {
-    "time_to_first_token_seconds": (SECONDS, "From arrival at the replica to the first output."),
-    "inter_token_latency_seconds": (SECONDS, "Between a request's outputs, each of which may hold several tokens."),
-    "request_time_per_output_token_seconds": (SECONDS, "A request's mean time for each token after its first."),
-    "e2e_request_latency_seconds": (SECONDS, "From arrival at the replica to the last output."),
-    "request_queue_time_seconds": (SECONDS, "From arrival to first admission."),
-    "request_prefill_time_seconds": (SECONDS, "From first admission to the first output."),
-    "request_decode_time_seconds": (SECONDS, "From the first output to the last."),
-    "request_inference_time_seconds": (SECONDS, "From first admission to the last output."),
-    "request_prompt_tokens": (TOKENS, "Prompt tokens of a request."),
-    "request_generation_tokens": (TOKENS, "Tokens generated for a request."),
-    "request_prefill_kv_computed_tokens": (TOKENS, "Prompt tokens of a request that were not cached."),
-    "iteration_tokens_total": (TOKENS, "Rows computed in a step."),
+    "time_to_first_token_seconds": Buckets(SECONDS, "From arrival at the replica to the first output."),
+    "inter_token_latency_seconds": Buckets(
+        SECONDS, "Between a request's outputs, each of which may hold several tokens."
+    ),
+    "request_time_per_output_token_seconds": Buckets(SECONDS, "A request's mean time for each token after its first."),
+    "e2e_request_latency_seconds": Buckets(SECONDS, "From arrival at the replica to the last output."),
+    "request_queue_time_seconds": Buckets(SECONDS, "From arrival to first admission."),
+    "request_prefill_time_seconds": Buckets(SECONDS, "From first admission to the first output."),
+    "request_decode_time_seconds": Buckets(SECONDS, "From the first output to the last."),
+    "request_inference_time_seconds": Buckets(SECONDS, "From first admission to the last output."),
+    "request_prompt_tokens": Buckets(TOKENS, "Prompt tokens of a request."),
+    "request_generation_tokens": Buckets(TOKENS, "Tokens generated for a request."),
+    "request_prefill_kv_computed_tokens": Buckets(TOKENS, "Prompt tokens of a request that were not cached."),
+    "iteration_tokens_total": Buckets(TOKENS, "Rows computed in a step."),
 }
-SCALARS = {  # Each is one field of Stats.
-    "num_requests_running": ("gauge", "running", "Requests in the batch."),
-    "num_requests_waiting": ("gauge", "waiting", "Requests waiting for admission."),
-    "kv_cache_usage_perc": ("gauge", "kv_usage", "Share of the KV cache in use, from 0 to 1."),
-    "prompt_tokens": ("counter", "prompt_tokens", "Prompt tokens, cached or not."),
-    "prompt_tokens_cached": ("counter", "cached_tokens", "Prompt tokens that were cached."),
-    "generation_tokens": ("counter", "generated_tokens", "Tokens generated."),
-    "num_preemptions": ("counter", "preemptions", "Requests sent back to wait for lack of KV cache."),
-    "prefix_cache_queries": ("counter", "prompt_tokens", "Tokens looked up in the prefix cache."),
-    "prefix_cache_hits": ("counter", "cached_tokens", "Tokens found in the prefix cache."),
-    "spec_decode_num_drafts": ("counter", "drafts", "Verifications: one for each request in each step."),
-    "spec_decode_num_draft_tokens": ("counter", "draft_tokens", "Draft tokens verified."),
-    "braid:num_requests_blocked": ("gauge", "blocked", "Waiting requests for which the KV cache has no room yet."),
-    "braid:kv_offloaded_tokens": ("counter", "offloaded_tokens", "Tokens whose KV was copied to host memory."),
-    "braid:kv_restored_tokens": ("counter", "restored_tokens", "Tokens whose KV returned from host memory."),
+SCALARS = {
+    "num_requests_running": Scalar("gauge", "running", "Requests in the batch."),
+    "num_requests_waiting": Scalar("gauge", "waiting", "Requests waiting for admission."),
+    "kv_cache_usage_perc": Scalar("gauge", "kv_usage", "Share of the KV cache in use, from 0 to 1."),
+    "prompt_tokens": Scalar("counter", "prompt_tokens", "Prompt tokens, cached or not."),
+    "prompt_tokens_cached": Scalar("counter", "cached_tokens", "Prompt tokens that were cached."),
+    "generation_tokens": Scalar("counter", "generated_tokens", "Tokens generated."),
+    "num_preemptions": Scalar("counter", "preemptions", "Requests sent back to wait for lack of KV cache."),
+    "prefix_cache_queries": Scalar("counter", "prompt_tokens", "Tokens looked up in the prefix cache."),
+    "prefix_cache_hits": Scalar("counter", "cached_tokens", "Tokens found in the prefix cache."),
+    "spec_decode_num_drafts": Scalar("counter", "drafts", "Verifications: one for each request in each step."),
+    "spec_decode_num_draft_tokens": Scalar("counter", "draft_tokens", "Draft tokens verified."),
+    "braid:num_requests_blocked": Scalar(
+        "gauge", "blocked", "Waiting requests for which the KV cache has no room yet."
+    ),
+    "braid:kv_offloaded_tokens": Scalar("counter", "offloaded_tokens", "Tokens whose KV was copied to host memory."),
+    "braid:kv_restored_tokens": Scalar("counter", "restored_tokens", "Tokens whose KV returned from host memory."),
 }
 GPU = {
     "memory_used_bytes": "Memory in use on a rank's card.",
@@ -77,7 +105,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.finished: dict[str, int] = dict.fromkeys(get_args(Finish), 0)
-        self.histograms = {name: Histogram([0] * (len(bounds) + 1)) for name, (bounds, _) in HISTOGRAMS.items()}
+        self.histograms = {name: Histogram([0] * (len(buckets.bounds) + 1)) for name, buckets in HISTOGRAMS.items()}
 
     def step(self, before: Stats, after: Stats) -> None:
         if steps := after.steps - before.steps:
@@ -114,7 +142,7 @@ class Meter:
 
     def _observe(self, name: str, value: float, times: int = 1) -> None:
         histogram = self.histograms[name]
-        histogram.counts[bisect_left(HISTOGRAMS[name][0], value)] += times
+        histogram.counts[bisect_left(HISTOGRAMS[name].bounds, value)] += times
         histogram.total += value * times
 
 
@@ -128,12 +156,13 @@ class _Snapshot:
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
         for status in self.statuses:
-            for name, kind, text, suffix, labels, value in _samples(status):
-                name = name if ":" in name else f"vllm:{name}"
+            for sample in _samples(status):
+                name = sample.family if ":" in sample.family else f"vllm:{sample.family}"
                 if name not in families:
-                    families[name] = Metric(name, text, kind)
-                labels = {"model_name": self.model, "engine": status.replica, **labels}
-                families[name].add_sample(name + ("_total" if kind == "counter" else suffix), labels, value)
+                    families[name] = Metric(name, sample.description, sample.kind)
+                suffix = "_total" if sample.kind == "counter" else sample.suffix
+                labels = {"model_name": self.model, "engine": status.replica, **sample.labels}
+                families[name].add_sample(name + suffix, labels, sample.value)
         return families.values()
 
 
@@ -160,29 +189,41 @@ class RayExporter:
                 self._gauges[sample.name].set(sample.value, sample.labels)
 
 
-def _samples(status: Status) -> Iterator[tuple[str, str, str, str, dict[str, str], float]]:
-    """(family, kind, description, suffix, labels, value) for each of one replica's series."""
+def _samples(status: Status) -> Iterator[Sample]:
+    """Each of one replica's series."""
     stats, info = status.stats, status.info
-    for name, (kind, source, text) in SCALARS.items():
-        yield name, kind, text, "", {}, getattr(stats, source)
-    yield "num_requests_waiting_by_reason", "gauge", "Requests waiting.", "", {"reason": "capacity"}, stats.waiting
+    for name, scalar in SCALARS.items():
+        yield Sample(name, scalar.kind, scalar.description, getattr(stats, scalar.stat))
+    yield Sample("num_requests_waiting_by_reason", "gauge", "Requests waiting.", stats.waiting, {"reason": "capacity"})
     sizes = {"block_size": str(info.block_tokens), "num_gpu_blocks": str(info.blocks)}
-    yield "cache_config_info", "gauge", "The size of the KV cache.", "", sizes, 1
+    yield Sample("cache_config_info", "gauge", "The size of the KV cache.", 1, sizes)
     for reason, count in status.finished.items():
-        yield "request_success", "counter", "Requests that have ended.", "", {"finished_reason": reason}, count
-    accepted, text = stats.accepted_by_position or [0] * info.drafts, "Draft tokens accepted."
-    yield "spec_decode_num_accepted_tokens", "counter", text, "", {}, sum(accepted)
+        yield Sample("request_success", "counter", "Requests that have ended.", count, {"finished_reason": reason})
+    accepted = stats.accepted_by_position or [0] * info.drafts
+    yield Sample("spec_decode_num_accepted_tokens", "counter", "Draft tokens accepted.", sum(accepted))
     for position, count in enumerate(accepted):
-        yield "spec_decode_num_accepted_tokens_per_pos", "counter", text, "", {"position": str(position)}, count
+        labels = {"position": str(position)}
+        yield Sample("spec_decode_num_accepted_tokens_per_pos", "counter", "Draft tokens accepted.", count, labels)
     for name, histogram in status.histograms.items():
-        bounds, text = HISTOGRAMS[name]
-        for bound, count in zip((*map(str, bounds), "+Inf"), accumulate(histogram.counts), strict=True):
-            yield name, "histogram", text, "_bucket", {"le": bound}, count
-        yield name, "histogram", text, "_count", {}, sum(histogram.counts)
-        yield name, "histogram", text, "_sum", {}, histogram.total
+        yield from _histogram_samples(name, histogram)
     for rank, gpu in status.gpus.items():
-        card, text = {"rank": str(rank), "gpu": gpu.uuid}, "1 while a rank's card slows its clocks for this reason."
-        for name in GPU.keys() & gpu.values.keys():
-            yield f"braid:gpu_{name}", "gauge", GPU[name], "", card, gpu.values[name]
-        for reason, throttled in gpu.throttled.items():
-            yield "braid:gpu_throttled", "gauge", text, "", card | {"reason": reason}, int(throttled)
+        yield from _gpu_samples(rank, gpu)
+
+
+def _histogram_samples(name: str, histogram: Histogram) -> Iterator[Sample]:
+    buckets = HISTOGRAMS[name]
+    sample = partial(Sample, name, "histogram", buckets.description)
+    bounds = [*map(str, buckets.bounds), "+Inf"]
+    for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
+        yield sample(count, {"le": bound}, suffix="_bucket")
+    yield sample(sum(histogram.counts), suffix="_count")
+    yield sample(histogram.total, suffix="_sum")
+
+
+def _gpu_samples(rank: int, gpu: Reading) -> Iterator[Sample]:
+    card = {"rank": str(rank), "gpu": gpu.uuid}
+    for name in GPU.keys() & gpu.values.keys():
+        yield Sample(f"braid:gpu_{name}", "gauge", GPU[name], gpu.values[name], card)
+    description = "1 while a rank's card slows its clocks for this reason."
+    for reason, throttled in gpu.throttled.items():
+        yield Sample("braid:gpu_throttled", "gauge", description, int(throttled), card | {"reason": reason})

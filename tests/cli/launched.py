@@ -10,22 +10,27 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import yaml
+
 from tests.serving.server import HTTP, ROOT, free_ports, wait_until
 
 
 class Launched:
-    def __init__(self, folder, arguments, python, environment):
+    def __init__(self, folder, arguments, config, environment):
         [self.port] = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
         self.folder = folder
         self._terminal = folder / "terminal"
-        own = {"RAY_TMPDIR": str(folder)}
-        if python is None:
-            own["PYTHONPATH"] = str(ROOT)
-        flags = ["--port", str(self.port), "--log-file", str(folder / "ray.log")]
+        own = {"RAY_TMPDIR": str(folder), "PYTHONPATH": str(ROOT)}
+        flags = ["--port", str(self.port)]
+        if config:
+            config["http_options"]["port"] = self.port
+            (folder / "config.yaml").write_text(yaml.safe_dump(config))
+            flags = ["--config", "config.yaml"]
+        flags += ["--log-file", str(folder / "ray.log")]
         with self._terminal.open("w") as terminal:
             self.process = subprocess.Popen(
-                [python or sys.executable, "-m", "braid.cli", "serve", *map(str, arguments), *flags],
+                [sys.executable, "-m", "braid.cli", "serve", *map(str, arguments), *flags],
                 cwd=folder,
                 env=(environment or os.environ) | own,
                 stdout=terminal,
@@ -58,10 +63,10 @@ class Launched:
 
 
 @contextmanager
-def braid_serve(*arguments, python=None, environment=None):
-    """`python` is one that has its own copy of Braid."""
+def braid_serve(*arguments, config=None, environment=None):
+    """`config` is a Serve config, which runs on a port of its own."""
     with tempfile.TemporaryDirectory(prefix="braid", dir="/tmp") as folder:  # Short, for Ray's sockets.
-        server = Launched(Path(folder), arguments, python, environment)
+        server = Launched(Path(folder), arguments, config, environment)
         try:
             yield server
         finally:

@@ -227,7 +227,28 @@ def test_it_serves_and_a_signal_ends_streams_with_an_error_and_leaves_nothing(ti
 
 
 @pytest.mark.long
-def test_a_replica_that_cannot_start_ends_the_command(tiny, tmp_path):
+def test_a_config_runs_and_a_scrape_of_either_ingress_counts_the_requests_of_both(tiny):
+    config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+    config["applications"][0] |= {
+        "args": {"model": str(tiny), "max_model_len": 4096},
+        "deployments": [{"name": "Ingress", "num_replicas": 2}],
+    }
+    with braid_serve("--no-ray-dashboard", config=config) as server:
+        server.await_url()
+
+        def counts():
+            text = HTTP.open(server.url + "/metrics").read().decode()
+            return [float(count) for count in re.findall(r'http_requests_total\{.*"/v1/completions".*\} (.*)', text)]
+
+        streams = [open_endless_stream(server) for _ in range(4)]  # HAProxy sends each to the least busy ingress.
+        for stream in streams:
+            stream.close()
+        wait_until(lambda: sum(counts()) == 4, 60, "one scrape to count all four")
+        assert len(counts()) == 2
+
+
+@pytest.mark.long
+def test_a_replica_that_cannot_start_ends_the_command(tiny):
     with braid_serve(tiny, *SMALL, "--kv-offload-gb", 1e9) as server:
         assert server.process.wait(600) == 1
         assert "kv_offload_gb" in server.terminal() and len(server.terminal().splitlines()) < 15

@@ -58,7 +58,7 @@ def build(config: Config, host: str, port: int) -> ServeFile:
 def load(path: Path) -> ServeFile:
     """A file that has passed `braid check`."""
     first = next(yaml.safe_load_all(path.read_bytes()))
-    if "applications" not in first:
+    if not isinstance(first, dict) or "applications" not in first:
         raise ConfigError(f"{path} is a RayService. Apply it with kubectl, or give the Serve config inside it")
     return first
 
