@@ -1,6 +1,6 @@
 """The shapes that steps are padded to, and the two ways to run one: as CUDA graphs, or eagerly."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 
@@ -11,6 +11,8 @@ from braid.engine.buckets import padded, round_up
 from braid.engine.plan import StepPlan
 from braid.protocol import EngineInfo
 from braid.workers.step import Forwarded, GraphKey, StepProgram
+
+TRIAL_KEYS = 8  # About so many are captured twice, to measure their memory.
 
 
 class Buckets:
@@ -76,30 +78,57 @@ class Graphs:
     the pool is safe there, because the next graph to run is always one of its own sample graphs.
     """
 
-    def __init__(self, step: StepProgram, keys: Iterable[GraphKey], progress: Callable[[str], None]) -> None:
+    def __init__(self, step: StepProgram, keys: Sequence[GraphKey]) -> None:
+        """`keys` are in the order of `largest_first`."""
+        self._step = step
+        self._keys = keys
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
         self._forward: dict[GraphKey, torch.cuda.CUDAGraph] = {}
         self._sample: dict[tuple[GraphKey, bool], torch.cuda.CUDAGraph] = {}
-        torch.cuda.synchronize()
-        for key in keys:
-            progress(f"capturing {key}")
-            self.add(step, key)
 
-    def add(self, step: StepProgram, key: GraphKey) -> None:
-        with self._capturing() as graph:
-            forwarded = step.forward(key)
-        self._forward[key] = graph
-        for greedy in step.greedy_forms(key):
-            with self._capturing() as graph:
-                step.sample(forwarded, greedy)
-            self._sample[key, greedy] = graph
+    def measure(self, progress: Callable[[str], None]) -> int:
+        """The bytes that the driver will keep for all of the graphs, beside their pool.
+
+        Graphs hold the KV cache's address, so the real ones exist only once that is sized. A few are therefore
+        captured beforehand. Other processes may use the card meanwhile, so the extreme readings are left out.
+        """
+        largest, *others = self._keys
+        self._capture(largest)  # It fills the pool, and pays what only a first graph does.
+        readings = []
+        for key in others[:: max(1, len(others) // TRIAL_KEYS)]:
+            progress(f"measuring {key}")
+            before = _bytes_outside_torch()
+            self._capture(key)
+            self.forward(key)  # The driver finishes a graph at its first launch.
+            for greedy in self._step.greedy_forms(key):
+                self.sample(key, greedy)
+            readings.append(_bytes_outside_torch() - before)
+        quarter = len(readings) // 4
+        middle = sorted(readings)[quarter : len(readings) - quarter]
+        return max(0, sum(middle)) * len(self._keys) // max(1, len(middle))
+
+    def capture(self, progress: Callable[[str], None]) -> None:
+        """Every key, for the model's caches as they are now."""
+        for key in self._keys:
+            progress(f"capturing {key}")
+            self._capture(key)
 
     def forward(self, key: GraphKey) -> None:
         self._forward[key].replay()
 
     def sample(self, key: GraphKey, greedy: bool) -> None:
         self._sample[key, greedy].replay()
+
+    def _capture(self, key: GraphKey) -> None:
+        torch.cuda.synchronize()
+        with self._capturing() as graph:
+            forwarded = self._step.forward(key)
+        self._forward[key] = graph
+        for greedy in self._step.greedy_forms(key):
+            with self._capturing() as graph:
+                self._step.sample(forwarded, greedy)
+            self._sample[key, greedy] = graph
 
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
@@ -110,3 +139,9 @@ class Graphs:
                 yield graph
             finally:
                 graph.capture_end()
+
+
+def _bytes_outside_torch() -> int:
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()

@@ -39,7 +39,6 @@ from braid.workers.step import GraphKey, StepProgram
 log = logging.getLogger(__name__)
 
 META = torch.device("meta")
-GRAPH_BYTES = 512 << 20  # An allowance for the graphs themselves, which exist only once the KV pool does.
 
 
 @dataclass(frozen=True)
@@ -154,7 +153,7 @@ def measure_scratch(
 ) -> int:
     """`peak` gives the most memory that some work reserves. Scoring a prompt runs outside the graphs' pool."""
     steps = peak(lambda: warm_up(step, keys, progress))
-    return steps + GRAPH_BYTES + peak(lambda: step.score(0, 1))
+    return steps + peak(lambda: step.score(0, 1))
 
 
 @dataclass(frozen=True)
@@ -193,15 +192,22 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
             log.info("Compiling kernels. Later starts find them in the cache")
     compiled = time.monotonic()
 
+    graphs = Graphs(step, keys) if plan.ops.kernels and not config.enforce_eager else None
     scratch, room = 0, None
     if world.device.type == "cuda":
         scratch = measure_scratch(step, keys, progress, _peak_bytes) + staging_bytes(config, step.model, plan.sizes)
         world.poll(None)  # Ranks that share a card must all have let go of their scratch.
-        room = min(world.poll(spare_gpu_bytes(config, *torch.cuda.mem_get_info()) - scratch))
+        spare = min(world.poll(spare_gpu_bytes(config, *torch.cuda.mem_get_info())))
+        if graphs:  # Ranks that share a card see each other's graphs.
+            graph_bytes = graphs.measure(progress) // config.ranks_per_gpu
+            log.debug("%d shapes of step will take %d MiB for their graphs", len(keys), graph_bytes >> 20)
+            scratch += graph_bytes
+        room = min(world.poll(spare - scratch))
     memory = MemoryPlan(sum(weights), scratch, plan.allocate(outline.model, blocks=1), room)
     info = memory.fit(config, plan.sizes)
     plan.allocate(step.model, info.blocks)
-    graphs = Graphs(step, keys, progress) if plan.ops.kernels and not config.enforce_eager else None
+    if graphs:
+        graphs.capture(progress)
 
     if world.tp.rank == 0:
         log.info("Ops: %s. Steps run %s", plan.ops.reason, "as CUDA graphs" if graphs else "eagerly")

@@ -24,6 +24,7 @@ from braid.workers.step import GraphKey
 
 MIB = 1 << 20
 CONTEXT_BYTES = 700 * MIB  # CUDA's context, with the kernels loaded.
+GRAPH_BYTES = 512 * MIB
 GROUP_BYTES = 768 * MIB  # An allowance for one group's NCCL and symmetric buffers. Not measured on several GPUs.
 
 
@@ -113,7 +114,7 @@ class Footprint:
         with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
             largest = buckets.mixed[-1], buckets.prefill[-1], buckets.decode[-1]
             scratch = measure_scratch(plan.step(self._first_layers), largest, lambda _: None, _peak_bytes)
-        scratch += staging_bytes(config, model, plan.sizes)
+        scratch += GRAPH_BYTES + staging_bytes(config, model, plan.sizes)
         room = spare_gpu_bytes(config, total, total) - self.weights - self.other - scratch
         return MemoryPlan(self.weights, scratch, plan.allocate(model, blocks=1), room)
 
