@@ -66,6 +66,11 @@ class Group:
     def with_routes(self, routes: Sequence[Route]) -> "Group":
         return Group(self.rank, self.size, self.collectives, routes)
 
+    @property
+    def maps_peers(self) -> bool:
+        """Whether `symmetric_buffer` gives one."""
+        return any(isinstance(route, AllToAll) and route.allocate for route in self.routes)
+
     def symmetric_buffer(self, nbytes: int) -> SymmetricBuffer | None:
         """None where the ranks cannot map each other's memory. All must call this within a minute of one another."""
         for route in self.routes:

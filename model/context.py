@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from braid.comm.group import Group, Partial
+from braid.comm.keys import KeyGather, LayerKeys
+from braid.comm.split import RowSplit
 from braid.model.loader import Loader, Matrix
 from braid.model.spec import Spec
 from braid.model.storage import Storage
@@ -51,6 +53,22 @@ class Segment:
     batch: Batch
     rows: slice  # Where its rows are among those of the pass.
     selection: Selection | None = None  # The latest indexer's keys, which the layers above it reuse.
+    keys: KeyGather | None = None  # If a prefill gathers its keys. `selection` then counts among the gathered ones.
+
+
+@dataclass(frozen=True)
+class OwnRows:
+    """This rank's share of a prefill segment that is split by token."""
+
+    split: RowSplit
+    batch: Batch  # As its rows see all of their keys, whether those were gathered or are in this rank's cache.
+    staging: Batch  # The same rows, which write their new keys to consecutive rows.
+
+    @classmethod
+    def of(cls, split: RowSplit, prompt: Segment) -> Self:
+        batch = prompt.keys.locate(split.own_batch) if prompt.keys else split.own_batch(prompt.batch)
+        consecutive = torch.arange(split.own_rows, dtype=torch.int32, device=batch.positions.device)
+        return cls(split, batch, replace(batch, write_at=consecutive))
 
 
 @dataclass
@@ -75,14 +93,6 @@ class ForwardContext:
             forward.decode = Segment(decode, slice(prefill_rows, len(forward.positions)))
         return forward
 
-    def without_selections(self) -> Self:
-        """The same rows, for a pass through other layers."""
-        return replace(
-            self,
-            prefill=replace(self.prefill, selection=None) if self.prefill else None,
-            decode=replace(self.decode, selection=None) if self.decode else None,
-        )
-
     @property
     def segments(self) -> list[Segment]:
         """In the order of their rows."""
@@ -105,6 +115,12 @@ class Attention(Sublayer, Protocol):
         """Replace the cache with an empty one, and return all of it."""
 
     def storage(self) -> list[Storage]: ...
+
+    @property
+    def keys(self) -> LayerKeys: ...
+
+    def fill_cache(self, x: Activation, batch: Batch) -> None:
+        """Cache the rows' keys, and attend to nothing."""
 
 
 def nbytes(*stores: Store) -> int:

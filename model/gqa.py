@@ -6,13 +6,14 @@ from torch import Tensor
 
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
+from braid.comm.keys import LayerKeys
 from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
 from braid.model.loader import Matrix
 from braid.model.spec import GQASpec
 from braid.model.storage import Storage, paged
 from braid.ops.gqa import KVCache
 from braid.ops.paged import Store
-from braid.ops.tensors import Activation, Attended
+from braid.ops.tensors import Activation, Attended, Batch, Terms
 
 
 class GQA:
@@ -45,23 +46,40 @@ class GQA:
         ranks_a_head = max(1, self.context.tp.size // self.spec.kv_heads)
         return paged(self.cache, holders=ranks_a_head // self.context.dcp.size)
 
+    @property
+    def keys(self) -> LayerKeys:
+        return LayerKeys(self.cache)
+
+    def fill_cache(self, x: Activation, batch: Batch) -> None:
+        self._project(x, batch)
+
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
-        ops, dtype = self.context.ops, x.values.dtype
-        qkv, gate = ops.linear(x, self.qkv).tensor_split([self.qkv_width], -1)
-        if self.bias is not None:
-            qkv = ops.add_bias(qkv, self.bias)
-        query = ops.gqa_query(qkv, self.norms, self.cache, forward.batch, dtype)
+        ops = self.context.ops
+        query, gate = self._project(x, forward.batch)
         heads = reduce(ops.join_rows, [self._attend(segment, query) for segment in forward.segments])
         if self.spec.gated:
             heads = ops.gate_heads(heads.values, gate, self.out.quantized)
         return Partial(ops.linear(heads, self.out))
 
+    def _project(self, x: Activation, batch: Batch) -> tuple[Tensor, Terms]:
+        """Cache the rows' keys and values, and return their queries and their gates, if any."""
+        ops = self.context.ops
+        qkv, gate = ops.linear(x, self.qkv).tensor_split([self.qkv_width], -1)
+        if self.bias is not None:
+            qkv = ops.add_bias(qkv, self.bias)
+        return ops.gqa_query(qkv, self.norms, self.cache, batch, x.values.dtype), gate
+
     def _attend(self, segment: Segment, query: Tensor) -> Activation:
         """The heads' outputs for one segment. `query` holds every row of the pass."""
-        ops = self.context.ops
+        ops, scale = self.context.ops, self.spec.scale
+        query = query[segment.rows]
 
         def attend(heads: Tensor) -> Attended:
-            return ops.gqa(heads, self.cache, segment.batch, self.spec.scale)
+            return ops.gqa(heads, self.cache, segment.batch, scale)
 
-        attended = attend_across(self.context.dcp, ops, query[segment.rows], attend)
+        if segment.keys:
+            segment.keys.next_layer()
+            attended = segment.keys.attend_dense(lambda piece, batch: ops.gqa(query, KVCache(*piece), batch, scale))
+        else:
+            attended = attend_across(self.context.dcp, ops, query, attend)
         return ops.merge_heads(attended, query.dtype, self.out.quantized and not self.spec.gated)

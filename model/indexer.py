@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from braid.model.context import BuildContext
+from braid.comm.group import Group
+from braid.model.context import BuildContext, Segment
 from braid.model.loader import Matrix
 from braid.model.spec import IndexerSpec
 from braid.ops.indexer import IndexQuery
@@ -41,12 +42,18 @@ class Indexer:
         self.cache = Store.allocate((rows, self.spec.dim), dtype, load.device)
         return self.cache
 
-    def __call__(self, inputs: IndexInputs, batch: Batch) -> Selection:
-        """Cache one segment's keys, and pick those that each of its rows attends to."""
+    def query(self, inputs: IndexInputs, cache: Store, batch: Batch) -> IndexQuery:
+        """Write the rows' keys to `cache`, and return their queries."""
+        return self.context.ops.index_query(*inputs, self.key_norm, cache, batch, self.spec.interleaved)
+
+    def select(self, query: IndexQuery, segment: Segment) -> Selection:
+        """Pick the keys that each of the segment's rows attends to."""
         ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp
-        query = ops.index_query(*inputs, self.key_norm, self.cache, batch, self.spec.interleaved)
+        keys, batch = self.cache, segment.batch
+        if segment.keys:  # Every rank has every key, as if there were no DCP.
+            keys, batch, dcp = segment.keys.index, segment.keys.locate(), Group()
         share = Share(batch, tp.rank // dcp.size, tp.size // dcp.size)
-        arguments = IndexQuery(*(x[share.rows] for x in query)), self.cache, share.batch, self.spec.top_k
+        arguments = IndexQuery(*(x[share.rows] for x in query)), keys, share.batch, self.spec.top_k
         if dcp.size == 1:
             selection = ops.index_select(*arguments)
             return selection if share.whole else Selection(*map(share.join, tp.all_gather_many(*selection)))

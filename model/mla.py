@@ -1,5 +1,6 @@
 """Multi-head latent attention, absorbed, over all keys or over those that an indexer picks."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -7,27 +8,30 @@ from torch import Tensor
 
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
-from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
+from braid.comm.keys import LayerKeys
+from braid.model.context import BuildContext, CachePlan, ForwardContext, OwnRows, Segment
 from braid.model.indexer import Indexer, IndexInputs
 from braid.model.loader import Matrix
+from braid.model.prefill import is_sparse
 from braid.model.spec import MLASpec
 from braid.model.storage import Storage, paged
+from braid.ops.indexer import IndexQuery
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store
-from braid.ops.tensors import Activation, Attended, Terms
+from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms
 
 
-def _head_projections(context: BuildContext, name: str, spec: MLASpec) -> tuple[Tensor, Tensor]:
-    """For this rank's heads: [heads, kv_rank, nope_dim] for keys, and [heads, v_dim, kv_rank] for values."""
-    load, heads, per_head = context.load, spec.heads // context.tp.size, spec.nope_dim + spec.v_dim
-    stored = context.by_rows(name, spec.heads * per_head, spec.kv_rank)
-    absorb = torch.empty(heads, spec.kv_rank, spec.nope_dim, dtype=load.dtype, device=load.device)
-    expand = absorb.new_empty(heads, spec.v_dim, spec.kv_rank)
-    for head in range(heads):
-        first_key = stored.rows.start + head * per_head
+def _head_projections(context: BuildContext, name: str, spec: MLASpec, heads: range) -> tuple[Tensor, Tensor]:
+    """[heads, kv_rank, nope_dim] for keys, and [heads, v_dim, kv_rank] for values."""
+    load, per_head = context.load, spec.nope_dim + spec.v_dim
+    stored = Matrix.whole(name, spec.heads * per_head, spec.kv_rank)
+    absorb = torch.empty(len(heads), spec.kv_rank, spec.nope_dim, dtype=load.dtype, device=load.device)
+    expand = absorb.new_empty(len(heads), spec.v_dim, spec.kv_rank)
+    for place, head in enumerate(heads):
+        first_key = head * per_head
         first_value = first_key + spec.nope_dim
-        load.dense_into(absorb[head].T, stored._replace(rows=slice(first_key, first_value)))
-        load.dense_into(expand[head], stored._replace(rows=slice(first_value, first_key + per_head)))
+        load.dense_into(absorb[place].T, stored._replace(rows=slice(first_key, first_value)))
+        load.dense_into(expand[place], stored._replace(rows=slice(first_value, first_key + per_head)))
     return absorb, expand
 
 
@@ -50,7 +54,14 @@ class MLA:
         self.down, self.up = load.fused(*down), load.fused(*up)
         self.q_norm = load.norm(f"{name}.q_a_layernorm", spec.q_rank, eps)
         self.kv_norm = load.norm(f"{name}.kv_a_layernorm", spec.kv_rank, eps)
-        self.absorb, self.expand = _head_projections(context, f"{name}.kv_b_proj", spec)
+        # A rank attends with its own heads, except in a pass that is split by token, where it takes them all.
+        own_heads = spec.heads // context.tp.size
+        own = range(context.tp.rank * own_heads, (context.tp.rank + 1) * own_heads)
+        held = range(spec.heads) if is_sparse(context.spec) else own
+        self.absorb_all, self.expand_all = _head_projections(context, f"{name}.kv_b_proj", spec, held)
+        self.absorb = self.absorb_all[own.start - held.start : own.stop - held.start]
+        self.expand = self.expand_all[own.start - held.start : own.stop - held.start]
+        self.query_width = own_heads * (spec.nope_dim + spec.rope_dim)
         self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, spec.heads * spec.v_dim))
         self.fp8 = self.down.quantized
 
@@ -67,29 +78,85 @@ class MLA:
         stores = [*self.cache, self.indexer.cache] if self.indexer else list(self.cache)
         return paged(stores, holders=self.context.tp.size // self.context.dcp.size)
 
+    @property
+    def keys(self) -> LayerKeys:
+        return LayerKeys(self.cache, self.indexer.cache if self.indexer else None)
+
+    def fill_cache(self, x: Activation, batch: Batch) -> None:
+        self._project_latents(x, self.keys, batch)
+
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
-        ops, spec = self.context.ops, self.spec
-        query_width = len(self.absorb) * (spec.nope_dim + spec.rope_dim)
-        q, index_k, kv = ops.linear(x, self.down).tensor_split([spec.q_rank, -spec.kv_rank - spec.rope_dim], -1)
+        ops = self.context.ops
+        q, index_k, kv = self._down(x)
         q_latent = ops.mla_latents(q, kv, self.q_norm, self.kv_norm, self.cache, forward.batch, self.up.quantized)
-        q, index_q = ops.linear(q_latent, self.up).tensor_split([query_width], -1)
+        q, index_q = ops.linear(q_latent, self.up).tensor_split([self.query_width], -1)
         index = None
         if self.indexer and not forward.keep_selection:
             index = IndexInputs(index_q, index_k, ops.linear(x, self.indexer.head_weights))
         heads = reduce(ops.join_rows, [self._attend(segment, q, index) for segment in forward.segments])
         return Partial(ops.linear(heads, self.out))
 
+    def attend_split(self, x: Activation, prompt: Segment, own: OwnRows) -> Partial:
+        """For a pass that is split by token: x holds this rank's rows, and the result every row of the prompt."""
+        ops, dtype = self.context.ops, x.values.dtype
+        new_keys = self.keys.empty(own.split.own_rows)
+        q_latent, index_query = self._project_latents(x, new_keys, own.staging)
+        q_latent, all_keys = own.split.all_gather_latents(q_latent, new_keys.tensors)
+        ops.scatter_rows(all_keys, self.keys.tensors, prompt.batch.write_at)
+        q = own.split.to_owners(ops, ops.linear(q_latent, self.up.rows(0, self.query_width)), dtype)
+        query = ops.mla_query(q, self.absorb_all, own.batch)
+        if prompt.keys:
+            prompt.keys.next_layer()
+        if self.indexer and index_query:
+            index_keys = prompt.keys.index if prompt.keys else self.indexer.cache
+            prompt.selection = ops.index_select(index_query, index_keys, own.batch, self.indexer.spec.top_k)
+        heads = ops.mla_output(self._attend_in_place(query, prompt), self.expand_all, self.out.quantized)
+        return Partial(ops.linear(own.split.from_owners(heads), self.out))
+
+    def _down(self, x: Activation) -> Sequence[Terms]:
+        """The query's latent, the indexer's key (which may be empty) and the key's latent, before their norms."""
+        spec = self.spec
+        return self.context.ops.linear(x, self.down).tensor_split([spec.q_rank, -spec.kv_rank - spec.rope_dim], -1)
+
+    def _project_latents(self, x: Activation, keys: LayerKeys, batch: Batch) -> tuple[Activation, IndexQuery | None]:
+        """All that the replicated weights give: it writes `keys`, and returns the query's latent and the indexer's."""
+        ops = self.context.ops
+        q, index_k, kv = self._down(x)
+        q_latent = ops.mla_latents(q, kv, self.q_norm, self.kv_norm, LatentCache(*keys.cache), batch, self.up.quantized)
+        if self.indexer is None or keys.index is None:
+            return q_latent, None
+        index_q = ops.linear(q_latent, self.up.rows(self.query_width, len(self.up.values)))
+        inputs = IndexInputs(index_q, index_k, ops.linear(x, self.indexer.head_weights))
+        return q_latent, self.indexer.query(inputs, keys.index, batch)
+
     def _attend(self, segment: Segment, q: Terms, index: IndexInputs | None) -> Activation:
         """The heads' outputs for one segment. `q` and `index` hold every row of the pass."""
-        ops, scale, batch = self.context.ops, self.spec.scale, segment.batch
+        ops, batch = self.context.ops, segment.batch
         query = ops.mla_query(q[segment.rows], self.absorb, batch)
+        index_query = None
         if self.indexer and index:
-            segment.selection = self.indexer(index.rows(segment.rows), batch)
-
-        def attend(heads: Tensor) -> Attended:
-            if segment.selection is None:
-                return ops.dense_mla(heads, self.cache, batch, scale)
-            return ops.sparse_mla(heads, self.cache, segment.selection, scale)
-
-        attended = attend_across(self.context.dcp, ops, query, attend)
+            index_query = self.indexer.query(index.rows(segment.rows), self.indexer.cache, batch)
+        if segment.keys:
+            segment.keys.next_layer()
+        if self.indexer and index_query:
+            segment.selection = self.indexer.select(index_query, segment)
+        if segment.keys:
+            attended = self._attend_in_place(query, segment)
+        else:
+            attended = attend_across(self.context.dcp, ops, query, lambda heads: self._attend_in_place(heads, segment))
         return ops.mla_output(attended, self.expand, self.out.quantized)
+
+    def _attend_in_place(self, query: Tensor, segment: Segment) -> Attended:
+        """Over the keys that the segment has gathered, or else over those in this rank's cache."""
+        ops, scale = self.context.ops, self.spec.scale
+
+        def dense(cache: Sequence[Store], batch: Batch) -> Attended:
+            return ops.dense_mla(query, LatentCache(*cache), batch, scale)
+
+        def sparse(cache: Sequence[Store], selection: Selection, into: Attended | None = None) -> Attended:
+            return ops.sparse_mla(query, LatentCache(*cache), selection, scale, into)
+
+        keys, selection = segment.keys, segment.selection
+        if selection is None:
+            return keys.attend_dense(dense) if keys else dense(self.cache, segment.batch)
+        return keys.attend_sparse(selection, sparse) if keys else sparse(self.cache, selection)

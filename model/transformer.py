@@ -6,16 +6,20 @@ import torch
 from torch import Tensor
 
 from braid.comm.group import Partial
+from braid.comm.keys import KeyGather, KeyWorkspace
+from braid.comm.workspace import Workspace
 from braid.model.context import Attention, BuildContext, CachePlan, ForwardContext, nbytes
 from braid.model.deltanet import DeltaNet
 from braid.model.ffn import build_ffn
 from braid.model.gqa import GQA
 from braid.model.mla import MLA
+from braid.model.prefill import PrefillLayout
 from braid.model.residual import Residual
 from braid.model.spec import DeltaNetSpec, DraftSpec, LayerSpec, MLASpec, MoESpec
 from braid.model.storage import Storage
+from braid.model.split import SplitPass, workspace_bytes
 from braid.ops.deltanet import Recurrent
-from braid.ops.tensors import Activation, Norm, Weight
+from braid.ops.tensors import Activation, Batch, Norm, Weight
 
 
 class DecoderLayer:
@@ -40,7 +44,10 @@ class DecoderLayer:
         if rows is not None:
             positions = residual.keep_rows(rows, forward.positions)
             forward = ForwardContext(replace(forward.batch, positions=positions))
-        residual.defer(self.ffn(residual.normed(self.ffn_norm, self.ffn.fp8), forward))
+        x = residual.normed(self.ffn_norm, self.ffn.fp8)
+        if forward.prefill and forward.prefill.keys:
+            forward.prefill.keys.prefetch()
+        residual.defer(self.ffn(x, forward))
 
 
 class Stack:
@@ -62,6 +69,13 @@ class Stack:
         self.layers[-1](residual, forward, rows)
         return residual.normed(self.final_norm).values
 
+    def run_split(self, split: SplitPass) -> Tensor:
+        for layer in self.layers:
+            assert isinstance(layer.attention, MLA)
+            split.attend(layer.attention, layer.attention_norm)
+            split.feed_forward(layer.ffn, layer.ffn_norm)
+        return split.states(self.final_norm)
+
 
 class Drafter:
     """The MTP layer. Row i pairs the state at i with token i + 1, and gives a state that predicts token i + 2."""
@@ -79,11 +93,20 @@ class Drafter:
         context.load.skip(f"{root}.embed_tokens.", f"{root}.shared_head.head.")  # Copies of the target's.
 
     def __call__(self, embedded: Partial, state: Tensor, forward: ForwardContext, rows: Tensor | None) -> Tensor:
+        return self.stack(self._mixed(embedded, state), forward, rows)
+
+    def fill_cache(self, embedded: Partial, state: Tensor, batch: Batch) -> None:
+        """With one layer, a row's keys depend on its inputs alone."""
+        [layer], [attention] = self.stack.layers, self.stack.attentions
+        residual = Residual(self.context, self._mixed(embedded, state))
+        attention.fill_cache(residual.normed(layer.attention_norm, attention.fp8), batch)
+
+    def _mixed(self, embedded: Partial, state: Tensor) -> Partial:
         ops = self.context.ops
         token, _ = self.context.tp.add_norm(ops, embedded, None, self.token_norm, fp8=False)
         normed, _ = ops.add_norm(state[:, None], None, self.state_norm, fp8=False)
         both = torch.cat([token.values, normed.values], -1)[:, self.columns].contiguous()
-        return self.stack(Partial(ops.linear(Activation(both), self.mix)), forward, rows)
+        return Partial(ops.linear(Activation(both), self.mix))
 
 
 class Transformer:
@@ -107,6 +130,9 @@ class Transformer:
         if layers is None:
             load.finish()
         self.attentions = self.stack.attentions + (self.drafter.stack.attentions if self.drafter else [])
+        self._layout = PrefillLayout()
+        self._split_workspace: Workspace | None = None
+        self._key_workspace: KeyWorkspace | None = None
 
     def allocate(self, plan: CachePlan) -> int:
         """Give every attention layer an empty cache. Returns their bytes."""
@@ -131,9 +157,38 @@ class Transformer:
         for x in self._states:
             x[:, target] = x[:, source]
 
-    def __call__(self, ids: Tensor, forward: ForwardContext) -> Tensor:
-        """Each row's state after the final norm: [rows, hidden]."""
+    def reserve_workspaces(self, layout: PrefillLayout, rows: int) -> None:
+        """For the exchanges of prefills, in passes of up to `rows`. All ranks call it together, with caches."""
+        context, device = self.context, self.context.load.device
+        self._layout = layout
+        if layout.split_ranks > 1:
+            size = workspace_bytes(context.spec, context.tp.size, rows, context.load.dtype)
+            self._split_workspace = Workspace(context.tp, size, device)
+        if layout.max_pieces:
+            like = self.stack.attentions[0].keys
+            self._key_workspace = KeyWorkspace(context.dcp, like, layout.piece_keys, layout.max_pieces)
+
+    @property
+    def workspaces(self) -> list[Workspace]:
+        keys = self._key_workspace.workspace if self._key_workspace else None
+        return [workspace for workspace in (self._split_workspace, keys) if workspace]
+
+    def __call__(self, ids: Tensor, forward: ForwardContext, gather_keys: bool = False) -> Tensor:
+        """Each row's state after the final norm: [rows, hidden]. `gather_keys` is as `PrefillLayout` decides."""
+        context, prompt = self.context, forward.prefill
+        rows = len(prompt.batch.positions) if prompt else 0
+        if prompt and gather_keys:
+            assert self._key_workspace is not None
+            layers = [attention.keys for attention in self.stack.attentions]
+            prompt.keys = KeyGather(context.ops, self._key_workspace, prompt.batch, layers, self._layout.pieces(rows))
+            prompt.keys.prefetch()
+        if self._split_workspace and self._layout.splits(rows) and (gather_keys or context.dcp.size == 1):
+            return self.stack.run_split(SplitPass(context, self._split_workspace, self._embed(ids), forward))
         return self.stack(self._embed(ids), forward)
+
+    def fill_draft_cache(self, next_ids: Tensor, state: Tensor, batch: Batch) -> None:
+        assert self.drafter is not None
+        self.drafter.fill_cache(self._embed(next_ids), state, batch)
 
     def draft(self, next_ids: Tensor, state: Tensor, forward: ForwardContext, rows: Tensor | None = None) -> Tensor:
         """The draft layer's state for every row, or for `rows` alone. Every row fills its cache."""

@@ -10,6 +10,7 @@ from braid.ops import (
     deltanet,
     dense,
     dense_mla,
+    gather,
     gqa,
     indexer,
     mla,
@@ -57,6 +58,8 @@ class Ops:
     index_candidates = staticmethod(indexer.index_candidates)
     index_merge = staticmethod(indexer.index_merge)
     index_select = staticmethod(indexer.index_select)
+    scatter_rows = staticmethod(gather.scatter_rows)
+    cut_selection = staticmethod(gather.cut_selection)
     move_rows = staticmethod(packing.move_rows)
     locate = staticmethod(step.locate)
     open_decode = staticmethod(step.open_decode)

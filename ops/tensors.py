@@ -37,6 +37,11 @@ class Weight(NamedTuple):
     def quantized(self) -> bool:
         return self.scales is not None
 
+    def rows(self, start: int, stop: int) -> "Weight":
+        """A view of some outputs of one matrix. With FP8, they start at a whole block."""
+        scales = None if self.scales is None else self.scales[start // BLOCK : -(-stop // BLOCK)]
+        return Weight(self.values[start:stop], scales)
+
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.scales is None:
             return self.values.to(dtype)

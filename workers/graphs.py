@@ -9,6 +9,7 @@ import torch
 from braid.engine import buckets
 from braid.engine.buckets import padded, round_up
 from braid.engine.plan import StepPlan
+from braid.model.prefill import PrefillLayout
 from braid.protocol import EngineInfo
 from braid.workers.step import Forwarded, GraphKey, StepProgram
 
@@ -18,20 +19,26 @@ TRIAL_KEYS = 8  # About so many are captured twice, to measure their memory.
 class Buckets:
     """Every `GraphKey` that a plan can take."""
 
-    def __init__(self, sizes: EngineInfo, *, fine: bool = False) -> None:
+    def __init__(self, sizes: EngineInfo, layout: PrefillLayout, *, fine: bool = False) -> None:
         """With `fine`, mixed steps are padded as little as the others. That suits a CPU, which prepares no shape."""
         self._drafts = sizes.drafts
+        self._layout = layout
         self._rows = buckets.prefill_rows(sizes)
         self._requests = buckets.decode_requests(sizes)
         self._mixed_rows = self._rows if fine else buckets.mixed_rows(sizes)
         self._mixed_requests = self._requests if fine else buckets.mixed_requests(sizes)
-        self.prefill = [GraphKey(prefill_rows=rows, drafts=sizes.drafts) for rows in self._rows]
+        self.prefill = [
+            GraphKey(prefill_rows=rows, drafts=sizes.drafts, gather_keys=gather_keys)
+            for rows in self._rows
+            for gather_keys in self._ways(rows)
+        ]
         self.decode = [
             GraphKey(requests=requests, drafts=drafts) for requests in self._requests for drafts in sizes.draft_counts
         ]
         self.mixed = [
-            GraphKey(prefill_rows=rows, requests=requests, drafts=sizes.mixed_drafts)
+            GraphKey(prefill_rows=rows, requests=requests, drafts=sizes.mixed_drafts, gather_keys=gather_keys)
             for rows in self._mixed_rows
+            for gather_keys in self._ways(rows)
             for requests in self._mixed_requests
         ]
 
@@ -41,15 +48,17 @@ class Buckets:
     def fit(self, plan: StepPlan) -> GraphKey:
         rows = sum(padded(len(chunk.tokens)) for chunk in plan.chunks)
         requests = len(plan.decoding)
-        if not requests:
-            return GraphKey(prefill_rows=round_up(rows, self._rows), drafts=self._drafts)
         if not rows:
             return GraphKey(requests=round_up(requests, self._requests), drafts=plan.drafts)
-        return GraphKey(
-            prefill_rows=round_up(rows, self._mixed_rows),
-            requests=round_up(requests, self._mixed_requests),
-            drafts=plan.drafts,
-        )
+        rows = round_up(rows, self._mixed_rows if requests else self._rows)
+        gather_keys = self._layout.gathers_keys(rows, (chunk.start + len(chunk.tokens) for chunk in plan.chunks))
+        if not requests:
+            return GraphKey(prefill_rows=rows, drafts=self._drafts, gather_keys=gather_keys)
+        requests = round_up(requests, self._mixed_requests)
+        return GraphKey(prefill_rows=rows, requests=requests, drafts=plan.drafts, gather_keys=gather_keys)
+
+    def _ways(self, rows: int) -> tuple[bool, ...]:
+        return (False, True) if self._layout.pieces(rows) else (False,)
 
 
 def largest_first(keys: Iterable[GraphKey]) -> list[GraphKey]:

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +23,7 @@ from braid.model.context import BuildContext, CachePlan
 from braid.model.families import read_spec
 from braid.model.loader import Loader
 from braid.model.outline import assumed_checkpoint
+from braid.model.prefill import PrefillLayout
 from braid.model.random_weights import RandomCheckpoint
 from braid.model.spec import Spec
 from braid.model.transformer import Transformer
@@ -55,6 +56,7 @@ class ModelPlan:
     to_fp8: str | None = None  # The modules to quantise while loading.
     accepted_length: int | None = None
     expert_parallel_size: int | Literal["auto"] = "auto"
+    prefill: PrefillLayout = field(default_factory=PrefillLayout)
 
     def build(self, device: torch.device, loaded: Callable[[int], None], layers: range | None = None) -> StepProgram:
         """The model and its step, with a cache of one block. Off the meta device, all ranks build together."""
@@ -66,6 +68,9 @@ class ModelPlan:
 
     def step(self, model: Transformer) -> StepProgram:
         self.allocate(model, blocks=1)
+        if model.context.load.device != META:
+            self.world.poll(None)  # Ranks finish loading far apart, and map their workspaces together.
+        model.reserve_workspaces(self.prefill, most_rows(self.sizes))
         return StepProgram(model, self.sizes, self.sizes.blocks, self.accepted_length)
 
     def allocate(self, model: Transformer, blocks: int) -> int:
@@ -82,7 +87,7 @@ def plan_model(config: Config, spec: Spec, checkpoint: Checkpoint, world: World)
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     to_fp8, accepted = config.quantized_modules if config.quantization else None, config.benchmark_accepted_length
     return ModelPlan(
-        spec, checkpoint, world, Ops(), dtype, cache_dtype, sizes, to_fp8, accepted, config.expert_parallel_size
+        spec, checkpoint, world, Ops(), dtype, cache_dtype, sizes, to_fp8=to_fp8, accepted_length=accepted, expert_parallel_size=config.expert_parallel_size, prefill=PrefillLayout.choose(spec, world, sizes, dtype, cache_dtype)
     )
 
 
@@ -100,7 +105,8 @@ def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], N
         from braid.ops.kernels import deepgemm  # A CPU install has no Triton.
 
         deepgemm.adopt(ops, rows, world.device, world.poll)
-    return replace(plan, ops=ops, world=open_fast_routes(config, world, ops, plan.spec.hidden, rows, progress))
+    world = open_fast_routes(config, world, ops, plan.spec.hidden, rows, progress)
+    return replace(plan, ops=ops, world=world, prefill=plan.prefill.limited_to(world))
 
 
 def find_model(config: Config, world: World) -> tuple[Spec, Checkpoint]:
@@ -177,7 +183,7 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
         config = settle_dcp(config, spec, checkpoint, _rank_cards(config, world))
         world = with_dcp(world, config.layout)
     plan = select_backends(config, plan_model(config, spec, checkpoint, world), progress)
-    buckets = Buckets(plan.sizes, fine=world.device.type == "cpu")
+    buckets = Buckets(plan.sizes, plan.prefill, fine=world.device.type == "cpu")
     keys = largest_first(map(buckets.fit, plans) if plans else buckets)
     weights = list[int]()
     outline = plan.build(META, weights.append)

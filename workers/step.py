@@ -30,6 +30,7 @@ class GraphKey:
     prefill_rows: int = 0
     requests: int = 0  # Those that decode.
     drafts: int = 0  # Each decoding request verifies so many, and every request that gains a token gets so many.
+    gather_keys: bool = False  # Under DCP, the prompt rows' keys travel rather than their queries.
 
     @property
     def rows(self) -> int:
@@ -115,7 +116,8 @@ class StepProgram:
             prefill=prefill.batch if prefill else None,
             decode=decode.batch if decode else None,
         )
-        states = self.model(_join([segment.ids for segment in (prefill, decode) if segment]), context)
+        ids = _join([segment.ids for segment in (prefill, decode) if segment])
+        states = self.model(ids, context, key.gather_keys)
 
         sampled_states = []
         if prefill:
@@ -208,32 +210,41 @@ class StepProgram:
     def _draft(self, forwarded: Forwarded, gains: Sequence[SegmentTokens]) -> None:
         """Leave each slot's new token and its drafts for the next step.
 
-        The first pass takes every row, which fills the draft layer's cache from the target's own states. Rows
-        after a rejected draft leave wrong entries, as they do in the target, and later steps overwrite them.
-        The passes after it take one row for each request, whichever segment it came from.
+        Every row fills the draft layer's cache from the target's own states. Rows after a rejected draft leave
+        wrong entries, as they do in the target, and later steps overwrite them. A decode step fills the cache in
+        its first pass. Prompt rows are too many to attend for, so with them the cache is filled beforehand.
+        All other passes take one row for each request, whichever segment it came from.
         """
         drafts = forwarded.key.drafts
-        first_pass = forwarded.context.without_selections()
-        segments = list(zip(first_pass.segments, gains, strict=True))
-        if drafts:
-            next_ids = _join([gain.next_ids for gain in gains])
-            last_rows = _join([_shift(gain.last_rows, segment.rows.start) for segment, gain in segments])
-            state = self.model.draft(next_ids, forwarded.states, first_pass, last_rows)
-
-        carried = []
-        for segment, gain in segments:
-            shared = segment.selection if segment.selection and self.model.context.spec.drafts_share_keys else ()
-            carried.append(self.ops.take_rows(gain.last_rows, [gain.next_ids, segment.batch.positions, *shared]))
-        token, positions, *selection = map(_join, zip(*carried, strict=True))
+        batch = forwarded.context.batch
+        shares_keys = self.model.context.spec.drafts_share_keys
+        segments = zip(forwarded.context.segments, gains, strict=True)
+        next_ids = _join([gain.next_ids for gain in gains])
+        last_rows = _join([_shift(gain.last_rows, segment.rows.start) for segment, gain in segments])
         slots = _join([gain.slots for gain in gains])
+
+        selection = None
+        if not drafts:
+            token, positions = self.ops.take_rows(last_rows, [next_ids, batch.positions])
+        elif forwarded.prefill:
+            self.model.fill_draft_cache(next_ids, forwarded.states, batch)
+            token, positions, state = self.ops.take_rows(last_rows, [next_ids, batch.positions, forwarded.states])
+            first_pass = ForwardContext.of(decode=self.ops.locate(positions, 0, slots, self.paging))
+            state = self.model.draft(token, state, first_pass)
+            selection = first_pass.segments[0].selection if shares_keys else None
+        else:
+            first_pass = ForwardContext.of(decode=batch)
+            state = self.model.draft(next_ids, forwarded.states, first_pass, last_rows)
+            shared = first_pass.segments[0].selection if shares_keys else None
+            token, positions, *keys = self.ops.take_rows(last_rows, [next_ids, batch.positions, *(shared or ())])
+            selection = Selection(*keys) if keys else None
 
         tokens = [token]
         for ahead in range(drafts):
             if ahead:
                 later_pass = ForwardContext.of(decode=self.ops.locate(positions, ahead, slots, self.paging))
-                if selection:
-                    later_pass.keep_selection = True
-                    later_pass.segments[0].selection = Selection(*selection)
+                later_pass.keep_selection = selection is not None
+                later_pass.segments[0].selection = selection
                 state = self.model.draft(tokens[-1], state, later_pass)
             tokens.append(self.sampler.draft(self.model.logits(state), positions, ahead + 1, slots))
         self.ops.save_rows(self.state, slots, positions, tokens)

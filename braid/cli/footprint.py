@@ -110,7 +110,7 @@ class Footprint:
             self._step = plan.step(model)
         groups = len({config.layout.tp, config.layout.dcp} - {1})
         self.other = self._held.used - self.weights + CONTEXT_BYTES + groups * GROUP_BYTES
-        buckets = Buckets(plan.sizes)
+        buckets = Buckets(plan.sizes, plan.prefill)
         with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
             largest = buckets.mixed[-1], buckets.prefill[-1], buckets.decode[-1]
             scratch = measure_scratch(plan.step(self._first_layers), largest, lambda _: None, _peak_bytes)

@@ -39,5 +39,10 @@ def _run(program, name, blocks, values):
 
 def run_built(library, name, blocks, values):
     floats = [value for value in values if isinstance(value, ctypes.c_float)] or [ctypes.c_float()]
-    integers = (value.value or 0 for value in values if value not in floats)
+    integers = (_integer(value) for value in values if value not in floats)
     library.run(library[name], blocks, (ctypes.c_long * 24)(*integers), *floats)
+
+
+def _integer(value):
+    """A struct goes by reference, so a kernel that takes one says so where `__CUDACC__` is not defined."""
+    return ctypes.addressof(value) if isinstance(value, ctypes.Array) else value.value or 0

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed import HashStore
 from tqdm import tqdm
 
-from braid.cli.check.twins import Finding, Ledger, TwinGroup, twin_moves, twin_ops, twin_sampler
+from braid.cli.check.twins import Finding, Ledger, TwinGroup, twin_moves, twin_ops, twin_sampler, twin_workspace
 from braid.cli.outline import Outline
 from braid.comm.world import World, connect
 from braid.config import PREFILL_GROUP, Config, ConfigError
@@ -108,7 +108,7 @@ def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[s
     """`host` has the same groups as the plan's world, over gloo."""
     torch.manual_seed(0)
     world, sizes, ledger = plan.world, plan.sizes, Ledger(progress, open=False)
-    buckets = Buckets(sizes)
+    buckets = Buckets(sizes, plan.prefill)
     mixed = _diagonal(buckets.mixed) if sizes.max_num_seqs > 1 else []
     warming = [buckets.prefill[-1]] * (2 * min(LONG, sizes.max_model_len) // sizes.max_num_batched_tokens)
     prefills, lengths = _prompts(warming + buckets.prefill, sizes.max_num_seqs, sizes.vocab_size)
@@ -126,6 +126,8 @@ def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[s
     step = plan.build(world.device, lambda _: progress("making weights"))
     plan.allocate(step.model, sum(pages))
     twin_sampler(step.sampler, ledger)
+    for workspace in step.model.workspaces:
+        twin_workspace(workspace, ledger)
     _admit(step, pages)
     for number, (shape, chunks) in enumerate(prefills):
         ledger.open = number >= len(warming)

@@ -16,8 +16,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from braid.comm.collectives import Content
 from braid.comm.group import Group, Partial
+from braid.comm.workspace import Workspace
 from braid.ops import paged, sampling
 from braid.ops.deltanet import Recurrent
+from braid.ops.gather import Chunks, PageCopy, Transfer
 from braid.ops.gqa import KVCache
 from braid.ops.indexer import IndexQuery
 from braid.ops.mla import LatentCache
@@ -40,6 +42,7 @@ ROUNDS = (
     "argmax_tokens",
 )  # Only their outcome is specified.
 WRITTEN = (paged.Store, LatentCache, KVCache, Recurrent, sampling.SamplerState)
+WRITTEN_ARGUMENTS = {("save_rows", 0), ("scatter_rows", 1), ("sparse_mla", 4)}
 
 
 @dataclass
@@ -132,7 +135,7 @@ def _both(ledger: Ledger, name: str, kernel: Callable[..., Any], *args: Any, **o
         return kernel(*args, **options)
     if name in ("index_select", "index_candidates"):
         args = *_exactly_scored(*args[:2]), *args[2:]
-    written = [at for at, arg in enumerate(args) if isinstance(arg, WRITTEN) or (name, at) == ("save_rows", 0)]
+    written = [at for at, arg in enumerate(args) if isinstance(arg, WRITTEN) or (name, at) in WRITTEN_ARGUMENTS]
     copies = [copy.deepcopy(arg) if at in written else arg for at, arg in enumerate(args)]
     want = getattr(Ops, name)(*copies, **options)
     result = got = kernel(*args, **options)
@@ -178,18 +181,18 @@ class TwinGroup(Group):
 
     def __init__(self, name: str, group: Group, host: Group, ledger: Ledger) -> None:
         super().__init__(group.rank, group.size, group.collectives, group.routes)
-        self._name, self._host, self._ledger = name, host, ledger
+        self.name, self.host, self._ledger = name, host, ledger
 
     def add_norm(
         self, ops: Ops, update: Partial, residual: Tensor | None, norm: Norm, fp8: bool
     ) -> tuple[Activation, Tensor]:
-        if self.size == 1 or not self._ledger.wants(f"{self._name} sum", (update.terms, residual, fp8)):
+        if self.size == 1 or not self._ledger.wants(f"{self.name} sum", (update.terms, residual, fp8)):
             return super().add_norm(ops, update, residual, norm, fp8)
         closed, before = total(update.terms).cpu(), self.calls.copy()
-        self._host.all_reduce(closed)
+        self.host.all_reduce(closed)
         want = Ops.add_norm(closed.to(norm.weight.device)[:, None], residual, norm, fp8)
         got = super().add_norm(ops, update, residual, norm, fp8)
-        self._ledger.compare(f"{self._name} sum by {', '.join(self.calls - before)}", got, want)
+        self._ledger.compare(f"{self.name} sum by {', '.join(self.calls - before)}", got, want)
         return got
 
     def all_gather_many(self, *xs: Tensor, contents: Sequence[Content] = ()) -> list[Tensor]:
@@ -202,13 +205,42 @@ class TwinGroup(Group):
         return self._exchange(Group.all_to_all_rows, parts)
 
     def _exchange(self, call: Callable[..., list[Tensor]], parts: Sequence[Tensor]) -> list[Tensor]:
-        if self.size == 1 or not self._ledger.wants(f"{self._name} exchange", parts):
+        if self.size == 1 or not self._ledger.wants(f"{self.name} exchange", parts):
             return call(self, *parts)
-        want, before = call(self._host, *(part.cpu() for part in parts)), self.calls.copy()
+        want, before = call(self.host, *(part.cpu() for part in parts)), self.calls.copy()
         got = call(self, *parts)
         bits = tree_map(lambda x: x.cpu().flatten().view(torch.uint8)[None], (got, want))
-        self._ledger.compare(f"{self._name} exchange by {', '.join(self.calls - before)}", *bits)
+        self._ledger.compare(f"{self.name} exchange by {', '.join(self.calls - before)}", *bits)
         return got
+
+
+def twin_workspace(workspace: Workspace, ledger: Ledger) -> None:
+    """Holds its exchanges to gloo's on the host, to the bit. Its group is a `TwinGroup`."""
+    group, exchange, gather_pages = workspace.group, workspace.exchange, workspace.gather_pages
+    assert isinstance(group, TwinGroup)
+    plain = Workspace(group.host, 0, torch.device("cpu"))
+
+    def compare(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
+        bits = tree_map(lambda x: x.cpu().flatten().view(torch.uint8)[None], (got, want))
+        ledger.compare(f"{group.name} {name}", *bits)
+
+    def both_exchanges(transfers: Sequence[Transfer]) -> None:
+        exchange(transfers)
+        if ledger.wants(f"{group.name} rows", [transfer.source for transfer in transfers]):
+            blank = [torch.empty(transfer.target.shape, dtype=transfer.target.dtype) for transfer in transfers]
+            plain.exchange([Transfer(x.source.cpu(), to, x.local) for x, to in zip(transfers, blank, strict=True)])
+            compare("exchange of rows", [transfer.target for transfer in transfers], blank)
+
+    def both_gathers(copies: Sequence[PageCopy], chunks: Chunks, page_table: Tensor, **which: bool) -> None:
+        gather_pages(copies, chunks, page_table, **which)
+        if ledger.wants(f"{group.name} keys", (chunks, which, [(each.target, each.first_block) for each in copies])):
+            on_host = [PageCopy(x.cache.cpu(), x.target.to("cpu", copy=True), x.first_block) for x in copies]
+            got = [each.target.clone() for each in on_host]
+            plain.gather_pages(on_host, chunks, page_table, **which)
+            compare("gather of keys", got, [each.target for each in on_host])
+
+    workspace.exchange = both_exchanges  # type: ignore[method-assign]
+    workspace.gather_pages = both_gathers  # type: ignore[method-assign]
 
 
 def twin_sampler(sampler: Sampler, ledger: Ledger) -> None:

@@ -1,0 +1,184 @@
+"""Prefill under DCP in which the keys travel and the queries stay put. ops/gather.py describes the layout.
+
+The first piece of a layer's cached keys does not depend on the pass, so it travels a layer ahead, on a stream of its
+own. An indexer's keys are small and are not cut into pieces. They travel with the first.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from braid.comm.group import Group
+from braid.comm.workspace import Region, Workspace, aligned
+from braid.config import PAGE_TOKENS
+from braid.ops.gather import PageCopy, find_chunks
+from braid.ops.paged import Store
+from braid.ops.table import Ops
+from braid.ops.tensors import Attended, Batch, Selection
+
+
+class LayerKeys(NamedTuple):
+    """What one attention layer keeps for each position."""
+
+    cache: Sequence[Store]
+    index: Store | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return _tensors(*self.cache, *([self.index] if self.index else []))
+
+    def empty(self, rows: int) -> "LayerKeys":
+        """Room for so many positions."""
+
+        def like(store: Store) -> Store:
+            values = store.values.new_empty(rows, *store.values.shape[1:])
+            return Store(values, None if store.scales is None else store.scales.new_empty(values.shape[:-1]))
+
+        return LayerKeys(list(map(like, self.cache)), like(self.index) if self.index else None)
+
+
+class KeyWorkspace:
+    """Room for one piece of any layer's keys, and for the indexer's keys of all pieces."""
+
+    def __init__(self, dcp: Group, like: LayerKeys, piece_keys: int, pieces: int) -> None:
+        """`like` is a layer with an indexer, if any has one."""
+        sizes = [piece_keys * x[0].nbytes for x in _tensors(*like.cache)]
+        if like.index:
+            sizes += [pieces * piece_keys * x[0].nbytes for x in _tensors(like.index)]
+        self.workspace = Workspace(dcp, sum(map(aligned, sizes)), like.cache[0].values.device)
+        region = Region(self.workspace.memory)
+
+        def take(store: Store, keys: int) -> Store:
+            values = region.take((keys, *store.values.shape[1:]), store.values.dtype)
+            if store.scales is None:
+                return Store(values, None)
+            return Store(values, region.take((keys, *store.scales.shape[1:]), store.scales.dtype))
+
+        self.piece_keys = piece_keys
+        self.piece = [take(store, piece_keys) for store in like.cache]
+        self.index = take(like.index, pieces * piece_keys) if like.index else None
+        self.stream = torch.cuda.Stream() if self.workspace.memory.is_cuda else None
+
+
+class KeyGather:
+    """The keys of one pass's chunks, layer after layer. They must fit in `pieces`; those past the last cost little."""
+
+    def __init__(self, ops: Ops, room: KeyWorkspace, batch: Batch, layers: Sequence[LayerKeys], pieces: int) -> None:
+        self._ops = ops
+        self._room = room
+        self._batch = batch
+        self._pieces = pieces
+        self._block_tokens = PAGE_TOKENS * batch.shards
+        self._chunks = find_chunks(batch, self._block_tokens)
+        self._coming = deque(layers)
+        self._prefetched = False
+        self._cut: tuple[Selection, list[Selection]] | None = None
+
+    @property
+    def index(self) -> Store:
+        assert self._room.index is not None
+        return self._room.index
+
+    def prefetch(self) -> None:
+        """Begin on the next attention layer's cached keys. Call it when the links are about to be idle."""
+        if self._prefetched or not self._coming:
+            return
+        self._prefetched = True
+        stream = self._room.stream
+        if stream:
+            stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            self._gather(self._coming[0], piece=0, cached=True, fresh=False)
+
+    def next_layer(self) -> None:
+        """Once a layer has cached this pass's keys, bring its first piece and its indexer's keys to hand."""
+        self.prefetch()
+        self._prefetched = False
+        if self._room.stream:
+            torch.cuda.current_stream().wait_stream(self._room.stream)
+        self._layer = self._coming.popleft()
+        self._gather(self._layer, piece=0, cached=False, fresh=True)
+
+    def locate(self, rows: Callable[[Batch], Batch] = lambda batch: batch) -> Batch:
+        """Some of the pass's rows, as they see the keys of all pieces."""
+        groups = torch.arange(len(self._batch.slots), dtype=torch.int32, device=self._batch.slots.device)
+        batch = rows(replace(self._batch, slots=groups))
+        first_pages = self._chunks.first_blocks[batch.slots] * batch.shards
+        pages = self._pieces * self._room.piece_keys // PAGE_TOKENS
+        return self._view(batch, first_pages, batch.positions + 1, pages)
+
+    def attend_sparse(
+        self, selection: Selection, attend: Callable[[Sequence[Store], Selection, Attended | None], Attended]
+    ) -> Attended:
+        """`selection` counts keys through all pieces. `attend` merges a piece into the result so far."""
+        if self._cut is None or self._cut[0] is not selection:  # Several layers share one selection.
+            whole = self._pieces == 1
+            cut = [selection] if whole else self._ops.cut_selection(selection, self._room.piece_keys, self._pieces)
+            self._cut = selection, cut
+        attended = None
+        for piece in self._each_piece():
+            attended = attend(self._room.piece, self._cut[1][piece], attended)
+        assert attended is not None
+        return attended
+
+    def attend_dense(self, attend: Callable[[Sequence[Store], Batch], Attended]) -> Attended:
+        """Attention over every visible key, a piece at a time."""
+        attended = None
+        for piece in self._each_piece():
+            more = attend(self._room.piece, self._piece_batches[piece])
+            if attended is None:
+                attended = more
+            else:
+                both = Attended(*(torch.cat([a, b.to(a.dtype)], 1) for a, b in zip(attended, more, strict=True)))
+                attended = self._ops.merge(both)
+        assert attended is not None
+        return attended
+
+    def _each_piece(self) -> Iterator[int]:
+        yield 0
+        for piece in range(1, self._pieces):
+            self._gather(self._layer, piece, cached=True, fresh=True)
+            yield piece
+
+    def _gather(self, layer: LayerKeys, piece: int, *, cached: bool, fresh: bool) -> None:
+        room = self._room
+        first_block = piece * room.piece_keys // self._block_tokens
+        pairs = zip(_tensors(*layer.cache), _tensors(*room.piece), strict=True)
+        copies = [PageCopy(cache, target, first_block) for cache, target in pairs]
+        if layer.index and piece == 0:
+            pairs = zip(_tensors(layer.index), _tensors(self.index), strict=True)
+            copies += [PageCopy(cache, target, 0) for cache, target in pairs]
+        room.workspace.gather_pages(copies, self._chunks, self._batch.page_table, cached=cached, fresh=fresh)
+
+    @cached_property
+    def _piece_batches(self) -> list[Batch]:
+        """All rows, as they see each piece. A request's keys in earlier pieces are left out."""
+        batch = self._batch
+        pages = self._room.piece_keys // PAGE_TOKENS
+        batches = []
+        for piece in range(self._pieces):
+            first_pages = self._chunks.first_blocks * batch.shards - piece * pages
+            passed = (-first_pages).clamp(min=0).repeat_interleave(batch.group) * PAGE_TOKENS
+            first_pages = first_pages.clamp(0, pages)
+            room = (pages - first_pages).repeat_interleave(batch.group) * PAGE_TOKENS
+            visible = (batch.positions + 1 - passed).clamp(min=0).minimum(room)
+            batches.append(self._view(batch, first_pages, visible, pages))
+        return batches
+
+    def _view(self, batch: Batch, first_pages: Tensor, visible: Tensor, pages: int) -> Batch:
+        """A batch whose groups each see consecutive pages, among so many. It writes nothing."""
+        width = min(pages, batch.page_table.shape[1] * batch.shards)
+        steps = torch.arange(max(width, len(first_pages)), dtype=torch.int32, device=first_pages.device)
+        page_table = (first_pages[:, None] + steps[:width]).clamp(max=pages - 1)
+        slots = steps[: len(first_pages)]
+        return replace(batch, slots=slots, visible=visible, page_table=page_table, shard=0, shards=1)
+
+
+def _tensors(*stores: Store) -> list[Tensor]:
+    return [tensor for store in stores for tensor in store if tensor is not None]

@@ -1,0 +1,94 @@
+"""Memory that is reserved at start-up for a group's large exchanges, which deliver straight into it."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from braid.comm.group import Group
+from braid.config import PAGE_TOKENS
+from braid.ops.gather import Chunks, PageCopy, Transfer
+
+FLAG_BYTES = 4096  # The kernels' flags come first.
+ALIGNMENT = 1024
+
+
+class Region:
+    """A span of a workspace, from which tensors are cut one after another."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory = memory
+        self._used = 0
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        tensor = self._memory[self._used : self._used + size].view(dtype).view(*shape)
+        self._used += aligned(size)
+        return tensor
+
+
+def aligned(nbytes: int) -> int:
+    """What a tensor takes of a `Region`."""
+    return nbytes + -nbytes % ALIGNMENT
+
+
+class Workspace:
+    """Where the ranks have mapped each other's memory, an exchange is one kernel. Elsewhere the library stands in."""
+
+    def __init__(self, group: Group, nbytes: int, device: torch.device) -> None:
+        """All ranks of the group must make theirs within a minute of one another."""
+        self.group = group
+        self.nbytes = FLAG_BYTES + nbytes
+        self._buffer = None if device.type == "meta" else group.symmetric_buffer(self.nbytes)
+        self._peers = None
+        if self._buffer is None:
+            whole = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
+        else:
+            from braid.ops.kernels.push import PeerWorkspace  # A CPU install has no Triton.
+
+            whole = self._buffer.local
+            self._peers = PeerWorkspace(group.rank, group.size, whole, self._buffer.pointers, self._buffer.link)
+        self.memory = whole[FLAG_BYTES:]
+
+    def exchange(self, transfers: Sequence[Transfer]) -> None:
+        """Carry out the transfers in one hop. No rank may still be reading their targets, which lie in `memory`."""
+        if self._peers:
+            self._peers.exchange(transfers)
+        elif not self.memory.is_meta:
+            remote = [transfer for transfer in transfers if not transfer.local]
+            received = self.group.all_to_all_many(*(transfer.source for transfer in remote))
+            for transfer, tensor in zip(remote, received, strict=True):
+                transfer.target.copy_(tensor)
+            for transfer in transfers:
+                if transfer.local:
+                    transfer.target.copy_(transfer.source)
+
+    def gather_pages(
+        self, copies: Sequence[PageCopy], chunks: Chunks, page_table: Tensor, *, cached: bool, fresh: bool
+    ) -> None:
+        """Fill each copy's target with all ranks' keys of the blocks that it holds.
+
+        `cached` sends the blocks that earlier steps have filled, once every rank has finished with the targets.
+        `fresh` sends the rest. On its own it must follow a call with `cached`, for the same targets.
+        """
+        if self._peers:
+            self._peers.gather_pages(copies, chunks, page_table, cached=cached, fresh=fresh)
+            return
+        if self.memory.is_meta:
+            return
+        places, pages = [], []
+        for slot, cached_blocks, blocks, first_block in chunks.table.tolist():
+            span = slice(0 if cached else cached_blocks, blocks if fresh else cached_blocks)
+            places += range(first_block + span.start, first_block + span.stop)
+            pages += page_table[slot, span].tolist()
+        for copy in copies:
+            self._gather_plainly(copy, torch.tensor(places) - copy.first_block, torch.tensor(pages))
+
+    def _gather_plainly(self, copy: PageCopy, places: Tensor, pages: Tensor) -> None:
+        key_bytes = copy.cache[0].nbytes
+        own = copy.cache.view(torch.uint8).view(-1, PAGE_TOKENS, key_bytes)
+        target = copy.target.view(torch.uint8).view(-1, PAGE_TOKENS, self.group.size, key_bytes)
+        held = (places >= 0) & (places < len(target))
+        if held.any():
+            target[places[held]] = self.group.all_gather(own[pages[held]]).permute(1, 2, 0, 3)
