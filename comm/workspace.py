@@ -54,6 +54,7 @@ class Workspace:
     def exchange(self, transfers: Sequence[Transfer]) -> None:
         """Carry out the transfers in one hop. No rank may still be reading their targets, which lie in `memory`."""
         if self._peers:
+            self.group.calls["push"] += 1
             self._peers.exchange(transfers)
         elif not self.memory.is_meta:
             remote = [transfer for transfer in transfers if not transfer.local]
@@ -73,6 +74,7 @@ class Workspace:
         `fresh` sends the rest. On its own it must follow a call with `cached`, for the same targets.
         """
         if self._peers:
+            self.group.calls["gather_pages"] += 1
             self._peers.gather_pages(copies, chunks, page_table, cached=cached, fresh=fresh)
             return
         if self.memory.is_meta:

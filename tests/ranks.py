@@ -35,9 +35,9 @@ class Rank:
             self.worlds[dcp] = connect(config, self.store, self.rank, device)
         return self.worlds[dcp]
 
-    def runner(self, model, dcp=1, device="cpu", **settings):
+    def runner(self, model, dcp=1, device="cpu", plans=(), **settings):
         config = self.config(model, dcp, device, **settings)
-        return ModelRunner(config, self.world(config))
+        return ModelRunner(config, self.world(config), plans=plans)
 
     def drive(self, runner, script):
         """Rank 0 returns `script(leader)`, and the others follow it."""

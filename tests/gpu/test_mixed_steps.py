@@ -7,6 +7,7 @@ import pytest
 from braid.protocol import Output
 from tests.checkpoints import WHOLE_BLOCKS, assert_within_noise, tiny_glm, tiny_model
 from tests.mixed_steps import CONSTRAINED, PROMPT_TOKENS, fixed_plans, run_plan, start_runner
+from tests.prefill_ways import small_prefills
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +22,11 @@ MODELS = {
 
 def run_mixed(rank, model, dcp, settings):
     """Each slot's request, and all that it gained."""
-    runner = start_runner(rank, model, dcp, "cuda", **settings)
+    with small_prefills(piece_keys=128):
+        return run_plans(start_runner(rank, model, dcp, "cuda", **settings))
+
+
+def run_plans(runner):
     assert runner.graphs is not None
     plans = fixed_plans(runner.info, repeats=20)
     outputs = defaultdict(lambda: Output(""))

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from braid.engine.plan import Admission, Chunk, NewBlocks, StepPlan
-from braid.model import indexer
+from braid.model import indexer, prefill
 from braid.model.families import read_spec
 from braid.protocol import Request, Sampling
 from braid.workers.sampler import Sampler
@@ -25,11 +25,11 @@ pytestmark = pytest.mark.gpu
 
 PREFILL, DECODE, GROUP = 4500, 256, 4
 CHUNKS = 1792, 1792, 512, 192, 128, 64, 20  # Each route gets some of the prefill.
-SHORT_CHUNKS = 512, *[192] * 20, 128, 20
+PIECE_KEYS = 2048  # Gathered keys then take up to three pieces.
 SPANS = {"prefill": slice(PREFILL), "decode": slice(PREFILL, None)}
 ROUTES = {  # Those that TP, then DCP, must take at TP4 x DCP2.
     "nccl": [{"nccl"}, {"nccl"}],
-    "symm_mem": [{"one_shot", "two_shot", "swap", "nccl"}, {"swap", "nccl"}],
+    "symm_mem": [{"one_shot", "two_shot", "push"}, {"swap", "gather_pages"}],
     "flashinfer": [{"flashinfer", "nccl"}, {"nccl"}],
 }
 
@@ -60,19 +60,29 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
 
     sizes = dict(max_num_seqs=1, max_num_batched_tokens=max(chunks), max_model_len=8000, kv_cache_tokens=8192)
     settings = dict(kv_cache_dtype="fp8", num_speculative_tokens=GROUP - 1, communication_backend=backend)
-    with patch.object(Sampler, "sample", spy), patch.object(StepProgram, "forward", counted):
-        runner = rank.runner(model, dcp, "cuda", **settings, **sizes)
+    spans = list(pairwise(accumulate(chunks, initial=0)))
+    prefills = [Chunk(1, start, text[start:end], text[end]) for start, end in spans]
+    decode = StepPlan(decoding=[1], drafts=GROUP - 1)
+    plans = [decode, *(StepPlan(chunks=[chunk]) for chunk in prefills)]
+    with (
+        patch.object(Sampler, "sample", spy),
+        patch.object(StepProgram, "forward", counted),
+        patch.object(prefill, "PIECE_KEYS", PIECE_KEYS),
+    ):
+        runner = rank.runner(model, dcp, "cuda", plans, **settings, **sizes)
     assert runner.graphs is not None
     step, logits, runner.graphs.forward = runner.step, [], Mock(wraps=runner.graphs.forward)
     blocks = random.Random(0).sample(range(runner.info.blocks), runner.info.blocks - 4)
     admitted = [Admission(1, Request("a", text, 1, Sampling(seed=0)))], [NewBlocks(1, 0, blocks)]
-    for start, end in pairwise(accumulate(chunks, initial=0)):
-        runner.launch(StepPlan(*admitted, chunks=[Chunk(1, start, text[start:end], text[end])]))
+    for number, chunk in enumerate(prefills):
+        if number % rank.size == rank.rank:  # Each step has a late rank.
+            torch.cuda._sleep(100_000_000)
+        runner.launch(StepPlan(*admitted, chunks=[chunk]))
         runner.collect()
-        logits.append(step.model.logits(step.prefill_states)[: end - start])
+        logits.append(step.model.logits(step.prefill_states)[: len(chunk.tokens)])
     for start in range(PREFILL, len(text), GROUP):
         step.state[1] = torch.tensor([start, *text[start : start + GROUP]])
-        runner.launch(StepPlan(decoding=[1], drafts=GROUP - 1))
+        runner.launch(decode)
         runner.collect()
         logits.append(verified.clone())
     replayed = [routes[call.args[0]] for call in runner.graphs.forward.call_args_list]
@@ -141,19 +151,21 @@ def test_each_backend_keeps_that_bound_at_tp4_with_dcp2(brief_path):
     bar, backends = emulation_kl(model), [name for name in ROUTES if name != "flashinfer" or find_spec(name)]
     torch.cuda.empty_cache()
     for backend, (ours, routes) in zip(backends, on_ranks(4, divergences, model, 2, backends), strict=True):
-        assert within(ours, bar) and routes == ROUTES[backend], backend
+        assert within(ours, bar) and all(map(set.issuperset, routes, ROUTES[backend])), backend
+        assert backend == "symm_mem" or routes == ROUTES[backend]
     if "flashinfer" not in backends:
         pytest.skip("the others passed, but flashinfer is not installed")
 
 
-def test_a_whole_node_keeps_that_bound_at_full_width(brief_path):
-    """TP8 x DCP4, on four layers of GLM-5.2's own size: 25 GB."""
+@pytest.mark.parametrize("dcp", [4, 8])
+def test_a_whole_node_keeps_that_bound_at_full_width(brief_path, dcp):
+    """TP8, on four layers of GLM-5.2's own size: 25 GB."""
     model = write_checkpoint("rank", brief_path, layers=4, ranks=8)
     bar = emulation_kl(model)
     torch.cuda.empty_cache()
-    [(ours, (tp, dcp))] = on_ranks(8, divergences, model, 4, ["auto"], SHORT_CHUNKS)
+    [(ours, (tp_routes, dcp_routes))] = on_ranks(8, divergences, model, dcp, ["symm_mem"])
     assert within(ours, bar)
-    assert tp >= {"one_shot", "two_shot", "swap", *filter(find_spec, ["flashinfer"])} and "swap" in dcp
+    assert tp_routes >= ROUTES["symm_mem"][0] and dcp_routes >= ROUTES["symm_mem"][1]
 
 
 def shared_and_alone(rank, model, device, lengths, steps):
@@ -162,23 +174,24 @@ def shared_and_alone(rank, model, device, lengths, steps):
     Each rank gives the slots' tokens and drafts after every step, and for prefill and decode how many rows had to
     choose between keys and how many values differed.
     """
-    tally, select = torch.zeros(2, 2, dtype=torch.int64, device=device), indexer.Indexer.__call__
+    tally, select = torch.zeros(2, 2, dtype=torch.int64, device=device), indexer.Indexer.select
 
-    def spy(self, inputs, batch):
+    def spy(self, query, segment):
+        batch = segment.batch
         with patch.object(indexer, "MIN_SHARED_GROUPS", math.inf):
-            alone = select(self, inputs, batch)
+            alone = select(self, query, segment)
         sent = self.context.tp.calls.total()
-        shared = select(self, inputs, batch)
+        shared = select(self, query, segment)
         if self.context.tp.calls.total() > sent:
             meant = torch.arange(self.spec.top_k, device=device) < alone.counts[:, None]
             wrong = (shared.counts != alone.counts).sum() + ((shared.cache_rows != alone.cache_rows) & meant).sum()
             tally[int(batch.group == GROUP)].add_(torch.stack([(batch.visible > self.spec.top_k).sum(), wrong]))
         return shared
 
-    chunk, rng, states = 496, random.Random(0), []  # 31 groups, so that the two shares overlap.
+    chunk, rng, states = 240, random.Random(0), []  # Too few rows to split, in 15 groups, so that two shares overlap.
     sizes = dict(max_num_seqs=len(lengths), max_num_batched_tokens=chunk, max_model_len=3000, kv_cache_tokens=16384)
     settings = dict(kv_cache_dtype="fp8", communication_backend="symm_mem") if device == "cuda" else {}
-    with patch.object(indexer.Indexer, "__call__", spy):
+    with patch.object(indexer.Indexer, "select", spy):
         runner = rank.runner(model, 1, device, num_speculative_tokens=GROUP - 1, **settings, **sizes)
         assert runner.graphs is not None or device == "cpu"
         tally.zero_()
