@@ -16,8 +16,8 @@ from braid.model.mla import MLA
 from braid.model.prefill import PrefillLayout
 from braid.model.residual import Residual
 from braid.model.spec import DeltaNetSpec, DraftSpec, LayerSpec, MLASpec, MoESpec
-from braid.model.storage import Storage
 from braid.model.split import SplitPass, workspace_bytes
+from braid.model.storage import Storage
 from braid.ops.deltanet import Recurrent
 from braid.ops.tensors import Activation, Batch, Norm, Weight
 

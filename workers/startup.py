@@ -87,7 +87,17 @@ def plan_model(config: Config, spec: Spec, checkpoint: Checkpoint, world: World)
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     to_fp8, accepted = config.quantized_modules if config.quantization else None, config.benchmark_accepted_length
     return ModelPlan(
-        spec, checkpoint, world, Ops(), dtype, cache_dtype, sizes, to_fp8=to_fp8, accepted_length=accepted, expert_parallel_size=config.expert_parallel_size, prefill=PrefillLayout.choose(spec, world, sizes, dtype, cache_dtype)
+        spec,
+        checkpoint,
+        world,
+        Ops(),
+        dtype,
+        cache_dtype,
+        sizes,
+        to_fp8=to_fp8,
+        accepted_length=accepted,
+        expert_parallel_size=config.expert_parallel_size,
+        prefill=PrefillLayout.choose(spec, world, sizes, dtype, cache_dtype),
     )
 
 

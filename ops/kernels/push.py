@@ -55,7 +55,7 @@ class PeerWorkspace:
         table = _table(packed, TRANSFER.size * MAX_TRANSFERS)
         message = self._peers + struct.pack("2q", link_bytes, len(packed)) + table
         blocks_per_peer = min(math.ceil(tasks / PUSH_WARPS), MAX_BLOCKS // self._ranks)
-        self._program(PUSH_WARPS).launch("push", blocks_per_peer * self._ranks, message)
+        program(self._ranks, PUSH_WARPS).launch("push", blocks_per_peer * self._ranks, message)
 
     def gather_pages(
         self, copies: Sequence[PageCopy], chunks: Chunks, page_table: Tensor, *, cached: bool, fresh: bool
@@ -72,14 +72,14 @@ class PeerWorkspace:
         addresses = _address(chunks.table), _address(page_table)
         header = struct.pack("2P4iq", *addresses, len(chunks.table), page_table.shape[1], cached, fresh, len(packed))
         gather = self._peers + header + _table(packed, STORE.size * MAX_STORES)
-        self._program(GATHER_WARPS).launch("gather_pages", GATHER_BLOCKS, gather)
-
-    def _program(self, copying_warps: int) -> Program:
-        macros = ("RANKS", self._ranks), ("PAGE", PAGE_TOKENS)
-        return Program("push.cu", 32 * (copying_warps + 1), 128, macros)
+        program(self._ranks, GATHER_WARPS).launch("gather_pages", GATHER_BLOCKS, gather)
 
     def _offset(self, view: Tensor) -> int:
         return view.storage_offset() * view.itemsize - self._local.storage_offset()
+
+
+def program(ranks: int, copying_warps: int) -> Program:
+    return Program("push.cu", 32 * (copying_warps + 1), 128, (("RANKS", ranks), ("PAGE", PAGE_TOKENS)))
 
 
 def _address(x: Tensor | None) -> int:

@@ -13,7 +13,7 @@ import torch
 
 from braid.ops import deltanet
 from braid.ops.gqa import KVCache
-from braid.ops.kernels import launch, mirror
+from braid.ops.kernels import launch, mirror, push
 from braid.ops.kernels.collectives import PeerBuffers
 from braid.ops.kernels.launch import dry_run
 from braid.ops.kernels.nvrtc import Program
@@ -34,6 +34,7 @@ def compile_steps(gpu, dcp, max_num_seqs, rows):
     from braid.config import Config
     from braid.model.checkpoint import Checkpoint, Stored
     from braid.model.families import read_spec
+    from braid.model.prefill import PrefillLayout
     from braid.ops.kernels.launch import compiling
     from braid.workers.memory import choose_sizes
     from braid.workers.startup import META, ModelPlan, warm_up
@@ -52,7 +53,9 @@ def compile_steps(gpu, dcp, max_num_seqs, rows):
     limits = dict(max_model_len=135168, max_num_seqs=max_num_seqs, max_num_batched_tokens=rows)
     config = Config(model="outline", tensor_parallel_size=dcp, decode_context_parallel_size=dcp, **limits)
     world, sizes = World(META, Group(0, dcp), Group(0, dcp)), choose_sizes(config, spec, META)
-    step = ModelPlan(spec, checkpoint, world, Ops().use_kernels(gpu), torch.bfloat16, FP8, sizes).build(META, int)
+    layout = PrefillLayout.choose(spec, world, sizes, torch.bfloat16, FP8)
+    plan = ModelPlan(spec, checkpoint, world, Ops().use_kernels(gpu), torch.bfloat16, FP8, sizes, prefill=layout)
+    step = plan.build(META, int)
 
     def report(*, key, fn, **_):
         kernel = fn.jit_function.device_caches[0][0][key]
@@ -61,7 +64,8 @@ def compile_steps(gpu, dcp, max_num_seqs, rows):
     compile_for(gpu)
     triton.knobs.runtime.jit_post_compile_hook = report
     with compiling():
-        warm_up(step, [GraphKey(requests=1, drafts=3), GraphKey(prefill_rows=rows, requests=1, drafts=3)], str)
+        mixed = GraphKey(prefill_rows=rows, requests=1, drafts=3, gather_keys=True)
+        warm_up(step, [GraphKey(requests=1, drafts=3), mixed], str)
         if not gpu.hopper_kernels:
             launch_cuda_kernels(Ops().use_kernels(gpu))  # Triton stands in for them.
 
@@ -112,7 +116,7 @@ def launch_cuda_kernels(ops):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_cuda_kernels_compile_and_fit_in_shared_memory(monkeypatch, tmp_path):
     """The emulator replaces their PTX, or cannot run them at all. test_indexer.py compiles `top_k.cu`."""
-    programs = [PeerBuffers(0, 8, 6144, 1 << 18, 1 << 23, 1 << 24).program, mirror.COPY]
+    programs = [PeerBuffers(0, 8, 6144, 1 << 18, 1 << 23, 1 << 24).program, mirror.COPY, push.program(8, 16)]
     monkeypatch.setattr(Program, "launch", lambda program, *_: programs.append(program))
     monkeypatch.setattr(launch, "INTERPRETED", False)
     with dry_run():
