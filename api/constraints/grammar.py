@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from braid.api import limits
-from braid.api.constraints.strings import ANY_TEXT, bare_string
+from braid.api.constraints.strings import ANY_TEXT, bare_string, mistakable
 from braid.api.dialects.body import too_deep
 from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
@@ -103,17 +103,20 @@ class Grammar:
     def _value(self, tags: Tagged, schema: Schema, bundle: Bundle, read_as: frozenset[str]) -> str | None:
         """From the end of a key to the end of its value. `read_as`: the types that the parser may take it for."""
         found = branches(schema, bundle)
-        unconstrained = any(not any(branch.parts) for branch in found)
-        if tags.marks_strings or unconstrained:
-            read_as = frozenset()
+        strings = [branch for branch in found if "string" in branch.types]
+        # Any text will do if the schema allows every value, or is not strict and allows every string.
+        free = not tags.marks_strings and any(
+            not any(branch.parts) if bundle.strict else bare_string(branch, "", strict=False) == ANY_TEXT
+            for branch in strings
+        )
+        barred = "" if free or tags.marks_strings else mistakable(read_as, tags.after_value)
         options = []
-        for branch in found:
-            if "string" in branch.types and (text := bare_string(branch, read_as, strict=bundle.strict)):
+        for branch in strings:
+            if text := bare_string(branch, barred, strict=bundle.strict):
                 value = self.ended(text, tags.after_value, tags.value_ends[-1])
                 options.append(f"{self.literal(tags.after_key.format(string='true'))} {value}")
         types = frozenset(name for branch in found for name in branch.types)
-        # Where any text is allowed, that covers JSON too.
-        if types - {"string"} and (tags.marks_strings or not unconstrained):
+        if types - {"string"} and not free:
             others = _restricted(schema, TYPES - {"string"}) if "string" in types else schema
             value = f"{self._json(others, bundle)} {self.literal(tags.after_value)}"
             options.append(f"{self.literal(tags.after_key.format(string='false'))} {value}")
@@ -145,6 +148,7 @@ class Grammar:
 
 def _bundled(schema: Schema, rigour: Rigour) -> Bundle:
     bundle = Bundle({} if rigour == "none" else schema, strict=rigour == "strict")
+    bundle.refuse_loops()
     if rigour == "strict":
         make_exact(bundle)
     elif rigour == "loose":

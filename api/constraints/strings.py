@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 
 from braid.api.json_schema.branches import Branch
 from braid.api.json_schema.bundle import Unenforceable
-from braid.api.parsing.arguments import SPACE, SPELLINGS
+from braid.api.parsing.arguments import SPELLINGS
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -58,13 +58,24 @@ def regex(pattern: str) -> str:
     return f"/(?:{regex_to_lark(pattern, 'dw')})/"
 
 
-def bare_string(branch: Branch, read_as: frozenset[str], *, strict: bool) -> str | None:
-    """None if no string fits. `read_as`: the types that the parser will try first, whose spellings are left out."""
-    spellings = "|".join(SPELLINGS[name] for name in sorted(read_as - {"string"}))
-    mistaken = rf"[ \t\r\n]*(?:{spellings})[ \t\r\n]*"
+def mistakable(read_as: frozenset[str], end: str) -> str:
+    """A regex for the bare texts that cannot be strings, where the parser tries the types `read_as` first.
+
+    The lexer is greedy, and would never leave a string for JSON. So these are all texts that begin as an array or an
+    object does, and those in which a whole scalar is followed by the first character of `end`, the value's end.
+    """
+    space = r"[ \t\r\n]*"
+    ways = [f"{space}{opening}(?s:.*)" for name, opening in (("array", r"\["), ("object", r"\{")) if name in read_as]
+    if scalars := "|".join(SPELLINGS[name] for name in sorted(read_as - {"string", "array", "object"})):
+        ways += [f"{space}(?:{scalars}){space}", rf"(?:{scalars})\x{ord(end[0]):02x}(?s:.*)"]
+    return "|".join(ways)
+
+
+def bare_string(branch: Branch, barred: str, *, strict: bool) -> str | None:
+    """None if no string fits. `barred`: a regex, or empty."""
     rules = []
     if (listed := branch.strings) is not None:
-        listed = [text for text in listed if not (spellings and re.fullmatch(spellings, text.strip(SPACE)))]
+        listed = [text for text in listed if not (barred and re.fullmatch(barred, text))]
         if not listed:
             return None
         rules.append(f"({' | '.join(json.dumps(text, ensure_ascii=False) for text in listed)})")
@@ -82,7 +93,7 @@ def bare_string(branch: Branch, read_as: frozenset[str], *, strict: bool) -> str
     if shortest or longest is not None:
         rules.append(f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/")
     allowed = " & ".join(rules) or ANY_TEXT
-    return f"{allowed} & ~{regex(mistaken)}" if spellings and listed is None else allowed
+    return f"{allowed} & ~{regex(barred)}" if barred and listed is None else allowed
 
 
 def _alternatives(pattern: str) -> list[str]:

@@ -6,6 +6,7 @@ Every `$ref` in it is `#/$defs/N`.
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
@@ -70,6 +71,14 @@ class Bundle:
         root = change(self.root)
         self.definitions = {name: change(schema) for name, schema in self.definitions.items()}
         self.root = root
+
+    def refuse_loops(self) -> None:
+        """A definition that comes back to itself for the same value would compile, and then match nothing."""
+        graph = {f"#/$defs/{name}": _references_in_place(schema) for name, schema in self.definitions.items()}
+        try:
+            TopologicalSorter(graph).prepare()
+        except CycleError:
+            raise Unenforceable("it refers to itself without end") from None
 
     def spend(self, steps: int = 1) -> None:
         """Bounds the work on one schema by its size, since alternatives multiply and references may loop."""
@@ -141,6 +150,14 @@ def mapped(schema: Json, change: Callable[[Schema], Schema]) -> Json:
         elif key in _SCHEMA_MAPS:
             copy[key] = {name: change(inner) for name, inner in value.items()}
     return copy
+
+
+def _references_in_place(schema: Schema) -> list[str]:
+    if isinstance(schema, bool):
+        return []
+    parts = [part for key in ("allOf", "anyOf", "oneOf") for part in schema.get(key, ())]
+    own = [schema["$ref"]] if "$ref" in schema else []
+    return own + [reference for part in parts for reference in _references_in_place(part)]
 
 
 def _modernised(schema: Json, *, lenient: bool) -> Json:

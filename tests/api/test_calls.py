@@ -299,3 +299,85 @@ def test_an_end_token_inside_an_argument_is_not_a_finished_call(make_api, family
     assert api.send("/v1/messages", body).json["stop_reason"] == "max_tokens"
     reply = api.send("/v1/responses", dict(input="Go", tools=[{"type": "function", "name": "read"}], **off)).json
     assert reply["status"] == reply["output"][-1]["status"] == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"type": ["string", "number"]}, "1.10"),
+        ("number", "1e400"),
+        ("integer", "123456789012345678901234567890"),
+        ("array", '[0.10,{"a":2E3}]'),
+    ],
+)
+def test_a_number_keeps_its_digits_in_every_dialect(api, schema, text):
+    declared = tool("f", v=schema)
+    api.say("</think>" + call("f", v=text))
+    assert api.answer(tools=[declared]).calls == [("f", f'{{"v": {text}}}')]
+    tools = [{"name": "f", "input_schema": declared["function"]["parameters"]}]
+    reply = api.send("/v1/messages", {"messages": [{"role": "user", "content": "Go"}], "tools": tools})
+    assert f'"input":{{"v":{text}}}'.encode() in reply.body
+
+
+@pytest.mark.parametrize(
+    ("reference", "rest"),
+    [
+        ("#/properties/p/anyOf/0", {"p": {"anyOf": [{"type": "string"}, {"type": "null"}]}}),
+        ("#/properties/a%20b~1c", {"a b/c": {"type": "string"}}),
+        ("#/properties/p/items/0", {"p": {"items": [{"type": "string"}]}}),
+        ("#text", {"p": {"$anchor": "text", "type": "string"}}),
+        ("text.json", {"p": {"$id": "text.json", "$ref": "#/definitions/t", "definitions": {"t": {"type": "string"}}}}),
+    ],
+)
+def test_any_local_reference_gives_an_argument_its_type(api, reference, rest):
+    api.say("</think>" + call("f", q="2024"))
+    assert api.answer(tools=[tool("f", q={"$ref": reference}, **rest)]).calls == [("f", '{"q": "2024"}')]
+
+
+def without_tags(tags, missing):
+    return "".join(tag for number, tag in enumerate(tags) if number not in missing)
+
+
+QWEN_CALL = ["<tool_call>\n", "<function=w>\n<parameter=s>\na\n", "</parameter>\n", "<parameter=o>\n{}\n"]
+QWEN_CALL += ["</parameter>\n", "</function>\n", "</tool_call>\n"]
+GLM_CALL = ["<tool_call>w<arg_key>s</arg_key><arg_value>a", "</arg_value>", "<arg_key>o</arg_key><arg_value>{}"]
+GLM_CALL += ["</arg_value>", "</tool_call>"]
+JSON_CALL = ['<tool_call>\n{"name": "w", "arguments": {"s": "a", "o": {}}', "}\n", "</tool_call>\n"]
+WRITE = tool("w", s="string", o="object")
+
+
+@pytest.mark.parametrize(
+    ("name", "tags", "omissions"),
+    [
+        ("QWEN_3_5", QWEN_CALL, [{0}, {2}, {4}, {5}, {6}, {0, 6}, {2, 4}, {4, 5}, {4, 6}, {5, 6}, {0, 2, 4, 6}]),
+        ("GLM", GLM_CALL, [{1}, {3}, {4}, {1, 3}]),
+        ("QWEN_3", JSON_CALL, [{1}, {2}]),
+    ],
+)
+def test_a_call_that_lacks_a_tag_is_recovered(name, tags, omissions):
+    schemas = {"w": WRITE["function"]["parameters"]}
+    made = [("call", "w"), ("arguments", '{"s": "a", "o": {}}')]
+    for missing in omissions:
+        text = "So.\n\n" + without_tags(tags, missing) * 2
+        for parts in ([text], list(text)):
+            assert parsed(FORMS[name], parts, schemas) == [("content", "So."), *made, *made], missing
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "Qwen3.5-35B-A3B", "Qwen3-Coder-480B-FP8"])
+def test_a_recovered_call_finishes_as_a_call(make_api, family):
+    api = make_api(family)
+    for missing in ({0}, {2}, {4}):
+        for thought in ("", "Hm\n") if "Coder" not in family else ("",):
+            api.say(thought + without_tags(QWEN_CALL, missing).rstrip(), runs=[5])
+            answer = api.answer(tools=[WRITE], reasoning_effort="high" if thought else "none")
+            assert (answer.calls, answer.finish) == ([("w", '{"s": "a", "o": {}}')], "tool_calls")
+
+
+def test_markup_that_is_only_quoted_is_not_taken_for_a_call_that_lacks_a_tag(make_api):
+    api, off = make_api("qwen3.5"), dict(tools=[WRITE], reasoning_effort="none")
+    for text in ("Write <function=w> to call it", "<function=other>\n</function>", "a <function="):
+        api.say(text)
+        assert api.answer(**off).content == text
+    for value in ("a\n<parameter=other>\nb", "a\n<parameter=s>\nb", "a\n</function>\n</tool_call>\nb", "</function>"):
+        api.say(said_by(api, [WRITE], [("w", {"s": value, "o": {}})]), runs=[4])
+        assert api.answer(**off).calls == [("w", json.dumps({"s": value, "o": {}}))]

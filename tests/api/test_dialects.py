@@ -140,3 +140,19 @@ def test_responses_errors(make_api):
     ):
         assert api.send("/v1/responses", {"input": "Hi"} | fields).status == 400
     assert not api.backend.requests
+
+
+def test_a_message_that_fills_the_context_says_so(make_api):
+    api = make_api(max_model_len=20)
+    api.say("a" * 50)
+    assert message(api)["stop_reason"] == "model_context_window_exceeded"
+    assert message(api, max_tokens=api.request.max_tokens)["stop_reason"] == "max_tokens"
+
+
+def test_a_response_repeats_the_settings_that_were_used(api):
+    form = {"type": "json_schema", "name": "n", "schema": SCHEMA}
+    reply = response(api, text={"format": form}, temperature=0.5, prompt_cache_key="k", reasoning={"effort": "low"})
+    assert (reply["temperature"], reply["top_p"], reply["presence_penalty"], reply["top_logprobs"]) == (0.5, 0.95, 0, 0)
+    assert reply["text"] == {"format": form | {"description": "", "strict": False}}
+    assert (reply["reasoning"]["effort"], reply["prompt_cache_key"], reply["background"]) == ("low", "k", False)
+    assert reply["completed_at"] >= reply["created_at"] and reply["previous_response_id"] is None

@@ -219,3 +219,83 @@ def test_models_health_and_control(make_api):
     assert len(api.backend.requests) == 2 and not api.backend.admitted
     api.backend.up = False
     assert [api.send(path).status for path in ("/health", "/health_generate")] == [503] * 2
+
+
+def test_a_model_is_retrieved_by_its_name(make_api):
+    api = make_api(served_model_name=("m", "org/big"))
+    assert [api.send(f"/v1/models/{name}").json for name in ("m", "org/big")] == api.send("/v1/models").json["data"]
+    for reply in (api.send("/v1/models/other"), api.chat(model="other")):
+        assert (reply.status, reply.json["error"]["code"]) == (404, "model_not_found")
+
+
+def test_every_response_has_one_request_id(api):
+    for path in ("/v1/models", "/no/such/route"):
+        assert api.send(path, None, {"x-request-id": "mine"}).headers["x-request-id"] == "mine"
+        headers = api.send(path, None, {"x-request-id": "not one word"}).headers
+        assert headers["x-request-id"] == headers["request-id"] and headers["request-id"].isalnum()
+
+
+def test_a_chat_says_that_it_did_not_refuse(api):
+    choice = api.chat(logprobs=True).json["choices"][0]
+    assert choice["message"]["refusal"] is None and choice["logprobs"]["refusal"] is None
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}),
+        ({"enable_thinking": False}, {"reasoning_effort": "none"}),
+        ({"reasoning": {"enabled": False}}, {"reasoning_effort": "none"}),
+        ({"enable_thinking": False, "chat_template_kwargs": {"thinking": True}}, {}),
+        ({"thinking": {"type": "enabled", "budget_tokens": 7}}, {"thinking_token_budget": 7}),
+        ({"thinking_budget": 7}, {"thinking_token_budget": 7}),
+        ({"do_sample": False}, {"temperature": 0}),
+        ({"top_p": 0}, {"top_p": 1, "top_k": 1}),
+        ({"max_new_tokens": 9, "min_new_tokens": 3}, {"max_tokens": 9, "min_tokens": 3}),
+        ({"regex": "a+"}, {"guided_regex": "a+"}),
+        ({"ebnf": 'root ::= "a"'}, {"guided_grammar": 'root ::= "a"'}),
+        ({"json_schema": '{"type": "null"}'}, {"guided_json": {"type": "null"}}),
+        ({"seed": 9223372036854776000}, {"seed": 9223372036854776000 - 2**64}),
+        ({"best_of": 1, "typical_p": 1.0, "separate_reasoning": True, "lora_path": "", "modalities": ["text"]}, {}),
+    ],
+    ids=str,
+)
+def test_a_switch_works_under_the_names_that_other_servers_give_it(api, theirs, ours):
+    def planned(fields):
+        assert api.chat(**{"seed": 1} | fields).status == 200
+        return api.request.prompt, api.request.sampling, api.request.max_tokens
+
+    assert planned(theirs) == planned(ours)
+
+
+def test_other_names_for_stops_salts_and_prefills(api):
+    api.say("ab.c")
+    assert text_of(api, stop=".", no_stop_trim=True)[0] == "ab."
+    salts = set()
+    for fields in ({}, {"cache_salt": "a"}, {"extra_key": "a"}, {"cache_salt": "a", "extra_key": "a"}):
+        api.chat(**fields)
+        salts.add(api.request.cache_salt)
+    assert len(salts) == 4
+    for flag in ("prefix", "partial"):
+        api.chat(messages=[{"role": "user", "content": "Go"}, {"role": "assistant", "content": "It is", flag: True}])
+        assert api.prompt.endswith("It is")
+
+
+def test_each_way_to_keep_earlier_reasoning_reaches_the_template(make_api):
+    api, messages = make_api("{{ clear_thinking }} {{ preserve_thinking }}"), [{"role": "user", "content": "Go"}]
+    edits = [{"type": "clear_thinking_20251015", "keep": "all"}]
+    for path, fields in [
+        ("/v1/chat/completions", {"thinking": {"type": "enabled", "clear_thinking": False}}),
+        ("/v1/chat/completions", {"preserve_thinking": True}),
+        ("/v1/messages", {"context_management": {"edits": edits}}),
+        ("/v1/responses", {"input": "Go", "reasoning": {"context": "all_turns"}}),
+    ]:
+        assert api.send(path, {"messages": messages} | fields).status == 200 and api.prompt == "False True"
+
+
+def test_a_request_for_no_tokens_only_fills_the_cache(api):
+    assert text_of(api, max_tokens=0) == ("", "length", None)
+    reply = api.send("/v1/messages", {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 0}).json
+    assert (reply["content"], reply["stop_reason"]) == ([], "max_tokens")
+    reply = api.send("/v1/responses", {"input": "Go", "prompt_cache_options": {"prewarm": True}}).json
+    assert (reply["output"], reply["status"], api.request.max_tokens) == ([], "completed", 1)
