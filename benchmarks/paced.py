@@ -14,6 +14,7 @@ from msgspec import json
 from braid.config import Config
 from braid.placement.ranks import RankPlacement, local_slots
 from braid.protocol import Abort, EngineInfo, Output, Request, Stats, Update
+from braid.workers.channel import Endpoint
 from braid.workers.link import Link, Ready
 from braid.workers.rank import HeartbeatThread
 
@@ -30,8 +31,10 @@ def age_s(token: int, now: float) -> float:
 def build_app(args):
     from braid.deployments import app, replica
 
-    async def run(config, placement):
-        process = await asyncio.create_subprocess_exec(sys.executable, "-m", "benchmarks.paced", json.encode(placement))
+    async def run(config, placement, supervisor):
+        command = sys.executable, "-m", "benchmarks.paced"
+        process = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE)
+        process.stdin.write(json.encode((placement, supervisor)) + b"\n")
         return f"exit status {await process.wait()}"
 
     async def spawn(config, *_):
@@ -47,9 +50,10 @@ def build_app(args):
 
 
 def main() -> None:
-    placement, context, parent = json.decode(sys.argv[1], type=RankPlacement), zmq.Context(), os.getppid()
-    link, left, stats = Link(context, placement), {}, Stats()
-    heartbeat = HeartbeatThread(context, Config(model="."), placement, link)
+    placement, supervisor = json.decode(sys.stdin.readline(), type=tuple[RankPlacement, Endpoint])
+    context, parent = zmq.Context(), os.getppid()
+    link, left, stats = Link(context, placement, supervisor), {}, Stats()
+    heartbeat = HeartbeatThread(context, Config(model="."), placement, supervisor, link)
     time.sleep(1)  # For a first heartbeat, which gives this process's id.
     link.send(Ready(0, INFO))
     while os.getppid() == parent and (commands := link.receive(wait=not left)) is not None:

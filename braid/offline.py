@@ -190,7 +190,7 @@ class Engine:
     async def _supervise(self, started: Future[EngineInfo]) -> None:
         try:
             slots = local_slots(self.config)
-            self._supervisor = Supervisor(self.config, slots[0].host, self._deliver)
+            self._supervisor = Supervisor(self.config, self._deliver)
             started.set_result(await self._supervisor.start(slots, [run_in_process] * len(slots)))
             await self._supervisor.wait()
         except asyncio.CancelledError:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
-import ray
 import zmq
 from msgspec import ValidationError, msgpack
 from msgspec.structs import replace
@@ -21,9 +20,10 @@ from braid.deployments.quarantine import STARTING_TOKENS, Quarantine
 from braid.deployments.scaling import demand
 from braid.deployments.wire import STATUS_S, VERSION, Delivery, Farewell, Lost, Push, Status
 from braid.logs import log_to_stderr
+from braid.placement import cluster
 from braid.protocol import Abort, Finish, Output, Profile, Request, ResetPrefixCache, Stats, Update, decoder_of
 from braid.workers.actor import spawn
-from braid.workers.link import connect
+from braid.workers.channel import Endpoint, connect
 from braid.workers.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class _Subscriber:
 
 @dataclass
 class _Job:
-    ingress: str
+    ingress: Endpoint
     timeline: Timeline
     done: asyncio.Future[Lost | None]
     outputs: int = 0
@@ -64,11 +64,11 @@ class Replica:
         self._config, self._stats, self._meter = config, Stats(), Meter()
         self._jobs: dict[str, _Job] = {}
         self._quarantine = Quarantine()
-        self._subscribers: dict[str, _Subscriber] = {}
+        self._subscribers: dict[Endpoint, _Subscriber] = {}
         self._lost: Lost | None = None
         self._busy = False
         self._tasks: list[asyncio.Task[None]] = []
-        self._engine = Supervisor(config, ray.util.get_node_ip_address(), self._relay)
+        self._engine = Supervisor(config, self._relay)
         try:
             self._info = await self._engine.start(*await spawn(config, self._name))
         except Exception as error:
@@ -77,8 +77,10 @@ class Replica:
         self._prefixes = Prefixes(self._info)
         self._tasks = [asyncio.create_task(job) for job in (self._exit_with_engine(), self._report())]
 
-    async def generate(self, payload: bytes, ingress: str, prefer: list[str], suspect: bool = False) -> Lost | None:
-        """Run an encoded `Request` to its end, pushing its outputs to that address. `prefer` is for the router."""
+    async def generate(
+        self, payload: bytes, ingress: Endpoint, prefer: list[str], suspect: bool = False
+    ) -> Lost | None:
+        """Run an encoded `Request` to its end, pushing its outputs to that ingress. `prefer` is for the router."""
         try:
             request: Request = _REQUESTS.decode(payload)
         except ValidationError as error:
@@ -104,7 +106,7 @@ class Replica:
         """For what only the ingress can see: the text has reached a stop string, or a cancellation was lost."""
         self._end(request_id, reason)
 
-    async def report_to(self, ingress: str) -> None:
+    async def report_to(self, ingress: Endpoint) -> None:
         self._subscriber(ingress)
 
     async def control(self, command: ResetPrefixCache | Profile) -> None:
@@ -135,13 +137,14 @@ class Replica:
             self._meter.finish(job.timeline, reason)
             job.resolve(None)
 
-    def _subscriber(self, address: str) -> _Subscriber:
-        if address not in self._subscribers:
+    def _subscriber(self, ingress: Endpoint) -> _Subscriber:
+        if ingress not in self._subscribers:
             socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
             socket.sndhwm, socket.linger = BACKLOG, 0
-            self._subscribers[address] = _Subscriber(connect(socket, address), list(self._prefixes.prefix_hashes))
-        self._subscribers[address].asked_at = time.monotonic()
-        return self._subscribers[address]
+            connect(socket, ingress, cluster.own_node())
+            self._subscribers[ingress] = _Subscriber(socket, list(self._prefixes.prefix_hashes))
+        self._subscribers[ingress].asked_at = time.monotonic()
+        return self._subscribers[ingress]
 
     def _remember(self, request: Request) -> None:
         prefix_hashes = session_hashes(request)
@@ -153,7 +156,7 @@ class Replica:
             subscriber.prefix_hashes += prefix_hashes
 
     def _relay(self, update: Update) -> None:
-        batches: dict[str, list[tuple[int, Output]]] = defaultdict(list)
+        batches: dict[Endpoint, list[tuple[int, Output]]] = defaultdict(list)
         for output in update.outputs:
             if job := self._jobs.get(output.id):
                 batches[job.ingress].append((job.outputs, output))
@@ -174,14 +177,14 @@ class Replica:
             stats, meter, gpus = self._quarantine.counted(self._stats), self._meter, self._engine.watchdog.gpus
             status = Status(self._name, self._info, stats, meter.finished, meter.histograms, [], gpus, VERSION)
             in_use = {job.ingress for job in self._jobs.values()}
-            for address, subscriber in list(self._subscribers.items()):
+            for ingress, subscriber in list(self._subscribers.items()):
                 subscriber.push(replace(status, prefix_hashes=subscriber.prefix_hashes))
                 subscriber.prefix_hashes = []
-                if address in in_use:
+                if ingress in in_use:
                     subscriber.asked_at = time.monotonic()
                 elif time.monotonic() - subscriber.asked_at > LEASE_S:
                     subscriber.push(Farewell(self._name))
-                    self._subscribers.pop(address).socket.close(linger=1000)
+                    self._subscribers.pop(ingress).socket.close(linger=1000)
             exporter.export(status)
             await asyncio.sleep(STATUS_S)
 

@@ -23,7 +23,7 @@ from braid.deployments.mailbox import Mailbox
 from braid.deployments.wire import STATUS_S, SUBSCRIBE_S, VERSION, Delivery, Farewell, Lost, Push, Status
 from braid.placement import bundles, cluster
 from braid.protocol import EngineInfo, Finish, Output, Profile, Request, ResetPrefixCache, encode
-from braid.workers.link import bind, lossless
+from braid.workers.channel import listen, lossless
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class ReplicaClient:
     def __init__(self, config: Config, replicas: DeploymentHandle[Any]) -> None:
         self._config, self._replicas = config, replicas
         self._socket = lossless(zmq.asyncio.Context.instance().socket(zmq.PULL))
-        self._address = bind(self._socket, ray.util.get_node_ip_address())
+        self._endpoint = listen(self._socket, cluster.own_node(), ray.util.get_node_ip_address())
         self.fleet, self._heard = Fleet(), asyncio.Event()
         self.info: EngineInfo | None = None  # From the last status. It outlasts its replica.
         self._closed = False
@@ -72,7 +72,7 @@ class ReplicaClient:
             return
         config = self._config
         limit = config.resume_timeout_s if config.autoscaling.min_replicas else config.startup_timeout_s
-        wake = self._call("report_to", self._address)  # A call queued in Serve is what starts a first replica.
+        wake = self._call("report_to", self._endpoint)  # A call queued in Serve is what starts a first replica.
         self._waiters += 1
         try:
             async with asyncio.timeout(limit):
@@ -100,7 +100,7 @@ class ReplicaClient:
             return
         prefer = self.fleet.rank(request)
         mailbox = self._mailboxes[key] = Mailbox(prefer[0])
-        call = self._call("generate", payload, self._address, prefer=prefer, suspect=suspect)
+        call = self._call("generate", payload, self._endpoint, prefer=prefer, suspect=suspect)
         self._start(self._await_call(call, mailbox))
         stopped = False
         try:
@@ -197,7 +197,7 @@ class ReplicaClient:
         """Ask every replica that Serve routes to for its statuses, over and over, since replicas come and go."""
         while True:
             with suppress(Exception):  # There may be no replica, or one that is dying.
-                calls = self._replicas.broadcast("report_to", self._address)
+                calls = self._replicas.broadcast("report_to", self._endpoint)
                 await calls.results_async(timeout_s=SUBSCRIBE_S, return_exceptions=True)
             await asyncio.sleep(SUBSCRIBE_S if self.fleet.live else STATUS_S)
 

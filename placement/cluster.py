@@ -16,9 +16,12 @@ def nodes() -> list[Resources]:
     return [{"CPU": os.cpu_count() or 1, "GPU": len(list(Path("/dev").glob("nvidia[0-9]*")))}]
 
 
+def own_node() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
 def own_slot() -> Slot:
-    context = ray.get_runtime_context()
-    node = context.get_node_id()
+    context, node = ray.get_runtime_context(), own_node()
     cores = next(int(each["Resources"].get("CPU", 1)) for each in ray.nodes() if each["NodeID"] == node)
     gpu = next(iter(context.get_accelerator_ids().get("GPU", ())), None)
     return Slot(node, ray.util.get_node_ip_address(), cores, gpu, os.environ.get("CUDA_VISIBLE_DEVICES"))

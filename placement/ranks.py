@@ -24,10 +24,11 @@ class Slot:
 @dataclass(frozen=True)
 class RankPlacement:
     rank: int
+    node: str
     host: str
     ordinal: int  # Of its CUDA device, if it uses one.
     threads: int
-    supervisor: str  # The ZeroMQ address to report to.
+    spans_nodes: bool  # Whether any rank of its replica is on another node.
 
 
 def wants_all_gpus_visible(config: Config) -> bool:
@@ -48,7 +49,7 @@ def ordinal(slot: Slot) -> int:
     return visible.index(slot.gpu)
 
 
-def assign_ranks(config: Config, slots: Sequence[Slot], supervisor: str) -> list[RankPlacement]:
+def assign_ranks(config: Config, slots: Sequence[Slot]) -> list[RankPlacement]:
     """One for each slot. Ranks go by node, the first slot's first, then by device, so neighbours share a node."""
     for (node, gpu), ranks in Counter((slot.node, slot.gpu) for slot in slots).items():
         if gpu is not None and ranks > config.ranks_per_gpu:
@@ -65,9 +66,15 @@ def assign_ranks(config: Config, slots: Sequence[Slot], supervisor: str) -> list
     placements = []
     for index, slot in enumerate(slots):
         threads = (slot.cores - 1) // nodes.count(slot.node)  # One core is left for serving.
-        placements.append(
-            RankPlacement(order.index(index), slot.host, ordinal(slot), min(max(threads, 1), MAX_THREADS), supervisor)
+        placement = RankPlacement(
+            rank=order.index(index),
+            node=slot.node,
+            host=slot.host,
+            ordinal=ordinal(slot),
+            threads=min(max(threads, 1), MAX_THREADS),
+            spans_nodes=len(set(nodes)) > 1,
         )
+        placements.append(placement)
     return placements
 
 

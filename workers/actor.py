@@ -12,6 +12,7 @@ from braid.config import Config
 from braid.placement.bundles import bundle
 from braid.placement.cluster import own_slot
 from braid.placement.ranks import RankPlacement, Slot, wants_all_gpus_visible
+from braid.workers.channel import Endpoint
 from braid.workers.rank import run_rank
 from braid.workers.supervisor import EngineError, Runner
 
@@ -20,8 +21,8 @@ class RankWorker:
     def slot(self) -> Slot:
         return own_slot()
 
-    def run(self, config: Config, placement: RankPlacement) -> None:
-        run_rank(config, placement)
+    def run(self, config: Config, placement: RankPlacement, supervisor: Endpoint) -> None:
+        run_rank(config, placement, supervisor)
 
 
 async def spawn(config: Config, replica: str) -> tuple[list[Slot], list[Runner]]:
@@ -51,9 +52,10 @@ async def spawn(config: Config, replica: str) -> tuple[list[Slot], list[Runner]]
     return slots, [partial(_run, actor, replica) for actor in actors]
 
 
-async def _run(actor: Any, replica: str, config: Config, placement: RankPlacement) -> str:
+async def _run(actor: Any, replica: str, config: Config, placement: RankPlacement, supervisor: Endpoint) -> str:
     try:
-        await actor.run.options(name=f"rank {placement.rank} of replica {replica}").remote(config, placement)
+        run = actor.run.options(name=f"rank {placement.rank} of replica {replica}")
+        await run.remote(config, placement, supervisor)
         return "its step loop ended"
     except RayError as error:
         return f"its process or node is gone ({type(error).__name__})"

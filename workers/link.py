@@ -1,17 +1,16 @@
 """A rank's ZeroMQ sockets, and the messages between it and its supervisor. Nothing here is ever unpickled."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import zmq
 from msgspec import Struct, msgpack
 
 from braid.placement.ranks import RankPlacement
 from braid.protocol import Command, EngineInfo, Update, decoder_of
+from braid.workers.channel import Endpoint, connect, listen, lossless
 from braid.workers.nvml import Reading
 
 WAIT_MS = 50
-
-Socket = TypeVar("Socket", bound="zmq.Socket[Any]")
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
@@ -28,10 +27,15 @@ class Heartbeat(Struct, frozen=True, tag=True):
 
 
 class Rendezvous(Struct, frozen=True, tag=True):
-    """Where rank 0's TCPStore listens. The other ranks send an empty one to ask."""
+    """Where rank 0's TCPStore listens, and where its orders come from."""
 
-    host: str = ""
-    port: int = 0
+    host: str
+    port: int
+    orders: Endpoint
+
+
+class FindRendezvous(Struct, frozen=True, tag=True):
+    """The supervisor answers once rank 0 has sent it."""
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -49,41 +53,21 @@ class Stop(Struct, frozen=True, tag=True):
     pass
 
 
-Report = Heartbeat | Rendezvous | Ready | Failed | Update
-
-
-def lossless(socket: Socket) -> Socket:
-    """Queue without limit: at its high-water mark, ZeroMQ would drop messages or block the step loop."""
-    socket.sndhwm = socket.rcvhwm = 0
-    socket.linger = 0
-    return socket
-
-
-def bind(socket: "zmq.Socket[Any]", host: str) -> str:
-    """Listen on a free port of that address alone. Returns the address to connect to."""
-    socket.ipv6 = ":" in host
-    socket.bind(f"tcp://[{host}]:*" if socket.ipv6 else f"tcp://{host}:*")
-    return socket.getsockopt_string(zmq.LAST_ENDPOINT)
-
-
-def connect(socket: Socket, address: str) -> Socket:
-    socket.ipv6 = "[" in address
-    socket.connect(address)
-    return socket
+Report = Heartbeat | Rendezvous | FindRendezvous | Ready | Failed | Update
 
 
 class Link:
     """Commands in and updates out on rank 0, and rank 0's orders to the others. For one thread only."""
 
-    def __init__(self, context: "zmq.Context[Any]", placement: RankPlacement) -> None:
+    def __init__(self, context: "zmq.Context[Any]", placement: RankPlacement, supervisor: Endpoint) -> None:
         self.polls = 0
-        self._context, self._seat = context, placement
+        self._context, self._placement = context, placement
         self._encoder = msgpack.Encoder()
         self._decoder: msgpack.Decoder[Command | Stop] = decoder_of(Command | Stop)
         self._orders: zmq.Socket[bytes] | None = None
         self._supervisor = lossless(context.socket(zmq.DEALER))
         self._supervisor.routing_id = b"rank %d" % placement.rank
-        connect(self._supervisor, placement.supervisor)
+        connect(self._supervisor, supervisor, placement.node)
 
     def receive(self, wait: bool) -> list[Command] | None:
         """The commands that have arrived, or None to shut down. With `wait`, blocks briefly for a first one."""
@@ -111,14 +95,15 @@ class Link:
         assert self._orders is not None
         return self._orders.recv() or None
 
-    def find_store(self) -> Rendezvous:
-        self.send(Rendezvous())
+    def find_rendezvous(self) -> Rendezvous:
+        self.send(FindRendezvous())
         return msgpack.decode(self._supervisor.recv(), type=Rendezvous)
 
-    def open_orders(self) -> str:
+    def open_orders(self) -> Endpoint:
         self._orders = lossless(self._context.socket(zmq.XPUB))
         self._orders.xpub_verbose = True
-        return bind(self._orders, self._seat.host)
+        placement = self._placement
+        return listen(self._orders, placement.node, placement.host if placement.spans_nodes else None)
 
     def await_followers(self, count: int) -> None:
         """An order sent before a rank has subscribed would never reach it."""
@@ -126,8 +111,8 @@ class Link:
         for _ in range(count):
             self._orders.recv()
 
-    def follow_orders(self, address: str) -> None:
-        self._orders = connect(lossless(self._context.socket(zmq.SUB)), address)
+    def follow_orders(self, orders: Endpoint) -> None:
+        self._orders = connect(lossless(self._context.socket(zmq.SUB)), orders, self._placement.node)
         self._orders.subscribe(b"")
 
     def close(self) -> None:

@@ -11,10 +11,11 @@ from msgspec import json
 
 from braid.config import Config
 from braid.placement.ranks import RankPlacement
+from braid.workers.channel import Endpoint
 from braid.workers.rank import run_rank
 
 
-async def run_in_process(config: Config, placement: RankPlacement) -> str:
+async def run_in_process(config: Config, placement: RankPlacement, supervisor: Endpoint) -> str:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", __name__),
         stdin=asyncio.subprocess.PIPE,
@@ -23,7 +24,7 @@ async def run_in_process(config: Config, placement: RankPlacement) -> str:
     )
     assert process.stdin is not None
     try:
-        process.stdin.write(json.encode((config.model_dump(), placement)) + b"\n")
+        process.stdin.write(json.encode((config.model_dump(), placement, supervisor)) + b"\n")
         code = await process.wait()
     finally:
         with suppress(ProcessLookupError):
@@ -39,9 +40,10 @@ def _end_with_parent() -> None:
 
 
 def main() -> None:
-    settings, placement = json.decode(sys.stdin.buffer.readline(), type=tuple[dict[str, object], RankPlacement])
+    line = sys.stdin.buffer.readline()
+    settings, placement, supervisor = json.decode(line, type=tuple[dict[str, object], RankPlacement, Endpoint])
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    run_rank(Config.model_validate(settings), placement)
+    run_rank(Config.model_validate(settings), placement, supervisor)
     sys.stdout.flush()
     os._exit(0)  # Tearing down process groups can hang once a peer is gone.
 

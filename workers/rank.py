@@ -21,7 +21,8 @@ from msgspec import msgpack
 from braid.config import Config, ConfigError
 from braid.logs import log_to_stderr
 from braid.placement.ranks import RankPlacement
-from braid.workers.link import Failed, Heartbeat, Link, Ready, Rendezvous, connect, lossless
+from braid.workers.channel import Endpoint, connect, lossless
+from braid.workers.link import Failed, Heartbeat, Link, Ready, Rendezvous
 from braid.workers.nvml import GpuMonitor
 from braid.workers.watchdog import BEAT_S
 
@@ -36,12 +37,12 @@ log = logging.getLogger(__name__)
 GPU_RANK_THREADS = 4
 
 
-def run_rank(config: Config, placement: RankPlacement) -> None:
+def run_rank(config: Config, placement: RankPlacement, supervisor: Endpoint) -> None:
     """Serve until told to stop. A failure is reported to the supervisor, and the process must then end."""
     log_to_stderr(f"rank {placement.rank}", config.log_level, quiet=placement.rank > 0)
     context = zmq.Context()
-    link = Link(context, placement)
-    heartbeat = HeartbeatThread(context, config, placement, link)
+    link = Link(context, placement, supervisor)
+    heartbeat = HeartbeatThread(context, config, placement, supervisor, link)
     try:
         _serve(config, placement, link, heartbeat)
     except ConfigError as error:
@@ -58,13 +59,16 @@ def run_rank(config: Config, placement: RankPlacement) -> None:
 class HeartbeatThread:
     """The heartbeat thread, and what it reports."""
 
-    def __init__(self, context: "zmq.Context[Any]", config: Config, placement: RankPlacement, link: Link) -> None:
+    def __init__(
+        self, context: "zmq.Context[Any]", config: Config, placement: RankPlacement, supervisor: Endpoint, link: Link
+    ) -> None:
         self._link, self._stage, self._calls = link, "importing torch", 0
         self._config = config
         self._worker: ModelRunner | None = None
         self._card: GpuMonitor | None = None
         self._stopped = threading.Event()
-        threading.Thread(target=self._beat, args=(context, placement), name="heartbeat", daemon=True).start()
+        arguments = context, placement, supervisor
+        threading.Thread(target=self._beat, args=arguments, name="heartbeat", daemon=True).start()
 
     def progress(self, stage: str) -> None:
         self._stage = stage
@@ -77,8 +81,8 @@ class HeartbeatThread:
     def stop(self) -> None:
         self._stopped.set()
 
-    def _beat(self, context: "zmq.Context[Any]", placement: RankPlacement) -> None:
-        with connect(lossless(context.socket(zmq.DEALER)), placement.supervisor) as supervisor:
+    def _beat(self, context: "zmq.Context[Any]", placement: RankPlacement, endpoint: Endpoint) -> None:
+        with connect(lossless(context.socket(zmq.DEALER)), endpoint, placement.node) as supervisor:
             while True:
                 steps = (self._worker.launched, self._worker.collected) if self._worker else (0, 0)
                 progress = self._calls
@@ -112,9 +116,11 @@ def _serve(config: Config, placement: RankPlacement, link: Link, heartbeat: Hear
 
 
 def bind_device(config: Config, placement: RankPlacement) -> "torch.device":
+    if not placement.spans_nodes:  # gloo and NCCL would otherwise listen on the node's outside address.
+        loopback = socket.if_indextoname(1)
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     if config.ranks_per_gpu > 1:  # NCCL lets ranks share a card only if it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"braid-rank-{placement.rank}"
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     import torch
 
@@ -138,27 +144,22 @@ def open_card(device: "torch.device") -> GpuMonitor | None:
 
 
 def _meet(config: Config, placement: RankPlacement, link: Link) -> "Store":
-    """Join the ranks' key-value store, and through it the channel for rank 0's orders."""
+    """Join the ranks' key-value store, and the channel for rank 0's orders."""
     from torch.distributed import HashStore, TCPStore
 
     ranks, timeout = config.rank_processes, timedelta(days=1)  # Deadlines are the supervisor's.
     if ranks == 1:
         return HashStore()
     if placement.rank:
-        meet = link.find_store()
-        store = TCPStore(meet.host, meet.port, ranks, False, timeout)
-        link.follow_orders(store.get("braid/orders").decode())
-        return store
+        rendezvous = link.find_rendezvous()
+        link.follow_orders(rendezvous.orders)
+        return TCPStore(rendezvous.host, rendezvous.port, ranks, False, timeout)
     # Given no socket, the store would listen on every interface.
-    listener = socket.create_server(
-        (placement.host, 0), family=socket.AF_INET6 if ":" in placement.host else socket.AF_INET
-    )
+    host = placement.host if placement.spans_nodes else "127.0.0.1"
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    store = TCPStore(
-        placement.host, port, ranks, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    store.set("braid/orders", link.open_orders())
-    link.send(Rendezvous(placement.host, port))
+    store = TCPStore(host, port, ranks, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+    link.send(Rendezvous(host, port, link.open_orders()))
     link.await_followers(ranks - 1)
     return store
 

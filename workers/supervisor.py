@@ -13,14 +13,14 @@ from msgspec import msgpack
 from braid.config import Config, ConfigError
 from braid.placement.ranks import RankPlacement, Slot, assign_ranks
 from braid.protocol import Command, EngineInfo, Update, encode
-from braid.workers.link import Failed, Heartbeat, Ready, Rendezvous, Report, Stop, bind, lossless
+from braid.workers.channel import Endpoint, listen, lossless
+from braid.workers.link import Failed, FindRendezvous, Heartbeat, Ready, Rendezvous, Report, Stop
 from braid.workers.watchdog import BEAT_S, Watchdog
 
 log = logging.getLogger(__name__)
 
-Runner = Callable[
-    [Config, RankPlacement], Awaitable[str]
-]  # Runs a rank and says how it ended. Cancelling it kills the rank.
+# Runs a rank, which reports to that endpoint, and says how it ended. Cancelling it kills the rank.
+Runner = Callable[[Config, RankPlacement, Endpoint], Awaitable[str]]
 
 GRACE_S = 0.3  # When one rank dies the others fail in their collectives, and their reports may come first.
 STOP_S = 2.0
@@ -33,10 +33,9 @@ class EngineError(RuntimeError):
 class Supervisor:
     """Crash-only: after any fault, `wait` raises and every rank is killed. Use it from one event loop."""
 
-    def __init__(self, config: Config, host: str, on_update: Callable[[Update], None]) -> None:
+    def __init__(self, config: Config, on_update: Callable[[Update], None]) -> None:
         self._config, self._on_update = config, on_update
         self._socket = lossless(zmq.asyncio.Context.instance().socket(zmq.ROUTER))
-        self._address = bind(self._socket, host)
         self.watchdog = Watchdog(config)
         self._ranks: list[asyncio.Future[str]] = []
         self._tasks: list[asyncio.Task[None]] = []
@@ -47,11 +46,16 @@ class Supervisor:
         self._ready, self._trouble = asyncio.Event(), asyncio.Event()
 
     async def start(self, slots: Sequence[Slot], runners: Sequence[Runner]) -> EngineInfo:
-        """Run a rank in each slot and wait until all are ready. Raises ConfigError or EngineError."""
+        """Run a rank in each slot and wait until all are ready. Raises ConfigError or EngineError.
+
+        The first slot is on the caller's node.
+        """
         try:
-            placements = assign_ranks(self._config, slots, self._address)
+            placements = assign_ranks(self._config, slots)
+            here = placements[0]
+            endpoint = listen(self._socket, here.node, here.host if here.spans_nodes else None)
             for placement, run in zip(placements, runners, strict=True):
-                self._ranks.append(asyncio.ensure_future(run(self._config, placement)))
+                self._ranks.append(asyncio.ensure_future(run(self._config, placement, endpoint)))
                 self._ranks[-1].add_done_callback(partial(self._exited, placement.rank))
             self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._watch())]
             await self._ready.wait()
@@ -115,7 +119,8 @@ class Supervisor:
 
     async def _listen(self) -> None:
         decoder: msgpack.Decoder[Report] = msgpack.Decoder(Report)
-        store, askers = b"", []
+        rendezvous = b""
+        askers: list[bytes] = []
         try:
             while True:
                 sender, data = await self._socket.recv_multipart()
@@ -125,12 +130,9 @@ class Supervisor:
                     case Heartbeat():
                         self.watchdog.hear(report)
                     case Rendezvous():
-                        if report.port:
-                            store = data
-                        else:
-                            askers.append(sender)
-                        while store and askers:
-                            await self._socket.send_multipart([askers.pop(), store])
+                        rendezvous = data
+                    case FindRendezvous():
+                        askers.append(sender)
                     case Ready():
                         self._infos[report.rank] = report.info
                         if len(self._infos) == len(self._ranks):
@@ -139,6 +141,8 @@ class Supervisor:
                     case Failed():
                         self._failures[report.rank] = report
                         self._alarm()
+                while rendezvous and askers:
+                    await self._socket.send_multipart([askers.pop(), rendezvous])
         except Exception as error:
             log.exception("could not handle a rank's report")
             self._stall = f"could not handle a rank's report: {error!r}"

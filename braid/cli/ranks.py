@@ -34,10 +34,8 @@ def on_ranks(config: Config, work: Callable[[World], Any]) -> Any:
 
 def _rank(rank: int, config: Config, work: Callable[[World], Any], folder: Path) -> None:
     log_to_stderr(f"rank {rank}", "info")
-    for library in ("GLOO", "NCCL"):
-        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     try:
-        device = bind_device(config, assign_ranks(config, local_slots(config), "")[rank])
+        device = bind_device(config, assign_ranks(config, local_slots(config))[rank])
         world = connect(config, dist.FileStore(str(folder / "store"), config.rank_processes), rank, device)
         result = work(world)
     except ConfigError as error:

@@ -105,7 +105,8 @@ def patched_replica(folder, code):
 class Server:
     def __init__(self, stack, installed):
         self._stack, self._python = stack, installed or sys.executable
-        self.folder = Path(tempfile.mkdtemp(prefix="braid"))  # Short, since Ray puts Unix sockets under it.
+        # Not under TMPDIR: Ray and HAProxy put Unix sockets deep in it, and a socket's path must be short.
+        self.folder = Path(tempfile.mkdtemp(prefix="braid", dir="/tmp"))
         stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
         self.port, self.metrics_port, self._gcs_port, *others = free_ports(6)
         self.url = f"http://127.0.0.1:{self.port}"

@@ -23,6 +23,7 @@ from tests.serving.clients import (
     random_ids,
 )
 from tests.serving.server import process_status, serve_run, wait_until
+from tests.serving.strays import listeners, visit_every_port
 
 SEQS, QUEUE = 4, 8
 SERIES = """
@@ -85,6 +86,14 @@ def test_each_rank_is_named_in_its_process_title(server):
     [(name, pids)] = server.ranks().items()
     for rank, pid in enumerate(pids):
         assert f"rank {rank} of replica {name}" in Path(f"/proc/{pid}/cmdline").read_text()
+
+
+def test_a_scrape_of_every_port_harms_nothing(server, client):
+    [(name, ranks)] = server.ranks().items()
+    pids = [server.ingress_pid(), server.replica_pid(name), *ranks]
+    assert_streams_survive(client, lambda: visit_every_port(pids), tokens=12)
+    assert server.engines() == {name} and "lost its replica" not in server.log()
+    assert all(host.is_loopback for pid in ranks for host, _ in listeners(pid))
 
 
 def test_logprobs_match_transformers(client, folder):

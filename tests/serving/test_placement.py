@@ -16,7 +16,7 @@ def config(**settings):
 
 
 def seated(settings, slots):
-    return [(placement.rank, placement.ordinal) for placement in assign_ranks(settings, slots, "")]
+    return [(placement.rank, placement.ordinal) for placement in assign_ranks(settings, slots)]
 
 
 @pytest.mark.parametrize("ids", [None, ["4", "6", "1", "3"], UUIDS])
@@ -40,13 +40,13 @@ def test_ranks_go_by_node_then_device():
 def test_a_card_is_shared_only_if_the_settings_say_so():
     slots = [Slot("n", "h", 8, "4", "4,6")] * 2
     with pytest.raises(ConfigError, match="2 ranks were given GPU 4"):
-        assign_ranks(config(), slots, "")
+        assign_ranks(config(), slots)
     assert seated(config(ranks_per_gpu=2), slots) == [(0, 0), (1, 0)]
 
 
 def test_an_id_that_is_not_visible_is_refused():
     with pytest.raises(ConfigError, match=r"GPU 5 on h is not in CUDA_VISIBLE_DEVICES \(4,6\)"):
-        assign_ranks(config(), [Slot("n", "h", 8, "5", "4,6")], "")
+        assign_ranks(config(), [Slot("n", "h", 8, "5", "4,6")])
 
 
 def test_local_ranks_fill_one_card_after_another():
@@ -56,7 +56,7 @@ def test_local_ranks_fill_one_card_after_another():
 
 def test_ranks_share_their_nodes_cores():
     slots = [Slot("a", "a", 9), Slot("a", "a", 9), Slot("b", "b", 1)]
-    assert [placement.threads for placement in assign_ranks(config(), slots, "")] == [4, 4, 1]
+    assert [placement.threads for placement in assign_ranks(config(), slots)] == [4, 4, 1]
 
 
 def test_the_mask_is_lifted_only_where_buffers_could_be_shared():
@@ -95,14 +95,14 @@ TWO_REPLICAS = """
 import json, ray
 from braid.config import Config
 from braid.placement import bundles, cluster
-from braid.placement.ranks import assign_seats
+from braid.placement.ranks import assign_ranks
 
 @ray.remote(num_cpus=0)
 class Replica:
     async def seats(self, config):
         from braid.workers.actor import spawn
         slots, self.ranks = await spawn(config, ray.get_runtime_context().get_actor_id())
-        return sorted((seat.rank, seat.ordinal, slot.gpu) for slot, seat in zip(slots, assign_seats(config, slots, "")))
+        return sorted((seat.rank, seat.ordinal, slot.gpu) for slot, seat in zip(slots, assign_ranks(config, slots)))
 
 ray.init()
 config = bundles.choose_device(Config(model="m", tensor_parallel_size=2, ranks_per_gpu=%d), cluster.nodes())

@@ -11,6 +11,7 @@ from braid.protocol import Output
 
 def test_a_request_whose_cancellation_was_lost_is_told_to_end(monkeypatch):
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.setattr("braid.placement.cluster.own_node", lambda: "node")
     stop = AsyncMock()
 
     async def scenario():
