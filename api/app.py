@@ -6,11 +6,10 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar
 
 from fastapi import FastAPI
 from msgspec import Struct
@@ -20,6 +19,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from braid.api.backend import Backend, Unavailable
+from braid.api.budget import Budget
 from braid.api.cache_misses import CacheMisses
 from braid.api.constraints.compiler import GrammarCompiler
 from braid.api.dialects import reply
@@ -39,14 +39,12 @@ from braid.api.generation import Generation
 from braid.api.keys import Keys
 from braid.api.observability.request_log import LoggedRequests, RequestLog
 from braid.api.prompt.planner import Job, Planner, check_ids
+from braid.api.threads import WorkerThreads
 from braid.config import Config
 from braid.protocol import Profile, Request, ResetPrefixCache, packed
 
 log = logging.getLogger("braid.api")
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 Body = TypeVar("Body", bound=Options)
-PLANNING_THREADS = 8  # Enough that a few long, cold prompts leave room for the rest.
 YOUNG_OBJECTS = 5000  # At Python's 700, one long history starts several collections, which walk whole prompts.
 PROBE_TIMEOUT_S = 20.0
 PROOF_S = 2.0  # A step this recent shows that the ranks run the model, so a loaded server needs no probe.
@@ -62,6 +60,12 @@ class _Tokens(Struct):
     model: str | None = None
 
 
+class _Spelled(Struct):
+    """What /tokenize reads beyond a chat or a completion."""
+
+    return_token_strs: bool = False
+
+
 def create_app(
     config: Config, backend: Backend, request_log: RequestLog | None = None, *, behind_serve: bool = False
 ) -> FastAPI:
@@ -70,7 +74,7 @@ def create_app(
     `behind_serve`: Ray Serve will add `x-request-id` to every response.
     """
     gc.set_threshold(YOUNG_OBJECTS)
-    keys, routes = Keys(config), _Routes(config, backend)
+    keys, routes, budget = Keys(config), _Routes(config, backend), Budget()
     app = FastAPI(openapi_url=None)
     app.add_middleware(LoggedRequests, request_log or RequestLog(config))
     app.add_middleware(RequestIds, echo=not behind_serve)
@@ -92,7 +96,7 @@ def create_app(
     if config.enable_control_routes:
         table += [("POST", path, partial(routes.control, command)) for path, command in CONTROLS.items()]
     for method, path, handler in table:
-        endpoint = Endpoint(path, handler, None if path.startswith("/health") else keys)
+        endpoint = Endpoint(path, handler, None if path.startswith("/health") else keys, budget)
         app.router.routes.append(Route(path, endpoint, methods=[method]))
 
     @app.exception_handler(HTTPException)
@@ -105,7 +109,7 @@ def create_app(
 class _Routes:
     def __init__(self, config: Config, backend: Backend) -> None:
         self._config, self._backend, self._planner = config, backend, Planner(config)
-        self._threads = ThreadPoolExecutor(PLANNING_THREADS, "braid-plan")
+        self._aside = WorkerThreads().run
         self._compiler = GrammarCompiler(self._planner.tokenizer, self._aside)
         self._cache_misses = CacheMisses(config, backend, self._planner, self._aside)
         self._started = int(time.time())
@@ -167,7 +171,7 @@ class _Routes:
         info = await self._backend.info()
 
         def answer() -> Response:
-            fields = parse(exchange.body)
+            fields = parse(exchange.body, ChatCompletion, Completion, _Spelled)
             body: Chat | Completion
             if "messages" in fields:
                 body = chat_completion_as_chat(self._typed(exchange, fields, ChatCompletion))
@@ -187,7 +191,7 @@ class _Routes:
         info = await self._backend.info()
 
         def answer() -> Response:
-            body = convert(parse(exchange.body), _Tokens)
+            body = convert(parse(exchange.body, _Tokens), _Tokens)
             self._check_model(body.model)
             return json_response({"prompt": self._planner.tokenizer.decode(check_ids(body.tokens, info, "tokens"))})
 
@@ -227,7 +231,7 @@ class _Routes:
 
     async def _answer(self, exchange: Exchange, job: Job, make: Callable[[Generation], Writer]) -> Response | None:
         job = job.settled(exchange.id, await self._compiler.grammar(job.requirements) if job.requirements else None)
-        run = Generation(job, self._planner.tokenizer, exchange.entry, self._model(job.options))
+        run = Generation(job, self._planner.tokenizer, exchange.entry, self._model(job.options), exchange.account)
         with self._backend.admission(len(job.requests)) as free:
             async with aclosing(run.deltas(self._cache_misses.watching(run, exchange.headers), free)) as deltas:
                 if not job.options.stream:
@@ -235,12 +239,8 @@ class _Routes:
                 await reply.stream(deltas, make(run), exchange.send, run)
         return None
 
-    async def _aside(self, work: Callable[[*Args], T], *args: *Args) -> T:
-        """Off the event loop, which is busy with other requests' tokens."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
-
     def _read(self, exchange: Exchange, kind: type[Body]) -> Body:
-        return self._typed(exchange, parse(exchange.body), kind)
+        return self._typed(exchange, parse(exchange.body, kind), kind)
 
     def _typed(self, exchange: Exchange, fields: Json, kind: type[Body]) -> Body:
         """The body, over the fields that may also come as headers."""

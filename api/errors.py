@@ -49,14 +49,15 @@ class Overflow(ApiError):
         self._short = f"prompt is too long: {short}"
 
     @classmethod
-    def of_tokens(cls, tokens: int, max_model_len: int) -> Self:
+    def of_tokens(cls, tokens: int, max_model_len: int, *, estimated: bool = False) -> Self:
+        count = f"about {tokens}" if estimated else str(tokens)
         message = f"This model's maximum context length is {max_model_len} tokens. "
-        message += f"However, your prompt has {tokens} tokens, and the answer needs at least one more."
-        return cls(message, f"{tokens} tokens > {max_model_len - 1} maximum")
+        message += f"However, your prompt has {count} tokens, and the answer needs at least one more."
+        return cls(message, f"{count} tokens > {max_model_len - 1} maximum")
 
     @classmethod
-    def of_unbroken_text(cls, most_chars: int) -> Self:
-        cause = f"over {most_chars} characters with no gap between two words"
+    def of_unbroken_text(cls, most_bytes: int) -> Self:
+        cause = f"over {most_bytes} bytes with no gap between two words"
         return cls(f"The prompt is too long. This model's maximum context length is exceeded by {cause}.", cause)
 
     def anthropic(self) -> dict[str, Any]:

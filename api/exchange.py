@@ -1,8 +1,10 @@
 """What every route shares: the request id, the key, the body's limit, hang-ups and the shape of errors."""
 
 import asyncio
+import io
 import re
 import secrets
+import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -12,11 +14,15 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from braid.api import limits
+from braid.api.budget import Account, Budget
 from braid.api.dialects.reply import as_api_error, json_response
 from braid.api.errors import ApiError
 from braid.api.keys import Keys
 from braid.api.observability.entry import LogEntry
 from braid.api.observability.request_log import ENTRY
+from braid.api.threads import has_large_body
+
+SLICE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Exchange:
     body: bytes
     send: Send
     entry: LogEntry
+    account: Account
     path_params: dict[str, str]
 
 
@@ -61,61 +68,105 @@ class RequestIds:
 
 
 class Endpoint:
-    """An ASGI application around one handler, which is cancelled if the client hangs up."""
+    """An ASGI application around one handler, which is cancelled if the client hangs up or stops reading."""
 
-    def __init__(self, route: str, handler: Handler, keys: Keys | None) -> None:
-        self._route, self._handler, self._keys = route, handler, keys
+    def __init__(self, route: str, handler: Handler, keys: Keys | None, budget: Budget) -> None:
+        self._route, self._handler, self._keys, self._budget = route, handler, keys, budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         request_id = request.headers["x-request-id"]
         entry: LogEntry = scope[ENTRY]
         entry.id, entry.route = request_id, self._route
-        answered = False
-
-        async def send_and_note_end(message: Message) -> None:
-            nonlocal answered
-            if message["type"] == "http.response.body":
-                answered = not message.get("more_body")
-            await send(message)
-
-        async def cancel_on_hang_up(work: asyncio.Future[Response | None]) -> None:
+        with self._budget.account() as account:
+            sender = _Sender(send, account)
             try:
-                while (await receive())["type"] != "http.disconnect":
-                    pass
-            finally:
-                if not answered:
-                    work.cancel()
+                entry.key_name = await self._keys.check(request.headers) if self._keys else None
+                body = await _read(request, account)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                await error_response(as_api_error(error, request_id), scope["path"])(scope, receive, sender)
+                return
+            exchange = Exchange(request_id, request.headers, body, sender, entry, account, request.path_params)
+            await _while_connected(asyncio.create_task(self._answer(exchange, scope, receive)), receive, sender)
 
+    async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive) -> None:
+        has_large_body.set(exchange.account.large)
         try:
-            entry.key_name = await self._keys.check(request.headers) if self._keys else None
-            exchange = Exchange(
-                request_id, request.headers, await _read(request), send_and_note_end, entry, request.path_params
-            )
-            work = asyncio.ensure_future(self._handler(exchange))
-            watcher = asyncio.create_task(cancel_on_hang_up(work))
-            try:
-                await asyncio.wait([work])
-            finally:
-                watcher.cancel()
-                work.cancel()
-            response = None if work.cancelled() else work.result()
-        except ClientDisconnect:
-            return
+            response = await self._handler(exchange)
         except Exception as error:
-            response = error_response(as_api_error(error, request_id), scope["path"])
+            response = error_response(as_api_error(error, exchange.id), scope["path"])
+            traceback.clear_frames(error.__traceback__)  # They hold the prompt, in a cycle that is collected late.
         if response:
-            await response(scope, receive, send_and_note_end)
+            await response(scope, receive, exchange.send)
 
 
-async def _read(request: Request) -> bytes:
-    too_large = ApiError(f"The body exceeds {limits.BODY_BYTES} bytes", status=413)
+class _Sender:
+    """ASGI's `send`, which keeps count of what the client has not taken."""
+
+    def __init__(self, send: Send, account: Account) -> None:
+        self._send = send
+        self.account = account
+        self.answered = False
+
+    async def __call__(self, message: Message) -> None:
+        if len(message.get("body", b"")) > SLICE_BYTES:
+            return await self._send_in_slices(message)
+        self.answered = message["type"] == "http.response.body" and not message.get("more_body")
+        self.account.begin_send()
+        try:
+            await self._send(message)
+        finally:
+            self.account.end_send()
+
+    async def _send_in_slices(self, message: Message) -> None:
+        """The server would buffer one large message whole, where nothing counts it or can take it back."""
+        body = message["body"]
+        self.account.add_unread(len(body))
+        for start in range(0, len(body), SLICE_BYTES):
+            more = bool(message.get("more_body")) or start + SLICE_BYTES < len(body)
+            await self({**message, "body": body[start : start + SLICE_BYTES], "more_body": more})
+        self.account.add_unread(-len(body))
+
+
+async def _while_connected(work: asyncio.Task[None], receive: Receive, sender: _Sender) -> None:
+    async def cancel_on_hang_up() -> None:
+        try:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            if not sender.answered:
+                work.cancel()
+
+    sender.account.disconnect = work.cancel
+    watcher = asyncio.create_task(cancel_on_hang_up())
+    try:
+        while not work.done():
+            await asyncio.wait([work], timeout=limits.UNREAD_S / 10)
+            if sender.account.blocked_s > limits.UNREAD_S:
+                work.cancel()
+    finally:
+        watcher.cancel()
+        work.cancel()
+    if not work.cancelled():
+        work.result()
+
+
+async def _read(request: Request, account: Account) -> bytes:
+    too_large = f"The body exceeds {limits.BODY_BYTES} bytes"
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared[:20]) > limits.BODY_BYTES:
-        raise too_large
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > limits.BODY_BYTES:
-            raise too_large
-    return b"".join(chunks)
+        raise ApiError(too_large, status=413)
+    body, began = io.BytesIO(), asyncio.get_running_loop().time()
+    try:
+        async with asyncio.timeout(limits.BODY_S) as timeout:
+            async for chunk in request.stream():
+                if body.tell() + len(chunk) > limits.BODY_BYTES:
+                    raise ApiError(too_large, status=413)
+                account.add_body(len(chunk))
+                body.write(chunk)
+                timeout.reschedule(began + limits.BODY_S + body.tell() / limits.BODY_BYTES_PER_S)
+    except TimeoutError:
+        raise ApiError("The body did not arrive in time", status=408) from None
+    return body.getvalue()

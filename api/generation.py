@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from braid.api.backend import STOPPED, Unavailable
+from braid.api.budget import Account
 from braid.api.dialects.events import Delta, Usage
 from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
@@ -20,12 +21,21 @@ log = logging.getLogger("braid.api")
 KEEP_ALIVE_S = 15.0
 
 
+def _size_of(output: Output) -> int:
+    """Roughly the bytes that it takes while it waits in a queue."""
+    size = 500 + 40 * len(output.tokens)
+    for logprobs in (output.logprobs, output.prompt_logprobs):
+        if logprobs:
+            size += len(logprobs) * (250 + 70 * len(logprobs[0].top_ids))
+    return size
+
+
 class Generation:
-    def __init__(self, job: Job, tokenizer: Tokenizer, entry: LogEntry, model: str) -> None:
+    def __init__(self, job: Job, tokenizer: Tokenizer, entry: LogEntry, model: str, account: Account) -> None:
         self.job, self.tokenizer, self.id, self.model = job, tokenizer, entry.id, model
         self.created = int(time.time())
         self.usage = Usage(prompt=sum(map(len, job.prompts)))  # Up to the latest delta.
-        self._entry = entry
+        self._entry, self._account = entry, account
         entry.usage = self.usage
         self.prompt_logprobs: dict[int, list[Logprob]] = {}  # By prompt, from its first delta on.
         self.extras: Json = {}  # Fields that every dialect adds to its answer. Final from the first delta on.
@@ -51,6 +61,7 @@ class Generation:
                     async for output in outputs:
                         times[index].note(output)
                         inbox.put_nowait((index, output))
+                        self._account.add_unread(_size_of(output))
                         if output.finish:
                             return
                 raise Unavailable("The engine stopped answering")
@@ -75,6 +86,8 @@ class Generation:
                     yield None
                     continue
                 index, output = item
+                if isinstance(output, Output):
+                    self._account.add_unread(-_size_of(output))
                 if index not in live:
                     continue
                 output = self._checked(output, job.requests[index].sampling)
@@ -112,5 +125,5 @@ class Generation:
             masked = sampling.grammar or sampling.allowed_token_ids
             raise ApiError(message, status=500 if output.fault and not masked else 400)
         if output.finish == "abort":
-            raise Unavailable("The engine dropped the request")
+            raise Unavailable(output.error or "The engine dropped the request")
         return output

@@ -99,7 +99,7 @@ class Config(_Settings):
 
     step_timeout_s: float = Field(default=60, gt=0)
     startup_timeout_s: float = Field(default=600, gt=0)
-    resume_timeout_s: float = Field(default=120, ge=0)
+    resume_timeout_s: float | None = Field(default=None, ge=0)
     max_queued_requests: int = Field(default=1024, ge=1)
     autoscaling: Autoscaling = Autoscaling()
 

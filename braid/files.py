@@ -4,6 +4,8 @@ import codecs
 import errno
 import json
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,15 +45,53 @@ def checkpoint_folder(config: Config, *, weights: bool) -> Path:
         return folder
     if folder.is_file():
         raise ConfigError(f"model '{config.model}' is a file; give the folder that holds config.json")
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "*.jinja", "*.txt", "*.model", *(["*.safetensors"] if weights else [])]
+    if weights:
+        check_disk(config)
     try:
-        return Path(
-            snapshot_download(config.model, revision=config.revision, allow_patterns=wanted, ignore_patterns="*/*")
-        )
+        return Path(_snapshot(config, weights=weights))
     except Exception as error:
         raise ConfigError(
             f"model '{config.model}' is not a folder, and revision '{config.revision}' of it "
             f"could not be fetched from Hugging Face: {error}"
         ) from error
+
+
+def pin_revision(config: Config) -> Config:
+    """With the commit that `revision` names now, so that a later push cannot give some processes other files."""
+    if Path(config.model).expanduser().is_dir():
+        return config
+    commit = checkpoint_folder(config, weights=False).name  # The cache names each snapshot after its commit.
+    return config.model_copy(update={"revision": commit})
+
+
+def check_disk(config: Config) -> None:
+    """Refuses a download of the weights that this node's Hugging Face cache has no room for."""
+    if Path(config.model).expanduser().is_dir():
+        return
+    try:
+        missing = [file for file in _snapshot(config, weights=True, dry_run=True) if file.will_download]
+    except Exception:  # The download will say what is wrong, if the cache cannot do without the hub.
+        return
+    if not missing:
+        return
+    repository = Path(missing[0].local_path).parents[2]
+    # Another rank may have begun, and may have finished some files since they were listed.
+    needed = sum(file.file_size or 0 for file in missing if not Path(file.local_path).exists())
+    for part in repository.glob("blobs/*.incomplete"):
+        with suppress(FileNotFoundError):
+            needed -= part.stat().st_blocks * 512
+    free = shutil.disk_usage(next(filter(Path.exists, (repository, *repository.parents)))).free
+    if needed > free:
+        raise ConfigError(
+            f"the download of model '{config.model}' needs {needed / 1e9:,.1f} GB, but the disk of {repository.parent} "
+            f"has {free / 1e9:,.1f} GB free. Make room, or point HF_HOME at a larger disk"
+        )
+
+
+def _snapshot(config: Config, *, weights: bool, dry_run: bool = False) -> Any:
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.jinja", "*.txt", "*.model", *(["*.safetensors"] if weights else [])]
+    return snapshot_download(
+        config.model, revision=config.revision, allow_patterns=wanted, ignore_patterns="*/*", dry_run=dry_run
+    )

@@ -16,7 +16,7 @@ import msgspec
 
 from braid.api.prompt.checkpoint import end_tokens, read_tokenizer
 from braid.config import Config
-from braid.files import checkpoint_folder
+from braid.files import checkpoint_folder, pin_revision
 from braid.placement.ranks import local_slots
 from braid.protocol import (
     Abort,
@@ -35,6 +35,7 @@ from braid.protocol import (
     encode,
     packed,
 )
+from braid.workers.preflight import check_driver
 from braid.workers.process import run_in_process
 from braid.workers.supervisor import EngineError, Supervisor
 
@@ -64,6 +65,8 @@ class Engine:
     def __init__(self, model: str | Path | Config, **settings: Any) -> None:
         base = model.model_dump() if isinstance(model, Config) else {"model": str(model)}
         self.config = Config.checked(**base | settings)
+        check_driver(self.config)
+        self.config = pin_revision(self.config)
         self.stats = Stats()  # As of the latest step.
         folder = checkpoint_folder(self.config, weights=False)
         self._tokenizer = read_tokenizer(folder) if (folder / "tokenizer.json").exists() else None

@@ -1,6 +1,7 @@
 """The two sources of fast routes: our kernels over torch's symmetric memory, and FlashInfer's all-reduce."""
 
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -15,6 +16,9 @@ from braid.comm.crossovers import Crossovers
 from braid.comm.group import AllReduce, AllToAll, Group, Route, SymmetricBuffer
 from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Norm, Terms
+
+NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"  # torch reads it anew each time.
+_OPERATORS_CHOICE = os.environ.get(NO_MULTICAST, "0")
 
 
 class CommBackend(Protocol):
@@ -86,6 +90,7 @@ class SymmMemBackend:
     def _meet(self, peers: dist.ProcessGroup) -> None:
         assert self._buffer is not None
         self._host_group = peers
+        allow_multicast(self._multicast)
         self._handle = rendezvous(self._buffer, peers)
         if self._multicast and not self._handle.multicast_ptr:
             raise RuntimeError("the driver gave no multicast address")
@@ -99,6 +104,7 @@ class SymmMemBackend:
 
     def _allocate_more(self, nbytes: int) -> SymmetricBuffer:
         words = symmetric_words(-(-nbytes // 4), self._device)
+        allow_multicast(False)
         handle = rendezvous(words, self._host_group)
         pointers = torch.tensor(handle.buffer_ptrs).to(self._device)
         return SymmetricBuffer(words.view(torch.uint8)[:nbytes], pointers, None, (words, handle))
@@ -113,6 +119,11 @@ def symmetric_words(count: int, device: torch.device) -> Tensor:
     words = torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p((count,), (1,), torch.int32, device)
     torch.cuda.synchronize()  # torch zeroes it on the default stream, which must not land after the caller's writes.
     return words
+
+
+def allow_multicast(allowed: bool) -> None:
+    """torch sets multicast up in every rendezvous, wanted or not, and that can hang on a broken fabric."""
+    os.environ[NO_MULTICAST] = _OPERATORS_CHOICE if allowed else "1"
 
 
 def rendezvous(buffer: Tensor, peers: dist.ProcessGroup) -> Any:
@@ -149,6 +160,7 @@ class FlashInferBackend:
         self._api.trtllm_ar.get_trtllm_comm_module()
 
     def _meet(self, peers: dist.ProcessGroup) -> None:
+        allow_multicast(False)
         sizes = self._size, self._rank, self._limit // (2 * self.width), self.width, torch.bfloat16
         backend = importlib.import_module("flashinfer.comm.comm_backend").TorchDistBackend(peers)
         self._workspace = self._api.create_allreduce_fusion_workspace("trtllm", *sizes, comm_backend=backend)

@@ -4,25 +4,41 @@ import secrets
 from typing import Any
 
 from ray import serve
+from ray.serve.exceptions import RayServeException
 
-from braid.config import Config
+from braid.config import Config, ConfigError
 from braid.deployments.ingress import Ingress
 from braid.deployments.replica import Replica
+from braid.deployments.update import check_update
+from braid.files import pin_revision
 from braid.placement import bundles, cluster
 
 COMMON: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0},
     "max_ongoing_requests": 1 << 16,  # The ingress bounds the queue, and each engine orders its own by priority.
     "health_check_period_s": 2,  # Also how soon a replica that has exited is replaced.
+    "health_check_timeout_s": 10,
     "graceful_shutdown_wait_loop_s": 0.5,
     "logging_config": {"enable_access_log": False},
 }
 
 
+class RefusedConfig(ConfigError, RayServeException):
+    """Serve reports its own kind of error plainly and at once. Any other it retries, and shows as a traceback."""
+
+
 def build_app(args: dict[str, Any]) -> serve.Application:
     """`args` are the fields of `Config`. This may run on any node, so it touches neither GPUs nor weights."""
+    try:
+        config = pin_revision(bundles.choose_device(Config.checked(**args), cluster.nodes()))
+        check_update(config)
+    except ConfigError as error:
+        raise RefusedConfig(str(error)) from None
+    return bind(config)
+
+
+def bind(config: Config) -> serve.Application:
     nodes = cluster.nodes()
-    config = bundles.choose_device(Config.checked(**args), nodes)
     scaling = config.autoscaling
     replica = serve.deployment(
         Replica,

@@ -47,6 +47,11 @@ class Fleet:
         member = self.members[status.replica] = Member(status, known.prefixes if known else Prefixes(status.info))
         member.prefixes.add(status.prefix_hashes)
 
+    def suspend(self, name: str) -> None:
+        """Send it nothing until its next status. What it has cached is remembered, in case it lives after all."""
+        if member := self.members.get(name):
+            member.silent_s = max(member.silent_s, STALE_S)
+
     def tick(self, limit_s: float) -> list[str]:
         """Call every STATUS_S. Forgets the replicas that have been silent for too long, and returns their names."""
         self.idle_s += STATUS_S

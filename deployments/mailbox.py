@@ -32,6 +32,12 @@ class Mailbox:
             self._unread.logprobs += output.logprobs
             self._unread.finish, self._unread.error, self._unread.fault = output.finish, output.error, output.fault
 
+    def drop(self, reason: str) -> None:
+        """End the request here, though its replica lives."""
+        if not self.finished:
+            self.put(self._received, Output("", finish="abort", error=reason))
+            self.wake()
+
     def lose(self, lost: Lost) -> None:
         if not (self.finished or self.lost):
             self.lost = lost

@@ -14,11 +14,12 @@ from msgspec.structs import replace
 from ray import serve
 
 from braid.config import Config
+from braid.deployments.liveness import end_if_frozen
 from braid.deployments.metrics import Meter, RayExporter, Timeline
 from braid.deployments.prefixes import Prefixes, prompt_hashes, session_hashes
 from braid.deployments.quarantine import STARTING_TOKENS, Quarantine
 from braid.deployments.scaling import demand
-from braid.deployments.wire import STATUS_S, VERSION, Delivery, Farewell, Lost, Push, Status
+from braid.deployments.wire import STATUS_S, VERSION, Delivery, Farewell, Lost, Push, Status, pool_of
 from braid.logs import log_to_stderr
 from braid.placement import cluster
 from braid.protocol import Abort, Finish, Output, Profile, Request, ResetPrefixCache, Stats, Update, decoder_of
@@ -59,7 +60,10 @@ class _Job:
 
 class Replica:
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
-        self._name = serve.get_replica_context().replica_id.unique_id
+        context = serve.get_replica_context()
+        self._name = context.replica_id.unique_id
+        self._pool = pool_of(context.app_name, config)
+        end_if_frozen(f"replica {self._name}")
         log_to_stderr(f"replica {self._name}", config.log_level)
         self._config, self._stats, self._meter = config, Stats(), Meter()
         self._jobs: dict[str, _Job] = {}
@@ -70,7 +74,7 @@ class Replica:
         self._tasks: list[asyncio.Task[None]] = []
         self._engine = Supervisor(config, self._relay)
         try:
-            self._info = await self._engine.start(*await spawn(config, self._name))
+            self._info = await self._engine.start(*await spawn(config, self._name, self._pool))
         except Exception as error:
             log.error("cannot start: %s", error)
             raise
@@ -78,9 +82,11 @@ class Replica:
         self._tasks = [asyncio.create_task(job) for job in (self._exit_with_engine(), self._report())]
 
     async def generate(
-        self, payload: bytes, ingress: Endpoint, prefer: list[str], suspect: bool = False
+        self, payload: bytes, ingress: Endpoint, pool: str, prefer: list[str], suspect: bool = False
     ) -> Lost | None:
         """Run an encoded `Request` to its end, pushing its outputs to that ingress. `prefer` is for the router."""
+        if pool != self._pool:
+            return Lost("the replica holds other weights", started=False)
         try:
             request: Request = _REQUESTS.decode(payload)
         except ValidationError as error:
@@ -106,8 +112,11 @@ class Replica:
         """For what only the ingress can see: the text has reached a stop string, or a cancellation was lost."""
         self._end(request_id, reason)
 
-    async def report_to(self, ingress: Endpoint) -> None:
-        self._subscriber(ingress)
+    async def report_to(self, ingress: Endpoint, pool: str) -> bool:
+        """Returns whether that ingress may use this replica."""
+        if pool == self._pool:
+            self._subscriber(ingress)
+        return pool == self._pool
 
     async def control(self, command: ResetPrefixCache | Profile) -> None:
         self._engine.send(command)
@@ -118,6 +127,10 @@ class Replica:
         return {
             "demand": max(demand(self._quarantine.counted(self._stats), self._info, self._config.autoscaling), least)
         }
+
+    async def reconfigure(self, user_config: object) -> None:
+        """Without this, Serve would stop every replica of a config that has a `user_config`."""
+        log.error("user_config is ignored: settings go under args")
 
     async def check_health(self) -> None:
         for task in self._tasks:

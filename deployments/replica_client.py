@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import secrets
+import time
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
@@ -13,16 +15,20 @@ import zmq
 import zmq.asyncio
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
+from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
 from ray.serve.handle import DeploymentHandle
 
 from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
 from braid.deployments.fleet import STALE_S, Fleet
+from braid.deployments.liveness import FROZEN_S
 from braid.deployments.mailbox import Mailbox
+from braid.deployments.replacement import Replacements
 from braid.deployments.wire import STATUS_S, SUBSCRIBE_S, VERSION, Delivery, Farewell, Lost, Push, Status
 from braid.placement import bundles, cluster
 from braid.protocol import EngineInfo, Finish, Output, Profile, Request, ResetPrefixCache, encode
+from braid.workers.actor import replicas_with_ranks
 from braid.workers.channel import listen, lossless
 
 log = logging.getLogger(__name__)
@@ -32,21 +38,30 @@ UNPACED_STREAMS = 8
 ORPHAN_OUTPUTS = 16  # A request that nobody awaits is told to end at its first output, and again after so many.
 LATE_OUTPUT_S = 10.0  # A call may return before its last output arrives, but not by this much.
 COMPLAIN_S = 30.0
+NO_REPLACEMENT_S = 120.0  # How long a request waits while no replica is starting.
+GRPC_BYTES = 3 << 20  # Safely under Serve's default limit of 4 MiB, which a prompt of a million tokens exceeds.
+
+
+def _call(method: Any, *args: Any, **kwargs: Any) -> Any:
+    """Outside the HTTP request's context, or all its calls would share one id, on which Serve's router spins."""
+    return Context().run(method.remote, *args, **kwargs)
 
 
 class ReplicaClient:
-    def __init__(self, config: Config, replicas: DeploymentHandle[Any]) -> None:
-        self._config, self._replicas = config, replicas
+    def __init__(self, config: Config, replicas: DeploymentHandle[Any], pool: str) -> None:
+        self._config, self._replicas, self._pool = config, replicas, pool
         self._socket = lossless(zmq.asyncio.Context.instance().socket(zmq.PULL))
         self._endpoint = listen(self._socket, cluster.own_node(), ray.util.get_node_ip_address())
         self.fleet, self._heard = Fleet(), asyncio.Event()
         self.info: EngineInfo | None = None  # From the last status. It outlasts its replica.
         self._closed = False
         self._waiters = 0
+        self._progress_at = -math.inf  # When a replica was last seen to be on its way.
         self._mailboxes: dict[str, Mailbox] = {}
         self._held: set[Mailbox] = set()
         self._chores: set[asyncio.Task[None]] = set()
-        self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._subscribe(), self._watch())]
+        jobs = self._listen(), self._subscribe(), self._watch(), self._watch_replacements()
+        self._tasks = [asyncio.create_task(job) for job in jobs]
         if not config.autoscaling.min_replicas:
             self._start(self._meet_a_replica())
 
@@ -67,24 +82,40 @@ class ReplicaClient:
         with suppress(DeploymentUnavailableError):  # No replica, so nothing to tell.
             await self._replicas.broadcast("control", command).results_async()
 
+    async def await_handover(self) -> None:
+        """While only replicas of other weights serve, the old ingress must stay. Serve keeps it until this returns."""
+        while (usable := await self._ask_for_statuses()) and not any(usable):
+            await asyncio.sleep(SUBSCRIBE_S)
+
     async def await_replica(self) -> None:
+        """Raises `Unavailable` once no replica has been on its way for too long, or at `resume_timeout_s`."""
         if self.fleet.live:
             return
-        config = self._config
-        limit = config.resume_timeout_s if config.autoscaling.min_replicas else config.startup_timeout_s
-        wake = self._call("report_to", self._endpoint)  # A call queued in Serve is what starts a first replica.
+        began = time.monotonic()
+        # A call that is queued in Serve is what starts a first replica.
+        wake = _call(self._replicas.report_to, self._endpoint, self._pool)
         self._waiters += 1
         try:
-            async with asyncio.timeout(limit):
-                while not self.fleet.live:
-                    self._refuse_if_closed()
-                    self._heard.clear()
-                    await self._heard.wait()
-        except TimeoutError:
-            raise Unavailable(f"No replica is ready, and none became ready in {limit:g} s.") from None
+            while not self.fleet.live:
+                self._refuse_if_closed()
+                now, deadline = time.monotonic(), self._deadline(began)
+                if now >= deadline:
+                    raise Unavailable(f"No replica is ready, and none became ready in {now - began:.0f} s.")
+                self._heard.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(deadline - now):
+                        await self._heard.wait()
         finally:
             self._waiters -= 1
             wake.cancel()
+
+    def _deadline(self, began: float) -> float:
+        config, since = self._config, max(began, self._progress_at)
+        if not config.autoscaling.min_replicas:  # A node may have to be found first.
+            return since + config.startup_timeout_s
+        if config.resume_timeout_s is None:
+            return since + NO_REPLACEMENT_S
+        return began + config.resume_timeout_s
 
     @contextmanager
     def dispatch(self, request: Request, suspect: bool) -> Iterator[Mailbox]:
@@ -100,7 +131,9 @@ class ReplicaClient:
             return
         prefer = self.fleet.rank(request)
         mailbox = self._mailboxes[key] = Mailbox(prefer[0])
-        call = self._call("generate", payload, self._endpoint, prefer=prefer, suspect=suspect)
+        # Serve's gRPC transport refuses a large message. Ray's own calls are slower, but take any size.
+        replicas = self._replicas.options(_by_reference=True) if len(payload) > GRPC_BYTES else self._replicas
+        call = _call(replicas.generate, payload, self._endpoint, self._pool, prefer=prefer, suspect=suspect)
         self._start(self._await_call(call, mailbox))
         stopped = False
         try:
@@ -131,11 +164,7 @@ class ReplicaClient:
 
     async def _stop(self, key: str, replica: str, reason: Finish) -> None:
         with suppress(Exception):
-            await asyncio.wait_for(self._call("stop", key, reason, prefer=[replica]), SUBSCRIBE_S)
-
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Outside the HTTP request's context, or all its calls would share one id, on which Serve's router spins."""
-        return Context().run(getattr(self._replicas, method).remote, *args, **kwargs)
+            await asyncio.wait_for(_call(self._replicas.stop, key, reason, prefer=[replica]), SUBSCRIBE_S)
 
     def _start(self, job: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(job)
@@ -147,9 +176,12 @@ class ReplicaClient:
             lost = await call
         except (RequestCancelledError, asyncio.CancelledError):
             lost = Lost("its call was cancelled")
-        except Exception as error:
-            self.fleet.members.pop(mailbox.replica, None)  # If it lives after all, its next status brings it back.
+        except RayActorError as error:
+            self.fleet.suspend(mailbox.replica)
             lost = Lost(f"the process or node of replica {mailbox.replica} is gone ({type(error).__name__})")
+        except Exception as error:  # It says nothing against the replica, and another would do no better.
+            log.error("a call to replica %s failed: %r", mailbox.replica, error)
+            return mailbox.drop(f"The request could not be handed to a replica ({type(error).__name__}).")
         if lost is None and not mailbox.finished:
             await asyncio.sleep(LATE_OUTPUT_S)
         mailbox.lose(lost or Lost("its last output did not arrive"))
@@ -194,18 +226,36 @@ class ReplicaClient:
             self._held.pop().wake()
 
     async def _subscribe(self) -> None:
-        """Ask every replica that Serve routes to for its statuses, over and over, since replicas come and go."""
+        """Over and over, since replicas come and go."""
         while True:
-            with suppress(Exception):  # There may be no replica, or one that is dying.
-                calls = self._replicas.broadcast("report_to", self._endpoint)
-                await calls.results_async(timeout_s=SUBSCRIBE_S, return_exceptions=True)
+            await self._ask_for_statuses()
             await asyncio.sleep(SUBSCRIBE_S if self.fleet.live else STATUS_S)
+
+    async def _ask_for_statuses(self) -> list[bool]:
+        """For each replica that Serve routes to, whether this ingress may use it."""
+        try:
+            calls = self._replicas.broadcast("report_to", self._endpoint, self._pool)
+            answers = await calls.results_async(timeout_s=SUBSCRIBE_S, return_exceptions=True)
+        except Exception:  # There may be no replica, or one that is dying.
+            return []
+        return [answer is True for answer in answers]
+
+    async def _watch_replacements(self) -> None:
+        replacements = Replacements()
+        while True:
+            await asyncio.sleep(SUBSCRIBE_S)
+            if self.fleet.live:
+                replacements = Replacements()
+            elif self._waiters:
+                with suppress(Exception):  # Ray's head may be what is down.
+                    if replacements.observe(await asyncio.to_thread(replicas_with_ranks, self._pool)):
+                        self._progress_at = time.monotonic()
 
     async def _watch(self) -> None:
         alone_s = 0.0
         while True:
             await asyncio.sleep(STATUS_S)
-            for name in self.fleet.tick(self._config.step_timeout_s):
+            for name in self.fleet.tick(min(self._config.step_timeout_s, FROZEN_S)):
                 for mailbox in self._mailboxes.values():
                     if mailbox.replica == name:
                         mailbox.lose(Lost(f"replica {name} went silent"))

@@ -50,14 +50,14 @@ def _digest(request: Request) -> bytes:
 
 
 class Streams:
-    def __init__(self, config: Config, board: ReplicaClient) -> None:
-        self._config, self._board = config, board
+    def __init__(self, config: Config, client: ReplicaClient) -> None:
+        self._config, self._client = config, client
         self._admitted = 0
         self._strikes = Strikes()
 
     @contextmanager
     def admission(self, sequences: int) -> Iterator[Callable[[], None]]:
-        if self._board.fleet.overloaded(self._admitted, self._config.max_queued_requests):
+        if self._client.fleet.overloaded(self._admitted, self._config.max_queued_requests):
             raise Unavailable(f"The queue is full (max_queued_requests is {self._config.max_queued_requests}).")
 
         def free() -> None:
@@ -79,8 +79,8 @@ class Streams:
         attempt = replace(request, sampling=sampling, generated=list(request.generated))
         cached_tokens, losses, strikes = None, 0, 0
         while (strikes := max(strikes, self._strikes.of(request))) < REFUSED_STRIKES:
-            if not self._board.fleet.live:
-                await self._board.await_replica()
+            if not self._client.fleet.live:
+                await self._client.await_replica()
                 continue  # A copy of it may have been lost meanwhile.
             with self._dispatch(request, attempt, strikes) as mailbox:
                 while output := await mailbox.take():
@@ -102,7 +102,7 @@ class Streams:
             losses, strikes = losses + 1, REFUSED_STRIKES if lost.on_trial else strikes + 1
             self._strikes.raise_to(request, strikes)
             log.warning("request %r lost its replica (loss %d): %s", request.id, losses, lost.reason)
-            if strikes < REFUSED_STRIKES and (losses == MAX_LOSSES or not self._config.resume_timeout_s):
+            if strikes < REFUSED_STRIKES and (losses == MAX_LOSSES or self._config.resume_timeout_s == 0):
                 cause = lost.reason.partition(":")[0]  # The rest may quote another client's request.
                 raise Unavailable(f"The engine that ran this request was lost: {cause}.")
         yield Output(
@@ -113,7 +113,7 @@ class Streams:
     def _dispatch(self, request: Request, attempt: Request, strikes: int) -> Iterator[Mailbox]:
         """A request that reaches a stop string has finished too, though it ends by being cancelled."""
         try:
-            with self._board.dispatch(attempt, suspect=strikes >= SUSPECT_STRIKES) as mailbox:
+            with self._client.dispatch(attempt, suspect=strikes >= SUSPECT_STRIKES) as mailbox:
                 yield mailbox
         except asyncio.CancelledError as error:
             if strikes and error.args == (STOPPED,):

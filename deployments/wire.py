@@ -2,12 +2,18 @@
 
 from msgspec import Struct
 
+from braid.config import Config
 from braid.protocol import EngineInfo, Output, Stats
 from braid.workers.nvml import Reading
 
 VERSION = 2  # Of a request's encoding. During an upgrade, an ingress passes over replicas that read only older ones.
 STATUS_S = 0.2  # Between statuses: the most by which /metrics trails an engine.
 SUBSCRIBE_S = 1.0  # Between an ingress's calls for statuses: how soon it finds a new replica.
+
+
+def pool_of(application: str, config: Config) -> str:
+    """Names the replicas that an ingress may use. During an update, others may hold other weights."""
+    return f"braid {application} {config.model} {config.revision} {config.hf_overrides or ''}"
 
 
 class Delivery(Struct, frozen=True, tag=True):

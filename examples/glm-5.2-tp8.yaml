@@ -6,9 +6,6 @@ controller_options:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_LOG_TO_STDERR: "1"
-      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
-      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request"
-      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "67108864"
 applications:
 - name: braid
   import_path: braid.deployments:build_app

@@ -35,9 +35,6 @@ spec:
             env: &env
             - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
             - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
-            - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
-            - {name: RAY_SERVE_HAPROXY_RETRY_ON, value: "conn-failure\n no option splice-request"}
-            - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "67108864"}
             volumeMounts: &mounts
             - {name: models, mountPath: /models, readOnly: true}
             - {name: keys, mountPath: /etc/braid, readOnly: true}

@@ -25,7 +25,7 @@ class RankWorker:
         run_rank(config, placement, supervisor)
 
 
-async def spawn(config: Config, replica: str) -> tuple[list[Slot], list[Runner]]:
+async def spawn(config: Config, replica: str, namespace: str | None = None) -> tuple[list[Slot], list[Runner]]:
     """One actor in each bundle of the caller's placement group. They die with the caller."""
     group = ray.util.get_current_placement_group()
     assert group is not None, "a replica runs in a placement group"
@@ -34,6 +34,7 @@ async def spawn(config: Config, replica: str) -> tuple[list[Slot], list[Runner]]
         ray.remote(RankWorker)
         .options(
             name=f"replica {replica}, bundle {index}",  # Its rank depends on the device that it is given.
+            namespace=namespace,
             num_cpus=0,
             num_gpus=bundle(config).get("GPU", 0),
             runtime_env={"env_vars": env},
@@ -50,6 +51,12 @@ async def spawn(config: Config, replica: str) -> tuple[list[Slot], list[Runner]]
             f"Ray did not start every rank in {config.startup_timeout_s:g} s (startup_timeout_s)"
         ) from None
     return slots, [partial(_run, actor, replica) for actor in actors]
+
+
+def replicas_with_ranks(namespace: str) -> set[str]:
+    """The replicas whose actors were spawned in that namespace and have not ended. This asks Ray's head."""
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    return {actor["name"].partition(",")[0] for actor in actors if actor["namespace"] == namespace}
 
 
 async def _run(actor: Any, replica: str, config: Config, placement: RankPlacement, supervisor: Endpoint) -> str:

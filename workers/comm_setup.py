@@ -28,12 +28,13 @@ def open_fast_routes(
 ) -> World:
     """`rows` is the most in any pass. TP and DCP groups are judged apart, unless they are the same ranks."""
     measured = read_table(config.communication_crossovers) if config.communication_crossovers else []
+    if world.device.type == "cuda":
+        stay_near(own_card(world.device))
     if world.link:
         return _simulate_routes(config, world, ops, measured, width, rows)
     if world.tp.size == 1 or world.device.type != "cuda":
         return world
     cards = world.poll(own_card(world.device))
-    stay_near(cards[world.tp.rank])
     return choose_routes(config, world, cards, ops.why_not_hopper, world.poll(measured)[0], width, rows, progress)
 
 

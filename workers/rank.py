@@ -24,6 +24,7 @@ from braid.placement.ranks import RankPlacement
 from braid.workers.channel import Endpoint, connect, lossless
 from braid.workers.link import Failed, Heartbeat, Link, Ready, Rendezvous
 from braid.workers.nvml import GpuMonitor
+from braid.workers.preflight import check_driver
 from braid.workers.watchdog import BEAT_S
 
 if TYPE_CHECKING:
@@ -122,9 +123,10 @@ def bind_device(config: Config, placement: RankPlacement) -> "torch.device":
     if config.ranks_per_gpu > 1:  # NCCL lets ranks share a card only if it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"braid-rank-{placement.rank}"
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    check_driver(config)
     import torch
 
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.device_count()):
         torch.set_num_threads(placement.threads)
         return torch.device("cpu")
     if placement.ordinal >= (found := torch.cuda.device_count()):
@@ -133,7 +135,10 @@ def bind_device(config: Config, placement: RankPlacement) -> "torch.device":
             f"on {placement.host}; lower tensor_parallel_size or set device to 'cpu'"
         )
     torch.set_num_threads(min(placement.threads, GPU_RANK_THREADS))
-    torch.cuda.set_device(placement.ordinal)
+    try:
+        torch.cuda.set_device(placement.ordinal)
+    except RuntimeError as error:  # As when the fabric manager has not started. The CPU would be no substitute.
+        raise ConfigError(f"CUDA cannot use GPU {placement.ordinal} on {placement.host}: {error}") from None
     return torch.device("cuda", placement.ordinal)
 
 

@@ -1,9 +1,11 @@
 """A request's bytes as JSON, and JSON as typed values."""
 
 import re
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, TypedDict, TypeVar
 
 import msgspec
+from msgspec import Raw, Struct
 
 from braid.api import limits
 from braid.api.dialects.schema import Json
@@ -13,24 +15,60 @@ T = TypeVar("T")
 _SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
 
 
-def parse(body: bytes) -> Json:
-    """A request's JSON object, without its nulls, which mean "unset"."""
+def parse(body: bytes, *kinds: type[Struct]) -> Json:
+    """The fields of a request's JSON object that any of `kinds` has, without nulls, which mean "unset".
+
+    The others are skipped, never built: as objects, a body's values can take thirty times its size.
+    """
     try:
         try:
-            value = msgspec.json.decode(body)
+            fields = _known_fields(body, kinds)
         except msgspec.DecodeError:
-            value = msgspec.json.decode(mended(body))
+            fields = _known_fields(mended(body), kinds)
+    except msgspec.ValidationError as error:
+        is_object = body.lstrip().startswith(b"{")
+        raise ApiError(
+            f"The body is not valid JSON: {error}" if is_object else "The body must be a JSON object"
+        ) from None
     except ValueError as error:
         reason = error if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
         raise ApiError(f"The body is not valid JSON: {reason}") from None
     except RecursionError:
         raise ApiError(f"The body nests deeper than {limits.JSON_DEPTH} levels") from None
-    if not isinstance(value, dict):
-        raise ApiError("The body must be a JSON object")
-    flat = "prompt" in value and body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH  # Spares long lists of ids.
-    if not flat and too_deep(value):
+    flat = "prompt" in fields and body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH  # Spares long lists of ids.
+    if not flat and too_deep(fields):
         raise ApiError(f"The body nests deeper than {limits.JSON_DEPTH} levels")
-    return {key: item for key, item in value.items() if item is not None}
+    return {key: item for key, item in fields.items() if item is not None}
+
+
+def _known_fields(body: bytes, kinds: tuple[type[Struct], ...]) -> Json:
+    texts = _splitter(kinds).decode(body)
+    if sum(map(len, texts.values())) > 2 * limits.JSON_OBJECTS:  # No value is shorter than two bytes.
+        _check_counts(b",".join(texts.values()))
+    return {name: msgspec.json.decode(text) for name, text in texts.items()}
+
+
+@cache
+def _splitter(kinds: tuple[type[Struct], ...]) -> msgspec.json.Decoder[dict[str, Raw]]:
+    """It gives the text of each known field."""
+    fields = {name: Raw for kind in kinds for name in kind.__struct_encode_fields__}
+    return msgspec.json.Decoder(TypedDict("Known", fields, total=False))  # type: ignore[operator]
+
+
+def _check_counts(text: bytes) -> None:
+    """Refuses JSON that would be built of too many values."""
+
+    def fits(structure: bytes, strings: int) -> bool:
+        objects = strings + structure.count(b"[") + structure.count(b"{")
+        return objects <= limits.JSON_OBJECTS and structure.count(b",") <= limits.JSON_VALUES
+
+    if fits(text, text.count(b'"') // 2):  # Even counting the punctuation inside its strings.
+        return
+    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    strings = text.count(b'"') // 2
+    if strings > limits.JSON_OBJECTS or not fits(b"".join(text.split(b'"')[::2]), strings):
+        most = f"{limits.JSON_VALUES} values, of which {limits.JSON_OBJECTS} may be strings, lists or objects"
+        raise ApiError(f"The body may hold at most {most}")
 
 
 def mended(text: bytes) -> bytes:

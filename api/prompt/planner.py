@@ -65,18 +65,23 @@ class Planner:
         self._defaults = _defaults(read_json(folder, "generation_config"), config.override_generation_config)
         self._config = config
 
-    def prompt(self, chat: Chat) -> tuple[str, Ids]:
-        """A conversation's escaped text and its tokens, whatever their length."""
+    def prompt(self, chat: Chat, max_model_len: int | None = None) -> tuple[str, Ids]:
+        """A conversation's escaped text and its tokens. Only `max_model_len` bounds their length, and that loosely."""
         if self.template is None:
             raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
         text = self.template.render(chat)
-        return text, self.encode(text, chat)
+        return text, self.encode(text, chat, max_model_len)
 
-    def encode(self, text: str, body: Chat | Completion) -> Ids:
-        return self.tokenizer.encode(text, add_special_tokens=body.add_special_tokens, salt=body.cache_salt or "")
+    def encode(self, text: str, body: Chat | Completion, max_model_len: int | None = None) -> Ids:
+        return self.tokenizer.encode(
+            text,
+            add_special_tokens=body.add_special_tokens,
+            salt=body.cache_salt or "",
+            max_model_len=max_model_len if body.truncate_prompt_tokens is None else None,
+        )
 
     def chat(self, chat: Chat, info: EngineInfo) -> Job:
-        text, tokens = self.prompt(chat)
+        text, tokens = self.prompt(chat, info.max_model_len)
         assert self.template is not None
         form = self.template.call_format
         wanted = requirements_of(chat, form, strict_tools=self._config.strict_tools)
@@ -103,7 +108,9 @@ class Planner:
         if len(body.prompts) * body.n > limits.SEQUENCES:
             raise ApiError(f"Prompts times n may be at most {limits.SEQUENCES}", "prompt")
         prompts = [
-            self.encode(prompt, body) if isinstance(prompt, str) else packed(check_ids(prompt, info, "prompt"))
+            self.encode(prompt, body, info.max_model_len)
+            if isinstance(prompt, str)
+            else packed(check_ids(prompt, info, "prompt"))
             for prompt in body.prompts
         ]
         wanted = requirements_of(body, None, strict_tools=False)

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -15,14 +16,36 @@ from braid.api import limits
 from braid.api.errors import Overflow
 from braid.api.prompt.checkpoint import end_tokens, read_tokenizer, special_tokens
 from braid.api.prompt.escape import BREAK, unescaped
+from braid.api.threads import stop_if_abandoned
 from braid.config import ConfigError
 from braid.protocol import Ids, packed
 
 CACHE_CHARS = 64 << 20  # About 16M tokens of history, in about 180 MB.
 ENTRY_CHARS = 64  # What an entry's bookkeeping is counted as.
 PIECE_CHARS = 1024
-BATCH_CHARS = 256 << 10  # Bounds the memory that the tokenizer uses for a long prompt.
-WORD_GAP = r" (?<=[A-Za-z] )[A-Za-z]"  # The space comes first, which makes the search twice as fast.
+BATCH_CHARS = 64 << 10  # Bounds the memory that the tokenizer uses for a long prompt.
+COUNTED_EXCESS = 32 << 10  # A prompt that is too long by fewer tokens than this is told its exact length.
+
+
+class _Gap(NamedTuple):
+    """A kind of place where text might be cut. A pattern starts with its rarest character, which is faster to find."""
+
+    pattern: str
+    probes: list[tuple[str, str]]  # Texts that meet at such a place.
+
+
+GAPS = [
+    # Before the space between two words, in any script.
+    _Gap(
+        r" (?<=[^\W\d_] )[^\W\d_]",
+        [("one", " two"), ("It's", " A"), ("X", " y.\n"), ("1 a", " B2"), ("да", " нет"), ("中", " 文")],
+    ),
+    # Before the punctuation that ends a clause of Chinese or Japanese.
+    _Gap(
+        r"[，。、](?<=[\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5].)",
+        [("中文", "，好"), ("です", "。\n"), ("1中", "、a"), ("ア", "。。 ")],
+    ),
+]
 
 
 class _Cached(NamedTuple):
@@ -62,34 +85,52 @@ class Tokenizer:
         self._bytes = [guidance.decode_bytes([number]) for number in range(guidance.vocab_size)]
         if last_byte := self._inner.token_to_id("<0xFF>") or self._inner.token_to_id("ÿ"):
             self._bytes[last_byte] = b"\xff"  # llguidance hides it, since it marks special tokens with that byte.
-        cuts = _safe_markers(list(added.values())) + ([WORD_GAP] if self._words_are_independent() else [])
+        cuts = _safe_markers(list(added.values())) + [gap.pattern for gap in GAPS if self._always_splits_at(gap)]
         self._cut = re.compile("|".join(cuts) or "(?!)")
         self._cache = LRUCache[tuple[str, str], _Cached](CACHE_CHARS, lambda entry: entry.chars)  # By salt and text.
         self._lock = threading.Lock()
+        self._unbroken_lock = threading.Lock()  # A long piece takes hundreds of times its size, so they take turns.
 
         framed = self._inner.encode("a")
         own = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
         self._before, self._after = packed(framed.ids[: own[0]]), packed(framed.ids[own[-1] + 1 :])
 
-    def encode(self, text: str, *, add_special_tokens: bool = False, salt: str = "") -> Ids:
-        """Requests with different salts share nothing, so that timing tells one nothing of another's text."""
-        pieces = list(self._pieces(text))
-        if max(map(len, pieces)) > limits.UNBROKEN_CHARS:
-            raise Overflow.of_unbroken_text(limits.UNBROKEN_CHARS)
-        with self._lock:
-            known = {piece: entry.ids for piece in pieces if (entry := self._cache.get((salt, piece)))}
-        missing = list(dict.fromkeys(piece for piece in pieces if piece not in known))
-        known |= {piece: self._encode_escaped(piece) for piece in missing if BREAK in piece}
-        for batch in _batches(piece for piece in missing if BREAK not in piece):
-            encodings = self._inner.encode_batch_fast(batch, add_special_tokens=False)
-            for piece, encoded in zip(batch, encodings, strict=True):
-                known[piece] = packed(encoded.ids)
-        with self._lock:
-            for piece in missing:
-                self._cache[salt, piece] = _Cached(known[piece], len(salt) + len(piece) + ENTRY_CHARS)
-        tokens = packed()
-        for piece in pieces:
-            tokens += known[piece]
+    def encode(
+        self, text: str, *, add_special_tokens: bool = False, salt: str = "", max_model_len: int | None = None
+    ) -> Ids:
+        """Requests with different salts share nothing, so that timing tells one nothing of another's text.
+
+        Raises `Overflow` as soon as the text is far beyond `max_model_len`, without tokenising the rest.
+        """
+        tokens, done_chars = packed(), 0
+
+        def give_up_if_hopeless(count: int, chars: int) -> None:
+            stop_if_abandoned()
+            if max_model_len and count > max_model_len + COUNTED_EXCESS:
+                raise Overflow.of_tokens(count * len(text) // chars, max_model_len, estimated=True)
+
+        for batch in _batches(self._pieces(text)):
+            give_up_if_hopeless(len(tokens), done_chars)
+            with self._lock:
+                known = {piece: entry.ids for piece in batch if (entry := self._cache.get((salt, piece)))}
+            missing = list(dict.fromkeys(piece for piece in batch if piece not in known))
+            unbroken = next((piece for piece in missing if len(piece) > BATCH_CHARS), "")
+            if max_model_len and unbroken:
+                # Cutting it anywhere changes its count by a few tokens, and takes a fraction of the memory.
+                count = len(tokens)
+                for start in range(0, len(unbroken), BATCH_CHARS):
+                    window = unbroken[start : start + BATCH_CHARS]
+                    count += len(self._encode_pieces([window])[window])
+                    give_up_if_hopeless(count, done_chars + start + len(window))
+            with self._unbroken_lock if unbroken else nullcontext():
+                stop_if_abandoned()
+                known |= self._encode_pieces(missing)
+            with self._lock:
+                for piece in missing:
+                    self._cache[salt, piece] = _Cached(known[piece], len(salt) + len(piece) + ENTRY_CHARS)
+            for piece in batch:
+                tokens += known[piece]
+                done_chars += len(piece)
         return self._before + tokens + self._after if add_special_tokens else tokens
 
     def bytes_of(self, token: int) -> bytes:
@@ -111,18 +152,29 @@ class Tokenizer:
             ids += text.ids if spelling is None else [*text.ids, self.added[spelling]]
         return packed(ids)
 
+    def _encode_pieces(self, pieces: list[str]) -> dict[str, Ids]:
+        ids = {piece: self._encode_escaped(piece) for piece in pieces if BREAK in piece}
+        if plain := [piece for piece in pieces if BREAK not in piece]:
+            encodings = self._inner.encode_batch_fast(plain, add_special_tokens=False)
+            ids |= {piece: packed(encoded.ids) for piece, encoded in zip(plain, encodings, strict=True)}
+        return ids
+
     def _pieces(self, text: str) -> Iterator[str]:
         """A cut depends only on the text up to it, so a longer text begins with the same pieces."""
-        start = 0
-        while cut := self._cut.search(text, start + PIECE_CHARS):
-            yield text[start : cut.start()]
-            start = cut.start()
-        yield text[start:]
+        start, most = 0, limits.UNBROKEN_BYTES
+        while start < len(text):
+            cut = self._cut.search(text, start + PIECE_CHARS, start + most)
+            piece = text[start : cut.start() if cut else start + most + 1]
+            if 4 * len(piece) > most and len(piece.encode(errors="surrogatepass")) > most:
+                raise Overflow.of_unbroken_text(most)
+            yield piece
+            start += len(piece)
 
-    def _words_are_independent(self) -> bool:
-        """Whether the pre-tokenizer always splits before the space between two words, as the GPT family's do."""
+    def _always_splits_at(self, gap: _Gap) -> bool:
+        """Whether the pre-tokenizer splits there whatever stands around, as the GPT family's do."""
         splitter, normalizer = self._inner.pre_tokenizer, self._inner.normalizer
-        if splitter is None or any(re.search(WORD_GAP, f"a{text}a") for text in self.added):
+        letter = gap.probes[0][0][-1]
+        if splitter is None or any(re.search(gap.pattern, letter + text + letter) for text in self.added):
             return False
 
         def words(text: str) -> list[str]:
@@ -130,9 +182,8 @@ class Tokenizer:
                 word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text) if normalizer else text)
             ]
 
-        probes = [("one", " two"), ("It's", " A"), ("X", " y.\n"), ("1 a", " B2")]
         strips = any(token.rstrip for token in self._inner.get_added_tokens_decoder().values())
-        return not strips and all(words(left + right) == words(left) + words(right) for left, right in probes)
+        return not strips and all(words(left + right) == words(left) + words(right) for left, right in gap.probes)
 
 
 def _batches(pieces: Iterable[str]) -> Iterator[list[str]]:

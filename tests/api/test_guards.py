@@ -98,7 +98,8 @@ def test_a_bad_prompt_gets_a_400(api, prompt):
 @pytest.mark.parametrize("path", BODIES)
 def test_a_bad_body_is_refused_in_the_dialect_s_shape(api, monkeypatch, path):
     def nested(depth):
-        return json.dumps(BODIES[path]).encode()[:-1] + b', "x": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+        lists = b"[" * (depth - 2) + b"]" * (depth - 2)
+        return json.dumps(BODIES[path]).encode()[:-1] + b', "response_format": {"type": "text", "x": %b}}' % lists
 
     assert api.send(path, nested(limits.JSON_DEPTH)).status == 200
     for body in (b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": NaN}', nested(65), nested(10**5)):
@@ -180,13 +181,13 @@ def test_a_chat_s_prompt_logprobs_are_limited_too(api, monkeypatch):
 
 @pytest.mark.parametrize("path", [TEXT, "/tokenize"])
 def test_text_that_cannot_be_cut_is_refused_before_it_is_tokenised(api, monkeypatch, path):
-    monkeypatch.setattr(limits, "UNBROKEN_CHARS", 2000)
+    monkeypatch.setattr(limits, "UNBROKEN_BYTES", 2000)
     assert api.send(path, {"prompt": "word " * 1000 + "a" * 900}).status == 200
     assert "no gap between two words" in api.send(path, {"prompt": "a" * 2001}).json["error"]["message"]
 
 
 def test_text_that_cannot_be_cut_is_an_overflow_on_which_agents_compact(api, monkeypatch):
-    monkeypatch.setattr(limits, "UNBROKEN_CHARS", 2000)
+    monkeypatch.setattr(limits, "UNBROKEN_BYTES", 2000)
     reply = api.send(MESSAGES, {"messages": [USER | {"content": "a" * 2001}]})
     assert reply.json["error"]["message"].startswith("prompt is too long")
     assert b"context_length_exceeded" in api.send(RESPONSES, {"input": "a" * 2001, "stream": True}).body

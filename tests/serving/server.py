@@ -47,6 +47,14 @@ import ray
 ray.init()
 print("placement groups:", sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values()))
 """
+REFUSAL = """
+import time, ray
+from ray import serve
+ray.init()
+while (status := serve.status().applications["braid"]).status != "DEPLOY_FAILED":
+    time.sleep(0.5)
+print("refused:", repr(status.message))
+"""
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -188,6 +196,12 @@ class Server:
         self.run_python(GROUPS)
         assert int(re.findall(r"placement groups: (\d+)", self.log())[-1]) == len(self.engines())
 
+    def await_refusal(self, cause):
+        """For Serve to say that the latest config has failed, and why."""
+        assert self.process.wait(240) == 0, self.log()
+        self.run_python(REFUSAL)
+        assert cause in re.findall("refused: .*", self.log())[-1]
+
     def await_health(self, timeout_s=300):
         def healthy():
             assert not FAILED.search(self.log()) and not self.process.poll(), self.log()
@@ -228,7 +242,14 @@ class Server:
         return int(re.search(rf"pid=(\d+).* replica {name}: ready", self.log())[1])
 
     def ingress_pid(self):
-        return int(re.search(r"Ingress pid=(\d+)", self.log())[1])
+        """Of the newest."""
+        return int(list(dict.fromkeys(re.findall(r"Ingress pid=(\d+)", self.log())))[-1])
+
+    def proxy_manager_pid(self):
+        """Of the actor that runs HAProxy on the head."""
+        titles = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in session(self.nodes[0])}
+        [pid] = [pid for pid, title in titles.items() if title.startswith("ray::HAProxyManager")]
+        return pid
 
     def log(self):
         return self._log.read_text(errors="replace")

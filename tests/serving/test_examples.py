@@ -8,7 +8,8 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from braid.deployments import build_app
+from braid.config import Config
+from braid.deployments.app import bind
 from tests.serving.clients import TINY, complete, connect, random_ids
 from tests.serving.server import HTTP, ROOT, cluster, free_ports, patched_replica, wait_until
 
@@ -26,8 +27,7 @@ rank.open_card = lambda device: SimpleNamespace(read=lambda: reading)
     "file", [ROOT / "serve_config.yaml", *sorted(ROOT.glob("examples/*.yaml"))], ids=lambda f: f.name
 )
 def test_a_shipped_config_builds(file):
-    config = yaml.safe_load(text := file.read_text())
-    assert ("RAY_SERVE_ENABLE_HA_PROXY" in text) == ("no option splice-request" in text)
+    config = yaml.safe_load(file.read_text())
     if "spec" in config:
         config = yaml.safe_load(config["spec"]["serveConfigV2"])
     applications = ServeDeploySchema.model_validate(config).applications
@@ -37,7 +37,7 @@ def test_a_shipped_config_builds(file):
         assert {each.name for each in application.deployments} <= {"Ingress", "Replica"}
         for each in application.deployments:  # Serve replaces the whole of this setting.
             assert not isinstance(each.autoscaling_config, dict) or "policy" in each.autoscaling_config
-        build_app(application.args)
+        bind(Config.checked(**application.args))
 
 
 def assert_an_evicted_prefix_returns(server):

@@ -1,4 +1,3 @@
-import hashlib
 import json
 import logging
 import os
@@ -7,9 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +15,7 @@ import torch
 
 import braid
 from tests.checkpoints import oracle_logprobs
+from tests.serving.hub import local_hub
 from tests.serving.server import ROOT, process_status, wait_until
 
 CPU = {"device": "cpu", "max_model_len": 2048}
@@ -128,39 +126,6 @@ def test_a_ranks_config_error_reaches_the_caller(tiny, tmp_path):
         braid.Engine(folder, **CPU)
 
 
-class Hub(BaseHTTPRequestHandler):
-    """The Hugging Face routes that a download needs. A large file comes in eight pieces, each after a pause."""
-
-    def do_HEAD(self, body=False):
-        files = {file.name: file for file in self.server.folder.iterdir()}
-        path = self.path.partition("?")[0]
-        if "/resolve/" in path:
-            data = files[path.rpartition("/")[2]].read_bytes()
-        elif "/tree/" in path:
-            entry = {"type": "file", "oid": "0" * 40}
-            data = json.dumps([entry | {"path": name, "size": f.stat().st_size} for name, f in files.items()]).encode()
-        else:
-            data = json.dumps(
-                {"id": "org/tiny", "sha": "1" * 40, "siblings": [{"rfilename": n} for n in files]}
-            ).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(data)))
-        self.send_header("ETag", hashlib.sha256(data).hexdigest())
-        self.send_header("X-Repo-Commit", "1" * 40)
-        self.end_headers()
-        pieces = 8 if len(data) > 50 << 20 else 1
-        for piece in range(pieces * body):
-            if pieces > 1 and self.server.closing.wait(self.server.pause):
-                return
-            self.wfile.write(data[len(data) * piece // pieces : len(data) * (piece + 1) // pieces])
-
-    def do_GET(self):
-        self.do_HEAD(body=True)
-
-    def log_message(self, *_):
-        pass
-
-
 def run_script(tmp_path, text, **env):
     """As a user's script: from another folder, and with no __main__ guard."""
     (script := tmp_path / "script.py").write_text(text)
@@ -202,20 +167,14 @@ def test_a_download_of_weights_is_watched_and_comes_after_the_checks(tiny, tmp_p
     data, padding = shard.read_bytes(), 80 << 20  # The client writes 10 MiB at a time. A header may end in spaces.
     end = 8 + int.from_bytes(data[:8], "little")
     shard.write_bytes((end - 8 + padding).to_bytes(8, "little") + data[8:end] + b" " * padding + data[end:])
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.folder, hub.pause, hub.closing = folder, pause, threading.Event()
-        threading.Thread(target=hub.serve_forever).start()
-        try:
-            done = run_script(
-                tmp_path,
-                f"import braid\nbraid.Engine('org/tiny', device='cpu', startup_timeout_s=10, max_model_len={length})\n"
-                "print('serving')",
-                HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
-                HF_HOME=str(tmp_path / "cache"),
-                HF_HUB_OFFLINE="0",
-                HF_HUB_DOWNLOAD_TIMEOUT="300",
-            )
-        finally:
-            hub.closing.set()
-            hub.shutdown()
+    with local_hub(folder, pause) as hub:
+        done = run_script(
+            tmp_path,
+            f"import braid\nbraid.Engine('org/tiny', device='cpu', startup_timeout_s=10, max_model_len={length})\n"
+            "print('serving')",
+            HF_ENDPOINT=hub.url,
+            HF_HOME=str(tmp_path / "cache"),
+            HF_HUB_OFFLINE="0",
+            HF_HUB_DOWNLOAD_TIMEOUT="300",
+        )
     assert outcome in (done.stdout or done.stderr.splitlines()[-1]), done.stderr

@@ -16,9 +16,12 @@ def command(
 ) -> None:
     """Validate a config, then prove on this machine the kernels and the routes that it would use."""
     from braid.cli.check.serve_file import read_serve_file
+    from braid.workers.preflight import check_driver
 
     with refusing():
         configs = read_serve_file(config)
+        for settings in () if config_only else configs.values():
+            check_driver(settings)
     from braid.cli.check import node
 
     libraries, cards = ({}, []) if config_only else (node.libraries(), node.cards())

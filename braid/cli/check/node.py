@@ -23,6 +23,7 @@ from braid.comm.crossovers import read_table
 from braid.comm.group import Group
 from braid.comm.world import World, last_rank
 from braid.config import Config, ConfigError
+from braid.files import check_disk
 from braid.model.checkpoint import Checkpoint
 from braid.ops.table import Ops
 from braid.placement.topology import read_card
@@ -53,6 +54,8 @@ def libraries() -> dict[str, str]:
 
 
 def cards() -> list[dict[str, Any]]:
+    if not torch.cuda.is_available():  # torch may count cards that it cannot open. A rank then says why.
+        return []
     found = [torch.cuda.get_device_properties(ordinal) for ordinal in range(torch.cuda.device_count())]
     read = [read_card(f"GPU-{each.uuid}", each.name, ordinal) for ordinal, each in enumerate(found)]
     return [
@@ -92,7 +95,7 @@ class Report:
 def check(config: Config, run: bool) -> Report:
     """Without `run`, only what holds on any machine."""
     if config.device == "auto":
-        gpus = torch.cuda.is_available() or config.communication_backend != "auto"
+        gpus = torch.cuda.device_count() or config.communication_backend != "auto"
         config = config.model_copy(update={"device": "cuda" if gpus else "cpu"})
     report, outlines = Report(), list[Outline]()
 
@@ -123,6 +126,7 @@ def check(config: Config, run: bool) -> Report:
 
 def _files(config: Config, outline: Outline) -> str:
     check_files(config)
+    check_disk(config)
     if outline.source == CONFIG_ALONE and (model := Path(config.model).expanduser()).is_dir():
         Checkpoint.open(model)  # It says what the folder lacks. An id's weights are fetched at start-up.
     return "the tokenizer, the template, and every file and folder that the settings name can be used"

@@ -36,13 +36,33 @@ def read_serve_file(path: Path) -> dict[str, Config]:
             place = "applications", number
             configs[application.name] = document.validate(Config, (*place, "args"), application.args)
             for at, deployment in enumerate(application.deployments):
-                if deployment.name not in DEPLOYMENTS:
-                    document.blame((*place, "deployments", at, "name"), f"use {' or '.join(DEPLOYMENTS)}")
+                for key, cause in _faults_of(deployment, configs[application.name]):
+                    document.blame((*place, "deployments", at, key), cause)
     if serve and not configs:
         document.blame(("applications",), f"none has import_path {IMPORT_PATHS[0]}")
     if document.faults:
         raise ConfigError("\n".join(document.faults))
     return configs
+
+
+def _faults_of(deployment: schema.DeploymentSchema, config: Config | None) -> Iterator[tuple[str, str]]:
+    """The overrides that Serve accepts, but then ignores or cannot start with. Each is a key and a cause."""
+    given = deployment.model_dump(exclude_unset=True)
+    if deployment.name not in DEPLOYMENTS:
+        yield "name", f"use {' or '.join(DEPLOYMENTS)}"
+    if given.get("user_config") is not None:
+        yield "user_config", "Braid does not read it. Put settings under args"
+    if deployment.name != "Replica":
+        return
+    scaling_is_off = "autoscaling_config" in given and given["autoscaling_config"] is None
+    if given.get("num_replicas") is not None and not scaling_is_off:
+        yield "num_replicas", "Replica scales itself. Set min_replicas and max_replicas of autoscaling, under args"
+    for key in ("max_replicas_per_node", "gang_scheduling_config"):
+        if given.get(key) is not None:
+            yield key, "it cannot be combined with the placement group of a Replica"
+    bundles = given.get("placement_group_bundles")
+    if config and bundles and len(bundles) < config.rank_processes:
+        yield "placement_group_bundles", f"give one for each of the {config.rank_processes} ranks"
 
 
 def _inner_config(fields: object) -> str | None:

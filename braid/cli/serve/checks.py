@@ -10,6 +10,7 @@ from pathlib import Path
 from braid.cli.serve.serve_config import Endpoint
 from braid.config import Config, ConfigError
 from braid.files import checkpoint_folder
+from braid.workers.preflight import check_driver
 
 log = logging.getLogger("braid")
 
@@ -28,6 +29,7 @@ def check_port(endpoint: Endpoint) -> None:
 def prepare_model(config: Config) -> None:
     """Refuses what could not start on this machine. Only then does it fetch the weights, which may take hours."""
     _check_path(config.model)
+    check_driver(config)
     log.info("Checking %s", config.model)
     checkpoint_folder(config, weights=False)
     from braid.cli.check import node  # These two import torch.
