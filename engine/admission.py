@@ -41,7 +41,14 @@ class WaitingQueue:
         """Whether the agents that are between turns have little room left to come back to."""
         return self._cache.pool.free < self._policy.crowded * self._cache.pool.size
 
-    def add(self, sequence: Sequence, now: float) -> None:
+    @property
+    def overdue(self) -> list[Sequence]:
+        """The request that goes before all others, if there is one."""
+        return [self._oldest] if self._oldest and self._oldest.overdue else []
+
+    def add(self, sequence: Sequence, now: float, delay_s: float = 0.0) -> None:
+        """It takes its place in the order as if it came `delay_s` from now."""
+        sequence.queued_at = now + delay_s
         self._match(sequence, now)
         self.sequences.append(sequence)
         self.sequences.sort(key=attrgetter("number"))
@@ -55,11 +62,10 @@ class WaitingQueue:
         for sequence in sorted(stale, key=attrgetter("matched_at"))[:REMATCHES_A_STEP]:
             self._cache.retain(sequence, self._match(sequence, now))
 
-        oldest = next(iter(self.sequences), None)
-        if oldest is not self._oldest:
-            self._oldest, self._oldest_since = oldest, now
-        elif oldest and now - self._oldest_since >= self._policy.overdue_s:
-            oldest.overdue = True
+        if self._oldest not in self.sequences:  # An older one that is preempted meanwhile does not take its place.
+            self._oldest, self._oldest_since = next(iter(self.sequences), None), now
+        elif self._oldest and now - self._oldest_since >= self._policy.overdue_s:
+            self._oldest.overdue = True
 
         running = self._cache.allocations
         agents = [each.sequence.request.priority for each in running if each.reuse == Reuse.CONVERSATION]
@@ -80,7 +86,7 @@ class WaitingQueue:
         if match and match.pending:
             return None
         sequence.blocked = not (match and self._fits(sequence))
-        waited_s = this_round.now - sequence.arrived
+        waited_s = this_round.now - sequence.queued_at
         sequence.claiming = sequence.blocked and (sequence.overdue or waited_s >= self._policy.claim_s)
         if match is None or sequence.blocked:
             this_round.short_only = True
@@ -95,6 +101,14 @@ class WaitingQueue:
         if sequence.passed_a_claim:
             this_round.passing_blocks += len(allocation.blocks)
         return allocation
+
+    def without_room(self, now: float) -> list[Sequence]:
+        """The agents that have come back for a short turn, if the pool cannot take them all."""
+        returning = [each for each in self.sequences if each.returning and not each.long and each.queued_at <= now]
+        if not returning or not self._cache.free_slots:
+            return []
+        room = self._cache.pool.free - sum(map(self._headroom, self._cache.allocations))
+        return returning if sum(sequence.needed_blocks for sequence in returning) > room else []
 
     def hold_long_prompts(self) -> None:
         """For the rest of this round."""
@@ -113,6 +127,7 @@ class WaitingQueue:
         sequence.uncomputed = len(sequence.tokens) - match.tokens
         sequence.long = sequence.uncomputed > self._policy.long_tokens
         sequence.needed_blocks = self._blocks_with_headroom(sequence) - match.shared_blocks
+        sequence.returning = 2 * (len(match.blocks) - match.shared_blocks) >= sequence.needed_blocks
         return match
 
     def _fits(self, sequence: Sequence) -> bool:

@@ -105,6 +105,11 @@ class KVCacheManager:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_tokens)
 
+    def can_park(self, allocation: Allocation) -> bool:
+        """Whether it could be freed and its blocks reused, and later resume at little cost."""
+        keeps_it = allocation.cacheable and self._largest_tier is not self.pool
+        return keeps_it and not self._has_state and self.spare_blocks >= len(allocation.blocks)
+
     def match(self, sequence: Sequence) -> Match:
         if not self._prefix_caching or sequence.scores is not None:
             return Match()

@@ -17,6 +17,8 @@ class Policy:
     headroom: int = 512  # Admission leaves every running request room for this many more tokens.
     reserve: float = 0.25  # The most of the pool that long prompts leave to agents between turns.
     crowded: float = 0.15  # With less of the pool free than this, long prompts get only their assured steps.
+    time_slice: int = 512  # After so many tokens in one run, an answer may be parked for an agent that comes back.
+    parked_s: float = 2.0  # It then counts as coming back itself after this long.
     claim_s: float = 2.0  # A request that has waited this long and does not fit claims the blocks that come free.
     passing_share: float = 1 / 16  # Those that pass such a claim may hold this much of the pool between them.
     overdue_s: float = 20.0  # After this long as the oldest in the queue, a request goes before all others.

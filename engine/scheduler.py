@@ -41,6 +41,7 @@ class RunningSequence:
     allocation: Allocation
     announced: int = 0  # Blocks that the ranks have been told of. They learn of the run with its first chunk.
     decoding: bool = False  # Its last chunk has been planned.
+    generated: int = 0
     awaited: int = 0  # Steps in flight that will each give it at least one token.
 
     @property
@@ -94,6 +95,7 @@ class Scheduler:
         """The next step. With or without one, the ranks must first start `cache.take_transfers()`."""
         assert len(self._inflight) < 2, "`lookahead` covers one step in flight"
         self.cache.begin_step(now)
+        self._park_long_answers(now)
         decoders = self._make_room_to_decode(now)
         chunks = self._plan_chunks(len(decoders), now)
         runs = decoders + list(chunks)
@@ -138,6 +140,7 @@ class Scheduler:
             run.awaited -= 1
             output = sequence.extend(result)
             outputs.append(output)
+            run.generated += len(output.tokens)
             self._counters.generated_tokens += len(output.tokens)
             self.cache.commit(run.allocation, len(sequence.tokens) - 1)
             if output.finish:
@@ -166,6 +169,22 @@ class Scheduler:
             restored_tokens=self.cache.restored_tokens,
             accepted_by_position=list(self._counters.accepted_by_position),
         )
+
+    def _park_long_answers(self, now: float) -> None:
+        """In a full pool, long answers take turns at waiting, since a moment matters less to them than to a turn."""
+        while returning := self._waiting.without_room(now):
+            priority = min(sequence.request.priority for sequence in returning)
+            candidates = [
+                run
+                for run in self.running.values()
+                if run.generated >= self.policy.time_slice
+                and run.sequence.request.priority >= priority
+                and not run.sequence.overdue
+                and self.cache.can_park(run.allocation)
+            ]
+            if not candidates:
+                return
+            self._preempt(max(candidates, key=attrgetter("generated")), now, self.policy.parked_s)
 
     def _make_room_to_decode(self, now: float) -> list[RunningSequence]:
         """The runs that decode in this step. If the pool runs out, the least important is preempted."""
@@ -214,14 +233,13 @@ class Scheduler:
         """Begun and waiting alike: by priority, then short turns, then by arrival with a handicap for length."""
 
         def urgency(sequence: Sequence) -> tuple[int, bool, float, int]:
-            due = sequence.arrived + sequence.uncomputed * self.policy.token_s
+            due = sequence.queued_at + sequence.uncomputed * self.policy.token_s
             return sequence.request.priority, sequence.long, due, sequence.number
 
-        waiting = self._waiting.sequences
-        prompts = sorted(begun + waiting, key=urgency)
+        prompts = sorted(begun + self._waiting.sequences, key=urgency)
         if decoding_requests and self._waiting.crowded:  # Quick steps end turns, and so free blocks.
             prompts = [sequence for sequence in prompts if not self._waiting.yields_to_agents(sequence)]
-        promoted = [sequence for sequence in waiting[:1] if sequence.overdue]
+        promoted = self._waiting.overdue
         passed = bool(begun) and begun[:1] != (promoted + prompts)[:1]
         self._oldest_passed = self._oldest_passed + 1 if passed else 0
         if self._oldest_passed == self.policy.oldest_first_every:
@@ -299,11 +317,11 @@ class Scheduler:
         for position in range(accepted):
             self._counters.accepted_by_position[position] += 1
 
-    def _preempt(self, run: RunningSequence, now: float) -> None:
+    def _preempt(self, run: RunningSequence, now: float, delay_s: float = 0.0) -> None:
         self._release(run)
         if run.sequence.scores:
             run.sequence.scores.clear()
-        self._waiting.add(run.sequence, now)
+        self._waiting.add(run.sequence, now, delay_s)
         self._counters.preemptions += 1
 
     def _release(self, run: RunningSequence) -> None:

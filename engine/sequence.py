@@ -27,9 +27,11 @@ class Sequence:
     # While it waits, these are as of its last match against the cache.
     uncomputed: int = 0  # Tokens that its prefill has yet to compute.
     long: bool = False
+    returning: bool = False  # Most of the blocks that it needs hold a cached context that nobody is using.
     needed_blocks: int = 0
     matched_at: float = 0.0
 
+    queued_at: float = 0.0
     blocked: bool = False  # When it last tried to start, it did not fit.
     claiming: bool = False  # It is blocked, and has waited long enough to claim the blocks that come free.
     overdue: bool = False  # It was the oldest in the queue for too long, and is never passed over again.

@@ -18,7 +18,8 @@ def random_engine(rng, layers, with_host):
         host = dict(host_blocks=rng.choice([9, 60, 900]), host_states=saved and rng.choice([2, 90]))
     blocks = rng.choice([30, 45, 60 if with_host else 200])
     info = sizes(blocks, drafts=rng.choice([0, 1, 3]), rows=rng.choice([16, 48]), saved=saved, **host)
-    policy = Policy(headroom=rng.choice([0, 8]), long_tokens=rng.choice([12, 30]), passing_share=0.25, overdue_s=3)
+    chosen = dict(headroom=rng.choice([0, 8]), long_tokens=rng.choice([12, 30]), time_slice=rng.choice([1, 8]))
+    policy = Policy(passing_share=0.25, overdue_s=3, **chosen)
     return Engine(
         info,
         layers,

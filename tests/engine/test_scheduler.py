@@ -5,7 +5,7 @@ import pytest
 from braid.engine.blocks import RETURN_S
 from braid.engine.policy import Policy
 from braid.protocol import Request
-from tests.engine.toy import Engine, sizes
+from tests.engine.toy import Engine, expected, sizes
 
 POLICY = Policy(headroom=0, long_tokens=32)
 
@@ -126,6 +126,26 @@ def test_in_a_crowded_pool_a_long_prompt_gets_only_its_share_so_that_turns_end_s
     engine.submit(Request("long", [3] * 240, 1))
     engine.ticks(9)
     assert [bool(plan.chunks) for plan in engine.plans[-9:]] == [True, False, False, False] * 2 + [True]
+
+
+@pytest.mark.parametrize(
+    ("host_blocks", "time_slice", "priority", "parks"),
+    [(1000, 20, 0, True), (0, 20, 0, False), (1000, 80, 0, False), (1000, 20, -1, False)],
+    ids=["parks", "no host cache", "within its slice", "more urgent"],
+)
+def test_in_a_full_pool_a_long_answer_waits_in_host_memory_for_an_agent_that_comes_back(
+    host_blocks, time_slice, priority, parks
+):
+    info = sizes(blocks=100, rows=256, length=390, host_blocks=host_blocks)
+    engine = Engine(info, policy=Policy(headroom=0, time_slice=time_slice))
+    engine.serve(Request("agent", [1] * 201, 1))
+    answer = Request("answer", [2] * 220, 80, priority=priority)
+    engine.submit(answer)
+    outputs = engine.ticks(30)
+    outputs += engine.serve(Request("agent", [1] * 210, 5))
+    assert finishing_order(outputs)[0] == ("agent" if parks else "answer")
+    assert [token for each in outputs if each.id == "answer" for token in each.tokens] == expected(answer, length=390)
+    assert max(rows(plan)[0] for plan in engine.plans[2:] if plan.chunks) <= 10 or not host_blocks
 
 
 def test_conversations_between_turns_count_as_using_the_cache_until_they_stay_away():
