@@ -14,7 +14,9 @@ from braid.comm.collectives import Message
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import Group, SymmetricBuffer
 from braid.ops.link import Link, Traffic, as_sent_by
+from braid.ops.moe import EVERY_EXPERT, Experts, ExpertShard, Routing
 from braid.ops.table import Ops
+from braid.ops.tensors import Activation, Terms
 
 
 class SimulatedCollectives:
@@ -87,3 +89,22 @@ def embed_for_peers(ops: Ops) -> None:
     """A token in a peer's share of the vocabulary takes a row of this rank's. As zeros, all would route alike."""
     embed = ops.embed
     setattr(ops, "embed", lambda ids, table, first_id: embed(ids % len(table), table, first_id))  # noqa: B010
+
+
+def serve_the_busiest_experts(ops: Ops) -> None:
+    """With expert parallelism, this rank gets the visits of the group that has most, since a step waits for that one.
+
+    Finding that group takes a dozen small launches, which a real rank does not pay for.
+    """
+    run = ops.run_experts
+
+    def run_busiest(x: Activation, routing: Routing, experts: Experts, shard: ExpertShard = EVERY_EXPERT) -> Terms:
+        if shard.size > 1:
+            ids, routed = routing.ids, shard.size * shard.routed
+            owners = ids.flatten() // shard.routed
+            busiest = (owners == torch.arange(shard.size, device=ids.device)[:, None]).sum(1).argmax()
+            moved = (ids + (shard.rank - busiest) * shard.routed) % routed
+            routing = routing._replace(ids=moved.where((ids >= 0) & (ids < routed), ids))
+        return run(x, routing, experts, shard)
+
+    ops.fill({"run_experts": run_busiest})

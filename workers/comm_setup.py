@@ -9,7 +9,7 @@ import torch
 from braid.comm.crossovers import KIB, Crossovers, look_up, read_table
 from braid.comm.group import Group
 from braid.comm.selection import GroupInfo, open_routes
-from braid.comm.simulated import embed_for_peers, with_simulated_routes
+from braid.comm.simulated import embed_for_peers, serve_the_busiest_experts, with_simulated_routes
 from braid.comm.world import World
 from braid.config import Config
 from braid.ops.table import Ops
@@ -78,6 +78,7 @@ def _simulate_routes(
 ) -> World:
     """The routes that real ranks would get on one NVLink node."""
     embed_for_peers(ops)
+    serve_the_busiest_experts(ops)
     if ops.why_not_hopper or config.communication_backend not in ("auto", "symm_mem"):
         return world
 

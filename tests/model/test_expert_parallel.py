@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from braid.comm.group import Group
+from braid.comm.simulated import serve_the_busiest_experts
 from braid.config import Config, ConfigError
 from braid.model.context import BuildContext
 from braid.model.families import read_spec
 from braid.model.ffn import build_ffn
 from braid.model.loader import Loader
 from braid.model.outline import assumed_checkpoint
+from braid.ops.moe import ExpertShard, Routing
 from braid.ops.table import Ops
 from braid.protocol import Request, Sampling
 from tests.checkpoints import oracle_logprobs, tiny_model
@@ -81,3 +83,12 @@ def test_a_size_that_cannot_run_is_refused_by_name(tmp_path, options, message):
 def test_the_size_must_divide_the_ranks(size):
     with pytest.raises(ConfigError, match="expert_parallel_size must be 'auto' or divide"):
         Config.checked(model="any", tensor_parallel_size=8, expert_parallel_size=size)
+
+
+def test_a_simulated_rank_gets_the_visits_of_the_busiest_group():
+    ops = Ops()
+    ops.fill({"run_experts": lambda x, routing, experts, shard: routing.ids})
+    serve_the_busiest_experts(ops)
+    ids = torch.tensor([[4, 5, 6], [-1, -1, -1], [-1, -1, -1], [5, 0, 6]], dtype=torch.int32)  # 6 is the shared one.
+    moved = ops.run_experts(None, Routing(ids, None), None, ExpertShard(rank=0, size=3, routed=2))
+    assert moved.tolist() == [[0, 1, 6], [-1, -1, -1], [-1, -1, -1], [1, 2, 6]] and moved.dtype == torch.int32
