@@ -55,16 +55,16 @@ class RowSplit:
 
     def scatter_terms(self, ops: Ops, own_terms: Terms, dtype: torch.dtype) -> Terms:
         """From this rank's share of a sum for all rows, to every rank's share for its own rows."""
-        partial = _closed(ops, own_terms, dtype)
-        terms = self._half(0).take((self._ranks, self.own_rows, partial.shape[1]), partial.dtype)
+        partial = _sendable(ops, own_terms, dtype)
+        terms = self._half(0).take((self._ranks, self.own_rows, partial.shape[-1]), dtype)
         target = terms.unflatten(1, (self._turns, self._run))
         self._workspace.exchange([Transfer(self._by_owner(partial), target)])
         return terms.transpose(0, 1)
 
     def to_owners(self, ops: Ops, own_heads: Terms, dtype: torch.dtype) -> Terms:
         """From this rank's heads of all rows to all heads of its own rows."""
-        heads = _closed(ops, own_heads, dtype)
-        whole = self._half(0).take((self.own_rows, self._ranks * heads.shape[1]), heads.dtype)
+        heads = _sendable(ops, own_heads, dtype)
+        whole = self._half(0).take((self.own_rows, self._ranks * heads.shape[-1]), dtype)
         self._workspace.exchange([Transfer(self._by_owner(heads), self._by_heads(whole))])
         return whole[:, None]
 
@@ -128,7 +128,7 @@ class RowSplit:
         return Region(self._workspace.memory.view(2, -1)[half])
 
     def _by_owner(self, x: Tensor) -> Tensor:
-        """[rows, width] as [owner, turn, row of the run, width]."""
+        """[rows, ...] as [owner, turn, row of the run, ...]."""
         return x.unflatten(0, (self._turns, self._ranks, self._run)).transpose(0, 1)
 
     def _columns_by_owner(self, x: Tensor) -> Tensor:
@@ -140,8 +140,14 @@ class RowSplit:
         return x.view(self._turns, self._run, self._ranks, -1).permute(2, 0, 1, 3)
 
 
-def _closed(ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
-    return terms[:, 0] if terms.shape[1] == 1 and terms.dtype == dtype else ops.sum_terms(terms, dtype)
+def _sendable(ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
+    """Terms stay open where a `Transfer` can sum them on the way, which hides the sum behind the link."""
+    _, parts, width = terms.shape
+    if terms.dtype == dtype and parts == 1:
+        return terms[:, 0]
+    if terms.dtype == dtype == torch.bfloat16 and width % 8 == 0:
+        return terms
+    return ops.sum_terms(terms, dtype)
 
 
 def codes_alone(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Activation:

@@ -58,7 +58,7 @@ class Workspace:
             self._peers.exchange(transfers)
         elif not self.memory.is_meta:
             remote = [transfer for transfer in transfers if not transfer.local]
-            received = self.group.all_to_all_many(*(transfer.source for transfer in remote))
+            received = self.group.all_to_all_many(*map(_payload, remote))
             for transfer, tensor in zip(remote, received, strict=True):
                 transfer.target.copy_(tensor)
             for transfer in transfers:
@@ -94,3 +94,8 @@ class Workspace:
         held = (places >= 0) & (places < len(target))
         if held.any():
             target[places[held]] = self.group.all_gather(own[pages[held]]).permute(1, 2, 0, 3)
+
+
+def _payload(transfer: Transfer) -> Tensor:
+    source = transfer.source
+    return source.sum(3, dtype=torch.float32).to(source.dtype) if transfer.is_sum else source

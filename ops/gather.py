@@ -24,7 +24,10 @@ class Chunks(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """source[r] goes to rank r, as its target[this rank]. Both are [ranks, outer, inner, width], with any strides."""
+    """source[r] goes to rank r, as its target[this rank]. Both are [ranks, outer, inner, width], with any strides.
+
+    A source may also be [ranks, outer, inner, parts, width], in BF16 and whole 16-byte units. Its sums then travel.
+    """
 
     source: Tensor
     target: Tensor
@@ -32,9 +35,13 @@ class Transfer(NamedTuple):
     content: Content = Content()
 
     @property
+    def is_sum(self) -> bool:
+        return self.source.dim() > self.target.dim()
+
+    @property
     def link_bytes(self) -> int:
         """What this rank sends to its peers."""
-        return (len(self.source) - 1) * self.source[0].numel() * self.source.itemsize
+        return (len(self.target) - 1) * self.target[0].numel() * self.target.itemsize
 
 
 class PageCopy(NamedTuple):

@@ -20,6 +20,7 @@
 constexpr int MAX_TRANSFERS = 10, MAX_STORES = 6;
 constexpr int COPYING_WARPS = THREADS / 32 - 1;
 constexpr int UNITS_PER_LANE = 4;  // Loads in flight for each thread.
+constexpr int PARTS_AT_ONCE = 9;  // A token's experts, loaded side by side.
 constexpr int TASK_UNITS = 32 * UNITS_PER_LANE;  // What a warp copies at a time. A unit is 16 bytes, or else 4.
 
 struct Peers {
@@ -38,6 +39,7 @@ __device__ unsigned ld_acquire_sys(const unsigned* flag) {
   asm volatile("ld.acquire.sys.global.b32 %0, [%1];" : "=r"(count) : "l"(flag) : "memory");
   return count;
 }
+__device__ unsigned cvt_rn_bf16x2(float low, float high) { return cvt_bf16x2(low, high); }
 __device__ void spin() {}
 #endif
 
@@ -67,6 +69,7 @@ struct Transfer {  // Both ends are [RANKS, outer, inner, width].
   int tasks_end;                              // Counted through all transfers.
   int local;                                  // It stays on this rank.
   PeerContent content;
+  int parts, part_stride;  // With more than one part, a source's lines are sums of BF16 terms, so many bytes apart.
 };
 
 struct Message {
@@ -74,6 +77,17 @@ struct Message {
   long long link_bytes, count;
   Transfer transfers[MAX_TRANSFERS];
 };
+
+struct Place {  // In bytes, from one rank's start.
+  long long source, target;
+};
+
+__device__ Place locate(const Transfer& transfer, unsigned unit, unsigned unit_bytes) {
+  unsigned line = unit / transfer.width_units, column = unit % transfer.width_units * unit_bytes;
+  unsigned outer = line / transfer.inner, inner = line % transfer.inner;
+  const Strides &from = transfer.source_strides, &to = transfer.target_strides;
+  return {outer * from.outer + inner * from.inner + column, outer * to.outer + inner * to.inner + column};
+}
 
 template <class Unit>
 __device__ void push_task(const Transfer& transfer, const char* source, char* target, int task, int simulated_peer) {
@@ -83,11 +97,9 @@ __device__ void push_task(const Transfer& transfer, const char* source, char* ta
 #pragma unroll
   for (int i = 0; i < UNITS_PER_LANE; ++i) {
     unsigned unit = first + 32 * i;
-    unsigned line = unit / transfer.width_units, column = unit % transfer.width_units * sizeof(Unit);
-    unsigned outer = line / transfer.inner, inner = line % transfer.inner;
-    const Strides &from = transfer.source_strides, &to = transfer.target_strides;
-    places[i] = outer * to.outer + inner * to.inner + column;
-    if (unit < transfer.units) loaded[i] = *(const Unit*)(source + outer * from.outer + inner * from.inner + column);
+    Place place = locate(transfer, unit, sizeof(Unit));
+    places[i] = place.target;
+    if (unit < transfer.units) loaded[i] = *(const Unit*)(source + place.source);
   }
 #pragma unroll
   for (int i = 0; i < UNITS_PER_LANE; ++i) {
@@ -95,6 +107,29 @@ __device__ void push_task(const Transfer& transfer, const char* source, char* ta
     if (simulated_peer) loaded[i] = transfer.content.as_sent_by(simulated_peer, loaded[i], first + 32 * i);
     *(Unit*)(target + places[i]) = loaded[i];
   }
+}
+
+// A task of a transfer that has parts. Each thread sums one unit, so the sums are made at the pace of the link.
+__device__ void push_sum(const Transfer& transfer, const char* source, char* target, int task) {
+  unsigned unit = task * 32 + threadIdx.x % 32;
+  if (unit >= transfer.units) return;
+  Place place = locate(transfer, unit, sizeof(Four));
+  float sums[8] = {};
+  for (int done = 0; done < transfer.parts; done += PARTS_AT_ONCE) {
+    Four terms[PARTS_AT_ONCE] = {};
+#pragma unroll
+    for (int i = 0; i < PARTS_AT_ONCE; ++i)
+      if (done + i < transfer.parts) terms[i] = *(const Four*)(source + place.source + (done + i) * transfer.part_stride);
+#pragma unroll
+    for (int i = 0; i < 8 * PARTS_AT_ONCE; ++i) {
+      unsigned pair = terms[i / 8].at[i % 8 / 2];
+      sums[i % 8] += __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+    }
+  }
+  Four sum;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum.at[i] = cvt_rn_bf16x2(sums[2 * i], sums[2 * i + 1]);
+  *(Four*)(target + place.target) = sum;
 }
 
 // Each transfer's source[r] becomes rank r's target[this rank]. A block serves one peer. The caller must know that
@@ -118,7 +153,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) push(PARAMETERS(Message) m
     const char* source = transfer.source + peer * transfer.source_strides.rank;
     char* target = workspace + transfer.target + sender(peers, peer) * transfer.target_strides.rank;
     int simulated_peer = peers.link ? peer ^ peers.rank : 0;
-    if (transfer.unit_bytes == 16) push_task<Four>(transfer, source, target, task - tasks_before, simulated_peer);
+    if (transfer.parts > 1) push_sum(transfer, source, target, task - tasks_before);
+    else if (transfer.unit_bytes == 16) push_task<Four>(transfer, source, target, task - tasks_before, simulated_peer);
     else push_task<unsigned>(transfer, source, target, task - tasks_before, simulated_peer);
   }
   __syncthreads();

@@ -22,7 +22,7 @@ GATHER_WARPS = 8
 
 # The structs of push.cu.
 PEERS = struct.Struct("3Pq")
-TRANSFER = struct.Struct("P7q6i2I")
+TRANSFER = struct.Struct("P7q6i2I2i")
 STORE = struct.Struct("Pq6i")
 
 
@@ -40,17 +40,23 @@ class PeerWorkspace:
         packed = []
         tasks = 0
         for transfer in transfers:
-            _, outer, inner, width = transfer.source.shape
-            width *= transfer.source.itemsize
+            _, outer, inner, width = transfer.target.shape
+            width *= transfer.target.itemsize
+            parts, part_stride = 1, 0
+            if transfer.is_sum:
+                parts, part_stride = transfer.source.shape[3], transfer.source.stride(3) * transfer.source.itemsize
             source_strides = _strides(transfer.source)
             target_strides = _strides(transfer.target)
             source, target = _address(transfer.source), self._offset(transfer.target)
-            unit = _unit(width, source, target, *source_strides, *target_strides)
+            unit = _unit(width, source, target, *source_strides, *target_strides, part_stride)
+            assert parts == 1 or (unit == 16 and transfer.source.dtype == torch.bfloat16)
             units = outer * inner * width // unit
-            tasks += math.ceil(units / TASK_UNITS)
+            tasks += math.ceil(units / (TASK_UNITS if parts == 1 else 32))
             sizes = inner, width // unit, units, unit, tasks, transfer.local
             content = peer_content(transfer.content, transfer.source, self._ranks)
-            packed.append(TRANSFER.pack(source, target, *source_strides, *target_strides, *sizes, *content))
+            packed.append(
+                TRANSFER.pack(source, target, *source_strides, *target_strides, *sizes, *content, parts, part_stride)
+            )
         link_bytes = sum(transfer.link_bytes for transfer in transfers)
         table = _table(packed, TRANSFER.size * MAX_TRANSFERS)
         message = self._peers + struct.pack("2q", link_bytes, len(packed)) + table
@@ -87,8 +93,8 @@ def _address(x: Tensor | None) -> int:
 
 
 def _strides(x: Tensor) -> list[int]:
-    """In bytes, for all but the last dimension, which is contiguous."""
-    assert x.stride(3) == 1 or x.shape[3] == 1
+    """In bytes, for the first three dimensions. The last is contiguous."""
+    assert x.stride(-1) == 1 or x.shape[-1] == 1
     return [x.stride(dim) * x.itemsize if x.shape[dim] > 1 else 0 for dim in range(3)]
 
 

@@ -51,7 +51,7 @@ def split_exchanges(group):
     torch.manual_seed(group.rank)
     ops, split = Ops(), RowSplit(Workspace(group, 1 << 19, CPU), prefill_batch(group.rank))
     own = split.own_rows
-    yield split.scatter_terms(ops, torch.randn(RANKS * own, 2, 520), torch.bfloat16)
+    yield split.scatter_terms(ops, torch.randint(-99, 99, (RANKS * own, 11, 520)).bfloat16(), torch.bfloat16)
     x, decode = (activation(torch.randn(rows, 256), fp8=True) for rows in (own, 3))
     ids = torch.randint(9, (own, 3), dtype=torch.int32)
     yield from split.all_gather(
