@@ -2,8 +2,8 @@
 
     python benchmarks/offload.py CHECKPOINT [--set KEY=VALUE]...
 
-Then restore it while other requests decode, and time their steps. Last, send a short cached turn behind a cold
-prompt, and time both. There is no HTTP, and the step loop is the server's.
+Then restore it while other requests decode, and time their steps. Last, time loads against a plain copy.
+There is no HTTP, and the step loop is the server's.
 """
 
 import argparse
@@ -26,7 +26,6 @@ from braid.workers.loop import Leader
 from braid.workers.model_runner import ModelRunner
 
 STREAMS, REPEATS = 4, 5
-TURN_CONTEXT, TURN_TOKENS = 32768, 500
 SETTINGS = dict(device="cuda", kv_cache_dtype="fp8", num_speculative_tokens=3, max_model_len=135168, max_num_seqs=8)
 
 
@@ -133,31 +132,11 @@ def time_link(client: Client, tokens: int) -> dict:
     )
 
 
-def time_passing(client: Client, tokens: int, alone_ms: float) -> dict:
-    """Turns arrive while a cold prompt is computed. Each is timed from when it was due, not from when it was seen."""
-    context = client.words(TURN_CONTEXT)
-    client.first_token(context)
-    cold, turns_ms = client.words(tokens), []
-    began = time.perf_counter()
-    client.ask("long", cold)
-    for turn in range(REPEATS):
-        prompt = context + client.words(TURN_TOKENS)
-        due = began + alone_ms / 1e3 * (turn + random.random()) / (REPEATS + 1)
-        due = max(due, time.perf_counter())
-        client.run_until(lambda due=due: time.perf_counter() >= due)
-        client.ask("turn", prompt)
-        client.run_until(lambda: "turn" in client.answers)
-        turns_ms.append(round(1e3 * (client.answers["turn"][0] - due)))
-    client.run_until(lambda: "long" in client.answers)
-    return dict(passing_turns_ms=turns_ms, passed_prompt_ms=round(1e3 * (client.answers["long"][0] - began)))
-
-
 def measure(config: Config, tokens: int, world: World) -> None:
     client = Client(config, world)
     client.first_token(client.words(9000))
     restores = time_restores(client, tokens)
     print(json.dumps(dict(gpu=torch.cuda.get_device_name(), tokens=tokens) | restores), flush=True)
-    print(json.dumps(time_passing(client, tokens, restores["computed_ms"])), flush=True)
     print(json.dumps(time_link(client, tokens)), flush=True)  # Last, since it overwrites the pool.
 
 

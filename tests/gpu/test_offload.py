@@ -39,7 +39,8 @@ def run_held_back(rank, *arguments):
     [("glm", 1, 1, 1), ("qwen3", 1, 1, 1), ("qwen3_5_text", 1, 1, 1), ("glm", 2, 1, 2), ("glm", 2, 2, 1)],
 )
 def test_a_restored_prefix_gives_the_same_logprobs_and_drafts(tmp_path, family, tp, dcp, holders):
-    restores.check(tmp_path, family, tp, dcp, holders, run_held_back, device="cuda", kv_cache_dtype="fp8")
+    routes = dict(communication_backend="symm_mem") if tp > 1 else {}
+    restores.check(tmp_path, family, tp, dcp, holders, run_held_back, device="cuda", kv_cache_dtype="fp8", **routes)
 
 
 def test_by_default_there_is_a_host_cache_whose_copies_hold_up_no_step(tiny):
