@@ -10,6 +10,7 @@ import time
 
 import zmq
 from msgspec import json
+from msgspec.structs import replace
 
 from braid.config import Config
 from braid.placement.ranks import RankPlacement, local_slots
@@ -34,7 +35,7 @@ def build_app(args):
     async def run(config, placement, supervisor):
         command = sys.executable, "-m", "benchmarks.paced"
         process = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE)
-        process.stdin.write(json.encode((placement, supervisor)) + b"\n")
+        process.stdin.write(json.encode((placement, supervisor, config.max_model_len or INFO.max_model_len)) + b"\n")
         return f"exit status {await process.wait()}"
 
     async def spawn(config, *_):
@@ -50,12 +51,12 @@ def build_app(args):
 
 
 def main() -> None:
-    placement, supervisor = json.decode(sys.stdin.readline(), type=tuple[RankPlacement, Endpoint])
+    placement, supervisor, max_model_len = json.decode(sys.stdin.readline(), type=tuple[RankPlacement, Endpoint, int])
     context, parent = zmq.Context(), os.getppid()
     link, left, stats = Link(context, placement, supervisor), {}, Stats()
     heartbeat = HeartbeatThread(context, Config(model="."), placement, supervisor, link)
     time.sleep(1)  # For a first heartbeat, which gives this process's id.
-    link.send(Ready(0, INFO))
+    link.send(Ready(0, replace(INFO, max_model_len=max_model_len)))
     while os.getppid() == parent and (commands := link.receive(wait=not left)) is not None:
         for command in commands:
             if isinstance(command, Request):
