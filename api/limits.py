@@ -6,7 +6,7 @@
 BODY_BYTES = 32 << 20
 JSON_DEPTH = 64
 JSON_VALUES = 1 << 22  # In the fields that are read. Most are token ids.
-JSON_OBJECTS = 1 << 19  # Those that are strings, lists or objects, which take far more memory than their text.
+JSON_OBJECTS = 400_000  # Those that are strings, lists or objects, which take far more memory than their text.
 MESSAGES = 32768
 UNBROKEN_BYTES = 4 << 20  # Text that must be tokenised in one piece, which takes some hundred times its size.
 TOOLS = 1024

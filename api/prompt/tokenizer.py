@@ -1,6 +1,8 @@
 """Text to token ids, reusing the work of earlier requests, and token ids to bytes."""
 
+import math
 import re
+import string
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -25,6 +27,8 @@ ENTRY_CHARS = 64  # What an entry's bookkeeping is counted as.
 PIECE_CHARS = 1024
 BATCH_CHARS = 64 << 10  # Bounds the memory that the tokenizer uses for a long prompt.
 COUNTED_EXCESS = 32 << 10  # A prompt that is too long by fewer tokens than this is told its exact length.
+WORD_CHARS = 6  # Text with fewer characters than this for each token of room seldom has too many words.
+LETTERS_AS_A = bytes.maketrans(string.ascii_letters.encode(), b"a" * 52)
 
 
 class _Gap(NamedTuple):
@@ -34,18 +38,16 @@ class _Gap(NamedTuple):
     probes: list[tuple[str, str]]  # Texts that meet at such a place.
 
 
-GAPS = [
-    # Before the space between two words, in any script.
-    _Gap(
-        r" (?<=[^\W\d_] )[^\W\d_]",
-        [("one", " two"), ("It's", " A"), ("X", " y.\n"), ("1 a", " B2"), ("да", " нет"), ("中", " 文")],
-    ),
-    # Before the punctuation that ends a clause of Chinese or Japanese.
-    _Gap(
-        r"[，。、](?<=[\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5].)",
-        [("中文", "，好"), ("です", "。\n"), ("1中", "、a"), ("ア", "。。 ")],
-    ),
-]
+# Before the space between two words, in any script.
+WORD_GAP = _Gap(
+    r" (?<=[^\W\d_] )[^\W\d_]",
+    [("one", " two"), ("It's", " A"), ("X", " y.\n"), ("1 a", " B2"), ("да", " нет"), ("中", " 文")],
+)
+# Before the punctuation that ends a clause of Chinese or Japanese.
+CLAUSE_GAP = _Gap(
+    r"[，。、](?<=[\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5].)",
+    [("中文", "，好"), ("です", "。\n"), ("1中", "、a"), ("ア", "。。 ")],
+)
 
 
 class _Cached(NamedTuple):
@@ -85,7 +87,8 @@ class Tokenizer:
         self._bytes = [guidance.decode_bytes([number]) for number in range(guidance.vocab_size)]
         if last_byte := self._inner.token_to_id("<0xFF>") or self._inner.token_to_id("ÿ"):
             self._bytes[last_byte] = b"\xff"  # llguidance hides it, since it marks special tokens with that byte.
-        cuts = _safe_markers(list(added.values())) + [gap.pattern for gap in GAPS if self._always_splits_at(gap)]
+        self._gaps = [gap for gap in (WORD_GAP, CLAUSE_GAP) if self._always_splits_at(gap)]
+        cuts = _safe_markers(list(added.values())) + [gap.pattern for gap in self._gaps]
         self._cut = re.compile("|".join(cuts) or "(?!)")
         self._cache = LRUCache[tuple[str, str], _Cached](CACHE_CHARS, lambda entry: entry.chars)  # By salt and text.
         self._lock = threading.Lock()
@@ -103,11 +106,13 @@ class Tokenizer:
         Raises `Overflow` as soon as the text is far beyond `max_model_len`, without tokenising the rest.
         """
         tokens, done_chars = packed(), 0
+        most = max_model_len + COUNTED_EXCESS if max_model_len else math.inf
+        fewest = self._count_words(text) if len(text) > WORD_CHARS * most else 0
 
         def give_up_if_hopeless(count: int, chars: int) -> None:
             stop_if_abandoned()
-            if max_model_len and count > max_model_len + COUNTED_EXCESS:
-                raise Overflow.of_tokens(count * len(text) // chars, max_model_len, estimated=True)
+            if max_model_len and chars and max(count, fewest) > most:
+                raise Overflow.of_tokens(max(count * len(text) // chars, fewest), max_model_len, estimated=True)
 
         for batch in _batches(self._pieces(text)):
             give_up_if_hopeless(len(tokens), done_chars)
@@ -151,6 +156,13 @@ class Tokenizer:
         for text, spelling in zip_longest(texts, parts[1::2]):
             ids += text.ids if spelling is None else [*text.ids, self.added[spelling]]
         return packed(ids)
+
+    def _count_words(self, text: str) -> int:
+        """No more than the text has tokens, and found a hundred times faster."""
+        if WORD_GAP not in self._gaps:
+            return 0
+        windows = (text[start : start + BATCH_CHARS] for start in range(0, len(text), BATCH_CHARS))
+        return sum(window.encode("ascii", "replace").translate(LETTERS_AS_A).count(b"a a") for window in windows)
 
     def _encode_pieces(self, pieces: list[str]) -> dict[str, Ids]:
         ids = {piece: self._encode_escaped(piece) for piece in pieces if BREAK in piece}

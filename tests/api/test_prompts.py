@@ -268,7 +268,7 @@ def test_cached_pieces_give_the_ids_of_a_full_pass(tmp_path, monkeypatch, style)
         text = text[: rng.randint(len(text) * 3 // 4, len(text))] + sample_text(rng, 40)
         special = rng.random() < 0.5
         ids = tokenizer.encode(text, add_special_tokens=special).tolist()
-        assert ids == inner.encode(text, add_special_tokens=special).ids
+        assert ids == inner.encode(text, add_special_tokens=special).ids and tokenizer._count_words(text) <= len(ids)
     assert sum(len(piece) + ours.ENTRY_CHARS for _, piece in tokenizer._cache) <= 20000
 
 

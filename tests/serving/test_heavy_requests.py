@@ -88,6 +88,11 @@ def test_a_hopeless_prompt_is_refused_after_a_little_of_it_is_tokenised(api, bat
         assert estimate == pytest.approx(len(text.encode()), rel=0.25)
 
 
+def test_a_prompt_of_more_words_than_the_context_has_tokens_is_refused_after_one_batch(tmp_path, batches):
+    api = Api(tmp_path, max_model_len=40_000)
+    assert api.send(TEXT, {"prompt": words(50_000)}).status == 400 and len(batches) == 1
+
+
 def test_a_long_prompt_that_may_be_truncated_or_is_only_counted_is_tokenised_whole(api, batches):
     text = words(3000) + "中" * 5000
     assert api.send("/tokenize", {"prompt": text}).json["count"] == len(text.encode())

@@ -1,4 +1,4 @@
-"""Half an hour of faults and hang-ups. SOAK_MINUTES sets another length; a fault comes every 90 s regardless."""
+"""Half an hour of faults, hang-ups and nuisances. SOAK_MINUTES sets another length; a fault comes every 90 s."""
 
 import os
 import random
@@ -7,16 +7,18 @@ import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
+import openai
 import pytest
 
 from tests.serving.clients import TINY, await_engines, await_idle, complete, connect, random_ids, replicas, streamed_ids
 from tests.serving.server import INGRESS_ON_HEAD, cluster, kill_session, process_status, wait_until
+from tests.serving.strays import visit_every_port
 
 FAULT_EVERY_S, TOKENS = 90, 96
-FAULTS = ("rank killed", "node killed", "rank stopped", "replica killed")
+FAULTS = ("rank killed", "node killed", "rank stopped", "replica killed", "replica stopped")
 CASES = [(random_ids(20 + 30 * n), {"seed": n, "temperature": n % 2}) for n in range(4)]
 
 
@@ -60,14 +62,32 @@ def test_soak(shallow):
         def strike(fault, name):
             if fault == "node killed":
                 return kill_session(node)
-            pid = server.replica_pid(name) if fault == "replica killed" else server.ranks()[name][0]
-            os.kill(pid, signal.SIGSTOP if fault == "rank stopped" else signal.SIGKILL)
+            pid = server.replica_pid(name) if fault.startswith("replica") else server.ranks()[name][0]
+            os.kill(pid, signal.SIGSTOP if fault.endswith("stopped") else signal.SIGKILL)
 
+        def stray_clients():
+            assert visit_every_port(watched.values()) >= 3
+
+        def heavy_bodies():
+            ignored = {"unknown": [[]] * 2_000_000}
+            assert complete(client, [1], 1, extra_body=ignored).usage.completion_tokens == 1
+            for prompt in ("中文" * 500_000, "two words " * 1_000_000):
+                with pytest.raises(openai.BadRequestError, match="maximum context length"):
+                    complete(client, prompt, 1)
+
+        def bad_update():
+            """Serve's record of the application stays failed, and must still replace replicas."""
+            server.deploy(settings | {"max_model_len": 10**9}, [seated, INGRESS_ON_HEAD], blocking=False)
+            server.await_refusal("max_model_len")
+
+        nuisances = cycle([heavy_bodies, stray_clients, bad_update])
         loads = [pool.submit(load, random.Random(seed)) for seed in range(2)]
         start, hits, replaced_s, sizes = time.monotonic(), 0, defaultdict(list), defaultdict(list)
         try:
             while hits < faults:
                 fault, [name] = FAULTS[hits % len(FAULTS)], server.engines() - {spared}
+                next(nuisances)()
+                assert server.engines() == {spared, name}
                 spare = server.add_node(resources={"seat": 1}) if fault == "node killed" else node
                 resumed = server.log().count("lost its replica")
                 with ThreadPoolExecutor() as burst:  # With a new salt nothing is cached, so they go to both replicas.
