@@ -151,8 +151,10 @@ def test_the_input_items_of_responses(api):
             body = {"input": [USER, item, USER]}
             if item["type"] == "item_reference":
                 refused(api, "/v1/responses", body, "item_reference")
-            else:
-                shown(api, "/v1/responses", body, texts)
+            elif item["type"] == "reasoning":  # Its content stands in for its summary.
+                shown(api, "/v1/responses", body, texts[-1:])
+            else:  # A format is enforced, not shown.
+                shown(api, "/v1/responses", body, [] if "format" in item.get("text", ()) else texts)
 
     parts = union(items, "content") + union([kind for kind in items if "output" in fields(kind)], "output")
     assert type_names(parts) == words("""

@@ -4,6 +4,7 @@ import http.client
 import json
 import random
 import time
+from contextlib import closing
 from itertools import pairwise
 
 import anthropic
@@ -11,8 +12,8 @@ import jsonschema
 import openai
 import pytest
 
+from tests.api.scripted import call
 from tests.api.templates import FAMILIES
-from tests.api.test_calls import call
 from tests.checkpoints import oracle_logprobs
 from tests.make_checkpoint import write_checkpoint
 from tests.serving.server import serve_run, wait_until
@@ -207,6 +208,21 @@ def test_reasoning_closes_at_its_budget_and_the_grammar_takes_over(client, budge
     )
     assert reply.usage.completion_tokens_details.reasoning_tokens == budget
     jsonschema.validate(json.loads(reply.choices[0].message.content), PORT)
+
+
+def test_a_grammar_s_end_wins_over_min_tokens(client):
+    for pattern, least, most in (("a{3}", 3, 3), ("a+", 12, 30)):
+        extra = {"guided_regex": pattern, "min_tokens": 12}
+        [choice] = client.completions.create(model="m", prompt="Tides", max_tokens=30, extra_body=extra).choices
+        assert set(choice.text) == {"a"} and least <= len(choice.text) <= most
+
+
+def test_a_response_has_one_request_id(server):
+    for path, headers in [("/v1/models/m", {}), ("/v1/models/m", {"x-request-id": "mine"}), ("/no/such/route", {})]:
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request("GET", path, headers=headers | {"x-api-key": KEY})
+            answered = connection.getresponse().headers
+        assert answered.get_all("x-request-id") == [headers.get("x-request-id", answered["request-id"])]
 
 
 def test_penalties_count_the_drafts_before_them(client, folder):
