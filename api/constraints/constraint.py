@@ -53,6 +53,10 @@ def requirements_of(options: Options, form: CallFormat | None, *, strict_tools: 
         if name := next((function.name for function in functions if function.strict), None):
             raise ApiError(f"The strict tool {name!r} can be combined only with a JSON format", "tools")
         return alone
+    if constraint and form.opens_with_text and not forced:
+        raise ApiError(
+            "This model's tool calls are plain JSON, so a JSON format beside tools is not supported", "tools"
+        )
     held = frozenset(function.name for function in functions if forced or function.strict or strict_tools)
     if not (constraint or held or restricted):
         return None

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from braid.api import limits
-from braid.api.dialects.parts import Note, Part
+from braid.api.dialects.parts import Note, Part, Reasoning
 from braid.api.dialects.schema import ChatOptions, Conversing, Function, Json
 from braid.api.dialects.tools import Toolbox, ToolChoice
 from braid.api.errors import ApiError
@@ -58,6 +58,22 @@ def as_chat(body: Conversing, messages: list[Message], **translated: Any) -> Cha
     if chat.tool_choice.mode == "required" and not chat.callable_functions():
         raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
     return chat
+
+
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """For a template whose turns hold either text or one call. Each call is followed by its result."""
+    split: list[Message] = []
+    waiting: deque[Message] = deque()  # Calls that are not yet shown.
+    for message in messages:
+        if message.role == "tool" and waiting:
+            split.append(waiting.popleft())
+        elif waiting and not message.calls:
+            split += waiting
+            waiting.clear()
+        if not message.calls or any(part and not isinstance(part, Reasoning) for part in message.parts):
+            split.append(msgspec.structs.replace(message, calls=[]))
+        waiting.extend(Message(message.role, message.path, calls=[call]) for call in message.calls)
+    return [*split, *waiting]
 
 
 def _in_call_order(messages: list[Message]) -> list[Message]:

@@ -71,12 +71,12 @@ class CallParser:
     def _read(self) -> Reading[None]:
         form = self._form
         while opener := (yield from self._until(form.openers, self._content)):
-            if opener == form.opener:
+            if opener == form.opener and not form.opens_with_text:
                 head = yield from self._expect(form.name_pattern, _PROSE)
                 if head is None and self._ended and self._cut and len(self._text) < MARKUP_CHARS:
                     return
             else:
-                head = yield from self._unopened()
+                head = yield from self._loosely_opened(opener)
             if not (head and head.lastgroup):
                 self._content(opener)
                 continue
@@ -95,18 +95,21 @@ class CallParser:
             self._content(self._text)
         self._emit("content", self._gap)
 
-    def _unopened(self) -> Reading[re.Match[str] | None]:
-        """From after a bare opener: the start of a call, if it names a tool and goes on as a call does."""
+    def _loosely_opened(self, start: str) -> Reading[re.Match[str] | None]:
+        """From after a start that may be text: a call's head, which is consumed, or None."""
         form, calling = self._form, self._calling
-        assert form.tagged is not None
-        self._text = form.bare_opener + self._text
-        following = f"(?=\\s*(?:{re.escape(form.tagged.before_key)}|</))"
-        head = yield from self._peek(form.name_pattern + following, re.escape(form.bare_opener) + r"[^>]*>\s*[^\s<]")
-        if head and head.lastgroup and head["name"] in calling.tools.keys() - calling.guarded:
-            self._text = self._text[head.end() :]
-            return head
-        self._text = self._text.removeprefix(form.bare_opener)
-        return None
+        assert form.loose is not None
+        self._text = start + self._text
+        head = yield from self._peek(form.loose.pattern, form.loose.mismatch)
+        name = head["name"] if head and head.lastgroup else None
+        is_call = name in calling.tools and (start == form.opener or name not in calling.guarded)
+        if is_call and form.loose.needs_closer:
+            while form.closer not in self._text and not self._ended:
+                yield
+            before, closer, _ = self._text.partition(form.closer)
+            is_call = bool(closer) and before.rstrip().endswith("}") and form.opener not in before
+        self._text = self._text[head.end() if head and is_call else len(start) :]
+        return head if is_call else None
 
     def _call(self, name: str) -> Reading[bool]:
         """Reads from after the name. Returns whether the call's closing markup was there."""

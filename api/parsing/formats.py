@@ -7,6 +7,9 @@ from braid.api.dialects.schema import TOOL_NAME
 THINK, END_THINK = "<think>", "</think>"
 NAME = rf"(?P<name>{TOOL_NAME})"
 KEY = r'(?P<key>[^<>"\n]*)'
+_JSON_NAME = r'\{(?:"type": "function", )?"name"\s*:\s*'
+_JSON_START = rf'{_JSON_NAME}"{NAME}"\s*,\s*"(?:parameters|arguments)"\s*:\s*(?=\{{)'
+_JSON_MISMATCH = rf'{_JSON_NAME}(?:[^\s"]|"[^"]*"\s*(?:\}}|,\s*"(?!parameters"|arguments")[^"]*"))'
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,16 @@ class Tagged:
 
 
 @dataclass(frozen=True)
+class LooseStart:
+    """A way to begin a call that ordinary text may have too. It counts only if it names one of the request's tools."""
+
+    starts: tuple[str, ...]
+    pattern: str  # From the first character of a start to the arguments.
+    mismatch: str  # Matches from there once `pattern` no longer can, so that text is not held up.
+    needs_closer: bool = False
+
+
+@dataclass(frozen=True)
 class CallFormat:
     """A pattern matches only once no further text could change its match, so that splits do not matter."""
 
@@ -39,12 +52,17 @@ class CallFormat:
     tagged: Tagged | None = None  # None: the arguments are one JSON object.
     between: str = ""
     section: tuple[str, str] = ("", "")  # Around all of a turn's calls.
-    bare_opener: str = ""  # What a call begins with where the model has left out `opener`.
     last_pattern: str = r"\s*"  # All that a turn's last call needs of `end_pattern`.
+    loose: LooseStart | None = None
 
     @property
     def openers(self) -> tuple[str, ...]:
-        return (self.opener, self.bare_opener) if self.bare_opener else (self.opener,)
+        return tuple(dict.fromkeys((self.opener, *(self.loose.starts if self.loose else ()))))
+
+    @property
+    def opens_with_text(self) -> bool:
+        """Whether even `opener` may be ordinary text."""
+        return self.loose is not None and self.opener in self.loose.starts
 
     def written(self, name: str, arguments: str) -> str:
         return self.before_name + name + self.after_name + arguments + self.after_arguments
@@ -92,6 +110,18 @@ QWEN_3 = CallFormat(
     name_pattern=rf'\s*\{{\s*"name"\s*:\s*"{NAME}"\s*(?:,\s*"arguments"\s*:\s*(?=\{{)|(?=\}}))',
     end_pattern=r"\s*\}?\s*(?:</tool_call>|(?=<tool_call>))",
     between="\n",
+    loose=LooseStart(('{"name"',), _JSON_START, _JSON_MISMATCH, needs_closer=True),
+)
+LLAMA_3 = CallFormat(
+    opener='{"name"',
+    closer="}",
+    before_name='{"name": "',
+    after_name='", "parameters": ',
+    after_arguments="}",
+    name_pattern=_JSON_START,
+    end_pattern=r"\s*\}(?:\s*;|(?=\s*[^\s;]))",
+    between="; ",
+    loose=LooseStart(('{"name"', '{"type": "function", "name"'), _JSON_START, _JSON_MISMATCH),
 )
 QWEN_3_5 = CallFormat(
     opener="<tool_call>",
@@ -101,7 +131,11 @@ QWEN_3_5 = CallFormat(
     after_arguments="</function>\n</tool_call>",
     name_pattern=rf"\s*<function={NAME}>",
     end_pattern=r"\s*(?:</function>\s*)?(?:</tool_call>|(?=<tool_call>|<function=))|\s*</function>(?=\s*[^\s<])",
-    bare_opener="<function=",
+    loose=LooseStart(
+        starts=("<function=",),
+        pattern=rf"<function={NAME}>(?=\s*(?:<parameter=|</))",
+        mismatch=r"<function=[^>]*>\s*[^\s<]",
+    ),
     last_pattern=r"\s*(?:</function>\s*)?",
     between="\n",
     tagged=Tagged(
@@ -155,7 +189,7 @@ DEEPSEEK_V3_2 = CallFormat(
 
 def format_of(rendered: str, name: str) -> CallFormat | None:
     """The format in which a template wrote a call to `name`."""
-    for form in (GLM_4_5, GLM, QWEN_3, QWEN_3_5, DEEPSEEK_V3, DEEPSEEK_V3_1, DEEPSEEK_V3_2):
+    for form in (GLM_4_5, GLM, QWEN_3, QWEN_3_5, DEEPSEEK_V3, DEEPSEEK_V3_1, DEEPSEEK_V3_2, LLAMA_3):
         if form.before_name + name + form.after_name in rendered:
             return form
     return None

@@ -95,7 +95,9 @@ class Planner:
             calling=calling,
             markers=frozenset(token for marker, token in self.tokenizer.added.items() if marker in markup),
             verbatim=constraint is not None,
-            json_or_calls=constraint is not None and constraint.json is not None,
+            json_or_calls=constraint is not None
+            and constraint.json is not None
+            and chat.tool_choice.mode != "required",
         )
         sampling = replace(self._sampling(chat, info), thinking=thinking)
         logprobs = chat.top_logprobs or 0 if chat.logprobs else None

@@ -16,7 +16,7 @@ from jinja2.utils import Namespace
 from pydantic_core import from_json
 
 from braid.api.dialects.body import mended
-from braid.api.dialects.conversation import Call, Chat, Message
+from braid.api.dialects.conversation import Call, Chat, Message, one_call_a_turn
 from braid.api.dialects.parts import Loaded, Media, MediaKind, Note, Reasoning
 from braid.api.dialects.schema import Function, Json
 from braid.api.errors import ApiError
@@ -82,17 +82,20 @@ class Template:
         late = self._try(user, reply, {"role": "system", "content": "probe_rule"}, user)
         self._has_late_system = late.find("probe_rule") > late.find("probe_reply")
 
-        self._needs_user = bool(self._try(user)) and not self._try({"role": "system", "content": "probe_rule"}, reply)
+        tool = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": {}}}
+        rule = {"role": "system", "content": "probe_rule"}
+        self._needs_user = bool(self._try(user, tools=[tool])) and not self._try(rule, tools=[tool])
         self._media_notes = {kind: self._media_note(kind) for kind in get_args(MediaKind)}
 
-        def called(arguments: str | Json) -> str:
+        def called(arguments: str | Json, count: int = 1) -> str:
             call = {"id": "probe0000", "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
-            return self._try(user, reply | {"content": "", "tool_calls": [call]})
+            return self._try(user, reply | {"content": "", "tool_calls": [call] * count})
 
         as_object = called({"probe_key": 1})
         self._wants_objects = "probe_key" in as_object and "'probe_key'" not in as_object
         rendered = as_object if self._wants_objects else called('{"probe_key": 1}')
         self._writes_calls = "probe_tool" in rendered
+        self._one_call_a_turn = self._writes_calls and not called({} if self._wants_objects else "{}", 2)
         # A template that knows nothing of tools gets them as plain text, in the commonest format.
         self.call_format = format_of(rendered, "probe_tool") if self._writes_calls else QWEN_3
         self._escape = Escaper(markup)
@@ -142,9 +145,10 @@ class Template:
         )
         return variables, paths
 
-    def _try(self, *messages: Json) -> str:
+    def _try(self, *messages: Json, **variables: Any) -> str:
+        variables |= {"messages": list(messages), "add_generation_prompt": False}
         try:
-            return self._template.render(self._defaults | {"messages": list(messages), "add_generation_prompt": False})
+            return self._template.render(self._defaults | variables)
         except Exception:
             return ""
 
@@ -161,7 +165,7 @@ class Template:
         messages: list[Json] = []
         paths: dict[int, str] = {}
         more_system: list[str] = []
-        for message in given:
+        for message in one_call_a_turn(given) if self._one_call_a_turn else given:
             entry = self._entry(message)
             if entry["role"] == "system" and messages and not self._has_late_system:
                 if len(messages) == 1 and messages[0]["role"] == "system":

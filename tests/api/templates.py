@@ -77,6 +77,17 @@ TEMPLATES = FAMILIES | {
     "plain": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 }
+# As Llama 3.1's: tools go in the first user message, and a turn has text or one call, in plain JSON.
+TEMPLATES["llama3"] = (
+    "{% set rest = messages[1:] if messages[0].role == 'system' else messages %}"
+    "{% if tools and not rest %}{{ raise_exception('No message to put the tools in') }}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if tools and m is sameas rest[0] %}{{ tools | tojson }}{% endif %}"
+    "{% if 'tool_calls' not in m %}{{ m.content }}"
+    "{% elif m.tool_calls | length > 1 %}{{ raise_exception('One call at a time') }}"
+    '{% else %}{% set f = m.tool_calls[0].function %}{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+    "{% endif %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 TEMPLATES |= {
     name: file.read_text("utf-8")
     for name in REAL_NAMES + MORE_NAMES

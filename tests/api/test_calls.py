@@ -342,7 +342,7 @@ QWEN_CALL = ["<tool_call>\n", "<function=w>\n<parameter=s>\na\n", "</parameter>\
 QWEN_CALL += ["</parameter>\n", "</function>\n", "</tool_call>\n"]
 GLM_CALL = ["<tool_call>w<arg_key>s</arg_key><arg_value>a", "</arg_value>", "<arg_key>o</arg_key><arg_value>{}"]
 GLM_CALL += ["</arg_value>", "</tool_call>"]
-JSON_CALL = ['<tool_call>\n{"name": "w", "arguments": {"s": "a", "o": {}}', "}\n", "</tool_call>\n"]
+JSON_CALL = ["<tool_call>\n", '{"name": "w", "arguments": {"s": "a", "o": {}}', "}\n", "</tool_call>\n"]
 WRITE = tool("w", s="string", o="object")
 
 
@@ -351,7 +351,7 @@ WRITE = tool("w", s="string", o="object")
     [
         ("QWEN_3_5", QWEN_CALL, [{0}, {2}, {4}, {5}, {6}, {0, 6}, {2, 4}, {4, 5}, {4, 6}, {5, 6}, {0, 2, 4, 6}]),
         ("GLM", GLM_CALL, [{1}, {3}, {4}, {1, 3}]),
-        ("QWEN_3", JSON_CALL, [{1}, {2}]),
+        ("QWEN_3", JSON_CALL, [{0}, {2}, {3}]),
     ],
 )
 def test_a_call_that_lacks_a_tag_is_recovered(name, tags, omissions):
@@ -381,3 +381,6 @@ def test_markup_that_is_only_quoted_is_not_taken_for_a_call_that_lacks_a_tag(mak
     for value in ("a\n<parameter=other>\nb", "a\n<parameter=s>\nb", "a\n</function>\n</tool_call>\nb", "</function>"):
         api.say(said_by(api, [WRITE], [("w", {"s": value, "o": {}})]), runs=[4])
         assert api.answer(**off).calls == [("w", json.dumps({"s": value, "o": {}}))]
+    api = make_api("qwen3")
+    api.say(text := 'Send {"name": "w", "arguments": {"s": "a"}} to call it')
+    assert api.answer(**off).content == text
