@@ -63,7 +63,7 @@ class SymmMemBackend:
         return [
             AllReduce("one_shot", self._limits.one_shot, partial(self._add_norm, 1), sums_terms=True),
             AllReduce("two_shot", self._limits.two_shot, partial(self._add_norm, 2), sums_terms=True),
-            AllToAll("swap", self._limits.swap, self._all_to_all_rows, self._allocate_more),
+            AllToAll("swap", self._limits.swap, self._all_to_all_rows, self._allocate_more, self._peers),
         ]
 
     def stages(self, peers: dist.ProcessGroup) -> dict[str, Callable[[], None]]:
@@ -81,6 +81,7 @@ class SymmMemBackend:
 
         with compiling():
             self._peers.program.launch("swap", 1)
+            self._peers.heads_program.launch("gather_heads", 1)
 
     def _allocate(self) -> None:
         from braid.ops.kernels.collectives import EMPTY

@@ -1,24 +1,112 @@
-"""Attention over keys that are shared out between the ranks of a DCP group."""
+"""Attention over keys that are shared out between the ranks of a DCP group. Here the queries travel, not the keys."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn import functional
 
 from braid.comm.group import Group
+from braid.ops.link import Content
 from braid.ops.table import Ops
-from braid.ops.tensors import Attended
+from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms
+
+SLICE_BYTES = 16 << 20  # The most queries that a rank receives at once. More rows go in slices, which bounds scratch.
+MIN_NARROW_ROWS = 32  # From here on, fewer bytes on the links outweigh reading the weights of every rank's heads.
+MIN_SHARED_ROWS = 32  # From here on, fewer bytes outweigh a second hop in the indexer's top-k.
+
+Attend = Callable[[Tensor, Batch, slice], Attended]
+"""Attention over this rank's keys, given some rows' queries [rows, heads, dim], their batch, and which they are."""
 
 
-def attend_across(dcp: Group, ops: Ops, query: Tensor, attend: Callable[[Tensor], Attended]) -> Attended:
-    """This rank's heads over every rank's keys, as one split from each rank. query: [rows, heads, dim].
+class LatentWeights(NamedTuple):
+    """Some heads' ways into MLA's latent space and out of it."""
 
-    Queries travel and keys stay put, in prefill too, so memory grows with the rows and not with the context.
-    """
+    absorb: Tensor  # [heads, kv_rank, nope_dim]
+    expand: Tensor  # [heads, v_dim, kv_rank]
+
+
+def attend_across(dcp: Group, ops: Ops, query: Tensor, batch: Batch, attend: Attend, fp8: bool) -> Activation:
+    """This rank's heads over every rank's keys, side by side. query: [rows, heads, dim]."""
     if dcp.size == 1:
-        return attend(query)
-    rows, heads, dim = query.shape
-    [queries] = dcp.all_to_all_rows(query.reshape(rows, 1, -1).expand(-1, dcp.size, -1))
-    out, lse = dcp.all_to_all_rows(
-        *(x.view(rows, dcp.size, -1) for x in ops.merge(attend(queries.view(rows, -1, dim))))
-    )
-    return Attended(out.unflatten(-1, (heads, -1)), lse)
+        return ops.merge_heads(attend(query, batch, slice(None)), query.dtype, fp8)
+
+    def some_rows(part: Batch, rows: slice) -> Activation:
+        attended = attend(_gather(dcp, ops, query[rows]), part, rows)
+        return dcp.reduce_heads(ops, attended, query.dtype, fp8)[0]
+
+    return _in_slices(ops, batch, dcp.size * query[0].nbytes, some_rows)
+
+
+def mla_across(
+    dcp: Group,
+    ops: Ops,
+    q: Terms,
+    batch: Batch,
+    attend: Attend,
+    own: LatentWeights,
+    group: LatentWeights | None,
+    fp8: bool,
+) -> Activation:
+    """As `attend_across`, from queries that are not yet absorbed. `group` has all the group's heads, if this rank does.
+
+    A head is about twice as wide inside the latent space as outside, so with many rows it crosses the links outside.
+    """
+    dtype, heads = own.absorb.dtype, len(own.absorb)
+
+    def absorbed(part: Batch, rows: slice) -> Activation:
+        query = _gather(dcp, ops, ops.mla_query(q[rows], own.absorb, part))
+        merged, lse = dcp.reduce_heads(ops, attend(query, part, rows), dtype, fp8=False)
+        return ops.mla_output(Attended(merged.values.view(len(lse), 1, heads, -1), lse[:, None]), own.expand, fp8)
+
+    def narrow(part: Batch, rows: slice) -> Activation:
+        assert group is not None
+        query = ops.mla_query(dcp.gather_heads(ops, q[rows], dtype)[:, None], group.absorb, part)
+        attended = attend(query, part, rows)
+        expanded = ops.mla_output(attended, group.expand, False).values
+        # The splits are merged already. Each stands for the result again, so that their LSEs merge on the way.
+        out = expanded.view(len(query), 1, dcp.size * heads, -1).expand(*attended.lse.shape, -1)
+        return dcp.reduce_heads(ops, Attended(out, attended.lse), dtype, fp8)[0]
+
+    _, kv_rank, nope_dim = own.absorb.shape
+    if group is None or len(q) < MIN_NARROW_ROWS:
+        width, some_rows = q.shape[2] + heads * (kv_rank - nope_dim), absorbed
+    else:
+        width, some_rows = max(q.shape[2], heads * own.expand.shape[1]), narrow
+    return _in_slices(ops, batch, dcp.size * width * dtype.itemsize, some_rows)
+
+
+def select_across(dcp: Group, ops: Ops, candidates: Tensor, batch: Batch) -> Selection:
+    """This rank's keys among the best of all ranks' candidates, given its own: [rows, 2, top_k].
+
+    With many rows, each rank judges a share of them, and tells the others how many of their candidates to keep.
+    """
+    rows = len(candidates)
+    if rows < MIN_SHARED_ROWS:
+        return ops.index_merge(dcp.all_gather(candidates), batch)
+    sent = candidates
+    if padding := -rows % dcp.size:
+        sent = functional.pad(candidates, (0, 0, 0, 0, 0, padding))
+    judged = dcp.all_to_all(sent.unflatten(0, (dcp.size, -1)), Content(by_row=True))
+    quotas = dcp.all_to_all(ops.index_quotas(judged))
+    return ops.index_keep(candidates, quotas.flatten()[:rows], batch)
+
+
+def _gather(dcp: Group, ops: Ops, query: Tensor) -> Tensor:
+    rows, _, dim = query.shape
+    return dcp.gather_heads(ops, query.reshape(rows, 1, -1), query.dtype).view(rows, -1, dim)
+
+
+def _in_slices(ops: Ops, batch: Batch, row_bytes: int, work: Callable[[Batch, slice], Activation]) -> Activation:
+    """Halve the batch's groups until their rows fit in a slice."""
+
+    def groups_from(first: int, end: int) -> Activation:
+        rows = slice(first * batch.group, end * batch.group)
+        if end - first > 1 and (rows.stop - rows.start) * row_bytes > SLICE_BYTES:
+            middle = (first + end) // 2
+            return ops.join_rows(groups_from(first, middle), groups_from(middle, end))
+        by_row = {name: getattr(batch, name)[rows] for name in ("positions", "visible", "write_at", "rotation")}
+        return work(replace(batch, slots=batch.slots[first:end], **by_row), rows)
+
+    return groups_from(0, len(batch.slots))

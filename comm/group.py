@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from braid.comm.collectives import Collectives, Content, Message
 from braid.ops.table import Ops
-from braid.ops.tensors import Activation, Norm, Terms
+from braid.ops.tensors import BLOCK, Activation, Attended, Norm, Terms
 
 OPEN_ROWS = 128  # Up to this many rows, saving the launch that sums the terms outweighs any other difference.
 MAX_PARTS = 2  # Tensors in one message of a fast route.
@@ -39,11 +40,20 @@ class SymmetricBuffer(NamedTuple):
     handle: object = None
 
 
+class HeadKernels(Protocol):
+    """The two exchanges of attention under DCP, each fused with the work on both sides of it."""
+
+    def gather_heads(self, terms: Terms) -> Tensor: ...
+
+    def reduce_heads(self, attended: Attended, fp8: bool) -> tuple[Activation, Tensor]: ...
+
+
 class AllToAll(NamedTuple):
     name: str
     limit: int  # Bytes that one rank receives.
     all_to_all_rows: Callable[[Sequence[Tensor], Sequence[Content]], list[Tensor]]
     allocate: Callable[[int], SymmetricBuffer] | None = None
+    heads: HeadKernels | None = None
 
 
 Route = AllReduce | AllToAll
@@ -136,21 +146,21 @@ class Group:
         if library := self._library(xs[0]):
             library.all_gather([Message(x, x[self.rank]) for x in xs])
 
-    def all_to_all(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor, content: Content = ANYTHING) -> Tensor:
         """Send x[r] to rank r. Returns what each rank sent here, in rank order."""
-        return self.all_to_all_many(x)[0]
+        return self.all_to_all_many(x, content=content)[0]
 
-    def all_to_all_many(self, *xs: Tensor) -> list[Tensor]:
+    def all_to_all_many(self, *xs: Tensor, content: Content = ANYTHING) -> list[Tensor]:
         """`all_to_all` for several tensors in one call."""
         if self.size == 1:
             return list(xs)
         parts = [x.reshape(1, self.size, -1) for x in xs]
         if route := self._route_for(parts):
-            received = route.all_to_all_rows(parts, [ANYTHING] * len(xs))
+            received = route.all_to_all_rows(parts, [content] * len(xs))
             return [out.view(x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(x.shape) for x in xs]
         if library := self._library(xs[0]):
-            library.all_to_all([Message(out, x.contiguous()) for out, x in zip(outs, xs, strict=True)])
+            library.all_to_all([Message(out, x.contiguous(), content) for out, x in zip(outs, xs, strict=True)])
         return outs
 
     def all_to_all_rows(self, *parts: Tensor) -> list[Tensor]:
@@ -170,6 +180,37 @@ class Group:
         else:
             received = plain.all_to_all_many(*(part.transpose(0, 1) for part in parts))
         return [x.transpose(0, 1).contiguous() for x in received]
+
+    def gather_heads(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
+        """Each rank's sum of its own terms, side by side in rank order: [rows, size * width]."""
+        rows, _, width = terms.shape
+        if terms.dtype != dtype:
+            terms = ops.sum_terms(terms, dtype)[:, None]
+        aligned = all(n % 8 == 0 for n in (width, terms.storage_offset(), *terms.stride()[:2]))
+        if aligned and (kernels := self._head_kernels(terms, rows * self.size * width)):
+            return kernels.gather_heads(terms)
+        if terms.shape[1] > 1:
+            terms = ops.sum_terms(terms, dtype)[:, None]
+        return self.all_to_all_rows(terms.expand(-1, self.size, -1))[0].flatten(1)
+
+    def reduce_heads(self, ops: Ops, attended: Attended, dtype: torch.dtype, fp8: bool) -> tuple[Activation, Tensor]:
+        """From all ranks' heads over this rank's keys, to its own heads over all keys, side by side.
+
+        Also returns an LSE [rows, own heads] that is finite where the row has keys.
+        """
+        rows, _, heads, dim = attended.out.shape
+        if dim % BLOCK == 0 and (kernels := self._head_kernels(attended.out, rows * heads * dim)):
+            return kernels.reduce_heads(attended, fp8)
+        out, lse = self.all_to_all_rows(*(x.view(rows, self.size, -1) for x in ops.merge(attended)))
+        return ops.merge_heads(Attended(out.unflatten(-1, (-1, dim)), lse), dtype, fp8), lse.amax(1)
+
+    def _head_kernels(self, x: Tensor, values: int) -> HeadKernels | None:
+        """The kernels that will bring this rank so many values like x's, whose call this counts."""
+        for route in self.routes:
+            if isinstance(route, AllToAll) and route.heads and x.dtype == torch.bfloat16 and 2 * values <= route.limit:
+                self._count("heads", x)
+                return route.heads
+        return None
 
     def _route_for(self, parts: Sequence[Tensor]) -> AllToAll | None:
         """The fast route that will carry these parts, whose call this counts."""

@@ -13,7 +13,7 @@ from braid.comm.backends import SymmMemBackend
 from braid.comm.collectives import Message
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import Group, SymmetricBuffer
-from braid.ops.link import Link, Traffic, as_sent_by
+from braid.ops.link import Content, Link, Traffic, as_sent_by
 from braid.ops.moe import EVERY_EXPERT, Experts, ExpertShard, Routing
 from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Terms
@@ -37,6 +37,7 @@ class SimulatedCollectives:
         self._call(messages, sum(message.out.nbytes for message in messages))
 
     def all_to_all(self, messages: Sequence[Message]) -> None:
+        messages = [Message(out, x[0] if content.by_row else x) for out, x, content in messages]
         self._call(messages, sum(message.out.nbytes for message in messages))
 
     def _call(self, messages: Sequence[Message], nbytes: int) -> None:
@@ -67,6 +68,10 @@ class SimulatedSymmMemBackend(SymmMemBackend):
         self._buffer = torch.full((self.nbytes // 4,), EMPTY, dtype=torch.int32, device=device)
         self._peers.attach([self._buffer.data_ptr()] * group.size, 0, device)
 
+    def _all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
+        pairs = zip(parts, contents, strict=True)
+        return super()._all_to_all_rows([x[:, :1].expand_as(x) if kind.by_row else x for x, kind in pairs], contents)
+
     def _allocate_more(self, nbytes: int) -> SymmetricBuffer:
         local = torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
         pointers = torch.tensor([local.data_ptr()] * self._ranks).to(self._device)
@@ -88,7 +93,7 @@ def with_simulated_routes(group: Group, link: Link, width: int, limits: Crossove
 def embed_for_peers(ops: Ops) -> None:
     """A token in a peer's share of the vocabulary takes a row of this rank's. As zeros, all would route alike."""
     embed = ops.embed
-    setattr(ops, "embed", lambda ids, table, first_id: embed(ids % len(table), table, first_id))  # noqa: B010
+    ops.fill({"embed": lambda ids, table, first_id: embed(ids % len(table), table, first_id)})
 
 
 def serve_the_busiest_experts(ops: Ops) -> None:

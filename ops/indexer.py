@@ -50,16 +50,35 @@ def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) 
 
 def index_merge(candidates: Tensor, batch: Batch) -> Selection:
     """This rank's keys among the best of all ranks' candidates, [shards, rows, 2, top_k]."""
-    top_k = candidates.shape[-1]
+    kept = _best(candidates).unflatten(1, (len(candidates), -1))[:, batch.shard]
+    return _selection(candidates[batch.shard, :, 1], kept, batch)
+
+
+def index_quotas(candidates: Tensor) -> Tensor:
+    """How many of each rank's candidates [shards, rows, 2, top_k] are among the best of all: [shards, rows]."""
+    kept = _best(candidates).unflatten(1, (len(candidates), -1))
+    return kept.sum(2, dtype=torch.int32).T.contiguous()
+
+
+def index_keep(candidates: Tensor, quotas: Tensor, batch: Batch) -> Selection:
+    """The best quotas[i] of this rank's own candidates [rows, 2, top_k] for each row i."""
+    places = candidates[:, 0].view(torch.float32).argsort(dim=-1, descending=True, stable=True).argsort()
+    return _selection(candidates[:, 1], (places < quotas[:, None]) & (candidates[:, 1] >= 0), batch)
+
+
+def _best(candidates: Tensor) -> Tensor:
+    """Which of all ranks' candidates are kept: [rows, shards * top_k]."""
     bits, positions = candidates.permute(2, 1, 0, 3).flatten(2)
-    positions, order = positions.sort(stable=True)
-    best = bits.view(torch.float32).gather(1, order).argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-    best = best.sort().values
-    chosen = positions.gather(1, best)
-    owned = (chosen >= 0) & (order.gather(1, best) // top_k == batch.shard)
-    keys = (chosen * owned // batch.shards).gather(1, owned.int().argsort(dim=-1, descending=True, stable=True))
+    by_position = positions.argsort(stable=True)
+    by_score = bits.view(torch.float32).gather(1, by_position).argsort(dim=-1, descending=True, stable=True)
+    best = by_position.gather(1, by_score[:, : candidates.shape[-1]])
+    return torch.zeros_like(positions, dtype=torch.bool).scatter(1, best, True) & (positions >= 0)
+
+
+def _selection(positions: Tensor, kept: Tensor, batch: Batch) -> Selection:
+    keys = (positions * kept // batch.shards).gather(1, kept.int().argsort(dim=-1, descending=True, stable=True))
     slots = batch.slots.repeat_interleave(batch.group)[:, None]
-    return Selection(cache_rows(batch.page_table, slots, keys), owned.sum(1, dtype=torch.int32))
+    return Selection(cache_rows(batch.page_table, slots, keys), kept.sum(1, dtype=torch.int32))
 
 
 def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Selection:

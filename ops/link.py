@@ -50,10 +50,11 @@ class Link:
 
 
 class Content(NamedTuple):
-    """What a gathered tensor holds. Real peers ignore it, and simulated ones use it to answer with other tokens."""
+    """What a message holds. Real peers ignore it, and simulated ones use it to answer with the right kind of data."""
 
     states: bool = False  # Tokens' activations, in any float type.
     experts: int = 0  # If not 0, it holds int32 ids of this many experts. Other values stay as they are.
+    by_row: bool = False  # In an all-to-all, part r is about rank r's rows, so all answers are about this rank's.
 
 
 def peer_content(content: Content, x: Tensor, ranks: int) -> tuple[int, int]:

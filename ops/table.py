@@ -57,6 +57,8 @@ class Ops:
     index_query = staticmethod(indexer.index_query)
     index_candidates = staticmethod(indexer.index_candidates)
     index_merge = staticmethod(indexer.index_merge)
+    index_quotas = staticmethod(indexer.index_quotas)
+    index_keep = staticmethod(indexer.index_keep)
     index_select = staticmethod(indexer.index_select)
     scatter_rows = staticmethod(gather.scatter_rows)
     cut_selection = staticmethod(gather.cut_selection)

@@ -1,4 +1,7 @@
-"""Launching the collectives of collectives.cu, which explains how they work. Their references are in comm/group.py."""
+"""Launching the collectives of collectives.cu and heads.cu. mesh.cu explains how they work.
+
+Their references are in comm/group.py.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -10,11 +13,12 @@ from braid.ops.kernels.launch import SMS
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import empty_activation
 from braid.ops.link import Content, peer_content
-from braid.ops.tensors import Activation, Norm, Terms
+from braid.ops.tensors import BLOCK, Activation, Attended, Norm, Terms
 
 EMPTY = -1
 MAX_BLOCKS = 1024
 PIECE_BYTES = 8192  # Of a swap, for one block.
+HEAD_THREADS = 256
 
 
 class PeerBuffers:
@@ -28,10 +32,12 @@ class PeerBuffers:
         self.rank, self.ranks, vectors = rank, ranks, width // 8
         self._cluster = 4 if width % 1024 == 0 else 1
         threads = _round_up(vectors // self._cluster, 32)
-        macros = ("RANKS", ranks), ("WIDTH", width), ("CLUSTER", self._cluster), ("MAX_BLOCKS", MAX_BLOCKS)
-        self.program = Program("collectives.cu", threads, 512, (*macros, ("SIMULATED", int(link is not None))))
+        macros = ("RANKS", ranks), ("MAX_BLOCKS", MAX_BLOCKS), ("SIMULATED", int(link is not None))
+        self.program = Program("collectives.cu", threads, 512, (*macros, ("WIDTH", width), ("CLUSTER", self._cluster)))
+        self.heads_program = Program("heads.cu", HEAD_THREADS, 512, (*macros, ("CLUSTER", 1)))
         slots_at, slot_bytes = 4 * MAX_BLOCKS, _round_up(swap // ranks + 16, 128)
         sums = max(ranks * one_shot, two_shot // (2 * width) * 16 * (_round_up(vectors, ranks) + vectors))
+        sums = max(sums, swap + swap // 64)  # Heads travel there too, and each block of them with an LSE.
         sums_at = slots_at + ranks * slot_bytes
         half_bytes = _round_up(sums_at + sums, 128)
         self.nbytes, self._layout = 2 * half_bytes, (half_bytes, slots_at, slot_bytes, sums_at)
@@ -72,6 +78,28 @@ class PeerBuffers:
         pieces = min(-(-sum(out.nbytes for out in outs) // (self.ranks * PIECE_BYTES)), self._sms // self.ranks)
         self.program.launch("swap", pieces * self.ranks, self._table, len(parts[0]), *arguments)
         return outs
+
+    def gather_heads(self, terms: Terms) -> Tensor:
+        """As `Group.gather_heads`, for BF16 terms of whole 16-byte vectors."""
+        rows, parts, width = terms.shape
+        out = terms.new_empty(rows, self.ranks * width)
+        blocks = min(-(-rows * width // (8 * HEAD_THREADS)), 2 * self._sms)
+        sizes = rows, parts, width // 8, terms.stride(0) // 8, terms.stride(1) // 8
+        self.heads_program.launch("gather_heads", blocks, self._table, terms, out, *sizes)
+        return out
+
+    def reduce_heads(self, attended: Attended, fp8: bool) -> tuple[Activation, Tensor]:
+        """As `Group.reduce_heads`, for BF16 heads of whole FP8 blocks."""
+        rows, splits, all_heads, dim = attended.out.shape
+        heads = all_heads // self.ranks
+        assert attended.out.stride()[2:] == (dim, 1) and attended.lse.is_contiguous()
+        merged = empty_activation(rows, heads * dim, attended.out.dtype, attended.out.device, fp8)
+        lse = attended.lse.new_empty(rows, heads)
+        tiles, at_once = rows * heads * dim // BLOCK, HEAD_THREADS // (16 * self.ranks)
+        blocks = min(-(-tiles // at_once), 2 * self._sms)
+        sizes = rows, splits, heads, dim // BLOCK, attended.out.stride(0) // 8, attended.out.stride(1) // 8
+        self.heads_program.launch("reduce_heads", blocks, self._table, *attended, *merged, lse, *sizes)
+        return merged, lse
 
 
 def _aligned(part: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from braid.ops.kernels.nvrtc import Program
 from braid.ops.paged import Store
 from braid.ops.tensors import Batch, Selection
 
-__all__ = ["index_candidates", "index_merge", "index_query", "index_select"]
+__all__ = ["index_candidates", "index_keep", "index_merge", "index_query", "index_quotas", "index_select"]
 
 SCORE_BYTES = 1 << 30  # The most scratch memory that scores take. More rows are scored a piece at a time.
 MAX_TOP_K = 4096
@@ -44,6 +44,22 @@ def index_merge(candidates: Tensor, batch: Batch) -> Selection:
     selection, pages = empty_selection(batch, top_k), batch.page_table.shape[1]
     arguments = candidates.contiguous(), batch.slots, batch.page_table, *selection, batch.group, pages
     _top_k("index_merge", rows, top_k, *arguments, batch.shard, shards)
+    return selection
+
+
+def index_quotas(candidates: Tensor) -> Tensor:
+    shards, rows, _, top_k = candidates.shape
+    quotas = candidates.new_empty(shards, rows)
+    cluster = 8 if 8 * rows <= 2 * SMS else 1
+    _program(top_k, cluster, 512).launch("index_quotas", rows * cluster, candidates.contiguous(), quotas, shards)
+    return quotas
+
+
+def index_keep(candidates: Tensor, quotas: Tensor, batch: Batch) -> Selection:
+    rows, _, top_k = candidates.shape
+    selection, pages = empty_selection(batch, top_k), batch.page_table.shape[1]
+    arguments = candidates, quotas, batch.slots, batch.page_table, *selection, batch.group, pages, batch.shards
+    _program(top_k, 1, 512).launch("index_keep", rows, *arguments)
     return selection
 
 

@@ -55,6 +55,8 @@ KERNELS: Backend = {
     "index_query": index_query.index_query,
     "index_candidates": indexer.index_candidates,
     "index_merge": indexer.index_merge,
+    "index_quotas": indexer.index_quotas,
+    "index_keep": indexer.index_keep,
     "index_select": indexer.index_select,
     "scatter_rows": gather.scatter_rows,
     "cut_selection": gather.cut_selection,

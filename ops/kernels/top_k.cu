@@ -163,10 +163,10 @@ struct Radix {
     return floor;
   }
 
-  // The cut that keeps the cluster's best TOP_K items, of at least as many. Padding has the key -1.
+  // The cut that keeps the cluster's best k items, of at least as many. Padding has the key -1.
   template <class Scores, class Keys>
-  __device__ Cut find_cut(int n, Scores load_scores, Keys load_keys) {
-    Floor floor = find_floor<CLUSTER>(n, TOP_K, 0, load_scores);
+  __device__ Cut find_cut(int n, Scores load_scores, Keys load_keys, int k = TOP_K) {
+    Floor floor = find_floor<CLUSTER>(n, k, 0, load_scores);
     if (floor.wanted == floor.tied) return {floor.value, HIGHEST};
     auto earliness = [&](int i) {
       Four scores = load_scores(i), keys = load_keys(i);
@@ -338,30 +338,100 @@ KERNEL index_candidates(const int* scores, const int* visible, int* candidates, 
   fill_from(count, [&](int i) { bits[i] = 0xff800000 /* -inf */, positions[i] = -1; });
 }
 
-KERNEL index_merge(const int* candidates, const int* slots, const int* page_table, int* cache_rows, int* counts,
-                   int group, int pages, int shard, int shards) {
-  release();
-  wait();
-  size_t row = blockIdx.x / CLUSTER, rows = gridDim.x / CLUSTER;
-  int count = 0, *out = cache_rows + row * TOP_K;
-  const int* table = page_table + size_t(slots[unsigned(row) / group]) * pages;
-  auto at = [&](unsigned i) { return candidates + (i / TOP_K * rows + row) * 2 * TOP_K + i % TOP_K; };
-  auto positions = [&](int i) { return four(at(i) + TOP_K); };
-  auto scores = [&](int i) {
+// One row of all ranks' candidates, [shards, rows, 2, TOP_K], laid end to end.
+struct Candidates {
+  const int* first;
+  size_t shard_stride;
+
+  __device__ Candidates(const int* candidates)
+      : first(candidates + size_t(blockIdx.x / CLUSTER) * 2 * TOP_K),
+        shard_stride(size_t(gridDim.x / CLUSTER) * 2 * TOP_K) {}
+
+  __device__ const int* at(unsigned i) const { return first + i / TOP_K * shard_stride + i % TOP_K; }
+  __device__ Four positions(int i) const { return four(at(i) + TOP_K); }
+  __device__ Four scores(int i) const {
     Four bits = four(at(i));
-    return Four{sortable(bits.at[0]), sortable(bits.at[1]), sortable(bits.at[2]), sortable(bits.at[3])};
-  };
-  if (positions(shard * TOP_K).at[0] >= 0) {
-    Slice own = slice_of(TOP_K), all = slice_of(shards * TOP_K);
+    return {sortable(bits.at[0]), sortable(bits.at[1]), sortable(bits.at[2]), sortable(bits.at[3])};
+  }
+
+  // Make this block's slice of one rank's candidates its shortlist. Returns its length.
+  __device__ int shortlist(int shard) const {
+    Slice own = slice_of(TOP_K);
     for (int i = threadIdx.x; i < own.size; i += THREADS) {
       const int* candidate = at(shard * TOP_K + own.first + i);
       int score = sortable(*candidate), position = candidate[TOP_K];
       shared->scores[i] = position < 0 ? LOWEST : score, shared->keys[i] = position;
     }
-    Cut cut = Radix().find_cut(
+    return own.size;
+  }
+
+  __device__ Cut find_cut(int shards) const {
+    Slice all = slice_of(shards * TOP_K);
+    return Radix().find_cut(
         all.size, [&](int i) { return scores(all.first + i); }, [&](int i) { return positions(all.first + i); });
-    auto name = [&](unsigned position) { return cache_row(table, position / shards); };
-    count = write_kept(own.size, cut, name, [&](int place, int, int named) { out[place] = named; });
+  }
+};
+
+// Write one row of a `Selection`: the cache rows of the shortlisted positions that pass the cut.
+__device__ int write_selection(int listed, Cut cut, const int* table, int shards, int* out) {
+  auto name = [&](unsigned position) { return cache_row(table, position / shards); };
+  return write_kept(listed, cut, name, [&](int place, int, int named) { out[place] = named; });
+}
+
+KERNEL index_merge(const int* candidates, const int* slots, const int* page_table, int* cache_rows, int* counts,
+                   int group, int pages, int shard, int shards) {
+  release();
+  wait();
+  size_t row = blockIdx.x / CLUSTER;
+  int count = 0, *out = cache_rows + row * TOP_K;
+  const int* table = page_table + size_t(slots[unsigned(row) / group]) * pages;
+  Candidates all(candidates);
+  if (all.positions(shard * TOP_K).at[0] >= 0) {
+    int listed = all.shortlist(shard);
+    count = write_selection(listed, all.find_cut(shards), table, shards, out);
+  }
+  fill_from(count, [&](int i) { out[i] = 0; });
+  if (threadIdx.x == 0) counts[row] = count;
+}
+
+KERNEL index_quotas(const int* candidates, int* quotas, int shards) {
+  int* kept = shared->keys;  // For each rank, in this block's slice.
+  if (threadIdx.x < shards) kept[threadIdx.x] = 0;
+  release();
+  wait();
+  Candidates all(candidates);
+  Cut cut = all.find_cut(shards);
+  Slice slice = slice_of(shards * TOP_K);
+  for (int i = slice.first + 4 * threadIdx.x; i < slice.first + slice.size; i += 4 * THREADS) {
+    Four scores = all.scores(i), positions = all.positions(i);
+    int count = 0;
+#pragma unroll
+    for (int e = 0; e < 4; ++e) count += positions.at[e] >= 0 && cut.keeps(scores.at[e], positions.at[e]);
+    if (count) atomicAdd(kept + i / TOP_K, count);
+  }
+  sync_cluster();
+  if (blockIdx.x % CLUSTER == 0 && threadIdx.x < shards) {
+    int quota = 0;
+#pragma unroll
+    for (int block = 0; block < CLUSTER; ++block)
+      quota += CLUSTER > 1 ? read_peer(kept + threadIdx.x, block) : kept[threadIdx.x];
+    quotas[threadIdx.x * (gridDim.x / CLUSTER) + blockIdx.x / CLUSTER] = quota;
+  }
+  if (CLUSTER > 1) sync_cluster();  // A block's shared memory must outlive its peers' reads.
+}
+
+KERNEL index_keep(const int* candidates, const int* quotas, const int* slots, const int* page_table, int* cache_rows,
+                  int* counts, int group, int pages, int shards) {
+  release();
+  wait();
+  size_t row = blockIdx.x / CLUSTER;
+  int quota = quotas[row], count = 0, *out = cache_rows + row * TOP_K;
+  const int* table = page_table + size_t(slots[unsigned(row) / group]) * pages;
+  int listed = Candidates(candidates).shortlist(0);
+  if (quota > 0) {
+    Cut cut = Radix().find_cut(
+        listed, [](int i) { return four(shared->scores + i); }, [](int i) { return four(shared->keys + i); }, quota);
+    count = write_selection(listed, cut, table, shards, out);
   }
   fill_from(count, [&](int i) { out[i] = 0; });
   if (threadIdx.x == 0) counts[row] = count;

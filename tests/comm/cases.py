@@ -3,8 +3,8 @@
 import torch
 
 from braid.comm.group import Partial
-from braid.ops import dense
-from braid.ops.tensors import BLOCK, Activation, Norm
+from braid.ops import dense, paged
+from braid.ops.tensors import BLOCK, Activation, Attended, Norm
 
 
 class Case:
@@ -93,6 +93,41 @@ class Swap(Case):
             want = part[:, :, 0] if self.gather else part[:, :, self.group.rank].transpose(0, 1)
             assert got.shape == want.shape and got.is_contiguous()
             self.wrong += (got != want).sum()
+
+
+class Heads(Case):
+    """DCP's two exchanges. Some splits have no keys and hold NaN, and the first row has no keys on any rank."""
+
+    def __init__(self, group, device, ops, rows, parts, splits, heads, dim, fp8=False):
+        super().__init__(group, device)
+        self.ops, self.fp8, size = ops, fp8, group.size
+        self.terms = self.normal(size, rows, parts, heads * dim + 8)[..., 8:]
+        self.out = self.normal(size, rows, splits, size * heads, dim)
+        self.lse = torch.zeros(self.out.shape[:-1], device=device)
+
+    def refill(self):
+        for x in (self.terms, self.out, self.lse):
+            x.normal_(generator=self.random)
+        self.lse.mul_(3).masked_fill_(self.lse < -2, -torch.inf)[:, 0] = -torch.inf
+        self.out.view(torch.int16).masked_fill_(self.lse.isinf()[..., None], -1)
+
+    def run(self):
+        group, rank = self.group, self.group.rank
+        self.gathered = group.gather_heads(self.ops, self.terms[rank], torch.bfloat16)
+        attended = Attended(self.out[rank], self.lse[rank])
+        self.merged, self.merged_lse = group.reduce_heads(self.ops, attended, torch.bfloat16, self.fp8)
+
+    def check(self):
+        sums = [sum(terms.float().unbind(1)).bfloat16() for terms in self.terms]
+        self.wrong += (self.gathered != torch.cat(sums, 1)).sum()
+        own = (x.transpose(0, 1).flatten(1, 2).chunk(self.group.size, 2)[self.group.rank] for x in (self.out, self.lse))
+        want = paged.merge(Attended(*own))
+        values = self.merged.values.float()
+        self.wrong += (~torch.isclose(values, want.out.flatten(1), rtol=2**-7, atol=2**-6)).sum()  # Rounded twice.
+        self.wrong += (self.merged_lse.isfinite() != want.lse[:, 0].isfinite()).sum()
+        if self.fp8:
+            decoded = self.merged.codes.float() * self.merged.scales.T.repeat_interleave(BLOCK, 1)
+            self.wrong += (~torch.isclose(decoded, values, rtol=2**-4, atol=2**-12)).sum()
 
 
 def verdicts(world, cases):

@@ -10,9 +10,12 @@ import torch
 from braid.comm.group import AllReduce, Group, Partial
 from braid.ops.table import Ops
 from braid.ops.tensors import Norm
-from tests.comm.cases import Poisoned, Sum, Swap, verdicts
+from tests.comm.cases import Heads, Poisoned, Sum, Swap, verdicts
 from tests.comm.emulated import cards, needs_emulator, open_world
 from tests.ranks import on_ranks
+
+# Rows, parts, splits, heads, dim, FP8. The last is too large for the route.
+HEADS = [(2, 3, 9, 1, 256, True), (19, 1, 1, 3, 128, False), (70, 2, 2, 1, 256, True)]
 
 
 def shuffled_calls(rank, folder, width, multicast):
@@ -33,6 +36,7 @@ def shuffled_calls(rank, folder, width, multicast):
     ]
     cases += [Poisoned(group, device, Ops(), rows, 1, width) for rows in (2, 5)]
     cases += [Swap(group, device, *shape, gather) for shape in [(1, 4), (3, 1400), (9, 1400)] for gather in (0, 1)]
+    cases += [Heads(group, device, Ops(), *shape) for shape in HEADS]
     for case in order.sample(cases * 5, 5 * len(cases)):
         case.refill()
         if order.randrange(2 * rank.size) == rank.rank:
@@ -52,7 +56,7 @@ def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path,
     kinds = [(1024, size == 8), (104, False), (104, True)]  # A cluster; and a warp that is not full.
     for (_, multicast), (results, calls, lane) in zip(kinds, on_ranks(size, each_kind, tmp_path, kinds), strict=True):
         assert set(results) == {(0, 1)}, results
-        assert calls == {"one_shot": 20, "two_shot": 15, "swap": 20, "gloo": 15}
+        assert calls == {"one_shot": 20, "two_shot": 15, "swap": 20, "heads": 20, "gloo": 25}
         assert lane == ("symm_mem with multicast" if multicast else "symm_mem")
 
 

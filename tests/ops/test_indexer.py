@@ -132,8 +132,12 @@ def test_shards_agree_with_the_reference(spans, shards, top_k, weights):
         gathered.append(kernels.index_candidates(*arguments))
         assert_same_candidates(gathered[-1], reference.index_candidates(*arguments))
     candidates, total = torch.stack(gathered), 0
-    for batch, _ in batches:
+    quotas = kernels.index_quotas(candidates)
+    assert torch.equal(quotas, reference.index_quotas(candidates))
+    for (batch, _), own, quota in zip(batches, gathered, quotas, strict=True):
         selection = kernels.index_merge(candidates, batch)
+        assert_same_selection(kernels.index_keep(own, quota, batch), selection)
+        assert_same_selection(reference.index_keep(own, quota, batch), selection)
         assert_same_selection(selection, reference.index_merge(candidates, batch))
         total += selection.counts
     assert torch.equal(total, (batches[0][0].positions + 1).clamp(max=top_k))
