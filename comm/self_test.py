@@ -4,13 +4,14 @@ import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from braid.comm.group import AllReduce, Group, Partial, Route
+from braid.comm.group import AllReduce, AllToAll, Group, Partial, Route
 from braid.ops.table import Ops
-from braid.ops.tensors import BLOCK, Norm
+from braid.ops.tensors import BLOCK, Attended, Norm
 
 Case = Callable[[Group], Sequence[Tensor]]  # Its first result must be exact, and so must any of integers.
 
@@ -29,6 +30,8 @@ class SelfTest:
         small = []
         for route in routes:
             cases = self._sums(route, width) if isinstance(route, AllReduce) else self._all_to_alls(route, plain.size)
+            if isinstance(route, AllToAll) and route.heads:
+                cases = chain(cases, self._heads(route, plain.size))
             calls = [(plain.with_routes([route]), case, case(plain)) for case in cases]
             self._singly += calls
             small += calls[LARGE_CASES:]
@@ -83,6 +86,13 @@ class SelfTest:
             parts = [self._integers(self._own, *shape, bound=2**31 - 1).expand(-1, size, -1) for shape in shapes]
             yield partial(_all_to_all, parts)
 
+    def _heads(self, route: Route, size: int) -> Iterator[Case]:
+        for rows in (1, 3):
+            if 2 * rows * size * BLOCK <= route.limit:
+                terms = self._integers(self._own, rows, 2, BLOCK).bfloat16()
+                out = self._integers(self._own, rows, 1, size, BLOCK).bfloat16()
+                yield partial(_exchange_heads, terms, Attended(out, self._integers(self._own, rows, 1, size).float()))
+
     def _integers(self, generator: torch.Generator, *shape: int, bound: int = 4) -> Tensor:
         return torch.randint(-bound, bound + 1, shape, generator=generator, dtype=torch.int32, device=self._device)
 
@@ -96,3 +106,8 @@ def _add_norm(terms: Tensor, residual: Tensor | None, norm: Norm, fp8: bool, gro
 
 def _all_to_all(parts: list[Tensor], group: Group) -> list[Tensor]:
     return group.all_to_all_rows(*parts)
+
+
+def _exchange_heads(terms: Tensor, attended: Attended, group: Group) -> list[Tensor]:
+    merged, _ = group.reduce_heads(Ops(), attended, terms.dtype, fp8=False)
+    return [group.gather_heads(Ops(), terms, terms.dtype), merged.values]
