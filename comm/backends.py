@@ -62,7 +62,7 @@ class SymmMemBackend:
     def routes(self) -> list[Route]:
         return [
             AllReduce("one_shot", self._limits.one_shot, partial(self._add_norm, 1), sums_terms=True),
-            AllReduce("two_shot", self._limits.two_shot, partial(self._add_norm, 2), sums_terms=True),
+            AllReduce("two_shot", self._limits.two_shot, partial(self._add_norm, 2), sums_terms=True, shots=2),
             AllToAll("swap", self._limits.swap, self._all_to_all_rows, self._allocate_more, self._peers),
         ]
 

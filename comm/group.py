@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from braid.comm.collectives import Collectives, Content, Message
+from braid.ops.link import Traffic
 from braid.ops.table import Ops
 from braid.ops.tensors import BLOCK, Activation, Attended, Norm, Terms
 
@@ -29,6 +30,7 @@ class AllReduce(NamedTuple):
     limit: int  # Bytes of the sum.
     add_norm: Callable[[Ops, Terms, Tensor | None, Norm, bool], tuple[Activation, Tensor]]
     sums_terms: bool  # Whether its kernel takes terms that are still open.
+    shots: int = 1
 
 
 class SymmetricBuffer(NamedTuple):
@@ -72,6 +74,7 @@ class Group:
         self.rank, self.size, self.collectives, self.routes = rank, size, collectives, routes
         self.plain = collectives.name if collectives else "none"
         self.calls = Counter[str]()  # By route. A graph's count once, when it is captured.
+        self.traffic = Traffic()  # Counted likewise, and on meta tensors too.
 
     def with_routes(self, routes: Sequence[Route]) -> "Group":
         return Group(self.rank, self.size, self.collectives, routes)
@@ -106,12 +109,15 @@ class Group:
         all_reduce = fitting[0]
         if terms.dtype != norm.weight.dtype or (parts > 1 and not all_reduce.sums_terms):
             terms = ops.sum_terms(terms, norm.weight.dtype)[:, None]
-        self._count(all_reduce.name, terms)
+        nbytes = rows * norm.weight.nbytes
+        self._count(
+            all_reduce.name, terms, all_reduce.shots, self.size * nbytes if all_reduce.shots == 1 else 2 * nbytes
+        )
         return all_reduce.add_norm(ops, terms, residual, norm, fp8)
 
     def all_reduce(self, x: Tensor) -> None:
         """Replace x, which is contiguous, with the sum of all ranks' x."""
-        if library := self._library(x):
+        if library := self._library(x, 2 * x.nbytes):
             library.all_reduce(x)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
@@ -119,7 +125,7 @@ class Group:
         if self.size == 1:
             return x[0]
         out = x.new_empty(x.shape[1:])
-        if library := self._library(x):
+        if library := self._library(x, x.nbytes):
             library.reduce_scatter(out, x)
         return out
 
@@ -137,13 +143,13 @@ class Group:
             received = route.all_to_all_rows(parts, contents)
             return [out.view(self.size, *x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(self.size, *x.shape) for x in xs]
-        if library := self._library(xs[0]):
+        if library := self._library(xs[0], _nbytes(outs)):
             library.all_gather(list(map(Message, outs, map(Tensor.contiguous, xs), contents)))
         return outs
 
     def all_gather_in_place(self, *xs: Tensor) -> None:
         """Fill each x[r] from rank r, in one call of the library. Nothing is allocated."""
-        if library := self._library(xs[0]):
+        if library := self._library(xs[0], _nbytes(xs)):
             library.all_gather([Message(x, x[self.rank]) for x in xs])
 
     def all_to_all(self, x: Tensor, content: Content = ANYTHING) -> Tensor:
@@ -159,7 +165,7 @@ class Group:
             received = route.all_to_all_rows(parts, [content] * len(xs))
             return [out.view(x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(x.shape) for x in xs]
-        if library := self._library(xs[0]):
+        if library := self._library(xs[0], _nbytes(outs)):
             library.all_to_all([Message(out, x.contiguous(), content) for out, x in zip(outs, xs, strict=True)])
         return outs
 
@@ -173,12 +179,10 @@ class Group:
             return list(parts)
         if route := self._route_for(parts):
             return route.all_to_all_rows(parts, [ANYTHING] * len(parts))
-        plain = self.with_routes([])
-        plain.calls = self.calls
         if all(part.stride(1) == 0 for part in parts):
-            received = plain.all_gather_many(*(part[:, 0] for part in parts))
+            received = self.all_gather_many(*(part[:, 0] for part in parts))
         else:
-            received = plain.all_to_all_many(*(part.transpose(0, 1) for part in parts))
+            received = self.all_to_all_many(*(part.transpose(0, 1) for part in parts))
         return [x.transpose(0, 1).contiguous() for x in received]
 
     def gather_heads(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
@@ -199,16 +203,16 @@ class Group:
         Also returns an LSE [rows, own heads] that is finite where the row has keys.
         """
         rows, _, heads, dim = attended.out.shape
-        if dim % BLOCK == 0 and (kernels := self._head_kernels(attended.out, rows * heads * dim)):
+        if dim % BLOCK == 0 and (kernels := self._head_kernels(attended.out, rows * heads * dim, lse=True)):
             return kernels.reduce_heads(attended, fp8)
         out, lse = self.all_to_all_rows(*(x.view(rows, self.size, -1) for x in ops.merge(attended)))
         return ops.merge_heads(Attended(out.unflatten(-1, (-1, dim)), lse), dtype, fp8), lse.amax(1)
 
-    def _head_kernels(self, x: Tensor, values: int) -> HeadKernels | None:
+    def _head_kernels(self, x: Tensor, values: int, lse: bool = False) -> HeadKernels | None:
         """The kernels that will bring this rank so many values like x's, whose call this counts."""
         for route in self.routes:
             if isinstance(route, AllToAll) and route.heads and x.dtype == torch.bfloat16 and 2 * values <= route.limit:
-                self._count("heads", x)
+                self._count("heads", x, 1, 2 * values + lse * 4 * values // BLOCK)
                 return route.heads
         return None
 
@@ -216,21 +220,32 @@ class Group:
         """The fast route that will carry these parts, whose call this counts."""
         if len(parts) > MAX_PARTS or any(part.shape[2] * part.itemsize % 4 for part in parts):
             return None
-        size = sum(part.numel() * part.itemsize for part in parts)
+        size = _nbytes(parts)
         for route in self.routes:
             if isinstance(route, AllToAll) and 0 < size <= route.limit:
-                self._count(route.name, parts[0])
+                self._count(route.name, parts[0], 1, size)
                 return route
         return None
 
-    def _library(self, message: Tensor) -> Collectives | None:
+    def _library(self, message: Tensor, nbytes: int) -> Collectives | None:
         """The library, whose call this counts, or None if there is nothing to move."""
-        if self.size == 1 or message.is_meta:
+        if self.size == 1:
+            return None
+        self._count(self.plain, message, 0, nbytes)
+        if message.is_meta:
             return None
         assert self.collectives is not None
-        self._count(self.plain, message)
         return self.collectives
 
-    def _count(self, route: str, message: Tensor) -> None:
+    def _count(self, route: str, message: Tensor, hops: int, nbytes: int) -> None:
+        self.add_traffic(hops, nbytes)
         if not message.is_meta:
             self.calls[route] += 1
+
+    def add_traffic(self, hops: int, nbytes: int) -> None:
+        """No hops is a call of the library. `nbytes` come from all ranks alike, and this rank's own cross no link."""
+        self.traffic = self.traffic.plus(Traffic(hops, int(not hops), nbytes * (self.size - 1) // self.size))
+
+
+def _nbytes(tensors: Sequence[Tensor]) -> int:
+    return sum(x.nbytes for x in tensors)

@@ -19,7 +19,7 @@ from braid.ops.indexer import IndexQuery
 from braid.ops.table import Ops
 from braid.ops.tensors import Selection
 from braid.workers.comm_setup import open_fast_routes
-from tests.comm.cases import Sum, Swap, verdicts
+from tests.comm.cases import Heads, Sum, Swap, verdicts
 from tests.ops.harness import scattered_batch
 from tests.ops.test_indexer import assert_same_selection, exact_cache, exact_query
 from tests.ranks import on_ranks
@@ -43,6 +43,8 @@ def cases_for(group, device, ops, rows, kinds=KINDS, gathers=(False, True)):
         yield Sum(group, device, ops, rows, parts, WIDTH, residual, fp8, name.endswith("shot"))
     for gather in gathers if name in ("swap", "nccl") else ():
         yield Swap(group, device, rows, 512, gather)
+    if name == "swap":
+        yield Heads(group, device, ops, rows, 4, max(1, 8 // rows), 8, 256, fp8=True)
 
 
 def every_route(rank, backend, replays):

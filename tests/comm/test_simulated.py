@@ -15,7 +15,7 @@ from braid.ops.kernels import nvrtc
 from braid.ops.kernels.mirror import mirror
 from braid.ops.link import Link, Traffic, as_sent_by
 from braid.ops.table import Ops
-from braid.ops.tensors import Norm
+from braid.ops.tensors import Attended, Norm
 from braid.ops.tracing import traced
 from braid.protocol import Request, Sampling
 from tests import make_checkpoint
@@ -115,19 +115,23 @@ WIDTH, SUM_ROWS = 128, (1, 4, 5, 70)  # Up to 4 rows take one shot. From 67, a b
 LIMITS = dict(one_shot=8 * WIDTH, two_shot=140 * WIDTH)
 
 
-def add_norms(group):
-    """Yields each sum's stream, and what that would be with this rank's terms alone."""
+def exchanges(group):
+    """Yields each exchange's result, and what simulated peers make of it."""
     for rows in SUM_ROWS:
         terms, residual = torch.randn(rows, 1, WIDTH).bfloat16(), torch.randn(rows, WIDTH).bfloat16()
         _, stream = group.add_norm(Ops(), Partial(terms), residual, Norm(residual[0], 1e-5), False)
         yield stream, terms[:, 0] + residual
+    heads = torch.randn(3, 1, 1, 256).bfloat16().repeat(1, 1, RANKS, 1)
+    yield group.gather_heads(Ops(), heads[:, :, 0], heads.dtype), heads.flatten(1)
+    merged, _ = group.reduce_heads(Ops(), Attended(heads, torch.zeros(3, 1, RANKS)), heads.dtype, fp8=False)
+    yield merged.values, heads[:, 0, 0]
 
 
 def real_sums(rank, folder):
     group = emulated.open_world(rank, folder, WIDTH, **LIMITS).tp
     before, traffic = emulated.bytes_posted_to_peers(), []
-    for _ in add_norms(group):
-        hops = group.calls["one_shot"] + 2 * group.calls["two_shot"]
+    for _ in exchanges(group):
+        hops = group.calls["one_shot"] + 2 * group.calls["two_shot"] + group.calls["heads"]
         traffic.append(Traffic(hops=hops, bytes=emulated.bytes_posted_to_peers() - before))
     return traffic
 
@@ -138,10 +142,10 @@ def test_our_kernels_count_the_hops_and_bytes_that_real_ranks_send(tmp_path, mon
     link = Link(torch.device("cpu"))
     limits = Crossovers(gpu="", ranks=RANKS, flashinfer=0, swap=1 << 16, **LIMITS)
     group, total = with_simulated_routes(simulated_group(RANKS, link), link, WIDTH, limits), Traffic()
-    for (stream, own), real in zip(add_norms(group), on_ranks(RANKS, real_sums, tmp_path), strict=True):
+    for (stream, own), real in zip(exchanges(group), on_ranks(RANKS, real_sums, tmp_path), strict=True):
         total = total.plus(link.take_traffic())
         assert total == real and torch.equal(stream, own)
-    assert total.hops == 6
+    assert total.hops == 8 and group.traffic == total
 
     sent, ids = torch.randn(RANKS, 3, 40), torch.arange(-1, 14, dtype=torch.int32)
     assert torch.equal(group.all_to_all(sent), sent)

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from braid.comm.collectives import Content
-from braid.comm.group import Group, Partial
 from braid.comm.workspace import Workspace
+from braid.comm.group import ANYTHING, Group, Partial
 from braid.ops import paged, sampling
 from braid.ops.deltanet import Recurrent
 from braid.ops.gather import Chunks, PageCopy, Transfer
@@ -27,7 +27,7 @@ from braid.ops.moe import Router, route
 from braid.ops.packing import packing
 from braid.ops.step import Accepted
 from braid.ops.table import Ops
-from braid.ops.tensors import FP8, Activation, Attended, Batch, Norm, Selection, total
+from braid.ops.tensors import FP8, Activation, Attended, Batch, Norm, Selection, Terms, total
 from braid.workers.sampler import Sampled, Sampler
 
 CLOSE = 2**-6  # Two steps of BF16.
@@ -198,11 +198,27 @@ class TwinGroup(Group):
     def all_gather_many(self, *xs: Tensor, contents: Sequence[Content] = ()) -> list[Tensor]:
         return self._exchange(Group.all_gather_many, xs)
 
-    def all_to_all_many(self, *xs: Tensor) -> list[Tensor]:
+    def all_to_all_many(self, *xs: Tensor, content: Content = ANYTHING) -> list[Tensor]:
         return self._exchange(Group.all_to_all_many, xs)
 
     def all_to_all_rows(self, *parts: Tensor) -> list[Tensor]:
         return self._exchange(Group.all_to_all_rows, parts)
+
+    def gather_heads(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
+        if not self._ledger.wants(f"{self._name} queries", terms):
+            return super().gather_heads(ops, terms, dtype)
+        want = self._host.gather_heads(Ops(), terms.cpu(), dtype)
+        got = super().gather_heads(ops, terms, dtype)
+        self._ledger.compare(f"{self._name} gather of queries", got.cpu(), want)
+        return got
+
+    def reduce_heads(self, ops: Ops, attended: Attended, dtype: torch.dtype, fp8: bool) -> tuple[Activation, Tensor]:
+        if not self._ledger.wants(f"{self._name} outputs", (attended, fp8)):
+            return super().reduce_heads(ops, attended, dtype, fp8)
+        want, _ = self._host.reduce_heads(Ops(), Attended(*(x.cpu() for x in attended)), dtype, fp8)
+        got, lse = super().reduce_heads(ops, attended, dtype, fp8)
+        self._ledger.compare(f"{self._name} merge of outputs", got.values.cpu(), want.values)
+        return got, lse
 
     def _exchange(self, call: Callable[..., list[Tensor]], parts: Sequence[Tensor]) -> list[Tensor]:
         if self.size == 1 or not self._ledger.wants(f"{self.name} exchange", parts):
