@@ -72,14 +72,13 @@ class GQA:
     def _attend(self, segment: Segment, query: Tensor) -> Activation:
         """The heads' outputs for one segment. `query` holds every row of the pass."""
         ops, scale = self.context.ops, self.spec.scale
-        query = query[segment.rows]
-
-        def attend(heads: Tensor) -> Attended:
-            return ops.gqa(heads, self.cache, segment.batch, scale)
-
+        query, fp8 = query[segment.rows], self.out.quantized and not self.spec.gated
         if segment.keys:
             segment.keys.next_layer()
             attended = segment.keys.attend_dense(lambda piece, batch: ops.gqa(query, KVCache(*piece), batch, scale))
-        else:
-            attended = attend_across(self.context.dcp, ops, query, attend)
-        return ops.merge_heads(attended, query.dtype, self.out.quantized and not self.spec.gated)
+            return ops.merge_heads(attended, query.dtype, fp8)
+
+        def attend(heads: Tensor, batch: Batch, rows: slice) -> Attended:
+            return ops.gqa(heads, self.cache, batch, scale)
+
+        return attend_across(self.context.dcp, ops, query, segment.batch, attend, fp8)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from braid.comm.dcp import select_across
 from braid.comm.group import Group
 from braid.model.context import BuildContext, Segment
 from braid.model.loader import Matrix
@@ -59,7 +60,7 @@ class Indexer:
             return selection if share.whole else Selection(*map(share.join, tp.all_gather_many(*selection)))
         candidates = ops.index_candidates(*arguments)
         if share.whole:
-            return ops.index_merge(dcp.all_gather(candidates), batch)
+            return select_across(dcp, ops, candidates, batch)
         by_holder = tp.all_gather(candidates).unflatten(0, (-1, dcp.size)).transpose(1, 2)
         return ops.index_merge(share.join(by_holder).transpose(0, 1), batch)
 

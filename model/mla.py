@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from braid.comm.dcp import attend_across
+from braid.comm.dcp import LatentWeights, mla_across
 from braid.comm.group import Partial
 from braid.comm.keys import LayerKeys
 from braid.model.context import BuildContext, CachePlan, ForwardContext, OwnRows, Segment
@@ -132,7 +132,8 @@ class MLA:
     def _attend(self, segment: Segment, q: Terms, index: IndexInputs | None) -> Activation:
         """The heads' outputs for one segment. `q` and `index` hold every row of the pass."""
         ops, batch = self.context.ops, segment.batch
-        query = ops.mla_query(q[segment.rows], self.absorb, batch)
+        queries_travel = self.context.dcp.size > 1 and not segment.keys
+        query = None if queries_travel else ops.mla_query(q[segment.rows], self.absorb, batch)
         index_query = None
         if self.indexer and index:
             index_query = self.indexer.query(index.rows(segment.rows), self.indexer.cache, batch)
@@ -140,11 +141,25 @@ class MLA:
             segment.keys.next_layer()
         if self.indexer and index_query:
             segment.selection = self.indexer.select(index_query, segment)
-        if segment.keys:
-            attended = self._attend_in_place(query, segment)
-        else:
-            attended = attend_across(self.context.dcp, ops, query, lambda heads: self._attend_in_place(heads, segment))
-        return ops.mla_output(attended, self.expand, self.out.quantized)
+        if query is None:
+            return self._attend_across(q[segment.rows], segment)
+        return ops.mla_output(self._attend_in_place(query, segment), self.expand, self.out.quantized)
+
+    def _attend_across(self, q: Terms, segment: Segment) -> Activation:
+        """Send the queries to the DCP group's keys."""
+        ops, tp, dcp, scale = self.context.ops, self.context.tp, self.context.dcp, self.spec.scale
+
+        def attend(query: Tensor, batch: Batch, rows: slice) -> Attended:
+            if segment.selection is None:
+                return ops.dense_mla(query, self.cache, batch, scale)
+            return ops.sparse_mla(query, self.cache, Selection(*(x[rows] for x in segment.selection)), scale)
+
+        own, group = LatentWeights(self.absorb, self.expand), None
+        if len(self.absorb_all) == self.spec.heads:
+            first = (tp.rank - dcp.rank) * len(self.absorb)
+            heads = slice(first, first + dcp.size * len(self.absorb))
+            group = LatentWeights(self.absorb_all[heads], self.expand_all[heads])
+        return mla_across(dcp, ops, q, segment.batch, attend, own, group, self.out.quantized)
 
     def _attend_in_place(self, query: Tensor, segment: Segment) -> Attended:
         """Over the keys that the segment has gathered, or else over those in this rank's cache."""

@@ -195,7 +195,7 @@ class Leader:
         self.scheduler.abort(request_id)
 
     def _broadcast(self, order: RankCommand) -> None:
-        if self.runner.world.tp.size > 1 and order != RankCommand():
+        if self.runner.config.rank_processes > 1 and order != RankCommand():
             self.link.broadcast(encode(order))
 
 

@@ -9,22 +9,33 @@ __device__ float sum_lanes(float x) {
   return x;
 }
 
-// Successive calls must alternate `side`, and a `sync_cluster` must follow the last, while its sums are still read.
-__device__ float sum_cluster(float x, int side) {
-  int lane = threadIdx.x % 32, *sums = shared->sums[side];
-  x = sum_lanes(x);
-  if (lane == 0) sums[threadIdx.x / 32] = __float_as_uint(x);
+// Replace the first `count` of x with their sums over the cluster. Successive calls must alternate `side`, and a
+// `sync_cluster` must follow the last, while its sums are still read.
+template <int ROWS_AT_ONCE>
+__device__ void sum_cluster(float (&x)[ROWS_AT_ONCE], int count, int side) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int n = 0; n < ROWS_AT_ONCE && n < count; ++n) {
+    float in_warp = sum_lanes(x[n]);
+    if (lane == 0) shared->sums[side][n][threadIdx.x / 32] = __float_as_uint(in_warp);
+  }
   sync_cluster();
-  return sum_lanes(lane < CLUSTER * WARPS ? __uint_as_float(read_peer(sums + lane % WARPS, lane / WARPS)) : 0);
+#pragma unroll
+  for (int n = 0; n < ROWS_AT_ONCE && n < count; ++n)
+    x[n] = lane < CLUSTER * WARPS ? __uint_as_float(read_peer(shared->sums[side][n] + lane % WARPS, lane / WARPS)) : 0;
+#pragma unroll
+  for (int n = 0; n < ROWS_AT_ONCE && n < count; ++n) x[n] = sum_lanes(x[n]);
 }
 
 // Sum a row's terms, then all ranks' sums in rank order; add the residual; norm; quantise. A cluster takes some rows,
 // and sends them all before it waits for any. In one shot, every rank hears every sum. In two, each adds up a slice of
 // the row and tells the others, which takes a second hop but 2 / RANKS of the bytes. Both give the same bits.
 // `residual` and `codes` may be null.
-extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS)
-    add_norm(const Mesh* mesh, const Vector* terms, const Vector* residual, const Vector* weight, Vector* stream,
-             Vector* values, unsigned long long* codes, float* scales, int rows, int parts, int eps_bits, int shots) {
+template <int SHOTS>
+__device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, const Vector* residual,
+                                         const Vector* weight, Vector* stream, Vector* values,
+                                         unsigned long long* codes, float* scales, int rows, int parts, float eps) {
+  constexpr int ROWS_AT_ONCE = SHOTS == 1 ? 1 : MAX_ROWS_AT_ONCE;
   release();
   const int column = blockIdx.x % CLUSTER * THREADS + threadIdx.x, rank = mesh->rank;
   const int first_row = blockIdx.x / CLUSTER, row_step = gridDim.x / CLUSTER;
@@ -37,24 +48,24 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
   const Mailboxes boxes(mesh);
   wait();
 
-  const int turn = turns[blockIdx.x], stride = shots == 1 ? VECTORS : SLICE;
+  const int turn = turns[blockIdx.x], stride = SHOTS == 1 ? VECTORS : SLICE;
   const long long half = turn * half_bytes + sums_at, hop_bytes = 16ll * rows * (RANKS - 1) * stride;
   auto shares = [&](int row, int offset) { return half + 16ll * (row * RANKS * stride + offset); };
   auto result = [&](int row, int offset) { return half + 16ll * (rows * RANKS * SLICE + row * VECTORS + offset); };
-  const bool adds_residual_last = residual && live && (shots == 1 || SIMULATED);
-  Vector before = adds_residual_last ? residual[first_row * VECTORS + column] : Vector{};
+  const bool adds_residual_last = residual && live && (SHOTS == 1 || SIMULATED);
+  const Vector first_residual = adds_residual_last ? residual[first_row * VECTORS + column] : Vector{};
 
   Nanoseconds began = 0;
   for (int row = first_row; row < rows && live; row += row_step) {
     Vector mine = sum_terms(terms + 1ll * row * parts * VECTORS + column, parts, VECTORS);
-    if (shots == 1) boxes.send_to_all(shares(row, column), stride, mine);
+    if (SHOTS == 1) boxes.send_to_all(shares(row, column), stride, mine);
     else boxes.send(owners_buffer, owner, shares(row, column % SLICE), stride, mine);
     if (row == first_row) began = start_hop();
   }
-  if (shots == 2) sync_cluster();
+  if (SHOTS == 2) sync_cluster();
   simulate_hop(mesh, began, hop_bytes);
 
-  if (shots == 2) {  // The cluster's threads share out this rank's slice of all its rows.
+  if (SHOTS == 2) {  // The cluster's threads share out this rank's slice of all its rows.
     for (int i = column; first_row + i / SLICE * row_step < rows; i += CLUSTER * THREADS) {
       int row = first_row + i / SLICE * row_step, offset = i % SLICE;
       if (rank * SLICE + offset >= VECTORS) continue;
@@ -74,28 +85,53 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     simulate_hop(mesh, began, hop_bytes);
   }
 
-  for (int row = first_row, side = 0; row < rows; row += row_step, side ^= 1) {
-    int at = row * VECTORS + column;
-    Vector after = {};
-    if (live && shots == 1) after = receive<RANKS>(boxes.at(shares(row, column)), stride).sum().add(before).rounded();
-    if (live && shots == 2) after = receive<1>(boxes.at(result(row, column)), 0).sum().add(before).rounded();
-    if (adds_residual_last && row + row_step < rows) before = residual[at + row_step * VECTORS];
-
-    Floats value = Floats().add(after), gains = Floats().add(gain);
-    float squares = 0;
-    for (float x : value.x) squares += x * x;
-    float scale = rsqrtf(sum_cluster(squares, side) / WIDTH + __uint_as_float(eps_bits));
+  // Several rows share the latency of their loads, and one barrier.
+  for (int top = first_row, side = 0; top < rows; top += ROWS_AT_ONCE * row_step, side ^= 1) {
+    const int count = (rows - top + row_step - 1) / row_step;
+    Vector after[ROWS_AT_ONCE] = {}, before[ROWS_AT_ONCE] = {};
+    float squares[ROWS_AT_ONCE] = {};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) value.x[i] = value.x[i] * scale * gains.x[i];
-    Vector normed = value.rounded();
-    if (live) stream[at] = after, values[at] = normed;
-    if (codes) quantize(Floats().add(normed), live, codes + at, scales + column / 16 * rows + row);
-    if (live && shots == 1) empty(boxes.at(shares(row, column)), RANKS, stride);
-    if (live && shots == 2) empty(boxes.at(result(row, column)), 1, 0);
+    for (int n = 0, row = top; n < ROWS_AT_ONCE && n < count && live; ++n, row += row_step) {
+      if (SHOTS == 2) after[n] = peek(boxes.at(result(row, column)));
+      if (adds_residual_last) before[n] = row == first_row ? first_residual : residual[row * VECTORS + column];
+    }
+#pragma unroll
+    for (int n = 0, row = top; n < ROWS_AT_ONCE && n < count && live; ++n, row += row_step) {
+      if (SHOTS == 2 && missing(after[n])) after[n] = receive<1>(boxes.at(result(row, column)), 0).from[0];
+      Floats sum = SHOTS == 2 ? Floats().add(after[n]) : receive<RANKS>(boxes.at(shares(row, column)), stride).sum();
+      after[n] = sum.add(before[n]).rounded();
+      Floats rounded = Floats().add(after[n]);
+      for (float x : rounded.x) squares[n] += x * x;
+    }
+    sum_cluster(squares, count, side);
+
+#pragma unroll
+    for (int n = 0, row = top; n < ROWS_AT_ONCE && n < count; ++n, row += row_step) {
+      const int at = row * VECTORS + column;
+      Floats value = Floats().add(after[n]), gains = Floats().add(gain);
+      value.scale(rsqrtf(squares[n] / WIDTH + eps));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) value.x[i] *= gains.x[i];
+      Vector normed = value.rounded();
+      if (live) stream[at] = after[n], values[at] = normed;
+      if (codes) quantize(Floats().add(normed), live, codes + at, scales + column / 16 * rows + row);
+      if (live && SHOTS == 1) empty(boxes.at(shares(row, column)), RANKS, stride);
+      if (live && SHOTS == 2) empty(boxes.at(result(row, column)), 1, 0);
+    }
   }
   pass_turn(turns, turn);
   sync_cluster();
 }
+
+#define SUM_KERNEL(name, SHOTS)                                                                                       \
+  extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, THREADS <= 256 ? 4 : 1)       \
+      name(const Mesh* mesh, const Vector* terms, const Vector* residual, const Vector* weight, Vector* stream,       \
+           Vector* values, unsigned long long* codes, float* scales, int rows, int parts, int eps_bits) {             \
+    add_norm<SHOTS>(mesh, terms, residual, weight, stream, values, codes, scales, rows, parts,                        \
+                    __uint_as_float(eps_bits));                                                                       \
+  }
+SUM_KERNEL(one_shot, 1)
+SUM_KERNEL(two_shot, 2)
 
 // One tensor of a swap: `rows` rows of `width` bytes for each peer. Strides are in bytes.
 struct Part {

@@ -19,6 +19,7 @@ EMPTY = -1
 MAX_BLOCKS = 1024
 PIECE_BYTES = 8192  # Of a swap, for one block.
 HEAD_THREADS = 256
+SHARED_BYTES = 2048
 
 
 class PeerBuffers:
@@ -33,8 +34,10 @@ class PeerBuffers:
         self._cluster = 4 if width % 1024 == 0 else 1
         threads = _round_up(vectors // self._cluster, 32)
         macros = ("RANKS", ranks), ("MAX_BLOCKS", MAX_BLOCKS), ("SIMULATED", int(link is not None))
-        self.program = Program("collectives.cu", threads, 512, (*macros, ("WIDTH", width), ("CLUSTER", self._cluster)))
-        self.heads_program = Program("heads.cu", HEAD_THREADS, 512, (*macros, ("CLUSTER", 1)))
+        self.program = Program(
+            "collectives.cu", threads, SHARED_BYTES, (*macros, ("WIDTH", width), ("CLUSTER", self._cluster))
+        )
+        self.heads_program = Program("heads.cu", HEAD_THREADS, SHARED_BYTES, (*macros, ("CLUSTER", 1)))
         slots_at, slot_bytes = 4 * MAX_BLOCKS, _round_up(swap // ranks + 16, 128)
         sums = max(ranks * one_shot, two_shot // (2 * width) * 16 * (_round_up(vectors, ranks) + vectors))
         sums = max(sums, swap + swap // 64)  # Heads travel there too, and each block of them with an LSE.
@@ -63,7 +66,8 @@ class PeerBuffers:
         tensors = (self._null if x is None else x for x in (terms.contiguous(), residual, norm.weight, stream, *out))
         [eps_bits] = struct.unpack("i", struct.pack("f", norm.eps))
         blocks = min(rows, self._sms // 2) * self._cluster  # Two a multiprocessor; at any size, three or more fit.
-        self.program.launch("add_norm", blocks, self._table, *tensors, rows, parts, eps_bits, shots)
+        kernel = "one_shot" if shots == 1 else "two_shot"
+        self.program.launch(kernel, blocks, self._table, *tensors, rows, parts, eps_bits)
         return out, stream
 
     def all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:

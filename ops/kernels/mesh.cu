@@ -13,6 +13,7 @@
 
 constexpr unsigned EMPTY = 0xffffffff;  // As two BF16s, a NaN that no conversion gives.
 constexpr int WARPS = THREADS / 32;
+constexpr int MAX_ROWS_AT_ONCE = 4;  // That a cluster norms together.
 
 struct alignas(16) Vector {
   unsigned words[4];
@@ -28,7 +29,7 @@ struct Mesh {
 
 struct Shared {
   char* peers[RANKS];  // From the next rank round to this one, so that ranks write to different peers first.
-  int sums[2][WARPS];
+  int sums[2][MAX_ROWS_AT_ONCE][WARPS];
 };
 static_assert(CLUSTER * WARPS <= 32 && sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ Shared shared[];
@@ -135,16 +136,20 @@ struct Received {
   }
 };
 
+__device__ bool missing(Vector v) {
+  return (v.words[0] == EMPTY) | (v.words[1] == EMPTY) | (v.words[2] == EMPTY) | (v.words[3] == EMPTY);
+}
+
 // Wait for COUNT vectors. The data is its own flag, so a hop takes one crossing of the link.
 template <int COUNT>
 __device__ Received<COUNT> receive(const Vector* first, int stride) {
   for (Received<COUNT> received;; idle()) {
-    bool missing = false;
+    bool any_missing = false;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) received.from[i] = peek(first + i * stride);
 #pragma unroll
-    for (int i = 0; i < 4 * COUNT; ++i) missing |= received.from[i / 4].words[i % 4] == EMPTY;
-    if (!missing) return received;
+    for (int i = 0; i < COUNT; ++i) any_missing |= missing(received.from[i]);
+    if (!any_missing) return received;
   }
 }
 

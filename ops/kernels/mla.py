@@ -14,7 +14,7 @@ from braid.ops.mla import LatentCache
 from braid.ops.tensors import Activation, Attended, Batch, Norm, Terms
 
 DEPTH = tl.constexpr(64)  # The step along a product's inner dimension.
-WIDE_HEADS = 32  # From here on, `mla_wide` runs both products.
+WIDE_HEADS = 32  # From here on, both products take tiles that suit large weights.
 
 
 @triton.jit
@@ -168,10 +168,9 @@ def mla_query(q: Terms, absorb: Tensor, batch: Batch) -> Tensor:
     rope = width // heads - nope
     out = absorb.new_empty(rows, heads, rank + rope)
     arguments = q, absorb, batch.rotation, out, rows, *q.stride()[:2], parts, heads, nope
-    if heads >= WIDE_HEADS and rank % 256 == nope % 64 == 0 and rope == 64:
-        programs = rank // 256 * heads
-        grid = rank // 256, heads, max(1, min(SMS // programs, triton.cdiv(rows, 64)))
-        launch(mla_wide.query, grid, *arguments, rank, rope, 64, 256, num_warps=8, num_stages=2)
+    if heads >= WIDE_HEADS and rank % 128 == nope % 64 == 0 and rope == 64:
+        grid = rank // 128, heads, max(1, min(2 * SMS // (rank // 128 * heads), triton.cdiv(rows, 64)))
+        launch(mla_wide.query, grid, *arguments, rank, rope, 64, 128, num_warps=4, num_stages=2)
     elif published(rank, rope) and nope in (64, 128, 192, 256) and rows <= 64:
         row_tile, warps = (4, 4) if rows <= 16 else (16, 8)
         grid = rank // (16 * warps) + 1, heads, triton.cdiv(rows, row_tile)
@@ -247,19 +246,15 @@ def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
     # Held weights fill most of a multiprocessor's registers, so there is one wave, and the splits must fit beside them.
     row_tile = max(min(8, 32 // split_tile), triton.next_power_of_2(triton.cdiv(rows, max(1, SMS // blocks))))
     size = row_tile * split_tile * attended.out.element_size()
-    if heads >= WIDE_HEADS and rank == 512 and dim % BLOCK.value == 0 and split_tile <= 8:
-        row_tile = 64 // split_tile
-        grid = blocks, max(1, min(SMS // blocks, triton.cdiv(rows, row_tile)))
-        launch(mla_wide.output, grid, *arguments, row_tile, rank, num_warps=8, num_stages=1)
-    elif published(rank) and dim % BLOCK.value == 0 and row_tile <= 8 and size <= 128:
+    if published(rank) and dim % BLOCK.value == 0 and row_tile <= 8 and size <= 128:
         registers = 192 if size <= 64 else None  # 192 leaves room for a program of `sparse_mla`.
         grid = blocks, triton.cdiv(rows, row_tile)
         launch(mla_decode.output, grid, *arguments, row_tile, num_warps=8, maxnreg=registers)
     else:
-        lines, warps = (128, 8) if rows > 512 else (64, 4)
+        lines, warps = (128, 8) if rows > 512 or heads >= WIDE_HEADS else (64, 4)
         row_tile = max(1, lines // split_tile)
         grid = blocks, triton.cdiv(rows, row_tile)
-        # Five stages fill over half of a multiprocessor, so that early programs cannot crowd onto the first free ones.
-        stages = 5 if rows <= 512 and blocks * grid[1] <= SMS else 3
+        # More stages fill over half of a multiprocessor, so that early programs cannot crowd onto the first free ones.
+        stages = (5 if lines == 64 else 4) if rows <= 512 and blocks * grid[1] <= SMS else 3
         launch(_output, grid, *arguments, row_tile, rank, num_warps=warps, num_stages=stages)
     return result

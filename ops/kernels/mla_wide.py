@@ -1,15 +1,14 @@
-"""MLA's two small products for many heads, whose weights are larger than their rows.
+"""MLA's absorbed queries for many heads, whose weights are larger than their rows.
 
 A program takes one tile of weights into shared memory while its predecessor runs, and then passes many rows over it.
-Before they wait, these kernels read only weights.
+Before it waits, it reads only weights.
 """
 
 import triton
 import triton.language as tl
 
 from braid.ops.kernels.launch import release, wait
-from braid.ops.kernels.paged import split_weights
-from braid.ops.kernels.tiles import BLOCK, load_total, store_activation
+from braid.ops.kernels.tiles import load_total
 
 DEPTH = tl.constexpr(64)  # The inner dimension is held in steps of this, since a tile's sizes are powers of two.
 
@@ -66,50 +65,3 @@ def query(
         tl.store(target + channel, y, live)
         rotated = tl.join(a * cos - b * sin, a * sin + b * cos)
         tl.store(target + RANK + turned, tl.reshape(rotated, (ROWS, 2 * PAIRS)), live)
-
-
-@triton.jit(do_not_specialize=["rows", "splits"], do_not_specialize_on_alignment=["lse_row", "lse_split", "lse_head"])
-def output(
-    out: tl.tensor,
-    lse: tl.tensor,
-    expand: tl.tensor,
-    values: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    splits: tl.tensor,
-    out_row: tl.tensor,
-    out_split: tl.tensor,
-    out_head: tl.tensor,
-    lse_row: tl.tensor,
-    lse_split: tl.tensor,
-    lse_head: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    SPLIT_TILE: tl.constexpr,
-    ROWS: tl.constexpr,
-    RANK: tl.constexpr,
-) -> None:
-    """One FP8 block of one head's values, for every n-th tile of ROWS rows.
-
-    Each split is a line of the product. They are merged afterwards, which leaves the product a plain one.
-    """
-    block = tl.program_id(0)
-    head = block // (DIM // BLOCK)
-    held = _hold(expand + block * BLOCK * RANK, BLOCK, RANK, RANK)
-    line, split = tl.arange(0, ROWS * SPLIT_TILE)[:, None], tl.arange(0, SPLIT_TILE)[None, :]
-    out += head * out_head + line % SPLIT_TILE * out_split + tl.arange(0, RANK)[None, :]
-    lse += head * lse_head + split * lse_split
-    wait()
-    release()
-    for top in range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS):
-        row, line_row = top + tl.arange(0, ROWS), top + line // SPLIT_TILE
-        sums = tl.load(lse + row[:, None] * lse_row, (row < rows)[:, None] & (split < splits), other=-float("inf"))
-        x = tl.load(out + line_row.to(tl.int64) * out_row, (line_row < rows) & (line % SPLIT_TILE < splits), other=0.0)
-        y = tl.dot(x.to(expand.dtype.element_ty), held[0])
-        if SPLIT_TILE == 1:
-            merged = tl.where(sums > -float("inf"), y, 0.0)
-        else:
-            shares = split_weights(sums)[0][:, :, None]
-            merged = tl.sum(tl.where(shares > 0, tl.reshape(y, (ROWS, SPLIT_TILE, BLOCK)), 0.0) * shares, 1)
-        store_activation(values, codes, scales, merged, row, block, row < rows, rows, HEADS * DIM)

@@ -111,8 +111,8 @@ def test_gathered_tokens_differ_by_peer_and_keep_their_size():
     assert all_ids[:, 0].tolist() == [[0, 5, 12], [1, 4, 12], [2, 7, 12], [3, 6, 12]] and (all_ids[:, 1] == -1).all()
 
 
-WIDTH, SUM_ROWS = 128, (1, 4, 5, 70)  # Up to 4 rows take one shot. From 67, a block takes several.
-LIMITS = dict(one_shot=8 * WIDTH, two_shot=140 * WIDTH)
+WIDTH, SUM_ROWS = 128, (1, 4, 5, 270)  # Up to 4 rows take one shot. From 265, a block takes two turns.
+LIMITS = dict(one_shot=8 * WIDTH, two_shot=540 * WIDTH)
 
 
 def exchanges(group):

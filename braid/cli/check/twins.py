@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from braid.comm.collectives import Content
-from braid.comm.workspace import Workspace
 from braid.comm.group import ANYTHING, Group, Partial
+from braid.comm.workspace import Workspace
 from braid.ops import paged, sampling
 from braid.ops.deltanet import Recurrent
 from braid.ops.gather import Chunks, PageCopy, Transfer
