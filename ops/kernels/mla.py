@@ -6,7 +6,7 @@ from torch import Tensor
 
 from braid.config import ConfigError
 from braid.ops.kernels import mla_decode, mla_wide
-from braid.ops.kernels.launch import SMS, launch, prefetch, release, wait
+from braid.ops.kernels.launch import SMS, launch, on_hopper, prefetch, release, wait
 from braid.ops.kernels.mla_decode import published
 from braid.ops.kernels.paged import padded, split_weights, write_vectors
 from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
@@ -162,13 +162,18 @@ def _query(
         tl.store(out + RANK + place, turned, live & (place < ROPE))
 
 
+def _is_wide(heads: int) -> bool:
+    """Their tiles need a Hopper's shared memory."""
+    return heads >= WIDE_HEADS and on_hopper()
+
+
 def mla_query(q: Terms, absorb: Tensor, batch: Batch) -> Tensor:
     rows, parts, width = q.shape
     heads, rank, nope = absorb.shape
     rope = width // heads - nope
     out = absorb.new_empty(rows, heads, rank + rope)
     arguments = q, absorb, batch.rotation, out, rows, *q.stride()[:2], parts, heads, nope
-    if heads >= WIDE_HEADS and rank % 128 == nope % 64 == 0 and rope == 64:
+    if _is_wide(heads) and rank % 128 == nope % 64 == 0 and rope == 64:
         grid = rank // 128, heads, max(1, min(2 * SMS // (rank // 128 * heads), triton.cdiv(rows, 64)))
         launch(mla_wide.query, grid, *arguments, rank, rope, 64, 128, num_warps=4, num_stages=2)
     elif published(rank, rope) and nope in (64, 128, 192, 256) and rows <= 64:
@@ -251,7 +256,7 @@ def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
         grid = blocks, triton.cdiv(rows, row_tile)
         launch(mla_decode.output, grid, *arguments, row_tile, num_warps=8, maxnreg=registers)
     else:
-        lines, warps = (128, 8) if rows > 512 or heads >= WIDE_HEADS else (64, 4)
+        lines, warps = (128, 8) if rows > 512 or _is_wide(heads) else (64, 4)
         row_tile = max(1, lines // split_tile)
         grid = blocks, triton.cdiv(rows, row_tile)
         # More stages fill over half of a multiprocessor, so that early programs cannot crowd onto the first free ones.

@@ -82,6 +82,8 @@ KERNELS: Backend = {
 PORTABLE: Backend = {
     "index_candidates": top_k.index_candidates,
     "index_merge": top_k.index_merge,
+    "index_quotas": top_k.index_quotas,
+    "index_keep": top_k.index_keep,
     "index_select": top_k.index_select,
 }
 

@@ -98,6 +98,8 @@ def test_mla_latents(q_rank, rank, rope, parts, fp8, shards, kv):
         on_gpu(35, 4, 16, 128, 512, 64),
         on_gpu(68, 2, 16, 192, 512, 64),
         on_gpu(1000, 1, 8, 192, 512, 64),
+        on_gpu(200, 1, 64, 192, 512, 64),
+        on_gpu(70, 2, 32, 128, 512, 64),
     ],
 )
 def test_mla_query(rows, parts, heads, nope, rank, rope):
@@ -257,6 +259,8 @@ def test_sparse_mla_follows_scores_that_tower_over_earlier_ones(rows, heads, ran
         on_gpu(250, 1, 8, 512, 256, DTYPE, True),
         on_gpu(1000, 1, 8, 512, 256, DTYPE, True),
         on_gpu(16, 8, 8, 512, 256, DTYPE, False),
+        on_gpu(60, 2, 64, 512, 256, DTYPE, False),
+        on_gpu(200, 1, 64, 512, 256, DTYPE, True),
     ],
 )
 def test_mla_output(rows, splits, heads, rank, dim, dtype, fp8):
