@@ -14,6 +14,7 @@ from typing import TypeVar
 from fastapi import FastAPI
 from msgspec import Struct
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
@@ -76,6 +77,14 @@ def create_app(
     gc.set_threshold(YOUNG_OBJECTS)
     keys, routes, budget = Keys(config), _Routes(config, backend), Budget()
     app = FastAPI(openapi_url=None)
+    if config.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
+        )
     app.add_middleware(LoggedRequests, request_log or RequestLog(config))
     app.add_middleware(RequestIds, echo=not behind_serve)
     table: list[tuple[str, str, Handler]] = [

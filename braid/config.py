@@ -110,6 +110,7 @@ class Config(_Settings):
     thinking_token_budget: Tokens | None = Field(default=None, ge=0)
     reasoning_field: Literal["both", "reasoning", "reasoning_content"] = "both"
     strict_tools: bool = False
+    allowed_origins: tuple[str, ...] = ()
     enable_control_routes: bool = False
     profile_dir: str | None = Field(default=None, min_length=1)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -123,6 +124,16 @@ class Config(_Settings):
         if url is not None and not re.fullmatch(r"grpc://[^/\s]+/?|https?://[^/\s]+\S*", url):
             raise ValueError("write grpc://HOST:4317, or http://HOST:4318/v1/traces")
         return url
+
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _are_origins(cls, origins: object) -> object:
+        """A browser's `Origin` has no path and no capitals, so an entry with either would match nothing."""
+        origins = [origins] if isinstance(origins, str) else origins
+        for origin in origins if isinstance(origins, list | tuple) else ():
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", str(origin)):
+                raise ValueError(f"write scheme://host[:port] in lower case and without a path, or '*', not {origin!r}")
+        return origins
 
     @field_validator("api_key_file")
     @classmethod

@@ -11,7 +11,7 @@ from braid.api.constraints.strings import ANY_TEXT, bare_string, mistakable
 from braid.api.dialects.body import too_deep
 from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
-from braid.api.json_schema.branches import TYPES, Branch, branches
+from braid.api.json_schema.branches import TYPES, Branch, branches, objects
 from braid.api.json_schema.bundle import Bundle, Schema, Unenforceable, mapped
 from braid.api.json_schema.exact import make_exact
 from braid.api.parsing.arguments import ArgumentTypes
@@ -61,11 +61,11 @@ class Grammar:
         bundle = _bundled(schema, rigour)
         if tags is None:
             return self._json(_restricted(bundle.root, frozenset({"object"})), bundle)
-        objects = [branch for branch in branches(bundle.root, bundle) if "object" in branch.types]
+        alternatives = objects(bundle)
         if bundle.strict:
-            _check_writable(tags, objects)
+            _check_writable(tags, alternatives)
         types = ArgumentTypes(None if rigour == "none" else schema)
-        ways = [way for branch in objects if (way := self._tagged(tags, branch, bundle, types)) is not None]
+        ways = [way for branch in alternatives if (way := self._tagged(tags, branch, bundle, types)) is not None]
         if not ways:
             raise Unenforceable("no arguments can satisfy it")
         return self.rule(" | ".join(way or '""' for way in ways))
@@ -169,12 +169,12 @@ def _restricted(schema: Schema, types: frozenset[str]) -> Json:
     return {"allOf": [schema], "type": sorted(types)}
 
 
-def _check_writable(tags: Tagged, objects: list[Branch]) -> None:
+def _check_writable(tags: Tagged, alternatives: list[Branch]) -> None:
     """Refuses what cannot be enforced on arguments that are written one by one."""
-    for branch in objects:
+    for branch in alternatives:
         refused = [keyword for keyword in _NOT_FOR_TAGS if branch.given(keyword)]
         # Such an argument might have a name to which another alternative gives other types.
-        if len(objects) > 1 and not branch.keys and not isinstance(branch.schema_of(None), bool):
+        if len(alternatives) > 1 and not branch.keys and not isinstance(branch.schema_of(None), bool):
             refused.append("additionalProperties")
         if refused:
             raise Unenforceable(f"{refused[0]} cannot be enforced on the arguments as a whole")

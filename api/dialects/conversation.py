@@ -1,6 +1,7 @@
 """A conversation, into which all three chat dialects translate."""
 
 from collections import defaultdict, deque
+from copy import copy
 from typing import Any, Literal
 
 import msgspec
@@ -91,7 +92,7 @@ def _in_call_order(messages: list[Message]) -> list[Message]:
             calls, replies = [], []
         ordered.append(message)
         calls += message.calls
-        earlier.update((call.id, call) for call in message.calls if call.id)
+        earlier.update((call.id, copy(call)) for call in message.calls if call.id)
     return ordered + _paired(calls, replies, earlier)
 
 
@@ -127,5 +128,6 @@ def _paired(calls: list[Call], replies: list[Message], earlier: dict[str, Call])
 
 
 def _label(call: Call) -> Note:
-    arguments = call.arguments if isinstance(call.arguments, str) else msgspec.json.encode(call.arguments).decode()
-    return Note(f"[A result of the earlier call {call.name[: limits.NAME_CHARS]} {arguments[:LABEL_CHARS]}]")
+    if not isinstance(call.arguments, str):
+        call.arguments = msgspec.json.encode(call.arguments).decode()  # Once, however many results it has.
+    return Note(f"[A result of the earlier call {call.name[: limits.NAME_CHARS]} {call.arguments[:LABEL_CHARS]}]")

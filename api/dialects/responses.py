@@ -273,7 +273,8 @@ class _History:
 
         entries = (change.add or []) + (change.replace or [])
         restored = names([entry.reference for entry in entries if entry.reference])
-        dropped = set(self.tools.known) - set(restored) if change.replace is not None else set()
+        replaced = self.tools.available if change.replace is not None else []
+        dropped = {function.name for function in replaced}.difference(restored)
         parts = self.tools.remove([*sorted(dropped), *names(change.remove or [])])
         parts += self.tools.load(restored)
         parts += self._added([entry.definition for entry in entries if entry.definition], f"{path}.tools")

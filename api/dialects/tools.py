@@ -71,7 +71,8 @@ class Toolbox:
     def __init__(self, tools: Iterable[Tool] = (), *, deferring: bool = True) -> None:
         """`deferring`: whether the conversation has a way to load a deferred tool later."""
         self.known: dict[str, Tool] = {}  # The latest definition under each name that the model sees.
-        self._removed: set[str] = set()
+        self._available: dict[str, None] = {}  # An ordered set.
+        self._groups: dict[str | None, dict[str, None]] = {}
         self._sizes: dict[str, int] = {}
         self._loads = 0
         self._loaded_bytes = 0
@@ -86,7 +87,7 @@ class Toolbox:
     @property
     def available(self) -> list[Function]:
         """Those that may be called at the end of the conversation."""
-        return [tool.function for name, tool in self.known.items() if name not in self._removed]
+        return [self.known[name].function for name in self._available]
 
     def add(self, tools: list[Tool]) -> list[Part]:
         """Tools defined within the conversation. Returns what to say there."""
@@ -105,23 +106,25 @@ class Toolbox:
             self._loaded_bytes += self._sizes.get(name, 0)
             if self._loads > limits.TOOL_LOADS or self._loaded_bytes > limits.BODY_BYTES:
                 raise ApiError("The messages load deferred tools too many times", "messages")
-            self._removed.discard(name)
-            tool = self.known.get(name)
+            if tool := self.known.get(name):
+                self._available[name] = None
             parts.append(Loaded(tool.function) if tool else Note(f"The tool {name} is not available."))
         return parts
 
     def remove(self, names: Iterable[str]) -> list[Part]:
-        gone = [name for name in names if name in self.known and name not in self._removed]
-        self._removed.update(gone)
+        gone = [name for name in dict.fromkeys(names) if name in self._available]
+        for name in gone:
+            del self._available[name]
         return [Note(f"The tool {name} is no longer available.") for name in gone]
 
-    def names_in(self, group: str | None) -> list[str]:
-        return [name for name, tool in self.known.items() if group and tool.group == group]
+    def names_in(self, group: str) -> list[str]:
+        return list(self._groups.get(group, ()))
 
     def _define(self, tool: Tool) -> None:
         name = tool.function.name
         self._sizes[name] = checked_size(tool.function, f"The tool {name!r}", "tools")
         self.known[name] = tool
-        self._removed.discard(name)
+        self._available[name] = None
+        self._groups.setdefault(tool.group, {})[name] = None
         if len(self.known) > limits.TOOLS:
             raise ApiError(f"A request may have at most {limits.TOOLS} tools", "tools")

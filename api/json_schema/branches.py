@@ -81,6 +81,7 @@ def branches(schema: Schema, bundle: Bundle, depth: int = 0) -> list[Branch]:
         return [Branch()] if schema else []
     types = named_types(schema)
     if "enum" in schema:
+        bundle.spend(len(schema["enum"]) // 16)
         types &= {name for kind in set(map(type, schema["enum"])) for name in _TYPES_OF_VALUE[kind]}
 
     # One schema of each group must hold.
@@ -97,4 +98,12 @@ def branches(schema: Schema, bundle: Bundle, depth: int = 0) -> list[Branch]:
             for other in options
             if (common := one.types & other.types)
         ]
+    return found
+
+
+def objects(bundle: Bundle) -> list[Branch]:
+    """The alternatives for a tool's arguments as a whole."""
+    found = [branch for branch in branches(bundle.root, bundle) if "object" in branch.types]
+    for branch in found:
+        bundle.spend(len(branch.keys))
     return found

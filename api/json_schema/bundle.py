@@ -102,6 +102,7 @@ class Bundle:
             return self._copied(inner, resolver, holders)
 
         copy = mapped(self._keywords(schema), child)
+        self._nodes += len(copy.get("enum", ()))
         if "$ref" in copy and (name := self._name_of(copy.pop("$ref"), resolver, holders)):
             copy["$ref"] = f"#/$defs/{name}"
         return copy

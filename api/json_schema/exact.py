@@ -80,7 +80,7 @@ class _Rewriter:
         """Whether types, listed values or a required property prove that nothing fits."""
         for branch in branches(schema, self._bundle):
             lists = branch.given("enum")
-            self._bundle.spend(sum(map(len, lists)))
+            self._bundle.spend(len(lists[0]) * sum(map(len, lists[1:])) // 64 if lists else 0)
             if lists and not any(all(value in values for values in lists[1:]) for value in lists[0]):
                 continue
             required = branch.required if depth and branch.types == {"object"} else []

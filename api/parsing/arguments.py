@@ -7,7 +7,7 @@ from functools import cached_property
 import msgspec
 
 from braid.api.dialects.schema import Json
-from braid.api.json_schema.branches import TYPES, Branch, branches
+from braid.api.json_schema.branches import TYPES, Branch, branches, objects
 from braid.api.json_schema.bundle import Bundle, Unenforceable
 
 SPACE = " \t\r\n"
@@ -56,10 +56,9 @@ class ArgumentTypes:
     def _objects(self) -> list[tuple[Branch, frozenset[str]]]:
         """The alternatives for the arguments as a whole, each with the keys that it names."""
         try:
-            found = branches(self._bundle.root, self._bundle)
+            return [(branch, frozenset(branch.keys)) for branch in objects(self._bundle)]
         except Unenforceable:
             return []
-        return [(branch, frozenset(branch.keys)) for branch in found if "object" in branch.types]
 
 
 def may_be_typed(start: str, types: frozenset[str]) -> bool:

@@ -40,7 +40,7 @@ _checked = set()
 
 
 def check(path, reply):
-    if not path.startswith("/v1/") or "access-control-allow-methods" in reply.headers:
+    if not path.startswith("/v1/"):
         return
     streamed = reply.headers["content-type"].startswith("text/event-stream")
     for value in reply.events if streamed else [reply.json]:

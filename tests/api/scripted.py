@@ -160,7 +160,7 @@ class Api:
     def prompt(self):
         return self.tokenizer.decode(self.request.prompt, skip_special_tokens=False)
 
-    async def call(self, path, body=None, headers=None, hang_up=None, reply=None, reading=None):
+    async def call(self, path, body=None, headers=None, hang_up=None, reply=None, reading=None, method=None):
         """A POST, or without a body a GET. The client goes away once `hang_up` is set, and awaits `reading`."""
         reply, hang_up = reply or Reply(), hang_up or asyncio.Event()
         chunks = body if isinstance(body, list) else [body if isinstance(body, bytes) else json.dumps(body).encode()]
@@ -185,7 +185,7 @@ class Api:
 
         path, _, query = path.partition("?")
         pairs = [(name.lower().encode(), value.encode()) for name, value in (headers or {}).items()]
-        method = "GET" if body is None else "POST"
+        method = method or ("GET" if body is None else "POST")
         scope = dict(type="http", method=method, path=path, query_string=query.encode(), headers=pairs)
         await self.app(scope, receive, send)
         if reply.complete:

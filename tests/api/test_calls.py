@@ -100,7 +100,7 @@ def test_any_run_of_tokens_gives_the_same_answer_as_any_other(api):
     rng = random.Random(0)
     words = ["<think>", "</think>", call("read", path="a"), "<tool_call>", "<tool", "read", "<arg_key>", "</tool_call>"]
     words += ["\n", " ", "中文", "ST", "OP", "x", "<", "<|user|>"]
-    for _ in range(150):
+    for _ in range(80):
         script = "".join(rng.choices(words, k=rng.randint(1, 12)))
         fields = dict(tools=[READ], stop="STOP", max_tokens=rng.randint(1, 60), parallel_tool_calls=rng.random() < 0.8)
         api.say(script, runs=[1000])

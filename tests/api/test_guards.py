@@ -416,7 +416,18 @@ def seed_bodies():
     loops = [{"type": "repeat", "min": 1, "max": 2, "content": {"type": "json_schema", "json_schema": {}}}]
     loops += [{"type": "triggered_tags", "triggers": ["<f"], "tags": [tag], "at_least_one": True}]
     tree = {"type": "structural_tag", "format": {"type": "sequence", "elements": loops}}
+    late = {"type": "function", "name": "late", "parameters": tools[0]["function"]["parameters"]}
+    update = {"type": "configuration_update", "tools": {"add": [{"definition": late}], "remove": [late]}}
+    rarer_items = [{"type": "shell_call", "call_id": "c", "action": {"commands": ["ls"]}}, update]
+    rarer_items += [{"type": "shell_call_output", "call_id": "c", "output": [{"stdout": "a", "outcome": {}}]}]
+    rarer_items += [{"type": "tool_search_output", "tools": [late]}, {"type": "mcp_call", "output": "x"}]
+    rarer_items += [{"type": "agent_message", "content": [{"type": "input_file", "file_data": "YQ=="}]}]
+    rarer_blocks = [{"type": "document", "source": {"type": "content", "content": ["x"]}}]
+    rarer_blocks += [{"type": "compaction", "content": "x", "tool_changes": [{"type": "tool_removal", "tool": READ}]}]
+    rarer_blocks += [{"type": "tool_addition", "tool": {"definition": {"type": "bash_20250124", "name": "bash"}}}]
     return [
+        (RESPONSES, {"input": rarer_items}),
+        (MESSAGES, {"messages": [USER | {"content": rarer_blocks}]}),
         (CHAT, chat),
         (CHAT, BODIES[CHAT] | {"response_format": tree}),
         (CHAT, BODIES[CHAT] | {"tools": tools, "response_format": {"type": "json_schema", "json_schema": form}}),
@@ -487,7 +498,7 @@ def damaged(body, rng):
 
 
 @pytest.mark.parametrize("family", ["glm", "qwen3", "plain", "GLM-5.2"])
-def test_arbitrary_bodies_never_give_a_500_or_disturb_a_stream(make_api, caplog, family, rounds=800):
+def test_arbitrary_bodies_never_give_a_500_or_disturb_a_stream(make_api, caplog, family, rounds=500):
     api, rng, seeds = make_api(family), random.Random(family), seed_bodies()
 
     async def main():

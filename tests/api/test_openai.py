@@ -1,10 +1,11 @@
 """Sampling fields, stopping, scoring and the small routes."""
 
+import asyncio
 import random
 
 import pytest
 
-from braid.config import ConfigError
+from braid.config import Config, ConfigError
 from braid.protocol import Profile, ResetPrefixCache, Sampling
 from tests.api.scripted import END
 
@@ -299,3 +300,26 @@ def test_a_request_for_no_tokens_only_fills_the_cache(api):
     assert (reply["content"], reply["stop_reason"]) == ([], "max_tokens")
     reply = api.send("/v1/responses", {"input": "Go", "prompt_cache_options": {"prewarm": True}}).json
     assert (reply["output"], reply["status"], api.request.max_tokens) == ([], "completed", 1)
+
+
+def test_only_the_allowed_origins_may_read_answers_in_a_browser(make_api, tmp_path):
+    (tmp_path / "keys").write_text("sesame")
+    ours, other = "https://chat.example.com", "https://example.org"
+
+    def allowed(api, origin):
+        asking = {
+            "origin": origin,
+            "access-control-request-method": "POST",
+            "access-control-request-headers": "x-api-key",
+        }
+        preflight = asyncio.run(api.call("/tokenize", headers=asking, method="OPTIONS"))
+        replies = [
+            preflight,
+            *(api.send("/v1/models", None, {"origin": origin, "x-api-key": key}) for key in ("sesame", "")),
+        ]
+        return [reply.status for reply in replies if reply.headers.get("access-control-allow-origin") == origin]
+
+    api = make_api(allowed_origins=ours, api_key_file=str(tmp_path / "keys"))
+    assert (allowed(api, ours), allowed(api, other), allowed(make_api(), ours)) == ([200, 200, 401], [], [])
+    with pytest.raises(ConfigError, match=r"allowed_origins.*without a path"):
+        Config.checked(model="m", allowed_origins=[ours + "/"])
