@@ -83,6 +83,7 @@ class Stored(NamedTuple):
 
 class Checkpoint(dict[str, Stored]):
     on_disk = False  # Otherwise it is an outline, or a subclass makes up its values in `read`.
+    distinct_experts: int | None = None  # Where values are made up, later experts may repeat the first so many.
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":

@@ -159,7 +159,7 @@ class Loader:
             factors[place] = factor
 
         size = (words.nbytes + scales.nbytes) // (count * parts)
-        for number, expert in enumerate(experts if self._will_fill else ()):
+        for number, expert in enumerate(self._experts_to_read(experts, words, scales, factors)):
             for part, matrix in enumerate(expert):
                 whole = Band(f"{matrix.name}.weight", 0, matrix.shape[0])
                 self._fills[whole].append(Fill(partial(copy, matrix, (number, part)), size))
@@ -260,12 +260,23 @@ class Loader:
 
         self.nbytes += values.nbytes
         stack = Weight(values, scales, channel_scales)
-        for number, expert in enumerate(experts if self._will_fill else ()):
+        for number, expert in enumerate(self._experts_to_read(experts, *stack)):
             weight, first_row = stack.select(number), 0
             for matrix in expert:
                 self._add_fills(weight, matrix, first_row)
                 first_row += matrix.size[0]
         return stack
+
+    def _experts_to_read(
+        self, experts: Sequence[Sequence[Matrix]], *stacks: Tensor | None
+    ) -> Sequence[Sequence[Matrix]]:
+        """All of them, unless the checkpoint lets the first few be repeated through `stacks`."""
+        if not self._will_fill:
+            return ()
+        distinct = experts[: self.checkpoint.distinct_experts]
+        if len(distinct) < len(experts):
+            self._derivations += [partial(_repeat_first, len(distinct), stack) for stack in stacks if stack is not None]
+        return distinct
 
     def _add_fills(self, weight: Weight, matrix: Matrix, first_row: int = 0) -> None:
         """The matrix's slice goes to the rows of `weight` from `first_row` on."""
@@ -296,6 +307,13 @@ class Loader:
             weight.channel_scales[rows] = source.channel_scales(matrix.rows)
         else:
             weight.values[rows], weight.scales[blocks(rows, BLOCK)] = source.fp8(matrix.rows, matrix.columns)
+
+
+def _repeat_first(count: int, stack: Tensor) -> None:
+    while count < len(stack):
+        more = min(count, len(stack) - count)
+        stack[count : count + more] = stack[:more]
+        count += more
 
 
 def _check_whole_blocks(matrices: Sequence[Matrix]) -> None:

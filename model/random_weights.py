@@ -17,6 +17,8 @@ POOL_CODES = 1 << 22  # Experts are windows of one pool, since there are too man
 class RandomCheckpoint(Checkpoint):
     """Every projection keeps the size of its input, so tokens stay distinct and choose their experts evenly."""
 
+    distinct_experts = 17  # Making 58,000 matrices one by one takes longer than the steps that are then timed.
+
     def __init__(self, outline: Checkpoint, device: torch.device) -> None:
         super().__init__(outline)
         self._device = device

@@ -14,8 +14,7 @@ import yaml
 from typer.testing import CliRunner
 
 from braid.cli import app
-from braid.cli import serve as serve_command
-from braid.cli.serve import loopback, serve_config, vllm
+from braid.cli.serve import loopback, main, serve_config, vllm
 from braid.cli.serve.flags import flag_of, parse_flags
 from braid.cli.serve.launcher import Transcript
 from braid.cli.serve.session import session_members
@@ -40,8 +39,8 @@ def serve(monkeypatch):
         run.started = None
         return CliRunner().invoke(app, ["serve", *shlex.split(line)])
 
-    monkeypatch.setattr(serve_command, "run_server", note_start)
-    monkeypatch.setattr(serve_command, "log_to_stderr", lambda *_: None)
+    monkeypatch.setattr(main, "run_server", note_start)
+    monkeypatch.setattr(main, "log_to_stderr", lambda *_: None)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     return run
 

@@ -13,6 +13,7 @@ from braid.config import ConfigError
 from braid.model import loader, reader
 from braid.model.checkpoint import Checkpoint, Extent
 from braid.model.loader import Loader, Matrix
+from braid.model.random_weights import RandomCheckpoint
 from braid.ops.tensors import FP8, Weight
 from tests.model.eager_loader import EagerLoader
 
@@ -100,6 +101,16 @@ def test_a_matrix_that_is_quantised_in_bands_equals_one_that_is_quantised_whole(
     monkeypatch.setattr(loader, "BAND_BYTES", 1 << 30)
     whole = EagerLoader(stored[0], "table").fused(matrix)
     assert torch.equal(in_bands.scales, whole.scales) and torch.equal(in_bands.dense(), whole.dense())
+
+
+def test_made_up_experts_repeat_the_first_few_and_none_is_left_empty(stored):
+    checkpoint = RandomCheckpoint(Checkpoint.open(stored[0]), torch.device("cpu"))
+    checkpoint.distinct_experts = 5
+    load = Loader(checkpoint, torch.bfloat16, torch.device("cpu"))
+    stack = load.stacked([[Matrix.whole(f"e.{n}", 256, 512)] for n in range(EXPERTS)])
+    load.fill()
+    values = stack.dense()
+    assert torch.equal(values, values[torch.arange(EXPERTS) % 5]) and len(values[:, 0].unique(dim=0)) == 5
 
 
 def test_a_shard_that_shrinks_or_vanishes_after_its_header_was_read_is_named(tmp_path):
