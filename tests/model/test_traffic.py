@@ -68,7 +68,7 @@ def together_and_alone(rank, model, dcp, seed):
     ("family", "tp", "dcp", "seed"),
     [
         ("glm", 1, 1, 0),
-        pytest.param("qwen3_5_text", 1, 1, 1, marks=pytest.mark.long),
+        pytest.param("qwen3_5_text", 1, 1, 2, marks=pytest.mark.long),
         pytest.param("glm", 2, 1, 2, marks=pytest.mark.long),
         pytest.param("glm", 2, 2, 3, marks=pytest.mark.long),
     ],
