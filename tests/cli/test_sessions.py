@@ -20,7 +20,7 @@ STEP_MS = {"1x32k": 9, "16x64k": 26, "16x128k": 30, "512@96k": 62, "8k@96k": 302
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n")])
 def test_a_session_is_cut_where_it_outgrows_the_context_and_a_pause_at_ten_seconds(tmp_path, encoding, newline):
-    lines = ["[[null,0,50,0,3],[0,40,90,10,600],[1,90,99,2,1],[0,0,5,1,1]]", "[[null,0,200,1,0]]"]
+    lines = ["[[null,0,50,0,3],[0,40.0,90.0,10,600],[1,90,99,2,1],[0,0,5,1,1]]", "[[null,0,200,1,0]]"]
     (tmp_path / "sessions").write_bytes(newline.join(lines).encode(encoding))
     assert read_sessions(tmp_path / "sessions", 100) == [[Turn(50, 1), Turn(90, 10, 0, 40, 10)]]
 

@@ -131,7 +131,7 @@ def fleet_report(served: list[tuple[Turn, Reply]], warm_up_s: float, seconds: fl
 
 def _parse(line: str, where: str) -> Session:
     try:
-        saved = msgspec.json.decode(line, type=list[_SavedTurn])
+        saved = msgspec.json.decode(line, type=list[_SavedTurn], strict=False)
     except msgspec.DecodeError as error:
         raise ConfigError(f"{where}: not a list of [parent, shared, prompt, output, pause]: {error}") from None
     session = []
