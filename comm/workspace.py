@@ -53,6 +53,8 @@ class Workspace:
 
     def exchange(self, transfers: Sequence[Transfer]) -> None:
         """Carry out the transfers in one hop. No rank may still be reading their targets, which lie in `memory`."""
+        if self._peers or self.memory.is_meta:
+            self.group.add_traffic(1, sum(transfer.target.nbytes for transfer in transfers if not transfer.local))
         if self._peers:
             self.group.calls["push"] += 1
             self._peers.exchange(transfers)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from braid.config import PAGE_TOKENS
 from braid.ops.moe import EVERY_EXPERT, ExpertShard, Router, Routing, local_ids, route
 from braid.ops.tensors import Batch, Selection
 
@@ -150,7 +151,7 @@ class AssumedLoad(NamedTuple):
         return Count(min(uses, self.requests * self.context / self.shards), uses)
 
     def visible(self, batch: Batch) -> Count:
-        keys = self.context / batch.shards
+        keys = min(self.context / batch.shards, batch.page_table.shape[1] * PAGE_TOKENS)
         return Count(min(self.requests, len(batch.slots)) * keys, len(batch.visible) * keys)
 
 

@@ -1,17 +1,18 @@
 """Gives a rank's groups their fast routes, from the cards that they sit on and the messages that they will carry."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
 from braid.comm.crossovers import KIB, Crossovers, look_up, read_table
-from braid.comm.group import Group
+from braid.comm.group import Group, Route
 from braid.comm.selection import GroupInfo, open_routes
-from braid.comm.simulated import embed_for_peers, serve_the_busiest_experts, with_simulated_routes
+from braid.comm.simulated import embed_for_peers, serve_the_busiest_experts, simulated_group, with_simulated_routes
 from braid.comm.world import World
 from braid.config import Config
+from braid.ops.link import Link
 from braid.ops.table import Ops
 from braid.placement.topology import GpuInfo, can_multicast, obstacle, read_card, stay_near
 
@@ -89,6 +90,15 @@ def _simulate_routes(
 
     tp = with_routes(world.tp, rows)
     return replace(world, tp=tp, dcp=tp if world.dcp.size == tp.size else with_routes(world.dcp, 0))
+
+
+def planned_routes(config: Config, ranks: int, width: int, sum_rows: int) -> Sequence[Route]:
+    """The routes that a group would get on nodes of eight cards with NVLink, for meta tensors."""
+    if config.communication_backend not in ("auto", "symm_mem"):
+        return ()
+    link = Link(torch.device("meta"))
+    limits = _fit(look_up([], "", ranks), "symm_mem", 2 * width, sum_rows)
+    return with_simulated_routes(simulated_group(ranks, link), link, width, limits).routes
 
 
 def _fit(limits: Crossovers, backend: str, row_bytes: int, rows: int) -> Crossovers:

@@ -10,9 +10,12 @@ from typer.testing import CliRunner
 from braid.cli import app
 from braid.cli.cards import GPUS
 from braid.cli.check.serve_file import read_serve_file
-from braid.cli.footprint import MIB, Allocator, Footprint
+from braid.cli.footprint import Footprint
 from braid.cli.outline import read_outline
+from braid.cli.plan.layouts import Layout, best_layout
 from braid.config import PAGE_TOKENS, Config
+from braid.ops.sampling import MESSAGE
+from braid.workers.allocator import MIB, Allocator
 from braid.workers.memory import GIB
 from tests.checkpoints import FAMILIES, SIZES
 from tests.make_checkpoint import glm_config
@@ -47,7 +50,7 @@ def test_it_agrees_with_what_a_server_reported_on_an_h200(tmp_path):
     memory = footprint.memory(config, GPUS["H200"].nbytes)
     assert round(memory.weights / GIB, 2) == 28.84
     assert memory.fit(config, footprint.sizes).blocks * PAGE_TOKENS == pytest.approx(5_335_872, rel=0.01)
-    floors = [footprint.step_bytes(*case) / 4.3e9 for case in ((1, 32768), (4, 131072), (64, 8192))]
+    floors = [footprint.decode(*case, GPUS["H200"]).floor_ms for case in ((1, 32768), (4, 131072), (64, 8192))]
     assert floors == pytest.approx([1.5, 3.6, 10.1], rel=0.04)
 
 
@@ -59,7 +62,26 @@ def test_the_kernels_run_dry_and_a_longer_context_raises_the_floor(tmp_path, fam
     config = Config(model=described(tmp_path, fields), max_model_len=256, num_speculative_tokens=0)
     footprint = Footprint(config, read_outline(config))
     assert 0 < footprint.memory(config, GPUS["H100"].nbytes).room < 0.9 * GPUS["H100"].nbytes - footprint.weights
-    assert 0 < footprint.step_bytes(1, 64) < footprint.step_bytes(1, 256) < footprint.step_bytes(8, 256)
+    short, long, many = (footprint.decode(*case, GPUS["H100"]) for case in ((1, 64), (1, 256), (8, 256)))
+    assert 0 < short.floor_ms < long.floor_ms < many.floor_ms < many.total_ms and many.link_ms == 0
+
+
+def test_the_links_are_counted_by_the_rule(tmp_path):
+    pins = "--set tensor_parallel_size=8 --set kv_cache_dtype=auto --set decode_context_parallel_size=1"
+    fields = DENSE | dict(hidden_size=4096, num_hidden_layers=10)
+    best = plan(described(tmp_path, fields), f"--gpus 8xH200 --agents 128 --context 1k {pins} --json")["recommended"]
+    sums_us = 21 * (2 * 3 + 2 * 7 / 8 * 128 * 4096 * 2 / 350e3)  # The embedding's and two a layer, in two shots.
+    sampling_us = 4 * (3 + 7 * 128 * MESSAGE * 4 / 350e3)
+    assert best["link_ms"] == pytest.approx((sums_us + sampling_us) / 1e3, abs=0.006)
+    assert best["floor_ms"] + best["link_ms"] < best["step_ms"] and best["prefill_tokens_per_s"] > 0
+
+
+def test_the_fastest_layout_that_fits_is_best_but_fp8_kv_is_taken_only_for_room():
+    def layout(tp, kv, ms_per_token, fits=True):
+        return Layout(tp, 1, kv, 8 // tp, ms_per_token=ms_per_token, fits=fits)
+
+    four, eight = [layout(4, "auto", 9), layout(4, "fp8", 5)], [layout(8, "auto", 1, fits=False), layout(8, "fp8", 7)]
+    assert best_layout(four) is four[0] and best_layout(four + eight) is eight[1] and not best_layout(eight[:1])
 
 
 def test_the_allocator_splits_merges_and_keeps_its_segments():

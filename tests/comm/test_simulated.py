@@ -1,11 +1,13 @@
 """The simulated node, held to real ranks on the CPU."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
 import torch
 
+import braid
 from braid.comm.collectives import Content
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import Partial
@@ -81,6 +83,14 @@ def test_the_calls_and_bytes_are_those_of_real_ranks(model, config_alone):
         runner, outputs = simulate(config_alone, dcp, lambda rank: rank.generate(requests()))
         assert real.calls > 50 and runner.world.link.take_traffic() == real
         assert [(len(output.tokens), output.error) for output in outputs] == [(5, None)] * 3
+
+
+def test_an_engine_of_eight_ranks_is_one_process_that_needs_no_weights(model, tmp_path, capfd):
+    shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors*"))
+    layout = dict(tensor_parallel_size=8, decode_context_parallel_size=4, benchmark_simulated_node=True)
+    with braid.Engine(tmp_path / "model", device="cpu", **layout, **SETTINGS) as engine:
+        [output] = engine.generate([list(range(40))], max_tokens=6, ignore_eos=True)
+    assert len(output.tokens) == 6 and capfd.readouterr().err.count("benchmark_simulated_node runs one rank of 8") == 1
 
 
 def test_tokens_of_any_share_route_apart_and_a_rank_keeps_its_share_of_the_selected_keys(config_alone):

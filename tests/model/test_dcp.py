@@ -2,6 +2,7 @@
 
 import pytest
 
+from braid.comm import dcp as comm_dcp
 from braid.config import Config
 from braid.model.checkpoint import Checkpoint
 from braid.model.context import nbytes
@@ -29,6 +30,8 @@ def history(rank):
 
 
 def histories(rank, model, dcp):
+    if dcp > 1:  # Only in the ranks' own processes. A chunk's queries then travel in several slices.
+        comm_dcp.SLICE_BYTES = 50_000
     plain = rank.runner(model, dcp, **SETTINGS)
     layers = plain.step.model.attentions  # The MTP layer's is among them.
     stores = [store for mla in layers for store in mla.cache] + [mla.indexer.cache for mla in layers if mla.indexer]

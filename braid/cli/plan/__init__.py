@@ -31,6 +31,7 @@ applications:
   args:
 """
 COLUMNS = "", "Replicas", "TP", "DCP", "KV dtype", "Weights", "Scratch", "Other", "KV", "Tokens", "Agents", "Floor, ms"
+ESTIMATES = "Step, ms", "Links, ms", "Prefill, tokens/s", "ms a token"
 
 
 def command(
@@ -47,7 +48,7 @@ def command(
         length = _length(context)
         settings = _settings(model, length, pins)
         from braid.cli.outline import read_outline
-        from braid.cli.plan.layouts import Gpus, Planner
+        from braid.cli.plan.layouts import Gpus, Planner, best_layout
 
         cards = Gpus.parse(gpus)
         config = Config.checked(**_any_split(settings) | settings)
@@ -61,7 +62,7 @@ def command(
             raise ConfigError(f"the sizes given with --set do not fit {cards}")
         if all(layout.refusal for layout in layouts):
             raise ConfigError(layouts[0].refusal)
-        best = next((layout for layout in layouts if layout.fits), None)
+        best = best_layout(layouts)
         advice, text = ([], _serve_file(settings, best)) if best else (planner.advice(cards, layouts), None)
         if output and text:
             try:
@@ -145,7 +146,9 @@ def _print_layouts(title: str, layouts: list["Layout"], best: "Layout | None", m
         cells = *(f"{n / 2**30:.2f}" if n else "-" for n in sizes), f"{x.kv_tokens:,}", f"{x.agents:,}"
         mark = "best" if x is best else "fits" if x.fits else ""
         split = x.tensor_parallel_size, x.decode_context_parallel_size
-        rows.append([mark, x.replicas, *split, x.kv_cache_dtype, *cells, x.floor_ms or "-"])
-    print_table(title, COLUMNS, rows, margin)
+        speeds = x.floor_ms, x.step_ms, x.link_ms, x.prefill_tokens_per_s, x.ms_per_token
+        shown = ("-" if speed is None else f"{round(speed, 1):,}" for speed in speeds)
+        rows.append([mark, x.replicas, *split, x.kv_cache_dtype, *cells, *shown])
+    print_table(title, (*COLUMNS, *ESTIMATES), rows, margin)
     for refusal, refused in refusals.items():
         typer.echo(f"# {refused}: {refusal}")

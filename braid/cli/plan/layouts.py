@@ -16,6 +16,8 @@ from braid.engine.scheduler import lookahead
 from braid.workers.memory import choose_sizes
 
 MOST_GPUS = 64  # Advice looks no further.
+PROMPT_TOKENS = 10  # That an agent brings for each token that it gets.
+ACCEPTANCE = 0.7  # The chance that a draft is accepted, once those before it are.
 
 
 class Gpus(NamedTuple):
@@ -49,6 +51,10 @@ class Layout:
     agents: int = 0  # How many of the asked context all replicas run at once, sharing no prefix.
     max_num_seqs: int | None = None  # Only where the default would be too few for the agents.
     floor_ms: float | None = None
+    step_ms: float | None = None  # An estimate, like the next three.
+    link_ms: float | None = None  # The part of a step that the links take.
+    prefill_tokens_per_s: int | None = None  # Of one replica.
+    ms_per_token: float | None = None  # For each agent, with its share of the prefills.
     fits: bool = False
     refusal: str | None = None  # Why the model cannot be split so.
 
@@ -56,6 +62,15 @@ class Layout:
     def settings(self) -> dict[str, Any]:
         raised = {"max_num_seqs": self.max_num_seqs} if self.max_num_seqs else {}
         return dict(list(vars(self).items())[:3]) | raised
+
+
+def best_layout(layouts: list[Layout]) -> Layout | None:
+    """The fastest that fits. FP8 KV changes the answers a little, so a split takes it only if it needs the room."""
+    finest: dict[tuple[int, int], Layout] = {}
+    for layout in layouts:
+        if layout.fits:
+            finest.setdefault((layout.tensor_parallel_size, layout.decode_context_parallel_size), layout)
+    return min(finest.values(), key=lambda layout: layout.ms_per_token or 0, default=None)
 
 
 @dataclass
@@ -67,11 +82,11 @@ class Planner:
     agents: int
     context: int
     progress: Callable[[str], None]
-    floors: bool = True  # Advice does without them, and is the quicker for it.
+    estimates: bool = True  # Advice does without them, and is the quicker for it.
     _footprints: dict[int, Footprint] = field(default_factory=dict)
 
     def layouts(self, gpus: Gpus) -> list[Layout]:
-        """In order of preference: the fewest exchanges, so least DCP and then least TP, and then the finer KV."""
+        """By DCP size, then TP size, with the finer KV first."""
         counts = range(1, min(gpus.number, MOST_GPUS) + 1)
         sizes = [size for size in counts if gpus.number % size == 0 or size.bit_count() == 1]
         most = self.settings.get("autoscaling", {}).get("max_replicas", gpus.number)
@@ -118,13 +133,23 @@ class Planner:
             needed = -(-(self.context + lookahead(sizes.drafts)) // sizes.block_tokens)
             held = min(blocks // needed, sizes.max_num_seqs)
             layout.agents, layout.fits = layout.replicas * held, held >= each
-        if self.floors and each <= sizes.max_num_seqs:
-            read = footprint.step_bytes(each, self.context)
-            layout.floor_ms = round(1e3 * read / card.bandwidth, 2)
+        if self.estimates and each <= sizes.max_num_seqs:
+            self._estimate(layout, footprint, each, card)
+
+    def _estimate(self, layout: Layout, footprint: Footprint, agents: int, card: GpuSpec) -> None:
+        """`agents` are one replica's."""
+        step = footprint.decode(agents, self.context, card)
+        rate = footprint.prefill_rate(self.context, card)
+        tokens_per_step = sum(ACCEPTANCE**drafts for drafts in range(footprint.sizes.drafts + 1))
+        layout.floor_ms = round(step.floor_ms, 2)
+        layout.step_ms = round(step.total_ms, 2)
+        layout.link_ms = round(step.link_ms, 2)
+        layout.prefill_tokens_per_s = round(rate)
+        layout.ms_per_token = round(step.total_ms / tokens_per_step + 1e3 * agents * PROMPT_TOKENS / rate, 3)
 
     def advice(self, gpus: Gpus, layouts: list[Layout]) -> list[str]:
         """What would fit, when none of `layouts` does: less work on these GPUs, or the fewest of each card."""
-        advice, quick = [], replace(self, floors=False)
+        advice, quick = [], replace(self, estimates=False)
         if most := quick._most_agents(gpus, layouts):
             advice.append(f"--agents {most}")
         shares = [(x.kv_tokens, -(-self.agents // x.replicas)) for x in layouts]
