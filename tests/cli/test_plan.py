@@ -122,7 +122,8 @@ def test_each_piece_of_advice_fits_and_one_more_agent_does_not(tmp_path):
 
 def test_its_config_runs_every_agent_at_once(tmp_path):
     file = tmp_path / "serve.yaml"
-    report = plan(described(tmp_path, DENSE), f"--gpus 2xH200 --agents 299 --context 1k --output {file} --json")
+    asked = "--gpus 2xH200 --agents 299 --context 1k --set tensor_parallel_size=1"
+    report = plan(described(tmp_path, DENSE), f"{asked} --output {file} --json")
     assert read_serve_file(file)["braid"].max_num_seqs == 150 and report["recommended"]["agents"] == 300
 
 
@@ -163,7 +164,7 @@ def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
     table = plan(model, f"--gpus '2 X h200' --context 131072 --set max_num_batched_tokens=2048 --output {file}")
     assert file.read_text() == report["serve_config"] and f"{report['recommended']['kv_tokens']:,}" in table
     [config] = read_serve_file(file).values()
-    assert (config.max_model_len, config.max_num_batched_tokens, config.autoscaling.min_replicas) == (131072, 2048, 2)
+    assert (config.max_model_len, config.max_num_batched_tokens, config.tensor_parallel_size) == (131072, 2048, 2)
     assert config.device == "cuda" and config.max_num_seqs is None
     ours, example = (yaml.safe_load(path.read_text()) for path in (file, ROOT / "examples/glm-5.2-tp8.yaml"))
     assert ours["controller_options"] == example["controller_options"]

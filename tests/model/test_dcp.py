@@ -30,8 +30,8 @@ def history(rank):
 
 
 def histories(rank, model, dcp):
-    if dcp > 1:  # Only in the ranks' own processes. A chunk's queries then travel in several slices.
-        comm_dcp.SLICE_BYTES = 50_000
+    if dcp > 1:  # Only in the ranks' own processes. A chunk's queries then travel in two slices.
+        comm_dcp.SLICE_BYTES = 100_000
     plain = rank.runner(model, dcp, **SETTINGS)
     layers = plain.step.model.attentions  # The MTP layer's is among them.
     stores = [store for mla in layers for store in mla.cache] + [mla.indexer.cache for mla in layers if mla.indexer]
