@@ -30,7 +30,7 @@ from braid.workers.memory import GIB
 
 log = logging.getLogger(__name__)
 
-LOAD_BYTES = 32 << 20  # One piece of a load.
+LOAD_BYTES = 64 << 20  # One piece of a load. Its copy covers the last piece's wait for a gap between kernels.
 LOAD_STREAMS = 2  # One piece is unpacked while the next crosses the link.
 GATHER_BYTES = 256 << 20  # What all ranks together gather in one call.
 AUTO_POOLS = 16  # By default the host holds at most so many times the KV pool.
