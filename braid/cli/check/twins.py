@@ -205,19 +205,19 @@ class TwinGroup(Group):
         return self._exchange(Group.all_to_all_rows, parts)
 
     def gather_heads(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
-        if not self._ledger.wants(f"{self._name} queries", terms):
+        if not self._ledger.wants(f"{self.name} queries", terms):
             return super().gather_heads(ops, terms, dtype)
-        want = self._host.gather_heads(Ops(), terms.cpu(), dtype)
+        want = self.host.gather_heads(Ops(), terms.cpu(), dtype)
         got = super().gather_heads(ops, terms, dtype)
-        self._ledger.compare(f"{self._name} gather of queries", got.cpu(), want)
+        self._ledger.compare(f"{self.name} gather of queries", got.cpu(), want)
         return got
 
     def reduce_heads(self, ops: Ops, attended: Attended, dtype: torch.dtype, fp8: bool) -> tuple[Activation, Tensor]:
-        if not self._ledger.wants(f"{self._name} outputs", (attended, fp8)):
+        if not self._ledger.wants(f"{self.name} outputs", (attended, fp8)):
             return super().reduce_heads(ops, attended, dtype, fp8)
-        want, _ = self._host.reduce_heads(Ops(), Attended(*(x.cpu() for x in attended)), dtype, fp8)
+        want, _ = self.host.reduce_heads(Ops(), Attended(*(x.cpu() for x in attended)), dtype, fp8)
         got, lse = super().reduce_heads(ops, attended, dtype, fp8)
-        self._ledger.compare(f"{self._name} merge of outputs", got.values.cpu(), want.values)
+        self._ledger.compare(f"{self.name} merge of outputs", got.values.cpu(), want.values)
         return got, lse
 
     def _exchange(self, call: Callable[..., list[Tensor]], parts: Sequence[Tensor]) -> list[Tensor]:
