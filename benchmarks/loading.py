@@ -50,7 +50,8 @@ def plain_read_s(files):
 
 def own_counters():
     """Bytes of input, and kilobytes of memory, under the kernel's names."""
-    lines = (Path("/proc/self/io").read_text() + Path("/proc/self/status").read_text()).splitlines()
+    files = Path("/proc/self/io"), Path("/proc/self/status")
+    lines = [line for file in files if file.exists() for line in file.read_text().splitlines()]
     pairs = (line.split() for line in lines)
     return {pair[0].rstrip(":"): int(pair[1]) for pair in pairs if len(pair) > 1 and pair[1].isdecimal()}
 

@@ -268,7 +268,8 @@ class ReplicaClient:
             if alone_s >= COMPLAIN_S:
                 alone_s = 0.0
                 with suppress(Exception):  # Only a log line, and Ray's head may be what is down.
-                    log.warning("no replica is ready yet: %s", await asyncio.to_thread(self._describe_need))
+                    if not await asyncio.to_thread(replicas_with_ranks, self._pool):  # One that loads says so itself.
+                        log.warning("no replica is ready yet: %s", await asyncio.to_thread(self._describe_need))
 
     def _describe_need(self) -> str:
         return bundles.describe_need(self._config, cluster.nodes(), ray.available_resources())

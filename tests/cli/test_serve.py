@@ -3,6 +3,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -139,6 +140,13 @@ def test_a_key_reaches_ray_only_as_a_file_that_is_then_removed(serve, tiny, monk
         serve_file, written = serve.started
         assert written == keys and "SECRET" not in json.dumps(serve_file)
         assert not os.path.exists(serve_file["applications"][0]["args"]["api_key_file"])
+
+
+def test_a_simulated_node_needs_no_weights(serve, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors*"))
+    flags = f"{folder} --device cpu --port {free_port()} -tp 4"
+    assert "holds no .safetensors" in serve(flags).stderr
+    assert serve(f"{flags} --benchmark-simulated-node").exit_code == 0
 
 
 def test_the_printed_config_is_the_shipped_one(serve):

@@ -39,7 +39,8 @@ def prepare_model(config: Config) -> None:
     if faults := [step["detail"] for step in node.check(config, run=False).steps if not step["ok"]]:
         raise ConfigError("\n".join(faults))
     node.check_files(config)
-    Checkpoint.open(checkpoint_folder(config, weights=True))
+    if not config.random_weights:
+        Checkpoint.open(checkpoint_folder(config, weights=True))
 
 
 def _check_path(model: str) -> None:
@@ -63,10 +64,10 @@ def _check_gpu_count(config: Config) -> None:
     if config.device == "cpu" or (config.device == "auto" and not found and not config.accelerator_type):
         return
     replicas = max(config.autoscaling.min_replicas, 1)
-    needed = -(-replicas * config.tensor_parallel_size // config.ranks_per_gpu)
+    needed = -(-replicas * config.rank_processes // config.ranks_per_gpu)
     if needed > found:
         raise ConfigError(
-            f"{replicas} x tensor_parallel_size {config.tensor_parallel_size} needs {needed} GPUs, "
+            f"{replicas} x tensor_parallel_size {config.tensor_parallel_size} needs {needed} GPU(s), "
             f"but torch {torch.__version__} sees {found} on this machine. To use a cluster's, give --address"
         )
     if kind := config.accelerator_type:
