@@ -42,6 +42,12 @@ class GrammarCompiler:
 
     async def grammar(self, wanted: Requirements) -> str:
         """A schema that is not strict gives way as far as it must. One that is strict gets a 400 that names it."""
+        if wanted.form and wanted.constraint and (choices := wanted.constraint.choice):
+            try:
+                await self._trials.check_texts(await self.grammar(replace(wanted, constraint=None)), choices)
+            except BadGrammar as problem:
+                raise ApiError(f"A choice does not fit the strict or allowed tools: {problem}", "tools") from None
+            wanted = Requirements(wanted.constraint)
         suspects = _suspects(wanted)
         rigours: dict[str, Rigour] = {suspect.name: "strict" if suspect.strict else "lenient" for suspect in suspects}
         try:

@@ -47,12 +47,16 @@ def requirements_of(options: Options, form: CallFormat | None, *, strict_tools: 
     choice = options.tool_choice
     forced = choice.mode == "required"
     restricted = len(functions) < len(options.tools.available)
-    if constraint and constraint.json is None:
-        if forced or restricted:
-            raise ApiError("A choice of tools can be combined only with a JSON format", "tool_choice")
-        if name := next((function.name for function in functions if function.strict), None):
-            raise ApiError(f"The strict tool {name!r} can be combined only with a JSON format", "tools")
-        return alone
+    if constraint and constraint.json is None:  # It governs the whole answer, calls included.
+        held = frozenset(function.name for function in functions if function.strict)
+        if forced:
+            raise ApiError("A forced tool call can be combined only with a JSON format", "tool_choice")
+        if not (held or restricted):
+            return alone
+        if constraint.choice is None:
+            cause = f"The strict tool {min(held)!r}" if held else "allowed_tools"
+            raise ApiError(f"{cause} can be combined only with a JSON format or a list of choices", "tools")
+        return Requirements(constraint, strict, form, tuple(functions), held)
     if constraint and form.opens_with_text and not forced:
         raise ApiError(
             "This model's tool calls are plain JSON, so a JSON format beside tools is not supported", "tools"

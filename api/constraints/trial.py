@@ -6,6 +6,7 @@ one child. The child runs this file as a script, so the file imports nothing fro
 
 import asyncio
 import json
+import re
 import resource
 import signal
 import subprocess
@@ -62,10 +63,15 @@ class Trials:
             raise BadGrammar(verdict.problem)
         return (verdict.converted or grammar) + NO_FORCING
 
-    async def _tried(self, grammar: str) -> Verdict:
+    async def check_texts(self, grammar: str, texts: list[str]) -> None:
+        """Raises `BadGrammar` unless a grammar that has passed allows each of them."""
+        if problem := (await self._tried(grammar.removesuffix(NO_FORCING), *texts)).problem:
+            raise BadGrammar(problem)
+
+    async def _tried(self, grammar: str, *texts: str) -> Verdict:
         loop = asyncio.get_running_loop()
         for threads, seconds in ((_quick, min(QUICK_S, CPU_S)), (_slow, CPU_S)):
-            verdict = Verdict(*await loop.run_in_executor(threads, _ask, [self._special, grammar, seconds]))
+            verdict = Verdict(*await loop.run_in_executor(threads, _ask, [self._special, grammar, seconds, *texts]))
             if verdict.problem != TOO_COMPLEX:
                 return verdict
         raise BadGrammar(TOO_COMPLEX)  # Not remembered, since a busy machine may be the cause.
@@ -93,6 +99,7 @@ class _Bytes:
     """A vocabulary of the special tokens and single bytes, which is all that compiling needs."""
 
     def __init__(self, special: dict[str, int]) -> None:
+        self._special = special
         self._first = max(special.values(), default=-1) + 1
         self.tokens = [b""] * self._first + [bytes([byte]) for byte in range(256)] + [b"<end>"]
         for text, token in special.items():
@@ -103,28 +110,45 @@ class _Bytes:
     def __call__(self, text: bytes) -> list[int]:
         return [self._first + byte for byte in text]
 
+    def encode(self, text: str) -> list[int]:
+        """The spelling of a special token becomes that token."""
+        spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
+        tokens = []
+        for part in re.split(f"({spellings})", text):
+            tokens += [self._special[part]] if part in self._special else self(part.encode())
+        return tokens
+
+
+@lru_cache(maxsize=1)
+def _vocabulary(special: str) -> _Bytes:
+    return _Bytes(json.loads(special))
+
 
 @lru_cache(maxsize=1)
 def _tokenizer(special: str) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Bytes(json.loads(special))), slices=[])
+    return LLTokenizer(TokenizerWrapper(_vocabulary(special)), slices=[])
 
 
-def _compile(grammar: str, tokenizer: LLTokenizer) -> tuple[str, str]:
+def _compile(grammar: str, tokenizer: LLTokenizer, texts: list[list[int]]) -> tuple[str, str]:
     try:
         lark = any_to_lark(grammar)
     except Exception:  # The GBNF reader raises many kinds.
         return "it is neither Lark nor GBNF", ""
     matcher = LLMatcher(tokenizer, lark + NO_FORCING, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
+    for number, tokens in enumerate(texts):
+        reader = matcher.deep_copy()
+        if not (reader.consume_tokens(tokens) and reader.is_accepting()):
+            return f"number {number + 1} is not allowed", ""
     return matcher.get_error().partition("\n")[0][:300], "" if lark is grammar else lark
 
 
 def _serve() -> None:
     for line in sys.stdin.buffer:
-        special, grammar, seconds = json.loads(line)
+        special, grammar, seconds, *texts = json.loads(line)
         tokenizer = _tokenizer(special)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
-        answer = _compile(grammar, tokenizer)
+        answer = _compile(grammar, tokenizer, [_vocabulary(special).encode(text) for text in texts])
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(answer), flush=True)
 

@@ -131,6 +131,7 @@ def _file(block: _Block, path: str) -> list[Part]:
 
 def _document(block: _Block, path: str) -> list[Part]:
     source = convert(block.source or {}, _Source, f"{path}.source")
+    body: list[Part] | None
     if source.type == "content":
         body = parts_of(source.content, f"{path}.source.content")
     else:

@@ -212,11 +212,11 @@ def _anchors(specification: Specification[Any], schema: Any) -> Iterator[Anchor[
     for key in ("$anchor", "$dynamicAnchor", "$id") if isinstance(schema, dict) else ():
         name = schema.get(key)
         if isinstance(name, str) and (key != "$id" or name.startswith("#")):
-            yield Anchor(name.removeprefix("#"), specification.create_resource(schema))
+            yield Anchor(name.removeprefix("#"), specification.create_resource(schema))  # type: ignore[call-arg]
 
 
 # Tools' schemas seldom name a draft, and mix the keywords of several.
-_ANY_DRAFT = Specification[Any](
+_ANY_DRAFT = Specification[Any](  # type: ignore[call-arg]  # mypy cannot see the library's fields.
     name="any draft",
     id_of=_id_of,
     subresources_of=_subschemas,

@@ -51,7 +51,7 @@ class _Rewriter:
             unmet = all_of([self._negated(condition, "if"), kept.pop("else", True)])
             extra.append({"anyOf": [met, unmet]})
         if "oneOf" in kept:
-            context = {key: kept[key] for key in ("type", "required") if key in kept}
+            context: Json = {key: kept[key] for key in ("type", "required") if key in kept}
             extra.append({"anyOf": self._exclusive(kept.pop("oneOf"), context)})
         needs = [(key, {"required": keys}) for key, keys in kept.pop("dependentRequired", {}).items()]
         for key, need in [*needs, *kept.pop("dependentSchemas", {}).items()]:

@@ -228,6 +228,9 @@ def test_only_openai_s_formats_are_lenient_by_default(api):
 def test_a_strict_tool_is_refused_where_another_constraint_would_replace_its_grammar(api):
     assert "'f'" in api.chat(tools=[tool("f", strict=True)], guided_regex=".*").json["error"]["message"]
     assert api.chat(tools=[tool("f")], guided_regex=".*").status == 200
+    tools, fitting = [tool("f", strict=True, n="integer")], ["Hi", "So:" + call("f", n=1)]
+    assert allowed(api, [*fitting, "Bye"], tools=tools, guided_choice=fitting) == fitting
+    assert "number 3" in api.chat(tools=tools, guided_choice=[*fitting, call("f", n="x")]).json["error"]["message"]
 
 
 def test_no_missing_tag_lets_a_strict_call_around_its_grammar(make_api):
