@@ -154,9 +154,6 @@ class Config(_Settings):
     def _possible(self) -> Self:
         self.layout  # noqa: B018 (it refuses sizes that do not fit together)
         drafts = self.num_speculative_tokens
-        tp, ep = self.tensor_parallel_size, self.expert_parallel_size
-        if ep != "auto" and (ep < 1 or tp % ep):
-            raise ValueError(f"expert_parallel_size must be 'auto' or divide tensor_parallel_size ({tp}), not {ep}")
         if drafts != "auto" and not 0 <= drafts <= MAX_DRAFTS:
             raise ValueError(f"num_speculative_tokens must be 'auto' or from 0 to {MAX_DRAFTS}, not {drafts}")
         if self.benchmark_accepted_length and (drafts == "auto" or self.benchmark_accepted_length > drafts + 1):
@@ -191,7 +188,7 @@ class Config(_Settings):
     def layout(self) -> ParallelLayout:
         """A DCP size of `auto` counts as 1 here. Ranks replace it with their choice once they have seen their cards."""
         dcp = self.decode_context_parallel_size
-        return ParallelLayout(tp=self.tensor_parallel_size, dcp=1 if dcp == "auto" else dcp)
+        return ParallelLayout(self.tensor_parallel_size, dcp=1 if dcp == "auto" else dcp, ep=self.expert_parallel_size)
 
     @property
     def rank_processes(self) -> int:

@@ -12,10 +12,15 @@ class ParallelLayout:
 
     tp: int = 1  # Ranks that share out the heads, the MLPs and the vocabulary.
     dcp: int = 1  # Ranks that share out one sequence's KV.
+    ep: int | Literal["auto"] = "auto"  # Groups that share out the routed experts. With `auto`, each layer chooses.
 
     def __post_init__(self) -> None:
         if self.tp % self.dcp:
             raise ValueError(f"decode_context_parallel_size ({self.dcp}) must divide tensor_parallel_size ({self.tp})")
+        if self.ep != "auto" and (self.ep < 1 or self.tp % self.ep):
+            raise ValueError(
+                f"expert_parallel_size must be 'auto' or divide tensor_parallel_size ({self.tp}), not {self.ep}"
+            )
 
     @property
     def world_size(self) -> int:

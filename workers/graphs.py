@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,7 @@ from braid.protocol import EngineInfo
 from braid.workers.step import Forwarded, GraphKey, StepProgram
 
 TRIAL_KEYS = 8  # About so many are captured twice, to measure their memory.
+DRIVER_PAGE_BYTES = 2 << 20  # The driver takes memory in these steps, so a reading may be low by about half of one.
 
 
 class Buckets:
@@ -80,6 +82,11 @@ class Eager:
         self._step.sample(self._forwarded.pop(key), greedy)
 
 
+class GraphMemory(NamedTuple):
+    pool: int  # Bytes for the steps' tensors.
+    driver: int  # Bytes for the graphs themselves.
+
+
 class Graphs:
     """A graph for each key's forward phase, and one for each form of its sample phase.
 
@@ -96,12 +103,13 @@ class Graphs:
         self._forward: dict[GraphKey, torch.cuda.CUDAGraph] = {}
         self._sample: dict[tuple[GraphKey, bool], torch.cuda.CUDAGraph] = {}
 
-    def measure(self, progress: Callable[[str], None]) -> int:
-        """The bytes that the driver will keep for all of the graphs, beside their pool.
+    def measure(self, progress: Callable[[str], None]) -> GraphMemory:
+        """What all of the graphs will take.
 
         Graphs hold the KV cache's address, so the real ones exist only once that is sized. A few are therefore
         captured beforehand. Other processes may use the card meanwhile, so the extreme readings are left out.
         """
+        reserved = torch.cuda.memory_reserved()
         largest, *others = self._keys
         self._capture(largest)  # It fills the pool, and pays what only a first graph does.
         readings = []
@@ -109,13 +117,11 @@ class Graphs:
             progress(f"measuring {key}")
             before = _bytes_outside_torch()
             self._capture(key)
-            self.forward(key)  # The driver finishes a graph at its first launch.
-            for greedy in self._step.greedy_forms(key):
-                self.sample(key, greedy)
             readings.append(_bytes_outside_torch() - before)
         quarter = len(readings) // 4
         middle = sorted(readings)[quarter : len(readings) - quarter]
-        return max(0, sum(middle)) * len(self._keys) // max(1, len(middle))
+        each = max(0, sum(middle)) // max(1, len(middle)) + DRIVER_PAGE_BYTES // 2
+        return GraphMemory(pool=torch.cuda.memory_reserved() - reserved, driver=each * len(self._keys))
 
     def capture(self, progress: Callable[[str], None]) -> None:
         """Every key, for the model's caches as they are now."""

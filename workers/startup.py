@@ -96,7 +96,7 @@ def plan_model(config: Config, spec: Spec, checkpoint: Checkpoint, world: World)
         sizes,
         to_fp8=to_fp8,
         accepted_length=accepted,
-        expert_parallel_size=config.expert_parallel_size,
+        expert_parallel_size=config.layout.ep,
         prefill=PrefillLayout.choose(spec, world, sizes, dtype, cache_dtype),
     )
 
@@ -211,13 +211,14 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
     graphs = Graphs(step, keys) if plan.ops.kernels and not config.enforce_eager else None
     scratch, room = 0, None
     if world.device.type == "cuda":
-        scratch = measure_scratch(step, keys, progress, _peak_bytes) + staging_bytes(config, step.model, plan.sizes)
+        scratch = measure_scratch(step, keys, progress, _peak_bytes)
         world.poll(None)  # Ranks that share a card must all have let go of their scratch.
         spare = min(world.poll(spare_gpu_bytes(config, *torch.cuda.mem_get_info())))
-        if graphs:  # Ranks that share a card see each other's graphs.
-            graph_bytes = graphs.measure(progress) // config.ranks_per_gpu
-            log.debug("%d shapes of step will take %d MiB for their graphs", len(keys), graph_bytes >> 20)
-            scratch += graph_bytes
+        if graphs:
+            measured = graphs.measure(progress)
+            log.debug("The graphs of %d shapes of step will take %s", len(keys), measured)
+            scratch = max(scratch, measured.pool) + measured.driver
+        scratch += staging_bytes(config, step.model, plan.sizes)
         room = min(world.poll(spare - scratch))
     memory = MemoryPlan(sum(weights), scratch, plan.allocate(outline.model, blocks=1), room)
     info = memory.fit(config, plan.sizes)

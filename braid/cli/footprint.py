@@ -26,7 +26,7 @@ from braid.workers.startup import META, ModelPlan, measure_scratch, plan_model
 from braid.workers.step import GraphKey
 
 CONTEXT_BYTES = 700 * MIB  # CUDA's context, with the kernels loaded.
-GRAPH_BYTES = 512 * MIB
+GRAPH_LAYER_BYTES = 72 << 10  # What the driver keeps for one layer of one shape of step, as GLM-5.2's took on an H200.
 GROUP_BYTES = 768 * MIB  # An allowance for one group's NCCL and symmetric buffers. Not measured on several GPUs.
 # These two are fitted to GLM-5.2's steps on a simulated node of H200s.
 FLOPS = 400e12  # Of BF16, with the traffic of the activations folded in.
@@ -86,7 +86,9 @@ class Footprint:
         with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
             largest = buckets.mixed[-1], buckets.prefill[-1], buckets.decode[-1]
             scratch = measure_scratch(plan.step(self._first_layers), largest, lambda _: None, peak_bytes)
-        scratch += GRAPH_BYTES + staging_bytes(config, model, plan.sizes)
+        if not config.enforce_eager:
+            scratch += GRAPH_LAYER_BYTES * len(list(buckets)) * (len(model.stack.layers) + 1)
+        scratch += staging_bytes(config, model, plan.sizes)
         room = spare_gpu_bytes(config, total, total) - self.weights - self.other - scratch
         self._block_bytes = plan.allocate(model, blocks=1)
         return MemoryPlan(self.weights, scratch, self._block_bytes, room)
