@@ -119,7 +119,7 @@ class MoE:
         return self.ops.select_experts(x.values, self.router, self.shared, positions)
 
     def run_routed(self, x: Activation, routing: Routing) -> Partial:
-        """This rank's share of the output, as one part. With `fp8`, only the codes and scales of x are read."""
+        """This rank's share of the output. With `fp8`, only the codes and scales of x are read."""
         return Partial(self.ops.run_experts(x, routing, self.experts, self.shard))
 
 

@@ -99,7 +99,7 @@ def _weighted_sum(x: Activation, routing: Routing, experts: Experts) -> Terms:
 
 
 def run_experts(x: Activation, routing: Routing, experts: Experts, shard: ExpertShard = EVERY_EXPERT) -> Terms:
-    """The weighted sum of each row's experts in `shard`: [rows, 1, hidden], contiguous, in the model's dtype.
+    """The weighted sum of each row's experts in `shard`, as contiguous terms in the model's dtype.
 
     FP8 experts read only the codes and scales of x. Padding rows give zeros.
     """
@@ -108,6 +108,6 @@ def run_experts(x: Activation, routing: Routing, experts: Experts, shard: Expert
 
 
 def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
-    """`select_experts` and `run_experts` in one, which may leave the sum over a row's experts open."""
+    """`select_experts` and `run_experts` in one, for a rank that holds every expert."""
     shared = len(experts.down.values) - len(router.bias)
     return _weighted_sum(x, select_experts(x.values, router, shared, positions), experts)

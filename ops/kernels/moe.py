@@ -1,7 +1,7 @@
 """The router, and the choice of kernels for the experts.
 
 For few rows the MoE is four launches: router logits; top-k and grouping; gate and up; down. For many, and for rows
-that are routed already, the visits are listed and summed by kernels of their own.
+that are routed already, the visits are listed by kernels of their own.
 """
 
 import torch
@@ -10,11 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from braid.config import ConfigError
+from braid.ops.kernels import experts_wide
 from braid.ops.kernels.experts import down, down_parts, gate_up, tiling_for
 from braid.ops.kernels.gemm import NARROW_PARTS, gemm
 from braid.ops.kernels.launch import launch, release, wait
 from braid.ops.kernels.tiles import REGISTERS, load_total
-from braid.ops.kernels.visits import Visits, list_visits, sum_visits, visits_for
+from braid.ops.kernels.visits import Visits, close_visits, list_visits, visits_for, zero_row
 from braid.ops.moe import EVERY_EXPERT, Experts, ExpertShard, Router, Routing
 from braid.ops.tensors import BLOCK, Activation, Terms, Weight
 
@@ -43,13 +44,6 @@ def _in_best_groups(biased: tl.tensor, ROUTED: tl.constexpr, GROUPS: tl.constexp
     for i in tl.static_range(GROUPS):
         beaten += ((worths[i] > worth) | ((worths[i] == worth) & (i < home))).to(tl.int32)
     return beaten < KEPT
-
-
-@triton.jit
-def _zero_row(out: tl.tensor, row: tl.tensor, size: tl.tensor) -> None:
-    for start in range(0, size, 1024):
-        at = start + tl.arange(0, 1024)
-        tl.store(out + row.to(tl.int64) * size + at, 0.0, at < size)
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
@@ -104,7 +98,7 @@ def _route(
     if ids is None:
         tl.store(members + chosen * rows + place, row * SLOTS + slot, visits)
         if position < 0:
-            _zero_row(out, row, out_stride)
+            zero_row(out, row, out_stride)
     else:
         tl.store(ids + row * SLOTS + slot, tl.where(visits, chosen, -1), slot < SLOTS)
 
@@ -161,11 +155,16 @@ def run_experts(x: Activation, routing: Routing, experts: Experts, shard: Expert
     _check_width(experts)
     (rows, slots), (count, hidden, _) = routing.ids.shape, experts.down.values.shape
     load = rows * slots / shard.size / count
-    tiling = tiling_for(rows, load)
-    visits = list_visits(routing, shard, count, tiling.rows)
-    terms = x.values.new_empty(rows, slots * down_parts(experts), hidden)
-    down(gate_up(x, experts, visits, tiling), experts, visits, tiling, terms)
-    return sum_visits(terms, routing, shard)
+    if experts_wide.suits(load, experts):
+        terms = x.values.new_empty(rows, slots, hidden)
+        visits = list_visits(routing, shard, count, experts_wide.TILE, terms)
+        experts_wide.products(x, visits, experts, terms)
+    else:
+        tiling = tiling_for(rows, load)
+        terms = x.values.new_empty(rows, slots * down_parts(experts), hidden)
+        visits = list_visits(routing, shard, count, tiling.rows, terms)
+        down(gate_up(x, experts, visits, tiling), experts, visits, tiling, terms)
+    return close_visits(terms, routing, shard)
 
 
 def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
@@ -174,6 +173,8 @@ def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> T
     shared = count - len(router.bias)
     slots = router.top_k + shared
     load = rows * slots / count
+    if experts_wide.suits(load, experts):
+        return run_experts(x, select_experts(x.values, router, shared, positions), experts)
     tiling = tiling_for(rows, load)
     visits = visits_for(rows, slots, count, tiling.rows, positions.device)
     terms = x.values.new_empty(rows, slots * down_parts(experts), hidden)

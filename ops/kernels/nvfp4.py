@@ -11,7 +11,7 @@ from braid.ops.kernels.launch import SMS, gpu, launch, release, wait
 from braid.ops.kernels.moe import group
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import BLOCK, load_total, widen_fp8
-from braid.ops.kernels.visits import Visits, list_visits, sum_visits, visits_for
+from braid.ops.kernels.visits import Visits, list_visits, visits_for
 from braid.ops.moe import EVERY_EXPERT, Router, Routing
 from braid.ops.nvfp4 import STEP, Packed
 from braid.ops.tensors import Activation, Terms
@@ -109,10 +109,10 @@ def run_experts_nvfp4(x: Activation, routing: Routing, gate_up: Packed, down: Pa
         launch(_dequantize, (rows, triton.cdiv(hidden, SPAN.value)), x.codes, x.scales, values, rows, hidden)
     slots, experts = routing.ids.shape[1], len(down.words)
     tiling = _plan(rows * (slots - (shared is not None)), experts, 4 * down.words.shape[2])
-    visits = list_visits(routing, EVERY_EXPERT, experts + 1, tiling.rows)
     out = values.new_empty(rows, slots, hidden)
+    visits = list_visits(routing, EVERY_EXPERT, experts + 1, tiling.rows, out)
     _products(values, gate_up, down, shared, tiling, visits, out)
-    return sum_visits(out, routing, EVERY_EXPERT)
+    return out
 
 
 def moe_nvfp4(

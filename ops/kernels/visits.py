@@ -17,6 +17,7 @@ from braid.ops.moe import ExpertShard, Routing
 from braid.ops.tensors import Terms
 
 SPAN = tl.constexpr(1024)  # Channels for one program of the sum.
+LISTED = tl.constexpr(128)  # Visits for one program of the listing: one for each thread.
 
 
 class Visits(NamedTuple):
@@ -51,45 +52,59 @@ def _local_ids(ids: tl.tensor, row: tl.tensor, rank: tl.tensor, RANKS: tl.conste
     return ids
 
 
-@triton.jit(do_not_specialize=["rows", "zeros", "rank"])
+@triton.jit
+def zero_row(terms: tl.tensor, row: tl.tensor, size: tl.tensor) -> None:
+    for start in range(0, size, SPAN):
+        at = start + tl.arange(0, SPAN)
+        tl.store(terms + row.to(tl.int64) * size + at, 0.0, at < size)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _clear(
+    counters: tl.tensor, count: tl.tensor, ids: tl.tensor, terms: tl.tensor, row_size: tl.tensor, SLOTS: tl.constexpr
+) -> None:
+    """A program clears its share of the counters. It also zeroes its row of any `terms`, if that is padding."""
+    release()
+    wait()
+    row = tl.program_id(0)
+    for start in range(row * LISTED, count, tl.num_programs(0) * LISTED):
+        at = start + tl.arange(0, LISTED)
+        tl.store(counters + at, 0, at < count)
+    if terms is not None:  # noqa: SIM102 (this one is decided while compiling)
+        if tl.load(ids + row * SLOTS) < 0:
+            zero_row(terms, row, row_size)
+
+
+@triton.jit(do_not_specialize=["rows", "rank"])
 def _list_visits(
     ids: tl.tensor,
     counters: tl.tensor,
     members: tl.tensor,
     rows: tl.tensor,
-    zeros: tl.tensor,
     rank: tl.tensor,
     RANKS: tl.constexpr,
     ROUTED: tl.constexpr,
     SLOTS: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
-    """A program reads all the ids, and lists one expert's visits. The first also clears `zeros` more counters."""
     release()
     wait()
-    expert, lane = tl.program_id(0), tl.arange(0, STEP)
-    count = 0
-    chosen = tl.load(ids + lane, lane < rows * SLOTS, -1)
-    for start in range(0, rows * SLOTS, STEP):
-        visit = start + lane
-        own = _local_ids(chosen, visit // SLOTS, rank, RANKS, ROUTED) == expert
-        chosen = tl.load(ids + visit + STEP, visit + STEP < rows * SLOTS, -1)
-        places = count + tl.cumsum(own.to(tl.int32), 0) - 1
-        tl.store(members + expert * rows + places, visit, own)
-        count += tl.sum(own.to(tl.int32))
-    tl.store(counters + expert, count)
-    if expert == 0:
-        for start in range(0, zeros, STEP):
-            tl.store(counters + tl.num_programs(0) + start + lane, 0, start + lane < zeros)
+    visit = tl.program_id(0) * LISTED + tl.arange(0, LISTED)
+    expert = _local_ids(tl.load(ids + visit, visit < rows * SLOTS, -1), visit // SLOTS, rank, RANKS, ROUTED)
+    place = tl.atomic_add(counters + expert, 1, expert >= 0, sem="relaxed")
+    tl.store(members + expert * rows + place, visit, expert >= 0)
 
 
-def list_visits(routing: Routing, shard: ExpertShard, count: int, height: int) -> Visits:
-    """The visits to the `count` experts of `shard`, ready for tiles of `height`."""
+def list_visits(routing: Routing, shard: ExpertShard, count: int, height: int, terms: Terms) -> Visits:
+    """The visits to the `count` experts of `shard`, ready for tiles of `height`.
+
+    `terms` will take their results. If `close_visits` is to leave it open, its padding rows are zeroed here.
+    """
     rows, slots = routing.ids.shape
     visits = visits_for(rows, slots, count, height, routing.ids.device)._replace(shares=routing.weights)
-    warps = 4 if rows <= 256 else 16
-    arguments = routing.ids, visits.counters, visits.members, rows, visits.tiles + 1
-    launch(_list_visits, (count,), *arguments, *shard, slots, 256 * warps, num_warps=warps)
+    open_terms = terms if shard.size == 1 else None
+    launch(_clear, (rows,), visits.counters, len(visits.counters), routing.ids, open_terms, terms.stride(0), slots)
+    grid = (triton.cdiv(rows * slots, LISTED.value),)
+    launch(_list_visits, grid, routing.ids, visits.counters, visits.members, rows, *shard, slots)
     return visits
 
 
@@ -120,8 +135,10 @@ def _sum_visits(
     tl.store(out + row.to(tl.int64) * HIDDEN + channel, total, channel < HIDDEN)
 
 
-def sum_visits(terms: Terms, routing: Routing, shard: ExpertShard) -> Terms:
-    """From the parts of each visit, [rows, slots * parts, hidden], to [rows, 1, hidden]."""
+def close_visits(terms: Terms, routing: Routing, shard: ExpertShard) -> Terms:
+    """A rank with every expert has written all of `terms`, and leaves the sum to the next kernel. Others sum theirs."""
+    if shard.size == 1:
+        return terms
     (rows, slots), hidden = routing.ids.shape, terms.shape[2]
     out = terms.new_empty(rows, 1, hidden)
     sizes = slots, terms.shape[1] // slots, hidden

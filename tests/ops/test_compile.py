@@ -18,11 +18,11 @@ from braid.ops.kernels.collectives import PeerBuffers
 from braid.ops.kernels.launch import dry_run
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.mla import LatentCache
-from braid.ops.moe import Router
+from braid.ops.moe import Experts, Router, Routing
 from braid.ops.nvfp4 import Packed
 from braid.ops.paged import Store
 from braid.ops.table import Ops
-from braid.ops.tensors import FP8, Batch, Norm, Selection
+from braid.ops.tensors import FP8, Activation, Batch, Norm, Selection, Weight
 from tests.ops.targets import TARGETS, compile_for
 
 
@@ -108,6 +108,9 @@ def launch_cuda_kernels(ops):
     ops.dense_mla(empty(4, 16, 576), latents, batch, 1.0)
     router = Router(empty(168, 6144), empty(168), 8, 2.5)
     ops.moe_nvfp4(empty(4, 6144), router, packed(1024, 6144, 2), packed(6144, 512, 1), None, ints)
+    experts = Experts(*(Weight(empty(9, *shape, dtype=FP8), empty(1)) for shape in ((512, 6144), (6144, 256))))
+    x = Activation(empty(64, 6144), empty(64, 6144, dtype=FP8), empty(48, 64, dtype=torch.float32))
+    ops.run_experts(x, Routing(ints.new_empty(64, 9), empty(64, 9, dtype=torch.float32)), experts)
     weights = deltanet.DeltaWeights(empty(4, 8192), empty(32), empty(32), Norm(empty(128), 1e-6))
     state = deltanet.Recurrent.allocate((2,), 16, 32, 128, weights.taps)
     ops.delta_net(empty(4, 2, 12288), empty(4, 8, 64, dtype=torch.float32), weights, state, batch, True)

@@ -1,3 +1,4 @@
+import math
 from unittest import mock
 
 import pytest
@@ -6,10 +7,12 @@ from torch.nn.functional import silu
 
 from braid.config import ConfigError
 from braid.ops.dense import linear
+from braid.ops.kernels import experts_wide
 from braid.ops.kernels import moe as kernels
+from braid.ops.kernels.dense import add_norm
 from braid.ops.moe import Experts, ExpertShard, Router, moe, route, run_experts, select_experts
-from braid.ops.tensors import activation, total
-from tests.ops.harness import DEVICE, DTYPE, error, normal
+from braid.ops.tensors import Norm, activation, total
+from tests.ops.harness import DEVICE, DTYPE, check_overlapped, error, normal
 from tests.ops.weights import by_channel, inputs, weight
 
 EPS = torch.finfo(DTYPE).eps
@@ -87,8 +90,8 @@ def test_routing_in_shares_and_then_running_the_experts_is_the_moe(fp8):
         x = x._replace(values=x.values.new_full((1, 1), torch.nan).expand(4, 128))
     for run in (run_experts, kernels.run_experts):
         got = run(x, routing, experts)
-        assert got.shape == (4, 1, 128) and got.dtype == DTYPE and got.is_contiguous()
-        assert error(got[:, 0], want) < (0.008 if fp8 else EPS) and not got[2].any()
+        assert got.dtype == DTYPE and got.is_contiguous()
+        assert error(total(got), want) < (0.008 if fp8 else EPS) and not got[2].any()
 
 
 def shard_of(experts, routed, rank, size):
@@ -141,8 +144,47 @@ def test_an_expert_width_that_splits_an_fp8_block_is_refused_by_name():
         (4096, 128, 512, 10, False, 0.01),
     ],
 )
-def test_moe_at_real_shapes(hidden, width, routed, top_k, fp8, skew):
+def test_moe_at_real_shapes(monkeypatch, hidden, width, routed, top_k, fp8, skew):
+    monkeypatch.setattr(experts_wide, "MIN_LOAD", math.inf)
     router, experts = layer(hidden, width, routed, 1, top_k, fp8, skew)
     for rows in (1, 4, 16, 256, 1500):
         x, positions, got = check(rows, router, experts)
         assert all(torch.equal(got, kernels.moe(x, router, experts, positions)) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "hidden", "width", "routed", "top_k", "groups"),
+    [
+        (129, 256, 128, 4, 2, 1),
+        (700, 768, 640, 10, 3, 2),
+        (700, 512, 256, 7, 2, 1),
+        (3000, 1024, 512, 40, 4, 4),
+        (512, 6144, 256, 256, 8, 1),
+        (4100, 6144, 256, 256, 8, 1),
+    ],
+)
+def test_the_kernel_for_many_rows(rows, hidden, width, routed, top_k, groups):
+    """Skewed routing gives experts with no tile, with short ones, and with odd and even numbers of them."""
+    router, whole = layer(hidden, width, routed, 1, top_k, True, skew=0.1)
+    experts, shard = shard_of(whole, routed, groups - 1, groups)
+    x, positions = inputs(rows, hidden, True), torch.arange(rows, dtype=torch.int32, device=DEVICE)
+    positions[2::5] = -1
+    routing = select_experts(x.values, router, 1, positions)
+    with mock.patch.object(experts_wide, "products", wraps=experts_wide.products) as products:
+        got = kernels.run_experts(x, routing, experts, shard)
+    want = run_experts(x, routing, experts, shard)
+    assert products.called and error(total(got), total(want)) < 0.008
+    assert close(total(got), total(want), 2**-4)  # Half a step of FP8, in which the inner values are held.
+    assert not kernels.run_experts(x, routing._replace(ids=torch.full_like(routing.ids, -1)), experts, shard).any()
+
+    def chain(first, pause):
+        for _ in range(2):
+            terms = kernels.run_experts(first, routing, experts, shard)
+            pause()
+            first, _ = add_norm(terms, x.values, norm, fp8=True)
+            pause()
+        return first.values
+
+    norm = Norm(normal(hidden), 1e-5)
+    check_overlapped(chain, x)

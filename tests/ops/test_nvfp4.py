@@ -64,7 +64,7 @@ def test_routed_rows_are_run_from_their_fp8_codes_alone():
     want = total(nvfp4.moe_nvfp4(rounded, router, *weights, shared, positions))
     routing = select_experts(rounded, router, 1, positions)
     for module in (kernels, nvfp4):
-        got = module.run_experts_nvfp4(x._replace(values=x.values * torch.nan), routing, *weights, shared)[:, 0]
+        got = total(module.run_experts_nvfp4(x._replace(values=x.values * torch.nan), routing, *weights, shared))
         assert ((got - want).norm(dim=1) <= torch.finfo(DTYPE).eps * want.norm(dim=1)).all()
 
 

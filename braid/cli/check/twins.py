@@ -140,7 +140,7 @@ def _both(ledger: Ledger, name: str, kernel: Callable[..., Any], *args: Any, **o
     want = getattr(Ops, name)(*copies, **options)
     result = got = kernel(*args, **options)
     live = next((arg.positions >= 0 for arg in args if isinstance(arg, Batch)), None)
-    if name in ("embed", "linear", "mlp", "moe", "moe_nvfp4", "add_bias"):
+    if name in ("embed", "linear", "mlp", "moe", "moe_nvfp4", "run_experts", "run_experts_nvfp4", "add_bias"):
         got, want = total(got), total(want)
     if name in ("moe", "moe_nvfp4"):
         live = _clearly_routed(args[0].values if name == "moe" else args[0], args[1])
