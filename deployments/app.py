@@ -9,8 +9,7 @@ from ray.serve.exceptions import RayServeException
 from braid.config import Config, ConfigError
 from braid.deployments.ingress import Ingress
 from braid.deployments.replica import Replica
-from braid.deployments.update import check_update
-from braid.files import pin_revision
+from braid.deployments.update import check_update, pin_for_cluster
 from braid.placement import bundles, cluster
 
 COMMON: dict[str, Any] = {
@@ -30,7 +29,7 @@ class RefusedConfig(ConfigError, RayServeException):
 def build_app(args: dict[str, Any]) -> serve.Application:
     """`args` are the fields of `Config`. This may run on any node, so it touches neither GPUs nor weights."""
     try:
-        config = pin_revision(bundles.choose_device(Config.checked(**args), cluster.nodes()))
+        config = pin_for_cluster(bundles.choose_device(Config.checked(**args), cluster.nodes()))
         check_update(config)
     except ConfigError as error:
         raise RefusedConfig(str(error)) from None

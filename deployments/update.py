@@ -1,15 +1,34 @@
-"""Refuses an update that cannot work, while the replicas that it would stop are still serving."""
+"""What is settled about an update while the replicas that it would stop are still serving."""
 
 import json
 import subprocess
 import sys
 import tempfile
+from hashlib import sha256
 from typing import Any
 
 import ray
 import yaml
+from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from braid.config import Config, ConfigError
+from braid.files import pin_revision
+
+
+def pin_for_cluster(config: Config) -> Config:
+    """The same settings keep their commit for as long as a server runs.
+
+    Serve builds them again when a refused update is rolled back, but restarts nothing. With a new commit, processes
+    that it started later would hold other weights than the rest.
+    """
+    if not ray.is_initialized():
+        return pin_revision(config)
+    key = b"braid revision " + sha256(config.model_dump_json().encode()).digest()
+    if _any_ingress_runs() and (commit := _internal_kv_get(key)):
+        return config.model_copy(update={"revision": commit.decode()})
+    pinned = pin_revision(config)
+    _internal_kv_put(key, pinned.revision, overwrite=True)
+    return pinned
 
 
 def check_update(config: Config) -> None:

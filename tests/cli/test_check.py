@@ -77,7 +77,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, data):
         (FILE + "  deployments: [{name: Replica, num_replicas: 2}]", "line 9: num_replicas: .*min_replicas"),
         (FILE + "  deployments: [{name: Ingress, user_config: {}}]", "line 9: user_config: .*under args"),
         (FILE + "  deployments: [{name: Replica, max_replicas_per_node: 1}]", "line 9: max_replicas_per_node"),
-        (FILE + "  deployments: [{name: Replica, placement_group_bundles: [{GPU: 2}]}]", "each of the 2 ranks"),
+        (FILE + "  deployments: [{name: Replica, placement_group_bundles: [{GPU: 2}]}]", "line 9: .* the 2 ranks"),
         (FILE.replace("    max", "\tmax"), "line 7: found character"),
         (FILE.replace("model: ", "model:\xa0"), "line 7: .*Line 6 has a no-break space"),
         (FILE.replace("some", "so\x00me"), r"line 6: YAML does not allow the character U\+0000"),

@@ -14,6 +14,7 @@ import braid
 from braid.cli import app
 from braid.config import Config, ConfigError
 from braid.deployments import app as serve_app
+from braid.deployments import update
 from braid.files import checkpoint_folder, pin_revision
 from braid.placement.ranks import assign_ranks, local_slots
 from braid.workers import preflight
@@ -44,6 +45,21 @@ def test_a_push_after_deployment_reaches_no_process_of_it(hub, tmp_path, monkeyp
     pushed = hub.push(version(tmp_path / "second", "2"))
     assert (checkpoint_folder(deployed, weights=True) / "model.safetensors").read_text()[0] == "1"
     assert pin_revision(deployed) == deployed and pin_revision(Config(model="org/tiny")).revision == pushed
+
+
+def test_settings_that_are_rolled_back_keep_their_commit_while_a_server_runs(hub, tmp_path, monkeypatch):
+    store, actors, config = {}, [], Config(model="org/tiny")
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    monkeypatch.setattr("ray.util.list_named_actors", lambda all_namespaces: actors)
+    monkeypatch.setattr(update, "_internal_kv_get", store.get)
+    monkeypatch.setattr(update, "_internal_kv_put", lambda key, value, overwrite: store.update({key: value.encode()}))
+    deployed = update.pin_for_cluster(config)
+    actors.append({"name": "SERVE_REPLICA::braid#Ingress#1"})
+    pushed = hub.push(version(tmp_path / "second", "2"))
+    assert update.pin_for_cluster(config) == deployed
+    assert update.pin_for_cluster(Config(model="org/tiny", max_num_seqs=2)).revision == pushed
+    actors.clear()
+    assert update.pin_for_cluster(config).revision == pushed
 
 
 def test_a_download_that_the_disk_cannot_hold_is_refused_before_it_begins(hub, tmp_path, monkeypatch):
