@@ -4,6 +4,7 @@ Published widths with few queries run `attention.cu`. The Triton kernel here tak
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -111,59 +112,114 @@ def _attend(
     tl.store(out, total, live[:, None] & (channel < DIM))
 
 
-# For `attention.cu`, by (dim, rope, FP8, queries in a block): up to how many units of work, with how many stages,
-# and how many blocks on a multiprocessor. Four leave registers for `mla_output` to fetch its weights.
-TUNED: dict[tuple[int, int, bool, int], list[tuple[float, int, int]]] = {
-    (512, 64, True, 8): [(2, 3, 1), (4, 1, 4), (32, 3, 1), (math.inf, 2, 2)],
-    (512, 64, True, 16): [(math.inf, 2, 2)],
-    (512, 64, True, 32): [(math.inf, 1, 2)],
-    (512, 64, False, 8): [(2, 2, 1), (4, 1, 4), (SMS, 2, 1), (math.inf, 1, 2)],
-    (512, 64, False, 16): [(SMS, 2, 1), (math.inf, 1, 2)],
-    **{(128, 0, True, queries): [(math.inf, 3, 2)] for queries in (8, 16, 64)},
-    **{(128, 0, True, queries): [(math.inf, 2, 3)] for queries in (32, 48)},
-    **{(256, 0, True, queries): [(math.inf, 2, 2)] for queries in (8, 16, 32)},
+class Tiling(NamedTuple):
+    queries: int  # In a block.
+    stages: int
+    resident: int  # Blocks on a multiprocessor.
+    splits: int
+
+
+class Pipeline(NamedTuple):
+    most_units: float  # It serves up to this many units of work.
+    stages: int
+    resident: int
+
+
+def _always(stages: int, resident: int) -> list[Pipeline]:
+    return [Pipeline(math.inf, stages, resident)]
+
+
+# For `attention.cu`, by (dim, rope, FP8, queries in a block). Four resident blocks leave registers for `mla_output` to
+# fetch its weights.
+TUNED: dict[tuple[int, int, bool, int], list[Pipeline]] = {
+    (512, 64, True, 8): [Pipeline(2, 3, 1), Pipeline(4, 1, 4), Pipeline(32, 3, 1), *_always(2, 2)],
+    (512, 64, True, 16): _always(2, 2),
+    (512, 64, True, 32): _always(1, 2),
+    (512, 64, False, 8): [Pipeline(2, 2, 1), Pipeline(4, 1, 4), Pipeline(SMS, 2, 1), *_always(1, 2)],
+    (512, 64, False, 16): [Pipeline(SMS, 2, 1), *_always(1, 2)],
+    **{(128, 0, True, queries): _always(3, 2) for queries in (8, 16, 64)},
+    **{(128, 0, True, queries): _always(2, 3) for queries in (32, 48)},
+    **{(256, 0, True, queries): _always(2, 2) for queries in (8, 16, 32)},
 }
 
 
+class Shape(NamedTuple):
+    dim: int
+    rope: int
+    fp8: bool
+    kv_heads: int
+    groups: int
+    queries: int  # That one group has for one KV head.
+
+    @property
+    def cuda_tiles(self) -> list[int]:
+        """The numbers of queries in a block for which `attention.cu` is tuned, if it can run."""
+        return sorted(key[3] for key in TUNED if key[:3] == (self.dim, self.rope, self.fp8)) if on_hopper() else []
+
+    def units(self, tile: int) -> int:
+        return self.groups * triton.cdiv(self.queries, tile) * self.kv_heads
+
+
+def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
+    choices = shape.cuda_tiles
+    if not choices:
+        crowded = shape.dim > 128 and gpu().little_shared_memory
+        choices = [16] if shape.rope else [16, 32] if crowded else [16, 32, 64]
+    tile = next((choice for choice in choices if choice >= shape.queries), choices[-1])
+    units = shape.units(tile)
+    if shape.cuda_tiles:
+        pipelines = TUNED[shape.dim, shape.rope, shape.fp8, tile]
+    else:
+        pipelines = _always(2 if shape.rope else 5 if shape.dim <= 128 else 3, 2)
+    pipeline = next(each for each in pipelines if units <= each.most_units)
+    blocks = pipeline.resident * SMS
+    if isinstance(keys, Selection):
+        key_tiles = triton.cdiv(keys.cache_rows.shape[1], KEYS.value)
+        tiles_each = triton.cdiv(key_tiles, count_splits(units, blocks, key_tiles))
+        splits = triton.cdiv(key_tiles, tiles_each)
+    else:
+        most = min(64 if shape.rope else 128, triton.cdiv(keys.page_table.shape[1], 2))
+        splits = count_splits(units, blocks, most)
+    return Tiling(tile, pipeline.stages, pipeline.resident, splits)
+
+
 def attend(
-    q: Tensor, cache: tuple[Store, Store], keys: Batch | Selection, scale: float, into: Attended | None = None
+    q: Tensor,
+    cache: tuple[Store, Store],
+    keys: Batch | Selection,
+    scale: float,
+    into: Attended | None = None,
+    tiling: Tiling | None = None,
 ) -> Attended:
     """`cache` holds GQA's keys and values, or MLA's latents and their rotated part.
 
     With `into`, which only a `Selection` may have, each split of the keys is merged into the same split of it.
     """
-    (rows, heads, width), (first, second) = q.shape, cache
-    dim, fp8, size = first.values.shape[-1], first.scales is not None, first.values.shape[:-1].numel()
-    kv_heads, rope = size // len(first.values), width - dim
+    rows, heads, width = q.shape
+    first, second = cache
+    dim, vectors = first.values.shape[-1], first.values.shape[:-1].numel()
+    kv_heads, rope, fp8 = vectors // len(first.values), width - dim, first.scales is not None
     if isinstance(keys, Selection):
         table, slots, visible, group = keys.cache_rows, None, keys.counts, 1
-        tiles = triton.cdiv(table.shape[1], KEYS.value)
     else:
         table, slots, visible, group = keys.page_table, keys.slots, keys.visible, keys.group
-        tiles = min(64 if rope else 128, triton.cdiv(table.shape[1], 2))
-    queries = group * heads // kv_heads
-    tuned = sorted(key[3] for key in TUNED if key[:3] == (dim, rope, fp8)) if on_hopper() else []
-    choices = tuned or ([16] if rope else [16, 32] if dim > 128 and gpu().little_shared_memory else [16, 32, 64])
-    tile = next((choice for choice in choices if choice >= queries), choices[-1])
-    units = rows // group * triton.cdiv(queries, tile) * kv_heads
-    plans = TUNED[dim, rope, fp8, tile] if tuned else [(math.inf, 2 if rope else 5 if dim <= 128 else 3, 2)]
-    _, stages, resident = next(plan for plan in plans if units <= plan[0])
-    splits = count_splits(units, resident * SMS, tiles)
-    if slots is None:
-        splits = triton.cdiv(tiles, triton.cdiv(tiles, splits))
-    attended = empty_attended(q, splits, dim) if into is None else into
-    splits = attended.lse.shape[1]
+    shape = Shape(dim, rope, fp8, kv_heads, rows // group, group * heads // kv_heads)
+    tiling = tiling or _choose_tiling(shape, keys)
+    attended = empty_attended(q, tiling.splits, dim) if into is None else into
+    units, splits = shape.units(tiling.queries), attended.lse.shape[1]
+
     arguments = q, *first, *second, table, slots, visible, *attended, scale, group, table.shape[1]
-    sizes = {"KV_HEADS": kv_heads, "SHARING": heads // kv_heads, "DIM": dim, "ROPE": rope, "QUERIES": tile}
+    sizes = {"KV_HEADS": kv_heads, "SHARING": heads // kv_heads, "DIM": dim, "ROPE": rope, "QUERIES": tiling.queries}
     sizes["INTO"] = int(into is not None)
-    if tuned:
-        entry = sum(store.values.shape[-1] * store.values.element_size() for store in cache)
-        shared = stages * KEYS.value * (entry + 12) + tile * (2 * width + 152)
-        macros = sizes | {"SPARSE": int(slots is None), "FP8": int(fp8), "STAGES": stages, "RESIDENT": resident}
-        macros["HINT"] = stages if slots is None and units <= 2 * SMS else 0
-        program = Program("attention.cu", 128, shared, tuple(macros.items()))
-        program.launch("attend", units * splits, *arguments, size, units)
+    if shape.cuda_tiles:
+        key_bytes = sum(store.values.shape[-1] * store.values.element_size() for store in cache)
+        shared_bytes = tiling.stages * KEYS.value * (key_bytes + 12) + tiling.queries * (2 * width + 152)
+        macros = sizes | {"SPARSE": int(slots is None), "FP8": int(fp8)}
+        macros |= {"STAGES": tiling.stages, "RESIDENT": tiling.resident}
+        macros["HINT"] = tiling.stages if slots is None and units <= 2 * SMS else 0
+        program = Program("attention.cu", 128, shared_bytes, tuple(macros.items()))
+        program.launch("attend", units * splits, *arguments, vectors, units)
     else:
         widths = {"DIM_TILE": padded(dim), "ROPE_TILE": padded(rope)}
-        launch(_attend, (units, splits), *arguments, **sizes, **widths, num_stages=stages)
+        launch(_attend, (units, splits), *arguments, **sizes, **widths, num_stages=tiling.stages)
     return attended

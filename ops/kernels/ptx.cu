@@ -109,10 +109,11 @@ __device__ void cvt_f16x2_e4m3x2(unsigned codes, unsigned& low, unsigned& high) 
       : "=r"(low), "=r"(high) : "r"(codes));
 }
 
-__device__ uint2 ld_shared_v2(unsigned at) {
-  uint2 x;
-  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(at) : "memory");
-  return x;
+__device__ void ld_shared(unsigned (&x)[2], unsigned at) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "r"(at) : "memory");
+}
+__device__ void ld_shared(unsigned (&x)[4], unsigned at) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at) : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit numbers. Each lane gives the address of one of their 32 lines.

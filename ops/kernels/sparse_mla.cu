@@ -7,10 +7,10 @@
 //   the scorer     multiplies it by the queries, and leaves the softmax's weights in place of its rotated part
 //   two summers    multiply its latents by the weights, each for half of the channels
 //
-// Both GEMMs are transposed: keys and values are the left operand, which `wgmma` takes from registers. FP8 is widened to
-// float16 on the way there, so a wide copy of the tile never takes room or bandwidth in shared memory.
+// Both GEMMs are transposed: keys and values are the left operand, which `wgmma` can take from registers. FP8 is widened
+// to float16 on the way there, so a wide copy of the tile never takes room or bandwidth in shared memory.
 //
-// The host defines HEADS, FP8, STAGES and INTO. With INTO, `out` and `lse` hold attention over other keys, and the
+// The host defines HEADS, FP8 and INTO. With INTO, `out` and `lse` hold attention over other keys, and the
 // softmax carries on from there.
 //
 // Before it waits, it reads nothing.
@@ -18,11 +18,18 @@
 #include "ptx.cu"
 
 constexpr int RANK = 512, ROPE = 64, QUERIES = 64, KEYS = 64;
-constexpr int LINE = 128, SLAB = 64 * LINE;                         // A slab holds 128 bytes of each of 64 vectors.
-constexpr int LATENT_BYTES = RANK * (FP8 ? 1 : 2), LATENT_SLABS = LATENT_BYTES / LINE;
+constexpr int LINE = 128, SLAB = 64 * LINE;  // A slab holds 128 bytes of each of 64 vectors.
+constexpr int CHANNEL_BYTES = FP8 ? 1 : 2, LATENT_BYTES = RANK * CHANNEL_BYTES, LATENT_SLABS = LATENT_BYTES / LINE;
 constexpr int QUERY_BYTES = (RANK + ROPE) * 2, QUERY_SLABS = QUERY_BYTES / LINE;
+constexpr int STEPS = (RANK + ROPE) / 16;  // Of the scores' GEMM.
+constexpr int STAGES = FP8 ? 3 : 2;        // As many as fit.
 constexpr int HEAD_GROUPS = HEADS / QUERIES, MAX_ITEMS = 32;
 constexpr int SCORER_BARRIER = 1;
+
+// For each thread. The four warpgroups have 512 between them, and the scorer needs more when it widens keys.
+constexpr int LOADER_REGISTERS = 24, SUMMER_REGISTERS = FP8 ? 176 : 192;
+constexpr int SCORER_REGISTERS = 512 - LOADER_REGISTERS - 2 * SUMMER_REGISTERS;
+
 constexpr float LOG2E = 1.44269504f;
 // The running maximum is raised only when a score passes it by this much, in base 2. Float16 holds 2 ** 15.
 constexpr float SLACK = 15;
@@ -36,14 +43,19 @@ struct alignas(16) Item {
   int result;     // Which 64 vectors of `out`.
 };
 
+__device__ const char* queries_of(const Item& item, const char* q) { return q + size_t(item.queries) * QUERIES * QUERY_BYTES; }
+
 struct Shared {
   char queries[QUERY_SLABS][SLAB];
   char tiles[STAGES][LATENT_SLABS + 1][SLAB];  // The last slab has the rotated part, and later the weights.
   float key_scales[STAGES][KEYS];
-  float2 decays[STAGES][QUERIES / 2];          // What to multiply the sums by before this tile, if `rescale`.
+
+  // These hold a number for each head.
+  float2 decays[STAGES][QUERIES / 2];           // What to multiply the sums by before this tile, if `rescale`.
   float2 normalizers[STAGES + 1][QUERIES / 2];  // By item. The scorer is at most STAGES items ahead of the summers.
+  float2 tops[4][QUERIES / 2];                  // Each warp's copy of the running maxima.
   float2 warp_maxima[4][QUERIES / 2], warp_masses[4][QUERIES / 2];
-  float2 tops[4][QUERIES / 2];  // Each warp's copy of the running maxima.
+
   Item items[MAX_ITEMS];
   Mbarrier loaded[STAGES], scored[STAGES], summed[STAGES];
   int rescale[STAGES];
@@ -55,7 +67,9 @@ extern __shared__ __align__(1024) Shared shared[];
 struct Ring {
   int stage = 0, parity = 0;
   __device__ void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
+    if (++stage < STAGES) return;
+    stage = 0;
+    parity ^= 1;
   }
 };
 
@@ -70,6 +84,7 @@ template <class T> __device__ T* untraced(T* pointer) {
   __builtin_assume(__isGlobal(pointer));
   return pointer;
 }
+
 // ---- The loader ----
 
 struct Keys {
@@ -90,11 +105,12 @@ __device__ void load_tiles(const Keys& keys, const char* q, int items, int4 rows
   Ring ring;
   for (int number = 0; number < items; ++number) {
     const Item item = shared->items[number];
-    if (number > 0 && threadIdx.x % 128 == 0) cp_async_bulk_prefetch_l2(q + size_t(item.queries) * QUERIES * QUERY_BYTES, QUERIES * QUERY_BYTES);
+    if (number > 0 && threadIdx.x % 128 == 0) cp_async_bulk_prefetch_l2(queries_of(item, q), QUERIES * QUERY_BYTES);
     for (int first = item.first_key; first < item.count; first += keys.stride, ring.advance()) {
       const int live = item.count - first - own;
       const unsigned row[4] = {unsigned(rows.x), unsigned(rows.y), unsigned(rows.z), unsigned(rows.w)};
       const unsigned one_row = chunk % 4 == 0 ? row[0] : chunk % 4 == 1 ? row[1] : chunk % 4 == 2 ? row[2] : row[3];
+      // The next tile's cache rows are asked for first, or they would queue behind this tile's keys.
       if (first + keys.stride < item.count) {
         rows = keys.cache_rows(item.queries, first + keys.stride);
       } else if (number + 1 < items) {
@@ -110,13 +126,14 @@ __device__ void load_tiles(const Keys& keys, const char* q, int items, int4 rows
           cp_async<16>(target + slab * SLAB, keys.latents + key * LATENT_BYTES + slab * LINE + chunk * 16, i < live);
         cp_async<16>(target + LATENT_SLABS * SLAB, keys.ropes + key * LINE + chunk * 16, i < live);
       }
-      if (FP8 && chunk < 4)
-        cp_async<4>(shared_address(&shared->key_scales[ring.stage][own + chunk]), keys.scales + (chunk < live ? one_row : 0), chunk < live);
+      if (FP8 && chunk < 4) {
+        const float* scale = keys.scales + (chunk < live ? one_row : 0);
+        cp_async<4>(shared_address(&shared->key_scales[ring.stage][own + chunk]), scale, chunk < live);
+      }
       cp_async_mbarrier_arrive_noinc(shared->loaded[ring.stage]);
     }
   }
-  cp_async_commit_group();
-  cp_async_wait_group<0>();
+  cp_async_wait_all();
 }
 
 // ---- The scorer ----
@@ -125,6 +142,10 @@ __device__ void load_tiles(const Keys& keys, const char* q, int items, int4 rows
 // them if i / 2 is odd, and in column i / 4 * 8 + 2t + i % 2. Columns are heads, so a thread has 16 of those.
 
 __device__ constexpr int head_of(int element) { return element / 4 * 2 + element % 2; }
+__device__ constexpr int element_of(int head, int line) { return head / 2 * 4 + 2 * line + head % 2; }
+
+// What to add to the descriptor of a first slab for the n-th 16 channels.
+__device__ constexpr int step_offset(int step) { return (step / 4 * SLAB + step % 4 * 32) / 16; }
 
 // Each warp brings 16 queries. For FP8 keys their latent part becomes float16, in the order that widening leaves a key in.
 __device__ void load_queries(const char* q) {
@@ -186,51 +207,141 @@ template <bool SUM> __device__ float2 reduce_heads(float (&x)[16], float2 (&by_w
 // The value for a thread's n-th head, out of pairs laid out as `reduce_heads` returns them.
 __device__ float spread(float2 pair, int head) { return __shfl_sync(WARP, head % 2 ? pair.y : pair.x, head / 2 * 4 + threadIdx.x % 4); }
 
-// A tile's keys times the queries. With FP8, the rotated part's product is kept apart, since the keys' scales skip it.
-// `midway` is called once, between two of the instructions.
-template <class Midway> __device__ void multiply_keys(unsigned lines, float (&scores)[32], float (&rope_scores)[32], Midway midway) {
-  constexpr int STEPS = (RANK + ROPE) / 16, GROUPS = STEPS / SCORE_GROUP;
+// A tile's BF16 keys times the queries.
+__device__ void multiply_keys(unsigned tile, float (&scores)[32]) {
+  const unsigned long long keys = wgmma_descriptor(tile), queries = wgmma_descriptor(shared_address(shared->queries));
+  fence_proxy_async();
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step) wgmma_m64n64k16(scores, keys + step_offset(step), queries + step_offset(step), step > 0);
+  wgmma_commit_group();
+  wgmma_wait_group<0>();
+  fence_operands(scores);
+}
+
+// The same for FP8 keys, two steps at a time. `lines` is this lane's address for `ldmatrix`. The rotated part's product
+// is kept apart, since the keys' scales do not apply to it. `near_end` is called before the last two steps.
+template <class NearEnd>
+__device__ void multiply_fp8_keys(unsigned lines, float (&scores)[32], float (&rope_scores)[32], NearEnd near_end) {
+  constexpr int LATENT_STEPS = RANK / 16;
   const unsigned long long queries = wgmma_descriptor(shared_address(shared->queries));
   auto piece = [&](int n) { return (lines ^ n % 4 * 32) + n / 4 * SLAB; };  // 32 bytes of each of the warp's 16 keys.
-  auto is_fp8 = [](int group) { return FP8 && group * SCORE_GROUP < RANK / 16; };
-  unsigned codes[SCORE_GROUP / 2][4];
-  auto load_codes = [&](int group) {
+  unsigned codes[4];
+  ldmatrix_x4(codes, piece(0));
 #pragma unroll
-    for (int i = 0; i < SCORE_GROUP / 2; ++i)
-      if (is_fp8(group)) ldmatrix_x4(codes[i], piece(group * SCORE_GROUP / 2 + i));
-  };
-  if (SCORE_AHEAD) load_codes(0);
+  for (int first = 0; first < STEPS; first += 2) {
+    unsigned left[2][4];
 #pragma unroll
-  for (int group = 0; group < GROUPS; ++group) {
-    unsigned left[SCORE_GROUP][4];
-    if (!SCORE_AHEAD) load_codes(group);
-#pragma unroll
-    for (int i = 0; i < SCORE_GROUP; ++i) {
-      if (is_fp8(group)) {
-        cvt_f16x2_e4m3x2(codes[i / 2][i % 2 * 2], left[i][0], left[i][2]);
-        cvt_f16x2_e4m3x2(codes[i / 2][i % 2 * 2 + 1], left[i][1], left[i][3]);
+    for (int i = 0; i < 2; ++i) {
+      if (first < LATENT_STEPS) {
+        cvt_f16x2_e4m3x2(codes[2 * i], left[i][0], left[i][2]);
+        cvt_f16x2_e4m3x2(codes[2 * i + 1], left[i][1], left[i][3]);
       } else {
-        ldmatrix_x4(left[i], piece(group * SCORE_GROUP + i - (FP8 ? RANK / 32 : 0)));
+        ldmatrix_x4(left[i], piece(first + i - LATENT_STEPS / 2));
       }
     }
-    if (SCORE_AHEAD) load_codes(group + 1);
+    if (first + 2 < LATENT_STEPS) ldmatrix_x4(codes, piece(first / 2 + 1));
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < SCORE_GROUP; ++i) {
-      const int step = group * SCORE_GROUP + i;
-      const unsigned long long right = queries + (step / 4 * SLAB + step % 4 * 32) / 16;
-      if (is_fp8(group)) wgmma_m64n64k16<true, false>(scores, left[i], right, step > 0);
-      else if (FP8) wgmma_m64n64k16<false, false>(rope_scores, left[i], right, step > RANK / 16);
-      else wgmma_m64n64k16<false, false>(scores, left[i], right, step > 0);
+    for (int i = 0; i < 2; ++i) {
+      const int step = first + i;
+      if (step < LATENT_STEPS) wgmma_m64n64k16<true, false>(scores, left[i], queries + step_offset(step), step > 0);
+      else wgmma_m64n64k16<false, false>(rope_scores, left[i], queries + step_offset(step), step > LATENT_STEPS);
     }
     wgmma_commit_group();
-    if ((group + 1) * SCORE_GROUP == GATE) midway();
-    wgmma_wait_group<SCORE_PENDING>();
+    if (first + 4 == STEPS) near_end();
+    wgmma_wait_group<2>();
   }
   wgmma_wait_group<0>();
   fence_operands(scores);
-  if (FP8) fence_operands(rope_scores);
+  fence_operands(rope_scores);
 }
+
+// One item's running softmax, in base 2. An FP8 key's scale joins its score and so its weight, which lets float16 hold the
+// weights however small the scales are. `mass` takes the scale out again.
+struct Softmax {
+  float2 earlier_lse;  // Of this lane's pair of heads, or -inf.
+  float2* tops;
+  float mass[16] = {};
+  float inverse_scales[2];  // Of this thread's two keys in the tile at hand.
+
+  __device__ Softmax(float2 lse) : earlier_lse{lse.x * LOG2E, lse.y * LOG2E}, tops(shared->tops[threadIdx.x / 32 % 4]) {
+    tops[threadIdx.x % 32] = {0, 0};
+  }
+
+  // Turn a tile's products into scores less the running maxima, and return this thread's highest. `keys` are real.
+  __device__ float subtract_tops(float (&scores)[32], const float (&rope_scores)[32], int stage, int keys, float scale) {
+    float factor[2], shift[2], highest[2] = {};
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+      const int key = threadIdx.x / 32 % 4 * 16 + 8 * line + threadIdx.x % 32 / 4;
+      const float key_scale = FP8 ? fmaxf(shared->key_scales[stage][key], 1e-20f) : 1;
+      factor[line] = key_scale * scale;
+      shift[line] = key >= keys ? minus_infinity() : FP8 ? lg2_approx(key_scale) : 0;
+      inverse_scales[line] = FP8 ? rcp_approx(key_scale) : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int line = i / 2 % 2;
+      const float2 top = tops[i / 4 * 4 + threadIdx.x % 4];
+      scores[i] = scores[i] * factor[line] + (shift[line] - (i % 2 ? top.y : top.x));
+      if (FP8) scores[i] += rope_scores[i] * scale;
+      highest[line] = fmaxf(highest[line], scores[i]);
+    }
+    return fmaxf(highest[0], highest[1]);
+  }
+
+  // Raise the running maxima to cover a tile's scores, and return what that makes of the sums so far. An item's first
+  // tile sets them, up or down, and the sums so far are then the earlier result.
+  __device__ float2 raise_tops(float (&scores)[32], bool is_first) {
+    const int lane = threadIdx.x % 32;
+    float maxima[16];
+#pragma unroll
+    for (int head = 0; head < 16; ++head) maxima[head] = fmaxf(scores[element_of(head, 0)], scores[element_of(head, 1)]);
+    float2 rise = reduce_heads<false>(maxima, shared->warp_maxima);
+    rise.x = fmaxf(rise.x, is_first ? earlier_lse.x - HEADROOM : 0);
+    rise.y = fmaxf(rise.y, is_first ? earlier_lse.y - HEADROOM : 0);
+    tops[lane] = {tops[lane].x + rise.x, tops[lane].y + rise.y};
+#pragma unroll
+    for (int head = 0; head < 16; ++head) {
+      const float by = spread(rise, head);
+      mass[head] *= ex2_approx(fminf(-by, 0));
+      scores[element_of(head, 0)] -= by;
+      scores[element_of(head, 1)] -= by;
+    }
+    const float2 before = is_first ? earlier_lse : float2{0, 0};
+    return {ex2_approx(before.x - rise.x), ex2_approx(before.y - rise.y)};
+  }
+
+  // A warp writes its keys' weights over their rotated part, which only it has read.
+  __device__ void write_weights(const float (&scores)[32], unsigned lines) {
+#pragma unroll
+    for (int piece = 0; piece < 4; ++piece) {
+      unsigned pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int i = 8 * piece + 2 * j;
+        const float low = ex2_approx(scores[i]), high = ex2_approx(scores[i + 1]);
+        mass[head_of(i)] += low * inverse_scales[j % 2];
+        mass[head_of(i + 1)] += high * inverse_scales[j % 2];
+        pairs[j] = FP8 ? cvt_satfinite_f16x2(low, high) : cvt_bf16x2(low, high);
+      }
+      stmatrix_x4((lines ^ piece * 32) + LATENT_SLABS * SLAB, pairs);
+    }
+    fence_proxy_async();
+  }
+
+  // Write each head's normalizer and natural LSE.
+  __device__ void finish(float2* normalizers, float2* lse) {
+    const int lane = threadIdx.x % 32;
+    float2 total = reduce_heads<true>(mass, shared->warp_masses);
+    if (threadIdx.x % 128 >= 32) return;
+    const float2 top = tops[lane];
+    if (INTO) total = {total.x + ex2_approx(earlier_lse.x - top.x), total.y + ex2_approx(earlier_lse.y - top.y)};
+    normalizers[lane] = {rcp_approx(total.x), rcp_approx(total.y)};
+    lse[lane] = {(top.x + lg2_approx(total.x)) * (1 / LOG2E), (top.y + lg2_approx(total.y)) * (1 / LOG2E)};
+  }
+};
 
 __device__ void score_tiles(const char* q, float2* lse, float scale, int stride, int items) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
@@ -239,94 +350,40 @@ __device__ void score_tiles(const char* q, float2* lse, float scale, int stride,
     const Item item = shared->items[number];
     float2 earlier_lse = {minus_infinity(), minus_infinity()};
     if (INTO) earlier_lse = __ldcg(lse + size_t(item.result) * 32 + lane);
-    load_queries(q + size_t(item.queries) * QUERIES * QUERY_BYTES);
-    earlier_lse = {earlier_lse.x * LOG2E, earlier_lse.y * LOG2E};
+    load_queries(queries_of(item, q));
+    Softmax softmax(earlier_lse);
 
-    float mass[16] = {};
-    float2* const tops = shared->tops[warp];
-    tops[lane] = {0, 0};
-    int withheld = -1;     // The stage whose weights are ready, but not yet announced.
+    // The summers should use the tensor cores while this warpgroup does its softmax, not compete with its GEMM. With a
+    // stage to spare, they hear of a tile only near the end of the next one's GEMM, unless that must wait for its keys.
+    int withheld = -1;  // The stage whose weights are ready, but not yet announced.
+    auto announce = [&] {
+      mbarrier_arrive(shared->scored[withheld], withheld >= 0 && lane == 0);
+      withheld = -1;
+    };
     for (int first = item.first_key; first < item.count; first += stride, ring.advance()) {
       const bool is_first = first == item.first_key, is_last = first + stride >= item.count;
-      // The summers should use the tensor cores while this warpgroup does its softmax, not compete with its GEMM. So
-      // they hear of a tile only near the end of the next one's GEMM, unless that has to wait for its keys.
-      auto announce = [&] { mbarrier_arrive(shared->scored[withheld], withheld >= 0 && lane == 0); };
-      if (GATE && !mbarrier_test_wait(shared->loaded[ring.stage], ring.parity)) announce(), withheld = -1;
+      if (STAGES > 2 && !mbarrier_test_wait(shared->loaded[ring.stage], ring.parity)) announce();
       await(shared->loaded[ring.stage], ring.parity);
       __syncwarp();
-      const unsigned lines = shared_address(shared->tiles[ring.stage]) + swizzled(16 * warp + lane % 16, lane / 16);
+
+      const unsigned tile = shared_address(shared->tiles[ring.stage]), lines = tile + swizzled(16 * warp + lane % 16, lane / 16);
       float scores[32], rope_scores[32];
-      multiply_keys(lines, scores, rope_scores, announce);
+      if (FP8) multiply_fp8_keys(lines, scores, rope_scores, announce);
+      else multiply_keys(tile, scores);
 
-      // An FP8 key's scale joins its score, so that float16 can hold the weights however small the scales are.
-      float factor[2], shift[2], inverse[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int key = 16 * warp + 8 * i + lane / 4;
-        const float key_scale = FP8 ? fmaxf(shared->key_scales[ring.stage][key], 1e-20f) : 1;
-        factor[i] = key_scale * scale;
-        shift[i] = first + key >= item.count ? minus_infinity() : FP8 ? lg2_approx(key_scale) : 0;
-        inverse[i] = FP8 ? rcp_approx(key_scale) : 1;
-      }
-      float highest[2] = {};
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const int line = i / 2 % 2;
-        const float2 top = tops[i / 4 * 4 + lane % 4];
-        scores[i] = scores[i] * factor[line] + (shift[line] - (i % 2 ? top.y : top.x));
-        if (FP8) scores[i] += rope_scores[i] * scale;
-        highest[line] = fmaxf(highest[line], scores[i]);
-      }
-
-      const bool raise = bar_red_or<SCORER_BARRIER, 128>(is_first || fmaxf(highest[0], highest[1]) > SLACK);
+      const float highest = softmax.subtract_tops(scores, rope_scores, ring.stage, item.count - first, scale);
+      const bool raise = bar_red_or<SCORER_BARRIER, 128>(is_first || highest > SLACK);
       if (raise) {
-        float maxima[16];
-#pragma unroll
-        for (int head = 0; head < 16; ++head) maxima[head] = fmaxf(scores[head / 2 * 4 + head % 2], scores[head / 2 * 4 + head % 2 + 2]);
-        float2 rise = reduce_heads<false>(maxima, shared->warp_maxima);
-        rise.x = fmaxf(rise.x, is_first ? earlier_lse.x - HEADROOM : 0);
-        rise.y = fmaxf(rise.y, is_first ? earlier_lse.y - HEADROOM : 0);
-        tops[lane] = {tops[lane].x + rise.x, tops[lane].y + rise.y};
-        const float2 decay = {ex2_approx((is_first ? earlier_lse.x : 0) - rise.x), ex2_approx((is_first ? earlier_lse.y : 0) - rise.y)};
+        const float2 decay = softmax.raise_tops(scores, is_first);
         if (warp == 0) shared->decays[ring.stage][lane] = decay;
-#pragma unroll
-        for (int head = 0; head < 16; ++head) {
-          const float by = spread(rise, head);
-          mass[head] *= ex2_approx(fminf(-by, 0));
-          scores[head / 2 * 4 + head % 2] -= by;
-          scores[head / 2 * 4 + head % 2 + 2] -= by;
-        }
       }
       if (warp == 0 && lane == 0) shared->rescale[ring.stage] = raise && (INTO || !is_first);
+      softmax.write_weights(scores, lines);
+      if (is_last) softmax.finish(shared->normalizers[number % (STAGES + 1)], lse + size_t(item.result) * 32);
 
-      // A warp writes its keys' weights over the lines that it alone has read.
-#pragma unroll
-      for (int piece = 0; piece < 4; ++piece) {
-        unsigned pairs[4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const int i = 8 * piece + 2 * j;
-          const float low = ex2_approx(scores[i]), high = ex2_approx(scores[i + 1]);
-          mass[head_of(i)] += low * inverse[j % 2];
-          mass[head_of(i + 1)] += high * inverse[j % 2];
-          pairs[j] = FP8 ? cvt_satfinite_f16x2(low, high) : cvt_bf16x2(low, high);
-        }
-        stmatrix_x4((lines ^ piece * 32) + LATENT_SLABS * SLAB, pairs);
-      }
-      fence_proxy_async();
-
-      if (is_last) {
-        float2 total = reduce_heads<true>(mass, shared->warp_masses);
-        const float2 pair_top = tops[lane];
-        if (INTO) total = {total.x + ex2_approx(earlier_lse.x - pair_top.x), total.y + ex2_approx(earlier_lse.y - pair_top.y)};
-        if (warp == 0) {
-          shared->normalizers[number % (STAGES + 1)][lane] = {rcp_approx(total.x), rcp_approx(total.y)};
-          lse[size_t(item.result) * 32 + lane] = {(pair_top.x + lg2_approx(total.x)) * (1 / LOG2E), (pair_top.y + lg2_approx(total.y)) * (1 / LOG2E)};
-        }
-      }
       __syncwarp();
       withheld = ring.stage;
-      if (!GATE || is_last || is_first) announce(), withheld = -1;
+      if (STAGES == 2 || is_first || is_last) announce();
     }
   }
 }
@@ -334,106 +391,102 @@ __device__ void score_tiles(const char* q, float2* lse, float scale, int stride,
 // ---- The summers ----
 //
 // A warp sums 64 neighbouring channels for all heads, as its 16 lines of four products. Which line is which channel is
-// free to choose. A thread takes runs of channels that are 8 bytes long in the cache, so that it loads and stores whole runs.
+// free to choose. A thread takes a run of 8 channels, a pair for each product, so that it loads and stores whole runs.
 
-constexpr int ELEMENT = FP8 ? 1 : 2;
-
-// Add the weights times a tile's latents to `sums`. `lines` is where this thread's first run starts in its first key.
-__device__ void multiply_values(unsigned lines, unsigned long long weights, float (&sums)[128]) {
-  uint2 runs[4];  // Of the four keys, in a step of 16, that a thread holds.
-  auto load_runs = [&](int step, int run) {
+// Add the weights times a tile's latents to `sums`. `first_run` is this thread's run in the first of its keys.
+__device__ void multiply_values(unsigned first_run, unsigned long long weights, float (&sums)[128]) {
+  unsigned runs[4][2 * CHANNEL_BYTES];  // Of the four keys, in a step of 16, that a thread holds: two pairs of neighbours.
+  auto load_runs = [&](int step) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const unsigned at = (lines ^ (i % 2 * (LINE + 16) + (RUN == 4 ? run * 32 * ELEMENT : 0))) + (16 * step + i / 2 * 8) * LINE;
-      if (RUN * ELEMENT == 8) runs[i] = ld_shared_v2(at);
-      else asm volatile("ld.shared.b32 %0, [%1];" : "=r"(runs[i].x) : "r"(at) : "memory");
-    }
+    for (int i = 0; i < 4; ++i) ld_shared(runs[i], (first_run ^ i % 2 * (LINE + 16)) + (16 * step + i / 2 * 8) * LINE);
   };
-  if (SUM_AHEAD) load_runs(0, 0);
+  load_runs(0);
   fence_operands(sums);
 #pragma unroll
-  for (int first = 0; first < 16; first += SUM_GROUP) {
-    unsigned left[SUM_GROUP][4];
+  for (int step = 0; step < KEYS / 16; ++step) {
+    unsigned left[4][4];
 #pragma unroll
-    for (int i = 0; i < SUM_GROUP; ++i) {
-      const int product = (first + i) % 4, next = first + i + 1;
-      if (!SUM_AHEAD && product % (RUN / 2) == 0) load_runs((first + i) / 4, product / 2);
+    for (int product = 0; product < 4; ++product) {
 #pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        const bool second_word = FP8 ? product / 2 && RUN == 8 : product % 2;
-        const unsigned even = second_word ? runs[2 * pair].y : runs[2 * pair].x;
-        const unsigned odd = second_word ? runs[2 * pair + 1].y : runs[2 * pair + 1].x;
+      for (int pair = 0; pair < 2; ++pair) {  // A register of `left` holds one channel of two neighbouring keys.
+        const int word = product * CHANNEL_BYTES / 2;
+        const unsigned even = runs[2 * pair][word], odd = runs[2 * pair + 1][word];
+        unsigned &first_channel = left[product][2 * pair], &second_channel = left[product][2 * pair + 1];
         if (FP8) {
-          cvt_f16x2_e4m3x2(__byte_perm(even, odd, product % 2 ? 0x7362 : 0x5140), left[i][2 * pair], left[i][2 * pair + 1]);
+          cvt_f16x2_e4m3x2(__byte_perm(even, odd, product % 2 ? 0x7362 : 0x5140), first_channel, second_channel);
         } else {
-          left[i][2 * pair] = __byte_perm(even, odd, 0x5410);
-          left[i][2 * pair + 1] = __byte_perm(even, odd, 0x7632);
+          first_channel = __byte_perm(even, odd, 0x5410);
+          second_channel = __byte_perm(even, odd, 0x7632);
         }
       }
-      if (SUM_AHEAD && next % (RUN / 2) == 0 && next < 16) load_runs(next / 4, next % 4 / 2);
     }
+    if (step + 1 < KEYS / 16) load_runs(step + 1);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < SUM_GROUP; ++i) wgmma_m64n64k16<FP8, true>(sums + (first + i) % 4 * 32, left[i], weights + (first + i) / 4 * LINE);
+    for (int product = 0; product < 4; ++product) wgmma_m64n64k16<FP8, true>(sums + 32 * product, left[product], weights + step * LINE);
     wgmma_commit_group();
-    wgmma_wait_group<SUM_PENDING>();
+    wgmma_wait_group<0>();  // The other summer has the tensor cores meanwhile.
   }
-  wgmma_wait_group<0>();
   fence_operands(sums);
 }
 
-__device__ void sum_tiles(unsigned short* out, int stride, int items) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int first_byte = (64 * warp + lane / 4 * RUN) * ELEMENT;
-  const unsigned offset = first_byte / LINE * SLAB + swizzled(lane % 4 * 2, first_byte % LINE / 16) + first_byte % 16;
+// Where the run of a thread's n-th head lies in `out`, in vectors of 16 bytes from that of its first.
+__device__ constexpr int run_of(int head) { return (head / 2 * 8 + head % 2) * (RANK / 8); }
+
+__device__ void read_sums(float (&sums)[128], const uint4* runs) {
+#pragma unroll
+  for (int head = 0; head < 16; ++head) {
+    const uint4 run = __ldcg(runs + run_of(head));
+    const unsigned pairs[4] = {run.x, run.y, run.z, run.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i / 2 * 32 + element_of(head, i % 2)] = half_of(pairs[i / 2], i % 2);
+  }
+}
+
+__device__ void rescale_sums(float (&sums)[128], const float2* decays) {
+#pragma unroll
+  for (int head = 0; head < 16; ++head) {
+    const float2 pair = decays[head / 2 * 4 + threadIdx.x % 4];
+    const float decay = head % 2 ? pair.y : pair.x;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float& sum = sums[i / 2 * 32 + element_of(head, i % 2)];
+      sum = INTO && decay == 0 ? 0 : sum * decay;  // An earlier result with no keys may hold anything.
+    }
+  }
+}
+
+__device__ void write_sums(const float (&sums)[128], const float2* normalizers, uint4* runs) {
+#pragma unroll
+  for (int head = 0; head < 16; ++head) {
+    const float2 pair = normalizers[head / 2 * 4 + threadIdx.x % 4];
+    const float factor = head % 2 ? pair.y : pair.x;
+    auto packed = [&](int product) {
+      return cvt_bf16x2(sums[32 * product + element_of(head, 0)] * factor, sums[32 * product + element_of(head, 1)] * factor);
+    };
+    runs[run_of(head)] = {packed(0), packed(1), packed(2), packed(3)};
+  }
+}
+
+__device__ void sum_tiles(uint4* out, int stride, int items) {
+  const int lane = threadIdx.x % 32, run = threadIdx.x / 4;
+  const int byte = 8 * run * CHANNEL_BYTES;
+  const unsigned first_run = byte / LINE * SLAB + swizzled(lane % 4 * 2, byte % LINE / 16) + byte % 16;
   Ring ring;
   for (int number = 0; number < items; ++number) {
-    // A thread's n-th head in `out`, at its first run. Its second, if any, is 32 channels on.
-    auto first_run = [&] { return untraced(out + size_t(shared->items[number].result) * QUERIES * RANK + (lane % 4 * 2 * RANK + 64 * warp + lane / 4 * RUN)); };
+    const Item& item = shared->items[number];
+    auto runs = [&] { return untraced(out + (size_t(item.result) * QUERIES + lane % 4 * 2) * (RANK / 8) + run); };
     float sums[128] = {};
-    if (INTO) {
-      const unsigned short* const first = first_run();
-      auto vector = [&](int head) { return first + (head / 2 * 8 + head % 2) * RANK; };
-#pragma unroll
-      for (int head = 0; head < 16; ++head) {
-        Four words;
-        if (RUN == 8) *(uint4*)&words = __ldcg((const uint4*)vector(head));
-        else *(uint2*)words.at = __ldcg((const uint2*)vector(head)), *(uint2*)(words.at + 2) = __ldcg((const uint2*)(vector(head) + 32));
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sums[i / 2 * 32 + head / 2 * 4 + head % 2 + i % 2 * 2] = half_of(words.at[i / 2], i % 2);
-      }
-    }
-    for (int left = shared->items[number].count - shared->items[number].first_key; left > 0; left -= stride, ring.advance()) {
+    if (INTO) read_sums(sums, runs());
+    for (int keys = item.count - item.first_key; keys > 0; keys -= stride, ring.advance()) {
       await(shared->scored[ring.stage], ring.parity);
-      if (shared->rescale[ring.stage]) {
-#pragma unroll
-        for (int pair = 0; pair < 8; ++pair) {
-          const float2 decays = shared->decays[ring.stage][4 * pair + lane % 4];
-#pragma unroll
-          for (int i = 0; i < 16; ++i) {
-            float& sum = sums[i / 4 * 32 + 4 * pair + i % 4];
-            const float decay = i % 2 ? decays.y : decays.x;
-            sum = INTO && decay == 0 ? 0 : sum * decay;  // An earlier result with no keys may hold anything.
-          }
-        }
-      }
+      if (shared->rescale[ring.stage]) rescale_sums(sums, shared->decays[ring.stage]);
       __syncwarp();
       const unsigned tile = shared_address(shared->tiles[ring.stage]);
-      multiply_values(tile + offset, wgmma_descriptor(tile + LATENT_SLABS * SLAB), sums);
+      multiply_values(tile + first_run, wgmma_descriptor(tile + LATENT_SLABS * SLAB), sums);
       mbarrier_arrive(shared->summed[ring.stage], lane == 0);
     }
-    unsigned short* const first_vector = first_run();
-#pragma unroll
-    for (int head = 0; head < 16; ++head) {
-      const float2 pair = shared->normalizers[number % (STAGES + 1)][head / 2 * 4 + lane % 4];
-      const float factor = head % 2 ? pair.y : pair.x, *own = sums + head / 2 * 4 + head % 2;
-      unsigned words[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) words[i] = cvt_bf16x2(own[32 * i] * factor, own[32 * i + 2] * factor);
-      unsigned short* target = first_vector + (head / 2 * 8 + head % 2) * RANK;
-      if (RUN == 8) *(uint4*)target = {words[0], words[1], words[2], words[3]};
-      else *(uint2*)target = {words[0], words[1]}, *(uint2*)(target + 32) = {words[2], words[3]};
-    }
+    write_sums(sums, shared->normalizers[number % (STAGES + 1)], runs());
   }
 }
 
@@ -441,7 +494,7 @@ __device__ void sum_tiles(unsigned short* out, int stride, int items) {
 // must be large enough for no block to get more than MAX_ITEMS of the `units * splits` items.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 sparse_mla(const char* q, const char* latents, const float* scales, const char* ropes, const int* selection, const int* counts,
-           unsigned short* out, float2* lse, float scale, int width, int units, int splits) {
+           uint4* out, float2* lse, float scale, int width, int units, int splits) {
   const int lane = threadIdx.x % 32, warpgroup = __shfl_sync(WARP, threadIdx.x / 128, 0);
   const Keys keys = {latents, ropes, scales, selection, width, splits * KEYS};
   if (threadIdx.x < STAGES) {
@@ -459,12 +512,12 @@ sparse_mla(const char* q, const char* latents, const float* scales, const char* 
   griddepcontrol_launch_dependents();
   if (split < splits) item.count = __ldcg(counts + row);
   int4 first_rows = {};
-  if (warpgroup == 3) first_rows = keys.cache_rows(first_unit, first_key);
+  if (warpgroup == 3) first_rows = keys.cache_rows(first_unit, first_key);  // Without waiting to hear of the count.
   const bool has_keys = item.first_key < item.count;
   const unsigned busy = __ballot_sync(WARP, has_keys);
-  if (!INTO && split < splits && !has_keys && warpgroup < 2) {
-    ((float4*)lse)[size_t(item.result) * 16 + threadIdx.x / 32 * 2] = {minus_infinity(), minus_infinity(), minus_infinity(), minus_infinity()};
-    ((float4*)lse)[size_t(item.result) * 16 + threadIdx.x / 32 * 2 + 1] = {minus_infinity(), minus_infinity(), minus_infinity(), minus_infinity()};
+  if (!INTO && split < splits && !has_keys) {  // Each of the 16 warps writes the LSEs of four heads.
+    const float none = minus_infinity();
+    ((float4*)lse)[size_t(item.result) * 16 + threadIdx.x / 32] = {none, none, none, none};
   }
   if (!busy) return;
   if (threadIdx.x < 32 && has_keys) shared->items[__popc(busy & (1u << lane) - 1)] = item;
@@ -476,7 +529,8 @@ sparse_mla(const char* q, const char* latents, const float* scales, const char* 
     if (busy % 2 == 0) first_rows = keys.cache_rows(shared->items[0].queries, shared->items[0].first_key);
     load_tiles(keys, q, items, first_rows);
   } else if (warpgroup == 2) {
-    setmaxnreg_inc<SCORER_REGISTERS>();
+    if constexpr (SCORER_REGISTERS < 128) setmaxnreg_dec<SCORER_REGISTERS>();
+    else setmaxnreg_inc<SCORER_REGISTERS>();
     score_tiles(q, lse, scale * LOG2E, keys.stride, items);
   } else {
     setmaxnreg_inc<SUMMER_REGISTERS>();

@@ -4,8 +4,8 @@ import torch
 import triton
 from torch import Tensor
 
-from braid.ops.kernels.attention import attend
-from braid.ops.kernels.launch import SMS
+from braid.ops.kernels.attention import Tiling, attend
+from braid.ops.kernels.launch import gpu
 from braid.ops.kernels.mla_decode import published
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.paged import count_splits, empty_attended
@@ -15,16 +15,8 @@ from braid.ops.tensors import Attended, Selection
 HEADS = 64  # In a work item.
 KEYS = 64  # In a tile.
 MAX_ITEMS = 32  # For one block.
-MAX_SPLITS = 8
-
-
-def program(heads: int, fp8: bool, into: bool) -> Program:
-    macros = {"HEADS": heads, "FP8": int(fp8), "STAGES": 3 if fp8 else 2, "INTO": int(into)}
-    macros |= dict(GATE=34 if fp8 else 0, SCORE_GROUP=2, SCORE_PENDING=2, SCORE_AHEAD=1, RUN=4)
-    macros |= dict(
-        SUM_GROUP=2, SUM_PENDING=1, SUM_AHEAD=0, LOADER_REGISTERS=24, SUMMER_REGISTERS=176, SCORER_REGISTERS=136
-    )
-    return Program("sparse_mla.cu", 512, 227 * 1024, tuple(macros.items()))
+MAX_SPLITS = 8  # A DCP8 rank has about 4 tiles of a row's keys, and each further split is more to merge.
+FEW_UNITS = 4  # So few rows of 64 heads leave most of the card idle. Blocks of 8 heads finish sooner.
 
 
 def sparse_mla(
@@ -34,12 +26,17 @@ def sparse_mla(
     rank, top_k = cache.latent.values.shape[1], selection.cache_rows.shape[1]
     if not published(rank, width - rank) or heads % HEADS or q.dtype != torch.bfloat16:
         return attend(q, cache, selection, scale, into)
-    units = rows * heads // HEADS
-    attended = into or empty_attended(q, count_splits(units, SMS, min(MAX_SPLITS, triton.cdiv(top_k, KEYS))), rank)
+    units, multiprocessors = rows * heads // HEADS, gpu().multiprocessors
+    splits = count_splits(units, multiprocessors, min(MAX_SPLITS, triton.cdiv(top_k, KEYS)))
+    if units <= FEW_UNITS:
+        return attend(q, cache, selection, scale, into, Tiling(queries=8, stages=1, resident=4, splits=splits))
+
+    attended = empty_attended(q, splits, rank) if into is None else into
     splits = attended.lse.shape[1]
     items = units * splits
-    blocks = min(items, SMS * triton.cdiv(items, SMS * MAX_ITEMS))
+    blocks = min(items, multiprocessors * triton.cdiv(items, multiprocessors * MAX_ITEMS))
+    macros = ("HEADS", heads), ("FP8", int(cache.latent.scales is not None)), ("INTO", int(into is not None))
     tensors = q, *cache.latent, cache.rope.values, *selection, *attended
-    kernel = program(heads, cache.latent.scales is not None, into is not None)
-    kernel.launch("sparse_mla", blocks, *tensors, scale, top_k, units, splits)
+    program = Program("sparse_mla.cu", 512, 227 * 1024, macros)
+    program.launch("sparse_mla", blocks, *tensors, scale, top_k, units, splits)
     return attended

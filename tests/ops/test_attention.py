@@ -129,7 +129,7 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
         on_gpu(4, 4, 512, 64, 2048),
         on_gpu(4, 16, 512, 64, 2048),
         on_gpu(300, 16, 512, 64, 2048),
-        *(on_gpu(rows, 64, 512, 64, 2048) for rows in (4, 16, 64, 300)),
+        *(on_gpu(rows, 64, 512, 64, 2048) for rows in (4, 5, 16, 64, 300)),
         on_gpu(70, 128, 512, 64, 300),
         on_gpu(4500, 64, 512, 64, 100),
         on_gpu(9, 12, 512, 64, 300),
@@ -166,7 +166,7 @@ def test_sparse_mla_merges_more_keys_into_an_earlier_result(rows, heads, rank, r
     [(8, 64, 16, 1000), *(on_gpu(heads, 512, 64, 2**32 // 512) for heads in (8, 64))],
 )
 def test_sparse_mla_reads_the_end_of_a_large_cache(heads, rank, rope, before, kv):
-    q, cache, (chosen, counts), scale = sparse_case(4, heads, rank, rope, 100, kv)
+    q, cache, (chosen, counts), scale = sparse_case(6, heads, rank, rope, 100, kv)
 
     def moved(x):
         large = x.new_zeros(before + len(x), *x.shape[1:])
@@ -180,7 +180,7 @@ def test_sparse_mla_reads_the_end_of_a_large_cache(heads, rank, rope, before, kv
 
 @CACHES
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "heads"), [(4, 8), (16, 8), (64, 8), (256, 8), (4, 64), (300, 64)])
+@pytest.mark.parametrize(("rows", "heads"), [(4, 8), (16, 8), (64, 8), (256, 8), (4, 64), (16, 64), (300, 64)])
 def test_a_chain_of_attention_gives_the_same_bits_when_its_kernels_overlap(rows, heads, kv):
     batch, _ = scattered_batch([(37, rows)], 1, 64)
     _, cache, selection, scale = sparse_case(rows, heads, 512, 64, 2048, kv)
@@ -203,7 +203,7 @@ def test_a_chain_of_attention_gives_the_same_bits_when_its_kernels_overlap(rows,
     ("heads", "rank", "rope", "top_k"), [(8, 64, 16, 100), on_gpu(8, 512, 64, 2048), on_gpu(64, 512, 64, 2048)]
 )
 def test_small_fp8_scales_do_not_underflow_the_probabilities(heads, rank, rope, top_k):
-    case = sparse_case(4, heads, rank, rope, top_k, FP8, size=1e-3)
+    case = sparse_case(6, heads, rank, rope, top_k, FP8, size=1e-3)
     check_attended(sparse_mla(*case), mla.sparse_mla(*case))
 
 
@@ -217,7 +217,7 @@ def beyond_float16(q, keys):
 
 @pytest.mark.parametrize(("heads", "rank", "rope"), [(2, 64, 16), *(on_gpu(heads, 512, 64) for heads in (8, 32, 64))])
 def test_sparse_mla_saturates_queries_that_meet_fp8_keys(heads, rank, rope):
-    q, (latent, rotated), selection, scale = sparse_case(4, heads, rank, rope, 100, FP8)
+    q, (latent, rotated), selection, scale = sparse_case(6, heads, rank, rope, 100, FP8)
     q = beyond_float16(q, latent)
     case = q, mla.LatentCache(latent, Store(rotated.values.to(q.dtype), None)), selection, scale
     check_attended(sparse_mla(*case), mla.sparse_mla(*case))

@@ -102,7 +102,7 @@ def launch_cuda_kernels(ops):
 
     latents = LatentCache(store(512), store(64))
     ops.sparse_mla(empty(4, 8, 576), latents, Selection(ints.new_empty(4, 2048), ints), 1.0)
-    ops.sparse_mla(empty(4, 64, 576), latents, Selection(ints.new_empty(4, 2048), ints), 1.0)
+    ops.sparse_mla(empty(8, 64, 576), latents, Selection(ints.new_empty(8, 2048), ints.new_empty(8)), 1.0)
     ops.gqa(empty(4, 12, 128), KVCache(store(1, 128, dtype=FP8), store(1, 128, dtype=FP8)), batch, 1.0)
     ops.gqa(empty(4, 16, 256), KVCache(store(1, 256), store(1, 256)), batch, 1.0)
     ops.dense_mla(empty(4, 16, 576), latents, batch, 1.0)
