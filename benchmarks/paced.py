@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from braid.config import Config
 from braid.placement.ranks import RankPlacement, local_slots
 from braid.protocol import Abort, EngineInfo, Output, Request, Stats, Update
-from braid.workers.channel import Endpoint
+from braid.workers.channel import ChannelAddress
+from braid.workers.heartbeat import HeartbeatThread
 from braid.workers.link import Link, Ready
-from braid.workers.rank import HeartbeatThread
 
 INFO = EngineInfo(1 << 20, 1 << 22, 64, 8192, 64, 1 << 16, 0)
 STEP_S = 0.0134  # GLM-5.2's at 64 requests.
@@ -51,7 +51,9 @@ def build_app(args):
 
 
 def main() -> None:
-    placement, supervisor, max_model_len = json.decode(sys.stdin.readline(), type=tuple[RankPlacement, Endpoint, int])
+    placement, supervisor, max_model_len = json.decode(
+        sys.stdin.readline(), type=tuple[RankPlacement, ChannelAddress, int]
+    )
     context, parent = zmq.Context(), os.getppid()
     link, left, stats = Link(context, placement, supervisor), {}, Stats()
     heartbeat = HeartbeatThread(context, Config(model="."), placement, supervisor, link)

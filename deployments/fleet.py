@@ -30,11 +30,19 @@ class Member:
         return self.load >= self.status.info.max_num_seqs or blocked > 0
 
 
+@dataclass
+class ForkPoint:
+    """A block at which prompts have parted from what was cached."""
+
+    longest_prompt: int
+    forks: int = 0
+
+
 class Fleet:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
         self.idle_s = float("inf")  # Since a status last showed a new step.
-        self._forks: dict[int, tuple[int, int]] = {}  # For a mark: the forks there, and the longest prompt so far.
+        self._forks: dict[int, ForkPoint] = {}  # By prefix hash.
 
     @property
     def live(self) -> dict[str, Member]:
@@ -101,10 +109,12 @@ class Fleet:
         members[ranked[0]].prefixes.add(reversed(session + hashes[block_tokens[ranked[0]]]))
         return ranked
 
-    def _fork(self, mark: int, length: int) -> int:
-        """Short turns of one conversation also end their matches at one mark, but each is longer than the last."""
+    def _fork(self, prefix_hash: int, length: int) -> int:
+        """Short turns of one conversation also end their matches at one block, but each is longer than the last."""
         if len(self._forks) > MAX_FORK_POINTS:
             self._forks.clear()
-        forks, longest = self._forks.get(mark, (0, length))
-        self._forks[mark] = forks + (length <= longest), max(length, longest)
-        return self._forks[mark][0]
+        point = self._forks.setdefault(prefix_hash, ForkPoint(longest_prompt=length))
+        if length <= point.longest_prompt:
+            point.forks += 1
+        point.longest_prompt = max(point.longest_prompt, length)
+        return point.forks

@@ -24,22 +24,23 @@ def session_hashes(request: Request) -> list[int]:
 
 
 class Prefixes:
-    """The marks of the most recent prompts, as many as the replica has blocks on its devices or in host memory."""
+    """The hashes of the most recent prompts, as many as the replica has blocks on its devices or in host memory."""
 
     def __init__(self, info: EngineInfo) -> None:
         self._capacity = max(info.blocks, info.host_blocks)  # The host has a copy of what the devices have.
         self.prefix_hashes: OrderedDict[int, None] = OrderedDict()  # Oldest first.
 
     def add(self, prefix_hashes: Iterable[int]) -> None:
-        """Give a prompt's marks last to first, so that its tail is forgotten before its head, as in the engine."""
-        for mark in prefix_hashes:
-            self.prefix_hashes[mark] = None
-            self.prefix_hashes.move_to_end(mark)
+        """Give a prompt's hashes last to first, so that its tail is forgotten before its head, as in the engine."""
+        for prefix_hash in prefix_hashes:
+            self.prefix_hashes[prefix_hash] = None
+            self.prefix_hashes.move_to_end(prefix_hash)
         while len(self.prefix_hashes) > self._capacity:
             self.prefix_hashes.popitem(last=False)
 
     def depth(self, prefix_hashes: list[int]) -> int:
         """How many of a prompt's leading blocks are held."""
-        return next(
-            (index for index, mark in enumerate(prefix_hashes) if mark not in self.prefix_hashes), len(prefix_hashes)
-        )
+        for index, prefix_hash in enumerate(prefix_hashes):
+            if prefix_hash not in self.prefix_hashes:
+                return index
+        return len(prefix_hashes)

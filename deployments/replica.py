@@ -24,7 +24,7 @@ from braid.logs import log_to_stderr
 from braid.placement import cluster
 from braid.protocol import Abort, Finish, Output, Profile, Request, ResetPrefixCache, Stats, Update, decoder_of
 from braid.workers.actor import spawn
-from braid.workers.channel import Endpoint, connect
+from braid.workers.channel import ChannelAddress, connect
 from braid.workers.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class _Subscriber:
 
 @dataclass
 class _Job:
-    ingress: Endpoint
+    ingress: ChannelAddress
     timeline: Timeline
     done: asyncio.Future[Lost | None]
     outputs: int = 0
@@ -68,7 +68,7 @@ class Replica:
         self._config, self._stats, self._meter = config, Stats(), Meter()
         self._jobs: dict[str, _Job] = {}
         self._quarantine = Quarantine()
-        self._subscribers: dict[Endpoint, _Subscriber] = {}
+        self._subscribers: dict[ChannelAddress, _Subscriber] = {}
         self._lost: Lost | None = None
         self._busy = False
         self._tasks: list[asyncio.Task[None]] = []
@@ -82,7 +82,7 @@ class Replica:
         self._tasks = [asyncio.create_task(job) for job in (self._exit_with_engine(), self._report())]
 
     async def generate(
-        self, payload: bytes, ingress: Endpoint, pool: str, prefer: list[str], suspect: bool = False
+        self, payload: bytes, ingress: ChannelAddress, pool: str, prefer: list[str], suspect: bool = False
     ) -> Lost | None:
         """Run an encoded `Request` to its end, pushing its outputs to that ingress. `prefer` is for the router."""
         if pool != self._pool:
@@ -112,7 +112,7 @@ class Replica:
         """For what only the ingress can see: the text has reached a stop string, or a cancellation was lost."""
         self._end(request_id, reason)
 
-    async def report_to(self, ingress: Endpoint, pool: str) -> bool:
+    async def report_to(self, ingress: ChannelAddress, pool: str) -> bool:
         """Returns whether that ingress may use this replica."""
         if pool == self._pool:
             self._subscriber(ingress)
@@ -150,7 +150,7 @@ class Replica:
             self._meter.finish(job.timeline, reason)
             job.resolve(None)
 
-    def _subscriber(self, ingress: Endpoint) -> _Subscriber:
+    def _subscriber(self, ingress: ChannelAddress) -> _Subscriber:
         if ingress not in self._subscribers:
             socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
             socket.sndhwm, socket.linger = BACKLOG, 0
@@ -169,7 +169,7 @@ class Replica:
             subscriber.prefix_hashes += prefix_hashes
 
     def _relay(self, update: Update) -> None:
-        batches: dict[Endpoint, list[tuple[int, Output]]] = defaultdict(list)
+        batches: dict[ChannelAddress, list[tuple[int, Output]]] = defaultdict(list)
         for output in update.outputs:
             if job := self._jobs.get(output.id):
                 batches[job.ingress].append((job.outputs, output))

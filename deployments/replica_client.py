@@ -51,7 +51,7 @@ class ReplicaClient:
     def __init__(self, config: Config, replicas: DeploymentHandle[Any], pool: str) -> None:
         self._config, self._replicas, self._pool = config, replicas, pool
         self._socket = lossless(zmq.asyncio.Context.instance().socket(zmq.PULL))
-        self._endpoint = listen(self._socket, cluster.own_node(), ray.util.get_node_ip_address())
+        self._address = listen(self._socket, cluster.own_node(), ray.util.get_node_ip_address())
         self.fleet, self._heard = Fleet(), asyncio.Event()
         self.info: EngineInfo | None = None  # From the last status. It outlasts its replica.
         self._closed = False
@@ -93,7 +93,7 @@ class ReplicaClient:
             return
         began = time.monotonic()
         # A call that is queued in Serve is what starts a first replica.
-        wake = _call(self._replicas.report_to, self._endpoint, self._pool)
+        wake = _call(self._replicas.report_to, self._address, self._pool)
         self._waiters += 1
         try:
             while not self.fleet.live:
@@ -133,7 +133,7 @@ class ReplicaClient:
         mailbox = self._mailboxes[key] = Mailbox(prefer[0])
         # Serve's gRPC transport refuses a large message. Ray's own calls are slower, but take any size.
         replicas = self._replicas.options(_by_reference=True) if len(payload) > GRPC_BYTES else self._replicas
-        call = _call(replicas.generate, payload, self._endpoint, self._pool, prefer=prefer, suspect=suspect)
+        call = _call(replicas.generate, payload, self._address, self._pool, prefer=prefer, suspect=suspect)
         self._start(self._await_call(call, mailbox))
         stopped = False
         try:
@@ -234,7 +234,7 @@ class ReplicaClient:
     async def _ask_for_statuses(self) -> list[bool]:
         """For each replica that Serve routes to, whether this ingress may use it."""
         try:
-            calls = self._replicas.broadcast("report_to", self._endpoint, self._pool)
+            calls = self._replicas.broadcast("report_to", self._address, self._pool)
             answers = await calls.results_async(timeout_s=SUBSCRIBE_S, return_exceptions=True)
         except Exception:  # There may be no replica, or one that is dying.
             return []

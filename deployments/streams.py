@@ -7,6 +7,8 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from hashlib import sha256
+from itertools import takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,20 +27,31 @@ MAX_LOSSES = 4  # For one try of the client's.
 REMEMBERED_S = 3600.0
 
 
+class _Record(NamedTuple):
+    strikes: int
+    lapses_at: float
+
+
 class Strikes:
     """The losses that unfinished requests were caught in. A client's retry, with any id and seed, inherits them."""
 
     def __init__(self) -> None:
-        self._held: dict[bytes, tuple[int, float]] = {}  # A count, and when it lapses. Oldest first.
+        self._held: dict[bytes, _Record] = {}  # Oldest first.
 
     def of(self, request: Request) -> int:
-        while self._held and self._held[oldest := next(iter(self._held))][1] <= time.monotonic():
-            del self._held[oldest]
-        return self._held.get(_digest(request), (0, 0))[0] if self._held else 0
+        now = time.monotonic()
+        for digest in list(takewhile(lambda digest: self._held[digest].lapses_at <= now, self._held)):
+            del self._held[digest]
+        if not self._held:  # As nearly always, which spares hashing the prompt.
+            return 0
+        record = self._held.get(_digest(request))
+        return record.strikes if record else 0
 
-    def raise_to(self, request: Request, count: int) -> None:
-        earlier, _ = self._held.pop(digest := _digest(request), (0, 0))
-        self._held[digest] = max(earlier, count), time.monotonic() + REMEMBERED_S
+    def raise_to(self, request: Request, strikes: int) -> None:
+        digest = _digest(request)
+        if earlier := self._held.pop(digest, None):
+            strikes = max(strikes, earlier.strikes)
+        self._held[digest] = _Record(strikes, time.monotonic() + REMEMBERED_S)
 
     def forgive(self, request: Request) -> None:
         self._held.pop(_digest(request), None)
@@ -85,8 +98,11 @@ class Streams:
             with self._dispatch(request, attempt, strikes) as mailbox:
                 while output := await mailbox.take():
                     if cached_tokens is None:
-                        cached_tokens, attempt = output.cached_tokens, replace(attempt, prompt_logprobs=None)
-                    output.id, output.cached_tokens, output.replica = request.id, cached_tokens, mailbox.replica
+                        cached_tokens = output.cached_tokens
+                        attempt = replace(attempt, prompt_logprobs=None)  # They came with this output.
+                    output.id = request.id
+                    output.cached_tokens = cached_tokens
+                    output.replica = mailbox.replica
                     attempt.generated.extend(output.tokens)
                     last = output.finish is not None
                     if last and strikes:
@@ -99,7 +115,8 @@ class Streams:
             if not lost.started:
                 await asyncio.sleep(STATUS_S)
                 continue
-            losses, strikes = losses + 1, REFUSED_STRIKES if lost.on_trial else strikes + 1
+            losses += 1
+            strikes = REFUSED_STRIKES if lost.on_trial else strikes + 1
             self._strikes.raise_to(request, strikes)
             log.warning("request %r lost its replica (loss %d): %s", request.id, losses, lost.reason)
             if strikes < REFUSED_STRIKES and (losses == MAX_LOSSES or self._config.resume_timeout_s == 0):

@@ -12,7 +12,7 @@ from braid.config import Config
 from braid.placement.bundles import bundle
 from braid.placement.cluster import own_slot
 from braid.placement.ranks import RankPlacement, Slot, wants_all_gpus_visible
-from braid.workers.channel import Endpoint
+from braid.workers.channel import ChannelAddress
 from braid.workers.rank import run_rank
 from braid.workers.supervisor import EngineError, Runner
 
@@ -21,7 +21,7 @@ class RankWorker:
     def slot(self) -> Slot:
         return own_slot()
 
-    def run(self, config: Config, placement: RankPlacement, supervisor: Endpoint) -> None:
+    def run(self, config: Config, placement: RankPlacement, supervisor: ChannelAddress) -> None:
         run_rank(config, placement, supervisor)
 
 
@@ -59,7 +59,7 @@ def replicas_with_ranks(namespace: str) -> set[str]:
     return {actor["name"].partition(",")[0] for actor in actors if actor["namespace"] == namespace}
 
 
-async def _run(actor: Any, replica: str, config: Config, placement: RankPlacement, supervisor: Endpoint) -> str:
+async def _run(actor: Any, replica: str, config: Config, placement: RankPlacement, supervisor: ChannelAddress) -> str:
     try:
         run = actor.run.options(name=f"rank {placement.rank} of replica {replica}")
         await run.remote(config, placement, supervisor)

@@ -18,7 +18,7 @@ LOCAL_PREFIX = "ipc://@braid-" if sys.platform == "linux" else "ipc:///tmp/braid
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ChannelAddress:
     """How to reach a listener. It travels only in Ray's calls, in a pipe, or over another of these sockets."""
 
     node: str
@@ -34,7 +34,7 @@ def lossless(socket: Socket) -> Socket:
     return socket
 
 
-def listen(socket: "zmq.Socket[Any]", node: str, host: str | None) -> Endpoint:
+def listen(socket: "zmq.Socket[Any]", node: str, host: str | None) -> ChannelAddress:
     """Listen on a local socket. With `host`, also listen on a free port of that address alone."""
     public_key, socket.curve_secretkey = zmq.curve_keypair()
     socket.curve_server = True
@@ -44,14 +44,14 @@ def listen(socket: "zmq.Socket[Any]", node: str, host: str | None) -> Endpoint:
         socket.ipv6 = ":" in host
         socket.bind(f"tcp://[{host}]:*" if socket.ipv6 else f"tcp://{host}:*")
         network_address = socket.getsockopt_string(zmq.LAST_ENDPOINT)
-    return Endpoint(node, local_address, network_address, public_key.decode())
+    return ChannelAddress(node, local_address, network_address, public_key.decode())
 
 
-def connect(socket: Socket, endpoint: Endpoint, node: str) -> Socket:
+def connect(socket: Socket, listener: ChannelAddress, node: str) -> Socket:
     """`node` is the caller's own."""
-    address = endpoint.local_address if node == endpoint.node else endpoint.network_address
+    address = listener.local_address if node == listener.node else listener.network_address
     socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
-    socket.curve_serverkey = endpoint.secret.encode()
+    socket.curve_serverkey = listener.secret.encode()
     socket.ipv6 = "[" in address
     socket.connect(address)
     return socket

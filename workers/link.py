@@ -7,7 +7,7 @@ from msgspec import Struct, msgpack
 
 from braid.placement.ranks import RankPlacement
 from braid.protocol import Command, EngineInfo, Update, decoder_of
-from braid.workers.channel import Endpoint, connect, listen, lossless
+from braid.workers.channel import ChannelAddress, connect, listen, lossless
 from braid.workers.nvml import Reading
 
 WAIT_MS = 50
@@ -31,7 +31,7 @@ class Rendezvous(Struct, frozen=True, tag=True):
 
     host: str
     port: int
-    orders: Endpoint
+    orders: ChannelAddress
 
 
 class FindRendezvous(Struct, frozen=True, tag=True):
@@ -59,7 +59,7 @@ Report = Heartbeat | Rendezvous | FindRendezvous | Ready | Failed | Update
 class Link:
     """Commands in and updates out on rank 0, and rank 0's orders to the others. For one thread only."""
 
-    def __init__(self, context: "zmq.Context[Any]", placement: RankPlacement, supervisor: Endpoint) -> None:
+    def __init__(self, context: "zmq.Context[Any]", placement: RankPlacement, supervisor: ChannelAddress) -> None:
         self.polls = 0
         self._context, self._placement = context, placement
         self._encoder = msgpack.Encoder()
@@ -99,7 +99,7 @@ class Link:
         self.send(FindRendezvous())
         return msgpack.decode(self._supervisor.recv(), type=Rendezvous)
 
-    def open_orders(self) -> Endpoint:
+    def open_orders(self) -> ChannelAddress:
         self._orders = lossless(self._context.socket(zmq.XPUB))
         self._orders.xpub_verbose = True
         placement = self._placement
@@ -111,7 +111,7 @@ class Link:
         for _ in range(count):
             self._orders.recv()
 
-    def follow_orders(self, orders: Endpoint) -> None:
+    def follow_orders(self, orders: ChannelAddress) -> None:
         self._orders = connect(lossless(self._context.socket(zmq.SUB)), orders, self._placement.node)
         self._orders.subscribe(b"")
 

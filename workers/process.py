@@ -11,11 +11,11 @@ from msgspec import json
 
 from braid.config import Config
 from braid.placement.ranks import RankPlacement
-from braid.workers.channel import Endpoint
+from braid.workers.channel import ChannelAddress
 from braid.workers.rank import run_rank
 
 
-async def run_in_process(config: Config, placement: RankPlacement, supervisor: Endpoint) -> str:
+async def run_in_process(config: Config, placement: RankPlacement, supervisor: ChannelAddress) -> str:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", __name__),
         stdin=asyncio.subprocess.PIPE,
@@ -41,7 +41,7 @@ def _end_with_parent() -> None:
 
 def main() -> None:
     line = sys.stdin.buffer.readline()
-    settings, placement, supervisor = json.decode(line, type=tuple[dict[str, object], RankPlacement, Endpoint])
+    settings, placement, supervisor = json.decode(line, type=tuple[dict[str, object], RankPlacement, ChannelAddress])
     threading.Thread(target=_end_with_parent, daemon=True).start()
     run_rank(Config.model_validate(settings), placement, supervisor)
     sys.stdout.flush()

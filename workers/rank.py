@@ -7,38 +7,30 @@ import gc
 import logging
 import os
 import socket
-import sys
-import threading
-from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import zmq
-from huggingface_hub.constants import HF_HUB_CACHE
-from msgspec import msgpack
 
 from braid.config import Config, ConfigError
 from braid.logs import log_to_stderr
 from braid.placement.ranks import RankPlacement
-from braid.workers.channel import Endpoint, connect, lossless
-from braid.workers.link import Failed, Heartbeat, Link, Ready, Rendezvous
+from braid.workers.channel import ChannelAddress
+from braid.workers.heartbeat import HeartbeatThread
+from braid.workers.link import Failed, Link, Ready, Rendezvous
 from braid.workers.nvml import GpuMonitor
 from braid.workers.preflight import check_driver
-from braid.workers.watchdog import BEAT_S
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import Store
-
-    from braid.workers.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
 GPU_RANK_THREADS = 4
 
 
-def run_rank(config: Config, placement: RankPlacement, supervisor: Endpoint) -> None:
+def run_rank(config: Config, placement: RankPlacement, supervisor: ChannelAddress) -> None:
     """Serve until told to stop. A failure is reported to the supervisor, and the process must then end."""
     log_to_stderr(f"rank {placement.rank}", config.log_level, quiet=placement.rank > 0)
     context = zmq.Context()
@@ -55,45 +47,6 @@ def run_rank(config: Config, placement: RankPlacement, supervisor: Endpoint) -> 
         heartbeat.stop()
         link.close()
         context.term()  # Waits for the last report to leave.
-
-
-class HeartbeatThread:
-    """The heartbeat thread, and what it reports."""
-
-    def __init__(
-        self, context: "zmq.Context[Any]", config: Config, placement: RankPlacement, supervisor: Endpoint, link: Link
-    ) -> None:
-        self._link, self._stage, self._calls = link, "importing torch", 0
-        self._config = config
-        self._worker: ModelRunner | None = None
-        self._card: GpuMonitor | None = None
-        self._stopped = threading.Event()
-        arguments = context, placement, supervisor
-        threading.Thread(target=self._beat, args=arguments, name="heartbeat", daemon=True).start()
-
-    def progress(self, stage: str) -> None:
-        self._stage = stage
-        self._calls += 1
-
-    def serving(self, runner: "ModelRunner", card: GpuMonitor | None) -> None:
-        self._worker, self._card = runner, card
-        self.progress("serving")
-
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def _beat(self, context: "zmq.Context[Any]", placement: RankPlacement, endpoint: Endpoint) -> None:
-        with connect(lossless(context.socket(zmq.DEALER)), endpoint, placement.node) as supervisor:
-            while True:
-                steps = (self._worker.launched, self._worker.collected) if self._worker else (0, 0)
-                progress = self._calls
-                if not self._worker:  # Importing and downloading make no calls, but they are progress.
-                    progress += len(sys.modules) + _downloaded_bytes(self._config)
-                gpu = self._card.read() if self._card else None
-                beat = Heartbeat(placement.rank, os.getpid(), self._stage, progress, self._link.polls, *steps, gpu)
-                supervisor.send(msgpack.encode(beat))
-                if self._stopped.wait(BEAT_S):
-                    return
 
 
 def _serve(config: Config, placement: RankPlacement, link: Link, heartbeat: HeartbeatThread) -> None:
@@ -167,13 +120,3 @@ def _meet(config: Config, placement: RankPlacement, link: Link) -> "Store":
     link.send(Rendezvous(host, port, link.open_orders()))
     link.await_followers(ranks - 1)
     return store
-
-
-def _downloaded_bytes(config: Config) -> int:
-    """Of the model in this node's Hugging Face cache, whichever rank is downloading it."""
-    total = 0
-    for folder, _, names in os.walk(Path(HF_HUB_CACHE, "models--" + config.model.replace("/", "--"))):
-        for name in names:
-            with suppress(OSError):  # A finished file is renamed.
-                total += os.stat(Path(folder, name)).st_blocks * 512
-    return total

@@ -13,14 +13,14 @@ from msgspec import msgpack
 from braid.config import Config, ConfigError
 from braid.placement.ranks import RankPlacement, Slot, assign_ranks
 from braid.protocol import Command, EngineInfo, Update, encode
-from braid.workers.channel import Endpoint, listen, lossless
+from braid.workers.channel import ChannelAddress, listen, lossless
 from braid.workers.link import Failed, FindRendezvous, Heartbeat, Ready, Rendezvous, Report, Stop
 from braid.workers.watchdog import BEAT_S, Watchdog
 
 log = logging.getLogger(__name__)
 
-# Runs a rank, which reports to that endpoint, and says how it ended. Cancelling it kills the rank.
-Runner = Callable[[Config, RankPlacement, Endpoint], Awaitable[str]]
+# Runs a rank, which reports to that address, and says how it ended. Cancelling it kills the rank.
+Runner = Callable[[Config, RankPlacement, ChannelAddress], Awaitable[str]]
 
 GRACE_S = 0.3  # When one rank dies the others fail in their collectives, and their reports may come first.
 STOP_S = 2.0
@@ -53,9 +53,9 @@ class Supervisor:
         try:
             placements = assign_ranks(self._config, slots)
             here = placements[0]
-            endpoint = listen(self._socket, here.node, here.host if here.spans_nodes else None)
+            address = listen(self._socket, here.node, here.host if here.spans_nodes else None)
             for placement, run in zip(placements, runners, strict=True):
-                self._ranks.append(asyncio.ensure_future(run(self._config, placement, endpoint)))
+                self._ranks.append(asyncio.ensure_future(run(self._config, placement, address)))
                 self._ranks[-1].add_done_callback(partial(self._exited, placement.rank))
             self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._watch())]
             await self._ready.wait()

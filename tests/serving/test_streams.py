@@ -27,7 +27,7 @@ def no_pauses(monkeypatch):
     monkeypatch.setattr(resuming, "STATUS_S", 0)
 
 
-class Board:
+class OneReplica:
     """One replica, on which a request's tokens count up from 0. It dies in any step for which `fatal(step, prompts)`
     holds, and is back `down` steps later. A request waits for it for `patience` steps."""
 
@@ -87,7 +87,7 @@ class Board:
                 quarantine.leave(name)
 
 
-def run(board, prompts, tries=1, ingresses=1, **settings):
+def run(replica, prompts, tries=1, ingresses=1, **settings):
     """For each prompt, the outputs or the error of its last try. Its client retries whatever fails."""
 
     async def read(streams, prompt):
@@ -102,11 +102,11 @@ def run(board, prompts, tries=1, ingresses=1, **settings):
         return result
 
     async def scenario():
-        each = [Streams(Config(model="m", **settings), board) for _ in range(ingresses)]
+        each = [Streams(Config(model="m", **settings), replica) for _ in range(ingresses)]
         readers = asyncio.gather(*(read(each[at % ingresses], prompt) for at, prompt in enumerate(prompts)))
         for step in range(20 * TOKENS):
             await asyncio.sleep(0)
-            board.step(step)
+            replica.step(step)
         return readers.result()
 
     return asyncio.run(scenario())
@@ -125,9 +125,9 @@ def poisoned(_, prompts):
 
 
 def test_a_resumed_request_keeps_its_seed_and_usage_and_scores_its_prompt_once():
-    board = Board(lambda step, _: step == 9)
-    [outputs] = run(board, [1])
-    first, second = board.attempts
+    replica = OneReplica(lambda step, _: step == 9)
+    [outputs] = run(replica, [1])
+    first, second = replica.attempts
     assert whole(outputs) and len({(output.id, output.cached_tokens) for output in outputs}) == 1
     assert first.sampling.seed == second.sampling.seed is not None
     assert (first.prompt_logprobs, second.prompt_logprobs) == (1, None)
@@ -146,34 +146,34 @@ def test_a_resumed_request_keeps_its_seed_and_usage_and_scores_its_prompt_once()
     ids=["plain", "retried", "two ingresses", "slow replacement", "no resumption"],
 )
 def test_a_poisonous_request_fails_on_its_third_loss_and_no_other_fails(place, fleet, clients):
-    board, prompts = Board(poisoned, **fleet), [1, 2, 3]
+    replica, prompts = OneReplica(poisoned, **fleet), [1, 2, 3]
     prompts.insert(place, POISON)
-    results = run(board, prompts, **clients)
-    assert refused(results.pop(place)) and all(map(whole, results)) and board.deaths == 3
+    results = run(replica, prompts, **clients)
+    assert refused(results.pop(place)) and all(map(whole, results)) and replica.deaths == 3
 
 
 def test_copies_of_a_poisonous_request_share_its_fate():
-    board = Board(poisoned)
-    *copies, other = run(board, [POISON] * 8 + [1])
-    assert all(map(refused, copies)) and whole(other) and board.deaths == 3
+    replica = OneReplica(poisoned)
+    *copies, other = run(replica, [POISON] * 8 + [1])
+    assert all(map(refused, copies)) and whole(other) and replica.deaths == 3
 
 
 def test_a_request_whose_replicas_die_without_a_verdict_is_refused_in_the_end():
-    board = Board(poisoned, verdicts=False)
-    assert refused(run(board, [POISON], tries=5)[0]) and board.deaths == REFUSED_STRIKES
+    replica = OneReplica(poisoned, verdicts=False)
+    assert refused(run(replica, [POISON], tries=5)[0]) and replica.deaths == REFUSED_STRIKES
 
 
 def test_a_refused_request_starts_afresh_once_its_time_is_up(monkeypatch):
     monkeypatch.setattr(resuming, "REMEMBERED_S", 0)
-    board = Board(lambda _, prompts: bool(prompts) and board.deaths < 3)
-    assert whole(run(board, [1], tries=2)[0]) and board.deaths == 3
+    replica = OneReplica(lambda _, prompts: bool(prompts) and replica.deaths < 3)
+    assert whole(run(replica, [1], tries=2)[0]) and replica.deaths == 3
 
 
 @pytest.mark.parametrize(("losses", "timeout_s", "survives"), [(3, 120, True), (4, 120, False), (1, 0, False)])
 def test_unrelated_losses_are_survived_up_to_a_limit(losses, timeout_s, survives):
     apart = 2 * STARTING_TOKENS
-    board = Board(lambda step, _: step in range(apart, apart * losses + 1, apart))
-    [result] = run(board, [1], resume_timeout_s=timeout_s)
+    replica = OneReplica(lambda step, _: step in range(apart, apart * losses + 1, apart))
+    [result] = run(replica, [1], resume_timeout_s=timeout_s)
     assert whole(result) if survives else isinstance(result, Unavailable) and str(result).endswith("rank 0 died.")
 
 
