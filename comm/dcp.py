@@ -13,7 +13,7 @@ from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms
 
 SLICE_BYTES = 16 << 20  # The most queries that a rank receives at once. More rows go in slices, which bounds scratch.
-MIN_NARROW_ROWS = 48  # From here on, fewer bytes on the links outweigh reading the weights of every rank's heads.
+MIN_NARROW_ROWS = 32  # From here on, fewer bytes on the links outweigh reading the weights of every rank's heads.
 MIN_SHARED_ROWS = 32  # From here on, fewer bytes outweigh a second hop in the indexer's top-k.
 
 Attend = Callable[[Tensor, Batch, slice], Attended]

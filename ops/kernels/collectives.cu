@@ -42,10 +42,10 @@ __device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, 
   const bool live = column < VECTORS;
   const int owner = live ? column / SLICE : 0;
   const Vector gain = live ? weight[column] : Vector{};
-  char* const owners_buffer = mesh->buffers[owner];
   const long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
   int* const turns = mesh->turns;
   const Mailboxes boxes(mesh);
+  char* const owners_buffer = shared->peers[boxes.place_of(owner)];
   wait();
 
   const int turn = turns[blockIdx.x], stride = SHOTS == 1 ? VECTORS : SLICE;

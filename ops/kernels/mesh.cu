@@ -190,12 +190,14 @@ struct Mailboxes {
   char *own, *multicast;
   int rank;
 
-  // Every thread of the block makes one, before `wait`.
-  __device__ explicit Mailboxes(const Mesh* mesh)
-      : own(mesh->buffers[mesh->rank]), multicast(mesh->multicast), rank(mesh->rank) {
-    if (threadIdx.x < RANKS) shared->peers[threadIdx.x] = mesh->buffers[(rank + 1 + threadIdx.x) % RANKS];
+  // Every thread of the block makes one, before `wait`. No load depends on another, since a late start exposes them.
+  __device__ explicit Mailboxes(const Mesh* mesh) : multicast(mesh->multicast), rank(mesh->rank) {
+    if (threadIdx.x < RANKS) shared->peers[place_of(threadIdx.x)] = mesh->buffers[threadIdx.x];
     __syncthreads();
+    own = shared->peers[RANKS - 1];
   }
+
+  __device__ int place_of(int peer) const { return (peer + RANKS - 1 - rank) % RANKS; }  // In `shared->peers`.
 
   // `place` is the first of RANKS boxes, `stride` vectors apart, of which each sender has its own.
   __device__ void send(char* peer_buffer, int peer, long long place, int stride, Vector v) const {

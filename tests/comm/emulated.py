@@ -1,4 +1,4 @@
-"""Nodes and cards without GPUs: the real gate and the real kernel source, built by g++, over shared files."""
+"""Nodes and cards without GPUs: the real set-up and the real kernel source, built by g++, over shared files."""
 
 import ctypes
 import fcntl
@@ -55,8 +55,8 @@ def open_world(rank, folder, width, dcp=1, backend="auto", on=None, unfit=None, 
     return choose_routes(config, world, on or cards(rank.size), unfit, measured, width, 8192, str)
 
 
-class StubFlashInferLane(backends.FlashInferBackend):
-    """The real lane, with an emulated kernel of ours where the library's would be."""
+class StubFlashInferBackend(backends.FlashInferBackend):
+    """The real backend, with an emulated kernel of ours where the library's would be."""
 
     def _compile(self):
         patterns = SimpleNamespace(kAllReduce=0, kARResidualRMSNorm=1)

@@ -113,17 +113,17 @@ def test_eight_ranks_do_likewise_in_10_replays(backend):
 
 
 def deserted(rank, method):
-    """Rank 1 fails as each lane's `method` begins, so rank 0 waits for it in a kernel, or in a rendezvous."""
+    """Rank 1 fails as each candidate's `method` begins, so rank 0 waits for it in a kernel, or in a rendezvous."""
     wind_up, closed = selection._wind_up, []
 
-    def noted(lane, task):
-        wind_up(lane, task)
-        closed.append(lane.name)
+    def noted(candidate, task):
+        wind_up(candidate, task)
+        closed.append(candidate.name)
 
     with ExitStack() as patches:
         patches.enter_context(patch.multiple(selection, STAGE_S=5, _wind_up=noted))
-        for lane in (FlashInferBackend, SymmMemBackend) if rank.rank == 1 else ():
-            patches.enter_context(patch.object(lane, method, side_effect=RuntimeError("injected")))
+        for candidate in (FlashInferBackend, SymmMemBackend) if rank.rank == 1 else ():
+            patches.enter_context(patch.object(candidate, method, side_effect=RuntimeError("injected")))
         world = open_world(rank, "auto", Ops().use_kernels())
     torch.cuda.synchronize()
     case = Sum(world.tp, world.device, Ops(), 4, 1, WIDTH, exact=False)

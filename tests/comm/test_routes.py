@@ -54,10 +54,12 @@ def each_kind(rank, folder, kinds):
 @pytest.mark.parametrize("size", [3, pytest.param(8, marks=pytest.mark.long)])
 def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path, size):
     kinds = [(1024, size == 8), (104, False), (104, True)]  # A cluster; and a warp that is not full.
-    for (_, multicast), (results, calls, lane) in zip(kinds, on_ranks(size, each_kind, tmp_path, kinds), strict=True):
+    for (_, multicast), (results, calls, backend_name) in zip(
+        kinds, on_ranks(size, each_kind, tmp_path, kinds), strict=True
+    ):
         assert set(results) == {(0, 1)}, results
         assert calls == {"one_shot": 20, "two_shot": 15, "swap": 20, "heads": 20, "gloo": 25}
-        assert lane == ("symm_mem with multicast" if multicast else "symm_mem")
+        assert backend_name == ("symm_mem with multicast" if multicast else "symm_mem")
 
 
 @pytest.mark.parametrize(

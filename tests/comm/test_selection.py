@@ -1,4 +1,4 @@
-"""Four ranks on simulated nodes go through the real gate, with faults injected on one of them."""
+"""Four ranks on simulated nodes go through the real selection of backends, with faults injected on one of them."""
 
 import itertools
 import logging
@@ -18,7 +18,7 @@ from braid.config import ConfigError
 from braid.ops.table import Ops
 from tests.comm import emulated
 from tests.comm.cases import Sum, Swap, verdicts
-from tests.comm.emulated import StubFlashInferLane, buffers, cards, needs_emulator, open_world
+from tests.comm.emulated import StubFlashInferBackend, buffers, cards, needs_emulator, open_world
 from tests.ranks import on_ranks
 
 pytestmark = [needs_emulator, pytest.mark.timeout(600)]  # A missed deadline would otherwise hang.
@@ -46,7 +46,7 @@ def outcome(rank, folder, short=(), wake=None, **options):
     if wake:
         wake.set()
     for thread in threading.enumerate():
-        if thread.name == "gate":
+        if thread.name == "comm set-up":
             thread.join()
     cases = [Sum(world.tp, world.device, Ops(), 2, 1, WIDTH, exact=False), Swap(world.dcp, world.device, 2, 4, True)]
     for case in cases[: 1 + (world.dcp.size > 1)]:
@@ -57,19 +57,19 @@ def outcome(rank, folder, short=(), wake=None, **options):
     return world.poll(result)
 
 
-def injected(rank, folder, stage, fault, lane="symm_mem", **options):
+def injected(rank, folder, stage, fault, faulty_backend="symm_mem", **options):
     """A stalled rank wakes, and carries on with its stage, only after all have fallen back."""
-    kind = SymmMemBackend if lane == "symm_mem" else StubFlashInferLane
+    kind = SymmMemBackend if faulty_backend == "symm_mem" else StubFlashInferBackend
     wake, real, calls = threading.Event(), getattr(kind, STAGES[stage]), itertools.count()
 
-    def faulty(lane, *arguments):
+    def faulty(backend, *arguments):
         if stage == "rendezvous":
             _set_pg_timeout(timedelta(seconds=DEADLINE_S + 0.5), arguments[0])
         if rank.rank == FAULTY and fault == "failure":
             raise OSError("injected")
         if rank.rank == FAULTY and fault == "stall":
             wake.wait()
-        result = real(lane, *arguments)
+        result = real(backend, *arguments)
         if rank.rank == FAULTY and fault == "wrong sum":
             result[1][-1, -1] += 1
         if rank.rank == FAULTY and fault == "one queued sum" and next(calls) == 20:  # The first 8 run singly.
@@ -79,7 +79,9 @@ def injected(rank, folder, stage, fault, lane="symm_mem", **options):
         return result
 
     with patch.object(kind, STAGES[stage], faulty):
-        return outcome(rank, folder, [f"{lane}: {stage}"] if fault in ("failure", "stall") else [], wake, **options)
+        return outcome(
+            rank, folder, [f"{faulty_backend}: {stage}"] if fault in ("failure", "stall") else [], wake, **options
+        )
 
 
 def scenarios(rank, folder):
@@ -102,7 +104,7 @@ def scenarios(rank, folder):
         )
     with (
         patch.object(selection.metadata, "version", lambda name: "0.7.6"),
-        patch.object(selection, "FlashInferBackend", StubFlashInferLane),
+        patch.object(selection, "FlashInferBackend", StubFlashInferBackend),
     ):
         results["flashinfer"] = outcome(rank, folder, flashinfer=1024)
         for stage, fault in itertools.product(FLASHINFER_STAGES, ("failure", "stall")):

@@ -1,7 +1,10 @@
 """Timing steps on one rank. The cache holds random values, so no context has to be computed first."""
 
+import gc
 import random
+import statistics
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +24,7 @@ from braid.workers.graphs import Eager
 from braid.workers.model_runner import ModelRunner
 from braid.workers.op_profile import WAITING, OpProfile, profile_ops, record_replay
 
-DECODE_STEPS, PREFILL_STEPS, TRACED_STEPS = 20, 2, 4
+DECODE_STEPS, PREFILL_STEPS, TRACED_STEPS = 20, 3, 4
 Report = dict[str, Any]
 
 
@@ -38,6 +41,7 @@ def measure(
     first_token = StepPlan(chunks=[Chunk(1, 0, [0], None)])
     runner = ModelRunner(config, world, plans=[first_token, *(step_of(case, drafts, 1) for case in cases)])
     fill_cache(runner)
+    gc.freeze()  # As a server does. A full collection of what start-up made would stall several steps.
     reports = []
     for case in cases:
         reports.append(time_case(runner, case, None if world.tp.rank else traces))
@@ -113,18 +117,17 @@ def time_case(runner: ModelRunner, case: Case, traces: Path | None) -> Report:
 
 
 def _repeat(runner: ModelRunner, plan: StepPlan, steps: int) -> Timing:
-    """Runs one step more than it times, so that the host is a step ahead throughout."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    results = []
-    runner.launch(plan)
-    start.record()
-    for _ in range(steps):
+    """The median step. It runs one more than it times, so that the host is a step ahead throughout."""
+    ends, results = [], []
+    for number in range(steps + 1):
         runner.launch(plan)
-        end.record()
-        results += runner.collect()
+        ends.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
+        if number:
+            results += runner.collect()
     runner.collect()
-    end.synchronize()
-    return Timing(start.elapsed_time(end) / steps, sum(len(r.tokens) for r in results) / max(1, len(results)))
+    ends[-1].synchronize()
+    step_ms = statistics.median(before.elapsed_time(after) for before, after in pairwise(ends))
+    return Timing(step_ms, sum(len(result.tokens) for result in results) / max(1, len(results)))
 
 
 def _time_links(runner: ModelRunner, plan: StepPlan, steps: int, link: Link, step_ms: float) -> Report:
