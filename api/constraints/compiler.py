@@ -103,7 +103,8 @@ def _suspects(wanted: Requirements) -> list[_Suspect]:
 
 def _written(grammar: Grammar, wanted: Requirements, rigours: dict[str, Rigour]) -> str:
     """The whole grammar. A caller's own may still be GBNF."""
-    constraint, form = wanted.constraint, wanted.form
+    constraint = wanted.constraint
+    form = wanted.form
     if form is None:
         assert constraint is not None
         if constraint.grammar is not None:

@@ -169,8 +169,10 @@ class _Builder:
                 return self._triggered(shape, after)
 
     def _triggered(self, shape: Triggered, after: list[Way]) -> list[Way]:
-        grammar, barred = self._grammar, [*shape.triggers, *shape.excludes]
-        at_once, in_text = list[Way](), list[Way]()
+        grammar = self._grammar
+        barred = [*shape.triggers, *shape.excludes]
+        at_once = list[Way]()
+        in_text = list[Way]()
         for tag in shape.tags:
             trigger = next((trigger for trigger in shape.triggers if trigger and tag.begin.startswith(trigger)), None)
             if trigger is None:

@@ -32,7 +32,8 @@ TOO_COMPLEX = "it is too complex"
 # Otherwise llguidance tokenises fixed text itself, and fails where that text spells a special token.
 NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
-_quick, _slow = ThreadPoolExecutor(4, "braid-trial"), ThreadPoolExecutor(2, "braid-slow-trial")
+_quick = ThreadPoolExecutor(4, "braid-trial")
+_slow = ThreadPoolExecutor(2, "braid-slow-trial")
 _own = threading.local()  # Each thread keeps one child, which ends when its input closes.
 
 
@@ -81,7 +82,8 @@ def _ask(job: object) -> tuple[str, str]:
     """What is wrong with a grammar, and its Lark if it was GBNF. Either may be empty."""
     child: subprocess.Popen[bytes] | None = getattr(_own, "child", None)
     if child is None or child.poll() is not None:
-        pipe, command = subprocess.PIPE, [sys.executable, "-P", __file__]
+        pipe = subprocess.PIPE
+        command = [sys.executable, "-P", __file__]
         child = _own.child = subprocess.Popen(command, stdin=pipe, stdout=pipe)
     assert child.stdin and child.stdout
     with suppress(BrokenPipeError):
@@ -104,7 +106,8 @@ class _Bytes:
         self.tokens = [b""] * self._first + [bytes([byte]) for byte in range(256)] + [b"<end>"]
         for text, token in special.items():
             self.tokens[token] = text.encode()
-        self.eos_token_id, self.bos_token_id = len(self.tokens) - 1, None
+        self.eos_token_id = len(self.tokens) - 1
+        self.bos_token_id = None
         self.special_token_ids = [*special.values(), self.eos_token_id]
 
     def __call__(self, text: bytes) -> list[int]:

@@ -39,7 +39,8 @@ class BlockWriter(ABC):
         self._begun = False
 
     def delta(self, delta: Delta) -> bytes:
-        self._last, events = delta, [self._begin_once()]
+        self._last = delta
+        events = [self._begin_once()]
         for kind, text in delta.pieces:
             if self._block is None or kind == "call" or kind not in (self._block.kind, "arguments"):
                 if self._block:
@@ -54,7 +55,8 @@ class BlockWriter(ABC):
         return b"".join(events)
 
     def _begin_once(self) -> bytes:
-        begun, self._begun = self._begun, True
+        begun = self._begun
+        self._begun = True
         return b"" if begun else self._begin()
 
     @abstractmethod

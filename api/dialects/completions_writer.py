@@ -31,10 +31,12 @@ def _encoded(entry: object) -> Raw:
 
 class _Writer:
     def __init__(self, run: Generation, prefix: str, kind: str) -> None:
-        self._run, self._options = run, run.job.options
+        self._run = run
+        self._options = run.job.options
         self._head = {"id": f"{prefix}-{run.id}", "object": kind, "created": run.created, "model": run.model}
         asked = self._options.stream_options or StreamOptions()
-        self._final_usage, self._running_usage = asked.include_usage, asked.continuous_usage_stats
+        self._final_usage = asked.include_usage
+        self._running_usage = asked.continuous_usage_stats
 
     def ping(self) -> bytes:
         return b": keep-alive\n\n"
@@ -213,15 +215,18 @@ class CompletionWriter(_Writer):
         return self._head | {"choices": written, "usage": self._usage()}
 
     def _written(self, delta: Delta) -> Json:
-        text, tokens = "".join(piece.text for piece in delta.pieces), delta.tokens
+        text = "".join(piece.text for piece in delta.pieces)
+        tokens = delta.tokens
         scores: list[Logprob | None] = [*delta.logprobs]
         if self._body.echo and delta.index not in self._offsets:
             prompt = self._run.job.requests[delta.index].prompt.tolist()
             given = self._body.prompts[delta.index // self._body.n]
             as_given = isinstance(given, str) and self._body.truncate_prompt_tokens is None
-            text, tokens = (given if as_given else self._run.tokenizer.decode(prompt)) + text, prompt + tokens
+            text = (given if as_given else self._run.tokenizer.decode(prompt)) + text
+            tokens = prompt + tokens
             scores = [None, *self._run.prompt_logprobs[delta.index // self._body.n], *scores]
-        logprobs, offset = None, self._offsets.get(delta.index, 0)
+        logprobs = None
+        offset = self._offsets.get(delta.index, 0)
         if self._body.logprobs is not None:
             # A character is counted at its first byte.
             sizes = (sum(byte & 0xC0 != 0x80 for byte in self._run.tokenizer.bytes_of(token)) for token in tokens)

@@ -89,7 +89,8 @@ def _in_call_order(messages: list[Message]) -> list[Message]:
             continue
         if replies:
             ordered += _paired(calls, replies, earlier)
-            calls, replies = [], []
+            calls = []
+            replies = []
         ordered.append(message)
         calls += message.calls
         earlier.update((call.id, copy(call)) for call in message.calls if call.id)

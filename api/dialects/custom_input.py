@@ -22,7 +22,8 @@ class CustomInput:
         self._fragments.append(fragment)
         self._unread += fragment
         if not self._inside and (start := _CUSTOM_START.match(self._unread)):
-            self._unread, self._inside = self._unread[start.end() :], True
+            self._unread = self._unread[start.end() :]
+            self._inside = True
         if not self._inside or not (whole := _WHOLE_CHARS.match(self._unread)):
             return ""
         self._unread = self._unread[whole.end() :]

@@ -137,7 +137,8 @@ def _tools(given: Json, path: str) -> list[Tool]:
     family, _, version = kind.rpartition("_")
     if family.endswith("_toolset") and (toolset := family.removesuffix("_toolset")) in TOOLSETS:
         return _members(toolset, given, path)
-    description, schema = given.get("description"), given.get("input_schema")
+    description = given.get("description")
+    schema = given.get("input_schema")
     if kind != "custom":
         if not (builtin := anthropic_tool(family, version, given)):
             raise hosted(kind, path)

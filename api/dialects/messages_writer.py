@@ -62,7 +62,8 @@ class MessagesWriter(BlockWriter):
         return self._event("delta", delta={"type": f"{name}_delta", name: text})
 
     def _close(self, block: Block, *, last: bool) -> bytes:
-        content, signed = self._content[-1], b""
+        content = self._content[-1]
+        signed = b""
         if block.kind == "call":
             content["input"] = block.arguments or {}  # Half a command must never look whole.
         else:

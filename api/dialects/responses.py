@@ -233,7 +233,8 @@ class _History:
             self.messages.append(Message("developer", path, parts))
 
     def _result(self, kind: str, result: _Result, path: str) -> Message:
-        output, where = result.output, f"{path}.output"
+        output = result.output
+        where = f"{path}.output"
         parts: list[Part]
         if kind == "tool_search_output":
             parts = self._added(result.tools or [], f"{path}.tools") or ["No more tools were found."]
@@ -283,11 +284,13 @@ class _History:
 
 def _call(kind: str, item: Json, path: str) -> Call:
     call = convert(item, _Call, path)
-    name, arguments = flat_name(call.name or "", call.namespace), call.arguments
+    name = flat_name(call.name or "", call.namespace)
+    arguments = call.arguments
     if kind == "custom_tool_call":
         arguments = {"input": call.input or ""}
     elif kind in CALL_ITEMS:
-        name, arguments = CALL_ITEMS[kind].tool, CALL_ITEMS[kind].arguments(item)
+        name = CALL_ITEMS[kind].tool
+        arguments = CALL_ITEMS[kind].arguments(item)
     return Call(name, arguments if isinstance(arguments, str | dict | None) else {"input": arguments}, call.call_id)
 
 

@@ -60,12 +60,14 @@ class CallParser:
     def feed(self, text: str) -> list[Piece]:
         self._text += text
         next(self._reader, None)
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return pieces
 
     def finish(self, *, cut: bool) -> list[Piece]:
         """`cut`: the model did not end by itself, so an open call stays open and half its markup is dropped."""
-        self._ended, self._cut = True, cut
+        self._ended = True
+        self._cut = cut
         return self.feed("")
 
     def _read(self) -> Reading[None]:
@@ -97,7 +99,8 @@ class CallParser:
 
     def _loosely_opened(self, start: str) -> Reading[re.Match[str] | None]:
         """From after a start that may be text: a call's head, which is consumed, or None."""
-        form, calling = self._form, self._calling
+        form = self._form
+        calling = self._calling
         assert form.loose is not None
         self._text = start + self._text
         head = yield from self._peek(form.loose.pattern, form.loose.mismatch)
@@ -114,7 +117,8 @@ class CallParser:
     def _call(self, name: str) -> Reading[bool]:
         """Reads from after the name. Returns whether the call's closing markup was there."""
         self.calls += 1
-        self._gap, self._after_call = "", True
+        self._gap = ""
+        self._after_call = True
         self._emit("call", name)
         if tags := self._form.tagged:
             return (yield from self._tagged(tags, name))
@@ -149,7 +153,8 @@ class CallParser:
 
         `expected` tells whether a key may come next. With it, the value's end may be missing.
         """
-        held, streaming = "", False
+        held = ""
+        streaming = False
 
         def take(text: str) -> None:
             nonlocal held, streaming
@@ -206,9 +211,11 @@ class CallParser:
         if not self._text.startswith("{"):
             self._emit("arguments", "{}")
             return True
-        depth, quoted = 0, False
+        depth = 0
+        quoted = False
         while True:
-            cut, whole = len(self._text), None
+            cut = len(self._text)
+            whole = None
             for mark in _JSON_MARKS.finditer(self._text):
                 if mark[0] == "\\":  # What it escapes has not arrived.
                     cut = mark.start()
@@ -217,7 +224,8 @@ class CallParser:
                 elif not quoted:
                     depth += {"{": 1, "}": -1}.get(mark[0], 0)
                     if depth == 0 or mark[0] in "<`":
-                        cut, whole = mark.end() if depth == 0 else mark.start(), depth == 0
+                        cut = mark.end() if depth == 0 else mark.start()
+                        whole = depth == 0
                         break
             self._emit("arguments", self._text[:cut])
             self._text = self._text[cut:]
@@ -260,7 +268,8 @@ class CallParser:
         text = text.lstrip() if self._after_call else text
         if body := text.rstrip("\n"):
             self._emit("content", self._gap + body)
-            self._gap, self._after_call = "", False
+            self._gap = ""
+            self._after_call = False
         self._gap += text[len(body) :]
 
     def _emit(self, kind: Kind, text: str) -> None:

@@ -24,8 +24,11 @@ class Parsing:
 
 class Choice:
     def __init__(self, index: int, tokenizer: Tokenizer, options: Options, parsing: Parsing, usage: Usage) -> None:
-        self._index, self._tokenizer, self._usage = index, tokenizer, usage
-        self._options, self._parsing = options, parsing
+        self._index = index
+        self._tokenizer = tokenizer
+        self._usage = usage
+        self._options = options
+        self._parsing = parsing
         self._stops = [options.stop] if isinstance(options.stop, str) else options.stop
         self._hidden = tokenizer.special - parsing.markers if options.skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -44,7 +47,8 @@ class Choice:
         delta = Delta(self._index)
         tokens = output.tokens if self._options.max_tokens != 0 else []
         end_token = tokens[-1] if tokens and output.finish == "stop" else None
-        used, halted = 0, False
+        used = 0
+        halted = False
         for used, token in enumerate(tokens, 1):
             self._count += 1
             if used < len(tokens) or end_token is None or self._options.include_stop_str_in_output:
@@ -52,7 +56,8 @@ class Choice:
             if halted := self._matched is not None or bool(self._calls and self._calls.surplus):
                 break
         self._usage.completion += used
-        delta.tokens, delta.logprobs = tokens[:used], output.logprobs[:used]
+        delta.tokens = tokens[:used]
+        delta.logprobs = output.logprobs[:used]
         if halted or output.finish:
             length = not halted and (output.finish == "length" or self._options.max_tokens == 0)
             own_end = end_token in self._tokenizer.end_ids and not self._options.ignore_eos
@@ -63,7 +68,8 @@ class Choice:
             # A model that ends inside a call has made half of one, just as if it had run out of tokens.
             length |= by_itself and bool(self._calls and self._calls.broken)
             delta.finish = "length" if length else "tool_calls" if by_itself else "stop"
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         if not self._parsing.show_reasoning:
             pieces = [piece for piece in pieces if piece.kind != "reasoning"]
         delta.pieces = joined(pieces) if len(pieces) > 1 else pieces
@@ -72,10 +78,14 @@ class Choice:
     def _token(self, token: int) -> None:
         thinking = self._parsing.thinking
         if thinking and self._may_open and token == thinking.start_token:
-            self._reasoning, self._may_open, self._held = True, False, ""
+            self._reasoning = True
+            self._may_open = False
+            self._held = ""
         elif thinking and self._reasoning and token == thinking.end_token:
             self._emit_reasoning(self._held + self._utf8.decode(b"", final=True))
-            self._reasoning, self._may_open, self._held = False, False, ""
+            self._reasoning = False
+            self._may_open = False
+            self._held = ""
         else:
             self._usage.reasoning += self._reasoning
             if token not in self._hidden and (text := self._utf8.decode(self._tokenizer.bytes_of(token))):
@@ -103,7 +113,8 @@ class Choice:
 
     def _before_stop(self, new: str) -> str:
         """The text that is now known to come before any stop string."""
-        old, text = len(self._held), self._held + new
+        old = len(self._held)
+        text = self._held + new
         if self._count > self._options.min_tokens:
             hits = [(at, stop) for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
             if hits:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from braid.api.dialects.schema import TOOL_NAME
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 NAME = rf"(?P<name>{TOOL_NAME})"
 KEY = r'(?P<key>[^<>"\n]*)'
 _JSON_NAME = r'\{(?:"type": "function", )?"name"\s*:\s*'

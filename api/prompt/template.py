@@ -77,7 +77,8 @@ class Template:
         self.source = source
         self._defaults = special_tokens | _switched(defaults)
 
-        user, reply = {"role": "user", "content": "probe_user"}, {"role": "assistant", "content": "probe_reply"}
+        user = {"role": "user", "content": "probe_user"}
+        reply = {"role": "assistant", "content": "probe_reply"}
         self._has_developer = "probe_rule" in self._try({"role": "developer", "content": "probe_rule"}, user)
         late = self._try(user, reply, {"role": "system", "content": "probe_rule"}, user)
         self._has_late_system = late.find("probe_rule") > late.find("probe_reply")
