@@ -14,7 +14,7 @@ from braid.ops.mla import LatentCache
 from braid.ops.moe import Experts, Router
 from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Activation, Selection, Weight
-from tests.make_checkpoint import write_checkpoint
+from tests.make_checkpoint import glm_config, write_checkpoint
 from tests.ops.harness import scattered_batch
 
 
@@ -66,3 +66,14 @@ def test_a_steps_kernels_add_up_and_stay_above_their_floor(tmp_path):
         assert 0 < report["floor_ms"] < report["step_ms"] and 0 <= report["idle"] < 1
         assert ops["logits"]["bytes"] == 4 * 19360 * 6144 * 2 and ops["moe"]["bytes"] > 0
         assert json.loads((tmp_path / "traces" / f"{report['case']}.json").read_text())["traceEvents"]
+
+
+@pytest.mark.gpu
+def test_a_simulated_node_needs_only_a_config_and_counts_each_hop(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(glm_config("rank", layers=4, ranks=8)))
+    options = ["1x4k", "--simulate", "--tensor-parallel-size=8", "--decode-context-parallel-size=8"]
+    options += ["--num-speculative-tokens=0", "--results", tmp_path / "rows.jsonl"]
+    subprocess.check_call([sys.executable, "-m", "braid.cli", "bench", "forward", tmp_path, *options])
+    row = json.loads((tmp_path / "rows.jsonl").read_text())
+    hops = 1 + 4 * 4 + 3 + 4  # The embedding; four a layer; the indexers; sampling.
+    assert (row["layout"], row["simulated"], row["hops"], row["calls"]) == ("tp8-dcp8", True, hops, 0)

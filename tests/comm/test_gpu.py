@@ -93,7 +93,7 @@ def every_route(rank, backend, replays):
 
 def check_routes(backend, results, ran, beyond):
     assert set(results) == {(0, 1)}, results
-    assert ran == [[name] for name in ROUTES[backend] or ["nccl"]]
+    assert ran == [["heads", name] if name == "swap" else [name] for name in ROUTES[backend] or ["nccl"]]
     assert beyond == {"nccl": 3}
 
 

@@ -29,7 +29,7 @@ PIECE_KEYS = 2048  # Gathered keys then take up to three pieces.
 SPANS = {"prefill": slice(PREFILL), "decode": slice(PREFILL, None)}
 ROUTES = {  # Those that TP, then DCP, must take at TP4 x DCP2.
     "nccl": [{"nccl"}, {"nccl"}],
-    "symm_mem": [{"one_shot", "two_shot", "push"}, {"swap", "gather_pages"}],
+    "symm_mem": [{"one_shot", "two_shot", "push"}, {"swap", "heads", "gather_pages"}],
     "flashinfer": [{"flashinfer", "nccl"}, {"nccl"}],
 }
 

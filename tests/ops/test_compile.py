@@ -119,13 +119,14 @@ def launch_cuda_kernels(ops):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_cuda_kernels_compile_and_fit_in_shared_memory(monkeypatch, tmp_path):
     """The emulator replaces their PTX, or cannot run them at all. test_indexer.py compiles `top_k.cu`."""
-    programs = [PeerBuffers(0, 8, 6144, 1 << 18, 1 << 23, 1 << 24).program, mirror.COPY, push.program(8, 16)]
+    peers = PeerBuffers(0, 8, 6144, 1 << 18, 1 << 23, 1 << 24)
+    programs = [peers.program, peers.heads_program, mirror.COPY, push.program(8, 16)]
     monkeypatch.setattr(Program, "launch", lambda program, *_: programs.append(program))
     monkeypatch.setattr(launch, "INTERPRETED", False)
     with dry_run():
         launch_cuda_kernels(Ops().use_kernels())
     sources = {path.name for path in programs[0].path.parent.glob("*.cu")}
-    assert sources - {program.file for program in programs} == {"ptx.cu", "link.cu", "top_k.cu"}
+    assert sources - {program.file for program in programs} == {"ptx.cu", "link.cu", "mesh.cu", "top_k.cu"}
     for program in programs:
         assert program.shared_bytes <= TARGETS["sm_90"].shared_bytes
         command = ["nvcc", "-cubin", "-arch=sm_90a", "-o", tmp_path / "out", *program.flags, program.path]
