@@ -94,7 +94,7 @@ def _simulate_routes(
 
 def planned_routes(config: Config, ranks: int, width: int, sum_rows: int) -> Sequence[Route]:
     """The routes that a group would get on nodes of eight cards with NVLink, for meta tensors."""
-    if config.communication_backend not in ("auto", "symm_mem"):
+    if config.communication_backend not in ("auto", "symm_mem") or config.kernel_backend == "portable":
         return ()
     link = Link(torch.device("meta"))
     limits = _fit(look_up([], "", ranks), "symm_mem", 2 * width, sum_rows)

@@ -13,6 +13,7 @@ from braid.config import Config, ConfigError
 from braid.engine.buckets import most_rows
 from braid.engine.plan import Chunk, StepPlan
 from braid.ops.cost import AssumedLoad, Cost, cost
+from braid.ops.gpu import H200
 from braid.ops.link import Traffic
 from braid.ops.table import Ops
 from braid.ops.tensors import Attended
@@ -40,13 +41,14 @@ class StepEstimate(NamedTuple):
 
 
 class Footprint:
-    """The last rank of a replica, on Hopper. Building a model is slow, so one serves every DCP size and KV dtype."""
+    """The last rank of a replica. Building a model is slow, so one serves every DCP size and KV dtype."""
 
     def __init__(self, config: Config, outline: Outline) -> None:
         try:
             from braid.ops.kernels.launch import dry_run
 
-            self._ops, self._dry_run = Ops().use_kernels(), dry_run
+            self._ops = Ops().use_kernels(H200._replace(portable=config.kernel_backend == "portable"))
+            self._dry_run = dry_run
         except ModuleNotFoundError as error:
             raise ConfigError(f"tracing the kernels needs '{error.name}', which is made for Linux") from error
         if config.dtype == "float32":
@@ -126,7 +128,7 @@ class Footprint:
             self._step.run(key)
         traffic = self._world.tp.traffic.plus(self._world.dcp.traffic)
         floor_ms = 1e3 * sum(each.bytes for each in costs) / card.bandwidth
-        arithmetic_ms = 1e3 * sum(each.flops for each in costs) / FLOPS
+        arithmetic_ms = 1e3 * sum(each.flops for each in costs) / (FLOPS * card.arithmetic)
         launch_ms = (len(costs) + traffic.hops) * LAUNCH_US / 1e3
         link_ms = traffic.us / 1e3
         return StepEstimate(floor_ms, link_ms, floor_ms + arithmetic_ms + launch_ms + link_ms)

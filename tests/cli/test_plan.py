@@ -139,6 +139,14 @@ def test_recurrent_states_bound_the_agents(tmp_path):
     assert advice == f"--agents {best['max_num_seqs']}" and best["agents"] == best["max_num_seqs"] < 400
 
 
+def test_other_cards_are_planned_by_name_or_by_their_memory(tmp_path):
+    model, asked = described(tmp_path, DENSE), "--context 1k --set kv_cache_dtype=auto --json"
+    named, sized = (plan(model, f"--gpus {gpus} {asked}") for gpus in ("b200", "178gib"))
+    assert sized["gpus"] == "1x178GiB"
+    assert named["recommended"]["kv_tokens"] == sized["recommended"]["kv_tokens"] > 0
+    assert named["recommended"]["floor_ms"] < sized["recommended"]["floor_ms"]
+
+
 def test_gpus_that_no_split_divides_are_left_idle(tmp_path):
     table = plan(described(tmp_path, DENSE | dict(num_hidden_layers=10)), "--gpus 3xH100")
     assert "tensor_parallel_size: 2" in table and "leaves 1 of the GPUs idle" in table
@@ -173,7 +181,7 @@ def test_spellings_give_the_same_config_and_it_is_like_the_examples(tmp_path):
 @pytest.mark.parametrize(
     ("options", "status", "cause"),
     [
-        ("--gpus 8xA100", 2, "H100, H200"),
+        ("--gpus 8xV100", 2, "H100, H200"),
         ("--gpus 0xH200", 2, "--gpus is '0xH200'"),
         ("--gpus H200 --context lots", 2, "--context is 'lots'"),
         ("--gpus H200 --set max_model_len", 2, "--set max_model_len has no value"),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import typer
 
-from braid.cli.cards import GPUS, GpuSpec
+from braid.cli.cards import GPUS, MEASURED, GpuSpec, find_card
 from braid.cli.footprint import Footprint
 from braid.cli.outline import Outline
 from braid.config import Config, ConfigError
@@ -27,9 +27,18 @@ class Gpus(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Gpus":
         found = re.fullmatch(r"\s*(?:([1-9]\d{0,3})\s*[X×*]\s*)?(\w+)\s*", text.upper())
-        if not found or found[2] not in GPUS:
-            raise typer.BadParameter(f"--gpus is '{text}'; give a count and one of {', '.join(GPUS)}, as in 8xH200")
-        return cls(int(found[1] or 1), found[2])
+        if not found or not find_card(name := found[2].replace("GIB", "GiB")):
+            raise typer.BadParameter(
+                f"--gpus is '{text}'; give a count and one of {', '.join(GPUS)}, as in 8xH200, "
+                "or any other card's memory, as in 4x24GiB"
+            )
+        return cls(int(found[1] or 1), name)
+
+    @property
+    def card(self) -> GpuSpec:
+        card = find_card(self.name)
+        assert card is not None
+        return card
 
     def __str__(self) -> str:
         return f"{self.number}x{self.name}"
@@ -103,10 +112,10 @@ class Planner:
                 layouts.remove(layout)
                 continue
             try:
-                self._fill(layout, GPUS[gpus.name])
+                self._fill(layout, gpus.card)
             except ConfigError as error:
                 layout.refusal = str(error)
-            if layout.weights_bytes >= GPUS[gpus.name].nbytes:
+            if layout.weights_bytes >= gpus.card.nbytes:
                 too_few = layout.tensor_parallel_size
         return layouts
 
@@ -114,7 +123,8 @@ class Planner:
         return [self.settings[name]] if name in self.settings else choices
 
     def _fill(self, layout: Layout, card: GpuSpec) -> None:
-        config = Config.checked(**self.settings | layout.settings)
+        backend = {} if card.hopper else {"kernel_backend": "portable"}
+        config = Config.checked(**self.settings | layout.settings | backend)
         tp, dcp = layout.tensor_parallel_size, layout.decode_context_parallel_size
         self.progress(f"TP {tp} x DCP {dcp}")
         footprint = self._footprints[tp] = self._footprints.get(tp) or Footprint(config, self.outline)
@@ -148,7 +158,7 @@ class Planner:
         layout.ms_per_token = round(step.total_ms / tokens_per_step + 1e3 * agents * PROMPT_TOKENS / rate, 3)
 
     def advice(self, gpus: Gpus, layouts: list[Layout]) -> list[str]:
-        """What would fit, when none of `layouts` does: less work on these GPUs, or the fewest of each card."""
+        """What would fit, when none of `layouts` does: less work on these GPUs, or the fewest cards like them."""
         advice, quick = [], replace(self, estimates=False)
         if most := quick._most_agents(gpus, layouts):
             advice.append(f"--agents {most}")
@@ -156,9 +166,9 @@ class Planner:
         rooms = (tokens // each for tokens, each in shares if each <= (self.settings.get("max_num_seqs") or each))
         if 1 < (room := max(rooms, default=0) >> 10) <= self.context >> 10:
             advice.append(f"--context {room - 1}k")  # The rest is for part-filled blocks.
-        for name, card in GPUS.items():
-            counts = (1 << power for power in range(MOST_GPUS.bit_length()))
-            larger = (Gpus(n, name) for n in counts if n * card.nbytes > gpus.number * GPUS[gpus.name].nbytes)
+        for name in MEASURED if gpus.name in MEASURED else [gpus.name]:
+            choices = (Gpus(1 << power, name) for power in range(MOST_GPUS.bit_length()))
+            larger = (each for each in choices if each.number * each.card.nbytes > gpus.number * gpus.card.nbytes)
             if found := next((more for more in larger if any(x.fits for x in quick.layouts(more))), None):
                 advice.append(f"--gpus {found}")
         return advice
