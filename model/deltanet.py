@@ -18,6 +18,7 @@ class DeltaNet:
 
     def __init__(self, context: BuildContext, name: str, spec: DeltaNetSpec) -> None:
         self.ops, self.spec, load, tp, hidden = context.ops, spec, context.load, context.tp, context.spec.hidden
+        self._ranks = tp.size
         keys, width = spec.key_heads * spec.dim, spec.heads * spec.dim
         stored = Matrix.whole(f"{name}.in_proj_qkv", 2 * keys + width, hidden)
         sections = slice(0, keys), slice(keys, 2 * keys), slice(2 * keys, 2 * keys + width)
@@ -36,6 +37,10 @@ class DeltaNet:
         )
         self.out = load.fused(context.by_columns(f"{name}.out_proj", hidden, width))
         self.fp8 = self.qkvz.quantized
+
+    def empty_states(self, *lead: int) -> Recurrent:
+        spec, ranks = self.spec, self._ranks
+        return Recurrent.allocate(lead, spec.key_heads // ranks, spec.heads // ranks, spec.dim, like=self.weights.taps)
 
     def storage(self) -> list[Storage]:
         return [Storage(tensor, paged=False) for tensor in self.state]

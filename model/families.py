@@ -5,9 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from braid.config import ConfigError
-from braid.model.fields import Fields, read_fields, require
+from braid.model.fields import Fields, read_fields, require, typed
 from braid.model.rope import Rope, read_rope
-from braid.model.spec import DeltaNetSpec, DraftSpec, GQASpec, IndexerSpec, LayerSpec, MLASpec, MLPSpec, MoESpec, Spec
+from braid.model.spec import (
+    DeltaNetSpec,
+    DraftSpec,
+    GQASpec,
+    IndexerSpec,
+    KDASpec,
+    LayerSpec,
+    MLASpec,
+    MLPSpec,
+    MoESpec,
+    PooledMLASpec,
+    Spec,
+    StreamsSpec,
+)
+from braid.ops.kda import LOWEST_DECAY
 
 
 def read_spec(folder: Path, overrides: Fields | None = None) -> Spec:
@@ -95,11 +109,40 @@ def glm_moe_dsa(c: Fields) -> Spec:
     return deepseek_v32(c, interleaved=True)
 
 
+def glm5_next(c: Fields) -> Spec:
+    """KDA and pooled sparse MLA, on hyper-connections. Its MTP layer has a plain residual."""
+    count = c["num_hidden_layers"]
+    kinds = [str(kind).replace("indexed_attention", "deepseek_sparse_attention") for kind in c["layer_types"]]
+    if len(kinds) != count or set(kinds) - {"linear_attention"} != {"deepseek_sparse_attention"}:
+        raise ConfigError("config.json's layer_types must call each layer linear or sparse, and at least one sparse")
+    dense = c["mlp_layer_types"].count("dense")
+    require(c, mlp_layer_types=["dense"] * dense + ["sparse"] * (count - dense), mhc=True)
+    if c["hc_mult"] not in (2, 4, 8):
+        raise ConfigError(f"config.json has hc_mult {c['hc_mult']}, and only 2, 4 and 8 are supported")
+    streams = StreamsSpec(c["hc_mult"], c["hc_eps"], c["hc_sinkhorn_iters"])
+    sparse, linear = _pooled_mla(c), _kda(c)
+    spec = _deepseek_stack(
+        c | {"first_k_dense_replace": dense},
+        Rope(frequencies=()),
+        lambda layer: linear if layer < count and kinds[layer] == "linear_attention" else sparse,
+    )
+    draft_name = f"model.language_model.layers.{count}"
+    return replace(
+        spec,
+        layers=tuple(replace(layer, streams=streams) for layer in spec.layers),
+        draft=replace(spec.draft, name=draft_name, root=draft_name) if spec.draft else None,
+        drafts_share_keys=c.get("index_share_for_mtp_iteration", False),
+        swiglu_limit=float(c["swiglu_limit"]),
+        multimodal=True,
+    )
+
+
 FAMILIES: dict[str, Callable[[Fields], Spec]] = {
     "deepseek_v3": deepseek_v3,
     "deepseek_v32": deepseek_v32,
     "glm4_moe": glm4_moe,
     "glm4_moe_lite": glm4_moe_lite,
+    "glm5_next": glm5_next,
     "glm_moe_dsa": glm_moe_dsa,
     "llama": llama,
     "qwen2": qwen2,
@@ -143,6 +186,39 @@ def _mla(c: Fields) -> tuple[MLASpec, Rope]:
     return MLASpec(*sizes, scale), rope
 
 
+def _pooled_mla(c: Fields) -> PooledMLASpec:
+    require(c, attention_bias=False, qk_rope_head_dim=0, mla_use_nope=True)
+    require(c, index_kpool_compress=True, index_kpool_always_select_tail=True)
+    require(c, indexer_types=["full"] * c["num_hidden_layers"])
+    pool, top_k, nope_dim = c["index_kpool"], c["index_topk"], c["qk_nope_head_dim"]
+    if pool not in (2, 4, 8) or top_k % pool:
+        raise ConfigError(f"config.json has index_kpool {pool}, which must be 2, 4 or 8 and divide index_topk")
+    if not c.get("q_lora_rank"):
+        raise ConfigError("config.json asks for MLA without a query latent ('q_lora_rank'), which is not supported")
+    mla = MLASpec(
+        heads=c["num_attention_heads"],
+        q_rank=c["q_lora_rank"],
+        kv_rank=c["kv_lora_rank"],
+        nope_dim=nope_dim,
+        rope_dim=0,
+        v_dim=c["v_head_dim"],
+        scale=nope_dim**-0.5,
+    )
+    return PooledMLASpec(mla, IndexerSpec(c["index_n_heads"], c["index_head_dim"], top_k, interleaved=True), pool)
+
+
+def _kda(c: Fields) -> KDASpec:
+    """transformers saves these fields flat, and the publisher nests them."""
+    flat = {"num_heads": c.get("linear_num_heads"), "head_dim": c.get("linear_head_dim")}
+    flat |= {"short_conv_kernel_size": c.get("linear_conv_kernel_dim"), "gate_lower_bound": c.get("linear_lower_bound")}
+    linear = typed(flat | c.get("linear_attn_config", {}))
+    require(linear, short_conv_kernel_size=4)
+    bound = linear["gate_lower_bound"]
+    if not LOWEST_DECAY <= bound < 0:
+        raise ConfigError(f"config.json has gate_lower_bound {bound}, which is outside [{LOWEST_DECAY}, 0)")
+    return KDASpec(linear["num_heads"], linear["head_dim"], taps=4, lower_bound=float(bound))
+
+
 def _indexer_of(c: Fields, layer: int, indexer: IndexerSpec) -> IndexerSpec | None:
     count = c["num_hidden_layers"]
     kinds = c.get("indexer_types") or c.get("index_topk_pattern")
@@ -164,7 +240,9 @@ def _softmax_moe(c: Fields) -> MoESpec:
     return MoESpec(c["moe_intermediate_size"], experts, c["num_experts_per_tok"], softmax=True)
 
 
-def _deepseek_stack(c: Fields, rope: Rope, attention: Callable[[int], MLASpec | GQASpec]) -> Spec:
+def _deepseek_stack(
+    c: Fields, rope: Rope, attention: Callable[[int], MLASpec | GQASpec | PooledMLASpec | KDASpec]
+) -> Spec:
     """Dense layers, then sigmoid-routed ones, then an MTP layer that is stored as one more."""
     require(c, scoring_func="sigmoid", topk_method="noaux_tc", norm_topk_prob=True, moe_layer_freq=1)
     moe = MoESpec(

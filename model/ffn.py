@@ -40,10 +40,11 @@ class MLP:
     def __init__(self, context: BuildContext, name: str, spec: MLPSpec) -> None:
         gate, up, down = _matrices(context, name, spec.width, Share(context.tp.rank, context.tp.size))
         self.ops, self.gate_up, self.down = context.ops, context.load.fused(gate, up), context.load.fused(down)
+        self.limit = context.spec.swiglu_limit
         self.fp8 = self.gate_up.quantized
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
-        return Partial(self.ops.mlp(x, self.gate_up, self.down))
+        return Partial(self.ops.mlp(x, self.gate_up, self.down, self.limit))
 
 
 def _router(context: BuildContext, name: str, spec: MoESpec) -> Router:
@@ -103,7 +104,8 @@ class MoE:
         for expert in range(spec.shared):  # They are stored as one wide MLP.
             share = Share(expert * group_size + place, spec.shared * group_size)
             mlps.append(_matrices(context, _shared(name, spec), spec.shared * spec.width, share))
-        self.experts = Experts(load.stacked([mlp[:2] for mlp in mlps]), load.stacked([mlp[2:] for mlp in mlps]))
+        gate_up = load.stacked([mlp[:2] for mlp in mlps])
+        self.experts = Experts(gate_up, load.stacked([mlp[2:] for mlp in mlps]), context.spec.swiglu_limit)
         self.shared = spec.shared
         self.fp8 = self.experts.gate_up.quantized
         if self.experts.down.quantized != self.fp8:
@@ -128,6 +130,8 @@ class PackedMoE:
 
     def __init__(self, context: BuildContext, name: str, spec: MoESpec) -> None:
         self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
+        if context.spec.swiglu_limit:
+            raise ConfigError(f"NVFP4 experts, such as those of {name}, are not supported with a swiglu_limit")
         if context.expert_parallel_size not in ("auto", 1):
             raise ConfigError(f"expert_parallel_size must be 1 or auto for NVFP4 experts, such as those of {name}")
         share = Share(context.tp.rank, context.tp.size)

@@ -28,7 +28,7 @@ KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
         linear_key_head_dim linear_num_key_heads linear_num_value_heads max_position_embeddings moe_intermediate_size
         n_group n_routed_experts num_attention_heads num_experts num_experts_per_tok num_hidden_layers
         num_key_value_heads num_local_experts original_max_position_embeddings qk_nope_head_dim qk_rope_head_dim
-        topk_group v_head_dim vocab_size""",
+        topk_group v_head_dim vocab_size hc_mult hc_sinkhorn_iters index_kpool num_heads""",
     ),
     "a whole number": (
         lambda x: type(x) is int and x >= 0,
@@ -38,9 +38,9 @@ KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "a positive number": (
         lambda x: type(x) in (int, float) and 0 < x < math.inf,
         """attention_factor beta_fast beta_slow factor high_freq_factor low_freq_factor partial_rotary_factor
-        rms_norm_eps rope_theta routed_scaling_factor""",
+        rms_norm_eps rope_theta routed_scaling_factor hc_eps swiglu_limit""",
     ),
-    "a number": (lambda x: type(x) in (int, float) and math.isfinite(x), "mscale mscale_all_dim"),
+    "a number": (lambda x: type(x) in (int, float) and math.isfinite(x), "gate_lower_bound mscale mscale_all_dim"),
     "true or false": (
         lambda x: type(x) is bool,
         "attention_bias index_share_for_mtp_iteration indexer_rope_interleave tie_word_embeddings use_qk_norm",
@@ -49,8 +49,12 @@ KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda x: isinstance(x, list | str) and all(isinstance(name, str) for name in x),
         "index_topk_pattern indexer_types layer_types mlp_layer_types",
     ),
-    "an object": (lambda x: isinstance(x, dict), "quantization_config rope_parameters rope_scaling text_config"),
+    "an object": (
+        lambda x: isinstance(x, dict),
+        "linear_attn_config quantization_config rope_parameters rope_scaling text_config",
+    ),
 }
+ROPE_WIDTHS = "head_dim", "qk_rope_head_dim"
 FORMATS: dict[str, tuple[object, ...]] = {
     "quant_method": ("fp8", "modelopt", "compressed-tensors"),
     "quant_algo": ("NVFP4", "FP8", "MIXED_PRECISION"),
@@ -96,6 +100,8 @@ def read_object(path: Path, name: str) -> Fields:
 def typed(fields: Fields) -> Fields:
     """The fields that are not null, once each has been found to hold what it must."""
     fields = {name: value for name, value in fields.items() if value is not None}
+    if str(fields.get("model_type")).startswith("glm5_next"):  # It has no RoPE, and says so with widths of 0.
+        fields = {name: value for name, value in fields.items() if name not in ROPE_WIDTHS or value != 0}
     for kind, (holds, names) in KINDS.items():
         for name in names.split():
             if name in fields and not holds(fields[name]):

@@ -21,7 +21,7 @@ from braid.ops.paged import Store
 from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms
 
 
-def _head_projections(context: BuildContext, name: str, spec: MLASpec, heads: range) -> tuple[Tensor, Tensor]:
+def head_projections(context: BuildContext, name: str, spec: MLASpec, heads: range) -> tuple[Tensor, Tensor]:
     """[heads, kv_rank, nope_dim] for keys, and [heads, v_dim, kv_rank] for values."""
     load, per_head = context.load, spec.nope_dim + spec.v_dim
     stored = Matrix.whole(name, spec.heads * per_head, spec.kv_rank)
@@ -58,7 +58,7 @@ class MLA:
         own_heads = spec.heads // context.tp.size
         own = range(context.tp.rank * own_heads, (context.tp.rank + 1) * own_heads)
         held = range(spec.heads) if is_sparse(context.spec) else own
-        self.absorb_all, self.expand_all = _head_projections(context, f"{name}.kv_b_proj", spec, held)
+        self.absorb_all, self.expand_all = head_projections(context, f"{name}.kv_b_proj", spec, held)
         self.absorb = self.absorb_all[own.start - held.start : own.stop - held.start]
         self.expand = self.expand_all[own.start - held.start : own.stop - held.start]
         self.query_width = own_heads * (spec.nope_dim + spec.rope_dim)

@@ -58,7 +58,7 @@ class _Declared(Checkpoint):
 
     def declare_matrix(self, module: str, shape: tuple[int, int]) -> None:
         if self.get(f"{module}.weight") is None:
-            dtype = "BF16" if self._unquantized.match(module) else self._dtype
+            dtype = "BF16" if self._unquantized.match(module.replace(".language_model.", ".")) else self._dtype
             rows, columns = shape
             self[f"{module}.weight"] = Stored(dtype, (rows, columns // 2 if dtype == "U8" else columns))
             if dtype == "F8_E4M3" and self._by_channel:

@@ -8,7 +8,7 @@ import torch
 
 from braid.comm.world import World
 from braid.config import PAGE_TOKENS
-from braid.model.spec import GQASpec, MLASpec, Spec
+from braid.model.spec import GQASpec, MLASpec, PooledMLASpec, Spec
 from braid.protocol import EngineInfo
 
 MIN_ROWS = 256  # A prefill with fewer is neither split nor gathers keys. Its exchanges are as small as a decode's.
@@ -31,7 +31,8 @@ class PrefillLayout:
     @classmethod
     def choose(cls, spec: Spec, world: World, sizes: EngineInfo, dtype: torch.dtype, cache_dtype: torch.dtype) -> Self:
         split_ranks = world.tp.size if is_sparse(spec) else 1
-        if world.dcp.size == 1:
+        pooled = any(isinstance(layer.attention, PooledMLASpec) for layer in spec.layers)  # Its queries always travel.
+        if world.dcp.size == 1 or pooled:
             return cls(split_ranks)
         block_tokens = PAGE_TOKENS * world.dcp.size
         keys_per_row = QUERY_BYTE_COST * _break_even(spec, world, dtype.itemsize, cache_dtype.itemsize)

@@ -47,6 +47,34 @@ class DeltaNetSpec:
 
 
 @dataclass(frozen=True)
+class KDASpec:
+    heads: int
+    dim: int
+    taps: int
+    lower_bound: float  # Of a decay's logarithm.
+
+
+@dataclass(frozen=True)
+class PooledMLASpec:
+    mla: MLASpec  # With no RoPE and no indexer.
+    indexer: IndexerSpec  # Its `top_k` counts tokens.
+    pool: int  # Tokens that share one of the indexer's keys.
+
+    @property
+    def heads(self) -> int:
+        return self.mla.heads
+
+
+@dataclass(frozen=True)
+class StreamsSpec:
+    """Hyper-connections."""
+
+    count: int
+    eps: float
+    iterations: int  # Of Sinkhorn's algorithm.
+
+
+@dataclass(frozen=True)
 class MLPSpec:
     width: int
 
@@ -65,8 +93,9 @@ class MoESpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    attention: MLASpec | GQASpec | DeltaNetSpec
+    attention: MLASpec | PooledMLASpec | GQASpec | DeltaNetSpec | KDASpec
     ffn: MLPSpec | MoESpec
+    streams: StreamsSpec | None = None  # None is the plain residual.
 
 
 @dataclass(frozen=True)
@@ -94,13 +123,15 @@ class Spec:
     draft: DraftSpec | None = None
     drafts_share_keys: bool = False  # Draft passes after the first reuse its choice of keys.
     norms_add_one: bool = False  # RMSNorm weights are stored less one.
+    swiglu_limit: float | None = None  # Clamps the gate and the up projection in every MLP and expert.
+    multimodal: bool = False  # Every checkpoint of the family nests the text model's tensors.
     rope_amplitude: float = 1.0  # On RoPE's cosines and sines.
 
     @property
     def state_bytes(self) -> int:
         """One sequence's recurrent matrices, over all ranks."""
         mixers = (layer.attention for layer in self.layers)
-        return sum(4 * mixer.heads * mixer.dim**2 for mixer in mixers if isinstance(mixer, DeltaNetSpec))
+        return sum(4 * mixer.heads * mixer.dim**2 for mixer in mixers if isinstance(mixer, DeltaNetSpec | KDASpec))
 
     @property
     def typical_layers(self) -> int:
@@ -113,6 +144,8 @@ class Spec:
         for layer in self.layers:
             if isinstance(layer.attention, DeltaNetSpec):
                 sizes["linear attention key heads"] = layer.attention.key_heads
+            elif isinstance(layer.attention, KDASpec):
+                sizes["linear attention heads"] = layer.attention.heads
             else:
                 sizes["attention heads"] = layer.attention.heads
             sizes["expert width" if isinstance(layer.ffn, MoESpec) else "MLP width"] = layer.ffn.width

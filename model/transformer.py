@@ -12,12 +12,15 @@ from braid.model.context import Attention, BuildContext, CachePlan, ForwardConte
 from braid.model.deltanet import DeltaNet
 from braid.model.ffn import build_ffn
 from braid.model.gqa import GQA
+from braid.model.kda import KDA
 from braid.model.mla import MLA
+from braid.model.pooled_mla import PooledMLA
 from braid.model.prefill import PrefillLayout
 from braid.model.residual import Residual
-from braid.model.spec import DeltaNetSpec, DraftSpec, LayerSpec, MLASpec, MoESpec
+from braid.model.spec import DeltaNetSpec, DraftSpec, KDASpec, LayerSpec, MLASpec, MoESpec, PooledMLASpec
 from braid.model.split import SplitPass, workspace_bytes
 from braid.model.storage import Storage
+from braid.model.streams import Connection, StreamResidual
 from braid.ops.deltanet import Recurrent
 from braid.ops.tensors import Activation, Batch, Norm, Weight
 
@@ -26,10 +29,14 @@ class DecoderLayer:
     """Attention, or a recurrent layer in its place, and then an MLP or experts."""
 
     def __init__(self, context: BuildContext, name: str, spec: LayerSpec) -> None:
-        self.attention: Attention | DeltaNet
+        self.attention: Attention | PooledMLA | DeltaNet | KDA
         match spec.attention:
             case DeltaNetSpec():
                 self.attention = DeltaNet(context, f"{name}.linear_attn", spec.attention)
+            case KDASpec():
+                self.attention = KDA(context, f"{name}.self_attn", spec.attention)
+            case PooledMLASpec():
+                self.attention = PooledMLA(context, f"{name}.self_attn", spec.attention)
             case MLASpec():
                 self.attention = MLA(context, f"{name}.self_attn", spec.attention)
             case _:
@@ -37,6 +44,9 @@ class DecoderLayer:
         self.ffn = build_ffn(context, f"{name}.mlp", spec.ffn)
         self.attention_norm = _norm(context, f"{name}.input_layernorm")
         self.ffn_norm = _norm(context, f"{name}.post_attention_layernorm")
+        self.connections: list[Connection] = []
+        if spec.streams:
+            self.connections = [Connection(context, f"{name}.hc_{part}", spec.streams) for part in ("attn", "ffn")]
 
     def __call__(self, residual: Residual, forward: ForwardContext, rows: Tensor | None = None) -> None:
         """With `rows`, the others stop once they have filled the cache, and leave the residual."""
@@ -57,17 +67,29 @@ class Stack:
         self.context = context
         self.layers = [DecoderLayer(context, name, spec) for name, spec in layers.items()]
         self.final_norm = _norm(context, final_norm)
-        self.attentions = [layer.attention for layer in self.layers if not isinstance(layer.attention, DeltaNet)]
-        self.recurrents = [layer.attention for layer in self.layers if isinstance(layer.attention, DeltaNet)]
+        self.connections = [connection for layer in self.layers for connection in layer.connections]
+        mixers = [layer.attention for layer in self.layers]
+        self.attentions = [mixer for mixer in mixers if not isinstance(mixer, DeltaNet | KDA)]
+        self.recurrents = [mixer for mixer in mixers if isinstance(mixer, DeltaNet | KDA)]
+
+    @property
+    def gatherable(self) -> list[Attention]:
+        """The attention layers whose keys a prefill may gather: all of a model's, or none."""
+        return [attention for attention in self.attentions if not isinstance(attention, PooledMLA)]
 
     def __call__(self, embedded: Partial, forward: ForwardContext, rows: Tensor | None = None) -> Tensor:
         """The state after the final norm, for every row or for `rows` alone. Every row fills the caches."""
-        residual = Residual(self.context, embedded)
+        residual = self._residual(embedded)
         del embedded
         for layer in self.layers[:-1]:
             layer(residual, forward)
         self.layers[-1](residual, forward, rows)
         return residual.normed(self.final_norm).values
+
+    def _residual(self, embedded: Partial) -> Residual:
+        if self.connections:
+            return StreamResidual(self.context, embedded, self.connections)
+        return Residual(self.context, embedded)
 
     def run_split(self, split: SplitPass) -> Tensor:
         for layer in self.layers:
@@ -114,7 +136,7 @@ class Transformer:
         """`layers` builds only those, for runs that need each kind of kernel and no right answer."""
         self.context, spec, load = context, context.spec, context.load
         root = "model"
-        if "model.language_model.embed_tokens.weight" in load.checkpoint:  # A multimodal checkpoint, run on text alone.
+        if spec.multimodal or "model.language_model.embed_tokens.weight" in load.checkpoint:  # It runs on text alone.
             root = "model.language_model"
             load.skip("model.visual.")
         table = context.by_rows(f"{root}.embed_tokens", spec.vocab, spec.hidden)
@@ -141,16 +163,17 @@ class Transformer:
 
     def allocate_states(self, slots: int) -> None:
         """Give the recurrent layers their states. They share tensors, so that copying a slot takes few launches."""
+        for attention in self.attentions:
+            if isinstance(attention, PooledMLA):
+                attention.indexer.allocate_slots(slots)
         if layers := self.stack.recurrents:
-            spec, tp = layers[0].spec, self.context.tp.size
-            sizes = spec.key_heads // tp, spec.heads // tp, spec.dim
-            self._states = Recurrent.allocate((len(layers), slots), *sizes, like=self.table)
+            self._states = layers[0].empty_states(len(layers), slots)
             for number, layer in enumerate(layers):
                 layer.state = Recurrent(*(x[number] for x in self._states))
 
     def storage(self) -> list[Storage]:
         """All that the layers keep between steps."""
-        layers: list[Attention | DeltaNet] = [*self.attentions, *self.stack.recurrents]
+        layers: list[Attention | PooledMLA | DeltaNet | KDA] = [*self.attentions, *self.stack.recurrents]
         return [storage for layer in layers for storage in layer.storage()]
 
     def copy_state(self, source: int, target: int) -> None:
@@ -165,7 +188,7 @@ class Transformer:
             size = workspace_bytes(context.spec, context.tp.size, rows, context.load.dtype)
             self._split_workspace = Workspace(context.tp, size, device)
         if layout.max_pieces:
-            like = self.stack.attentions[0].keys
+            like = self.stack.gatherable[0].keys
             self._key_workspace = KeyWorkspace(context.dcp, like, layout.piece_keys, layout.max_pieces)
 
     @property
@@ -179,7 +202,7 @@ class Transformer:
         rows = len(prompt.batch.positions) if prompt else 0
         if prompt and gather_keys:
             assert self._key_workspace is not None
-            layers = [attention.keys for attention in self.stack.attentions]
+            layers = [attention.keys for attention in self.stack.gatherable]
             prompt.keys = KeyGather(context.ops, self._key_workspace, prompt.batch, layers, self._layout.pieces(rows))
             prompt.keys.prefetch()
         if self._split_workspace and self._layout.splits(rows) and (gather_keys or context.dcp.size == 1):

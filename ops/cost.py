@@ -70,6 +70,8 @@ def cost(op: str, args: tuple[Any, ...], load: Load) -> Cost:
         case "delta_net", (_, _, _, state, batch, *_):  # A matrix is written back when its pending rows fill up.
             requests = min(len(batch.slots), len(state.matrix))
             return Cost(requests * state.matrix[0].nbytes * (1 + batch.group / state.keys.shape[1]))
+        case "kimi_delta", (_, _, _, _, state, batch, *_):
+            return Cost(2 * min(len(batch.slots), len(state.matrix)) * state.matrix[0].nbytes)
     return Cost()
 
 

@@ -35,13 +35,17 @@ class Recurrent(NamedTuple):
     inputs: Tensor  # [slots, KEPT, channels], the convolution's, each at its position modulo KEPT
 
     @classmethod
-    def allocate(cls, lead: tuple[int, ...], key_heads: int, heads: int, dim: int, like: Tensor) -> "Recurrent":
+    def allocate(
+        cls, lead: tuple[int, ...], key_heads: int, heads: int, dim: int, like: Tensor, channel_decays: bool = False
+    ) -> "Recurrent":
+        """With `channel_decays`, `decays` has one more dimension, for the key channels."""
+        decays = (heads, dim) if channel_decays else (heads,)
         return cls(
             like.new_zeros(*lead, heads, dim, dim, dtype=torch.float32),
             like.new_zeros(*lead, heads, dtype=torch.int32),
             like.new_zeros(*lead, KEPT, heads, dim),
             like.new_zeros(*lead, KEPT, heads, dim),
-            like.new_zeros(*lead, KEPT, heads, dtype=torch.float32),
+            like.new_zeros(*lead, KEPT, *decays, dtype=torch.float32),
             like.new_zeros(*lead, KEPT, (2 * key_heads + heads) * dim),
         )
 
@@ -60,7 +64,7 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
         if count := int((positions >= 0).sum()):
             own, first = Recurrent(*(x[int(slot)] for x in state)), int(positions[0])
             rows = slice(number * batch.group, number * batch.group + count)
-            mixed = _convolve(inputs[rows].to(dtype), weights.taps, own.inputs, first).unflatten(1, (-1, dim))
+            mixed = convolve(inputs[rows].to(dtype), weights.taps, own.inputs, first).unflatten(1, (-1, dim))
             qk, v = mixed.tensor_split([-heads], 1)
             qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
             q, k = qk.repeat_interleave(2 * heads // qk.shape[1], 1).chunk(2, 1)
@@ -74,7 +78,7 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
     return activation((rms_norm(out, weights.norm).flatten(1) * functional.silu(gate)).to(dtype), fp8)
 
 
-def _convolve(x: Tensor, taps: Tensor, kept: Tensor, first: int) -> Tensor:
+def convolve(x: Tensor, taps: Tensor, kept: Tensor, first: int) -> Tensor:
     before = torch.arange(first - len(taps) + 1, first, device=x.device)
     window = torch.cat([torch.where(before[:, None] >= 0, kept[before % KEPT], 0), x]).float()
     kept[torch.arange(first, first + len(x), device=x.device) % KEPT] = x

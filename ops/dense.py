@@ -41,7 +41,9 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
     return _gemm(Activation(x), Weight(weight))
 
 
-def mlp(x: Activation, gate_up: Weight, down: Weight) -> Terms:
-    """`gate_up` holds all the gate's rows, then all the up projection's."""
+def mlp(x: Activation, gate_up: Weight, down: Weight, limit: float | None = None) -> Terms:
+    """`gate_up` holds all the gate's rows, then all the up projection's. A `limit` clamps both of their outputs."""
     gate, up = _gemm(x, gate_up).chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return linear(activation((functional.silu(gate) * up).to(x.values.dtype), down.quantized), down)

@@ -23,6 +23,7 @@ class Experts(NamedTuple):
 
     gate_up: Weight  # [experts, 2 * width, hidden]
     down: Weight  # [experts, hidden, width]
+    limit: float | None = None  # As in `mlp`.
 
 
 class Routing(NamedTuple):
@@ -94,7 +95,7 @@ def _weighted_sum(x: Activation, routing: Routing, experts: Experts) -> Terms:
         visitors = Activation(x.values[rows])
         if x.codes is not None and x.scales is not None:
             visitors = Activation(x.values[rows], x.codes[rows], x.scales[:, rows])
-        out[rows] += mlp(visitors, gate_up, down)[:, 0] * routing.weights[rows, slots, None]
+        out[rows] += mlp(visitors, gate_up, down, experts.limit)[:, 0] * routing.weights[rows, slots, None]
     return out[:, None]
 
 

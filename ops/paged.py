@@ -33,9 +33,9 @@ class Store(NamedTuple):
         return values if self.scales is None else values * self.scales[at][..., None]
 
 
-def cache_rows(page_table: Tensor, slots: Tensor, keys: Tensor) -> Tensor:
+def cache_rows(page_table: Tensor, slots: Tensor, keys: Tensor, page_keys: int = PAGE_TOKENS) -> Tensor:
     """The cache rows of this rank's `keys`-th keys. `slots` and `keys` broadcast together."""
-    return page_table[slots, keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
+    return page_table[slots, keys // page_keys] * page_keys + keys % page_keys
 
 
 def contexts(batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -44,7 +44,8 @@ def contexts(batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         if count := int(visible.max()):
             keys = torch.arange(count, device=visible.device)
             rows = number * batch.group + torch.arange(batch.group, device=visible.device)
-            yield rows, cache_rows(batch.page_table, batch.slots[number], keys), keys < visible[:, None]
+            at = cache_rows(batch.page_table, batch.slots[number], keys, batch.page_keys)
+            yield rows, at, keys < visible[:, None]
 
 
 def merge(attended: Attended) -> Attended:

@@ -13,14 +13,17 @@ from braid.ops import (
     gather,
     gqa,
     indexer,
+    kda,
     mla,
     moe,
     nvfp4,
     packing,
     paged,
     pointwise,
+    pools,
     sampling,
     step,
+    streams,
 )
 from braid.ops.gpu import H200, OLDEST, Gpu
 
@@ -62,6 +65,12 @@ class Ops:
     index_select = staticmethod(indexer.index_select)
     scatter_rows = staticmethod(gather.scatter_rows)
     cut_selection = staticmethod(gather.cut_selection)
+    kimi_delta = staticmethod(kda.kimi_delta)
+    locate_pools = staticmethod(pools.locate_pools)
+    pool_query = staticmethod(pools.pool_query)
+    expand_pools = staticmethod(pools.expand_pools)
+    read_streams = staticmethod(streams.read_streams)
+    update_streams = staticmethod(streams.update_streams)
     move_rows = staticmethod(packing.move_rows)
     locate = staticmethod(step.locate)
     open_decode = staticmethod(step.open_decode)

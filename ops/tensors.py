@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from braid.config import PAGE_TOKENS
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 BLOCK = 128  # Channels that share one FP8 scale.
@@ -84,6 +86,7 @@ class Batch:
     page_table: Tensor  # [slots, pages], contiguous; its width bounds `visible`
     shard: int = 0
     shards: int = 1
+    page_keys: int = PAGE_TOKENS  # Fewer where a key stands for several tokens. Only the indexer's scores allow that.
 
 
 class Attended(NamedTuple):

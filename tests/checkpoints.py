@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -52,15 +53,27 @@ FAMILIES = {
         num_hidden_layers=3, layer_types=["linear_attention"] * 2 + ["full_attention"],
         rope_parameters=QWEN3_5["rope_parameters"] | YARN,
     ),
+    "glm5_next": DEEPSEEK | dict(
+        num_hidden_layers=3, layer_types=["linear_attention"] * 2 + ["deepseek_sparse_attention"],
+        mlp_layer_types=["dense", "sparse", "sparse"], n_group=1, topk_group=1, swiglu_limit=1.0, pad_token_id=0,
+        num_key_value_heads=8, q_lora_rank=48, kv_lora_rank=64, qk_nope_head_dim=24, v_head_dim=32,
+        index_n_heads=32, index_head_dim=32, index_topk=16, index_kpool=4,
+        hc_mult=4, hc_eps=1e-6, hc_sinkhorn_iters=20,
+        linear_attn_config=dict(num_heads=4, head_dim=16, short_conv_kernel_size=4, gate_lower_bound=-5.0),
+    ),
     "qwen3_5_moe": QWEN3_5 | EXPERTS | dict(num_experts=10, shared_expert_intermediate_size=32),
 }  # fmt: skip
 QWEN3_5_BLOCKS = WHOLE_BLOCKS | dict(
     head_dim=128, shared_expert_intermediate_size=128, linear_key_head_dim=32, linear_value_head_dim=32,
     rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[6, 5, 5]),
 )  # fmt: skip
+GLM5_NEXT_HEADS = dict(
+    q_lora_rank=256, kv_lora_rank=512, qk_nope_head_dim=256, v_head_dim=256, index_head_dim=128, index_topk=64,
+    linear_attn_config=dict(num_heads=4, head_dim=128, short_conv_kernel_size=4, gate_lower_bound=-5.0),
+)  # fmt: skip
 # Qwen3.5's other two layouts. Only names differ, so these rows need not run everywhere.
 RELAID = {"qwen3_5": FAMILIES["qwen3_5_text"], "qwen3_5_moe_text": FAMILIES["qwen3_5_moe"]}
-MULTIMODAL = ("qwen3_5", "qwen3_5_moe")
+MULTIMODAL = ("qwen3_5", "qwen3_5_moe", "glm5_next")
 VISION = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=96, num_position_embeddings=4)
 DRAFTING = [
     name for name, row in FAMILIES.items() if row.keys() & {"num_nextn_predict_layers", "mtp_num_hidden_layers"}
@@ -87,7 +100,7 @@ def tiny_model(folder, family, draftable=False, **fields):
     model = auto_class(config).from_config(config)
     for name, tensor in model.state_dict().items():
         tensor.copy_(_random(name, tensor.shape, draftable, stored_less_one=family.startswith("qwen3_5")))
-    model.save_pretrained(folder, save_original_format=family not in MULTIMODAL)  # The latter fuse their experts.
+    model.save_pretrained(folder, save_original_format=family not in ("qwen3_5", "qwen3_5_moe"))  # Those fuse experts.
     if family in (*DRAFTING, *RELAID):
         _add_mtp_layer(folder, family, fields["num_hidden_layers"], draftable)
     return folder
@@ -174,6 +187,10 @@ def _random(name, shape, draftable, stored_less_one):
         return torch.linspace(
             -6, 1, len(noise)
         )  # From heads that remember a whole prompt to those that forget at once.
+    if "forget_gate.dt_bias" in name or name.endswith("self_attn.dt_bias"):
+        return noise - 3  # So that KDA's states last.
+    if "_hc." in name or ".hc_" in name:
+        return noise / shape[-1] ** 0.5 if len(shape) == 2 else noise
     if "bias" in name:
         return 0.2 * noise
     if len(shape) == 1:
@@ -188,7 +205,7 @@ def mtp_names(family, layers):
     """The layer, its two input norms, its input projection and its final norm."""
     if family.startswith("qwen3_5"):
         return ["mtp.layers.0", *(f"mtp.{n}" for n in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"))]
-    root = f"model.layers.{layers}"
+    root = f"model.language_model.layers.{layers}" if family in MULTIMODAL else f"model.layers.{layers}"
     return [root, *(f"{root}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))]
 
 
@@ -201,11 +218,14 @@ def _add_mtp_layer(folder, family, layers, draftable):
     last, (layer, *ends) = f"{root}.layers.{layers - 1}", mtp_names(family, layers)
     draw = functools.partial(_random, draftable=draftable, stored_less_one=family.startswith("qwen3_5"))
     drawn = {name: draw(name, tensor.shape) for name, tensor in tensors.items() if name.startswith(last)}
+    drawn = {name: _plain_residual(name, x) if ".hc_" in name else x for name, x in drawn.items()}
     hidden, added = len(tensors[f"{root}.norm.weight"]), {}
     for name, shape in zip(ends, [(hidden,), (hidden,), (hidden, 2 * hidden), (hidden,)], strict=True):
         added[f"{name}.weight"] = draw(name, shape) + (draftable * torch.eye(*shape) if len(shape) == 2 else 0)
     for name, tensor in drawn.items():
         module, _, fused = (name := name.replace(last, layer)).rpartition(".")
+        if ".hc_" in name:
+            continue
         if tensor.dim() < 3:
             added[name] = tensor
             continue
@@ -221,6 +241,14 @@ def _add_mtp_layer(folder, family, layers, draftable):
     shutil.copytree(folder, folder / "mtp")
     rewrite(folder / "mtp", lambda _: tensors | silent | drawn | {f"{root}.norm.weight": added[f"{ends[-1]}.weight"]})
     rewrite(folder, lambda _: tensors | added)
+
+
+def _plain_residual(name, tensor):
+    """Hyper-connection weights under which four equal streams act as one plain residual."""
+    plain = torch.zeros_like(tensor)
+    if name.endswith("_base"):
+        plain[:4] = -math.log(3)  # Each stream gives a quarter of the input.
+    return plain
 
 
 def auto_class(config):
@@ -244,14 +272,15 @@ def _oracle(folder, dtype=torch.float32, fp8_inputs="", fp8_weights="", fp8_kv=F
     model = auto_class(AutoConfig.from_pretrained(source)).from_pretrained(
         source, dtype=dtype, attn_implementation="eager"
     )
+    config = model.config.get_text_config()
     for name, module in model.named_modules():
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):  # transformers fixes these; the publisher does not.
-            module.variance_epsilon = model.config.rms_norm_eps
+            module.variance_epsilon = config.rms_norm_eps
         in_blocks = getattr(module, "in_features", 128) % 128 == 0
         if name.endswith((*PROJECTIONS, ".experts")) and fnmatchcase(name, fp8_inputs) and in_blocks:
             module.register_forward_pre_hook(lambda _, inputs: (_as_fp8(inputs[0], 1), *inputs[1:]))
         if name.endswith(("indexer.wq_b", "indexer.k_norm")) and dtype == torch.bfloat16:  # As served, it is FP8.
-            module.register_forward_hook(lambda _, inputs, out: _as_fp8(out, 1, model.config.index_head_dim))
+            module.register_forward_hook(lambda _, inputs, out: _as_fp8(out, 1, config.index_head_dim))
         if fp8_kv and name.endswith(("self_attn.k_norm", "v_proj", "kv_a_layernorm")):  # Keys, short of their rotation.
             module.register_forward_hook(lambda _, inputs, out: _as_fp8(out, 1))
     for name, weight in model.named_parameters():

@@ -13,7 +13,12 @@ from tests.checkpoints import tiny_glm, tiny_model
 from tests.ranks import on_ranks
 
 SIZES = dict(max_num_seqs=1, max_num_batched_tokens=128, kv_cache_tokens=512, max_model_len=400, kv_offload_gb=0.02)
-FAMILIES = {"glm": dict(num_speculative_tokens=2), "qwen3": {}, "qwen3_5_text": dict(num_speculative_tokens=2)}
+FAMILIES = {
+    "glm": dict(num_speculative_tokens=2),
+    "qwen3": {},
+    "qwen3_5_text": dict(num_speculative_tokens=2),
+    "glm5_next": dict(num_speculative_tokens=2),
+}
 
 
 def prompt(length, seed):

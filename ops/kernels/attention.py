@@ -85,11 +85,15 @@ def _attend(
             at = (tl.load(table + first // KEYS).to(tl.int64) * KEYS + tl.arange(0, KEYS)) * KV_HEADS + kv_head
         held = (key < end)[:, None] & (channel < DIM)
         k = widen_fp8(tl.load(firsts + at[:, None] * DIM + channel, held, other=0.0)).to(x.dtype)
-        v = k if ROPE else widen_fp8(tl.load(seconds + at[:, None] * DIM + channel, held, other=0.0)).to(x.dtype)
+        if ROPE or seconds is None:
+            v = k
+        else:
+            v = widen_fp8(tl.load(seconds + at[:, None] * DIM + channel, held, other=0.0)).to(x.dtype)
         scores, v_scales = tl.dot(x, tl.trans(k)), None
         if first_scales is not None:
             scores *= tl.load(first_scales + at, key < end, other=0.0)[None, :]
-            v_scales = tl.load((first_scales if ROPE else second_scales) + at, key < end, other=0.0)[None, :]
+            value_scales = first_scales if second_scales is None else second_scales
+            v_scales = tl.load(value_scales + at, key < end, other=0.0)[None, :]
         if ROPE:
             rope = tl.load(seconds + at[:, None] * ROPE + turned, (key < end)[:, None] & (turned < ROPE), other=0.0)
             scores = tl.dot(x_rope, tl.trans(rope), scores)
@@ -150,11 +154,14 @@ class Shape(NamedTuple):
     kv_heads: int
     groups: int
     queries: int  # That one group has for one KV head.
+    latent: bool  # The keys are the values too, as in MLA.
 
     @property
     def cuda_tiles(self) -> list[int]:
         """The numbers of queries in a block for which `attention.cu` is tuned, if it can run."""
-        return sorted(key[3] for key in TUNED if key[:3] == (self.dim, self.rope, self.fp8)) if on_hopper() else []
+        if not on_hopper() or (self.latent and not self.rope):  # It takes heads without RoPE for GQA's.
+            return []
+        return sorted(key[3] for key in TUNED if key[:3] == (self.dim, self.rope, self.fp8))
 
     def units(self, tile: int) -> int:
         return self.groups * triton.cdiv(self.queries, tile) * self.kv_heads
@@ -164,13 +171,13 @@ def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
     choices = shape.cuda_tiles
     if not choices:
         crowded = shape.dim > 128 and gpu().little_shared_memory
-        choices = [16] if shape.rope else [16, 32] if crowded else [16, 32, 64]
+        choices = [16] if shape.latent else [16, 32] if crowded else [16, 32, 64]
     tile = next((choice for choice in choices if choice >= shape.queries), choices[-1])
     units = shape.units(tile)
     if shape.cuda_tiles:
         pipelines = TUNED[shape.dim, shape.rope, shape.fp8, tile]
     else:
-        pipelines = _always(2 if shape.rope else 5 if shape.dim <= 128 else 3, 2)
+        pipelines = _always(2 if shape.latent else 5 if shape.dim <= 128 else 3, 2)
     pipeline = next(each for each in pipelines if units <= each.most_units)
     blocks = pipeline.resident * SMS
     if isinstance(keys, Selection):
@@ -191,7 +198,7 @@ def attend(
     into: Attended | None = None,
     tiling: Tiling | None = None,
 ) -> Attended:
-    """`cache` holds GQA's keys and values, or MLA's latents and their rotated part.
+    """`cache` holds GQA's keys and values, or MLA's latents and their rotated part, which may have no channels.
 
     With `into`, which only a `Selection` may have, each split of the keys is merged into the same split of it.
     """
@@ -203,12 +210,14 @@ def attend(
         table, slots, visible, group = keys.cache_rows, None, keys.counts, 1
     else:
         table, slots, visible, group = keys.page_table, keys.slots, keys.visible, keys.group
-    shape = Shape(dim, rope, fp8, kv_heads, rows // group, group * heads // kv_heads)
+    bare = second.values.shape[-1] == 0
+    shape = Shape(dim, rope, fp8, kv_heads, rows // group, group * heads // kv_heads, latent=bare or rope > 0)
     tiling = tiling or _choose_tiling(shape, keys)
     attended = empty_attended(q, tiling.splits, dim) if into is None else into
     units, splits = shape.units(tiling.queries), attended.lse.shape[1]
 
-    arguments = q, *first, *second, table, slots, visible, *attended, scale, group, table.shape[1]
+    stores = *first, *((None, None) if bare else second)
+    arguments = q, *stores, table, slots, visible, *attended, scale, group, table.shape[1]
     sizes = {"KV_HEADS": kv_heads, "SHARING": heads // kv_heads, "DIM": dim, "ROPE": rope, "QUERIES": tiling.queries}
     sizes["INTO"] = int(into is not None)
     if shape.cuda_tiles:

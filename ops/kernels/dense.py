@@ -7,7 +7,7 @@ from torch import Tensor
 
 from braid.ops.kernels.gemm import linear, logits
 from braid.ops.kernels.launch import launch, release, wait
-from braid.ops.kernels.tiles import BLOCK, REGISTERS, empty_activation, load_total, store_activation
+from braid.ops.kernels.tiles import BLOCK, REGISTERS, empty_activation, load_total, store_activation, swiglu
 from braid.ops.tensors import Activation, Norm, Terms, Weight
 
 __all__ = ["add_norm", "embed", "linear", "logits", "mlp", "sum_terms"]
@@ -162,6 +162,7 @@ def _gate(
     rows: tl.tensor,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     release()
     wait()
@@ -170,14 +171,12 @@ def _gate(
     first = gate_up + row.to(tl.int64) * PARTS * 2 * WIDTH + channel
     gate = load_total(first, 2 * WIDTH, channel < WIDTH, PARTS)
     up = load_total(first + WIDTH, 2 * WIDTH, channel < WIDTH, PARTS)
-    store_activation(
-        values, codes, scales, gate * tl.sigmoid(gate) * up, row, block, block * BLOCK < WIDTH, rows, WIDTH
-    )
+    store_activation(values, codes, scales, swiglu(gate, up, LIMIT), row, block, block * BLOCK < WIDTH, rows, WIDTH)
 
 
-def mlp(x: Activation, gate_up: Weight, down: Weight) -> Terms:
+def mlp(x: Activation, gate_up: Weight, down: Weight, limit: float | None = None) -> Terms:
     terms = linear(x, gate_up)
     rows, parts, width = *terms.shape[:2], down.values.shape[1]
     hidden = empty_activation(rows, width, x.values.dtype, terms.device, down.quantized)
-    launch(_gate, _spans(rows, width), terms, *hidden, rows, parts, width, maxnreg=REGISTERS)
+    launch(_gate, _spans(rows, width), terms, *hidden, rows, parts, width, limit, maxnreg=REGISTERS)
     return linear(hidden, down)

@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from braid.ops import tensors
 from braid.ops.kernels.gemm import add_dot
 from braid.ops.kernels.launch import launch, release, wait
-from braid.ops.kernels.tiles import BLOCK, REGISTERS, dot_fp8, quantize
+from braid.ops.kernels.tiles import BLOCK, REGISTERS, dot_fp8, quantize, swiglu
 from braid.ops.kernels.visits import Visits
 from braid.ops.moe import Experts
 from braid.ops.tensors import Activation, Terms, Weight
@@ -95,6 +95,7 @@ def _gate_up(
     HALF: tl.constexpr,
     UNROLL: tl.constexpr,
     STAGES: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     """SiLU(gate) * up, for one tile of visits and HALF channels.
 
@@ -145,7 +146,7 @@ def _gate_up(
             own = channel_scales + 2 * expert * WIDTH + tl.minimum(first + tl.arange(0, HALF), WIDTH - 1)
             gate *= tl.expand_dims(tl.load(own), 1 if ROWS < 64 else 0)
             up *= tl.expand_dims(tl.load(own + WIDTH), 1 if ROWS < 64 else 0)
-        inner = gate * tl.sigmoid(gate) * up
+        inner = swiglu(gate, up, LIMIT)
         column = first + tl.arange(0, HALF)[None, :]
         inner = inner.T if ROWS < 64 else inner
         tl.store(out + visit[:, None] * WIDTH + column, inner, live[:, None] & (column < WIDTH))
@@ -245,7 +246,7 @@ def gate_up(x: Activation, experts: Experts, visits: Visits, tiling: ExpertTilin
     arguments = *inputs, *weight, _describe(weight, tiling), visits.counters, visits.members, out, rows
     sizes = hidden, width, slots, count, triton.next_power_of_2(count), tiling.rows, tiling.channels
     unroll = tiling.unroll if hidden % (tensors.BLOCK * tiling.unroll) == 0 else 1
-    launch(_gate_up, grid, *arguments, *sizes, unroll, tiling.gate_stages, maxnreg=_registers(tiling))
+    launch(_gate_up, grid, *arguments, *sizes, unroll, tiling.gate_stages, experts.limit, maxnreg=_registers(tiling))
     return out
 
 

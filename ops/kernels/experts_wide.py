@@ -28,7 +28,7 @@ def suits(load: float, experts: Experts) -> bool:
     """`load` is the visits to the average expert."""
     hidden = experts.down.values.shape[1]
     by_blocks = all(weight.quantized and weight.channel_scales is None for weight in (experts.gate_up, experts.down))
-    return load >= MIN_LOAD and by_blocks and hidden % RUN == 0 and on_hopper()
+    return load >= MIN_LOAD and by_blocks and hidden % RUN == 0 and experts.limit is None and on_hopper()
 
 
 @functools.cache

@@ -52,6 +52,7 @@ def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Te
         QUADS=rows // 4,
         ROW_TILES=MAX_ROW_TILES,
         PARTS=parts,
+        PAGE_KEYS=batch.page_keys,
         maxnreg=min(255, 512 // programs // 8 * 8),
     )
 
@@ -99,10 +100,12 @@ def _score_keys(
     QUADS: tl.constexpr,
     ROW_TILES: tl.constexpr,
     PARTS: tl.constexpr,
+    PAGE_KEYS: tl.constexpr,
 ) -> None:
     """Lay all row_tiles' pages end to end, and take an equal share of them.
 
     A group has PARTS row_tiles. `index_query` waits before it releases, so the batch can be read ahead of `wait`.
+    Where a page has fewer than PAGE keys, several count as one here.
     """
     release()
     ROWS: tl.constexpr = 4 * QUADS
@@ -122,11 +125,12 @@ def _score_keys(
         end = tl.min(tl.where(ends > done, tl.minimum(ends, stop), stop))
         done = tl.maximum(done, begin)
         table = page_table + tl.max(tl.where(each == row_tile, slot, 0)) * pages
-        lane = tl.arange(0, 128)  # One thread prefetches each of the first QUADS pages.
-        ahead = (lane % (128 // QUADS) == 0) & (done + lane // (128 // QUADS) < end)
-        page = tl.load(table + done - begin + lane // (128 // QUADS), ahead, 0).to(tl.int64)
-        prefetch(keys + page * (PAGE * DIM), tl.where(ahead, PAGE * DIM, 0))
-        prefetch(key_scales + page * PAGE, tl.where(ahead, PAGE * 4, 0))
+        if PAGE_KEYS == PAGE:
+            lane = tl.arange(0, 128)  # One thread prefetches each of the first QUADS pages.
+            ahead = (lane % (128 // QUADS) == 0) & (done + lane // (128 // QUADS) < end)
+            page = tl.load(table + done - begin + lane // (128 // QUADS), ahead, 0).to(tl.int64)
+            prefetch(keys + page * (PAGE * DIM), tl.where(ahead, PAGE * DIM, 0))
+            prefetch(key_scales + page * PAGE, tl.where(ahead, PAGE * 4, 0))
         wait()
 
         first, last = row_tile // PARTS * group + row_tile % PARTS * ROWS, (row_tile // PARTS + 1) * group
@@ -135,9 +139,15 @@ def _score_keys(
             quads += (_load_quad(heads, weights, first + 4 * quad, last, HEADS, DIM),)  # type: ignore[assignment]
             places += (out + ((first + 4 * quad + tl.arange(0, 4)) * pages * PAGE + key[:, None]),)  # type: ignore[assignment]
         for number in tl.range(done - begin, end - begin, num_stages=5):
-            start = tl.load(table + number).to(tl.int64) * PAGE
-            tile = tl.load(keys + start * DIM + (key[:, None] * DIM + channel), channel < DIM, 0.0)
-            scale = tl.load(key_scales + start + key)
+            if PAGE_KEYS == PAGE:
+                start = tl.load(table + number).to(tl.int64) * PAGE
+                tile = tl.load(keys + start * DIM + (key[:, None] * DIM + channel), channel < DIM, 0.0)
+                scale = tl.load(key_scales + start + key)
+            else:
+                entry = (number * PAGE + key) // PAGE_KEYS
+                at = tl.load(table + entry, entry < pages, 0).to(tl.int64) * PAGE_KEYS + key % PAGE_KEYS
+                tile = tl.load(keys + at[:, None] * DIM + channel, channel < DIM, 0.0)
+                scale = tl.load(key_scales + at)
             for quad in tl.static_range(QUADS):
                 query, weight = quads[quad]  # type: ignore[var-annotated]
                 terms = tl.maximum(dot_fp8(tile, query), 0.0) * weight

@@ -52,7 +52,7 @@ def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Bat
     launch(
         _locate, _grid(rows), positions, slots, table, frequencies, moved, visible, write_at, rotation,
         rows, group, offset, shard, shards, table.shape[1], amplitude,
-        PAGE_TOKENS, pairs, triton.next_power_of_2(pairs),
+        PAGE_TOKENS, pairs, triton.next_power_of_2(max(1, pairs)),
     )  # fmt: skip
     return Batch(group, slots, moved, visible, write_at, rotation, table, shard, shards)
 

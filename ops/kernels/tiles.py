@@ -100,3 +100,12 @@ def store_activation(
         rounded, scale = quantize(x.to(tl.float32), 1)
         tl.store(codes + at, rounded, live[:, None])
         tl.store(scales + block * rows + row, scale, live)
+
+
+@triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """SiLU(gate) * up. Unless LIMIT is None, it caps the gate and bounds the size of `up` first."""
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    return gate * tl.sigmoid(gate) * up

@@ -167,7 +167,7 @@ def spoil(kernel, *args, **options):
 def failures(monkeypatch, config, wrong):
     """The names that fail and all names, once `wrong` has had the chosen ops."""
     select = startup.select_ops
-    monkeypatch.setattr(startup, "select_ops", lambda *args: wrong(ops := select(*args)) or ops)
+    monkeypatch.setattr(startup, "select_ops", lambda *args, **named: wrong(ops := select(*args, **named)) or ops)
     monkeypatch.setattr(node, "on_ranks", lambda config, work: work(World(torch.device(config.device))))
     report = node.Report()
     with patch("braid.cli.check.exercise.faulthandler") as timer:
@@ -207,7 +207,9 @@ def test_one_kernel_that_drops_a_key_fails_alone(monkeypatch, tmp_path):
     assert failed == {"sparse_mla"} and len(names) > 15
 
 
-@pytest.mark.parametrize("family", ["glm", "qwen3_5_moe", "glm4_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["glm", "qwen3_5_moe", "glm4_moe", "deepseek_v3", pytest.param("glm5_next", marks=pytest.mark.long)]
+)
 def test_every_op_fails_when_one_row_is_wrong(monkeypatch, tmp_path, family):
     def wrong(ops):
         for name, member in vars(Ops).items():

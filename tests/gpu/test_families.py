@@ -3,7 +3,15 @@
 import pytest
 
 from braid.protocol import Request, Sampling
-from tests.checkpoints import MODELS, QWEN3_5_BLOCKS, WHOLE_BLOCKS, assert_within_noise, tiny_glm, tiny_model
+from tests.checkpoints import (
+    GLM5_NEXT_HEADS,
+    MODELS,
+    QWEN3_5_BLOCKS,
+    WHOLE_BLOCKS,
+    assert_within_noise,
+    tiny_glm,
+    tiny_model,
+)
 from tests.model.test_logprobs import prompt
 from tests.ranks import on_ranks
 
@@ -19,6 +27,7 @@ PUBLISHED_HEADS = {  # These widths have kernels of their own.
         num_attention_heads=20, num_key_value_heads=20, kv_lora_rank=512, qk_nope_head_dim=192, qk_rope_head_dim=64,
         v_head_dim=256,
     ),
+    "glm5_next": GLM5_NEXT_HEADS,
     "qwen3_5_moe": dict(head_dim=256, rope_parameters=HALF_ROTATED, **DELTANET),
 }  # fmt: skip
 

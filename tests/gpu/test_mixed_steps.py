@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 
 from braid.protocol import Output
-from tests.checkpoints import WHOLE_BLOCKS, assert_within_noise, tiny_glm, tiny_model
+from tests.checkpoints import GLM5_NEXT_HEADS, WHOLE_BLOCKS, assert_within_noise, tiny_glm, tiny_model
 from tests.mixed_steps import CONSTRAINED, PROMPT_TOKENS, fixed_plans, run_plan, start_runner
 from tests.prefill_ways import small_prefills
 from tests.ranks import on_ranks
@@ -16,6 +16,7 @@ DELTANET = dict(linear_key_head_dim=128, linear_value_head_dim=128)
 MODELS = {
     "glm": lambda folder: tiny_glm(folder, draftable=True),
     "recurrent": lambda folder: tiny_model(folder, "qwen3_5_text", draftable=True, **DELTANET),
+    "pooled": lambda folder: tiny_model(folder, "glm5_next", **GLM5_NEXT_HEADS),
     "fp8": lambda folder: tiny_model(folder, "glm4_moe", **WHOLE_BLOCKS),
 }
 
@@ -38,12 +39,16 @@ def run_plans(runner):
     return {slot: requests[slot] for slot in PROMPT_TOKENS}, dict(outputs)
 
 
-@pytest.mark.parametrize(("name", "tp"), [("glm", 1), ("recurrent", 1), ("fp8", 1), ("glm", 2)])
+@pytest.mark.parametrize(
+    ("name", "tp"), [("glm", 1), ("recurrent", 1), ("fp8", 1), ("pooled", 1), ("pooled", 2), ("glm", 2)]
+)
 def test_mixed_steps_stay_within_noise_of_transformers(tmp_path, name, tp):
     model = MODELS[name](tmp_path)
     settings, rounding = {}, {}
     if name == "fp8":
         settings, rounding = dict(quantization="fp8"), dict(fp8_inputs="*", fp8_weights="*")
+    if tp > 1:
+        settings["communication_backend"] = "symm_mem"
     requests, outputs = on_ranks(tp, run_mixed, model, tp, settings)
     assert_within_noise(model, list(requests.values()), [outputs[slot] for slot in requests], **rounding)
     assert all(token % 2 == 0 for slot in CONSTRAINED for token in outputs[slot].tokens)

@@ -36,7 +36,14 @@ def run_held_back(rank, *arguments):
 
 @pytest.mark.parametrize(
     ("family", "tp", "dcp", "holders"),
-    [("glm", 1, 1, 1), ("qwen3", 1, 1, 1), ("qwen3_5_text", 1, 1, 1), ("glm", 2, 1, 2), ("glm", 2, 2, 1)],
+    [
+        ("glm", 1, 1, 1),
+        ("qwen3", 1, 1, 1),
+        ("qwen3_5_text", 1, 1, 1),
+        ("glm5_next", 1, 1, 1),
+        ("glm", 2, 1, 2),
+        ("glm", 2, 2, 1),
+    ],
 )
 def test_a_restored_prefix_gives_the_same_logprobs_and_drafts(tmp_path, family, tp, dcp, holders):
     routes = dict(communication_backend="symm_mem") if tp > 1 else {}

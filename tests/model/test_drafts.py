@@ -107,6 +107,15 @@ def test_each_familys_greedy_output_is_the_same_with_drafts_accepted_and_rejecte
     assert 0 < stats.accepted_by_position[2] < stats.accepted_by_position[0] < stats.drafts
 
 
+@pytest.mark.long
+def test_pooled_drafts_that_reuse_their_keys_change_no_token(tmp_path):
+    model = tiny_model(tmp_path, "glm5_next", draftable=True, index_share_for_mtp_iteration=True)
+    requests = [Request(str(n), prompt(30 + n, n), 20, Sampling(temperature=0), logprobs=0) for n in range(4)]
+    (plain, _), (drafted, stats) = (on_ranks(1, generate, model, drafts, requests) for drafts in (0, 7))
+    assert_same(drafted, plain, tolerance=1e-4)
+    assert 0 < stats.accepted_by_position[2] < stats.drafts
+
+
 def resume(rank, model, requests):
     """Also returns where each admission of a request with generated tokens began its prefill."""
     sizes = dict(max_model_len=240, kv_cache_tokens=320, max_num_batched_tokens=48)

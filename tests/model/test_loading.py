@@ -55,7 +55,7 @@ def cut_shard(folder):
         (cut_shard, "model-00003-of-00010.safetensors is missing, cut off"),
         (lambda folder: max(folder.glob("*.safetensors")).unlink(), "model-00010-of-00010.safetensors is missing"),
         (lambda folder: (folder / "config.json").write_text("{"), "cannot read .*config.json"),
-        (edit_config(model_type="glm5_next"), "model_type 'glm5_next' is not supported"),
+        (edit_config(model_type="mamba"), "model_type 'mamba' is not supported"),
         (edit_config(quantization_config={"quant_method": "awq"}), "quant_method 'awq'"),
         (edit_config(n_group=5), r"n_group \(5\) and topk_group \(1\) do not fit"),
         (edit_config(q_lora_rank=None), "without a query latent"),

@@ -108,7 +108,7 @@ def results(request, families):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_each_family_matches_transformers(families, results, family):
-    check(families[family], results[family], hit=128, recurrent=family.startswith("qwen3_5"))
+    check(families[family], results[family], hit=128, recurrent=read_spec(families[family]).state_bytes > 0)
 
 
 @pytest.mark.long

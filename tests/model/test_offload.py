@@ -22,6 +22,8 @@ def long(*case):
         long("qwen3", 2, 1, 1, "fp8"),
         long("qwen3", 4, 1, 2, "fp8"),
         long("qwen3", 4, 2, 1, "auto"),
+        long("glm5_next", 1, 1, 1, "fp8"),
+        long("glm5_next", 4, 2, 2, "auto"),
         long("qwen3_5_text", 2, 1, 1, "auto"),
         long("qwen3_5_text", 4, 2, 1, "auto"),
     ],

@@ -12,7 +12,9 @@ import yaml
 from braid.comm.world import last_rank
 from braid.config import Config, ConfigError
 from braid.model.checkpoint import Checkpoint, Stored
+from braid.model.context import nbytes
 from braid.model.families import read_spec
+from braid.model.outline import assumed_checkpoint
 from braid.ops.nvfp4 import Packed
 from braid.ops.table import Ops
 from braid.ops.tensors import FP8
@@ -127,6 +129,22 @@ def test_glm_5_2_builds_from_layouts_with_the_real_totals(name, tensors, size):
     assert len(checkpoint) == tensors
     assert sum(math.prod(stored.shape) * BYTES[stored.dtype] for stored in checkpoint.values()) == size
     assert sum(mla.indexer is not None for mla in check(PUBLISHED / name, checkpoint, 8, 4).stack.attentions) == 21
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("tp", "gib"), [(4, 76.5), (8, 38.5)])
+def test_glm_5_3_flash_builds_from_its_listed_layout(tp, gib):
+    folder = PUBLISHED / "GLM-5.3-Flash"
+    checkpoint, spec = listed_layout(folder), read_spec(folder)
+    assert len(checkpoint) == 75_761
+    config = Config(model="outline", tensor_parallel_size=tp, kv_cache_dtype="fp8")
+    model, sizes, weights = planned(config, spec, checkpoint)
+    assert weights / 2**30 == pytest.approx(gib, abs=0.1) and model.drafter is not None
+    assert nbytes(*model.stores) == 6588 * sizes.block_tokens
+    assumed = assumed_checkpoint(folder, spec)
+    assert {name: (x.shape, x.dtype == "F8_E4M3") for name, x in assumed.items()} == {
+        name: (x.shape, x.dtype == "F8_E4M3") for name, x in checkpoint.items()
+    }
 
 
 @pytest.mark.long

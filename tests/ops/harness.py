@@ -8,6 +8,16 @@ from braid.ops.step import Paging, locate
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 DTYPE = torch.bfloat16 if GPU else torch.float16
+# Each pass's group, and its (start, rows) in each slot. A start before the last pass's end rejects rows.
+ROLLBACKS = [
+    (16, [(0, 50), (0, 2), (0, 0), (0, 16)]),
+    (16, [(50, 17), (0, 0), (0, 1), (16, 3)]),
+    (4, [(67, 4), (2, 4), (1, 4), (0, 0)]),
+    (4, [(68, 4), (6, 4), (3, 4), (19, 4)]),
+    (8, [(71, 8), (0, 0), (4, 8), (23, 8)]),
+    (1, [(72, 1), (7, 1), (12, 1), (24, 1)]),
+    (16, [(0, 5), (8, 1), (0, 0), (0, 0)]),
+]
 
 
 def normal(*shape, dtype=DTYPE, scale=1.0):

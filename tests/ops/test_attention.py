@@ -77,7 +77,7 @@ def exchanged(rows, splits, heads, dim, dtype):
 @CACHES
 @pytest.mark.parametrize(
     ("q_rank", "rank", "rope", "parts", "fp8", "shards"),
-    [(96, 64, 16, 1, False, 1), (384, 80, 24, 3, True, 2), on_gpu(2048, 512, 64, 4, True, 1)],
+    [(96, 64, 16, 1, False, 1), (384, 80, 24, 3, True, 2), (96, 64, 0, 1, False, 1), on_gpu(2048, 512, 64, 4, True, 1)],
 )
 def test_mla_latents(q_rank, rank, rope, parts, fp8, shards, kv):
     batch, size = scattered_batch(RAGGED, 4, rope, shards - 1, shards)
@@ -94,6 +94,8 @@ def test_mla_latents(q_rank, rank, rope, parts, fp8, shards, kv):
     [
         (11, 3, 2, 24, 64, 16),
         (300, 1, 1, 24, 144, 24),
+        (3, 1, 2, 24, 64, 0),
+        on_gpu(4, 4, 16, 256, 512, 0),
         on_gpu(4, 4, 8, 192, 512, 64),
         on_gpu(35, 4, 16, 128, 512, 64),
         on_gpu(68, 2, 16, 192, 512, 64),
@@ -125,6 +127,8 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
     [
         (5, 2, 64, 16, 16),
         (4, 20, 80, 24, 300),
+        (4, 2, 128, 0, 20),
+        *(on_gpu(rows, 16, 512, 0, 2052) for rows in (4, 300)),
         *(on_gpu(rows, 8, 512, 64, 2048) for rows in (4, 12, 64, 200, 600)),
         on_gpu(4, 4, 512, 64, 2048),
         on_gpu(4, 16, 512, 64, 2048),

@@ -6,19 +6,9 @@ from braid.ops import deltanet
 from braid.ops.kernels import deltanet as kernels
 from braid.ops.tensors import Norm
 from tests.ops.emulator import emulate_cuda
-from tests.ops.harness import DEVICE, DTYPE, error, normal, scattered_batch
+from tests.ops.harness import DEVICE, DTYPE, ROLLBACKS, error, normal, scattered_batch
 
 EPS = torch.finfo(DTYPE).eps
-# Each pass's group, and its (start, rows) in each slot. A start before the last pass's end rejects rows.
-HISTORY = [
-    (16, [(0, 50), (0, 2), (0, 0), (0, 16)]),
-    (16, [(50, 17), (0, 0), (0, 1), (16, 3)]),
-    (4, [(67, 4), (2, 4), (1, 4), (0, 0)]),
-    (4, [(68, 4), (6, 4), (3, 4), (19, 4)]),
-    (8, [(71, 8), (0, 0), (4, 8), (23, 8)]),
-    (1, [(72, 1), (7, 1), (12, 1), (24, 1)]),
-    (16, [(0, 5), (8, 1), (0, 0), (0, 0)]),
-]
 
 
 def check(history, key_heads, heads, dim, fp8, spread=1.0):
@@ -46,7 +36,7 @@ def check(history, key_heads, heads, dim, fp8, spread=1.0):
 
 
 def test_chunks_and_rejected_rows():
-    check(HISTORY, 1, 2, 16, fp8=False)
+    check(ROLLBACKS, 1, 2, 16, fp8=False)
 
 
 def test_decode_keeps_rows_pending_until_there_is_no_room():
@@ -60,7 +50,7 @@ def test_wide_heads_in_fp8():
 
 @pytest.mark.gpu
 def test_at_real_shapes():
-    check(HISTORY, 16, 32, 128, fp8=True)
+    check(ROLLBACKS, 16, 32, 128, fp8=True)
     check([(16, [(0, 3), (0, 9)]), *((1, [(3 + n, 1), (9 + n, 1)]) for n in range(40))], 4, 8, 128, fp8=False)
     check([(16, [(0, 2000), (0, 700)]), (4, [(2000, 4), (700, 4)])], 2, 8, 128, fp8=False, spread=0.3)
 

@@ -112,6 +112,16 @@ def test_mlp(rows, hidden, width, fp8):
     assert error(total(kernels.mlp(*arguments)), total(dense.mlp(*arguments))) < (0.025 if fp8 else 2 * ROUNDING)
 
 
+def test_mlp_with_a_limit():
+    arguments = inputs(3, 128, False), weight(128, 128, fp8=False), weight(128, 64, fp8=False)
+    want = total(dense.mlp(*arguments, limit=0.3))
+    assert (
+        error(total(kernels.mlp(*arguments, limit=0.3)), want)
+        < 2 * ROUNDING
+        < error(total(dense.mlp(*arguments)), want)
+    )
+
+
 @pytest.mark.gpu
 def test_deep_gemm_takes_the_largest_products_and_replays():
     pytest.importorskip("deep_gemm")

@@ -51,8 +51,10 @@ def check(rows, router, experts):
     inner, outputs = down.call_args.args[0].unflatten(0, ids.shape), got.unflatten(1, (ids.shape[1], -1)).float().sum(2)
     for expert in ids.unique().tolist():
         row, slot = ((ids == expert) & (positions >= 0)[:, None]).nonzero().T
-        first, second = (w.select(expert) for w in experts)
+        first, second = (w.select(expert) for w in (experts.gate_up, experts.down))
         gate, up = total(linear(x, first))[row].chunk(2, -1)
+        if experts.limit is not None:
+            gate, up = gate.clamp(max=experts.limit), up.clamp(-experts.limit, experts.limit)
         assert close(inner[row, slot], silu(gate) * up, EPS)
         want = total(linear(activation(inner[row, slot], fp8), second)) * shares[row, slot, None]
         assert close(outputs[row, slot], want, EPS)
@@ -98,7 +100,7 @@ def shard_of(experts, routed, rank, size):
     """One rank's experts under expert parallelism, at their full width."""
     held = routed // size
     own = [*range(rank * held, (rank + 1) * held), *range(routed, len(experts.down.values))]
-    weights = (w.select(own) for w in experts)
+    weights = (w.select(own) for w in (experts.gate_up, experts.down))
     return Experts(*weights), ExpertShard(rank, size, held)
 
 
@@ -116,7 +118,7 @@ def test_the_shards_of_the_experts_add_up_to_the_whole():
 @pytest.mark.parametrize("rows", [2, 44])
 def test_experts_with_a_scale_for_each_channel(rows):
     router, experts = layer(128, 128, 2, 0, 1, True)
-    check(rows, router, Experts(*map(by_channel, experts)))
+    check(rows, router, Experts(by_channel(experts.gate_up), by_channel(experts.down)))
 
 
 def test_every_row_on_the_same_experts_with_negative_scores():
@@ -188,3 +190,11 @@ def test_the_kernel_for_many_rows(rows, hidden, width, routed, top_k, groups):
 
     norm = Norm(normal(hidden), 1e-5)
     check_overlapped(chain, x)
+
+
+@pytest.mark.parametrize(
+    ("rows", "hidden", "width"), [(2, 128, 128), pytest.param(4096, 4096, 512, marks=pytest.mark.gpu)]
+)
+def test_experts_with_a_limit(rows, hidden, width):
+    router, experts = layer(hidden, width, 4, 1, 2, True)
+    check(rows, router, experts._replace(limit=0.3))

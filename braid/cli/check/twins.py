@@ -25,6 +25,7 @@ from braid.ops.indexer import IndexQuery
 from braid.ops.mla import LatentCache
 from braid.ops.moe import Router, route
 from braid.ops.packing import packing
+from braid.ops.pools import Pools
 from braid.ops.step import Accepted
 from braid.ops.table import Ops
 from braid.ops.tensors import FP8, Activation, Attended, Batch, Norm, Selection, Terms, total
@@ -41,7 +42,7 @@ ROUNDS = (
     "pick_tokens",
     "argmax_tokens",
 )  # Only their outcome is specified.
-WRITTEN = (paged.Store, LatentCache, KVCache, Recurrent, sampling.SamplerState)
+WRITTEN = (paged.Store, LatentCache, KVCache, Recurrent, Pools, sampling.SamplerState)
 WRITTEN_ARGUMENTS = {("save_rows", 0), ("scatter_rows", 1), ("sparse_mla", 4)}
 
 

@@ -81,20 +81,19 @@ def _grouped(ids: Tensor, layers: list[Experts]) -> Calls:
     tile, count = deep_gemm.get_mk_alignment_for_contiguous_layout(), len(layers[0].down.values)
     visits = torch.cat([ids.flatten().bincount(minlength=count - 1), torch.tensor([len(ids)])])
     owners = torch.arange(count, dtype=torch.int32).repeat_interleave(-(-visits // tile) * tile)
-    operands = [
-        (_operand(inputs(len(owners), k)), normal(len(owners), n)) for n, k in (w.values.shape[1:] for w in layers[0])
-    ]
+    shapes = [w.values.shape[1:] for w in (layers[0].gate_up, layers[0].down)]
+    operands = [(_operand(inputs(len(owners), k)), normal(len(owners), n)) for n, k in shapes]
 
     def products(experts: Experts) -> None:
-        for (x, out), w in zip(operands, experts, strict=True):
+        for (x, out), w in zip(operands, (experts.gate_up, experts.down), strict=True):
             deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x, w[:2], out, owners)
 
     return [partial(products, experts) for experts in layers]
 
 
 def _moe_cases(routed: int) -> Iterator[Case]:
-    shapes = (routed + 1, 2 * WIDTH, HIDDEN), (routed + 1, HIDDEN, WIDTH)
-    layers = [Experts(*(weight(*shape, fp8=True) for shape in shapes)) for _ in range(2)]
+    gate_up, down = (routed + 1, 2 * WIDTH, HIDDEN), (routed + 1, HIDDEN, WIDTH)
+    layers = [Experts(weight(*gate_up, fp8=True), weight(*down, fp8=True)) for _ in range(2)]
     gates, expert = [weight(routed, HIDDEN, fp8=False).values for _ in range(12)], 3 * WIDTH * HIDDEN
     for routing, skew in ("even", 0.0), ("skewed", 0.1):
         every = [Router(gate, torch.randn(routed) * skew, TOP_K, 2.5) for gate in gates]

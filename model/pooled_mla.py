@@ -1,0 +1,155 @@
+"""MLA without RoPE, over the pools of tokens that its own indexer picks. ops/pools.py explains the pools."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from braid.comm.dcp import LatentWeights, mla_across
+from braid.comm.group import Partial
+from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
+from braid.model.indexer import Share
+from braid.model.loader import Matrix
+from braid.model.mla import head_projections
+from braid.model.spec import PooledMLASpec
+from braid.model.storage import Storage, paged
+from braid.ops.indexer import IndexQuery
+from braid.ops.mla import LatentCache
+from braid.ops.paged import Store
+from braid.ops.pools import RECENT, Pools, PoolWeights
+from braid.ops.tensors import FP8, Activation, Attended, Batch, Selection, Terms, Weight
+
+
+class PoolInputs(NamedTuple):
+    """The indexer's projections, before their norm."""
+
+    queries: Terms
+    keys: Terms
+    gates: Terms
+    head_weights: Terms
+
+    def rows(self, rows: slice) -> "PoolInputs":
+        return PoolInputs(*(x[rows] for x in self))
+
+
+class PooledIndexer:
+    """Its weights are replicated and never quantised, and its scoring is shared out."""
+
+    cache: Store
+    recent: Tensor  # No prefix cache needs it, since a block ends where a pool does.
+
+    def __init__(self, context: BuildContext, name: str, spec: PooledMLASpec) -> None:
+        self.context = context
+        self.spec = spec.indexer
+        self.pool = spec.pool
+        load, hidden, heads, dim = context.load, context.spec.hidden, self.spec.heads, self.spec.dim
+        self.query = Weight(load.dense(Matrix.whole(f"{name}.wq_b", heads * dim, spec.mla.q_rank)))
+        key = load.dense(Matrix.whole(f"{name}.wk", dim, hidden))
+        gate = load.tensor(f"{name}.index_kpool_compress_gate", dim, hidden)
+        head_weights = load.dense(Matrix.whole(f"{name}.weights_proj", heads, hidden))
+        self.from_hidden = Weight(load.derived(lambda *parts: torch.cat(parts), key, gate, head_weights))
+        self.weights = PoolWeights(
+            key_norm=load.norm(f"{name}.k_norm", dim, eps=1e-6, bias=True),
+            offsets=load.tensor(f"{name}.index_kpool_compress_ape", spec.pool, dim),
+        )
+
+    def allocate(self, tokens: int) -> Store:
+        load = self.context.load
+        dtype = load.dtype if load.dtype == torch.float32 else FP8
+        self.cache = Store.allocate((tokens // self.pool, self.spec.dim), dtype, load.device)
+        return self.cache
+
+    def allocate_slots(self, slots: int) -> None:
+        self.recent = self.query.values.new_zeros(slots, RECENT, 2, self.spec.dim, dtype=torch.float32)
+
+    def project(self, x: Activation, q_latent: Activation) -> PoolInputs:
+        ops, dim = self.context.ops, self.spec.dim
+        keys, gates, head_weights = ops.linear(x, self.from_hidden).tensor_split([dim, 2 * dim], -1)
+        return PoolInputs(ops.linear(q_latent, self.query), keys, gates, head_weights)
+
+    def cache_pools(self, inputs: PoolInputs, batch: Batch) -> tuple[IndexQuery, Batch]:
+        """Cache the pools that the rows complete. Returns the rows' queries, and the batch whose keys are pools."""
+        ops = self.context.ops
+        pools = ops.locate_pools(batch, self.pool)
+        return ops.pool_query(*inputs, self.weights, Pools(self.cache, self.recent), pools), pools
+
+    def select(self, inputs: PoolInputs, batch: Batch) -> Selection:
+        """Cache one segment's pools, and pick the tokens that each of its rows attends to."""
+        ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp
+        query, pools = self.cache_pools(inputs, batch)
+        share = Share(pools, tp.rank // dcp.size, tp.size // dcp.size)
+        own_query = IndexQuery(*(x[share.rows] for x in query))
+        own = ops.index_candidates(own_query, self.cache, share.batch, self.spec.top_k // self.pool)
+        if share.whole:
+            candidates = dcp.all_gather(own)
+        else:
+            by_holder = tp.all_gather(own).unflatten(0, (-1, dcp.size)).transpose(1, 2)
+            candidates = share.join(by_holder).transpose(0, 1)
+        return ops.expand_pools(candidates, batch, self.pool)
+
+
+class PooledMLA:
+    def __init__(self, context: BuildContext, name: str, spec: PooledMLASpec) -> None:
+        self.context = context
+        self.spec = mla = spec.mla
+        load, hidden, eps = context.load, context.spec.hidden, context.spec.eps
+        self.down = load.fused(
+            Matrix.whole(f"{name}.q_a_proj", mla.q_rank, hidden),
+            Matrix.whole(f"{name}.kv_a_proj_with_mqa", mla.kv_rank, hidden),
+        )
+        self.up = load.fused(context.by_rows(f"{name}.q_b_proj", mla.heads * mla.nope_dim, mla.q_rank))
+        self.q_norm = load.norm(f"{name}.q_a_layernorm", mla.q_rank, eps)
+        self.kv_norm = load.norm(f"{name}.kv_a_layernorm", mla.kv_rank, eps)
+        count = mla.heads // context.tp.size
+        own_heads = range(context.tp.rank * count, (context.tp.rank + 1) * count)
+        self.absorb, self.expand = head_projections(context, f"{name}.kv_b_proj", mla, own_heads)
+        self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, mla.heads * mla.v_dim))
+        self.indexer = PooledIndexer(context, f"{name}.indexer", spec)
+        self.fp8 = self.down.quantized
+
+    def allocate(self, plan: CachePlan) -> list[Store]:
+        load = self.context.load
+        self.cache = LatentCache(
+            latent=Store.allocate((plan.rows, self.spec.kv_rank), plan.dtype, load.device),
+            rope=Store.allocate((plan.rows, 0), load.dtype, load.device),
+        )
+        return [self.cache.latent, self.indexer.allocate(plan.rows)]
+
+    def storage(self) -> list[Storage]:
+        holders = self.context.tp.size // self.context.dcp.size
+        pools = [storage._replace(tokens_per_row=self.indexer.pool) for storage in paged([self.indexer.cache], holders)]
+        return paged([self.cache.latent], holders) + pools
+
+    def fill_cache(self, x: Activation, batch: Batch) -> None:
+        self.indexer.cache_pools(self.indexer.project(x, self._latents(x, batch)), batch)
+
+    def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
+        ops = self.context.ops
+        q_latent = self._latents(x, forward.batch)
+        q = ops.linear(q_latent, self.up)
+        index = None if forward.keep_selection else self.indexer.project(x, q_latent)
+        heads = reduce(ops.join_rows, [self._attend(segment, q, index) for segment in forward.segments])
+        return Partial(ops.linear(heads, self.out))
+
+    def _latents(self, x: Activation, batch: Batch) -> Activation:
+        """Cache the rows' key latents, and return their query latents."""
+        ops = self.context.ops
+        q, kv = ops.linear(x, self.down).tensor_split([self.spec.q_rank], -1)
+        return ops.mla_latents(q, kv, self.q_norm, self.kv_norm, self.cache, batch, self.up.quantized)
+
+    def _attend(self, segment: Segment, q: Terms, index: PoolInputs | None) -> Activation:
+        """The heads' outputs for one segment. `q` and `index` hold every row of the pass."""
+        ops, dcp, batch, fp8 = self.context.ops, self.context.dcp, segment.batch, self.out.quantized
+        if index:
+            segment.selection = self.indexer.select(index.rows(segment.rows), batch)
+
+        def attend(query: Tensor, _: Batch, rows: slice) -> Attended:
+            assert segment.selection is not None
+            return ops.sparse_mla(query, self.cache, Selection(*(x[rows] for x in segment.selection)), self.spec.scale)
+
+        if dcp.size > 1:
+            own = LatentWeights(self.absorb, self.expand)
+            return mla_across(dcp, ops, q[segment.rows], batch, attend, own, group=None, fp8=fp8)
+        query = ops.mla_query(q[segment.rows], self.absorb, batch)
+        return ops.mla_output(attend(query, batch, slice(None)), self.expand, fp8)

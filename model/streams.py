@@ -1,0 +1,58 @@
+"""A residual of several streams (hyper-connections). Sublayers use it as they do the plain one."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from braid.comm.group import Partial
+from braid.model.context import BuildContext
+from braid.model.residual import Residual
+from braid.model.spec import StreamsSpec
+from braid.ops.streams import Mix, MixWeights
+from braid.ops.tensors import Activation, Norm, Weight
+
+
+class Connection:
+    """The weights with which one sublayer reads the streams and writes to them. Every rank holds them whole."""
+
+    def __init__(self, context: BuildContext, name: str, spec: StreamsSpec) -> None:
+        load = context.load
+        self.streams = spec.count
+        outputs = spec.count * (2 + spec.count)
+        self.projection = Weight(load.tensor(f"{name}_fn", outputs, spec.count * context.spec.hidden))
+        self.weights = MixWeights(
+            base=load.tensor(f"{name}_base", outputs, dtype=torch.float32),
+            scale=load.tensor(f"{name}_scale", 3, dtype=torch.float32),
+            eps=spec.eps,
+            iterations=spec.iterations,
+        )
+
+
+class StreamResidual(Residual):
+    """Every rank holds all of the streams, so only a sublayer's update is summed across the ranks."""
+
+    def __init__(self, context: BuildContext, embedded: Partial, connections: Iterable[Connection]) -> None:
+        """`connections` has one for each sublayer, in their order."""
+        super().__init__(context, embedded)
+        self._connections = iter(connections)
+        self._streams: Tensor | None = None  # [rows, streams, hidden]
+        self._mix: Mix | None = None
+
+    def normed(self, norm: Norm, fp8: bool = False) -> Activation:
+        """The next sublayer's input. After the last sublayer, it is the norm of the streams' mean."""
+        assert self._pending is not None, "there is no update to reduce"
+        _, update = self._tp.add_norm(self._ops, self._pending, None, norm, fp8=False)  # For its sum alone.
+        self._pending = None
+        connection = next(self._connections, None)
+        if self._streams is None or self._mix is None:
+            assert connection is not None
+            self._streams = update[:, None].repeat(1, connection.streams, 1)
+        else:
+            self._streams = self._ops.update_streams(self._streams, update, self._mix)
+        if connection is None:  # The norm of a sum equals that of the mean, once its epsilon has grown to match.
+            count = self._streams.shape[1]
+            return self._ops.add_norm(self._streams, None, norm._replace(eps=norm.eps * count**2), fp8)[0]
+        projected = self._ops.linear(Activation(self._streams.flatten(1)), connection.projection)
+        x, self._mix = self._ops.read_streams(self._streams, projected, connection.weights, norm, fp8)
+        return x
