@@ -11,6 +11,7 @@ from braid.api.backend import Unavailable
 from braid.config import ConfigError
 from braid.protocol import Output, Request, packed
 from braid.recording import Recorder, read
+from tests.recordings import written
 from tests.serving.server import wait_until
 
 SAMPLE = Path(__file__).parent / "cli/samples/recording-1.jsonl"
@@ -37,11 +38,6 @@ def serve(recorder, prompt, script=(2, 3), take=None, **fields):
         return sizes
 
     return asyncio.run(client())
-
-
-def written(folder, count):
-    wait_until(lambda: sum(file.read_text().count("\n") for file in folder.glob("*")) >= count, 30, "the records")
-    return read(folder)
 
 
 def test_a_record_has_lengths_and_only_the_blocks_that_are_new(tmp_path):

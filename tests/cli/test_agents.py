@@ -12,7 +12,7 @@ from braid.cli.agents.sessions import Reply
 from braid.cli.agents.workload import Turn, generated, replayed, waiting_s
 from braid.recording import Record, Recorder
 from tests.cli.remote import braid, listening, report, scripted
-from tests.test_recording import written
+from tests.recordings import written
 
 SAMPLES = Path(__file__).parent / "samples"
 SIZES = ["--agents=2", "--turns=3", "--context=1k", "--shared=300", "--new=200", "--output=40", "--pause=0"]

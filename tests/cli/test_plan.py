@@ -19,7 +19,7 @@ from braid.workers.allocator import MIB, Allocator
 from braid.workers.memory import GIB
 from tests.checkpoints import FAMILIES, SIZES
 from tests.make_checkpoint import glm_config
-from tests.model.test_published import PUBLISHED, listed_layout
+from tests.model.published import PUBLISHED, listed_layout
 from tests.serving.clients import complete, connect, random_ids
 from tests.serving.server import ROOT, cluster
 

@@ -21,7 +21,7 @@ from braid.ops.tensors import Selection
 from braid.workers.comm_setup import open_fast_routes
 from tests.comm.cases import Heads, Sum, Swap, verdicts
 from tests.ops.harness import scattered_batch
-from tests.ops.test_indexer import assert_same_selection, exact_cache, exact_query
+from tests.ops.selections import assert_same_selection, exact_cache, exact_query
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu

@@ -126,7 +126,7 @@ def test_every_rank_gets_the_bits_that_the_library_gives(real, work):
 
 def test_gathered_keys_stand_in_the_order_of_their_positions(real):
     scales = real["key_gathers"][2][1].view(torch.float32)
-    own = [cached_keys(rank).index.scales.view(-1, PAGE_TOKENS) for rank in range(RANKS)]
+    own = [cached_keys(rank).indexer.scales.view(-1, PAGE_TOKENS) for rank in range(RANKS)]
     pages = prefill_batch(0).page_table
     for slot, first in {3: 0, 1: 512, 2: 768}.items():
         for position in range(sum(CHUNKS[slot])):

@@ -12,7 +12,7 @@ from tests.checkpoints import (
     tiny_glm,
     tiny_model,
 )
-from tests.model.test_logprobs import prompt
+from tests.model.workloads import prompt
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu

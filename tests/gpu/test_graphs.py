@@ -3,7 +3,7 @@
 import pytest
 
 from braid.protocol import Request, Sampling
-from tests.model.test_logprobs import prompt
+from tests.model.workloads import prompt
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 
 from braid.protocol import Request, Sampling, Thinking
 from braid.workers.loop import lead
-from tests.model.test_drafts import generate
-from tests.model.test_logprobs import prompt
+from tests.model.outputs import generate
+from tests.model.workloads import prompt
 from tests.ranks import Rank, on_ranks
 
 BUDGETS = (0, 5, 11, 18)

@@ -9,8 +9,9 @@ from braid.model.context import nbytes
 from braid.model.families import read_spec
 from braid.protocol import Request, Sampling
 from tests.checkpoints import tiny_model
-from tests.model.test_logprobs import TOLERANCE, prompt
-from tests.model.test_published import planned
+from tests.model.outputs import assert_same
+from tests.model.published import planned
+from tests.model.workloads import prompt
 from tests.ranks import on_ranks
 
 SETTINGS = dict(num_speculative_tokens=2, max_num_batched_tokens=128, kv_cache_tokens=1024, max_model_len=800)
@@ -50,12 +51,6 @@ def alone(tiny):
 @pytest.fixture(scope="module")
 def sharded(tiny):
     return on_ranks(4, histories, tiny, 4)
-
-
-def assert_same(got, want, tolerance=TOLERANCE):
-    for a, b in zip(got, want, strict=True):
-        assert a.tokens == b.tokens
-        assert [x.value for x in a.logprobs] == pytest.approx([x.value for x in b.logprobs], abs=tolerance)
 
 
 @pytest.mark.parametrize("case", ["tiny", "one more"])

@@ -11,8 +11,8 @@ import torch
 from braid.engine.drafts import DraftTuner
 from braid.protocol import Request, Sampling
 from tests.checkpoints import DRAFTING, oracle_draft_logits, oracle_logprobs, tiny_model
-from tests.model.test_dcp import assert_same
-from tests.model.test_logprobs import SETTINGS, TOLERANCE, prompt
+from tests.model.outputs import assert_same, generate
+from tests.model.workloads import SETTINGS, TOLERANCE, prompt
 from tests.plain_glm import PlainGLM
 from tests.ranks import on_ranks
 
@@ -76,11 +76,6 @@ def test_each_familys_drafts_match_its_layer_in_transformers(tmp_path, family, t
 def test_the_plain_reference_matches_transformers(tiny):
     plain, ids = PlainGLM(tiny), prompt(100, 0)
     assert (plain.logits(plain.states(ids)).log_softmax(-1) - oracle_logprobs(tiny, ids)).abs().max() < TOLERANCE
-
-
-def generate(rank, model, drafts, requests, **settings):
-    runner = rank.runner(model, num_speculative_tokens=drafts, **SETTINGS | settings)
-    return rank.drive(runner, lambda rank: (rank.generate(requests), rank.leader.scheduler.stats()))
 
 
 def test_tokens_are_the_same_for_any_number_of_drafts(draftable):

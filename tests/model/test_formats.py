@@ -22,8 +22,8 @@ from tests.checkpoints import (
     tiny_modelopt,
 )
 from tests.model.eager_loader import EagerLoader
-from tests.model.test_loading import edit_config, start
-from tests.model.test_logprobs import prompt
+from tests.model.edited import edit_config, start
+from tests.model.workloads import prompt
 from tests.ranks import on_ranks
 
 ONLINE = dict(dtype="bfloat16", quantization="fp8")

@@ -13,19 +13,8 @@ from braid.ops.tensors import FP8, Weight
 from braid.parallel import ParallelLayout
 from tests.checkpoints import EXPERTS, SIZES, YARN, tiny_model
 from tests.model.eager_loader import EagerLoader
+from tests.model.edited import edit_config, start
 from tests.ranks import on_ranks
-
-
-def start(rank, folder, **settings):
-    return rank.runner(folder, kv_cache_tokens=256, **settings)
-
-
-def edit_config(**fields):
-    def edit(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-
-    return edit
 
 
 def edit_tensors(change):

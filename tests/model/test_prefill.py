@@ -16,7 +16,7 @@ from braid.ops.tensors import FP8
 from braid.workers.memory import choose_sizes
 from tests import make_checkpoint
 from tests.checkpoints import tiny_model
-from tests.model.test_logprobs import SETTINGS, check, workload
+from tests.model.workloads import SETTINGS, check, workload
 from tests.prefill_ways import count_ways, small_prefills
 from tests.ranks import on_ranks
 

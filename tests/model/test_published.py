@@ -3,29 +3,24 @@
 import json
 import math
 import re
-from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
-from braid.comm.world import last_rank
 from braid.config import Config, ConfigError
 from braid.model.checkpoint import Checkpoint, Stored
 from braid.model.context import nbytes
 from braid.model.families import read_spec
 from braid.model.outline import assumed_checkpoint
 from braid.ops.nvfp4 import Packed
-from braid.ops.table import Ops
 from braid.ops.tensors import FP8
-from braid.workers.memory import GIB, MemoryPlan, choose_sizes
-from braid.workers.startup import META, ModelPlan
+from braid.workers.memory import GIB
+from braid.workers.startup import META
 from tests.checkpoints import mtp_names
+from tests.model.published import H200, PUBLISHED, ROOT, listed_layout, planned
 
-ROOT = Path(__file__).parents[2]
-PUBLISHED = ROOT.parent / "shared/reference/checkpoints"
 BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1}
-H200 = 139 * GIB
 PROJECTIONS = r"_proj(_with_mqa)?$|\.(wk|wq_b)$"
 COPIES = ("embed_tokens", "shared_head.head")  # Of the target's, in some MTP layers.
 # Derived from descriptions of the model: not the publisher's file.
@@ -38,34 +33,6 @@ DERIVED_GLM_4_5 = dict(
 )  # fmt: skip
 
 pytestmark = pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the publishers' configs")
-
-
-def planned(config, spec, checkpoint, memory=H200, scratch=0):
-    """The last rank's model, the engine's sizes, and the rank's bytes of weights."""
-    weights = []
-    spec.check_split(config.layout)
-    world, sizes = last_rank(config.layout, META), choose_sizes(config, spec, torch.device("cuda"))
-    cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else torch.bfloat16
-    to_fp8 = config.quantized_modules if config.quantization else None
-    plan = ModelPlan(spec, checkpoint, world, Ops(), torch.bfloat16, cache_dtype, sizes, to_fp8)
-    model = plan.build(META, weights.append).model
-    states = sum(x.nbytes for layer in model.stack.recurrents for x in layer.state)
-    room = int(config.gpu_memory_utilization * memory) - sum(weights) - states - scratch
-    return model, MemoryPlan(sum(weights), scratch, plan.allocate(model, 1), room).fit(config, sizes), sum(weights)
-
-
-def numbers(text):
-    spans = [part.split("-") for part in text.split(",")] if text != "-" else [[0]]
-    return [n for span in spans for n in range(int(span[0]), int(span[-1]) + 1)]
-
-
-def listed_layout(folder):
-    checkpoint = Checkpoint()
-    for line in (folder / "tensors.derived.tsv").read_text().splitlines()[1:]:
-        name, dtype, shape, layers, experts = line.split("\t")
-        stored = Stored(dtype, tuple(json.loads(shape)))
-        checkpoint |= {name.format(L=layer, E=e): stored for layer in numbers(layers) for e in numbers(experts)}
-    return checkpoint
 
 
 def derived_layout(folder, fp8, nvfp4):

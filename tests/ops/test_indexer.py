@@ -14,6 +14,7 @@ from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Norm
 from tests.ops.emulator import emulate_cuda
 from tests.ops.harness import DEVICE, DTYPE, GPU, error, ints, normal, scattered_batch
+from tests.ops.selections import assert_same_selection, exact_cache, exact_query, integers
 
 gpu = pytest.mark.gpu
 
@@ -24,25 +25,6 @@ def prepare(monkeypatch):
     if not GPU:  # Few programs, so that each takes several pages and some span two requests.
         monkeypatch.setattr(index_scores, "SMS", 1)
     torch.manual_seed(0)
-
-
-def integers(low, high, *shape):
-    return torch.randint(low, high + 1, shape, device=DEVICE).float()
-
-
-def exact_query(rows, heads, dim, weights=(-3, 3)):
-    """Small integers, so that scores are exact in any order of summing, and often tie."""
-    return IndexQuery(integers(-2, 2, rows, heads, dim).to(FP8), integers(*weights, rows, heads))
-
-
-def exact_cache(size, dim):
-    return Store(integers(-2, 2, size, dim).to(FP8), 2 ** integers(-1, 1, size))
-
-
-def assert_same_selection(got, want):
-    assert torch.equal(got.counts, want.counts)
-    meant = torch.arange(want.cache_rows.shape[1], device=DEVICE) < want.counts[:, None]
-    assert torch.equal(got.cache_rows * meant, want.cache_rows * meant)
 
 
 def assert_same_candidates(got, want):
