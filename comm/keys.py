@@ -27,11 +27,11 @@ class LayerKeys(NamedTuple):
     """What one attention layer keeps for each position."""
 
     cache: Sequence[Store]
-    index: Store | None = None
+    indexer: Store | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
-        return _tensors(*self.cache, *([self.index] if self.index else []))
+        return _tensors(*self.cache, *([self.indexer] if self.indexer else []))
 
     def empty(self, rows: int) -> "LayerKeys":
         """Room for so many positions."""
@@ -40,7 +40,7 @@ class LayerKeys(NamedTuple):
             values = store.values.new_empty(rows, *store.values.shape[1:])
             return Store(values, None if store.scales is None else store.scales.new_empty(values.shape[:-1]))
 
-        return LayerKeys(list(map(like, self.cache)), like(self.index) if self.index else None)
+        return LayerKeys(list(map(like, self.cache)), like(self.indexer) if self.indexer else None)
 
 
 class KeyWorkspace:
@@ -49,8 +49,8 @@ class KeyWorkspace:
     def __init__(self, dcp: Group, like: LayerKeys, piece_keys: int, pieces: int) -> None:
         """`like` is a layer with an indexer, if any has one."""
         sizes = [piece_keys * x[0].nbytes for x in _tensors(*like.cache)]
-        if like.index:
-            sizes += [pieces * piece_keys * x[0].nbytes for x in _tensors(like.index)]
+        if like.indexer:
+            sizes += [pieces * piece_keys * x[0].nbytes for x in _tensors(like.indexer)]
         self.workspace = Workspace(dcp, sum(map(aligned, sizes)), like.cache[0].values.device)
         region = Region(self.workspace.memory)
 
@@ -62,7 +62,7 @@ class KeyWorkspace:
 
         self.piece_keys = piece_keys
         self.piece = [take(store, piece_keys) for store in like.cache]
-        self.index = take(like.index, pieces * piece_keys) if like.index else None
+        self.index = take(like.indexer, pieces * piece_keys) if like.indexer else None
         self.stream = torch.cuda.Stream() if self.workspace.memory.is_cuda else None
 
 
@@ -151,8 +151,8 @@ class KeyGather:
         first_block = piece * room.piece_keys // self._block_tokens
         pairs = zip(_tensors(*layer.cache), _tensors(*room.piece), strict=True)
         copies = [PageCopy(cache, target, first_block) for cache, target in pairs]
-        if layer.index and piece == 0:
-            pairs = zip(_tensors(layer.index), _tensors(self.index), strict=True)
+        if layer.indexer and piece == 0:
+            pairs = zip(_tensors(layer.indexer), _tensors(self.index), strict=True)
             copies += [PageCopy(cache, target, 0) for cache, target in pairs]
         room.workspace.gather_pages(copies, self._chunks, self._batch.page_table, cached=cached, fresh=fresh)
 

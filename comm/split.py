@@ -50,8 +50,15 @@ class RowSplit:
     def own_batch(self, batch: Batch) -> Batch:
         """This rank's rows, with each run as a group."""
         slots = self.own(batch.slots.repeat_interleave(batch.group))[:: self._run].contiguous()
-        by_row = {name: self.own(getattr(batch, name)) for name in ("positions", "visible", "write_at", "rotation")}
-        return replace(batch, group=self._run, slots=slots, **by_row)
+        return replace(
+            batch,
+            group=self._run,
+            slots=slots,
+            positions=self.own(batch.positions),
+            visible=self.own(batch.visible),
+            write_at=self.own(batch.write_at),
+            rotation=self.own(batch.rotation),
+        )
 
     def scatter_terms(self, ops: Ops, own_terms: Terms, dtype: torch.dtype) -> Terms:
         """From this rank's share of a sum for all rows, to every rank's share for its own rows."""

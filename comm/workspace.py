@@ -81,7 +81,8 @@ class Workspace:
             return
         if self.memory.is_meta:
             return
-        places, pages = [], []
+        places: list[int] = []
+        pages: list[int] = []
         for slot, cached_blocks, blocks, first_block in chunks.table.tolist():
             span = slice(0 if cached else cached_blocks, blocks if fresh else cached_blocks)
             places += range(first_block + span.start, first_block + span.stop)

@@ -123,11 +123,11 @@ class MLA:
         ops = self.context.ops
         q, index_k, kv = self._down(x)
         q_latent = ops.mla_latents(q, kv, self.q_norm, self.kv_norm, LatentCache(*keys.cache), batch, self.up.quantized)
-        if self.indexer is None or keys.index is None:
+        if self.indexer is None or keys.indexer is None:
             return q_latent, None
         index_q = ops.linear(q_latent, self.up.rows(self.query_width, len(self.up.values)))
         inputs = IndexInputs(index_q, index_k, ops.linear(x, self.indexer.head_weights))
-        return q_latent, self.indexer.query(inputs, keys.index, batch)
+        return q_latent, self.indexer.query(inputs, keys.indexer, batch)
 
     def _attend(self, segment: Segment, q: Terms, index: IndexInputs | None) -> Activation:
         """The heads' outputs for one segment. `q` and `index` hold every row of the pass."""

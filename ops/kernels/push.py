@@ -81,7 +81,7 @@ class PeerWorkspace:
         program(self._ranks, GATHER_WARPS).launch("gather_pages", GATHER_BLOCKS, gather)
 
     def _offset(self, view: Tensor) -> int:
-        return view.storage_offset() * view.itemsize - self._local.storage_offset()
+        return int(view.storage_offset() * view.itemsize - self._local.storage_offset())
 
 
 def program(ranks: int, copying_warps: int) -> Program:
