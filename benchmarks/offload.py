@@ -2,8 +2,7 @@
 
     python benchmarks/offload.py CHECKPOINT [--set KEY=VALUE]...
 
-Then restore it while other requests decode, and time their steps. Last, time loads against a plain copy.
-There is no HTTP, and the step loop is the server's.
+Then restore it while other requests decode, and time their steps. There is no HTTP, and the step loop is the server's.
 """
 
 import argparse
@@ -107,37 +106,11 @@ def time_restores(client: Client, tokens: int) -> dict:
     return row
 
 
-def time_link(client: Client, tokens: int) -> dict:
-    """GB/s of a load from neighbouring and from scattered host slots, and of one plain copy of as many bytes."""
-    runner = client.leader.runner
-    copier, count = runner.host.copiers["block"], tokens // runner.info.block_tokens
-    rows, scattered = list(range(count)), sorted(random.sample(range(len(copier.host)), count))
-    plain = torch.empty_like(copier.host[:count], device="cuda")
-
-    def rate(copy: Callable[[], object]) -> float:
-        seconds = []
-        for _ in range(REPEATS):
-            torch.cuda.synchronize()
-            began = time.perf_counter()
-            copy()
-            torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - began)
-        return round(plain.nbytes / median(seconds) / 1e9, 1)
-
-    return dict(
-        gigabytes=round(plain.nbytes / 1e9, 2),
-        plain_gb_s=rate(lambda: plain.copy_(copier.host[:count], non_blocking=True)),
-        load_gb_s=rate(lambda: copier.load(rows, rows)),
-        scattered_load_gb_s=rate(lambda: copier.load(scattered, rows)),
-    )
-
-
 def measure(config: Config, tokens: int, world: World) -> None:
     client = Client(config, world)
     client.first_token(client.words(9000))
     restores = time_restores(client, tokens)
     print(json.dumps(dict(gpu=torch.cuda.get_device_name(), tokens=tokens) | restores), flush=True)
-    print(json.dumps(time_link(client, tokens)), flush=True)  # Last, since it overwrites the pool.
 
 
 if __name__ == "__main__":

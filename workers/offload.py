@@ -19,11 +19,13 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from braid.comm.group import Group
 from braid.comm.world import World
 from braid.config import PAGE_TOKENS, Config, ConfigError
 from braid.engine.host_cache import RowKind, Transfer
 from braid.model.transformer import Transformer
 from braid.ops.packing import packing
+from braid.ops.table import Ops
 from braid.protocol import EngineInfo
 from braid.workers.host_memory import auto_bytes_per_gpu, check_host_memory, visible_gpus
 from braid.workers.memory import GIB
@@ -99,7 +101,10 @@ class HostMemory:
         layouts = row_layouts(config, model, sizes, on_gpu=world.device.type == "cuda")
         slots = _count_slots(config, world, layouts, sizes)
         hosts = _pin_all(config, world, {kind: (count, layouts[kind].width) for kind, count in slots.items()}, progress)
-        self.copiers = {kind: KVCopier(layouts[kind], model, host) for kind, host in hosts.items()}
+        context = model.context
+        self.copiers = {
+            kind: KVCopier(layouts[kind], host, context.ops, context.tp, context.dcp) for kind, host in hosts.items()
+        }
         self._loads: dict[int, tuple[Transfer, list[torch.cuda.Event]]] = {}  # Under way, by id.
         slots = {kind: len(host) for kind, host in hosts.items()}
         self.info = replace(sizes, host_blocks=slots.get("block", 0), host_states=slots.get("state", 0))
@@ -142,12 +147,11 @@ class Lane(NamedTuple):
 class KVCopier:
     """Moves one kind of row."""
 
-    def __init__(self, layout: RowLayout, model: Transformer, host: Tensor) -> None:
-        context = model.context
+    def __init__(self, layout: RowLayout, host: Tensor, ops: Ops, tp: Group, dcp: Group) -> None:
         self.host = host  # [slots, width]
-        self._ops, self._tp, self._device = context.ops, context.tp, context.load.device
+        self._ops, self._tp, self._device = ops, tp, layout.tensors[0].device
         self._cuda = self._device.type == "cuda"
-        stride = context.dcp.size
+        stride = dcp.size
         share = self._tp.rank // stride % layout.holders
         first_holder = self._tp.rank - share * stride
         self._holders = range(first_holder, first_holder + layout.holders * stride, stride)
@@ -272,7 +276,7 @@ def _pin_all(
         return {}
     hosts, fault = {}, None
     try:
-        hosts = {kind: _pin(shape, world.device, progress) for kind, shape in shapes.items()}
+        hosts = {kind: pin(shape, world.device, progress) for kind, shape in shapes.items()}
     except OSError as error:
         gigabytes = sum(WORD * slots * width for slots, width in shapes.values()) / GIB
         fault = f"rank {world.tp.rank} could not pin {gigabytes:.1f} GiB ({error})"
@@ -286,7 +290,7 @@ def _pin_all(
     return {}
 
 
-def _pin(shape: tuple[int, int], device: torch.device, progress: Callable[[str], None]) -> Tensor:
+def pin(shape: tuple[int, int], device: torch.device, progress: Callable[[str], None]) -> Tensor:
     """torch's own pinned allocator would round the size up to a power of two."""
     memory = mmap.mmap(-1, WORD * shape[0] * shape[1], flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):

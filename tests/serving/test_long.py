@@ -194,11 +194,12 @@ def test_a_turn_says_whether_another_replica_or_an_eviction_cost_it_the_cache(sh
         assert turn(ours) == ("diverged", 192, "messages[1]", 192)
         await_counted(4)
 
-        for number in (5, 6):  # The name leads these to the same replica, and each nearly fills its pool.
-            complete(theirs, random_ids(1000, number), 1, extra_body={"session_id": "s"})
+        # The name leads these to the same replica, and each nearly fills its pool. One is a conversation too.
+        for number, seed in enumerate((5, 5, 6), start=5):
+            complete(theirs, random_ids(1000, seed), 1, extra_body={"session_id": "s"})
             await_counted(number)
         assert turn(ours) == ("evicted", 384, None, 0)
-        await_counted(7)
+        await_counted(8)
 
         [home] = [name for name in server.engines() if server.metric("request_success_total", engine=name)]
         [rank] = server.ranks()[home]
