@@ -14,7 +14,7 @@ class Reuse(IntEnum):
     """Who may come back for a block that nobody uses. The lowest is evicted first."""
 
     IDLE = 0  # Nobody has, for RETURN_S.
-    FIRST_TURN = 1  # A prompt that was mostly new, which may or may not open a conversation.
+    FIRST_TURN = 1  # A prompt that continued nothing, and may or may not open a conversation.
     CONVERSATION = 2  # A prompt that continued an earlier one.
 
 

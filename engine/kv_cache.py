@@ -151,11 +151,13 @@ class KVCacheManager:
         arriving = self.pool.take(len(missing))
         fill = iter(arriving)
         blocks = [next(fill) if block is None else block for block in match.blocks]
+        # A prompt that only repeats an earlier one, as a retry does, continues nothing.
+        continues = 2 * match.tokens >= len(sequence.tokens) and len(blocks) < len(sequence.block_hashes)
         allocation = Allocation(
             sequence,
             slot=self._slots.pop(),
             blocks=blocks,
-            reuse=Reuse.CONVERSATION if 2 * match.tokens >= len(sequence.tokens) else Reuse.FIRST_TURN,
+            reuse=Reuse.CONVERSATION if continues else Reuse.FIRST_TURN,
             checkpoints=set(match.checkpoints),
             published=len(blocks),
             cacheable=self._prefix_caching,

@@ -6,6 +6,7 @@ lengths only up to a bound.
 """
 
 import itertools
+import math
 from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
@@ -63,6 +64,7 @@ class Scheduler:
         self._inflight: deque[tuple[StepPlan, list[RunningSequence]]] = deque()
         self._arrivals = itertools.count()
         self._oldest_passed = 0  # Steps in a row in which the oldest begun prompt did not go first.
+        self._backlog = False  # Since there last was no prompt, a whole step's worth has waited beside the longest.
         self._counters = Stats(accepted_by_position=[0] * info.drafts)
 
     def __contains__(self, request_id: str) -> bool:
@@ -205,7 +207,10 @@ class Scheduler:
     def _plan_chunks(self, decoding_requests: int, now: float) -> dict[RunningSequence, Chunk]:
         begun = self._begun()
         if not (begun or self._waiting.sequences):
+            self._backlog = False
             return {}
+        tokens = [sequence.uncomputed for sequence in begun + self._waiting.sequences]
+        self._backlog |= sum(tokens) - max(tokens) >= self.info.max_num_batched_tokens
         self._waiting.begin_round(now)
         prompts = self._prompts_by_urgency(begun, decoding_requests)
         budget = self._budget(decoding_requests)
@@ -255,7 +260,9 @@ class Scheduler:
         costs, policy = self.step_times.costs, self.policy
         if decoding_requests:
             return PrefillBudget(costs, policy.step_s, decoding_requests, self._mixed_rows)
-        return PrefillBudget(costs, max(policy.step_s, policy.prefill_step_s), 0, self._prefill_rows)
+        # A backlog with nobody decoding is batch work, for which the largest steps are the fastest.
+        seconds = math.inf if self._backlog else max(policy.step_s, policy.prefill_step_s)
+        return PrefillBudget(costs, seconds, 0, self._prefill_rows)
 
     def _admit(self, sequence: Sequence) -> RunningSequence | None:
         allocation = self._waiting.admit(sequence)

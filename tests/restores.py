@@ -42,7 +42,7 @@ def history(rank):
     with patch.object(runner, "collect", spy):
         ask(1, tokens=1)
         warm = ask(1)
-        for seed in (2, 2, 3):  # Only another conversation pushes one out.
+        for seed in (2, 3):
             ask(seed, tokens=1)
         restored, stats = ask(1), rank.leader.scheduler.stats()
         rank.leader.tick([ResetPrefixCache()])

@@ -65,6 +65,11 @@ def test_an_agent_between_turns_outlasts_newer_prompts_that_nobody_continued(hos
     assert cached(engine, STORY) == [80 * kept]
 
 
+def test_a_prompt_that_was_only_repeated_does_not_outlast_newer_ones():
+    engine, newer = engine_for("attention", blocks=50), ([0] * 85, [4] * 85)
+    assert cached(engine, STORY, STORY, *newer, *newer) == [0, 80, 0, 0, 84, 84]
+
+
 def test_the_prefix_of_a_waiting_request_is_kept_however_long_it_waits():
     engine = Engine(sizes(blocks=45, seqs=1), tick_s=1)
     cached(engine, STORY)

@@ -44,6 +44,13 @@ def test_the_step_time_sets_a_chunk_beside_a_stream_and_it_fills_a_bucket(step_s
     assert rows(engine.plans[-1]) == [chunk]
 
 
+@pytest.mark.parametrize(("prompts", "chunk"), [(1, 256), (2, 512)])
+def test_with_nobody_decoding_a_lone_prompt_takes_bounded_steps_and_a_backlog_the_largest(prompts, chunk):
+    engine = Engine(sizes(blocks=600, rows=512, length=1100), policy=Policy(step_s=0.001, prefill_step_s=0.001))
+    engine.serve(*(Request(str(number), [number] * 1024, 1) for number in range(prompts)))
+    assert list(map(rows, engine.plans)) == [[chunk]] * 4
+
+
 def test_a_short_turn_passes_a_long_prompt_and_has_the_step_to_itself():
     engine = Engine(sizes(rows=32), policy=POLICY)
     engine.submit(Request("long", [1] * 96, 1))

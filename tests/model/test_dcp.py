@@ -25,7 +25,7 @@ def history(rank):
     story = prompt(600, 10)
     outputs = {"tiny": ask(rank, story[:1], story[:2], story[:3]), "first": ask(rank, story)}
     outputs["again"], outputs["one more"] = ask(rank, story), ask(rank, story[:513])
-    for seed in (11, 11, 12, 13, 14):  # Only another conversation pushes one out.
+    for seed in range(11, 15):
         ask(rank, prompt(600, seed))
     return outputs | {"late": ask(rank, story)}
 

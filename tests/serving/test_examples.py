@@ -42,7 +42,7 @@ def test_a_shipped_config_builds(file):
 
 def assert_an_evicted_prefix_returns(server):
     client = connect(server)
-    prompts = (random_ids(400, n) for n in (0, 0, 1, 1, 2, 3, 0))  # Only another conversation pushes one out.
+    prompts = (random_ids(400, n) for n in (0, 0, 1, 2, 3, 0))
     _, warm, *_, restored = (complete(client, prompt, 20, seed=1, logprobs=3) for prompt in prompts)
     assert (restored.choices, restored.usage) == (warm.choices, warm.usage)
     wait_until(lambda: server.metric("braid:kv_restored_tokens_total") == 384, 10, "the restore to be counted")

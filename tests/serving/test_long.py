@@ -195,8 +195,9 @@ def test_a_turn_says_whether_another_replica_or_an_eviction_cost_it_the_cache(sh
         await_counted(4)
 
         # The name leads these to the same replica, and each nearly fills its pool. One is a conversation too.
-        for number, seed in enumerate((5, 5, 6), start=5):
-            complete(theirs, random_ids(1000, seed), 1, extra_body={"session_id": "s"})
+        first, second = random_ids(1000, 5), random_ids(1000, 6)
+        for number, prompt in enumerate((first[:800], first, second), start=5):
+            complete(theirs, prompt, 1, extra_body={"session_id": "s"})
             await_counted(number)
         assert turn(ours) == ("evicted", 384, None, 0)
         await_counted(8)
