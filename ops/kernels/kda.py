@@ -168,6 +168,7 @@ def _recur(
     pending = (slot.to(tl.int64) * KEPT * HEADS + head) * DIM
     lines = pending + line * (HEADS * DIM)
     count = tl.where(position > 0, position - tl.load(starts + slot * HEADS + head), 0)
+    count = tl.minimum(tl.maximum(count, 0), KEPT)  # A benchmark starts deep in a context that it never computed.
     whole = tl.load(pending_decays + pending + (count - 1) * (HEADS * DIM) + key, count > 0, 0.0)
     matrix = _applied(
         tl.load(matrices, position > 0, 0.0),

@@ -10,17 +10,20 @@ from tests.ops.harness import DEVICE, DTYPE, ROLLBACKS, error, normal, scattered
 EPS = torch.finfo(DTYPE).eps
 
 
-def check(history, heads, dim, spread=1.0):
-    """The states start as rubbish, which position 0 must ignore. With a low `spread` all keys are nearly the same."""
+def layer(heads, dim):
     torch.manual_seed(0)
-    width = heads * dim
-    weights = kda.KDAWeights(
-        taps=normal(4, 3 * width, scale=0.5),
+    return kda.KDAWeights(
+        taps=normal(4, 3 * heads * dim, scale=0.5),
         rate=torch.linspace(0.5, 2, heads, device=DEVICE),
         shift=torch.linspace(-9, 9, dim, device=DEVICE).repeat(heads),  # From channels that never forget, to the bound.
         lower_bound=float(kda.LOWEST_DECAY),
         norm=Norm(1 + normal(dim, scale=0.2), 1e-6),
     )
+
+
+def check(history, heads, dim, spread=1.0):
+    """The states start as rubbish, which position 0 must ignore. With a low `spread` all keys are nearly the same."""
+    weights, width = layer(heads, dim), heads * dim
     states = [Recurrent.allocate((5,), heads, heads, dim, weights.taps, channel_decays=True) for _ in range(2)]
     for tensor in (tensor for state in states for tensor in state):
         tensor.fill_(torch.nan if tensor.is_floating_point() else 7)
@@ -44,6 +47,14 @@ def test_chunks_and_rejected_rows():
 
 def test_several_wide_heads():
     check([(16, [(0, 18)]), (2, [(17, 2)])], heads=2, dim=64)
+
+
+def test_a_position_far_from_the_state_stays_in_bounds():
+    weights = layer(heads=1, dim=16)
+    state = Recurrent.allocate((2,), 1, 1, 16, weights.taps, channel_decays=True)
+    batch, _ = scattered_batch([(1_000_000, 1)], 1, 2)
+    out = kernels.kimi_delta(normal(1, 1, 48), normal(1, 1, 16), normal(1, 1, 1), weights, state, batch)
+    assert out.isfinite().all() and state.matrix.count_nonzero() == 0
 
 
 @pytest.mark.gpu
