@@ -1,5 +1,5 @@
-// Both products of block-FP8 experts, for many rows. The host defines HIDDEN, WIDTH, SLOTS, EXPERTS, SPAN, LAG
-// and CLUSTER.
+// Both products of block-FP8 experts, for many rows. The host defines HIDDEN, WIDTH, SLOTS, EXPERTS, SPAN, LAG,
+// CLUSTER and CLAMPED.
 //
 // A tile is up to 128 visits to one expert. Its gate tasks each make 128 channels of SiLU(gate) * up, in FP8, and its
 // down tasks each make SPAN runs of 256 output channels. Blocks take tasks from one queue, in which a tile's down tasks
@@ -71,6 +71,7 @@ struct Arguments {
   char* out;                    // [visits, HIDDEN], bfloat16
   int rows;
   int width_blocks;  // WIDTH_BLOCKS, hidden from the compiler, which spills if it can unroll the down product.
+  float limit;       // If CLAMPED, on the gate from above, and on the up projection from both sides.
 };
 
 // A place in the ring of stages.
@@ -414,7 +415,12 @@ struct Consumer {
 #pragma unroll
       for (int c = 0; c < 16; ++c) {
         float& value = totals[strip][at(c / 8, h, c % 8)];
-        value = half_of(cvt_bf16x2(0, value * sigmoid(value) * totals[strip][at(2 + c / 8, h, c % 8)]), 1);
+        float up = totals[strip][at(2 + c / 8, h, c % 8)];
+        if (CLAMPED) {
+          value = fminf(value, arguments.limit);
+          up = fmaxf(fminf(up, arguments.limit), -arguments.limit);
+        }
+        value = half_of(cvt_bf16x2(0, value * sigmoid(value) * up), 1);
         peak = fmaxf(peak, fabsf(value));
       }
       peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, 1));
@@ -504,7 +510,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     experts(const __grid_constant__ TensorMap gate_up, const __grid_constant__ TensorMap down, const char* codes,
             const float* scales, const float* gate_up_scales, const float* down_scales, int* counters, const int* members,
             const float* shares, char* inner, float* inner_scales, char* out, int rows, int tiles,
-            int width_blocks) {
+            int width_blocks, float limit) {
   griddepcontrol_launch_dependents();
   if (threadIdx.x < STAGES) {
     mbarrier_init(shared->full[threadIdx.x], 128 + 1);  // Each producer's copies, and the bulk copies.
@@ -519,7 +525,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
   int* finished = counters + EXPERTS;
   const Arguments arguments = {
       codes, scales, gate_up_scales, down_scales, finished, finished + tiles, members, shares, inner, inner_scales, out, rows,
-      width_blocks};
+      width_blocks, limit};
   if (__shfl_sync(WARP, threadIdx.x / 128, 0) == 2) {
     setmaxnreg_dec<40>();
     Producer{arguments}.run(gate_up, down);

@@ -28,7 +28,7 @@ def suits(load: float, experts: Experts) -> bool:
     """`load` is the visits to the average expert."""
     hidden = experts.down.values.shape[1]
     by_blocks = all(weight.quantized and weight.channel_scales is None for weight in (experts.gate_up, experts.down))
-    return load >= MIN_LOAD and by_blocks and hidden % RUN == 0 and experts.limit is None and on_hopper()
+    return load >= MIN_LOAD and by_blocks and hidden % RUN == 0 and on_hopper()
 
 
 @functools.cache
@@ -94,7 +94,7 @@ def _program(slots: int, experts: Experts) -> Program:
     longest = max(1, DOWN_BLOCKS // blocks)
     span = max(span for span in range(1, longest + 1) if runs % (span * cluster) == 0)
     macros = dict(HIDDEN=hidden, WIDTH=width, SLOTS=slots, EXPERTS=count)
-    macros |= dict(SPAN=span, LAG=max(1, GATE_LEAD // blocks), CLUSTER=cluster)
+    macros |= dict(SPAN=span, LAG=max(1, GATE_LEAD // blocks), CLUSTER=cluster, CLAMPED=int(experts.limit is not None))
     return Program("experts_wide.cu", 384, RING_BYTES + 8 * count, tuple(macros.items()))
 
 
@@ -108,4 +108,4 @@ def products(x: Activation, visits: Visits, experts: Experts, out: Terms) -> Non
     maps = _tensor_map(experts.gate_up.values), _tensor_map(experts.down.values)
     operands = x.codes, _scales_by_row(x.scales), experts.gate_up.scales, experts.down.scales
     arguments = *maps, *operands, *visits, inner, inner_scales, out, rows, visits.tiles, width // BLOCK
-    _program(slots, experts).launch("experts", SMS, *arguments)
+    _program(slots, experts).launch("experts", SMS, *arguments, float(experts.limit or 0))

@@ -156,20 +156,21 @@ def test_moe_at_real_shapes(monkeypatch, hidden, width, routed, top_k, fp8, skew
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "hidden", "width", "routed", "top_k", "groups"),
+    ("rows", "hidden", "width", "routed", "top_k", "groups", "limit"),
     [
-        (129, 256, 128, 4, 2, 1),
-        (700, 768, 640, 10, 3, 2),
-        (700, 512, 256, 7, 2, 1),
-        (3000, 1024, 512, 40, 4, 4),
-        (512, 6144, 256, 256, 8, 1),
-        (4100, 6144, 256, 256, 8, 1),
+        (129, 256, 128, 4, 2, 1, None),
+        (700, 768, 640, 10, 3, 2, None),
+        (700, 512, 256, 7, 2, 1, 0.3),
+        (3000, 1024, 512, 40, 4, 4, None),
+        (512, 6144, 256, 256, 8, 1, None),
+        (4100, 6144, 256, 256, 8, 1, None),
     ],
 )
-def test_the_kernel_for_many_rows(rows, hidden, width, routed, top_k, groups):
+def test_the_kernel_for_many_rows(rows, hidden, width, routed, top_k, groups, limit):
     """Skewed routing gives experts with no tile, with short ones, and with odd and even numbers of them."""
     router, whole = layer(hidden, width, routed, 1, top_k, True, skew=0.1)
     experts, shard = shard_of(whole, routed, groups - 1, groups)
+    experts = experts._replace(limit=limit)
     x, positions = inputs(rows, hidden, True), torch.arange(rows, dtype=torch.int32, device=DEVICE)
     positions[2::5] = -1
     routing = select_experts(x.values, router, 1, positions)
@@ -195,6 +196,7 @@ def test_the_kernel_for_many_rows(rows, hidden, width, routed, top_k, groups):
 @pytest.mark.parametrize(
     ("rows", "hidden", "width"), [(2, 128, 128), pytest.param(4096, 4096, 512, marks=pytest.mark.gpu)]
 )
-def test_experts_with_a_limit(rows, hidden, width):
+def test_experts_with_a_limit(monkeypatch, rows, hidden, width):
+    monkeypatch.setattr(experts_wide, "MIN_LOAD", math.inf)
     router, experts = layer(hidden, width, 4, 1, 2, True)
     check(rows, router, experts._replace(limit=0.3))

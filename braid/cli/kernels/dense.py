@@ -16,6 +16,7 @@ from braid.ops.tensors import Activation, Norm, Weight
 
 HIDDEN, ROUTED, WIDTH, TOP_K, VOCAB = 6144, (256, 168), 256, 8, 19360
 ROWS = (4, 16, 64, 256, 8192)
+MOE_ROWS = (4, 16, 64, 256, 512, 1152, 2048, 8192)
 LINEARS = {"qkv_a": (2624, HIDDEN), "q_b": (2048, 2048), "o_proj": (HIDDEN, 2048)}
 CYCLED_BYTES = 200 << 20  # Several times L2.
 
@@ -97,7 +98,7 @@ def _moe_cases(routed: int) -> Iterator[Case]:
     gates, expert = [weight(routed, HIDDEN, fp8=False).values for _ in range(12)], 3 * WIDTH * HIDDEN
     for routing, skew in ("even", 0.0), ("skewed", 0.1):
         every = [Router(gate, torch.randn(routed) * skew, TOP_K, 2.5) for gate in gates]
-        for rows in ROWS:
+        for rows in MOE_ROWS:
             x, positions = inputs(rows, HIDDEN), torch.zeros(rows, dtype=torch.int32)
             routers = every if rows <= 256 else every[:2]
             chosen = [route(x.values, router)[0] for router in routers]
