@@ -172,5 +172,5 @@ class EngineInfo(Struct, frozen=True, tag=True):
 
     @property
     def mixed_drafts(self) -> int:
-        """Steps with both prompt rows and decoding requests always take the middle count, which keeps graphs few."""
+        """Requests that decode beside prompt rows or a grammar always take the middle count, which keeps graphs few."""
         return self.draft_counts[len(self.draft_counts) // 2]

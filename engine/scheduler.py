@@ -110,14 +110,15 @@ class Scheduler:
             if run.announced < len(run.allocation.blocks):
                 new_blocks.append(NewBlocks(run.slot, run.announced, run.allocation.blocks[run.announced :]))
                 run.announced = len(run.allocation.blocks)
+        constrained = any(run.decoding and run.sequence.request.sampling.grammar for run in runs)
         plan = StepPlan(
             admissions=admissions,
             new_blocks=new_blocks,
             decoding=[run.slot for run in decoders],
             chunks=list(chunks.values()),
             copies=self.cache.take_copies(),
-            constrained=any(run.decoding and run.sequence.request.sampling.grammar for run in runs),
-            drafts=self._choose_drafts(len(decoders), mixed=bool(chunks)),
+            constrained=constrained,
+            drafts=self._choose_drafts(len(decoders), fixed=bool(chunks) or constrained),
         )
         self._inflight.append((plan, runs))
         return plan
@@ -301,10 +302,10 @@ class Scheduler:
         generated = sequence.tokens[len(request.prompt) :].tolist()
         return Admission(run.slot, replace(request, generated=generated))
 
-    def _choose_drafts(self, decoding_requests: int, mixed: bool) -> int:
+    def _choose_drafts(self, decoding_requests: int, fixed: bool) -> int:
         if not decoding_requests:
             return 0
-        return self.info.mixed_drafts if mixed else self.tuner.choose(decoding_requests)
+        return self.info.mixed_drafts if fixed else self.tuner.choose(decoding_requests)
 
     def _observe(self, plan: StepPlan, results: list[StepResult], seconds: float) -> None:
         if plan.chunks:

@@ -69,17 +69,21 @@ def largest_first(keys: Iterable[GraphKey]) -> list[GraphKey]:
 
 
 class Eager:
-    """Runs the program directly, behind the same two calls as `Graphs`."""
+    """Runs the program directly, behind the same calls as `Graphs`."""
 
     def __init__(self, step: StepProgram) -> None:
         self._step = step
         self._forwarded: dict[GraphKey, Forwarded] = {}
 
+    def run(self, key: GraphKey, greedy: bool) -> None:
+        self.forward(key)
+        self._step.sample(self._forwarded.pop(key), greedy)
+
     def forward(self, key: GraphKey) -> None:
         self._forwarded[key] = self._step.forward(key)
 
-    def sample(self, key: GraphKey, greedy: bool) -> None:
-        self._step.sample(self._forwarded.pop(key), greedy)
+    def sample(self, key: GraphKey) -> None:
+        self._step.sample(self._forwarded.pop(key))
 
 
 class GraphMemory(NamedTuple):
@@ -88,20 +92,22 @@ class GraphMemory(NamedTuple):
 
 
 class Graphs:
-    """A graph for each key's forward phase, and one for each form of its sample phase.
+    """A decode step is one graph. A step with prompt rows or a grammar is two, one for each phase.
 
     All graphs share one pool, so serving allocates nothing that start-up has not. What a forward graph leaves in
-    the pool is safe there, because the next graph to run is always one of its own sample graphs.
+    the pool is safe there, because the next graph to run is always its own sample graph.
     """
 
-    def __init__(self, step: StepProgram, keys: Sequence[GraphKey]) -> None:
-        """`keys` are in the order of `largest_first`."""
+    def __init__(self, step: StepProgram, keys: Sequence[GraphKey], grammar_drafts: int) -> None:
+        """`keys` are in the order of `largest_first`. A decode step with a grammar must take `grammar_drafts`."""
+        self._grammar_drafts = grammar_drafts
         self._step = step
         self._keys = keys
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
         self._forward: dict[GraphKey, torch.cuda.CUDAGraph] = {}
-        self._sample: dict[tuple[GraphKey, bool], torch.cuda.CUDAGraph] = {}
+        self._sample: dict[GraphKey, torch.cuda.CUDAGraph] = {}
+        self._whole: dict[tuple[GraphKey, bool], torch.cuda.CUDAGraph] = {}  # By key, and whether it is greedy.
 
     def measure(self, progress: Callable[[str], None]) -> GraphMemory:
         """What all of the graphs will take.
@@ -129,21 +135,34 @@ class Graphs:
             progress(f"capturing {key}")
             self._capture(key)
 
+    def run(self, key: GraphKey, greedy: bool) -> None:
+        """Both phases, for a step that waits for no masks."""
+        if key.prefill_rows:
+            self.forward(key)
+            self.sample(key)
+        else:
+            self._whole[key, greedy].replay()
+
     def forward(self, key: GraphKey) -> None:
         self._forward[key].replay()
 
-    def sample(self, key: GraphKey, greedy: bool) -> None:
-        self._sample[key, greedy].replay()
+    def sample(self, key: GraphKey) -> None:
+        self._sample[key].replay()
 
     def _capture(self, key: GraphKey) -> None:
         torch.cuda.synchronize()
-        with self._capturing() as graph:
-            forwarded = self._step.forward(key)
-        self._forward[key] = graph
-        for greedy in self._step.greedy_forms(key):
+        if not key.prefill_rows:
+            for greedy in self._step.greedy_forms(key):
+                with self._capturing() as graph:
+                    self._step.run(key, greedy)
+                self._whole[key, greedy] = graph
+        if key.prefill_rows or key.drafts == self._grammar_drafts:
             with self._capturing() as graph:
-                self._step.sample(forwarded, greedy)
-            self._sample[key, greedy] = graph
+                forwarded = self._step.forward(key)
+            self._forward[key] = graph
+            with self._capturing() as graph:
+                self._step.sample(forwarded)
+            self._sample[key] = graph
 
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:

@@ -82,20 +82,25 @@ class ModelRunner:
         if plan.decoding:
             padding = [0] * (key.requests - len(plan.decoding))
             self._upload(self.step.decode_slots, plan.decoding + padding)
-        self.program.forward(key)
-        self._unsampled = plan
-        if not plan.constrained:
-            self.resume({})
+        if plan.constrained:
+            self.program.forward(key)
+            self._unsampled = plan
+        else:
+            greedy = all(self._greedy[slot] for slot in plan.slots) and True in self.step.greedy_forms(key)
+            self.program.run(key, greedy)
+            self._queue_downloads(plan, key)
 
     def resume(self, masks: dict[int, bytes]) -> None:
-        """Queue the sample phase of the step that was launched last."""
+        """Queue the sample phase of the constrained step that was launched last."""
         plan = self._unsampled
         assert plan is not None, "no step is waiting for its masks"
         self._unsampled = None
         key = self.buckets.fit(plan)
-        greedy = all(self._greedy[slot] for slot in plan.slots) and True in self.step.greedy_forms(key)
         self.step.sampler.constrain(masks)
-        self.program.sample(key, greedy)
+        self.program.sample(key)
+        self._queue_downloads(plan, key)
+
+    def _queue_downloads(self, plan: StepPlan, key: GraphKey) -> None:
         inflight = InflightStep(
             plan,
             key,

@@ -208,7 +208,7 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
             log.info("Compiling kernels. Later starts find them in the cache")
     compiled = time.monotonic()
 
-    graphs = Graphs(step, keys) if plan.ops.kernels and not config.enforce_eager else None
+    graphs = Graphs(step, keys, plan.sizes.mixed_drafts) if plan.ops.kernels and not config.enforce_eager else None
     scratch, room = 0, None
     if world.device.type == "cuda":
         scratch = measure_scratch(step, keys, progress, _peak_bytes)

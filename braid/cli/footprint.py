@@ -89,7 +89,9 @@ class Footprint:
             largest = buckets.mixed[-1], buckets.prefill[-1], buckets.decode[-1]
             scratch = measure_scratch(plan.step(self._first_layers), largest, lambda _: None, peak_bytes)
         if not config.enforce_eager:
-            scratch += GRAPH_LAYER_BYTES * len(list(buckets)) * (len(model.stack.layers) + 1)
+            passes = len(list(buckets)) + len(buckets.decode) // len(plan.sizes.draft_counts)  # With the grammars'.
+            passes += len(buckets.decode) if config.layout.tp > 1 else 0  # And the greedy ones.
+            scratch += GRAPH_LAYER_BYTES * passes * (len(model.stack.layers) + 1)
         scratch += staging_bytes(config, model, plan.sizes)
         room = spare_gpu_bytes(config, total, total) - self.weights - self.other - scratch
         self._block_bytes = plan.allocate(model, blocks=1)

@@ -15,8 +15,8 @@ def greedy_runs(rank, model):
     """The tokens, and whether the decode graphs were the greedy ones, without logprobs and then with them."""
     settings = dict(num_speculative_tokens=3, communication_backend="symm_mem")
     runner, shapes = rank.runner(model, device="cuda", **settings, **SIZES), []
-    sample = runner.graphs.sample
-    runner.graphs.sample = lambda key, greedy: shapes.append((key, greedy)) or sample(key, greedy)
+    replay = runner.graphs.run
+    runner.graphs.run = lambda key, greedy: shapes.append((key, greedy)) or replay(key, greedy)
 
     def run(logprobs):
         shapes.clear()

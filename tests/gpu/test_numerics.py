@@ -71,7 +71,7 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
     ):
         runner = rank.runner(model, dcp, "cuda", plans, **settings, **sizes)
     assert runner.graphs is not None
-    step, logits, runner.graphs.forward = runner.step, [], Mock(wraps=runner.graphs.forward)
+    step, logits, runner.graphs.run = runner.step, [], Mock(wraps=runner.graphs.run)
     blocks = random.Random(0).sample(range(runner.info.blocks), runner.info.blocks - 4)
     admitted = [Admission(1, Request("a", text, 1, Sampling(seed=0)))], [NewBlocks(1, 0, blocks)]
     for number, chunk in enumerate(prefills):
@@ -85,7 +85,7 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
         runner.launch(decode)
         runner.collect()
         logits.append(verified.clone())
-    replayed = [routes[call.args[0]] for call in runner.graphs.forward.call_args_list]
+    replayed = [routes[call.args[0]] for call in runner.graphs.run.call_args_list]
     return torch.cat(logits), [set.union(*each) for each in zip(*replayed, strict=True)]
 
 

@@ -42,7 +42,7 @@ def test_unseen_lengths_and_batch_sizes_neither_compile_nor_synchronise(rank):
     assert torch.cuda.memory_reserved() - reserved < 256 << 20  # Scoring alone runs outside the graphs.
 
 
-def test_a_decode_step_is_a_graph_launch_for_each_phase_and_waits_only_for_the_step_before(rank):
+def test_a_decode_step_is_one_graph_launch_and_waits_only_for_the_step_before(rank):
     rank.outputs = {name: Output(name) for name in "abc"}
     rank.leader.tick([Request(name, [1, 2, 3], 500, Sampling(top_p=0.95)) for name in "abc"])
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace, record_function("steps"):
@@ -51,7 +51,7 @@ def test_a_decode_step_is_a_graph_launch_for_each_phase_and_waits_only_for_the_s
     events = [event for event in trace.events() if event.device_type.name == "CPU"]
     span = next(event.time_range for event in events if event.name == "steps")
     calls = [event.name for event in events if span.start <= event.time_range.start <= span.end]
-    assert (calls.count("cudaGraphLaunch"), calls.count("cudaEventSynchronize")) == (2 * 80, 80)
+    assert calls.count("cudaGraphLaunch") == calls.count("cudaEventSynchronize") == 80
     assert not [name for name in calls if re.search("LaunchKernel|(Stream|Device)Synchronize", name)]
     runner = rank.leader.runner
     assert runner.launched == runner.collected + 1

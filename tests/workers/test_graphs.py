@@ -1,0 +1,75 @@
+"""Which graphs are captured and replayed, on a CPU. A stand-in for a CUDA graph records calls and makes them later."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+from braid.protocol import Request, Sampling
+from braid.workers.graphs import Graphs
+from tests.ranks import on_ranks
+
+SIZES = dict(max_num_seqs=2, max_num_batched_tokens=16, kv_cache_tokens=1024, enable_prefix_caching=False)
+
+
+def fake_graphs(runner, launches):
+    """`launches` gains the names of the calls in each graph that is replayed."""
+    step, capturing = runner.step, []
+
+    class Graph:
+        def capture_begin(self, pool, capture_error_mode):
+            self.calls = {}
+            capturing.append(self)
+
+        def capture_end(self):
+            capturing.pop()
+
+        def replay(self):
+            launches.append(tuple(self.calls))
+            for call in self.calls.values():
+                call()
+
+    def forward(key):
+        result = []
+        capturing[-1].calls["forward"] = lambda: result.append(step.forward(key))
+        return result
+
+    def sample(result):
+        capturing[-1].calls["sample"] = lambda: step.sample(result.pop())
+
+    def run(key, greedy):
+        capturing[-1].calls["greedy" if greedy else "whole"] = lambda: step.run(key, greedy)
+
+    recorder = SimpleNamespace(forward=forward, sample=sample, run=run, greedy_forms=step.greedy_forms)
+    idle = dict.fromkeys(("graph_pool_handle", "Stream", "synchronize"), lambda: None)
+    memory = dict(mem_get_info=lambda: (0, 0), memory_reserved=lambda: 0)
+    with patch.multiple(torch.cuda, CUDAGraph=Graph, stream=nullcontext, **idle, **memory):
+        graphs = Graphs(recorder, list(runner.buckets), runner.info.mixed_drafts)
+        graphs.measure(str)
+        graphs.capture(str)
+    return graphs
+
+
+def eager_and_captured(rank, model):
+    runner, launches = rank.runner(model, **SIZES), []
+    eager, graphs = runner.program, fake_graphs(runner, launches)
+    samplings = [Sampling(temperature=0), Sampling(seed=1), Sampling(seed=2, grammar="start: /( w[0-9]+){12}/")]
+    results = []
+    for sampling in samplings:
+        requests = [Request("short", [1, 2], 6, sampling), Request("long", list(range(20)), 6, sampling)]
+        tokens = []
+        launches.clear()
+        for runner.program in eager, graphs:
+            outputs = rank.drive(runner, lambda rank, requests=requests: rank.generate(requests))
+            tokens.append([output.tokens for output in outputs or ()])
+        results.append((*tokens, set(launches)))
+    return results
+
+
+def test_a_decode_step_is_one_graph_unless_it_waits_for_masks(tiny):
+    phases = {("forward",), ("sample",)}
+    wanted = [phases | {("greedy",)}, phases | {("whole",)}, phases]
+    for (eager, captured, launched), graphs in zip(on_ranks(2, eager_and_captured, tiny), wanted, strict=True):
+        assert captured == eager and all(len(tokens) == 6 for tokens in eager)
+        assert launched == graphs
