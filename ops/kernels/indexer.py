@@ -17,7 +17,7 @@ from braid.ops.tensors import Batch, Selection
 
 __all__ = ["index_candidates", "index_keep", "index_merge", "index_query", "index_quotas", "index_select"]
 
-SCORE_BYTES = 1 << 30  # The most scratch memory that scores take. More rows are scored a piece at a time.
+SCORE_BYTES = 1 << 29  # The most scratch memory that scores take. More rows are scored a piece at a time.
 MAX_TOP_K = 4096
 
 
