@@ -225,8 +225,9 @@ class _Routes:
                 return Response()
         raise Unavailable(f"The model generated nothing in {PROBE_TIMEOUT_S:g} s")
 
-    async def metrics(self, _: Exchange) -> Response:
-        return Response(await self._backend.metrics(), media_type="text/plain; version=0.0.4; charset=utf-8")
+    async def metrics(self, exchange: Exchange) -> Response:
+        text = await self._backend.metrics(exchange.entry.key_name)
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     async def version(self, _: Exchange) -> Response:
         try:

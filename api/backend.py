@@ -34,8 +34,8 @@ class Backend(Protocol):
     def idle_s(self) -> float:
         """The time since any engine finished a step."""
 
-    async def metrics(self) -> bytes:
-        """Every metric, as Prometheus text."""
+    async def metrics(self, key_name: str | None) -> bytes:
+        """Every metric that the caller with this key may see, as Prometheus text."""
 
     async def control(self, command: ResetPrefixCache | Profile) -> None:
         """Hands the command to every engine."""

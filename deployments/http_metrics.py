@@ -13,6 +13,7 @@ from ray import serve
 from braid.api.observability.request_log import RequestCounts
 
 PEERS_S = 1.0  # A scrape waits this long for the other ingresses.
+SCRAPER = "metrics"  # The name of a key that sees every key's tokens. Any other sees only its own.
 BY_KEY = {
     "prompt_tokens": "Prompt tokens, cached or not, by the name of the caller's key.",
     "cached_tokens": "Prompt tokens that were cached, by the name of the caller's key.",
@@ -53,6 +54,7 @@ class RequestCollector:
 
     model: str
     counts: Mapping[str, RequestCounts]  # By ingress.
+    reader: str | None  # The name of the caller's key, on a server that has keys.
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         labels = ["model_name", "ingress"]
@@ -67,5 +69,6 @@ class RequestCollector:
             tokens = CounterMetricFamily(f"braid:key_{name}", description, labels=[*labels, "key_name"])
             for ingress, counts in self.counts.items():
                 for key_name, count in getattr(counts, name).items():
-                    tokens.add_metric([self.model, ingress, key_name], count)
+                    if self.reader in (None, SCRAPER, key_name):
+                        tokens.add_metric([self.model, ingress, key_name], count)
             yield tokens

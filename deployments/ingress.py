@@ -68,10 +68,10 @@ class Ingress:
     def idle_s(self) -> float:
         return self._client.fleet.idle_s
 
-    async def metrics(self) -> bytes:
+    async def metrics(self, key_name: str | None) -> bytes:
         statuses = [member.status for member in self._client.fleet.live.values()]
         counts = await self._ingresses.counts()
-        return await asyncio.to_thread(metrics.render, self._config.model_names[0], statuses, counts)
+        return await asyncio.to_thread(metrics.render, self._config.model_names[0], statuses, counts, key_name)
 
     async def request_counts(self) -> tuple[str, RequestCounts]:
         """For whichever ingress is being scraped."""

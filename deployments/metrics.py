@@ -166,8 +166,8 @@ class _Snapshot:
         return families.values()
 
 
-def render(model: str, statuses: Sequence[Status], counts: Mapping[str, RequestCounts]) -> bytes:
-    return generate_latest(_Snapshot(model, statuses)) + generate_latest(RequestCollector(model, counts))
+def render(model: str, statuses: Sequence[Status], counts: Mapping[str, RequestCounts], reader: str | None) -> bytes:
+    return generate_latest(_Snapshot(model, statuses)) + generate_latest(RequestCollector(model, counts, reader))
 
 
 class RayExporter:

@@ -112,7 +112,7 @@ class Scripted:
     def idle_s(self):
         return self.stepped_s_ago
 
-    async def metrics(self):
+    async def metrics(self, key_name):
         return b"vllm:num_requests_running 0\n"
 
     async def control(self, command):

@@ -111,7 +111,7 @@ def test_metrics_count_requests_by_route_and_tokens_by_key(keyed, tmp_path):
         keyed.send("/v1/chat/completions", CHAT, {"authorization": f"Bearer {key}"})
     keyed.send("/one")
     keyed.send("/two")
-    families = text_string_to_metric_families(metrics.render("m", [], {"i": request_log.counts}).decode())
+    families = text_string_to_metric_families(metrics.render("m", [], {"i": request_log.counts}, "metrics").decode())
     found = {
         (
             sample.name,
@@ -129,6 +129,8 @@ def test_metrics_count_requests_by_route_and_tokens_by_key(keyed, tmp_path):
         ("braid:key_cached_tokens_total", 'Alice "A"', None): 6,
         ("braid:key_completion_tokens_total", 'Alice "A"', None): 6,
     }
+    assert b"Alice" in metrics.render("m", [], {"i": request_log.counts}, 'Alice "A"')
+    assert b"Alice" not in metrics.render("m", [], {"i": request_log.counts}, "Bob")
 
 
 def test_spans_continue_the_caller_s_trace_and_show_a_resumption(api, lines, tmp_path, monkeypatch):
