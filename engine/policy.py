@@ -10,7 +10,7 @@ LONG_PROMPT_TOKENS = 16384
 @dataclass(frozen=True)
 class Policy:
     step_s: float = TARGET_STEP_MS / 1000  # Beside decoding requests, prompt rows fill a step up to this time.
-    prefill_step_s: float = 0.35  # With nothing decoding and no backlog, a step may take this long instead.
+    full_chunk_depth: int = 32768  # With nothing decoding and no backlog, chunks that start deeper than this shrink.
     long_tokens: int = LONG_PROMPT_TOKENS  # A prompt with more than this to compute is long. Others are short turns.
     token_s: float = 0.0003  # In the order of prompts, each token to compute counts as arriving this much later.
     oldest_first_every: int = 4  # The oldest begun prompt goes first in at least one of so many steps.

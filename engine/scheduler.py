@@ -76,6 +76,8 @@ class Scheduler:
         return self.cache.idle and not (self._waiting.sequences or self._inflight)
 
     def submit(self, request: Request, now: float = 0.0) -> None:
+        if not (self._waiting.sequences or self._begun()):
+            self._backlog = False
         self._waiting.add(Sequence.of(request, next(self._arrivals), now, self.info.max_model_len), now)
 
     def abort(self, request_id: str) -> None:
@@ -208,7 +210,6 @@ class Scheduler:
     def _plan_chunks(self, decoding_requests: int, now: float) -> dict[RunningSequence, Chunk]:
         begun = self._begun()
         if not (begun or self._waiting.sequences):
-            self._backlog = False
             return {}
         tokens = [sequence.uncomputed for sequence in begun + self._waiting.sequences]
         self._backlog |= sum(tokens) - max(tokens) >= self.info.max_num_batched_tokens
@@ -258,12 +259,11 @@ class Scheduler:
         return sorted((run.sequence for run in self.running.values() if not run.decoding), key=attrgetter("number"))
 
     def _budget(self, decoding_requests: int) -> PrefillBudget:
-        costs, policy = self.step_times.costs, self.policy
         if decoding_requests:
-            return PrefillBudget(costs, policy.step_s, decoding_requests, self._mixed_rows)
+            return PrefillBudget(self.step_times.costs, self.policy.step_s, decoding_requests, self._mixed_rows)
         # A backlog with nobody decoding is batch work, for which the largest steps are the fastest.
-        seconds = math.inf if self._backlog else max(policy.step_s, policy.prefill_step_s)
-        return PrefillBudget(costs, seconds, 0, self._prefill_rows)
+        full_depth = math.inf if self._backlog else self.policy.full_chunk_depth
+        return PrefillBudget.by_depth(full_depth, self._prefill_rows)
 
     def _admit(self, sequence: Sequence) -> RunningSequence | None:
         allocation = self._waiting.admit(sequence)

@@ -1,6 +1,6 @@
 """How long a step with prompt rows takes, learned while serving, and how many rows therefore fit in one."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from braid.config import PREFILL_GROUP
 from braid.engine.buckets import padded
@@ -9,6 +9,7 @@ from braid.engine.plan import StepPlan
 LEAST_ROWS = 256  # A step may take this many prompt rows however slow it is. Fewer would make too little progress.
 LEARNING_RATE = 0.5  # How much of its error, as a ratio, one step corrects.
 MAX_SURPRISE = 4.0  # A step that was slower or faster than expected by more than this counts as no further off.
+DOUBLING_DEPTH = 1 << 18  # Where no timing is used, a row this deep counts as two. That is about so in GLM-5.2.
 
 
 class Terms(NamedTuple):
@@ -65,6 +66,12 @@ class PrefillBudget:
         self._seconds_left = seconds - costs.step - decoding_requests * costs.decoding_request
         self._rows_spent = 0
         self.exhausted = False
+
+    @classmethod
+    def by_depth(cls, full_depth: float, buckets: list[int]) -> Self:
+        """The work of the largest bucket at `full_depth`. It uses no timing, so a lone prompt is always cut alike."""
+        costs = Terms(step=0, decoding_request=0, prompt_row=1, prompt_row_by_depth=1 / DOUBLING_DEPTH)
+        return cls(costs, buckets[-1] * (1 + full_depth / DOUBLING_DEPTH), 0, buckets)
 
     def rows_at(self, depth: int) -> int:
         """How many more rows fit, if they start at this position."""

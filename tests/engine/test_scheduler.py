@@ -1,9 +1,12 @@
 """The scheduler's rules, one to a test."""
 
 import pytest
+from msgspec.structs import replace
 
 from braid.engine.blocks import RETURN_S
+from braid.engine.plan import StepResult
 from braid.engine.policy import Policy
+from braid.engine.scheduler import Scheduler
 from braid.protocol import Request
 from tests.engine.toy import Engine, expected, sizes
 
@@ -44,11 +47,36 @@ def test_the_step_time_sets_a_chunk_beside_a_stream_and_it_fills_a_bucket(step_s
     assert rows(engine.plans[-1]) == [chunk]
 
 
-@pytest.mark.parametrize(("prompts", "chunk"), [(1, 256), (2, 512)])
-def test_with_nobody_decoding_a_lone_prompt_takes_bounded_steps_and_a_backlog_the_largest(prompts, chunk):
-    engine = Engine(sizes(blocks=600, rows=512, length=1100), policy=Policy(step_s=0.001, prefill_step_s=0.001))
-    engine.serve(*(Request(str(number), [number] * 1024, 1) for number in range(prompts)))
-    assert list(map(rows, engine.plans)) == [[chunk]] * 4
+def cuts(scheduler, step_s, *lengths):
+    """The rows of each step for cold prompts that come together, if every step takes `step_s`."""
+    for number, length in enumerate(lengths):
+        scheduler.submit(Request(str(number), [number] * length, 1))
+    steps = []
+    while plan := scheduler.plan():
+        steps.append(sum(rows(plan)))
+        scheduler.commit([StepResult([0] if chunk.next_token is None else []) for chunk in plan.chunks], step_s)
+    return steps
+
+
+def large_scheduler():
+    return Scheduler(replace(sizes(blocks=5000, rows=8192, length=1 << 18), block_tokens=64), prefix_caching=False)
+
+
+def test_a_lone_prompt_is_cut_alike_whatever_steps_took_and_whatever_ran_before():
+    scheduler = large_scheduler()
+    for step_s in (0.001, 30, 0.3):
+        assert cuts(scheduler, step_s, 32768) == [8192] * 4
+        assert cuts(scheduler, step_s, 147456) == [8192] * 5 + [6144] * 15 + [4096] * 3 + [2048]
+        for name in "ab":
+            scheduler.submit(Request(name, [1] * 50000, 1))
+        scheduler.plan()
+        scheduler.commit([StepResult([])], step_s)
+        for name in "ab":
+            scheduler.abort(name)
+
+
+def test_with_nobody_decoding_a_backlog_takes_the_largest_steps_at_any_depth():
+    assert cuts(large_scheduler(), 30, 131072, 131072) == [8192] * 32
 
 
 def test_a_short_turn_passes_a_long_prompt_and_has_the_step_to_itself():
