@@ -21,6 +21,7 @@ class _Schema(msgspec.Struct):
 class _Format(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: _Schema | None = None
+    schema: Json | None = None  # Where some servers take it.
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ def _constraint_of(options: Options) -> tuple[Constraint | None, bool]:
     strict = True
     if options.response_format is not None:
         form = convert(options.response_format, _Format, "response_format")
-        if form.type == "json_schema":
+        if form.schema is not None and form.json_schema is None and form.type.startswith("json"):
+            given.append(Constraint(json=form.schema))
+        elif form.type == "json_schema":
             if form.json_schema is None or form.json_schema.schema is None:
                 raise ApiError("A json_schema format needs a schema", "response_format")
             given.append(Constraint(json=form.json_schema.schema))

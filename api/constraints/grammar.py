@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from braid.api import limits
+from braid.api.constraints.gaps import has_open_object, narrowed
 from braid.api.constraints.strings import ANY_TEXT, bare_string, mistakable
 from braid.api.dialects.body import too_deep
 from braid.api.dialects.schema import Json
@@ -24,6 +25,7 @@ Rigour = Literal["strict", "lenient", "loose", "none"]
 _FRAGILE = {"pattern", "patternProperties", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _NOT_FOR_TAGS = ("patternProperties", "minProperties", "maxProperties", "enum")  # On the arguments as a whole.
 WHITESPACE = r"[ \t\n\r]{1,40}"  # Room to indent, but not to pad until the token limit.
+SHORT_ESCAPES = 'bfnrt"\\'  # All but those that give a character by its number.
 ANY_KEY = r'/[^<>"\n]{1,128}/'
 
 
@@ -84,6 +86,8 @@ class Grammar:
         if bundle.definitions and '"$ref"' in json.dumps(whole):
             whole = whole | {"$defs": bundle.definitions}
         options = {"whitespace_pattern": WHITESPACE, "coerce_one_of": lenient, "lenient": lenient}
+        if bundle.strict and has_open_object(whole):
+            options["json_allowed_escapes"] = SHORT_ESCAPES
         return self.rule("%json " + json.dumps(whole | {"x-guidance": options}))
 
     def _tagged(self, tags: Tagged, branch: Branch, bundle: Bundle, types: ArgumentTypes) -> str | None:
@@ -151,6 +155,7 @@ def _bundled(schema: Schema, rigour: Rigour) -> Bundle:
     bundle.refuse_loops()
     if rigour == "strict":
         make_exact(bundle)
+        bundle.transform(narrowed)
     elif rigour == "loose":
         bundle.transform(_loosened)
     return bundle

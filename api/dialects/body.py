@@ -38,7 +38,12 @@ def parse(body: bytes, *kinds: type[Struct]) -> Json:
     flat = "prompt" in fields and body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH  # Spares long lists of ids.
     if not flat and too_deep(fields):
         raise ApiError(f"The body nests deeper than {limits.JSON_DEPTH} levels")
-    return {key: item for key, item in fields.items() if item is not None}
+    return {key: _whole(item) for key, item in fields.items() if item is not None}
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, so a client may write a count as 40.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _known_fields(body: bytes, kinds: tuple[type[Struct], ...]) -> Json:

@@ -26,21 +26,6 @@ class _Call(Struct):
     custom: _Called | None = None
 
 
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Content = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    refusal: str | None = None
-    audio: Json | None = None
-    tool_calls: list[_Call] | None = None
-    function_call: _Called | None = None
-    tool_call_id: str | None = None
-    name: str | None = None
-    prefix: bool | None = None  # DeepSeek's way to ask that a final message be continued.
-    partial: bool | None = None  # Qwen's and Kimi's.
-
-
 class _Grammar(Struct):
     definition: str | None = None
 
@@ -59,6 +44,34 @@ class _Tool(Struct):
     type: str | None = None
     function: Function | None = None
     custom: _Custom | None = None
+
+    # Some clients put these beside the function, rather than in it.
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class _Thought(Struct):
+    thinking: str | None = None
+    text: str | None = None
+    summary: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    thinking_blocks: list[_Thought] | None = None  # LiteLLM's form of the reasoning.
+    reasoning_details: list[_Thought] | None = None  # OpenRouter's and MiniMax's.
+    refusal: str | None = None
+    audio: Json | None = None
+    tool_calls: list[_Call] | None = None
+    function_call: _Called | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    prefix: bool | None = None  # DeepSeek's way to ask that a final message be continued.
+    partial: bool | None = None  # Qwen's and Kimi's.
+    tools: list[_Tool] | None = None  # Those that become available here, as vLLM and SGLang take them.
 
 
 class _Allowed(Struct):
@@ -112,8 +125,10 @@ def chat_completion_as_chat(body: ChatCompletion) -> Chat:
 def _tool(tool: _Tool, path: str) -> Tool:
     if tool.type not in (None, "function", "custom"):
         raise hosted(tool.type or "", path)
-    if tool.function:
-        return Tool(tool.function)
+    if function := tool.function:
+        function.strict = function.strict or tool.strict
+        function.defer_loading = function.defer_loading or tool.defer_loading
+        return Tool(function)
     if not (custom := tool.custom):
         raise ApiError(f"{path} needs a function or a custom tool", path)
     grammar = custom.format.grammar.definition if custom.format and custom.format.grammar else None
@@ -141,7 +156,9 @@ def _call(call: _Call, path: str) -> Call:
 
 def _message(given: _Message, tools: Toolbox, path: str) -> Message:
     parts = _parts(given.content, tools, f"{path}.content")
-    if thought := given.reasoning or given.reasoning_content:
+    if given.tools:
+        parts += tools.add([_tool(tool, f"{path}.tools[{number}]") for number, tool in enumerate(given.tools)])
+    if thought := _thought(given):
         parts = [Reasoning(thought), *(part for part in parts if not isinstance(part, Reasoning))]
     if given.refusal:
         parts.append(given.refusal)
@@ -152,6 +169,13 @@ def _message(given: _Message, tools: Toolbox, path: str) -> Message:
         calls.append(Call(given.function_call.name, given.function_call.arguments))
     role = "tool" if given.role == "function" else given.role
     return Message(role, path, parts, calls, given.tool_call_id, given.name)
+
+
+def _thought(given: _Message) -> str:
+    """A client may send the same reasoning in several fields."""
+    blocks = given.thinking_blocks or given.reasoning_details or []
+    in_blocks = "".join(block.thinking or block.text or block.summary or "" for block in blocks)
+    return given.reasoning or given.reasoning_content or in_blocks
 
 
 def _parts(content: Content, tools: Toolbox, path: str) -> list[Part]:

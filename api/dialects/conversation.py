@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from copy import copy
+from itertools import takewhile
 from typing import Any, Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from braid.api.errors import ApiError
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 LABEL_CHARS = 200  # Of a call's arguments, where a result must say which call it answers.
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give full and detailed answers."}
 
 
 class Call(Struct):
@@ -56,9 +58,20 @@ def as_chat(body: Conversing, messages: list[Message], **translated: Any) -> Cha
         shared |= {"stream_options": None, "prompt_logprobs": None}
     translated = {name: value for name, value in translated.items() if value is not None}
     chat = Chat(messages=_in_call_order(messages), **shared | translated)
+    _say_hints(chat)
     if chat.tool_choice.mode == "required" and not chat.callable_functions():
         raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
     return chat
+
+
+def _say_hints(chat: Chat) -> None:
+    """Puts the fields that only advise the model into words, after the opening system messages."""
+    form = (chat.response_format or {}).get("json_schema")
+    purpose = form.get("description") if isinstance(form, dict) else None
+    hints = [_VERBOSITY.get(chat.verbosity or ""), purpose and f"About the JSON that you must answer with: {purpose}"]
+    if parts := list[Part](Note(hint) for hint in hints if hint):
+        opening = list(takewhile(lambda message: message.role in ("system", "developer"), chat.messages[:-1]))
+        chat.messages.insert(len(opening), Message("system", "preamble", parts))
 
 
 def one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -19,6 +19,7 @@ _SERVER_SEARCH = "tool_search_tool_"  # Such a tool is not needed where every de
 class _OutputConfig(Struct):
     effort: Effort | None = None
     format: Json | None = None
+    task_budget: Json | None = None  # Named so that it is refused rather than ignored.
 
 
 class _Message(Struct):
@@ -84,8 +85,7 @@ class Messages(Conversing, kw_only=True):
 
 
 def messages_as_chat(body: Messages) -> Chat:
-    if body.thread:
-        raise ApiError.needs_state("thread")
+    _refuse_unserved(body)
     declared = [tool for number, given in enumerate(body.tools) for tool in _tools(given, f"tools[{number}]")]
     searches = any(str(given.get("type")).startswith(_SERVER_SEARCH) for given in body.tools)
     history = _History(Toolbox(declared, deferring=not searches))
@@ -117,6 +117,21 @@ def messages_as_chat(body: Messages) -> Chat:
     )
 
 
+def _refuse_unserved(body: Messages) -> None:
+    if body.thread:
+        raise ApiError.needs_state("thread")
+    if body.output_config and body.output_config.task_budget:
+        raise ApiError.unsupported("output_config.task_budget")
+    if _edits(body, "compact"):
+        raise ApiError("context_management: compaction is not supported. Ask the model for a summary instead")
+
+
+def _edits(body: Messages, family: str) -> list[Json]:
+    """Those in `context_management` of one type, whatever its date."""
+    edits = body.context_management.edits if body.context_management else None
+    return [edit for edit in edits or () if str(edit.get("type")).startswith(family)]
+
+
 def _choice(choice: _ToolChoice) -> ToolChoice:
     if choice.type == "tool":
         return ToolChoice.of_tool(choice.name or "")
@@ -124,9 +139,7 @@ def _choice(choice: _ToolChoice) -> ToolChoice:
 
 
 def _keeps_all_thinking(body: Messages) -> bool:
-    edits = body.context_management.edits or [] if body.context_management else []
-    about_thinking = [edit for edit in edits if str(edit.get("type")).startswith("clear_thinking")]
-    return any(edit.get("keep") in ("all", {"type": "all"}) for edit in about_thinking)
+    return any(edit.get("keep") in ("all", {"type": "all"}) for edit in _edits(body, "clear_thinking"))
 
 
 def _tools(given: Json, path: str) -> list[Tool]:

@@ -18,6 +18,7 @@ class MessagesWriter(BlockWriter):
         self._tools = chat.tools.known
         self._run = run
         self._content: list[Json] = []
+        self._lost_input = False  # Whether a call's arguments were not JSON.
         # A client that asks the server to trim its history is told that nothing was.
         self._edits: Json = {"context_management": {"applied_edits": []}} if body.context_management else {}
 
@@ -65,7 +66,9 @@ class MessagesWriter(BlockWriter):
         content = self._content[-1]
         signed = b""
         if block.kind == "call":
-            content["input"] = block.arguments or {}  # Half a command must never look whole.
+            arguments = block.arguments
+            self._lost_input |= arguments is None
+            content["input"] = arguments or {}  # Half a command must never look whole.
         else:
             content[content["type"]] = block.text
         if block.kind == "reasoning":
@@ -87,6 +90,8 @@ class MessagesWriter(BlockWriter):
         reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(self._last.finish or "", "end_turn")
         if reason == "max_tokens" and self._run.usage.completion == self._run.job.context_left:
             reason = "model_context_window_exceeded"
+        elif reason == "tool_use" and self._lost_input:
+            reason = "max_tokens"  # The one reason that tells a client not to run the call.
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:

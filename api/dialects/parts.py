@@ -44,6 +44,7 @@ _MEDIA: dict[str, MediaKind] = {
 }
 # Fields that mean nothing to a model.
 _OPAQUE = re.compile(r"id|call_id|tool_use_id|cache_control|caller|signature|fingerprint|encrypted_\w+")
+_TOOL_S_OWN = ("input", "arguments", "output")  # Within these, any name may mean something.
 _ENCODED = re.compile(r"data:[\w.+/-]*;base64,.*|[\w+/=-]{200,}|gAAAA[\w=-]+", re.S | re.A)
 
 
@@ -62,12 +63,14 @@ class _Block(Struct):
     file: Json | None = None
     file_data: str | None = None
     filename: str | None = None
+    file_url: str | None = None
     video_id: str | None = None
 
 
 class _Source(Struct):
     type: str | None = None
     data: str | None = None
+    url: str | None = None
     content: Content = None
 
 
@@ -100,13 +103,17 @@ def described(block: Json) -> Note:
     return Note(f"[{block.get('type') or 'content'}] {msgspec.json.encode(fields).decode() if fields else ''}".rstrip())
 
 
-def _readable(value: Any) -> Any:
+def _readable(value: Any, *, every_field: bool = False) -> Any:
     if isinstance(value, list):
-        return [_readable(item) for item in value]
+        return [_readable(item, every_field=every_field) for item in value]
     if isinstance(value, dict):
         if value.get("type") == "base64":
             return "(binary data)"
-        return {key: _readable(item) for key, item in value.items() if item is not None and not _OPAQUE.fullmatch(key)}
+        return {
+            key: _readable(item, every_field=every_field or key in _TOOL_S_OWN)
+            for key, item in value.items()
+            if every_field or not (item is None or _OPAQUE.fullmatch(key))
+        }
     return "(binary data)" if isinstance(value, str) and _ENCODED.fullmatch(value) else value
 
 
@@ -126,7 +133,7 @@ def _encrypted(block: _Block, path: str) -> list[Part]:
 
 def _file(block: _Block, path: str) -> list[Part]:
     file = convert(block.file, _Block, f"{path}.file") if block.file else block
-    return _attachment(file.filename, _decoded(file.file_data))
+    return _attachment(file.filename, file.file_url, _decoded(file.file_data))
 
 
 def _document(block: _Block, path: str) -> list[Part]:
@@ -136,7 +143,7 @@ def _document(block: _Block, path: str) -> list[Part]:
         body = parts_of(source.content, f"{path}.source.content")
     else:
         body = parts_of(source.data, path) if source.type == "text" else _decoded(source.data)
-    return [*parts_of(block.context, path), *_attachment(block.title, body)]
+    return [*parts_of(block.context, path), *_attachment(block.title, source.url, body)]
 
 
 def _search_result(block: _Block, path: str) -> list[Part]:
@@ -148,9 +155,11 @@ def _video_reference(block: _Block, path: str) -> list[Part]:
     return [Note(f"[The video {block.video_id}]") if block.video_id else Media("video")]
 
 
-def _attachment(name: str | None, body: list[Part] | None) -> list[Part]:
+def _attachment(name: str | None, url: str | None, body: list[Part] | None) -> list[Part]:
     if body is None:
-        return [Note(f"[The file{f' {name}' if name else ''} was left out: you can read only plain text.]")]
+        address = f"at {url}" if url and not url.startswith("data:") else None
+        subject = " ".join(filter(None, ["The file", name, address]))
+        return [Note(f"[{subject} was left out: you can read only plain text.]")]
     return [Note(f"[File: {name}]"), *body] if name else body
 
 

@@ -8,7 +8,7 @@ from braid.api.dialects.body import convert
 from braid.api.dialects.conversation import Call, Chat, Message, as_chat
 from braid.api.dialects.parts import Content, Media, Note, Part, Reasoning, block_parts, described, parts_of, type_of
 from braid.api.dialects.responses_tools import CALL_ITEMS, declared, names_of
-from braid.api.dialects.schema import Conversing, Count, Effort, Json, Positive, ReasoningOptions, TopCount
+from braid.api.dialects.schema import Conversing, Count, Effort, Json, Positive, ReasoningOptions, TopCount, Verbosity
 from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, flat_name, hosted
 from braid.api.errors import ApiError
 
@@ -19,6 +19,7 @@ _HOSTED_WORK = ("program", "mcp_list_tools", "mcp_approval_request")
 
 class _Text(Struct):
     format: Json | None = None
+    verbosity: Verbosity | None = None
 
 
 class _Message(Struct):
@@ -42,6 +43,7 @@ class _Call(Struct):
 class _Result(Struct):
     id: str | None = None
     call_id: str | None = None
+    name: str | None = None
     status: str | None = None
     output: str | list[Json | str] | Json | None = None
     tools: list[Json] | None = None
@@ -120,7 +122,8 @@ def responses_as_chat(body: Responses) -> tuple[Chat, list[Json]]:
     _refuse_unserved(body)
     entries = [declared(tool, f"tools[{number}]") for number, tool in enumerate(body.tools)]
     tools = [tool for entry in entries for tool in entry.tools]
-    history = _History(Toolbox(tools, deferring=_can_search(tools)), body.text.format if body.text else None)
+    text = body.text or _Text()
+    history = _History(Toolbox(tools, deferring=_can_search(tools)), text.format)
     if body.instructions:
         history.messages.append(Message("system", "instructions", [body.instructions]))
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
@@ -138,6 +141,7 @@ def responses_as_chat(body: Responses) -> tuple[Chat, list[Json]]:
         tool_choice=_choice(body.tool_choice, history.tools),
         max_tokens=0 if prewarm else body.max_output_tokens,
         reasoning_effort=history.effort or (body.reasoning.effort if body.reasoning else None),
+        verbosity=text.verbosity,
         response_format={"type": form.get("type"), "json_schema": form} if form else None,
     )
     return chat, [entry.echo for entry in entries if entry.echo]
@@ -249,6 +253,8 @@ class _History:
         if kind == "apply_patch_call_output":
             parts = ["Error:", *parts] if result.status == "failed" else parts or ["Done."]
         call_id = result.call_id or (result.id if kind == "local_shell_call_output" else None)
+        if result.name and not call_id:
+            parts = [Note(f"[A result of the tool {result.name}]"), *parts]
         return Message("tool", path, parts, call_id=call_id)
 
     def _added(self, given: list[Json], path: str) -> list[Part]:

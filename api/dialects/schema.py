@@ -12,9 +12,9 @@ from braid.protocol import MAX_TOP_LOGPROBS
 Json = dict[str, Any]
 TOOL_NAME = rf"[\w.:/-]{{1,{limits.NAME_CHARS}}}"
 
-Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]
-Positive = Annotated[int, Meta(ge=1, lt=2**63 - 1)]
-CountOrOff = Annotated[int, Meta(ge=-1, lt=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+CountOrOff = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Label = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -22,6 +22,7 @@ Stop = Annotated[str, Meta(min_length=1, max_length=limits.STOP_CHARS)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.STOPS)]
 ToolName = Annotated[str, Meta(pattern=rf"^{TOOL_NAME}\Z")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 
 
 class StreamOptions(Struct):
@@ -60,14 +61,17 @@ class Unserved(Struct, kw_only=True):
     # vLLM.
     chat_template: Any = None
     documents: Any = None
+    ec_transfer_params: Any = None
     guided_whitespace_pattern: Any = None
     kv_transfer_params: Any = None
     logits_processors: Any = None
+    logprob_token_ids: Any = None
     prompt_embeds: Any = None
     repetition_detection: Any = None
     structural_tag: Any = None
     use_beam_search: Any = None
     vllm_xargs: Any = None
+    watermarking: Any = None
 
     # SGLang and LMDeploy.
     custom_logit_processor: Any = None
@@ -82,10 +86,16 @@ class Unserved(Struct, kw_only=True):
     separate_reasoning: Any = True
     session_params: Any = None
     stop_regex: Any = None
+    task: Any = None
 
     # The APIs of model publishers and gateways.
     enable_code_interpreter: Any = None
     enable_search: Any = None
+    guardrails: Any = None
+    plugins: Any = None
+    prompt_mode: Any = None
+    safe_prompt: Any = None
+    search_parameters: Any = None
     top_a: Any = None
     translation_options: Any = None
     typical_p: Any = 1
@@ -122,7 +132,7 @@ class Options(Unserved, kw_only=True):
     truncate_prompt_tokens: CountOrOff | None = None
     truncation_side: Literal["left", "right"] = "left"
 
-    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     cache_salt: Label | None = None
     session_id: Label | None = None
     prompt_cache_key: str | None = None
@@ -140,6 +150,7 @@ class Options(Unserved, kw_only=True):
     # The names that SGLang, LMDeploy and model publishers give to some of those.
     max_new_tokens: Count | None = None
     min_new_tokens: Count = 0
+    random_seed: int | None = None
     do_sample: bool = True
     no_stop_trim: bool = False
     extra_key: Label | None = None  # One more salt.
@@ -151,6 +162,7 @@ class Options(Unserved, kw_only=True):
         """Folds the other names into the main ones. Doing so twice changes nothing."""
         self.max_tokens = _first(self.max_completion_tokens, self.max_tokens, self.max_new_tokens)
         self.min_tokens = self.min_tokens or self.min_new_tokens
+        self.seed = _first(self.seed, self.random_seed)
         self.include_stop_str_in_output |= self.no_stop_trim
         self.session_id = self.session_id or (self.prompt_cache_key or "")[:1024] or None
         if not self.do_sample:
@@ -181,6 +193,7 @@ class ReasoningOptions(Struct):
     enabled: bool | None = None
     max_tokens: Count | None = None
     exclude: bool | None = None
+    mode: str | None = None
 
 
 class Conversing(Options, kw_only=True):
@@ -193,6 +206,7 @@ class Conversing(Options, kw_only=True):
     reasoning_effort: Effort | None = None
     thinking_token_budget: CountOrOff | None = None
     include_reasoning: bool = True
+    verbosity: Verbosity | None = None
 
     # Other spellings of those.
     thinking: ThinkingOptions | bool | None = None
@@ -264,6 +278,8 @@ def refuse_unserved(body: Options) -> None:
         value = getattr(body, name)
         if value != neutral and (value or neutral is True) and (name, value) != ("best_of", body.n):
             raise ApiError.unsupported(name)
+    if isinstance(body, Conversing) and body.reasoning and body.reasoning.mode not in (None, "standard"):
+        raise ApiError.unsupported("reasoning.mode")
 
 
 def _first(*values: Any) -> Any:

@@ -77,8 +77,8 @@ class Toolbox:
         self._loads = 0
         self._loaded_bytes = 0
         for tool in tools:
-            if tool.function.name in self.known:
-                raise ApiError(f"Two tools have the name {tool.function.name!r}", "tools")
+            if self.known.get(tool.function.name, tool) != tool:
+                raise ApiError(f"Two different tools have the name {tool.function.name!r}", "tools")
             self._define(tool)
         functions = [tool.function for tool in self.known.values()]
         # What the prompt lists before the messages. Templates explain how to call only beside such a list.

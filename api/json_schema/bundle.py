@@ -199,7 +199,8 @@ def _id_of(schema: Any) -> str | None:
     return name if isinstance(name, str) and not name.startswith("#") else None
 
 
-def _subschemas(schema: Any) -> Iterator[Json]:
+def children(schema: Any) -> Iterator[Json]:
+    """The schemas directly inside one, other than true and false."""
     for key, value in schema.items() if isinstance(schema, dict) else ():
         if key in _SCHEMA_MAPS + _DEFINITIONS and isinstance(value, dict):
             value = list(value.values())
@@ -219,7 +220,7 @@ def _anchors(specification: Specification[Any], schema: Any) -> Iterator[Anchor[
 _ANY_DRAFT = Specification[Any](  # type: ignore[call-arg]  # mypy cannot see the library's fields.
     name="any draft",
     id_of=_id_of,
-    subresources_of=_subschemas,
+    subresources_of=children,
     anchors_in=_anchors,
     maybe_in_subresource=lambda segments, resolver, subresource: resolver.in_subresource(subresource),
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import cached_property
 
 import msgspec
@@ -21,6 +22,8 @@ SPELLINGS = {
     "object": r"\{(?s:.*)\}",
 }
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
+_LOOSE_TOKEN = re.compile(r"""\"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|None|True|False""", re.S)
+_REQUOTED = {"\\'": "'", '"': '\\"'}
 _FIRST_CHARS = {"integer": "-0123456789", "number": "-0123456789", "array": "[", "object": "{"}
 
 
@@ -45,7 +48,9 @@ class ArgumentTypes:
                 found = branches({"anyOf": schemas}, self._bundle)
             except Unenforceable:
                 found = []
-            self._types[key] = frozenset(name for branch in found for name in branch.types) or TYPES
+            types = frozenset(name for branch in found for name in branch.types) or TYPES
+            # Models write null for an argument that they mean to leave unset. As a string it could not fit.
+            self._types[key] = types if "string" in types else types | {"null"}
         return self._types[key]
 
     @cached_property
@@ -70,14 +75,33 @@ def may_be_typed(start: str, types: frozenset[str]) -> bool:
     return any(start[0] in _FIRST_CHARS.get(name, "") for name in types) or any(w.startswith(start) for w in words)
 
 
-def typed(text: str, types: frozenset[str]) -> str:
-    """A bare value as JSON, with its numbers as they were written. One that fits none of `types` is a string."""
+def typed(text: str, types: frozenset[str], *, python_words: bool) -> str:
+    """A bare value as JSON, with its numbers as they were written. One that fits none of `types` is a string.
+
+    `python_words`: whether the format itself writes None, True and False. Any other spelling that is not JSON is
+    repaired only where the value cannot be a string.
+    """
     value = text.strip(SPACE)
     if any(re.fullmatch(SPELLINGS[name], value) for name in types - {"string"}):
-        value = _PYTHON_WORDS.get(value, value)
-        try:
+        with suppress(ValueError, RecursionError):
+            if "string" not in types or (python_words and value in _PYTHON_WORDS):
+                value = _LOOSE_TOKEN.sub(_as_json, value)
             msgspec.json.decode(value, type=msgspec.Raw)
             return value
-        except (ValueError, RecursionError):
-            pass
     return json.dumps(text, ensure_ascii=False)
+
+
+def _as_json(found: re.Match[str]) -> str:
+    """One of Python's words, or a string that may have single quotes or bare control characters."""
+    token = found[0]
+    if token in _PYTHON_WORDS:
+        return _PYTHON_WORDS[token]
+    if token.startswith("'") and token.endswith("'"):
+        inside = re.sub(r'\\.|"', lambda part: _REQUOTED.get(part[0], part[0]), token[1:-1])
+        token = f'"{inside}"'
+    return with_controls_escaped(token)
+
+
+def with_controls_escaped(text: str) -> str:
+    """Part of a JSON string. Models often write a newline or a tab there as it is, which JSON forbids."""
+    return re.sub(r"[\x00-\x1f]", lambda found: json.dumps(found[0])[1:-1], text)

@@ -6,18 +6,21 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import msgspec
+
 from braid.api.dialects.events import Kind, Piece
 from braid.api.json_schema.branches import TYPES
-from braid.api.parsing.arguments import ArgumentTypes, may_be_typed, typed
+from braid.api.parsing.arguments import ArgumentTypes, may_be_typed, typed, with_controls_escaped
 from braid.api.parsing.formats import CallFormat, Tagged
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # Yields when it needs more text.
 MARKUP_CHARS = 512  # Markup that has not matched within this many characters is not markup.
 _PROSE = r"(?=\s*[^\s<{]+\s+[^\s<])"  # Two plain words after an opener: it was only mentioned.
-_JSON_MARKS = re.compile(r'\\.?|["{}<`]', re.S)
+_JSON_MARKS = re.compile(r'\\.?|["{}<`\x00-\x1f]', re.S)
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.S)
-_MARKED_TYPES = {"true": frozenset({"string"}), "false": TYPES}  # Where the format says whether a value is a string.
+# Where the format says whether a value is a string.
+_MARKED_TYPES = {"true": frozenset({"string"}), "false": TYPES - {"string"}}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Calling:
     parallel: bool = True
     # The tools that may be called only as a grammar allows. It leaves no tag out, so none is supplied for them.
     guarded: frozenset[str] = frozenset()
+
+
+class _JsonCall(msgspec.Struct):
+    name: str
+    arguments: msgspec.Raw
 
 
 def undecided(text: str, markers: Sequence[str]) -> int:
@@ -77,6 +85,8 @@ class CallParser:
                 head = yield from self._expect(form.name_pattern, _PROSE)
                 if head is None and self._ended and self._cut and len(self._text) < MARKUP_CHARS:
                     return
+                if head is None and (yield from self._rewritten()):
+                    head = yield from self._expect(form.name_pattern)
             else:
                 head = yield from self._loosely_opened(opener)
             if not (head and head.lastgroup):
@@ -96,6 +106,27 @@ class CallParser:
         if not self._cut or self._text.isascii():  # Half of DeepSeek's opener cannot be ordinary text.
             self._content(self._text)
         self._emit("content", self._gap)
+
+    def _rewritten(self) -> Reading[bool]:
+        """Respells a call in JSON whose name comes last, or whose arguments are a string. Returns whether it did."""
+        form = self._form
+        if form.tagged or form.section[1] or not self._text[:MARKUP_CHARS].lstrip().startswith("{"):
+            return False
+        while form.closer not in self._text and not self._ended:
+            yield
+        body, closer, rest = self._text.partition(form.closer)
+        try:
+            call = msgspec.json.decode(body, type=_JsonCall)
+            arguments = bytes(call.arguments).decode()
+            if arguments.startswith('"'):
+                arguments = msgspec.json.decode(arguments, type=str).strip()
+        except (ValueError, RecursionError):
+            return False
+        known = call.name in self._calling.tools and call.name not in self._calling.guarded
+        if not (closer and known and arguments.startswith("{")):
+            return False
+        self._text = form.written(call.name, arguments).removeprefix(form.opener) + rest
+        return True
 
     def _loosely_opened(self, start: str) -> Reading[re.Match[str] | None]:
         """From after a start that may be text: a call's head, which is consumed, or None."""
@@ -134,7 +165,7 @@ class CallParser:
         def expected(key: str) -> bool:
             return key not in written and (key in types.keys or not types.keys)
 
-        while (found := (yield from self._expect(tags.key_pattern, self._form.end_pattern))) and found.lastgroup:
+        while (found := (yield from self._expect(*self._after_value(tags)))) and found.lastgroup:
             key = found["key"]
             self._emit("arguments", f"{', ' if written else '{'}{json.dumps(key, ensure_ascii=False)}: ")
             written.add(key)
@@ -147,6 +178,10 @@ class CallParser:
                 return found is not None
         self.broken = True
         return False
+
+    def _after_value(self, tags: Tagged) -> tuple[str, ...]:
+        """Patterns for the next key or the call's end."""
+        return tags.key_pattern, tags.damaged_key_pattern, self._form.end_pattern
 
     def _value(self, tags: Tagged, types: frozenset[str], expected: Callable[[str], bool] | None) -> Reading[bool]:
         """A value is held only while it may be something other than a string.
@@ -170,17 +205,18 @@ class CallParser:
         while marker := (yield from self._until(markers, take)):
             if marker not in tags.value_ends:
                 assert expected is not None
-                complete = not _inside_json_string(held) and (yield from self._left_open(tags, marker, expected))
-            elif expected is None and _inside_json_string(held) and ("string" not in types or tags.marks_strings):
+                quoted = _inside_json_string(held) and not marker.startswith("\n")  # JSON's strings have one line.
+                complete = not quoted and (yield from self._left_open(tags, marker, expected))
+            elif expected is None and _inside_json_string(held) and "string" not in types:
                 complete = False  # The grammar wrote JSON here, and will finish it.
             else:
                 # The value may spell its own end marker. The real one comes before a key or the call's end.
-                followed = yield from self._peek(tags.key_pattern, self._form.end_pattern)
+                followed = yield from self._peek(*self._after_value(tags))
                 complete = followed is not None or self._turn_ends_with(self._form.last_pattern)
                 if not complete and self._ended and tags.value_ends[-1] not in self._text:
                     break  # What follows may be half of the next markup.
             if complete:
-                self._emit("arguments", '"' if streaming else typed(held, types))
+                self._emit("arguments", '"' if streaming else typed(held, types, python_words=tags.python_words))
                 return True
             take(marker)
         return False
@@ -189,25 +225,47 @@ class CallParser:
         """Whether `marker`, met inside a value, begins the next argument or ends the call. If so it is left unread.
 
         Values may quote such markup. So the key must be one that is still expected, and the call's end must come last
-        in the turn or before another call.
+        in the turn or before another call. Before other text, the call's end must have a line to itself, and the value
+        must never be closed.
         """
         form = self._form
         self._text = marker + self._text
-        before_call = f"(?:{form.end_pattern})\\s*(?:{'|'.join(map(re.escape, form.openers))})"
+        before_call = f"(?=\\s*</)(?:{form.end_pattern})\\s*(?:{'|'.join(map(re.escape, form.openers))})"
         found = yield from self._peek(tags.key_pattern, before_call)
         if found and (not found.lastgroup or expected(found["key"])):
             return True
         if self._turn_ends_with(f"(?:{form.end_pattern})\\s*|{form.last_pattern}"):
             return True
+        own_line = re.match(r"\n<[^<>\n]*>\n", self._text[:MARKUP_CHARS])
+        if own_line and (yield from self._peek(form.end_pattern)) and (yield from self._never_closed(tags)):
+            return True
         self._text = self._text.removeprefix(marker)
         return False
+
+    def _never_closed(self, tags: Tagged) -> Reading[bool]:
+        """Whether each end of a value in the rest of the turn belongs to a key that is also there."""
+        key = f"\n{tags.before_key}"
+        markers = (key, tags.value_ends[-1])
+        pattern = re.compile("|".join(map(re.escape, markers)))
+        open_values = 0
+        at = 0
+        while True:
+            for found in pattern.finditer(self._text, at):
+                open_values += 1 if found[0] == key else -1
+                at = found.end()
+                if open_values < 0:
+                    return False
+            if self._ended:
+                return not self._cut
+            at = max(at, undecided(self._text, markers))
+            yield
 
     def _turn_ends_with(self, pattern: str) -> bool:
         """Whether the model ended by itself, and the unread text is just this."""
         return self._ended and not self._cut and re.fullmatch(pattern, self._text) is not None
 
     def _json(self) -> Reading[bool]:
-        """Passes one JSON object through as it is written."""
+        """Passes one JSON object through as it is written, but escapes the control characters in its strings."""
         if not self._text.startswith("{"):
             self._emit("arguments", "{}")
             return True
@@ -216,18 +274,23 @@ class CallParser:
         while True:
             cut = len(self._text)
             whole = None
+            written = ""
+            start = 0  # Of the text that is not yet in `written`.
             for mark in _JSON_MARKS.finditer(self._text):
                 if mark[0] == "\\":  # What it escapes has not arrived.
                     cut = mark.start()
                 elif mark[0] == '"':
                     quoted = not quoted
+                elif quoted and mark[0] < " ":
+                    written += self._text[start : mark.start()] + with_controls_escaped(mark[0])
+                    start = mark.end()
                 elif not quoted:
                     depth += {"{": 1, "}": -1}.get(mark[0], 0)
                     if depth == 0 or mark[0] in "<`":
                         cut = mark.end() if depth == 0 else mark.start()
                         whole = depth == 0
                         break
-            self._emit("arguments", self._text[:cut])
+            self._emit("arguments", written + self._text[start:cut])
             self._text = self._text[cut:]
             if whole is not None or self._ended:
                 return bool(whole)

@@ -23,6 +23,8 @@ class Tagged:
     key_pattern: str  # Everything before the value.
     value_ends: tuple[str, ...]
     after_open_value: tuple[str, ...] = ()  # What may come next where the model has left out a value's end.
+    damaged_key_pattern: str = "(?!)"  # As `key_pattern`, less one tag. It is not looked for inside a value.
+    python_words: bool = False  # Whether the template writes None, True and False.
 
     @property
     def marks_strings(self) -> bool:
@@ -90,9 +92,11 @@ GLM = CallFormat(
             before_key="<arg_key>",
             after_key="</arg_key><arg_value>",
             after_value="</arg_value>",
-            key_pattern=r"\s*<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>",
+            key_pattern=r"\s*<arg_key>(?P<key>(?:(?!</?arg_).)*)</arg_key>\s*<arg_value>",
             value_ends=("</arg_value>",),
             after_open_value=("<arg_key>", "</tool_call>"),
+            damaged_key_pattern=r"\s*(?:<arg_key>|(?=[\w.-]+</arg_key>\s*<arg_value>))(?P<key>[\w.-]+)"
+            r"(?:</arg_key>\s*<arg_value>|<arg_value>|</arg_key>(?=\s*[^\s<]))",
         )
     ),
 )
@@ -108,7 +112,7 @@ QWEN_3 = CallFormat(
     before_name='<tool_call>\n{"name": "',
     after_name='", "arguments": ',
     after_arguments="}\n</tool_call>",
-    name_pattern=rf'\s*\{{\s*"name"\s*:\s*"{NAME}"\s*(?:,\s*"arguments"\s*:\s*(?=\{{)|(?=\}}))',
+    name_pattern=rf'\s*\{{\s*"name"\s*:\s*"{NAME}"\s*(?:,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)|(?=\}}))',
     end_pattern=r"\s*\}?\s*(?:</tool_call>|(?=<tool_call>))",
     between="\n",
     loose=LooseStart(('{"name"',), _JSON_START, _JSON_MISMATCH, needs_closer=True),
@@ -130,7 +134,7 @@ QWEN_3_5 = CallFormat(
     before_name="<tool_call>\n<function=",
     after_name=">\n",
     after_arguments="</function>\n</tool_call>",
-    name_pattern=rf"\s*<function={NAME}>",
+    name_pattern=rf"\s*<function={NAME}[>\n]",
     end_pattern=r"\s*(?:</function>\s*)?(?:</tool_call>|(?=<tool_call>|<function=))|\s*</function>(?=\s*[^\s<])",
     loose=LooseStart(
         starts=("<function=",),
@@ -145,9 +149,12 @@ QWEN_3_5 = CallFormat(
         after_value="\n</parameter>\n",
         key_pattern=rf"\s*<parameter={KEY}>(?:\n|(?=[^\n]))",
         value_ends=("\n</parameter>", "</parameter>"),
-        after_open_value=tuple(
-            newline + tag for tag in ("<parameter=", "</function>", "</tool_call>") for newline in ("\n", "")
+        after_open_value=(
+            *(newline + tag for tag in ("<parameter=", "</function>", "</tool_call>") for newline in ("\n", "")),
+            "\n<tool_call>",
         ),
+        damaged_key_pattern=r"\s*<parameter=(?P<key>[\w.-]+)\n",
+        python_words=True,
     ),
 )
 DEEPSEEK_V3_1 = CallFormat(

@@ -10,6 +10,7 @@ from braid.api.dialects.events import joined
 from braid.api.parsing import formats
 from braid.api.parsing.arguments import ArgumentTypes
 from braid.api.parsing.calls import Calling, CallParser
+from tests.api.dialects import USER
 from tests.api.scripted import END, call, tool
 from tests.api.templates import FAMILIES, REAL_NAMES, said_by, sample_calls
 
@@ -61,6 +62,7 @@ def test_any_split_of_any_output_parses_as_the_whole_does(name):
     heads = [form.section[0] + form.before_name + "f" + form.after_name, form.before_name + "g" + form.after_name]
     markup = [*heads, *heads, *keys, *ends, *ends, form.after_arguments, *form.openers, form.closer]
     markup += tags.after_open_value if tags else ()
+    markup += [tags.before_key + "n", "n</arg_key>"] if tags else ['{"arguments": {}, "name": "f"}']
     noise = [
         "<",
         "</",
@@ -100,7 +102,7 @@ def test_any_run_of_tokens_gives_the_same_answer_as_any_other(api):
     rng = random.Random(0)
     words = ["<think>", "</think>", call("read", path="a"), "<tool_call>", "<tool", "read", "<arg_key>", "</tool_call>"]
     words += ["\n", " ", "中文", "ST", "OP", "x", "<", "<|user|>"]
-    for _ in range(80):
+    for _ in range(150):
         script = "".join(rng.choices(words, k=rng.randint(1, 12)))
         fields = dict(tools=[READ], stop="STOP", max_tokens=rng.randint(1, 60), parallel_tool_calls=rng.random() < 0.8)
         api.say(script, runs=[1000])
@@ -155,6 +157,12 @@ def test_a_call_drafted_in_reasoning_is_not_made(api):
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"enum": [1, 2]}, "1", 1),
         ({}, "[1]", [1]),
+        ("integer", "null", None),
+        ("array", """['a', 'it\\'s "b"', "None's", None]""", ["a", 'it\'s "b"', "None's", None]),
+        ("object", "{'on': True}", {"on": True}),
+        ("array", '["two\nlines"]', ["two\nlines"]),
+        ("array", "['a, b]", "['a, b]"),
+        ({"type": ["string", "array"]}, "['a']", "['a']"),
     ],
 )
 def test_arguments_take_their_type_from_the_schema(api, schema, text, value):
@@ -384,3 +392,49 @@ def test_markup_that_is_only_quoted_is_not_taken_for_a_call_that_lacks_a_tag(mak
     api = make_api("qwen3")
     api.say(text := 'Send {"name": "w", "arguments": {"s": "a"}} to call it')
     assert api.answer(**off).content == text
+
+
+@pytest.mark.parametrize(("family", "value"), [("glm", "None"), ("glm", "True"), ("qwen3.5", None), ("qwen3.5", True)])
+def test_python_s_words_are_strings_unless_the_format_writes_them(make_api, family, value):
+    api, tools = make_api(family), [tool("f", a={"type": ["string", "boolean", "null"]})]
+    api.say(said_by(api, tools, [("f", {"a": str(value)})]))
+    assert api.answer(tools=tools, reasoning_effort="none").calls == [("f", json.dumps({"a": value}))]
+
+
+@pytest.mark.parametrize(
+    ("name", "tags", "right", "wrong"),
+    [
+        ("GLM", GLM_CALL, "<arg_key>o", "o"),
+        ("GLM", GLM_CALL, "o</arg_key>", "o"),
+        ("GLM", GLM_CALL, "s</arg_key><arg_value>", "s</arg_key>"),
+        ("GLM", GLM_CALL, "o</arg_key><arg_value>", "o</arg_key>"),
+        ("QWEN_3_5", QWEN_CALL, "=o>", "=o"),
+        ("QWEN_3_5", QWEN_CALL, "=w>", "=w"),
+        ("QWEN_3_5", QWEN_CALL, "</parameter>\n</function>\n</tool_call>\n", ""),
+        ("QWEN_3", JSON_CALL, '"arguments"', '"parameters"'),
+        ("QWEN_3", JSON_CALL, '{"s": "a", "o": {}}', json.dumps('{"s": "a", "o": {}}')),
+        ("QWEN_3", JSON_CALL, JSON_CALL[1], '{"arguments": {"s": "a", "o": {}}, "name": "w"'),
+    ],
+)
+def test_a_misspelled_call_swallows_nothing(name, tags, right, wrong):
+    whole = "".join(tags)
+    text = whole.replace(right, wrong) + whole
+    made = [("call", "w"), ("arguments", '{"s": "a", "o": {}}')]
+    for parts in ([text], list(text)):
+        assert right in whole and parsed(FORMS[name], parts, {"w": WRITE["function"]["parameters"]}) == made * 2
+
+
+def test_an_unclosed_value_does_not_swallow_the_text_after_its_call():
+    made = [("call", "w"), ("arguments", '{"s": "a", "o": {}}')]
+    text = (without_tags(QWEN_CALL, {4}) + "Next.\n") * 2
+    for parts in ([text], list(text)):
+        pieces = parsed(formats.QWEN_3_5, parts, {"w": WRITE["function"]["parameters"]})
+        assert pieces == [*made, ("content", "Next."), *made, ("content", "Next.\n")]
+
+
+def test_arguments_that_are_not_json_are_mended_or_the_call_is_not_reported_as_good(make_api):
+    api = make_api("qwen3")
+    for written, expected in [('{"s": "a\n\tb"}', ({"s": "a\n\tb"}, "tool_use")), ('{"s": "a",}', ({}, "max_tokens"))]:
+        api.say(formats.QWEN_3.written("w", written))
+        reply = api.send("/v1/messages", {"messages": [USER], "tools": [{"name": "w"}]}).json
+        assert (reply["content"][0]["input"], reply["stop_reason"]) == expected

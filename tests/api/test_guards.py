@@ -73,7 +73,7 @@ async def until(condition):
             [{"role": "tool", "content": [{"type": "tool_reference", "name": "f"}] * (limits.TOOL_LOADS + 1)}],
         ),
         ("tools", [tool("a b")]),
-        ("tools", [tool("a"), tool("a")]),
+        ("tools", [tool("a"), tool("a", x="string")]),
         ("tools", [tool(f"t{number}") for number in range(limits.TOOLS + 1)]),
         ("tools", [tool("a", x={"description": "x" * limits.SCHEMA_BYTES})]),
         ("use_beam_search", True),
@@ -152,6 +152,11 @@ def test_tokenize_truncates_as_generation_does(make_api, path, keep):
         (TEXT, {"lora_path": "adapter"}, "lora_path"),
         (TEXT, {"best_of": 3, "n": 2}, "best_of"),
         (RESPONSES, {"context_management": [{"type": "compaction"}]}, "context_management"),
+        (MESSAGES, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
+        (MESSAGES, {"output_config": {"task_budget": {"type": "tokens", "total": 9}}}, "output_config.task_budget"),
+        (RESPONSES, {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        (CHAT, {"logprob_token_ids": [1]}, "logprob_token_ids"),
+        (CHAT, {"safe_prompt": True}, "safe_prompt"),
         (MESSAGES, {"compaction": {"type": "summarize"}}, "compaction"),
     ],
 )
@@ -498,7 +503,7 @@ def damaged(body, rng):
 
 
 @pytest.mark.parametrize("family", ["glm", "qwen3", "plain", "GLM-5.2"])
-def test_arbitrary_bodies_never_give_a_500_or_disturb_a_stream(make_api, caplog, family, rounds=500):
+def test_arbitrary_bodies_never_give_a_500_or_disturb_a_stream(make_api, caplog, family, rounds=800):
     api, rng, seeds = make_api(family), random.Random(family), seed_bodies()
 
     async def main():

@@ -79,7 +79,7 @@ def test_files_are_shown_if_they_are_text(api):
             {"type": "input_file", "filename": "a.pdf", "file_data": encoded(b"%PDF-1.4")},
             "[The file a.pdf was left out",
         ),
-        ({"type": "document", "source": {"type": "url", "url": "https://example.com"}}, "[The file was left out"),
+        ({"type": "document", "source": {"type": "url", "url": "https://example.com"}}, "example.com was left out"),
         ({"type": "from_next_year", "words": "kept", "data": "A" * 300}, '{"words":"kept","data":"(binary data)"}'),
     ]:
         assert shown in prompt(api, "/v1/messages", messages=[USER | {"content": [part]}])
@@ -293,3 +293,45 @@ def test_allowed_tools_bar_the_others_and_leave_the_prompt_as_it_is(api, mode):
     choice = {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": "f"}]}
     response(api, tools=[{"type": "function", **one["function"]} for one in tools], tool_choice=choice)
     assert api.request.sampling.grammar == grammar
+
+
+def test_what_stands_in_for_a_block_keeps_the_names_and_addresses_in_it(api):
+    use = {"type": "mcp_tool_use", "id": "opaque", "name": "get", "input": {"id": 42, "signature": None}}
+    document = {"type": "document", "source": {"type": "url", "url": "https://example.com/a.pdf"}}
+    text = prompt(api, "/v1/messages", messages=[USER | {"content": [use, document]}])
+    assert '{"id":42,"signature":null}' in text and "opaque" not in text and "at https://example.com/a.pdf" in text
+    file = {"type": "input_file", "file_url": "https://example.com/b.pdf"}
+    result = {"type": "function_call_output", "name": "watcher", "output": [file]}
+    text = prompt(api, "/v1/responses", input=[USER, result])
+    assert "watcher" in text and "at https://example.com/b.pdf" in text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking_blocks": [{"type": "thinking", "thinking": "Hm"}, {"type": "redacted_thinking", "data": "x"}]},
+        {"reasoning_details": [{"type": "reasoning.text", "text": "Hm"}]},
+        {"reasoning_content": "Hm", "thinking_blocks": [{"type": "thinking", "thinking": "Hm"}]},
+    ],
+)
+def test_a_gateway_s_form_of_reasoning_is_replayed_once(api, fields):
+    assert "<think>Hm</think>" in prompt(api, "/v1/chat/completions", messages=[USER, {"role": "assistant"} | fields])
+
+
+def test_a_chat_message_may_bring_tools(api):
+    api.say("</think>" + call("late", n=1))
+    messages = [USER, {"role": "system", "tools": [tool("late", n="string")]}]
+    for tools in ([], [tool("early")]):
+        assert api.answer(messages=messages, tools=tools).calls == [("late", '{"n": "1"}')]
+        assert '"late"' in api.prompt
+
+
+@pytest.mark.parametrize("family", ["glm", "qwen3.5", "GLM-5.2"])
+def test_verbosity_and_a_format_s_description_reach_the_model(make_api, family):
+    api, form = make_api(family), {"name": "s", "description": "A tidy invoice", "schema": {}}
+    messages = [{"role": "system", "content": "Rules"}, USER]
+    fields = dict(verbosity="low", response_format={"type": "json_schema", "json_schema": form})
+    text = prompt(api, "/v1/chat/completions", messages=messages, **fields)
+    assert text.index("Rules") < text.index("brief") < text.index("A tidy invoice") < text.index("Hello")
+    fields = dict(text={"verbosity": "low", "format": {"type": "json_schema", **form}})
+    assert prompt(api, "/v1/responses", input=messages, **fields) == text

@@ -7,7 +7,7 @@ import pytest
 
 from braid.config import Config, ConfigError
 from braid.protocol import Profile, ResetPrefixCache, Sampling
-from tests.api.scripted import END
+from tests.api.scripted import END, tool
 
 
 def complete(api, prompt="Hello", **fields):
@@ -251,6 +251,12 @@ def test_a_chat_says_that_it_did_not_refuse(api):
         ({"thinking": {"type": "enabled", "budget_tokens": 7}}, {"thinking_token_budget": 7}),
         ({"thinking_budget": 7}, {"thinking_token_budget": 7}),
         ({"do_sample": False}, {"temperature": 0}),
+        ({"seed": None, "random_seed": 5}, {"seed": 5}),
+        ({"top_k": 40.0, "max_tokens": 9.0}, {"top_k": 40, "max_tokens": 9}),
+        ({"max_tokens": 2**63 - 1, "top_k": 2**63 - 1, "priority": 2**63 - 1}, {}),
+        ({"response_format": {"type": "json_object", "schema": {"type": "null"}}}, {"guided_json": {"type": "null"}}),
+        ({"tools": [tool("f") | {"strict": True}]}, {"tools": [tool("f", strict=True)]}),
+        ({"tools": [tool("f"), tool("f")]}, {"tools": [tool("f")]}),
         ({"top_p": 0}, {"top_p": 1, "top_k": 1}),
         ({"max_new_tokens": 9, "min_new_tokens": 3}, {"max_tokens": 9, "min_tokens": 3}),
         ({"regex": "a+"}, {"guided_regex": "a+"}),

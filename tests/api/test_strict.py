@@ -43,7 +43,7 @@ def test_the_json_schema_suite_as_a_strict_format(api):
                 is_allowed = takes(api, start, json.dumps(case["data"], ensure_ascii=False))
                 assert case["valid"] or not is_allowed, (group["schema"], case["data"])
                 valid_allowed += is_allowed
-    assert taken >= 270 and valid_allowed >= 515
+    assert taken >= 269 and valid_allowed >= 514
 
 
 def test_the_json_schema_suite_as_a_strict_argument(api):
@@ -244,3 +244,22 @@ def test_no_missing_tag_lets_a_strict_call_around_its_grammar(make_api):
     arguments = {"s": "a\n<parameter=n>\nx", "n": 1}
     api.say(said_by(api, tools, [("tight", arguments)]))
     assert api.answer(tools=tools, **OFF).calls == [("tight", json.dumps(arguments))]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (PAIR, '{"other": "a\\n"}', '{"\\u0069d": "x"}'),
+        ({"type": "string", "format": "date"}, '"2024-02-29"', '"2023-02-29"'),
+        ({"type": "string", "format": "time"}, '"10:00:59Z"', '"10:00:60Z"'),
+        ({"type": "integer", "minimum": 0, "maximum": 10**18 - 1}, str(10**17), str(10**18)),
+    ],
+)
+def test_what_the_compiler_would_let_through_is_barred(api, schema, good, bad):
+    assert allowed(api, [good, bad], **as_format(schema)) == [good]
+
+
+@pytest.mark.parametrize("schema", [{"const": 2**53 + 1}, {"minProperties": 2}, {"maximum": 10**400}], ids=lambda _: "")
+def test_what_the_compiler_would_only_approximate_is_refused(api, schema):
+    assert api.chat(**as_format(schema)).status == 400
+    assert api.chat(**as_format(schema, strict=False)).status == 200
