@@ -18,7 +18,8 @@ class Gpu(NamedTuple):
     def of(cls, device: torch.device, portable: bool = False) -> Self:
         found = torch.cuda.get_device_properties(device)
         capability = found.major, found.minor
-        return cls(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin, portable)
+        shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return cls(found.name, capability, found.multi_processor_count, shared_bytes, portable)
 
     @property
     def hopper_kernels(self) -> bool:

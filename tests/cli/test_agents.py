@@ -102,7 +102,7 @@ def test_figures():
 
 
 def test_counters_are_summed_over_replicas_and_count_only_the_turns(api, monkeypatch):
-    async def metrics():
+    async def metrics(key_name):
         rates = {"spec_decode_num_drafts": 2, "spec_decode_num_accepted_tokens": 3, "num_preemptions": 1}
         count = len(api.backend.requests)
         series = (f'vllm:{name}_total{{engine="{e}"}} {rate * count}.0\n' for name, rate in rates.items() for e in "ab")

@@ -199,8 +199,8 @@ def test_one_kernel_that_drops_a_key_fails_alone(monkeypatch, tmp_path):
             return tokens, records.masked_fill(rounds.slots[:, None] == 0, -1)  # NaN, as a float.
 
         ops.pick_tokens = unwritten
-        ops.sparse_mla = lambda q, cache, keys, scale: kernel(
-            q, cache, keys._replace(counts=keys.counts - (keys.counts > 1).int()), scale
+        ops.sparse_mla = lambda q, cache, keys, *rest: kernel(
+            q, cache, keys._replace(counts=keys.counts - (keys.counts > 1).int()), *rest
         )
 
     failed, names = failures(monkeypatch, model(tmp_path, "glm"), wrong)
