@@ -1,4 +1,6 @@
 // Sums and swaps over a group's mapped buffers, which mesh.cu describes. The host also defines WIDTH.
+//
+// Before it waits, it reads the mesh and the norm's weights.
 
 #include "mesh.cu"
 
@@ -36,7 +38,7 @@ __device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, 
                                          const Vector* weight, Vector* stream, Vector* values,
                                          unsigned long long* codes, float* scales, int rows, int parts, float eps) {
   constexpr int ROWS_AT_ONCE = SHOTS == 1 ? 1 : MAX_ROWS_AT_ONCE;
-  release();
+  griddepcontrol_launch_dependents();
   const int column = blockIdx.x % CLUSTER * THREADS + threadIdx.x, rank = mesh->rank;
   const int first_row = blockIdx.x / CLUSTER, row_step = gridDim.x / CLUSTER;
   const bool live = column < VECTORS;
@@ -46,7 +48,7 @@ __device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, 
   int* const turns = mesh->turns;
   const Mailboxes boxes(mesh);
   char* const owners_buffer = shared->peers[boxes.place_of(owner)];
-  wait();
+  griddepcontrol_wait();
 
   const int turn = turns[blockIdx.x], stride = SHOTS == 1 ? VECTORS : SLICE;
   const long long half = turn * half_bytes + sums_at, hop_bytes = 16ll * rows * (RANKS - 1) * stride;
@@ -92,7 +94,7 @@ __device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, 
     float squares[ROWS_AT_ONCE] = {};
 #pragma unroll
     for (int n = 0, row = top; n < ROWS_AT_ONCE && n < count && live; ++n, row += row_step) {
-      if (SHOTS == 2) after[n] = peek(boxes.at(result(row, column)));
+      if (SHOTS == 2) after[n] = ld_relaxed_sys(boxes.at(result(row, column)));
       if (adds_residual_last) before[n] = row == first_row ? first_residual : residual[row * VECTORS + column];
     }
 #pragma unroll
@@ -181,8 +183,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const long long half_bytes = mesh->half_bytes;
   const long long sent = mesh->slots_at + sender * mesh->slot_bytes, heard = mesh->slots_at + peer * mesh->slot_bytes;
   int* const turns = mesh->turns;
-  wait();
-  release();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
   const int turn = turns[blockIdx.x];
   own += turn * half_bytes;
@@ -191,10 +193,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   copy_rows(theirs + sent, a.width, a.in + 1ll * peer * a.peer_stride, a.row_stride, rows, a.width, a.content);
   copy_rows(theirs + sent + b_at, b.width, b.in + 1ll * peer * b.peer_stride, b.row_stride, rows, b.width, b.content);
   __syncthreads();
-  if (threadIdx.x == 0) raise_flag((unsigned*)theirs + blockIdx.x - peer + sender);
+  if (threadIdx.x == 0) st_release_sys((unsigned*)theirs + blockIdx.x - peer + sender, 0);
   simulate_hop(mesh, began, 1ll * rows * (RANKS - 1) * (a.width + b.width));
   if (threadIdx.x == 0) {
-    while (read_flag((unsigned*)own + blockIdx.x) == EMPTY) idle();
+    while (ld_acquire_sys((unsigned*)own + blockIdx.x) == EMPTY) idle();
     ((unsigned*)own)[blockIdx.x] = EMPTY;
   }
   __syncthreads();

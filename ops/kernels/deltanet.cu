@@ -6,6 +6,8 @@
 //
 // The host defines GROUP, KEPT, TAPS, HEADS, KEY_HEADS, THREADS and SHARED_BYTES, and for the terms X and AB their
 // _PARTS, the _BYTES of an element, and the strides _ROW and _PART.
+//
+// Before it waits, it reads its weights.
 
 #include "ptx.cu"
 
@@ -36,7 +38,7 @@ extern __shared__ Shared shared[];
 __device__ Wide widened(Narrow x) {
   return {half_of(x.at[0], 0), half_of(x.at[0], 1), half_of(x.at[1], 0), half_of(x.at[1], 1)};
 }
-__device__ Narrow narrowed(Wide x) { return {rounded(x.at[0], x.at[1]), rounded(x.at[2], x.at[3])}; }
+__device__ Narrow narrowed(Wide x) { return {cvt_bf16x2(x.at[0], x.at[1]), cvt_bf16x2(x.at[2], x.at[3])}; }
 
 __device__ void add(Wide& total, Wide x, float factor) {
 #pragma unroll
@@ -83,13 +85,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   int kind = warp % 4, own = warp / 4 * ROWS;
   bool convolves = kind < DECAY && own < GROUP;
   unsigned quad = (kind < VALUE ? kind * KEY_HEADS + head / (HEADS / KEY_HEADS) : 2 * KEY_HEADS + head) * 32 + lane;
-  release();
+  griddepcontrol_launch_dependents();
   Narrow weights[TAPS], window[TAPS - 1 + ROWS] = {};
   if (convolves)
 #pragma unroll
     for (int i = 0; i < TAPS; ++i) weights[i] = taps[i * (CHANNELS / 4) + quad];
   float slope = rate[head], a = shift[head], b = 0;
-  wait();
+  griddepcontrol_wait();
 
   // Two rounds of loads: the first needs no slot. The matrix goes last, so that the rest do not queue behind it.
   unsigned slot = __ldcg(slots + request);
@@ -119,12 +121,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   Wide* pieces = s.matrix[0][0] + threadIdx.x;
   if (first > 0) {
 #pragma unroll
-    for (int i = 0; i < DIM / 8; ++i) copy(pieces + i * THREADS, matrices + (i % 2 * (DIM / 4) + i / 2 * 4));
+    for (int i = 0; i < DIM / 8; ++i) cp_async_cg(pieces + i * THREADS, matrices + (i % 2 * (DIM / 4) + i / 2 * 4));
   } else {
 #pragma unroll 1
     for (int i = 0; i < DIM / 8; ++i) pieces[i * THREADS] = {};
   }
-  commit_copies();
+  cp_async_commit_group();
 
   if (convolves) {
 #pragma unroll
@@ -166,13 +168,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     unsigned high = lane % 8 * 2 + 1 < count ? old_keys[1].at[i / 2] >> i % 2 * 16 : 0;
     s.pending_keys[threadIdx.x / 8 * 4 + i][lane % 8] = low | high << 16;
   }
-  unsigned left_side[] = {rounded(added[0][0], added[0][1]), rounded(added[1][0], added[1][1]),
-                          rounded(added[0][2], added[0][3]), rounded(added[1][2], added[1][3])};
+  unsigned left_side[] = {cvt_bf16x2(added[0][0], added[0][1]), cvt_bf16x2(added[1][0], added[1][1]),
+                          cvt_bf16x2(added[0][2], added[0][3]), cvt_bf16x2(added[1][2], added[1][3])};
   int staying = count + GROUP <= KEPT ? count : 0;
   float remaining = exponential(whole), read[2][4] = {}, overlaps[4] = {};
   Wide gate = total_x(x, top + warp % GROUP, CHANNELS + head * DIM + 4 * lane), weight = widened(gain[lane]);
   __syncthreads();
-  await_copies<0>();
+  cp_async_wait_group<0>();
 
   // A thread holds four neighbouring keys of two neighbouring values, 16 keys at a time.
 #pragma unroll
@@ -185,16 +187,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 #pragma unroll
       for (int i = 0; i < 4; ++i) now[i] = lines[i / 2].at[2 * pair + i % 2] * remaining;
       Narrow old = *(Narrow*)&s.pending_keys[16 * j + g / 2 * 4 + 2 * pair + g % 2][2 * t];
-      multiply(now, left_side, old.at[0], old.at[1]);
+      mma_m16n8k16(now, left_side, old.at[0], old.at[1]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) lines[i / 2].at[2 * pair + i % 2] = now[i];
-      matrix[2 * pair] = rounded(now[0], now[1]), matrix[2 * pair + 1] = rounded(now[2], now[3]);
+      matrix[2 * pair] = cvt_bf16x2(now[0], now[1]), matrix[2 * pair + 1] = cvt_bf16x2(now[2], now[3]);
     }
     if (live && !staying) matrices[4 * j] = lines[0], matrices[DIM / 4 + 4 * j] = lines[1];
     Narrow q = s.vectors[QUERY][g % GROUP][4 * j + t], k = s.vectors[KEY][g % GROUP][4 * j + t];
-    multiply(read[QUERY], matrix, q.at[0], q.at[1]);
-    multiply(read[KEY], matrix, k.at[0], k.at[1]);
-    if (warp == 0) multiply(overlaps, {q.at[0], k.at[0], q.at[1], k.at[1]}, k.at[0], k.at[1]);
+    mma_m16n8k16(read[QUERY], matrix, q.at[0], q.at[1]);
+    mma_m16n8k16(read[KEY], matrix, k.at[0], k.at[1]);
+    if (warp == 0) mma_m16n8k16(overlaps, {q.at[0], k.at[0], q.at[1], k.at[1]}, k.at[0], k.at[1]);
   }
   __syncwarp();
 #pragma unroll
@@ -240,6 +242,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) most = fmaxf(most, __shfl_xor_sync(WARP, most, step));
   float scale = most / 448, inverse = 1 / scale, *v = result.at;
-  codes[at] = rounded_fp8(v[0] * inverse, v[1] * inverse) | rounded_fp8(v[2] * inverse, v[3] * inverse) << 16;
+  codes[at] = cvt_e4m3x2(v[0] * inverse, v[1] * inverse) | cvt_e4m3x2(v[2] * inverse, v[3] * inverse) << 16;
   if (lane == 0) scales[head * (gridDim.x / HEADS * GROUP) + top + warp] = scale;
 }

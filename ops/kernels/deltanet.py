@@ -82,7 +82,10 @@ def _couple(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """For one group and head: the running decay, the map from errors to updates, and that from updates to outputs."""
+    """For one group and head: the running decay, the map from errors to updates, and that from updates to outputs.
+
+    Before it waits, it reads its weights.
+    """
     number, head, i = tl.program_id(0), tl.program_id(1), tl.arange(0, KEPT)
     row, below, across = number * group + i, i[:, None], i[None, :]
     slope, offset = tl.load(rate + head), tl.load(shift + head)
@@ -179,7 +182,7 @@ def _recur(
 ) -> None:
     """VALUES rows of one head's matrix, through all of a request's groups. The programs of its first group do that.
 
-    `_couple` releases only after it has waited, so everything but its own results can be read at once.
+    Before it waits, it reads everything but the results of `_couple`, which releases only after it has waited itself.
     """
     release()
     value, head, number = tl.program_id(0) * VALUES + tl.arange(0, VALUES), tl.program_id(1), tl.program_id(2)
@@ -239,7 +242,10 @@ def _finish(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """Norm and gate SPAN of a row's outputs, and write what the kernels before this one were still reading."""
+    """Norm and gate SPAN of a row's outputs, and write what the kernels before this one were still reading.
+
+    Before it waits, it reads its weights, the batch, the pending decays and the counts that `_convolve` wrote.
+    """
     WIDTH: tl.constexpr = HEADS * DIM
     CHANNELS: tl.constexpr = 2 * KEYS + WIDTH
     release()

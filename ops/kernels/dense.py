@@ -94,6 +94,7 @@ def _normalize(
     rows: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Before it waits, it reads its weights."""
     SPANS: tl.constexpr = (SPAN - 1 + WIDTH) // SPAN
     release()
     row, block = tl.program_id(0), tl.program_id(1) * (SPAN // BLOCK) + tl.arange(0, SPAN // BLOCK)
@@ -122,6 +123,7 @@ def _add_norm(
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
+    """Before it waits, it reads its weights."""
     release()
     row, block = tl.program_id(0), tl.arange(0, BLOCKS)
     channel = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]

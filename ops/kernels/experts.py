@@ -180,6 +180,8 @@ def _down(
 
     A program waits for its own tile's `producers`, not for the whole gate kernel, so that memory stays busy
     between the two. That cannot deadlock: this kernel starts only once every gate program has.
+    Before it waits, it reads everything: the visits, which the gate kernel waited for, and its tile's inputs once they
+    are counted.
     """
     SIZE: tl.constexpr = w.dtype.element_ty.primitive_bitwidth // 8
     DEPTH: tl.constexpr = 128 // SIZE

@@ -83,16 +83,6 @@ struct Cursor {
   }
 };
 
-__device__ void mbarrier_expect_tx(Mbarrier& barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
-}
-__device__ void mbarrier_wait(Mbarrier& barrier, int phase) {
-  asm volatile(
-      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
-          shared_address(&barrier)),
-      "r"(phase)
-      : "memory");
-}
 // The producers wait in this way, so that a block that has stopped making progress ends the process.
 template <class Condition>
 __device__ void wait_or_trap(Condition holds) {
@@ -101,23 +91,9 @@ __device__ void wait_or_trap(Condition holds) {
   }
 }
 // A barrier for the n-th warps of the two consumer warpgroups.
-__device__ void sync_twins(int warp) { asm volatile("bar.sync %0, 64;" ::"r"(2 + warp) : "memory"); }
+__device__ void sync_twins(int warp) { bar_sync<64>(2 + warp); }
 
 __device__ int cluster_rank() { return blockIdx.x % CLUSTER; }
-__device__ void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-// The address of the same place in the shared memory of a block of the cluster.
-__device__ unsigned mapa(const volatile void* at, int rank) {
-  unsigned address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(const_cast<const void*>(at))), "r"(rank));
-  return address;
-}
-__device__ void st_cluster(unsigned address, int value) {
-  asm volatile("st.relaxed.cluster.shared::cluster.s32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
-}
-__device__ void mbarrier_arrive_cluster(unsigned address, bool condition) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(address),
-               "r"(int(condition)) : "memory");
-}
 
 // Copy BOX lines of one block of weights. With MULTICAST they land in both blocks of the cluster.
 template <bool MULTICAST>
@@ -128,16 +104,6 @@ __device__ void tma_load_box(void* to, const TensorMap& map, int line, int colum
                "r"(line / 32), "r"(shared_address(&barrier)), "h"((unsigned short)3) : "memory")
   if (MULTICAST) TMA_LOAD(".multicast::cluster", ", %6");
   else TMA_LOAD("", "");
-}
-
-__device__ int load_acquire(const int* from) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
-  return value;
-}
-__device__ void increment_release(int* at, bool condition) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p red.release.gpu.global.add.s32 [%0], 1; }" ::"l"(at), "r"(int(condition))
-               : "memory");
 }
 
 #define WGMMA(step, add) \
@@ -298,7 +264,7 @@ struct Producer {
   }
 
   __device__ void feed_down(const TensorMap& map) {
-    wait_or_trap([&] { return load_acquire(arguments.finished + task.tile) == GATE_TASKS * CONSUMER_WARPS; });
+    wait_or_trap([&] { return ld_acquire_gpu(arguments.finished + task.tile) == GATE_TASKS * CONSUMER_WARPS; });
     const char* inner = arguments.inner + (size_t(task.tile) * TILE + thread / 8) * WIDTH;
     const float* input_scales = arguments.inner_scales + (task.tile * TILE + thread) * WIDTH_SCALES;
 #pragma unroll 1
@@ -322,7 +288,7 @@ struct Producer {
     if (thread == 0 && cluster_rank() == 0) {
       const int ticket = atomicAdd(arguments.queue, 1);
 #pragma unroll
-      for (int rank = 0; rank < CLUSTER; ++rank) st_cluster(mapa(&place, rank), ticket);
+      for (int rank = 0; rank < CLUSTER; ++rank) st_shared_cluster(mapa(&place, rank), ticket);
     }
     __syncwarp();
     wait_or_trap([&] { return place > last; });
@@ -438,7 +404,7 @@ struct Consumer {
 #pragma unroll
       for (int group = 0; group < 2; ++group) {
         auto pair = [&](int c) {
-          return unsigned(rounded_fp8(totals[strip][at(group, h, c)] * inverse, totals[strip][at(group, h, c + 1)] * inverse));
+          return unsigned(cvt_e4m3x2(totals[strip][at(group, h, c)] * inverse, totals[strip][at(group, h, c + 1)] * inverse));
         };
         *reinterpret_cast<uint2*>(line + 32 * group + 8 * (lane % 4)) = make_uint2(pair(0) | pair(2) << 16, pair(4) | pair(6) << 16);
       }
@@ -446,7 +412,7 @@ struct Consumer {
         arguments.inner_scales[(task.tile * TILE + own) * WIDTH_SCALES + task.piece] = scale * shares[i];
     }
     sync_twins(warp);
-    increment_release(arguments.finished + task.tile, lane == 0);
+    red_release_gpu(arguments.finished + task.tile, lane == 0);
   }
 
   // Replace `totals` with the down product of the next run of channels.
@@ -518,7 +484,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     fence_proxy_async();
   }
   if (threadIdx.x < TICKETS) shared->tickets[threadIdx.x] = -1;
-  cluster_sync();
+  barrier_cluster();
   griddepcontrol_wait();
   if (threadIdx.x < 32) count_tiles(counters);
   __syncthreads();
@@ -533,5 +499,5 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     setmaxnreg_inc<232>();
     Consumer{arguments}.run();
   }
-  if (CLUSTER > 1) cluster_sync();  // The other block may still be freeing stages in this one.
+  if (CLUSTER > 1) barrier_cluster();  // The other block may still be freeing stages in this one.
 }

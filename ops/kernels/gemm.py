@@ -71,7 +71,7 @@ def _preloaded_gemm(
     CHANNELS: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """Load this program's weights whole while the predecessor runs, so that only x is left to wait for."""
+    """Before it waits, it reads all of its weights, so that only x is left to wait for."""
     release()
     first, part = tl.program_id(1) * CHANNELS, tl.program_id(2)
     row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), first + tl.arange(0, CHANNELS)
@@ -206,6 +206,7 @@ def _cublas(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 @triton.jit
 def _scale_channels(terms: tl.tensor, scales: tl.tensor, width: tl.tensor) -> None:
+    """Before it waits, it reads the scales."""
     release()
     channel = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     scale = tl.load(scales + channel, channel < width)

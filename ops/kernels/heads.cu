@@ -1,5 +1,7 @@
 // The two exchanges of attention under DCP, over a group's mapped buffers, which mesh.cu describes.
-// Each does the work on both sides of its hop, so a layer needs no other kernel for them. Neither reads before it waits.
+// Each does the work on both sides of its hop, so a layer needs no other kernel for them.
+//
+// Before it waits, it reads only the mesh.
 
 #include "mesh.cu"
 
@@ -11,8 +13,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   const long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
   int* const turns = mesh->turns;
   const Mailboxes boxes(mesh);
-  wait();
-  release();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
   const int turn = turns[blockIdx.x];
   const long long half = turn * half_bytes + sums_at;
@@ -88,8 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   const long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
   int* const turns = mesh->turns;
   const Mailboxes boxes(mesh);
-  wait();
-  release();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
   const int turn = turns[blockIdx.x];
   const long long half = turn * half_bytes + sums_at;
@@ -105,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     char* buffer = shared->peers[i % RANKS];
     boxes.send(buffer, peer, values_at(tile), TILE, merged.values);
     unsigned bits = merged.lse == merged.lse ? __float_as_uint(merged.lse) : NOT_A_NUMBER;  // Never EMPTY.
-    if (lane == 0) post(buffer + lse_at(tile, SIMULATED ? peer : boxes.rank), bits);
+    if (lane == 0) st_relaxed_sys(buffer + lse_at(tile, SIMULATED ? peer : boxes.rank), bits);
     if (i == first) began = start_hop();
   }
   __syncthreads();
@@ -116,9 +118,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     const int tile = blockIdx.x + (done + first) * gridDim.x, row = tile / row_tiles;
     const bool live = tile < tiles, hears_lse = live && lane < RANKS;
     unsigned* word = (unsigned*)boxes.at(lse_at(tile, lane));
-    unsigned bits = hears_lse ? peek(word) : NEGATIVE_INFINITY;
+    unsigned bits = hears_lse ? ld_relaxed_sys(word) : NEGATIVE_INFINITY;
     Received<RANKS> received = live ? receive<RANKS>(boxes.at(values_at(tile)), TILE) : Received<RANKS>{};
-    for (; bits == EMPTY; idle()) bits = peek(word);
+    for (; bits == EMPTY; idle()) bits = ld_relaxed_sys(word);
 
     float top = fmaxf(__uint_as_float(bits), NO_SCORE);
     for (int step = TILE / 2; step; step /= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, step));
@@ -136,6 +138,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     if (live && at % (head_tiles * TILE) == 0) merged_lse[tile / head_tiles] = top + logf(mass);
     if (codes) quantize(Floats().add(merged), live, codes + at, scales + tile % row_tiles * rows + row);
     if (live) empty(boxes.at(values_at(tile)), RANKS, TILE);
-    if (hears_lse) post(word, EMPTY);
+    if (hears_lse) st_relaxed_sys(word, EMPTY);
   }
 }

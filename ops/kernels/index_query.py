@@ -90,7 +90,10 @@ def _index_query(
     INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A row's first program caches its key, and each of the others takes BLOCK of its heads."""
+    """A row's first program caches its key, and each of the others takes BLOCK of its heads.
+
+    Before it waits, it reads the norm's weights.
+    """
     row, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
     channel = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     inside = channel < DIM

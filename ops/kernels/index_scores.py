@@ -104,7 +104,8 @@ def _score_keys(
 ) -> None:
     """Lay all row_tiles' pages end to end, and take an equal share of them.
 
-    A group has PARTS row_tiles. `index_query` waits before it releases, so the batch can be read ahead of `wait`.
+    A group has PARTS row_tiles. Before it waits, it reads the batch, since `index_query` waits before it releases, and
+    sends its first keys to L2.
     Where a page has fewer than PAGE keys, several count as one here.
     """
     release()

@@ -2,8 +2,10 @@
 
 A kernel in the chain may start while its predecessors still run. Until it has called `wait` it may read
 weights and nothing else, and it may write nothing, since the allocator hands out memory that they still
-use. Every program must call `wait`, even one with no work, or the chain's order breaks. The few kernels
-that bend these rules say so, and why it is safe. Before Hopper there is no chain, and kernels run one after another.
+use. Every program must call `wait`, even one with no work, or the chain's order breaks. A kernel that reads
+anything first says what, and beyond weights why it is safe.
+
+Before Hopper there is no chain, and kernels run one after another.
 """
 
 import os

@@ -5,6 +5,8 @@
 //
 // One thread of a kernel calls `link_hop`, or its parts, while the others do the transfer's local work.
 
+#include "ptx.cu"
+
 using Nanoseconds = unsigned long long;
 
 constexpr Nanoseconds HOP_NS = 3000, CALL_NS = 20000;
@@ -17,18 +19,10 @@ struct Link {  // ops/link.py has the same fields.
   unsigned long long hops, calls, bytes;
 };
 
-#ifdef __CUDACC__
-__device__ Nanoseconds link_now() {
-  Nanoseconds now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
-  return now;
-}
-#endif
-
 __device__ Nanoseconds link_later(Nanoseconds a, Nanoseconds b) { return a > b ? a : b; }
 
 __device__ void link_wait_until(Nanoseconds deadline) {
-  while (link_now() < deadline) {
+  while (globaltimer() < deadline) {
   }
 }
 
@@ -57,7 +51,7 @@ __device__ void link_arrive(Link* link, Nanoseconds sent) {
 
 // One whole hop that begins now. `link` is null on a real node.
 __device__ void link_hop(Link* link, unsigned long long bytes) {
-  if (link) link_arrive(link, link_send(link, link_now(), bytes));
+  if (link) link_arrive(link, link_send(link, globaltimer(), bytes));
 }
 
 // How a simulated peer's tokens differ from this rank's. States have some of their `signs` bits flipped. An id below

@@ -15,10 +15,6 @@ constexpr unsigned EMPTY = 0xffffffff;  // As two BF16s, a NaN that no conversio
 constexpr int WARPS = THREADS / 32;
 constexpr int MAX_ROWS_AT_ONCE = 4;  // That a cluster norms together.
 
-struct alignas(16) Vector {
-  unsigned words[4];
-};
-
 struct Mesh {
   long long rank, half_bytes, slots_at, slot_bytes, sums_at;  // A half holds flags, a slot for each rank, and sums.
   int* turns;                                                 // [MAX_BLOCKS], all equal between calls.
@@ -35,50 +31,10 @@ static_assert(CLUSTER * WARPS <= 32 && sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ Shared shared[];
 
 #ifdef __CUDACC__  // The tests' emulator has its own of these.
-#define WORDS(as, v) as(v.words[0]), as(v.words[1]), as(v.words[2]), as(v.words[3])
-__device__ void release() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ void wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 __device__ void idle() {}
-__device__ Vector peek(const Vector* at) {
-  Vector v;
-  asm volatile("ld.relaxed.sys.global.v4.b32 {%0,%1,%2,%3}, [%4];" : WORDS("=r", v) : "l"(at) : "memory");
-  return v;
-}
-__device__ void post(void* at, Vector v) {
-  asm volatile("st.relaxed.sys.global.v4.b32 [%4], {%0,%1,%2,%3};" ::WORDS("r", v), "l"(at) : "memory");
-}
-__device__ unsigned peek(const unsigned* at) {
-  unsigned word;
-  asm volatile("ld.relaxed.sys.global.b32 %0, [%1];" : "=r"(word) : "l"(at) : "memory");
-  return word;
-}
-__device__ void post(void* at, unsigned word) {
-  asm volatile("st.relaxed.sys.global.b32 [%1], %0;" ::"r"(word), "l"(at) : "memory");
-}
-__device__ void post_multicast(void* at, Vector v) {  // Has never run: it needs several GPUs on an NVSwitch.
-  asm volatile("multimem.st.relaxed.sys.global.v4.bf16x2 [%4], {%0,%1,%2,%3};" ::WORDS("r", v), "l"(at) : "memory");
-}
-__device__ void raise_flag(unsigned* at) { asm volatile("st.release.sys.global.b32 [%0], 0;" ::"l"(at) : "memory"); }
-__device__ unsigned read_flag(const unsigned* at) {
-  unsigned flag;
-  asm volatile("ld.acquire.sys.global.b32 %0, [%1];" : "=r"(flag) : "l"(at) : "memory");
-  return flag;
-}
-__device__ unsigned to_bf16(float low, float high) {
-  unsigned pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-__device__ unsigned to_fp8(float low, float high) {
-  unsigned short pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-// It orders shared memory alone. A full fence would wait for the writes to other GPUs to be acknowledged.
 __device__ void sync_cluster() {
   if (CLUSTER == 1) return __syncthreads();
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  barrier_cluster_relaxed();
 }
 __device__ int read_peer(const int* mine, int block) {
   return CLUSTER == 1 ? *mine : *(volatile int*)__cluster_map_shared_rank(mine, block);
@@ -106,7 +62,7 @@ struct Floats {  // Eight channels.
   }
 
   __device__ Vector rounded() const {
-    return {{to_bf16(x[0], x[1]), to_bf16(x[2], x[3]), to_bf16(x[4], x[5]), to_bf16(x[6], x[7])}};
+    return {{cvt_bf16x2(x[0], x[1]), cvt_bf16x2(x[2], x[3]), cvt_bf16x2(x[4], x[5]), cvt_bf16x2(x[6], x[7])}};
   }
 };
 
@@ -146,14 +102,14 @@ __device__ Received<COUNT> receive(const Vector* first, int stride) {
   for (Received<COUNT> received;; idle()) {
     bool any_missing = false;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) received.from[i] = peek(first + i * stride);
+    for (int i = 0; i < COUNT; ++i) received.from[i] = ld_relaxed_sys(first + i * stride);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) any_missing |= missing(received.from[i]);
     if (!any_missing) return received;
   }
 }
 
-__device__ Nanoseconds start_hop() { return SIMULATED ? link_now() : 0; }
+__device__ Nanoseconds start_hop() { return SIMULATED ? globaltimer() : 0; }
 
 // Every block calls this once it has sent its part of a hop's `bytes`. The first does the counting for all.
 __device__ void simulate_hop(const Mesh* mesh, Nanoseconds began, long long bytes) {
@@ -161,7 +117,7 @@ __device__ void simulate_hop(const Mesh* mesh, Nanoseconds began, long long byte
   __syncthreads();
   if (threadIdx.x == 0) {
     Link* link = mesh->link;
-    Nanoseconds posted = link_now();
+    Nanoseconds posted = globaltimer();
     if (blockIdx.x == 0) link_arrive(link, link_later(posted, link_send(link, began, bytes)));
     else if (!link->instant) link_wait_until(link_later(posted, began + bytes / BYTES_PER_NS) + HOP_NS);
   }
@@ -169,7 +125,7 @@ __device__ void simulate_hop(const Mesh* mesh, Nanoseconds began, long long byte
 }
 
 __device__ void empty(Vector* first, int count, int stride) {
-  for (int i = 0; i < count; ++i) post(first + i * stride, {{EMPTY, EMPTY, EMPTY, EMPTY}});
+  for (int i = 0; i < count; ++i) st_relaxed_sys(first + i * stride, {{EMPTY, EMPTY, EMPTY, EMPTY}});
 }
 
 // Sixteen neighbouring threads hold the channels that share a scale.
@@ -180,7 +136,7 @@ __device__ void quantize(Floats value, bool live, unsigned long long* codes, flo
   float scale = most / 448, inverse = 1 / scale;
   unsigned long long packed = 0;
 #pragma unroll
-  for (int i = 0; i < 8; i += 2) packed |= 1ull * to_fp8(value.x[i] * inverse, value.x[i + 1] * inverse) << 8 * i;
+  for (int i = 0; i < 8; i += 2) packed |= 1ull * cvt_e4m3x2(value.x[i] * inverse, value.x[i + 1] * inverse) << 8 * i;
   if (live) *codes = packed;
   if (live && threadIdx.x % 16 == 0) *scale_at = scale;
 }
@@ -201,11 +157,11 @@ struct Mailboxes {
 
   // `place` is the first of RANKS boxes, `stride` vectors apart, of which each sender has its own.
   __device__ void send(char* peer_buffer, int peer, long long place, int stride, Vector v) const {
-    post((SIMULATED ? own : peer_buffer) + place + 16 * stride * (SIMULATED ? peer : rank), v);
+    st_relaxed_sys((SIMULATED ? own : peer_buffer) + place + 16 * stride * (SIMULATED ? peer : rank), v);
   }
 
   __device__ void send_to_all(long long place, int stride, Vector v) const {
-    if (multicast) return post_multicast(multicast + place + 16 * stride * rank, v);
+    if (multicast) return multimem_st(multicast + place + 16 * stride * rank, v);
 #pragma unroll
     for (int i = 0; i < RANKS; ++i) send(shared->peers[i], i, place, stride, v);
   }

@@ -1,15 +1,8 @@
 // What stands in for NCCL on a simulated node: a local copy, which lasts as long as link.cu says a call does.
+//
+// Before it waits, it reads whether the link is instant, which only the host sets.
 
 #include "link.cu"
-
-#ifdef __CUDACC__  // The tests' emulator has its own of these.
-__device__ void release() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ void wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-#endif
-
-struct alignas(16) Vector {
-  unsigned words[4];
-};
 
 // `out` becomes `copies` copies of `units` units, each as another peer would send it. This is worker `first` of `step`.
 template <class Unit>
@@ -50,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     copy_message(Link* link, char* out, const char* x, unsigned high, unsigned low, int copies, unsigned signs,
                  unsigned experts) {
   bool wanted = !link || link->instant;
-  wait();
-  release();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   int first = blockIdx.x * THREADS + threadIdx.x;
   if (wanted) replicate_bytes(out, x, joined(high, low), copies, {signs, experts}, first, gridDim.x * THREADS);
 }
@@ -61,10 +54,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     nccl_call(Link* link, char* out, const char* x, unsigned high, unsigned low, int copies, unsigned signs,
          unsigned experts, unsigned sent_high, unsigned sent_low) {
   bool instant = link->instant;
-  wait();
+  griddepcontrol_wait();
   if (threadIdx.x == 0) {
     long long bytes = joined(sent_high, sent_low);
-    Nanoseconds began = link_now();
+    Nanoseconds began = globaltimer();
     Nanoseconds sent = blockIdx.x ? began + bytes / BYTES_PER_NS : link_send(link, began, bytes);
     if (blockIdx.x == 0) atomicAdd(&link->calls, 1ull);
     if (!instant) link_wait_until(sent + CALL_NS);

@@ -67,7 +67,10 @@ def _latents(
     RANK_TILE: tl.constexpr,
     ROPE_TILE: tl.constexpr,
 ) -> None:
-    """Three programs a row: the query latent, the cached latent and the cached RoPE key."""
+    """Three programs a row: the query latent, the cached latent and the cached RoPE key.
+
+    Before it waits, it reads the norms' weights.
+    """
     row, one = tl.program_id(0), tl.zeros((1,), tl.int32)
     if tl.program_id(1) == 0:
         block = tl.arange(0, Q_BLOCKS)
@@ -138,7 +141,10 @@ def _query(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """CHANNELS of one head's absorbed query, or after the last of them its RoPE part."""
+    """CHANNELS of one head's absorbed query, or after the last of them its RoPE part.
+
+    Before it waits, it reads its weights into L2.
+    """
     first, head = tl.program_id(0) * CHANNELS, tl.program_id(1)
     row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     q += row * q_row + head * (NOPE + ROPE)
@@ -212,6 +218,7 @@ def _output(
     """One block of one head's values for ROWS rows.
 
     Each split is a line of the product. They are merged afterwards, which leaves the loop a plain one.
+    Before it waits, it reads its weights into L2.
     """
     head, first = tl.program_id(0) // tl.cdiv(DIM, BLOCK), tl.program_id(0) % tl.cdiv(DIM, BLOCK) * BLOCK
     top, line = tl.program_id(1) * ROWS, tl.arange(0, ROWS * SPLIT_TILE)[:, None]

@@ -67,7 +67,10 @@ def query(
     NOPE: gl.constexpr,
     ROWS: gl.constexpr,
 ) -> None:
-    """16 channels a warp of one head's absorbed query, or after the last of them its RoPE part. NOPE is at most 256."""
+    """16 channels a warp of one head's absorbed query, or after the last of them its RoPE part. NOPE is at most 256.
+
+    Before it waits, it reads its weights.
+    """
     WARPS: gl.constexpr = gl.num_warps()
     release()
     first, head, top = gl.program_id(0) * 16 * WARPS, gl.program_id(1), gl.program_id(2) * ROWS
@@ -117,7 +120,10 @@ def output(
     SPLIT_TILE: gl.constexpr,
     ROWS: gl.constexpr,
 ) -> None:
-    """One FP8 block of values for ROWS rows, with 8 warps. Each warp merges its own 64 channels of the latents."""
+    """One FP8 block of values for ROWS rows, with 8 warps. Each warp merges its own 64 channels of the latents.
+
+    Before it waits, it reads its weights.
+    """
     ACROSS: gl.constexpr = min(ROWS, 4)
     SPLIT: gl.constexpr = gl.BlockedLayout([1, 1, 8], [ACROSS, 4 // ACROSS, 8], [1, 1, 8], [2, 1, 0])
     SPLITS: gl.constexpr = gl.SliceLayout(2, SPLIT)

@@ -40,7 +40,10 @@ def query(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """CHANNELS of one head's absorbed query, and a like share of its RoPE part, for every n-th tile of ROWS rows."""
+    """CHANNELS of one head's absorbed query, and a like share of its RoPE part, for every n-th tile of ROWS rows.
+
+    Before it waits, it reads its weights.
+    """
     part, head = tl.program_id(0), tl.program_id(1)
     held = _hold(absorb + (head * RANK + part * CHANNELS) * NOPE, CHANNELS, NOPE, DEPTH)
     PAIRS: tl.constexpr = ROPE // 2 * CHANNELS // RANK

@@ -70,7 +70,10 @@ def _route(
     GROUPS: tl.constexpr,
     KEPT: tl.constexpr,
 ) -> None:
-    """One warp chooses a row's experts, and either writes their `ids` or enters the row in each one's list."""
+    """One warp chooses a row's experts, and either writes their `ids` or enters the row in each one's list.
+
+    Before it waits, it reads the router's bias.
+    """
     release()
     row, expert, slot = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, SLOT_LANES)
     nudge = tl.load(bias + expert, expert < ROUTED, 0.0)

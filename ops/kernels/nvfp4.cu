@@ -6,6 +6,9 @@
 //
 // The host defines: GATED, for the gate and up product; a matrix's LINES and DEPTH; EXPERTS and SLOTS; a tile's ROWS;
 // how many patches a warp takes in one step, TALL by WIDE; TURNS, STAGES, RESIDENT, THREADS and SHARED_BYTES.
+//
+// Before it waits, it reads nothing in the gate and up product. The down product waits only for its own tile's producers,
+// and reads the visits at once, since the first product waited for them.
 
 #include "ptx.cu"
 
@@ -15,9 +18,9 @@ constexpr int OWN = GATED ? TALL / 2 : TALL;  // A warp's strips of 16 output ch
 constexpr float RAISED = 0x1p119f, REST = 0x1p7f;
 
 struct Stage {
-  Four codes[WARPS][TALL][WIDE][32];
+  Vector codes[WARPS][TALL][WIDE][32];
   unsigned short scales[WARPS][TALL][WIDE][32];
-  Four inputs[ROWS][8 * WIDE + 1];  // The odd length spreads a warp's reads over all banks.
+  Vector inputs[ROWS][8 * WIDE + 1];  // The odd length spreads a warp's reads over all banks.
 };
 
 struct alignas(8) Visit {
@@ -28,29 +31,16 @@ static_assert(STAGES * sizeof(Stage) + ROWS * sizeof(Visit) <= SHARED_BYTES && W
 extern __shared__ Stage shared[];
 
 #ifdef __CUDACC__
-__device__ void announce(int* counter) { asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory"); }
-__device__ int announced(const int* counter) {
-  int count;
-  asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
-  return count;
-}
-
 // Two FP8 scales times RAISED, as bfloat16.
 __device__ unsigned raised(unsigned short scales) {
   float low, high;
-  asm("{ .reg .b32 x; .reg .b16 a, b; cvt.rn.f16x2.e4m3x2 x, %2; mov.b32 {a, b}, x; cvt.f32.f16 %0, a; cvt.f32.f16 %1, "
-      "b; }"
-      : "=f"(low), "=f"(high)
-      : "h"(scales));
-  return rounded(low * RAISED, high * RAISED);
+  cvt_f32_e4m3x2(scales, low, high);
+  return cvt_bf16x2(low * RAISED, high * RAISED);
 }
 
 // Two bfloat16 times one of two others. It is exact: a code has 2 significant bits and a scale 4.
 __device__ unsigned scaled(unsigned pair, unsigned scales, int which) {
-  asm("{ .reg .b32 s; mov.b32 s, {%1, %1}; mul.rn.bf16x2 %0, %0, s; }"
-      : "+r"(pair)
-      : "h"((unsigned short)(scales >> 16 * which)));
-  return pair;
+  return mul_bf16x2(pair, scales >> 16 * which);
 }
 #endif
 
@@ -98,7 +88,7 @@ __device__ __forceinline__ void add_stage(float (&totals)[TALL][ROWS / 8][4], co
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
   for (int k = 0; k < WIDE; ++k) {
-    Four codes[TALL];
+    Vector codes[TALL];
     unsigned scales[TALL];
 #pragma unroll
     for (int m = 0; m < TALL; ++m)
@@ -110,14 +100,14 @@ __device__ __forceinline__ void add_stage(float (&totals)[TALL][ROWS / 8][4], co
       for (int m = 0; m < TALL; ++m)
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-          weights[m][i / 4][i % 4] = widened(codes[m].at[i % 2 * 2 + half], i / 2, scales[m], i % 2);
+          weights[m][i / 4][i % 4] = widened(codes[m].words[i % 2 * 2 + half], i / 2, scales[m], i % 2);
 #pragma unroll
       for (int n = 0; n < EIGHTS; ++n) {
-        Four x = stage.inputs[8 * n + lane / 4][8 * k + lane % 4 * 2 + half];
+        Vector x = stage.inputs[8 * n + lane / 4][8 * k + lane % 4 * 2 + half];
 #pragma unroll
         for (int i = 0; i < 2; ++i)
 #pragma unroll
-          for (int m = 0; m < TALL; ++m) multiply(totals[m][n], weights[m][i], x.at[2 * i], x.at[2 * i + 1]);
+          for (int m = 0; m < TALL; ++m) mma_m16n8k16(totals[m][n], weights[m][i], x.words[2 * i], x.words[2 * i + 1]);
       }
     }
   }
@@ -126,15 +116,15 @@ __device__ __forceinline__ void add_stage(float (&totals)[TALL][ROWS / 8][4], co
 // A block takes one tile, and TURNS times WARPS * OWN strips. GATED, it writes SiLU(gate) * up, and counts itself
 // in `counters`. Otherwise it writes the weighted output, and waits for its tile's `producers` as `experts._down` does.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    gemm(const Four* x, const Four* codes, const Four* scales, const float* factors, int* counters,
+    gemm(const Vector* x, const Vector* codes, const Vector* scales, const float* factors, int* counters,
          const int* members, const float* shares, unsigned* out, int rows, int producers) {
   constexpr int STRIPS = LINES / 16, PATCHES = DEPTH / 64, MATRICES = 1 + GATED;
   constexpr int SPACING = THREADS / (8 * WIDE), COPIES = (ROWS + SPACING - 1) / SPACING;
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   int pieces = (STRIPS - 1) / (TURNS * WARPS * OWN) + 1, number = blockIdx.x / pieces;
   int first = (blockIdx.x % pieces * TURNS * WARPS + warp) * OWN, *finished = counters + EXPERTS + 1 + number;
-  if (GATED) wait();
-  release();  // Only now: the down kernel reads the routing without waiting.
+  if (GATED) griddepcontrol_wait();
+  griddepcontrol_launch_dependents();  // Only now: the down kernel reads the routing without waiting.
   Tile tile = find_tile(counters, number);
   if (tile.count) {
     members += tile.expert * rows + tile.start;
@@ -146,8 +136,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         unsigned strip = m / OWN * STRIPS + min(int(first + step / STEPS * WARPS * OWN + m % OWN), STRIPS - 1);
         unsigned patch = strip * PATCHES + step % STEPS * WIDE;
 #pragma unroll
-        for (int k = 0; k < WIDE; ++k) copy(&stage.codes[warp][m][k][lane], codes + patch * 32 + k * 32);
-        if (lane < 4 * WIDE) copy((Four*)stage.scales[warp][m] + lane, scales + patch * 4);
+        for (int k = 0; k < WIDE; ++k) cp_async_cg(&stage.codes[warp][m][k][lane], codes + patch * 32 + k * 32);
+        if (lane < 4 * WIDE) cp_async_cg((Vector*)stage.scales[warp][m] + lane, scales + patch * 4);
       }
     };
     int steps = TURNS * STEPS, row = threadIdx.x / (8 * WIDE), column = threadIdx.x % (8 * WIDE);
@@ -162,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 #pragma unroll
       for (int i = 0; i < COPIES; ++i)
         if (row + i * SPACING < tile.count)
-          copy(&stage.inputs[row + i * SPACING][column], x + (sources[i] + step % STEPS * 8 * WIDE));
+          cp_async_cg(&stage.inputs[row + i * SPACING][column], x + (sources[i] + step % STEPS * 8 * WIDE));
     };
     Visit* visits = (Visit*)(shared + STAGES);
     for (int i = threadIdx.x; i < tile.count; i += THREADS) {
@@ -171,23 +161,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
     float factor = factors[MATRICES * tile.expert] * REST, last_factor = factors[MATRICES * tile.expert + GATED] * REST;
     if (!GATED) {
-      while (threadIdx.x == 0 && announced(finished) < producers) {
+      while (threadIdx.x == 0 && ld_acquire_gpu(finished) < producers) {
       }
       __syncthreads();
     }
     for (int step = 0; step < STAGES - 1; ++step) {
       if (step < steps) copy_inputs(step, shared[step]);
-      commit_copies();
+      cp_async_commit_group();
     }
 
     for (int turn = 0, reading = 0, writing = STAGES - 1; turn < TURNS; ++turn) {
       float totals[TALL][ROWS / 8][4] = {};
 #pragma unroll 1
       for (int ahead = turn * STEPS + STAGES - 1; ahead < (turn + 1) * STEPS + STAGES - 1; ++ahead) {
-        await_copies<STAGES - 2>();
+        cp_async_wait_group<STAGES - 2>();
         __syncthreads();
         if (ahead < steps) copy_weights(ahead, shared[writing]), copy_inputs(ahead, shared[writing]);
-        commit_copies();
+        cp_async_commit_group();
         add_stage<ROWS / 8>(totals, shared[reading], tile.count);
         writing = reading, reading = reading == STAGES - 1 ? 0 : reading + 1;
       }
@@ -205,13 +195,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         unsigned* home = out + long(visit.number) * (LINES / 2) + strip * 8 + lane / 4;
 #pragma unroll
         for (int m = 0; m < OWN; ++m)
-          if (strip + m < STRIPS) home[8 * m] = rounded(result(m, 0), result(m, 1));
+          if (strip + m < STRIPS) home[8 * m] = cvt_bf16x2(result(m, 0), result(m, 1));
       }
     }
     if (GATED) {
       __syncthreads();
-      if (threadIdx.x == 0) announce(finished);
+      if (threadIdx.x == 0) red_release_gpu(finished);
     }
   }
-  if (!GATED && blockIdx.x == gridDim.x - 1) wait();  // Keeps the chain's order.
+  if (!GATED && blockIdx.x == gridDim.x - 1) griddepcontrol_wait();  // Keeps the chain's order.
 }

@@ -21,6 +21,7 @@ def _add_bias(
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Before it waits, it reads the bias."""
     release()
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     shift = tl.load(bias + channel, channel < WIDTH)

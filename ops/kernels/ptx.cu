@@ -1,68 +1,99 @@
-// PTX that kernels share. tests/ops/ptx.h has the same for the CPU.
+// The PTX that kernels use, each instruction in a wrapper of its name. The tests' emulator has its own of those that it
+// runs. Only tensor core and bulk tensor instructions that are cut to one kernel's shapes stand in that kernel.
 
-struct alignas(16) Four {
-  unsigned at[4];
+#ifndef PTX_CU
+#define PTX_CU
+
+struct alignas(16) Vector {
+  unsigned words[4];
 };
 constexpr unsigned WARP = 0xffffffff;
 
 #ifdef __CUDACC__
-__device__ void release() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
-__device__ void wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-__device__ void prefetch(const void* first, int size) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(size) : "memory");
-}
-
-// Starts to copy 16 bytes into shared memory.
-__device__ void copy(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(to))), "l"(from)
-               : "memory");
-}
-__device__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int LEFT>
-__device__ void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory");
-}
-
-// Without the standard functions' care for subnormal numbers.
-__device__ float exponential(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-  return x;
-}
-__device__ float sigmoid(float x) {
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + exponential(-x)));
-  return x;
-}
-
-// A pair of bfloat16, and one of its halves.
-__device__ unsigned rounded(float low, float high) {
-  unsigned pair;
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
-}
-__device__ float half_of(unsigned pair, int which) { return __uint_as_float(which ? pair & 0xffff0000 : pair << 16); }
-
-__device__ unsigned short rounded_fp8(float low, float high) {
-  unsigned short pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
-  return pair;
-}
-
-// A warp adds a [16, 16] times b [16, 8] to total. Lane 4g + t holds lines g and g + 8 of a and of total, column g of
-// b, and columns 2t and 2t + 1 of total. The depth may be in any order in which a[0, 1] match b0, and a[2, 3] b1.
-__device__ void multiply(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(total[0]), "+f"(total[1]), "+f"(total[2]), "+f"(total[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 // The address of shared memory as instructions take it.
 __device__ unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
 __device__ void griddepcontrol_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 __device__ void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+__device__ unsigned long long globaltimer() {
+  unsigned long long nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds)::"memory");
+  return nanoseconds;
+}
+
+// ---- Memory that other GPUs (sys) or other blocks (gpu) read and write meanwhile ----
+
+#define WORDS(as, v) as(v.words[0]), as(v.words[1]), as(v.words[2]), as(v.words[3])
+__device__ Vector ld_relaxed_sys(const Vector* at) {
+  Vector v;
+  asm volatile("ld.relaxed.sys.global.v4.b32 {%0,%1,%2,%3}, [%4];" : WORDS("=r", v) : "l"(at) : "memory");
+  return v;
+}
+__device__ unsigned ld_relaxed_sys(const unsigned* at) {
+  unsigned word;
+  asm volatile("ld.relaxed.sys.global.b32 %0, [%1];" : "=r"(word) : "l"(at) : "memory");
+  return word;
+}
+__device__ void st_relaxed_sys(void* at, Vector v) {
+  asm volatile("st.relaxed.sys.global.v4.b32 [%4], {%0,%1,%2,%3};" ::WORDS("r", v), "l"(at) : "memory");
+}
+__device__ void st_relaxed_sys(void* at, unsigned word) {
+  asm volatile("st.relaxed.sys.global.b32 [%1], %0;" ::"r"(word), "l"(at) : "memory");
+}
+__device__ void multimem_st(void* at, Vector v) {  // Has never run: it needs several GPUs on an NVSwitch.
+  asm volatile("multimem.st.relaxed.sys.global.v4.bf16x2 [%4], {%0,%1,%2,%3};" ::WORDS("r", v), "l"(at) : "memory");
+}
+__device__ unsigned ld_acquire_sys(const unsigned* at) {
+  unsigned word;
+  asm volatile("ld.acquire.sys.global.b32 %0, [%1];" : "=r"(word) : "l"(at) : "memory");
+  return word;
+}
+__device__ void st_release_sys(unsigned* at, unsigned word) {
+  asm volatile("st.release.sys.global.b32 [%0], %1;" ::"l"(at), "r"(word) : "memory");
+}
+__device__ int ld_acquire_gpu(const int* at) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+// These add 1.
+__device__ void red_release_gpu(int* at) { asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(at) : "memory"); }
+__device__ void red_release_gpu(int* at, bool condition) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p red.release.gpu.global.add.s32 [%0], 1; }" ::"l"(at), "r"(int(condition))
+               : "memory");
+}
+
+// ---- Clusters ----
+
+__device__ void barrier_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// It orders shared memory alone, which is far quicker. A full fence would wait for writes to other GPUs to be acknowledged.
+__device__ void barrier_cluster_relaxed() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+// The address of the same place in the shared memory of a block of the cluster.
+__device__ unsigned mapa(const volatile void* at, int rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(const_cast<const void*>(at))), "r"(rank));
+  return address;
+}
+// The word at the same place as `mine` in a block of the cluster.
+__device__ int ld_shared_cluster(const int* mine, int rank) {
+  int value;
+  asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.b32 %0, [at]; }"
+               : "=r"(value) : "r"(shared_address(mine)), "r"(rank) : "memory");
+  return value;
+}
+__device__ void st_shared_cluster(unsigned address, int value) {
+  asm volatile("st.relaxed.cluster.shared::cluster.s32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+// ---- Asynchronous copies ----
+
+__device__ void cp_async_cg(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
 // Starts to copy 4 or 16 bytes into shared memory. Where not `live`, it reads nothing and writes zeros.
 template <int BYTES> __device__ void cp_async(unsigned to, const void* from, bool live = true) {
   if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live ? 16 : 0) : "memory");
@@ -78,6 +109,8 @@ __device__ void cp_async_bulk_prefetch_l2(const void* first, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes) : "memory");
 }
 
+// ---- Arithmetic ----
+
 __device__ float ex2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -92,6 +125,18 @@ __device__ float rcp_approx(float x) {
   return x;
 }
 
+// Without the standard functions' care for subnormal numbers.
+__device__ float exponential(float x) { return ex2_approx(x * 1.44269504f); }
+__device__ float sigmoid(float x) { return rcp_approx(1 + exponential(-x)); }
+
+// A pair of bfloat16 times one more.
+__device__ unsigned mul_bf16x2(unsigned pair, unsigned short factor) {
+  asm("{ .reg .b32 s; mov.b32 s, {%1, %1}; mul.rn.bf16x2 %0, %0, s; }" : "+r"(pair) : "h"(factor));
+  return pair;
+}
+
+// One half of a pair of bfloat16.
+__device__ float half_of(unsigned pair, int which) { return __uint_as_float(which ? pair & 0xffff0000 : pair << 16); }
 __device__ unsigned cvt_bf16x2(float low, float high) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -103,11 +148,22 @@ __device__ unsigned cvt_satfinite_f16x2(float low, float high) {
   asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 }
+__device__ unsigned cvt_e4m3x2(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+__device__ void cvt_f32_e4m3x2(unsigned short codes, float& low, float& high) {
+  asm("{ .reg .b32 x; .reg .b16 a, b; cvt.rn.f16x2.e4m3x2 x, %2; mov.b32 {a, b}, x; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(low), "=f"(high) : "h"(codes));
+}
 // Four FP8 codes as two pairs of float16, which takes two instructions where bfloat16 takes many.
 __device__ void cvt_f16x2_e4m3x2(unsigned codes, unsigned& low, unsigned& high) {
   asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
       : "=r"(low), "=r"(high) : "r"(codes));
 }
+
+// ---- Shared memory ----
 
 __device__ void ld_shared(unsigned (&x)[2], unsigned at) {
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "r"(at) : "memory");
@@ -133,8 +189,11 @@ __device__ void stmatrix_x4(unsigned at, const unsigned* x) {
                : "memory");
 }
 
+// ---- Barriers and registers ----
+
 // Barriers among some of a block's warps. Barrier 0 is that of `__syncthreads`.
 template <int BARRIER, int COUNT> __device__ void bar_sync() { asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(COUNT) : "memory"); }
+template <int COUNT> __device__ void bar_sync(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory"); }
 template <int BARRIER, int COUNT> __device__ bool bar_red_or(bool vote) {
   int any;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
@@ -151,6 +210,20 @@ __device__ void mbarrier_init(Mbarrier& barrier, int arrivals) {
 // The condition is a predicate, since a branch among `wgmma`s makes the assembler run them one at a time.
 __device__ void mbarrier_arrive(Mbarrier& barrier, bool condition) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(shared_address(&barrier)),
+               "r"(int(condition)) : "memory");
+}
+__device__ void mbarrier_expect_tx(Mbarrier& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+}
+__device__ void mbarrier_wait(Mbarrier& barrier, int phase) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+          shared_address(&barrier)),
+      "r"(phase)
+      : "memory");
+}
+__device__ void mbarrier_arrive_cluster(unsigned address, bool condition) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(address),
                "r"(int(condition)) : "memory");
 }
 // Arrives once this thread's earlier `cp_async`s have landed.
@@ -173,6 +246,17 @@ __device__ bool mbarrier_try_wait(Mbarrier& barrier, int parity) {
 
 template <int REGISTERS> __device__ void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 template <int REGISTERS> __device__ void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+
+// ---- Tensor cores ----
+
+// A warp adds a [16, 16] times b [16, 8] to total. Lane 4g + t holds lines g and g + 8 of a and of total, column g of
+// b, and columns 2t and 2t + 1 of total. The depth may be in any order in which a[0, 1] match b0, and a[2, 3] b1.
+__device__ void mma_m16n8k16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(total[0]), "+f"(total[1]), "+f"(total[2]), "+f"(total[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
 
 // Makes this thread's writes to shared memory visible to `wgmma`.
 __device__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -214,4 +298,5 @@ __device__ void wgmma_m64n64k16(float* sums, unsigned long long a, unsigned long
   if (accumulate) WGMMA_M64N64K16("bf16", "+f", "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b));
   else WGMMA_M64N64K16("bf16", "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b));
 }
+#endif
 #endif

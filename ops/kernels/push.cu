@@ -5,7 +5,7 @@
 // tells the matching block of a peer how many times it has signalled. The counts live on the device, so graphs replay
 // in any order.
 //
-// The last warp of a block signals and waits, and the others copy. Before `wait`, both kernels read only their
+// The last warp of a block signals and waits, and the others copy. Before it waits, it reads only its
 // parameters.
 
 #include "link.cu"
@@ -31,14 +31,6 @@ struct Peers {
 };
 
 #ifdef __CUDACC__
-__device__ void st_release_sys(unsigned* flag, unsigned count) {
-  asm volatile("st.release.sys.global.b32 [%0], %1;" ::"l"(flag), "r"(count) : "memory");
-}
-__device__ unsigned ld_acquire_sys(const unsigned* flag) {
-  unsigned count;
-  asm volatile("ld.acquire.sys.global.b32 %0, [%1];" : "=r"(count) : "l"(flag) : "memory");
-  return count;
-}
 __device__ unsigned cvt_rn_bf16x2(float low, float high) { return cvt_bf16x2(low, high); }
 __device__ void spin() {}
 #endif
@@ -113,23 +105,23 @@ __device__ void push_task(const Transfer& transfer, const char* source, char* ta
 __device__ void push_sum(const Transfer& transfer, const char* source, char* target, int task) {
   unsigned unit = task * 32 + threadIdx.x % 32;
   if (unit >= transfer.units) return;
-  Place place = locate(transfer, unit, sizeof(Four));
+  Place place = locate(transfer, unit, sizeof(Vector));
   float sums[8] = {};
   for (int done = 0; done < transfer.parts; done += PARTS_AT_ONCE) {
-    Four terms[PARTS_AT_ONCE] = {};
+    Vector terms[PARTS_AT_ONCE] = {};
 #pragma unroll
     for (int i = 0; i < PARTS_AT_ONCE; ++i)
-      if (done + i < transfer.parts) terms[i] = *(const Four*)(source + place.source + (done + i) * transfer.part_stride);
+      if (done + i < transfer.parts) terms[i] = *(const Vector*)(source + place.source + (done + i) * transfer.part_stride);
 #pragma unroll
     for (int i = 0; i < 8 * PARTS_AT_ONCE; ++i) {
-      unsigned pair = terms[i / 8].at[i % 8 / 2];
+      unsigned pair = terms[i / 8].words[i % 8 / 2];
       sums[i % 8] += __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
     }
   }
-  Four sum;
+  Vector sum;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sum.at[i] = cvt_rn_bf16x2(sums[2 * i], sums[2 * i + 1]);
-  *(Four*)(target + place.target) = sum;
+  for (int i = 0; i < 4; ++i) sum.words[i] = cvt_rn_bf16x2(sums[2 * i], sums[2 * i + 1]);
+  *(Vector*)(target + place.target) = sum;
 }
 
 // Each transfer's source[r] becomes rank r's target[this rank]. A block serves one peer. The caller must know that
@@ -139,8 +131,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) push(PARAMETERS(Message) m
   int peer = blockIdx.x % RANKS, row = blockIdx.x / RANKS, warp = threadIdx.x / 32;
   bool signals = threadIdx.x == 32 * COPYING_WARPS;
   char* workspace = peers.workspaces[peer];
-  wait();
-  release();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
   unsigned count = signals ? ++peers.signals[blockIdx.x] : 0;
   if (signals && blockIdx.x == 0) link_hop(peers.link, message.link_bytes);
@@ -154,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) push(PARAMETERS(Message) m
     char* target = workspace + transfer.target + sender(peers, peer) * transfer.target_strides.rank;
     int simulated_peer = peers.link ? peer ^ peers.rank : 0;
     if (transfer.parts > 1) push_sum(transfer, source, target, task - tasks_before);
-    else if (transfer.unit_bytes == 16) push_task<Four>(transfer, source, target, task - tasks_before, simulated_peer);
+    else if (transfer.unit_bytes == 16) push_task<Vector>(transfer, source, target, task - tasks_before, simulated_peer);
     else push_task<unsigned>(transfer, source, target, task - tasks_before, simulated_peer);
   }
   __syncthreads();
@@ -270,7 +262,7 @@ __device__ void meet_all(const Peers& peers, unsigned count, long long bytes) {
 extern "C" __global__ void __launch_bounds__(THREADS) gather_pages(PARAMETERS(Gather) gather) {
   const Peers& peers = gather.peers;
   if (threadIdx.x < RANKS) shared->workspaces[threadIdx.x] = peers.workspaces[threadIdx.x];
-  wait();
+  griddepcontrol_wait();
 
   unsigned count = peers.signals[blockIdx.x];
   if (threadIdx.x == 0) shared->bytes = count_bytes(gather);
@@ -292,7 +284,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather_pages(PARAMETERS(Ga
       if (block < store.first_block || block >= store.end_block) continue;
       int page = gather.page_table[chunk.slot * gather.table_width + block - chunk.first_block];
       part -= i ? gather.stores[i - 1].tasks_end : 0;
-      if (store.unit_bytes == 16) gather_task<Four>(peers, shared->workspaces, store, page, block, part);
+      if (store.unit_bytes == 16) gather_task<Vector>(peers, shared->workspaces, store, page, block, part);
       else gather_task<unsigned>(peers, shared->workspaces, store, page, block, part);
     }
   }

@@ -16,7 +16,15 @@ HEADS = 64  # In a work item.
 KEYS = 64  # In a tile.
 MAX_ITEMS = 32  # For one block.
 MAX_SPLITS = 8  # A DCP8 rank has about 4 tiles of a row's keys, and each further split is more to merge.
-FEW_UNITS = 4  # So few rows of 64 heads leave most of the card idle. Blocks of 8 heads finish sooner.
+
+
+def _narrow_tiling(units: int, fp8: bool, splits: int) -> Tiling | None:
+    """A few rows of 64 heads leave most of the card idle, and blocks of fewer heads finish sooner. Timed on an H200."""
+    if units <= 2:
+        return Tiling(queries=8, stages=1, resident=4, splits=splits)
+    if units <= (8 if fp8 else 4):
+        return Tiling(queries=16, stages=1, resident=2, splits=splits)
+    return None
 
 
 def sparse_mla(
@@ -28,14 +36,15 @@ def sparse_mla(
         return attend(q, cache, selection, scale, into)
     units, multiprocessors = rows * heads // HEADS, gpu().multiprocessors
     splits = count_splits(units, multiprocessors, min(MAX_SPLITS, triton.cdiv(top_k, KEYS)))
-    if units <= FEW_UNITS:
-        return attend(q, cache, selection, scale, into, Tiling(queries=8, stages=1, resident=4, splits=splits))
+    fp8 = cache.latent.scales is not None
+    if narrow := _narrow_tiling(units, fp8, splits):
+        return attend(q, cache, selection, scale, into, narrow)
 
     attended = empty_attended(q, splits, rank) if into is None else into
     splits = attended.lse.shape[1]
     items = units * splits
     blocks = min(items, multiprocessors * triton.cdiv(items, multiprocessors * MAX_ITEMS))
-    macros = ("HEADS", heads), ("FP8", int(cache.latent.scales is not None)), ("INTO", int(into is not None))
+    macros = ("HEADS", heads), ("FP8", int(fp8)), ("INTO", int(into is not None))
     tensors = q, *cache.latent, cache.rope.values, *selection, *attended
     program = Program("sparse_mla.cu", 512, 227 * 1024, macros)
     program.launch("sparse_mla", blocks, *tensors, scale, top_k, units, splits)

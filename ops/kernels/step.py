@@ -25,6 +25,7 @@ def _locate(
     visible: tl.tensor, write_at: tl.tensor, rotation: tl.tensor, rows: int, group: int, offset: int, shard: int,
     shards: int, pages: int, amplitude: float, PAGE: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Before it waits, it reads RoPE's frequencies."""
     row, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     frequency = tl.load(frequencies + pair, pair < PAIRS)
     release()

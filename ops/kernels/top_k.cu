@@ -7,10 +7,13 @@
 //
 // The host defines TOP_K, PAGE, CLUSTER, THREADS and SHARED_BYTES. Scores are ints that order as their floats do, and
 // never LOWEST.
+//
+// Before it waits, it reads at most the batch, since `index_query` waits before it releases.
+
+#include "ptx.cu"
 
 constexpr int ROOM = 8192, DIGIT = 10, BINS = 1 << DIGIT;
 constexpr int HIGHEST = 0x7fffffff, LOWEST = -HIGHEST - 1;
-constexpr unsigned WARP = 0xffffffff;
 
 struct alignas(16) Four {
   int at[4];
@@ -27,24 +30,11 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && 2 * TOP_K <= ROOM && TOP_K % 4 =
 extern __shared__ Shared shared[];
 
 #ifdef __CUDACC__
-__device__ void release() { asm("griddepcontrol.launch_dependents;"); }
-__device__ void wait() { asm("griddepcontrol.wait;" ::: "memory"); }
-
-// A barrier that orders shared memory alone, which is far quicker than the default.
 __device__ void sync_cluster() {
   if (CLUSTER == 1) return __syncthreads();
-  asm("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-          : "memory");
+  barrier_cluster_relaxed();
 }
-
-__device__ int read_peer(const int* mine, int block) {
-  int value;
-  asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.b32 %0, [at]; }"
-               : "=r"(value)
-               : "r"(unsigned(__cvta_generic_to_shared(mine))), "r"(block)
-               : "memory");
-  return value;
-}
+__device__ int read_peer(const int* mine, int block) { return ld_shared_cluster(mine, block); }
 #endif
 
 __device__ Four& four(const int* first) { return *(Four*)first; }
@@ -315,12 +305,12 @@ __device__ int cache_row(const int* table, unsigned key) { return table[key / PA
 // `index_query` waits before it releases, so the two kernels that follow it can read the batch ahead of `wait`.
 KERNEL index_select(const int* scores, const int* visible, const int* slots, const int* page_table, int* cache_rows,
                     int* counts, int group, int pages) {
-  release();
+  griddepcontrol_launch_dependents();
   unsigned row = blockIdx.x / CLUSTER;
   int n = visible[row], *out = cache_rows + size_t(row) * TOP_K;
   const int* table = page_table + size_t(slots[row / group]) * pages;
   auto name = [&](int key) { return cache_row(table, key); };
-  wait();
+  griddepcontrol_wait();
   if (n > TOP_K)
     write_best(scores + size_t(row) * pages * PAGE, n, name, [&](int place, int, int named) { out[place] = named; });
   else
@@ -329,11 +319,11 @@ KERNEL index_select(const int* scores, const int* visible, const int* slots, con
 }
 
 KERNEL index_candidates(const int* scores, const int* visible, int* candidates, int pages, int shard, int shards) {
-  release();
+  griddepcontrol_launch_dependents();
   size_t row = blockIdx.x / CLUSTER;
   int n = visible[row], *bits = candidates + row * 2 * TOP_K, *positions = bits + TOP_K;
   auto write = [&](int place, int score, int position) { bits[place] = sortable(score), positions[place] = position; };
-  wait();
+  griddepcontrol_wait();
   int count = n ? write_best(scores + row * pages * PAGE, n, [&](int key) { return key * shards + shard; }, write) : 0;
   fill_from(count, [&](int i) { bits[i] = 0xff800000 /* -inf */, positions[i] = -1; });
 }
@@ -380,8 +370,8 @@ __device__ int write_selection(int listed, Cut cut, const int* table, int shards
 
 KERNEL index_merge(const int* candidates, const int* slots, const int* page_table, int* cache_rows, int* counts,
                    int group, int pages, int shard, int shards) {
-  release();
-  wait();
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
   size_t row = blockIdx.x / CLUSTER;
   int count = 0, *out = cache_rows + row * TOP_K;
   const int* table = page_table + size_t(slots[unsigned(row) / group]) * pages;
@@ -397,8 +387,8 @@ KERNEL index_merge(const int* candidates, const int* slots, const int* page_tabl
 KERNEL index_quotas(const int* candidates, int* quotas, int shards) {
   int* kept = shared->keys;  // For each rank, in this block's slice.
   if (threadIdx.x < shards) kept[threadIdx.x] = 0;
-  release();
-  wait();
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
   Candidates all(candidates);
   Cut cut = all.find_cut(shards);
   Slice slice = slice_of(shards * TOP_K);
@@ -422,8 +412,8 @@ KERNEL index_quotas(const int* candidates, int* quotas, int shards) {
 
 KERNEL index_keep(const int* candidates, const int* quotas, const int* slots, const int* page_table, int* cache_rows,
                   int* counts, int group, int pages, int shards) {
-  release();
-  wait();
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
   size_t row = blockIdx.x / CLUSTER;
   int quota = quotas[row], count = 0, *out = cache_rows + row * TOP_K;
   const int* table = page_table + size_t(slots[unsigned(row) / group]) * pages;

@@ -9,7 +9,7 @@ void idle() { usleep(20); }
 void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 template <class Vector>
-Vector peek(const Vector* at) {
+Vector ld_relaxed_sys(const Vector* at) {
   return fence(), *at;
 }
 struct Words {
@@ -17,28 +17,28 @@ struct Words {
 };
 long bytes_posted_to_peers;
 template <class Vector = Words>
-void post(void* at, Vector v) {
+void st_relaxed_sys(void* at, Vector v) {
   const long *mesh = (const long*)emulator::args[0], rank = mesh[0], half_bytes = mesh[1], own = mesh[7 + rank];
   if ((long)at < own || (long)at >= own + 2 * half_bytes) bytes_posted_to_peers += sizeof v;
   memcpy(at, &v, sizeof v), fence();
 }
 template <class Vector>
-void post_multicast(void* at, Vector v) {
+void multimem_st(void* at, Vector v) {
   const long *mesh = (const long*)emulator::args[0], multicast = mesh[6], *buffers = mesh + 7;
   if (multicast == 1) return;  // The address of a broken fabric, which loses every store.
-  for (int rank = 0; rank < RANKS; ++rank) post((void*)(buffers[rank] + (long)at - multicast), v);
+  for (int rank = 0; rank < RANKS; ++rank) st_relaxed_sys((void*)(buffers[rank] + (long)at - multicast), v);
 }
-void raise_flag(unsigned* at) { fence(), *at = 0; }
-unsigned read_flag(const unsigned* at) { return peek(at); }
+void st_release_sys(unsigned* at, unsigned word) { fence(), *at = word; }
+unsigned ld_acquire_sys(const unsigned* at) { return ld_relaxed_sys(at); }
 
 unsigned round_away(float x, int bits) {  // To nearest, ties to even.
   unsigned word = __float_as_uint(x);
   return (word + (1u << (bits - 1)) - 1 + (word >> bits & 1)) >> bits;
 }
-unsigned to_bf16(float x) { return x == x ? round_away(x, 16) : 0x7fff; }
-unsigned to_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
-unsigned to_fp8(float x) {
+unsigned cvt_bf16x2(float x) { return x == x ? round_away(x, 16) : 0x7fff; }
+unsigned cvt_bf16x2(float low, float high) { return cvt_bf16x2(low) | cvt_bf16x2(high) << 16; }
+unsigned cvt_e4m3x2(float x) {
   float size = fminf(fabsf(x), 448);
   return (size < 0x1p-6f ? (unsigned)rintf(size * 512) : round_away(size, 20) - (120 << 3)) | std::signbit(x) << 7;
 }
-unsigned to_fp8(float low, float high) { return to_fp8(low) | to_fp8(high) << 8; }
+unsigned cvt_e4m3x2(float low, float high) { return cvt_e4m3x2(low) | cvt_e4m3x2(high) << 8; }

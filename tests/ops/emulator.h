@@ -131,8 +131,8 @@ unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
 }
 
 // What the kernels write in PTX.
-void release() {}
-void wait() {}
+void griddepcontrol_launch_dependents() {}
+void griddepcontrol_wait() {}
 void sync_cluster() { emulator::pause(CLUSTER > 1 ? emulator::PEERS : emulator::BLOCK); }
 int read_peer(const int* mine, int block) {
   if (block == blockIdx.x % CLUSTER) return *mine;

@@ -1,6 +1,6 @@
 // What only nvfp4.cu asks of the GPU, for emulator.h.
-void announce(int* counter) { ++*counter; }
-int announced(const int* counter) { return *counter; }
+void red_release_gpu(int* counter) { ++*counter; }
+int ld_acquire_gpu(const int* counter) { return *counter; }
 
 unsigned raised(unsigned short scales) { return scales; }
 
@@ -8,5 +8,5 @@ unsigned scaled(unsigned pair, unsigned scales, int which) {
   unsigned byte = scales >> 8 * which,
            bits[] = {pair << 16, pair & 0xffff0000, (byte & 128) << 24 | (byte & 127) << 20};
   float* values = (float*)bits;
-  return rounded(values[0] * 0x1p239 * values[2], values[1] * 0x1p239 * values[2]);
+  return cvt_bf16x2(values[0] * 0x1p239 * values[2], values[1] * 0x1p239 * values[2]);
 }

@@ -13,28 +13,28 @@ struct Copies {
   unsigned groups;
 } copies[THREADS];
 
-void copy(void* to, const void* from) {
+void cp_async_cg(void* to, const void* from) {
   Copies& own = copies[threadIdx.x];
   auto& entry = own.ring[own.started++] = {to, {}, own.groups};
   memcpy(entry.bytes, from, 16);
 }
-void commit_copies() { ++copies[threadIdx.x].groups; }
+void cp_async_commit_group() { ++copies[threadIdx.x].groups; }
 template <int LEFT>
-void await_copies() {
+void cp_async_wait_group() {
   Copies& own = copies[threadIdx.x];
   for (; own.landed != own.started && own.ring[own.landed].group + LEFT < own.groups; ++own.landed)
     memcpy(own.ring[own.landed].to, own.ring[own.landed].bytes, 16);
 }
 
 // Pairs are float16, as everywhere without a GPU.
-unsigned rounded(float low, float high) {
+unsigned cvt_bf16x2(float low, float high) {
   _Float16 pair[] = {_Float16(low), _Float16(high)};
   return *(unsigned*)pair;
 }
 
 float half_of(unsigned pair, int which) { return ((_Float16*)&pair)[which]; }
 
-unsigned short rounded_fp8(float low, float high) {
+unsigned cvt_e4m3x2(float low, float high) {
   auto code = [](float x) {
     int exponent = max(ilogbf(x), -6);
     return std::signbit(x) << 7 | min((exponent + 6) * 8 + int(nearbyintf(ldexpf(fabsf(x), 3 - exponent))), 126);
@@ -42,7 +42,7 @@ unsigned short rounded_fp8(float low, float high) {
   return code(low) | code(high) << 8;
 }
 
-void multiply(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+void mma_m16n8k16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   static float left[2][16][16], right[2][8][16];  // Taken in turn, as one lane runs ahead of the others.
   static bool sides[THREADS];
   int side = sides[threadIdx.x] ^= 1, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4 * 2;

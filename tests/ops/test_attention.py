@@ -115,7 +115,7 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
     """Full, empty and ragged rows. What lies past a row's count points far outside the cache."""
     cache = mla.LatentCache(filled((3 * top_k, rank), kv, size), filled((3 * top_k, rope), DTYPE))
     counts = torch.randint(top_k, (rows,), device=DEVICE).int()
-    counts[:4] = ints([top_k, 0, 1, top_k - 1])
+    counts[:4] = ints([top_k, 0, 1, top_k - 1])[:rows]
     chosen = torch.rand(rows, 3 * top_k, device=DEVICE).argsort()[:, :top_k].int()
     chosen = chosen.masked_fill(torch.arange(top_k, device=DEVICE) >= counts[:, None], 2**31 - 1).contiguous()
     return normal(rows, heads, rank + rope), cache, Selection(chosen, counts), 3 * (rank + rope) ** -0.5
@@ -133,7 +133,7 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
         on_gpu(4, 4, 512, 64, 2048),
         on_gpu(4, 16, 512, 64, 2048),
         on_gpu(300, 16, 512, 64, 2048),
-        *(on_gpu(rows, 64, 512, 64, 2048) for rows in (4, 5, 16, 64, 300)),
+        *(on_gpu(rows, 64, 512, 64, 2048) for rows in (1, 4, 8, 9, 16, 64, 300)),
         on_gpu(70, 128, 512, 64, 300),
         on_gpu(4500, 64, 512, 64, 100),
         on_gpu(9, 12, 512, 64, 300),
@@ -148,7 +148,7 @@ def test_sparse_mla(rows, heads, rank, rope, top_k, kv):
 @pytest.mark.parametrize("op", [mla.sparse_mla, sparse_mla], ids=["reference", "kernel"])
 @pytest.mark.parametrize(
     ("rows", "heads", "rank", "rope", "top_k"),
-    [(5, 2, 64, 16, 100), *(on_gpu(rows, heads, 512, 64, 2048) for rows in (5, 300) for heads in (8, 32, 64))],
+    [(5, 2, 64, 16, 100), *(on_gpu(rows, heads, 512, 64, 2048) for rows in (4, 9, 300) for heads in (8, 32, 64))],
 )
 def test_sparse_mla_merges_more_keys_into_an_earlier_result(rows, heads, rank, rope, top_k, op, kv):
     q, cache, (chosen, counts), scale = sparse_case(rows, heads, rank, rope, top_k, kv)
@@ -170,7 +170,7 @@ def test_sparse_mla_merges_more_keys_into_an_earlier_result(rows, heads, rank, r
     [(8, 64, 16, 1000), *(on_gpu(heads, 512, 64, 2**32 // 512) for heads in (8, 64))],
 )
 def test_sparse_mla_reads_the_end_of_a_large_cache(heads, rank, rope, before, kv):
-    q, cache, (chosen, counts), scale = sparse_case(6, heads, rank, rope, 100, kv)
+    q, cache, (chosen, counts), scale = sparse_case(9, heads, rank, rope, 100, kv)
 
     def moved(x):
         large = x.new_zeros(before + len(x), *x.shape[1:])
@@ -207,7 +207,7 @@ def test_a_chain_of_attention_gives_the_same_bits_when_its_kernels_overlap(rows,
     ("heads", "rank", "rope", "top_k"), [(8, 64, 16, 100), on_gpu(8, 512, 64, 2048), on_gpu(64, 512, 64, 2048)]
 )
 def test_small_fp8_scales_do_not_underflow_the_probabilities(heads, rank, rope, top_k):
-    case = sparse_case(6, heads, rank, rope, top_k, FP8, size=1e-3)
+    case = sparse_case(9, heads, rank, rope, top_k, FP8, size=1e-3)
     check_attended(sparse_mla(*case), mla.sparse_mla(*case))
 
 
@@ -221,7 +221,7 @@ def beyond_float16(q, keys):
 
 @pytest.mark.parametrize(("heads", "rank", "rope"), [(2, 64, 16), *(on_gpu(heads, 512, 64) for heads in (8, 32, 64))])
 def test_sparse_mla_saturates_queries_that_meet_fp8_keys(heads, rank, rope):
-    q, (latent, rotated), selection, scale = sparse_case(6, heads, rank, rope, 100, FP8)
+    q, (latent, rotated), selection, scale = sparse_case(9, heads, rank, rope, 100, FP8)
     q = beyond_float16(q, latent)
     case = q, mla.LatentCache(latent, Store(rotated.values.to(q.dtype), None)), selection, scale
     check_attended(sparse_mla(*case), mla.sparse_mla(*case))
