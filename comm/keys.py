@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -79,6 +78,8 @@ class KeyGather:
         self._coming = deque(layers)
         self._prefetched = False
         self._cut: tuple[Selection, list[Selection]] | None = None
+        # Dense attention reads its batch before it waits for the kernel ahead of it, so these are made early.
+        self._piece_batches = [] if layers[0].indexer else list(map(self._piece_batch, range(pieces)))
 
     @property
     def index(self) -> Store:
@@ -156,20 +157,16 @@ class KeyGather:
             copies += [PageCopy(cache, target, 0) for cache, target in pairs]
         room.workspace.gather_pages(copies, self._chunks, self._batch.page_table, cached=cached, fresh=fresh)
 
-    @cached_property
-    def _piece_batches(self) -> list[Batch]:
-        """All rows, as they see each piece. A request's keys in earlier pieces are left out."""
+    def _piece_batch(self, piece: int) -> Batch:
+        """All rows, as they see one piece. A request's keys in earlier pieces are left out."""
         batch = self._batch
         pages = self._room.piece_keys // PAGE_TOKENS
-        batches = []
-        for piece in range(self._pieces):
-            first_pages = self._chunks.first_blocks * batch.shards - piece * pages
-            passed = (-first_pages).clamp(min=0).repeat_interleave(batch.group) * PAGE_TOKENS
-            first_pages = first_pages.clamp(0, pages)
-            room = (pages - first_pages).repeat_interleave(batch.group) * PAGE_TOKENS
-            visible = (batch.positions + 1 - passed).clamp(min=0).minimum(room)
-            batches.append(self._view(batch, first_pages, visible, pages))
-        return batches
+        first_pages = self._chunks.first_blocks * batch.shards - piece * pages
+        passed = (-first_pages).clamp(min=0).repeat_interleave(batch.group) * PAGE_TOKENS
+        first_pages = first_pages.clamp(0, pages)
+        room = (pages - first_pages).repeat_interleave(batch.group) * PAGE_TOKENS
+        visible = (batch.positions + 1 - passed).clamp(min=0).minimum(room)
+        return self._view(batch, first_pages, visible, pages)
 
     def _view(self, batch: Batch, first_pages: Tensor, visible: Tensor, pages: int) -> Batch:
         """A batch whose groups each see consecutive pages, among so many. It writes nothing."""

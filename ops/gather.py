@@ -17,8 +17,8 @@ from braid.ops.tensors import Batch, Selection
 class Chunks(NamedTuple):
     """Where the keys of a prefill's chunks stand among the gathered blocks."""
 
-    # [groups, 4], int32, a row for each chunk and then zeros: its slot, how many of its blocks earlier steps have
-    # filled, how many it has in all, and the place of its first.
+    # [groups, 4], int32, a row for each chunk and then zeros: its slot, how many of its blocks come before the first
+    # that this step writes, how many it has in all, and the place of its first.
     table: Tensor
     first_blocks: Tensor  # [groups], the place of the first block of each group's request
 
@@ -64,10 +64,20 @@ def find_chunks(batch: Batch, block_tokens: int) -> Chunks:
 
     blocks = closes * (positions.amax(1) // block_tokens + 1)
     first_blocks = blocks.cumsum(0, dtype=torch.int32) - blocks
-    cached_blocks = positions[:, 0] // block_tokens
+    cached_blocks = _first_written_blocks(batch, positions[:, 0] // block_tokens)
     fields = torch.stack([opens * slots, opens * cached_blocks, blocks, opens * first_blocks], 1)
     chunk_numbers = (opens.cumsum(0) - 1).clamp(min=0)
     return Chunks(torch.zeros_like(fields).index_add_(0, chunk_numbers, fields), first_blocks)
+
+
+def _first_written_blocks(batch: Batch, blocks: Tensor) -> Tensor:
+    """For each group, the first of its request's blocks that this step writes. `blocks` are those that groups begin in.
+
+    It may come before the request's own chunk: a cache hit can be on a block that another chunk of the step fills.
+    """
+    pages = batch.page_table[batch.slots[:, None], blocks.clamp(min=0)]  # [a group's request, the group that writes]
+    written = (pages == pages.diagonal()) & (blocks >= 0)
+    return torch.where(written, blocks, batch.page_table.shape[1]).amin(1)
 
 
 def scatter_rows(sources: Sequence[Tensor], targets: Sequence[Tensor], rows: Tensor) -> None:

@@ -13,6 +13,7 @@ from braid.comm.split import Rows, RowSplit
 from braid.comm.workspace import Workspace
 from braid.comm.world import poll
 from braid.config import PAGE_TOKENS
+from braid.ops.gather import find_chunks
 from braid.ops.kernels import nvrtc, push
 from braid.ops.link import Link, Traffic
 from braid.ops.paged import Store
@@ -122,6 +123,14 @@ def real(tmp_path_factory):
 @pytest.mark.parametrize("work", ["split_exchanges", "key_gathers"])
 def test_every_rank_gets_the_bits_that_the_library_gives(real, work):
     assert real[work][0]
+
+
+def test_a_block_that_another_chunk_writes_is_not_sent_as_cached():
+    batch = prefill_batch(0)
+    assert find_chunks(batch, 256).table[:3, :2].tolist() == [[3, 1], [1, 0], [2, 1]]
+    batch.page_table[2, 0] = batch.page_table[1, 0]  # Slot 1 is writing that one,
+    batch.page_table[3, 0] = batch.page_table[0, 0]  # and only padding stands in this one.
+    assert find_chunks(batch, 256).table[:3, :2].tolist() == [[3, 1], [1, 0], [2, 0]]
 
 
 def test_gathered_keys_stand_in_the_order_of_their_positions(real):

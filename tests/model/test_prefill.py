@@ -16,9 +16,23 @@ from braid.ops.tensors import FP8
 from braid.workers.memory import choose_sizes
 from tests import make_checkpoint
 from tests.checkpoints import tiny_model
-from tests.model.workloads import SETTINGS, check, workload
+from tests.model.workloads import SETTINGS, check, prompt, request, workload
 from tests.prefill_ways import count_ways, small_prefills
 from tests.ranks import on_ranks
+
+
+def twins(rank):
+    """The second prompt's cache hit is on a block that the first fills in the same step."""
+    block_tokens = rank.leader.scheduler.info.block_tokens
+    shared = prompt(block_tokens + 1, 20)  # A hash covers the token after its block.
+    requests = [request("first twin", [*shared, 1]), request("second twin", [*shared, 2, 3])]
+    return list(zip(requests, rank.generate(requests), strict=True))
+
+
+def workload_with_twins(rank, hit):
+    pairs = twins(rank)
+    more, stats = workload(rank, hit)
+    return pairs + more, stats
 
 
 def run_case(rank, model, dcp, hit, split=True):
@@ -28,7 +42,7 @@ def run_case(rank, model, dcp, hit, split=True):
         settings = SETTINGS | dict(kv_cache_tokens=max(1536, 512 * dcp), num_speculative_tokens=drafts)
         runner = rank.runner(model, dcp, **settings)
         ways = count_ways(runner)
-        return rank.drive(runner, partial(workload, hit=hit)), ways
+        return rank.drive(runner, partial(workload_with_twins, hit=hit)), ways
 
 
 def run_cases(rank, cases):
