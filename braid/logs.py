@@ -12,6 +12,18 @@ LINE = re.compile(
     r"(?P<line>[\d-]{10} [\d:,]{12} [A-Z]+ (?P<source>braid|ingress|replica|rank)(?: \w+)?: (?P<message>.*))"
 )
 STAGE_S = 10.0
+# Ray's relay drops the start of a line that holds the first of these, and all of a line that holds the second.
+RAY_MARKERS = "info_message", "tqdm_magic"
+
+
+class _Formatter(logging.Formatter):
+    """A message may quote a client, whose text must neither start a line nor speak to Ray."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = "\n  ".join(super().format(record).splitlines())
+        for marker in RAY_MARKERS:
+            text = text.replace(marker, marker.replace("_", r"\u005f"))  # JSON reads it as the same text.
+        return text
 
 
 def log_to_stderr(name: str, level: str, *, quiet: bool = False) -> None:
@@ -20,7 +32,7 @@ def log_to_stderr(name: str, level: str, *, quiet: bool = False) -> None:
     `level` is the setting `log_level`. A `quiet` process would repeat another's lines, so it keeps to warnings.
     """
     handler = logging.StreamHandler(sys.__stderr__)
-    handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {name}: %(message)s"))
+    handler.setFormatter(_Formatter(f"%(asctime)s %(levelname)s {name}: %(message)s"))
     logger = logging.getLogger("braid")
     logger.handlers = [handler]
     logger.propagate = False

@@ -216,7 +216,8 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
         spare = min(world.poll(spare_gpu_bytes(config, *torch.cuda.mem_get_info())))
         if graphs:
             measured = graphs.measure(progress)
-            log.debug("The graphs of %d shapes of step will take %s", len(keys), measured)
+            sizes_mib = measured.pool >> 20, measured.driver >> 20
+            log.debug("The graphs of %d shapes will take %d MiB, and %d MiB in the driver", len(keys), *sizes_mib)
             scratch = max(scratch, measured.pool) + measured.driver
         scratch += staging_bytes(config, step.model, plan.sizes)
         room = min(world.poll(spare - scratch))
@@ -228,15 +229,26 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
 
     if world.tp.rank == 0:
         log.info("Ops: %s. Steps run %s", plan.ops.reason, "as CUDA graphs" if graphs else "eagerly")
-        contexts = info.blocks * info.block_tokens / CONTEXT_TOKENS
-        how = "Chose" if chosen else "With"
-        log.info("%s decode_context_parallel_size %d: room for %.1f contexts of 128k", how, world.dcp.size, contexts)
-        log.info("Memory: %s. %s", memory.describe(info, info.blocks), info)
+        if world.tp.size > 1:
+            how = "Chose" if chosen else "With"
+            room_for = f"room for {info.blocks * info.block_tokens / CONTEXT_TOKENS:.1f} contexts of 128k"
+            log.info("%s decode_context_parallel_size %d: %s", how, world.dcp.size, room_for)
+        log.info("Memory: %s", memory.describe(info, info.blocks))
+        log.info("Limits: %s", describe_limits(info))
         times = loaded - began, compiled - loaded, time.monotonic() - compiled
         log.info("Ready after %.0f s of loading, %.0f s more of compiling and %.0f s of warming up", *times)
         if length := config.benchmark_accepted_length:
             log.warning("OUTPUTS ARE WRONG: benchmark_accepted_length makes every decode step give %d tokens", length)
     return Started(config, world, step, info, buckets, graphs)
+
+
+def describe_limits(info: EngineInfo) -> str:
+    """Under the names of the settings that would change them."""
+    return (
+        f"max_model_len {info.max_model_len}, max_num_seqs {info.max_num_seqs}, "
+        f"max_num_batched_tokens {info.max_num_batched_tokens}, "
+        f"num_speculative_tokens {' or '.join(map(str, info.draft_counts))}"
+    )
 
 
 def _keep_kernels_in(folder: Path) -> None:

@@ -36,6 +36,13 @@ class GraphKey:
     def rows(self) -> int:
         return self.prefill_rows + self.requests * (self.drafts + 1)
 
+    def __str__(self) -> str:
+        counts = {"prompt rows": self.prefill_rows, "decoding": self.requests, "drafts": self.drafts}
+        parts = [f"{count} {name}" for name, count in counts.items() if count]
+        if self.gather_keys:
+            parts.append("gathered keys")
+        return f"a step ({', '.join(parts)})"
+
 
 @dataclass(frozen=True)
 class SegmentInputs:
