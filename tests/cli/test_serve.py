@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import urllib.error
 import urllib.request
 
@@ -42,6 +43,7 @@ def serve(monkeypatch):
 
     monkeypatch.setattr(main, "run_server", note_start)
     monkeypatch.setattr(main, "log_to_stderr", lambda *_: None)
+    monkeypatch.setattr(main, "_hide_arguments", lambda _: None)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     return run
 
@@ -66,6 +68,8 @@ def test_every_setting_has_a_flag(serve):
         ("-tp 8 --max_model_len=128k", {"tensor_parallel_size": 8, "max_model_len": 131072}),
         ("--no-enable-prefix-caching --enforce-eager", {"enable_prefix_caching": False, "enforce_eager": True}),
         ("--served-model-name a b_c", {"served_model_name": ("a", "b_c")}),
+        ("""--allowed-origins '["https://a", "https://b"]'""", {"allowed_origins": ("https://a", "https://b")}),
+        ("--allowed-origins '*'", {"allowed_origins": ("*",)}),
         ("--revision 1234 --max-model-len -1", {"revision": "1234"}),
         ("--kv-cache-dtype fp8_e4m3 --kv-offloading-size 64", {"kv_cache_dtype": "fp8", "kv_offload_gb": 64}),
         ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""", {"num_speculative_tokens": 3}),
@@ -92,7 +96,7 @@ def test_flags_that_do_nothing_say_so():
 
 def test_the_manual_lists_each_of_vllm_s_flags():
     page = (ROOT / "docs/from-vllm.md").read_text()
-    assert [name for name in vllm.flags() if f"`{flag_of(name)}" not in page] == []
+    assert [name for name in vllm.RULES if f"`{flag_of(name)}" not in page] == []
 
 
 @pytest.mark.parametrize(
@@ -105,6 +109,7 @@ def test_the_manual_lists_each_of_vllm_s_flags():
         ("{model} --api-key -SECRET --print-config", 2, "--api-key-file"),
         ("{model} --api-key 'SECRET # x'", 1, "one word"),
         ("{model} --api-key ''", 1, "one word"),
+        ("{model} --hf-token SECRET", 1, "HF_TOKEN"),
         ("{model} --hf-overrides {{a:1}}", 2, "not JSON"),
         ("{model} --port 80000", 2, "65535"),
         ("{model} --config serve_config.yaml", 2, "--config holds"),
@@ -140,6 +145,15 @@ def test_a_key_reaches_ray_only_as_a_file_that_is_then_removed(serve, tiny, monk
         serve_file, written = serve.started
         assert written == keys and "SECRET" not in json.dumps(serve_file)
         assert not os.path.exists(serve_file["applications"][0]["args"]["api_key_file"])
+
+
+def test_a_key_leaves_the_command_line_which_ray_logs_when_memory_runs_short():
+    program = (
+        "import sys; from braid.cli.serve import main; "
+        "main.checks.check_port = lambda _: sys.exit(open('/proc/self/cmdline').read()); main.serve(sys.argv[1:])"
+    )
+    ended = subprocess.run([sys.executable, "-c", program, "m", "--api-key", "SECRET"], cwd=ROOT, capture_output=True)
+    assert ended.stderr.startswith(b"braid serve m ") and b"SECRET" not in ended.stderr
 
 
 def test_a_simulated_node_needs_no_weights(serve, tiny, tmp_path):

@@ -30,6 +30,7 @@ class Options:
     host: str
     port: int
     api_keys: list[str]
+    key_in_arguments: bool
     address: str | None
     print_config: bool
     log_file: Path | None
@@ -62,7 +63,7 @@ def parse_flags(arguments: Sequence[str]) -> Options:
         settings["model"] = given.model_name
     if len(names := settings.get("served_model_name", ())) == 1:
         settings["served_model_name"] = names[0]
-    recipe = {name: getattr(given, name) for name in vllm.flags() if hasattr(given, name)}
+    recipe = {name: getattr(given, name) for name in vllm.RULES if hasattr(given, name)}
     _check_combination(parser, given, settings, recipe)
     notes = vllm.translate(recipe, settings)
     return Options(
@@ -72,6 +73,7 @@ def parse_flags(arguments: Sequence[str]) -> Options:
         host=DEFAULT_HOST if given.host is None else given.host,
         port=given.port or DEFAULT_PORT,
         api_keys=_api_keys(parser, given, settings),
+        key_in_arguments=bool(given.api_key),
         address=given.address,
         print_config=given.print_config,
         log_file=given.log_file,
@@ -96,7 +98,7 @@ def _make_parser() -> _Parser:
     group = parser.add_argument_group("settings")
     for name, field in Config.model_fields.items():
         group.add_argument(flag_of(name), default=argparse.SUPPRESS, **_argument_for(name, field))
-    for name, rule in vllm.flags().items():
+    for name, rule in vllm.RULES.items():
         spellings = [flag_of(name), *([flag_of(f"no_{name}")] if rule.negatable else [])]
         add(
             *spellings,
@@ -126,6 +128,8 @@ def _argument_for(name: str, field: FieldInfo) -> dict[str, Any]:
     shown = "" if default is None or field.is_required() else f"default: {default}"
     if name == "served_model_name":
         return {"nargs": "+", "metavar": "NAME"}
+    if get_origin(field.annotation) is tuple:
+        return {"type": _json_list_or_word, "metavar": "JSON"}
     if get_origin(field.annotation) is Literal:
         return {"metavar": "|".join(map(str, get_args(field.annotation))), "help": shown}
     return {"metavar": "VALUE", "help": shown}
@@ -139,6 +143,13 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("it must be a JSON object")
     return value
+
+
+def _json_list_or_word(text: str) -> list[Any]:
+    try:
+        return json.loads(text) if text.startswith("[") else [text]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
 
 
 def _port(text: str) -> int:

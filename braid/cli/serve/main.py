@@ -21,6 +21,8 @@ def serve(arguments: list[str]) -> int:
     """Returns the exit status."""
     with refusing(), tempfile.TemporaryDirectory(prefix="braid-") as folder:
         options = parse_flags(arguments)
+        if options.key_in_arguments:
+            _hide_arguments(options)
         serve_file, configs = _read_settings(options, Path(folder))
         log_to_stderr("braid", next(iter(configs.values())).log_level)
         for note in options.notes:
@@ -37,6 +39,13 @@ def serve(arguments: list[str]) -> int:
         if not endpoint.is_loopback and not all(config.api_key_file for config in configs.values()):
             log.warning("Anyone who can reach %s can use this server. Set --api-key or --api-key-file", endpoint.host)
         return run_server(serve_file, options)
+
+
+def _hide_arguments(options: Options) -> None:
+    """When memory runs short, Ray logs the command lines of the machine's largest processes."""
+    from setproctitle import setproctitle
+
+    setproctitle(f"braid serve {options.settings['model']} --port {options.port}")
 
 
 def _read_settings(options: Options, folder: Path) -> tuple[serve_config.ServeFile, dict[str, Config]]:

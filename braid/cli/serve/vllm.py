@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from braid.config import Config, ConfigError
+from braid.config import ConfigError
 
 Settings = dict[str, Any]
 
@@ -127,6 +127,8 @@ RULES: dict[str, Rule] = {
     **_refused("Use --override-generation-config", valued="generation_config", harmless=("auto",)),
     **_refused("Use --hf-overrides", valued="rope_scaling rope_theta"),
     **_refused("Set the variable HF_HUB_CACHE", valued="download_dir"),
+    **_refused("Set the variable HF_TOKEN, or run `hf auth login`", valued="hf_token"),
+    **_refused("Give the Ingress num_replicas in a Serve config", valued="api_server_count", harmless=("1",)),
     **_refused("Put tokenizer.json in the model's folder", valued="tokenizer"),
     **_refused("Give each request its own seed", valued="seed"),
     **_refused("Merge the adapter into the weights", valued="lora_modules max_lora_rank", switches="enable_lora"),
@@ -134,13 +136,8 @@ RULES: dict[str, Rule] = {
         "Weights stay on the GPUs. `braid plan` finds a layout that fits", valued="cpu_offload_gb", harmless=("0",)
     ),
     **_refused("To keep prefixes in host memory, use --kv-offload-gb", valued="kv_transfer_config"),
-    **_refused("Put a proxy that does so in front", valued="allowed_origins root_path ssl_certfile ssl_keyfile"),
+    **_refused("Put a proxy that does so in front", valued="root_path ssl_certfile ssl_keyfile"),
 }
-
-
-def flags() -> dict[str, Rule]:
-    """A setting of the same name takes a rule's place."""
-    return {name: rule for name, rule in RULES.items() if name not in Config.model_fields}
 
 
 def translate(recipe: dict[str, str], settings: Settings) -> list[str]:
