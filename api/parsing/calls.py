@@ -60,6 +60,7 @@ class CallParser:
         self._text = ""  # Not yet read.
         self._gap = ""  # Newlines that are dropped if a call follows.
         self._after_call = False
+        self._unchecked = False  # Whether a call has ended where a grammar would still have been inside its value.
         self._ended = False
         self._cut = False
         self._pieces: list[Piece] = []
@@ -95,6 +96,9 @@ class CallParser:
             while head and head.lastgroup:
                 if self.calls and not self._calling.parallel:
                     self.surplus = True
+                    return
+                if self._unchecked and head["name"] in self._calling.guarded:
+                    self.broken = True
                     return
                 closed = yield from self._call(head["name"])
                 head = None
@@ -207,6 +211,7 @@ class CallParser:
                 assert expected is not None
                 quoted = _inside_json_string(held) and not marker.startswith("\n")  # JSON's strings have one line.
                 complete = not quoted and (yield from self._left_open(tags, marker, expected))
+                self._unchecked |= complete and tags.before_key not in marker
             elif expected is None and _inside_json_string(held) and "string" not in types:
                 complete = False  # The grammar wrote JSON here, and will finish it.
             else:

@@ -263,3 +263,15 @@ def test_what_the_compiler_would_let_through_is_barred(api, schema, good, bad):
 def test_what_the_compiler_would_only_approximate_is_refused(api, schema):
     assert api.chat(**as_format(schema)).status == 400
     assert api.chat(**as_format(schema, strict=False)).status == 200
+
+
+def test_a_strict_call_that_the_grammar_took_for_another_s_value_is_not_made(api):
+    fields = dict(tools=[tool("tight", strict=True, n="integer"), tool("lax", s="string")], **OFF)
+    start, _, end = call("lax", s="HERE").partition("HERE")
+    inside = "a</tool_call>" + call("tight", n="x").removesuffix(end)
+    spelled = [token for letter in inside for token in api.tokenizer.encode(letter).ids]
+    said = [*api.tokenizer.encode(start).ids, *spelled, *api.tokenizer.encode(end).ids]
+    assert takes(api, matcher(api, **fields), said)
+    api.say(said)
+    answer = api.answer(**fields)
+    assert (answer.calls, answer.finish) == ([("lax", '{"s": "a"}')], "length")
