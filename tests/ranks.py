@@ -75,6 +75,8 @@ class Rank:
 
 def _main(rank, size, folder, function, args):
     torch.set_num_threads(1)
+    # Ranks outnumber the cores. A gloo thread that preempts its own rank then spins on a lock that the rank holds.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank-{rank}")
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     store = dist.FileStore(f"{folder}/store", size)
