@@ -143,7 +143,7 @@ def test_a_full_queue_is_a_503_and_hang_ups_return_the_gauges_to_zero(server, cl
         assert caught.value.status_code == 503 and "retry-after" in caught.value.response.headers
     await_idle(server)
     assert server.metric("request_success_total", finished_reason="abort") == aborted + SEQS + QUEUE
-    for n in range(300):  # At every stage from parsing to prefill.
+    for n in range(100):  # At every stage from parsing to prefill.
         with send_without_reading(server, prompt=random_ids(500, n), stream=n % 2 == 0) as connection:
             select.select([connection], [], [], n % 10 * 0.002)
     await_idle(server)

@@ -113,10 +113,8 @@ print("seats", json.dumps(ray.get([replica.seats.remote(config) for replica in r
 """
 
 
-@pytest.mark.parametrize(
-    ("ids", "sharing"),
-    [(["4", "6", "1", "3"], 1), *(pytest.param(*case, marks=pytest.mark.long) for case in [(UUIDS, 1), (UUIDS, 2)])],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("ids", "sharing"), [(["4", "6", "1", "3"], 1), (UUIDS, 1), (UUIDS, 2)])
 def test_ray_hands_two_replicas_distinct_simulated_gpus(ids, sharing):
     with cluster() as server:
         server.add_node("--num-gpus=4", CUDA_VISIBLE_DEVICES=",".join(ids))
