@@ -41,17 +41,22 @@ def end_tokens(folder: Path, tokenizer: Tokenizer | None) -> tuple[int, ...]:
     ends = [part.get("eos_token_id") for part in parts]
     if tokenizer and (spelling := special_tokens(folder).get("eos_token")):
         ends.append(tokenizer.token_to_id(spelling))
-    tokens = {token for end in ends for token in (end if isinstance(end, list) else [end])}
-    return tuple(sorted(token for token in tokens if token is not None))
+    tokens = [token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None]
+    if wrong := [token for token in tokens if type(token) is not int]:
+        raise ConfigError(f"eos_token_id in config.json or generation_config.json must be integers, not {wrong[0]!r}")
+    return tuple(sorted(set(tokens)))
 
 
 def template_source(config: Config, folder: Path) -> str | None:
     file = Path(config.chat_template).expanduser() if config.chat_template else folder / "chat_template.jinja"
     if config.chat_template or file.exists():
         try:
-            return read_saved_text(file)
+            text = read_saved_text(file)
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot read chat_template '{file}': {error}") from error
+        if config.chat_template and not text.strip():
+            raise ConfigError(f"chat_template '{file}' is empty")
+        return text
     source = read_json(folder, "tokenizer_config").get("chat_template")
     if isinstance(source, list):
         return next((entry["template"] for entry in source if entry["name"] == "default"), None)

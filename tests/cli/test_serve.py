@@ -120,6 +120,7 @@ def test_the_manual_lists_each_of_vllm_s_flags():
         ("{model} -tp 3 --device cpu", 1, "tensor_parallel_size"),
         ("{model} -tp 64 --device cuda", 1, "GPU"),
         ("{model} --device cpu --chat-template nowhere.jinja", 1, "nowhere.jinja"),
+        ("{model} --device cpu --chat-template /dev/null", 1, "is empty"),
     ],
 )
 def test_a_mistake_is_a_few_lines_and_starts_nothing(serve, tiny, flags, status, cause):
@@ -161,6 +162,13 @@ def test_a_simulated_node_needs_no_weights(serve, tiny, tmp_path):
     flags = f"{folder} --device cpu --port {free_port()} -tp 4"
     assert "holds no .safetensors" in serve(flags).stderr
     assert serve(f"{flags} --benchmark-simulated-node").exit_code == 0
+
+
+def test_an_end_token_that_is_not_a_number_is_refused_by_name(serve, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": ["2"]}')
+    result = serve(f"{folder} --device cpu --port {free_port()}")
+    assert result.exit_code == 1 and "eos_token_id" in result.stderr and "'2'" in result.stderr
 
 
 def test_the_printed_config_is_the_shipped_one(serve):
