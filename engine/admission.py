@@ -43,8 +43,9 @@ class WaitingQueue:
 
     @property
     def overdue(self) -> list[Sequence]:
-        """The request that goes before all others, if there is one."""
-        return [self._oldest] if self._oldest and self._oldest.overdue else []
+        """The requests that go before all others. The one that has been the oldest leads, so none can starve it."""
+        overdue = [sequence for sequence in self.sequences if sequence.overdue]
+        return sorted(overdue, key=lambda sequence: sequence is not self._oldest)
 
     def add(self, sequence: Sequence, now: float, delay_s: float = 0.0) -> None:
         """It takes its place in the order as if it came `delay_s` from now."""
@@ -66,6 +67,9 @@ class WaitingQueue:
             self._oldest, self._oldest_since = next(iter(self.sequences), None), now
         elif self._oldest and now - self._oldest_since >= self._policy.overdue_s:
             self._oldest.overdue = True
+        for sequence in self.sequences:
+            if sequence.answering and now - sequence.queued_at >= self._policy.overdue_s:
+                sequence.overdue = True
 
         running = self._cache.allocations
         agents = [each.sequence.request.priority for each in running if each.reuse == Reuse.CONVERSATION]
@@ -102,13 +106,17 @@ class WaitingQueue:
             this_round.passing_blocks += len(allocation.blocks)
         return allocation
 
-    def without_room(self, now: float) -> list[Sequence]:
-        """The agents that have come back for a short turn, if the pool cannot take them all."""
+    def first_without_room(self, now: float) -> Sequence | None:
+        """Of the agents that have come back for a short turn, the most urgent that the pool cannot take."""
         returning = [each for each in self.sequences if each.returning and not each.long and each.queued_at <= now]
         if not returning or not self._cache.free_slots:
-            return []
+            return None
         room = self._cache.pool.free - sum(map(self._headroom, self._cache.allocations))
-        return returning if sum(sequence.needed_blocks for sequence in returning) > room else []
+        for sequence in sorted(returning, key=attrgetter("request.priority")):
+            room -= sequence.needed_blocks
+            if room < 0:
+                return sequence
+        return None
 
     def hold_long_prompts(self) -> None:
         """For the rest of this round."""

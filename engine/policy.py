@@ -21,4 +21,4 @@ class Policy:
     parked_s: float = 2.0  # It then counts as coming back itself after this long.
     claim_s: float = 2.0  # A request that has waited this long and does not fit claims the blocks that come free.
     passing_share: float = 1 / 16  # Those that pass such a claim may hold this much of the pool between them.
-    overdue_s: float = 20.0  # After this long as the oldest in the queue, a request goes before all others.
+    overdue_s: float = 20.0  # After this long as the oldest in the queue, or paused in an answer, a request goes first.

@@ -177,13 +177,12 @@ class Scheduler:
 
     def _park_long_answers(self, now: float) -> None:
         """In a full pool, long answers take turns at waiting, since a moment matters less to them than to a turn."""
-        while returning := self._waiting.without_room(now):
-            priority = min(sequence.request.priority for sequence in returning)
+        while returning := self._waiting.first_without_room(now):
             candidates = [
                 run
                 for run in self.running.values()
                 if run.generated >= self.policy.time_slice
-                and run.sequence.request.priority >= priority
+                and run.sequence.request.priority >= returning.request.priority
                 and not run.sequence.overdue
                 and self.cache.can_park(run.allocation)
             ]

@@ -34,7 +34,7 @@ class Sequence:
     queued_at: float = 0.0
     blocked: bool = False  # When it last tried to start, it did not fit.
     claiming: bool = False  # It is blocked, and has waited long enough to claim the blocks that come free.
-    overdue: bool = False  # It was the oldest in the queue for too long, and is never passed over again.
+    overdue: bool = False  # It has waited too long, and is never passed over again.
     passed_a_claim: bool = False
 
     @classmethod
@@ -44,6 +44,11 @@ class Sequence:
         if request.prompt_logprobs is not None and not request.generated:
             sequence.scores = []
         return sequence
+
+    @property
+    def answering(self) -> bool:
+        """Whether its client has had tokens, and so sees any wait as a pause in the answer."""
+        return len(self.tokens) > len(self.request.prompt)
 
     @property
     def standing(self) -> tuple[bool, int, int]:

@@ -1,5 +1,7 @@
 """The scheduler's rules, one to a test."""
 
+from itertools import pairwise
+
 import pytest
 from msgspec.structs import replace
 
@@ -181,6 +183,31 @@ def test_in_a_full_pool_a_long_answer_waits_in_host_memory_for_an_agent_that_com
     assert finishing_order(outputs)[0] == ("agent" if parks else "answer")
     assert [token for each in outputs if each.id == "answer" for token in each.tokens] == expected(answer, length=390)
     assert max(rows(plan)[0] for plan in engine.plans[2:] if plan.chunks) <= 10 or not host_blocks
+
+
+def test_an_answer_is_not_parked_for_a_less_urgent_agent_that_comes_back_beside_an_urgent_one():
+    engine = Engine(sizes(blocks=100, rows=256, length=390, host_blocks=1000), policy=Policy(headroom=0, time_slice=5))
+    engine.serve(Request("large", [1] * 201, 1), Request("small", [3] * 41, 1))
+    engine.submit(Request("answer", [2] * 220, 60))
+    engine.ticks(10)
+    outputs = engine.serve(Request("large", [1] * 210, 5, priority=1), Request("small", [3] * 45, 5))
+    assert finishing_order(outputs) == ["small", "answer", "large"]
+    assert engine.scheduler.stats().preemptions == 0
+
+
+def test_a_parked_answer_does_not_wait_for_each_older_request_to_become_overdue():
+    policy = Policy(headroom=0, time_slice=5)
+    engine = Engine(sizes(blocks=100, rows=256, length=390, host_blocks=5000), tick_s=1, policy=policy)
+    engine.serve(Request("agent", [1] * 201, 1))
+    engine.submit(*(Request(f"older {n}", [4] * 260, 1, priority=2, cache_salt=str(n)) for n in range(5)))
+    engine.submit(Request("answer", [2] * 220, 60, priority=1))
+    heard_at = []
+    while "answer" in engine.scheduler:
+        if engine.now > 10 and engine.scheduler.stats().waiting < 8:
+            engine.submit(Request(f"urgent {engine.now}", [1] * 210, 4))
+        heard_at += [engine.now for output in engine.tick() if output.id == "answer"]
+    longest_pause = max(later - earlier for earlier, later in pairwise(heard_at))
+    assert policy.overdue_s < longest_pause < 2 * policy.overdue_s
 
 
 def test_conversations_between_turns_count_as_using_the_cache_until_they_stay_away():
