@@ -3,8 +3,10 @@ import json
 import logging
 
 import pytest
+from ray._private import ray_constants
 from ray._private.worker import print_worker_logs
 
+from braid.cli.serve.driver import relay_lines_whole
 from braid.logs import LINE, log_to_stderr
 from braid.protocol import EngineInfo
 from braid.workers.startup import describe_limits
@@ -44,6 +46,14 @@ def test_a_client_s_text_survives_ray_s_relay(relayed, text):
 @pytest.mark.parametrize("end", ["\n", "\r"])
 def test_a_message_cannot_start_a_second_line(relayed, end):
     assert relayed(f"failed:{end}{FORGED}") == ["failed:"]
+
+
+def test_a_header_that_a_library_quotes_cannot_pass_for_a_line_of_braid_s(monkeypatch):
+    monkeypatch.setattr(ray_constants, "LOG_PREFIX_INFO_MESSAGE", ray_constants.LOG_PREFIX_INFO_MESSAGE)
+    relay_lines_whole()
+    printed, line = io.StringIO(), f"Invalid tracestate :info_message:{FORGED}"
+    print_worker_logs({"actor_name": "Ingress", "pid": 1, "lines": [line]}, printed)
+    assert line in printed.getvalue() and not LINE.match(printed.getvalue())
 
 
 def test_start_up_lines_are_words_rather_than_objects():

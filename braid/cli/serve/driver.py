@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray import serve
+from ray._private import ray_constants
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 from ray.serve.scripts import cli as serve_command
 
@@ -126,8 +127,14 @@ def _last_line(application: ApplicationStatusOverview) -> str:
     return max([application.message, *messages], key=len).strip().rpartition("\n")[2]
 
 
+def relay_lines_whole() -> None:
+    """Ray drops all of a line before this marker. A client could put it in a header that some library then quotes."""
+    ray_constants.LOG_PREFIX_INFO_MESSAGE = "\n"  # No line holds one.
+
+
 def main(file: str, address: str, dashboard: str) -> None:
     log_to_stderr("braid", "info")
+    relay_lines_whole()
     driver = Driver(Path(file), address)
     try:
         driver.deploy(dashboard == "dashboard")
