@@ -2,6 +2,8 @@
 
 The first piece of a layer's cached keys does not depend on the pass, so it travels a layer ahead, on a stream of its
 own. An indexer's keys are small and are not cut into pieces. They travel with the first.
+
+Cached here means written by an earlier step. A prefix cache hit need not be: another chunk may fill it in this step.
 """
 
 from collections import deque

@@ -75,7 +75,10 @@ def is_sparse(spec: Spec) -> bool:
 
 
 def _break_even(spec: Spec, world: World, value_bytes: int, cache_bytes: int) -> float:
-    """The bytes of one row's queries and outputs within a DCP group, over those of one key."""
+    """The bytes of one row's queries and outputs within a DCP group, over those of one key.
+
+    MLA's are counted inside the latent space. Sparse MLA sends about half as many, but cannot then split its rows.
+    """
     tp, dcp = world.tp.size, world.dcp.size
     for layer in spec.layers:
         match layer.attention:

@@ -1,24 +1,33 @@
 """Prefills that are split by token or gather their keys, against transformers."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
 import torch
 
+from braid.comm import dcp as comm_dcp
 from braid.comm.group import Group
 from braid.comm.world import World
-from braid.config import Config
+from braid.config import PAGE_TOKENS, Config
 from braid.model.families import read_spec
 from braid.model.prefill import MAX_PIECES, PIECE_KEYS, PrefillLayout
 from braid.ops.tensors import FP8
 from braid.workers.memory import choose_sizes
 from tests import make_checkpoint
-from tests.checkpoints import tiny_model
+from tests.checkpoints import oracle_logprobs, tiny_model
 from tests.model.workloads import SETTINGS, check, prompt, request, workload
 from tests.prefill_ways import count_ways, small_prefills
 from tests.ranks import on_ranks
+
+SPARSE_BLOCKS = dict(
+    hidden_size=128, intermediate_size=1024, moe_intermediate_size=256, q_lora_rank=128, kv_lora_rank=128,
+    qk_nope_head_dim=112, v_head_dim=128, index_head_dim=128, index_n_heads=16, index_topk=128,
+)  # fmt: skip
 
 
 def twins(rank):
@@ -35,30 +44,54 @@ def workload_with_twins(rank, hit):
     return pairs + more, stats
 
 
-def run_case(rank, model, dcp, hit, split=True):
-    drafts = 2 if read_spec(model).draft else 0
-    unsplit = mock.patch.object(PrefillLayout, "splits", PrefillLayout.splits if split else lambda *_: False)
-    with small_prefills(piece_keys=128), unsplit:
-        settings = SETTINGS | dict(kv_cache_tokens=max(1536, 512 * dcp), num_speculative_tokens=drafts)
-        runner = rank.runner(model, dcp, **settings)
+class Case(NamedTuple):
+    model: Path
+    dcp: int
+    split: bool = True
+    narrow: bool = False  # Even a few rows' queries travel as many do: unabsorbed, in slices, after a shared top-k.
+    settings: dict | None = None
+
+    @property
+    def hit(self):
+        """The length of the workload's cache hit."""
+        return max(128, PAGE_TOKENS * self.dcp)
+
+
+def run_case(rank, case):
+    settings = SETTINGS | dict(kv_cache_tokens=max(1536, 512 * case.dcp)) | (case.settings or {})
+    with ExitStack() as patches:
+        patches.enter_context(small_prefills(piece_keys=128))
+        if not case.split:
+            patches.enter_context(mock.patch.object(PrefillLayout, "splits", lambda *_: False))
+        if case.narrow:
+            patches.enter_context(mock.patch.multiple(comm_dcp, MIN_NARROW_ROWS=1, MIN_SHARED_ROWS=1, SLICE_BYTES=4096))
+        drafts = 2 if read_spec(case.model).draft else 0
+        runner = rank.runner(case.model, case.dcp, num_speculative_tokens=drafts, **settings)
         ways = count_ways(runner)
-        return rank.drive(runner, partial(workload_with_twins, hit=hit)), ways
+        return rank.drive(runner, partial(workload_with_twins, hit=case.hit)), ways
 
 
 def run_cases(rank, cases):
-    return {name: run_case(rank, *case) for name, case in cases.items()}
+    return {name: run_case(rank, case) for name, case in cases.items()}
+
+
+def check_case(case, result, ways, recurrent=False):
+    check(case.model, [result], case.hit, recurrent)
+    assert {gathered for gathered, _ in ways} == {False, case.dcp > 1}
+    assert ways[case.dcp > 1, True], "no mixed step took this way"
+    _, second_twin = result[0][1]
+    assert recurrent or second_twin.cached_tokens == PAGE_TOKENS * case.dcp
 
 
 @pytest.fixture(scope="module")
 def cases(tiny, tmp_path_factory):
-    """The model, its DCP size, the length of a cache hit, and whether it may be split."""
     dense = {name: tiny_model(tmp_path_factory.mktemp(name), name) for name in ("deepseek_v3", "qwen3_5_moe")}
     return {
-        "sparse": (tiny, 2, 128),
-        "sparse without DCP": (tiny, 1, 128),
-        "sparse, not split": (tiny, 2, 128, False),
-        "dense MLA": (dense["deepseek_v3"], 2, 128),
-        "GQA between recurrent layers": (dense["qwen3_5_moe"], 2, 128),
+        "sparse": Case(tiny, 2, narrow=True, settings=dict(expert_parallel_size=2)),
+        "sparse without DCP": Case(tiny, 1),
+        "sparse, not split": Case(tiny, 2, split=False),
+        "dense MLA": Case(dense["deepseek_v3"], 2),
+        "GQA between recurrent layers": Case(dense["qwen3_5_moe"], 2),
     }
 
 
@@ -71,16 +104,61 @@ def results(cases):
     "name", ["sparse", "sparse without DCP", "sparse, not split", "dense MLA", "GQA between recurrent layers"]
 )
 def test_four_ranks_match_transformers(cases, results, name):
-    model, dcp, hit, *_ = cases[name]
-    result, ways = results[name]
-    check(model, [result], hit, recurrent="recurrent" in name)
-    assert {gathered for gathered, _ in ways} == {False, dcp > 1}
+    check_case(cases[name], *results[name], recurrent="recurrent" in name)
 
 
 def test_eight_ranks_that_share_out_every_key_match_transformers(tiny):
-    result, ways = on_ranks(8, run_case, tiny, 8, 512)
-    check(tiny, [result])
-    assert {gathered for gathered, _ in ways} == {False, True}
+    case = Case(tiny, 8)
+    check_case(case, *on_ranks(8, run_case, case))
+
+
+@pytest.mark.long
+def test_eight_ranks_match_transformers_on_the_other_paths(tmp_path):
+    sparse = tiny_model(tmp_path / "sparse", "deepseek_v32")
+    cases = {
+        "narrow, with expert parallelism": Case(sparse, 8, narrow=True, settings=dict(expert_parallel_size=4)),
+        "dense MLA": Case(tiny_model(tmp_path / "mla", "deepseek_v3"), 8, narrow=True),
+        "GQA": Case(tiny_model(tmp_path / "gqa", "qwen3", num_key_value_heads=1), 8, narrow=True),
+    }
+    for name, result in on_ranks(8, run_cases, cases).items():
+        check_case(cases[name], *result)
+
+
+def split_and_whole(rank, model, dcp):
+    """With FP8 weights, a short prompt decodes beside a long one's chunks."""
+    requests = [
+        request("short", prompt(5, 0), 3, prompt_logprobs=0),
+        request("long", prompt(260, 1), prompt_logprobs=0),
+    ]
+    results = []
+    for splits in (PrefillLayout.splits, lambda *_: False):
+        with small_prefills(), mock.patch.object(PrefillLayout, "splits", splits):
+            runner = rank.runner(model, dcp, quantization="fp8", dtype="bfloat16", num_speculative_tokens=0, **SETTINGS)
+            ways = count_ways(runner)
+            outputs = rank.drive(runner, lambda rank: rank.generate(requests))
+        assert ways[True, True], "no mixed step gathered its keys"
+        results.append(outputs)
+    return requests, results
+
+
+def mean_error(model, requests, outputs):
+    errors = []
+    for asked, output in zip(requests, outputs, strict=True):
+        ids = asked.prompt + output.tokens
+        want = oracle_logprobs(model, ids)[range(len(ids) - 1), ids[1:]]
+        errors.append(torch.tensor([logprob.value for logprob in output.prompt_logprobs + output.logprobs]) - want)
+    return torch.cat(errors).abs().mean()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("tp", "dcp"), [(4, 2), (8, 8)])
+def test_with_fp8_weights_a_split_pass_is_as_close_to_transformers_as_whole_rows_are(tmp_path, tp, dcp):
+    """Codes and scales then travel in place of values. FP8's rounding rules out a bound of 1e-3."""
+    model = tiny_model(tmp_path, "deepseek_v32", **SPARSE_BLOCKS)
+    requests, results = on_ranks(tp, split_and_whole, model, dcp)
+    split, whole = (mean_error(model, requests, outputs) for outputs in results)
+    print(f"mean error: {split:.3f} split, and {whole:.3f} whole")
+    assert split <= 1.5 * whole
 
 
 @pytest.fixture(scope="module")
