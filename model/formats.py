@@ -91,7 +91,8 @@ class LinearReader:
                 self.codes(rows, columns).to(self._device).float() * self.channel_scales(rows).to(self._device)[:, None]
             )
         values, scales = self.fp8(rows, columns)
-        each = scales.to(self._device).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+        # Across first, while it is small: repeating whole rows is several times faster than repeating single values.
+        each = scales.to(self._device).repeat_interleave(BLOCK, 1).repeat_interleave(BLOCK, 0)
         each = each[rows.start % BLOCK :, columns.start % BLOCK :][: len(values), : values.shape[1]]
         return values.to(self._device).float() * each
 
