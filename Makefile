@@ -11,7 +11,7 @@ serve: .venv/installed
 	exec $(BIN)/braid serve --config $(CONFIG)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(if $(filter cpu,$(DEVICE)),--numprocesses 2 --dist loadfile)
+	$(BIN)/pytest $(if $(filter cpu,$(DEVICE)),--numprocesses 2 --dist loadfile --no-loadscope-reorder)
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest -m long

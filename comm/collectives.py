@@ -1,5 +1,6 @@
 """The library's collectives, NCCL's or gloo's. Every call that a group makes to the library goes through here."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
@@ -11,6 +12,9 @@ from torch import Tensor
 from braid.ops.link import Content
 
 __all__ = ["Collectives", "Content", "Message", "TorchCollectives"]
+
+# torch 2.13 renames two calls. Braid keeps the old names while it runs on 2.11.
+warnings.filterwarnings("ignore", r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is dep", FutureWarning)
 
 
 class Message(NamedTuple):

@@ -7,11 +7,12 @@ import math
 import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.make_checkpoint import write_checkpoint
+from tests.make_checkpoint import GLM, write_checkpoint
 
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -82,6 +83,13 @@ DRAFTING = [
 
 def tiny_glm(folder, draftable=False):
     return write_checkpoint("tiny", Path(folder), draftable=draftable)
+
+
+def short_glm(folder):
+    """Each kind of GLM layer in half of `tiny_glm`'s depth, for tests that start many ranks."""
+    kinds = dict(indexer_types=["full", "shared"] * 2, mlp_layer_types=["dense"] + ["sparse"] * 3)
+    with patch.dict(GLM, first_k_dense_replace=1, **kinds):
+        return write_checkpoint("tiny", Path(folder), layers=4)
 
 
 def tiny_model(folder, family, draftable=False, **fields):

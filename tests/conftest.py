@@ -3,6 +3,20 @@ import os
 import pytest
 import torch
 
+# These run first, in this order, so that neither of two workers is left alone with one at the end.
+SLOW_FILES = [
+    "tests/ops/test_compile.py",
+    "tests/model/test_logprobs.py",
+    "tests/model/test_prefill.py",
+    "tests/serving/test_glm.py",
+    "tests/api/test_served.py",
+    "tests/model/test_drafts.py",
+    "tests/workers/test_sampler.py",
+    "tests/serving/test_smollm.py",
+    "tests/serving/test_placement.py",
+    "tests/serving/test_offline.py",
+]
+
 
 def interpret_kernels():
     """Triton 3.6's interpreter takes int() of a one-element array for a loop's bounds, which NumPy 2.4 refuses."""
@@ -40,6 +54,11 @@ def _kernel_backend(request):
         yield
 
 
+def pytest_collection_modifyitems(items):
+    places = {file: place for place, file in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -50,6 +69,13 @@ def tiny(tmp_path_factory):
     from tests.checkpoints import tiny_glm
 
     return tiny_glm(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def short(tmp_path_factory):
+    from tests.checkpoints import short_glm
+
+    return short_glm(tmp_path_factory.mktemp("short"))
 
 
 @pytest.fixture(scope="session")

@@ -44,13 +44,13 @@ def histories(rank, model, dcp):
 
 
 @pytest.fixture(scope="module")
-def alone(tiny):
-    return on_ranks(1, histories, tiny, 1)
+def alone(short):
+    return on_ranks(1, histories, short, 1)
 
 
 @pytest.fixture(scope="module")
-def sharded(tiny):
-    return on_ranks(4, histories, tiny, 4)
+def sharded(short):
+    return on_ranks(4, histories, short, 4)
 
 
 @pytest.mark.parametrize("case", ["tiny", "one more"])

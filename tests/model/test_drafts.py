@@ -148,16 +148,16 @@ def test_a_stop_token_inside_an_accepted_run_ends_tokens_and_logprobs_there(draf
     assert stats.accepted_by_position[-1] > 0
 
 
-def test_sampled_tokens_follow_the_models_distribution_under_drafts(tiny):
+def test_sampled_tokens_follow_the_models_distribution_under_drafts(short):
     """Chi-squared on the first token, which prefill samples, and on the second, which a verify pass does."""
     ids, count = prompt(3, 0), 1500
     requests = [Request(str(n), ids, 2, Sampling(seed=n, temperature=0.7, top_k=4)) for n in range(count)]
     sizes = dict(max_num_seqs=250, max_num_batched_tokens=4000, kv_cache_tokens=16384)
-    outputs, _ = on_ranks(1, lambda rank: generate(rank, tiny, 1, requests, **sizes))
+    outputs, _ = on_ranks(1, lambda rank: generate(rank, short, 1, requests, **sizes))
     seen, expected = Counter(tuple(output.tokens) for output in outputs), {}
 
     def choices(ids):
-        top = oracle_logprobs(tiny, ids)[-1].topk(4)
+        top = oracle_logprobs(short, ids)[-1].topk(4)
         return zip(top.indices.tolist(), (top.values / 0.7).softmax(0).tolist(), strict=True)
 
     for first, p in choices(ids):

@@ -28,8 +28,8 @@ def run(rank, model, layouts, hit=512):
         pytest.param(4, [2, 4], [0, 1, 2, 4, 5], marks=pytest.mark.long),
     ],
 )
-def test_glm_matches_transformers_with_any_number_of_drafts(tiny, tp, dcps, counts):
-    check(tiny, on_ranks(tp, run, tiny, [(dcp, drafts) for dcp in dcps for drafts in counts]))
+def test_glm_matches_transformers_with_any_number_of_drafts(short, tp, dcps, counts):
+    check(short, on_ranks(tp, run, short, [(dcp, drafts) for dcp in dcps for drafts in counts]))
 
 
 @pytest.fixture(scope="module")

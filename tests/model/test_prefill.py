@@ -84,12 +84,12 @@ def check_case(case, result, ways, recurrent=False):
 
 
 @pytest.fixture(scope="module")
-def cases(tiny, tmp_path_factory):
+def cases(short, tmp_path_factory):
     dense = {name: tiny_model(tmp_path_factory.mktemp(name), name) for name in ("deepseek_v3", "qwen3_5_moe")}
     return {
-        "sparse": Case(tiny, 2, narrow=True, settings=dict(expert_parallel_size=2)),
-        "sparse without DCP": Case(tiny, 1),
-        "sparse, not split": Case(tiny, 2, split=False),
+        "sparse": Case(short, 2, narrow=True, settings=dict(expert_parallel_size=2)),
+        "sparse without DCP": Case(short, 1),
+        "sparse, not split": Case(short, 2, split=False),
         "dense MLA": Case(dense["deepseek_v3"], 2),
         "GQA between recurrent layers": Case(dense["qwen3_5_moe"], 2),
     }
@@ -107,8 +107,8 @@ def test_four_ranks_match_transformers(cases, results, name):
     check_case(cases[name], *results[name], recurrent="recurrent" in name)
 
 
-def test_eight_ranks_that_share_out_every_key_match_transformers(tiny):
-    case = Case(tiny, 8)
+def test_eight_ranks_that_share_out_every_key_match_transformers(short):
+    case = Case(short, 8)
     check_case(case, *on_ranks(8, run_case, case))
 
 
