@@ -8,14 +8,17 @@ from typer.testing import CliRunner
 
 from braid.cli import app
 from braid.cli.forward.cases import Case
+from braid.cli.forward.steps import admit, layout_name, skew_routing
 from braid.ops.cost import MeasuredLoad, cost
 from braid.ops.indexer import IndexQuery
 from braid.ops.mla import LatentCache
 from braid.ops.moe import Experts, Router
 from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Activation, Selection, Weight
+from braid.ops.tracing import traced
 from tests.make_checkpoint import glm_config, write_checkpoint
 from tests.ops.harness import scattered_batch
+from tests.ranks import Rank
 
 
 def test_cases_are_read_however_sizes_are_written():
@@ -54,6 +57,26 @@ def test_a_key_counts_once_however_many_rows_read_it():
         cost("index_select", (IndexQuery(torch.empty(4, 1, 128), None), cache, batch), MeasuredLoad()).bytes
         == (12 + 72) * 132
     )
+
+
+def test_skewed_routing_leaves_experts_idle_that_even_routing_visits(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(glm_config("tiny", layers=4)))
+    sizes = dict(max_num_seqs=1, max_num_batched_tokens=64, max_model_len=1200, kv_cache_tokens=2048)
+    layout = dict(benchmark_simulated_node=True, expert_parallel_size=4, num_speculative_tokens=0)
+    runner, load = Rank(0, 4, None).runner(tmp_path, 2, **layout, **sizes), MeasuredLoad()
+    plan = admit(runner, Case.parse("64@0"))
+
+    def watch(name, args, call):
+        if name == "run_experts":
+            load.visited(args[1], 13)
+        return call()
+
+    for deviation in (0, 0.5):
+        skew_routing(runner, deviation)
+        with traced(runner.step.ops, watch):
+            runner.launch(plan)
+    even, skewed = (visits.count_nonzero() for visits in load.visits)
+    assert even == 12 and skewed < 9 and layout_name(runner) == "tp4-dcp2-ep4"
 
 
 @pytest.mark.gpu

@@ -29,6 +29,9 @@ def command(
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Run one rank with random weights on one GPU, and simulate its peers.")
     ] = False,
+    routing_skew: Annotated[
+        float, typer.Option(min=0, max=1, help="Add normal noise of this size to each expert's bias, such as 0.1.")
+    ] = 0,
     pins: Pins = None,
     traces: Annotated[Path | None, typer.Option(file_okay=False, help="A folder for a trace of each case.")] = None,
     results: Annotated[Path | None, typer.Option(dir_okay=False, help="Append a JSON line for each case.")] = None,
@@ -56,7 +59,8 @@ def command(
         from braid.cli.ranks import on_ranks
 
         card = hopper()
-        reports = on_ranks(config, partial(measure, config, parsed, traces, partial(_deliver, results, as_json)))
+        deliver = partial(_deliver, results, as_json)
+        reports = on_ranks(config, partial(measure, config, parsed, routing_skew, traces, deliver))
     if as_json:
         print_json({"device": card, "results": reports})
 

@@ -17,6 +17,7 @@ from braid.cli.forward.cases import Case
 from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.engine.plan import Admission, Chunk, NewBlocks, StepPlan
+from braid.model.ffn import MoE, PackedMoE
 from braid.ops.cost import MeasuredLoad
 from braid.ops.link import Link
 from braid.protocol import Request, Sampling, packed
@@ -34,17 +35,23 @@ class Timing(NamedTuple):
 
 
 def measure(
-    config: Config, cases: list[Case], traces: Path | None, deliver: Callable[[Report], None], world: World
+    config: Config,
+    cases: list[Case],
+    routing_skew: float,
+    traces: Path | None,
+    deliver: Callable[[Report], None],
+    world: World,
 ) -> list[Report]:
     if isinstance(drafts := config.num_speculative_tokens, str):
         raise ConfigError("a step has one count of drafts, so num_speculative_tokens cannot be 'auto'")
     first_token = StepPlan(chunks=[Chunk(1, 0, [0], None)])
     runner = ModelRunner(config, world, plans=[first_token, *(step_of(case, drafts, 1) for case in cases)])
     fill_cache(runner)
+    skew_routing(runner, routing_skew)
     gc.freeze()  # As a server does. A full collection of what start-up made would stall several steps.
     reports = []
     for case in cases:
-        reports.append(time_case(runner, case, None if world.tp.rank else traces))
+        reports.append(time_case(runner, case, None if world.tp.rank else traces) | dict(routing_skew=routing_skew))
         if world.tp.rank == 0:
             deliver(reports[-1])
     return reports
@@ -55,6 +62,29 @@ def fill_cache(runner: ModelRunner) -> None:
         values.copy_(torch.randn_like(values, dtype=torch.bfloat16))
         if scales is not None:
             scales.fill_(1)
+
+
+def skew_routing(runner: ModelRunner, deviation: float) -> None:
+    """Make some experts more popular than others. Every rank draws the same noise."""
+    generator = torch.Generator().manual_seed(0)
+    for moe in _expert_layers(runner):
+        if deviation and moe.router.softmax:
+            raise ConfigError("--routing-skew moves each expert's bias, and this model's router has none")
+        bias = moe.router.bias
+        bias += deviation * torch.randn(len(bias), generator=generator).to(bias.device)
+
+
+def layout_name(runner: ModelRunner) -> str:
+    """Such as `tp8`, `tp8-dcp8` or `tp8-ep2`."""
+    groups = max((moe.shard.size for moe in _expert_layers(runner) if isinstance(moe, MoE)), default=1)
+    splits = {"dcp": runner.world.dcp.size, "ep": groups}
+    return f"tp{runner.world.tp.size}" + "".join(f"-{name}{size}" for name, size in splits.items() if size > 1)
+
+
+def _expert_layers(runner: ModelRunner) -> list[MoE | PackedMoE]:
+    model = runner.step.model
+    layers = model.stack.layers + (model.drafter.stack.layers if model.drafter else [])
+    return [layer.ffn for layer in layers if isinstance(layer.ffn, MoE | PackedMoE)]
 
 
 def step_of(case: Case, drafts: int, vocab_size: int) -> StepPlan:
@@ -88,7 +118,7 @@ def time_case(runner: ModelRunner, case: Case, traces: Path | None) -> Report:
     steps = PREFILL_STEPS if case.rows else DECODE_STEPS
     timing = _repeat(runner, plan, steps)
     report: Report = dict(
-        layout=f"tp{world.tp.size}" + (f"-dcp{world.dcp.size}" if world.dcp.size > 1 else ""),
+        layout=layout_name(runner),
         case=case.name,
         simulated=world.link is not None,
         step_ms=timing.step_ms,
