@@ -61,8 +61,7 @@ class Indexer:
         candidates = ops.index_candidates(*arguments)
         if share.whole:
             return select_across(dcp, ops, candidates, batch)
-        by_holder = tp.all_gather(candidates).unflatten(0, (-1, dcp.size)).transpose(1, 2)
-        return ops.index_merge(share.join(by_holder).transpose(0, 1), batch)
+        return ops.index_merge(share.join_by_shard(tp.all_gather(candidates)), batch)
 
 
 class Share:
@@ -82,6 +81,13 @@ class Share:
 
     def join(self, shares: Tensor) -> Tensor:
         """From [holders, rows of a share, ...] to [all rows, ...]."""
-        full, rest = divmod(self._total, shares.shape[1])
-        joined = shares[:full].flatten(0, 1)
-        return torch.cat([joined, shares[full, -rest:]]) if rest else joined
+        return self._join(shares[None])[0]
+
+    def join_by_shard(self, shares: Tensor) -> Tensor:
+        """From [TP ranks, rows of a share, ...] to [DCP ranks, all rows, ...]. With DCP that takes a copy."""
+        return self._join(shares.unflatten(0, (-1, self.batch.shards)).transpose(0, 1))
+
+    def _join(self, shares: Tensor) -> Tensor:
+        full, rest = divmod(self._total, shares.shape[2])
+        joined = shares[:, :full].flatten(1, 2)
+        return torch.cat([joined, shares[:, full, -rest:]], 1) if rest else joined

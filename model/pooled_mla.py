@@ -81,11 +81,7 @@ class PooledIndexer:
         share = Share(pools, tp.rank // dcp.size, tp.size // dcp.size)
         own_query = IndexQuery(*(x[share.rows] for x in query))
         own = ops.index_candidates(own_query, self.cache, share.batch, self.spec.top_k // self.pool)
-        if share.whole:
-            candidates = dcp.all_gather(own)
-        else:
-            by_holder = tp.all_gather(own).unflatten(0, (-1, dcp.size)).transpose(1, 2)
-            candidates = share.join(by_holder).transpose(0, 1)
+        candidates = dcp.all_gather(own) if share.whole else share.join_by_shard(tp.all_gather(own))
         return ops.expand_pools(candidates, batch, self.pool)
 
 

@@ -1,5 +1,6 @@
 """What a step of a real engine sends, and how the indexer's rows are shared out."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -96,3 +97,12 @@ def test_shares_join_into_the_whole_batch(holders):
         assert shares[0].whole == (groups < 4 or holders == 1)
         assert torch.equal(shares[0].join(torch.stack([share.batch.visible for share in shares])), batch.visible)
         assert all(torch.equal(s.batch.slots, batch.slots.repeat_interleave(2)[s.rows][::2]) for s in shares)
+
+
+@pytest.mark.parametrize("groups", [4, 7, 8])
+def test_under_dcp_the_shares_join_in_the_order_that_the_merge_reads(groups):
+    batch = replace(scattered_batch([(10 * n, 2) for n in range(groups)], 2, 4)[0], shards=2)
+    by_shard = torch.arange(2 * 2 * groups * 3).view(2, 2 * groups, 3)
+    shares = [Share(batch, holder, 4) for holder in range(4)]
+    joined = shares[0].join_by_shard(torch.stack([own[share.rows] for share in shares for own in by_shard]))
+    assert torch.equal(joined, by_shard) and joined.is_contiguous()
