@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -24,6 +25,7 @@ from tests import make_checkpoint
 from tests.comm import emulated
 from tests.comm.recording import recorded
 from tests.ops import emulator
+from tests.prefill_ways import count_ways, small_prefills
 from tests.ranks import Rank, on_ranks
 
 RANKS = 4
@@ -48,11 +50,12 @@ def received(call):
     return round(call.nbytes * pieces.get(call.kind, 1) * (call.ranks - 1))
 
 
-def real_traffic(rank, model):
+def real_traffic(rank, model, prefills):
     found = {}
     for dcp in (1, 2, 4):
-        runner = rank.runner(model, dcp, **SETTINGS)
-        with recorded() as calls:
+        with prefills(), recorded() as calls:
+            runner = rank.runner(model, dcp, **SETTINGS)
+            calls.clear()
             rank.drive(runner, lambda rank: rank.generate(requests()))
         found[dcp] = Traffic(calls=len(calls), bytes=sum(map(received, calls)))
     return found
@@ -78,9 +81,15 @@ def simulate(folder, dcp, script):
     return runner, rank.drive(runner, script)
 
 
-def test_the_calls_and_bytes_are_those_of_real_ranks(model, config_alone):
-    for dcp, real in on_ranks(RANKS, real_traffic, model).items():
-        runner, outputs = simulate(config_alone, dcp, lambda rank: rank.generate(requests()))
+@pytest.mark.parametrize("prefills", [nullcontext, pytest.param(small_prefills, marks=pytest.mark.long)])
+def test_the_calls_and_bytes_are_those_of_real_ranks(model, config_alone, prefills):
+    def script(rank):
+        return count_ways(rank.leader.runner), rank.generate(requests())
+
+    for dcp, real in on_ranks(RANKS, real_traffic, model, prefills).items():
+        with prefills():
+            runner, (ways, outputs) = simulate(config_alone, dcp, script)
+        assert any(gathered for gathered, _ in ways) == (prefills is small_prefills and dcp > 1)
         assert real.calls > 50 and runner.world.link.take_traffic() == real
         assert [(len(output.tokens), output.error) for output in outputs] == [(5, None)] * 3
 
