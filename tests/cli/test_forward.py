@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from braid.cli import app
 from braid.cli.forward.cases import Case
-from braid.cli.forward.steps import admit, layout_name, skew_routing
+from braid.cli.forward.steps import admit, fill_cache, layout_name, skew_routing
 from braid.ops.cost import MeasuredLoad, cost
 from braid.ops.indexer import IndexQuery
 from braid.ops.mla import LatentCache
@@ -64,6 +64,7 @@ def test_skewed_routing_leaves_experts_idle_that_even_routing_visits(tmp_path):
     sizes = dict(max_num_seqs=1, max_num_batched_tokens=64, max_model_len=1200, kv_cache_tokens=2048)
     layout = dict(benchmark_simulated_node=True, expert_parallel_size=4, num_speculative_tokens=0)
     runner, load = Rank(0, 4, None).runner(tmp_path, 2, **layout, **sizes), MeasuredLoad()
+    fill_cache(runner)
     plan = admit(runner, Case.parse("64@0"))
 
     def watch(name, args, call):

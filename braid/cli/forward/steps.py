@@ -26,6 +26,7 @@ from braid.workers.model_runner import ModelRunner
 from braid.workers.op_profile import WAITING, OpProfile, profile_ops, record_replay
 
 DECODE_STEPS, PREFILL_STEPS, TRACED_STEPS = 20, 3, 4
+FILLED_ROWS = 1 << 19  # At a time, since one layer's cache in BF16 can be more than a full card has free.
 Report = dict[str, Any]
 
 
@@ -59,7 +60,8 @@ def measure(
 
 def fill_cache(runner: ModelRunner) -> None:
     for values, scales in runner.step.model.stores:
-        values.copy_(torch.randn_like(values, dtype=torch.bfloat16))
+        for piece in values.split(FILLED_ROWS):
+            piece.copy_(torch.randn_like(piece, dtype=torch.bfloat16))
         if scales is not None:
             scales.fill_(1)
 
