@@ -82,10 +82,15 @@ def test_every_setting_has_a_flag(serve):
             {"hf_overrides": {"rope_scaling": {"factor": 2, "rope_type": "yarn"}}},
         ),
         ("--tool-call-parser glm47 --trust-remote-code -pp 1 --load-format fastsafetensors", {}),
+        ("-O3 --attention_config.backend x --no-disable-hybrid-kv-cache-manager --cudagraph-capture-sizes 1 2", {}),
     ],
 )
 def test_flags_in_vllm_s_forms_become_settings(flags, settings):
     assert settings_of(f"m {flags}") == {"model": "m", **settings}
+
+
+def test_the_model_may_follow_a_flag_that_does_nothing():
+    assert settings_of("--tool-call-parser glm47 m") == {"model": "m"}
 
 
 def test_flags_that_do_nothing_say_so():
@@ -115,6 +120,7 @@ def test_the_manual_lists_each_of_vllm_s_flags():
         ("{model} --config serve_config.yaml", 2, "--config holds"),
         ("{model} -tp two", 1, "tensor_parallel_size"),
         ("{model} -pp 2", 1, "Use --tensor-parallel-size"),
+        ("{model} --nnodes 2 --node-rank 1 --master-addr a --headless", 1, "--master-addr, --headless. Start Ray"),
         ("{model} --speculative-config.method eagle3", 1, "own MTP layer"),
         ("{model}x", 1, "Did you mean '{model}'?"),
         ("{model} -tp 3 --device cpu", 1, "tensor_parallel_size"),

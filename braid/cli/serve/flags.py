@@ -102,7 +102,7 @@ def _make_parser() -> _Parser:
         spellings = [flag_of(name), *([flag_of(f"no_{name}")] if rule.negatable else [])]
         add(
             *spellings,
-            nargs="+" if rule.takes_value else 0,
+            nargs="+" if name in vllm.SEVERAL_VALUES else int(rule.takes_value),
             action=_Collect,
             default=argparse.SUPPRESS,
             help=argparse.SUPPRESS,

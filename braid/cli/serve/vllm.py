@@ -18,7 +18,10 @@ SHORT_FLAGS = {
     "-ep": "--enable-expert-parallel",
     "-q": "--quantization",
     "-cc": "--compilation-config",
+    "-sc": "--speculative-config",
+    **{f"-O{level}": f"--optimization-level={level}" for level in range(4)},
 }
+SEVERAL_VALUES = "cudagraph_capture_sizes", "lora_modules"
 # vLLM's other names for a setting's values. None leaves the setting at its default.
 SYNONYMS: dict[str, dict[str, str | None]] = {
     "kv_cache_dtype": {"fp8_e4m3": "fp8", "fp8_ds_mla": "fp8", "bfloat16": "auto"},
@@ -90,17 +93,21 @@ RULES: dict[str, Rule] = {
     ),
     **_ignored(
         "Braid chooses its own kernels, graphs, pages and schedule",
-        valued="""all2all_backend attention_backend block_size compilation_config cudagraph_capture_sizes
-        distributed_executor_backend kv_offloading_backend max_cudagraph_capture_size model_loader_extra_config
-        moe_backend safetensors_load_strategy scheduling_policy swap_space""",
-        switches="async_scheduling calculate_kv_scales enable_chunked_prefill enable_flashinfer_autotune",
+        valued="""all2all_backend attention_backend attention_config block_size compilation_config
+        cudagraph_capture_sizes distributed_executor_backend kv_offloading_backend linear_backend mamba_cache_mode
+        max_cudagraph_capture_size model_loader_extra_config moe_backend optimization_level safetensors_load_strategy
+        scheduling_policy swap_space""",
+        switches="""async_scheduling calculate_kv_scales disable_hybrid_kv_cache_manager enable_chunked_prefill
+        enable_flashinfer_autotune""",
     ),
     **_ignored(
         "Braid serves text only",
-        valued="allowed_local_media_path limit_mm_per_prompt mm_encoder_tp_mode mm_processor_cache_type",
+        valued="""allowed_local_media_path limit_mm_per_prompt mm_encoder_tp_mode mm_processor_cache_gb
+        mm_processor_cache_type mm_processor_kwargs""",
         switches="language_model_only",
     ),
     **_ignored("usage always has cached_tokens", switches="enable_prompt_tokens_details"),
+    **_ignored("every answer has x-request-id", switches="enable_request_id_headers"),
     **_ignored(
         "--log-level decides what is logged, which is never a request's text",
         valued="max_log_len uvicorn_log_level",
@@ -117,8 +124,12 @@ RULES: dict[str, Rule] = {
         harmless=("1",),
     ),
     **_refused(
-        "Start Ray on each node, and give --address", valued="master_addr nnodes node_rank", switches="headless"
+        "Start Ray on each node, and give --address",
+        valued="""data_parallel_address data_parallel_rpc_port data_parallel_size_local data_parallel_start_rank
+        master_addr master_port nnodes node_rank""",
+        switches="data_parallel_hybrid_lb headless",
     ),
+    **_refused("Use --kv-cache-tokens", valued="kv_cache_memory_bytes num_gpu_blocks_override"),
     **_refused(
         "Braid reads real weights from .safetensors files",
         valued="load_format",
@@ -142,7 +153,7 @@ RULES: dict[str, Rule] = {
 
 def translate(recipe: dict[str, str], settings: Settings) -> list[str]:
     """Changes `settings` to what `recipe`, vLLM's own flags, asks for. Returns notes on the flags that do nothing."""
-    ignored, refusals = defaultdict[str, list[str]](list), []
+    ignored, refused = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for name, text in recipe.items():
         rule, flag = RULES[name], "--" + name.replace("_", "-")
         if rule.translate:
@@ -150,9 +161,10 @@ def translate(recipe: dict[str, str], settings: Settings) -> list[str]:
         elif rule.reason:
             ignored[rule.reason].append(flag)
         elif text not in rule.harmless:
-            refusals.append(f"{flag} has no equivalent. {rule.advice}")
-    if refusals:
-        raise ConfigError("\n".join(refusals))
+            refused[rule.advice].append(flag)
+    if refused:
+        lines = (f"Braid has no equivalent of {', '.join(flags)}. {advice}" for advice, flags in refused.items())
+        raise ConfigError("\n".join(lines))
     for name, synonyms in SYNONYMS.items():
         if settings.get(name) in synonyms:
             value = synonyms[settings.pop(name)]
