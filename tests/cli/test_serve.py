@@ -12,6 +12,7 @@ import urllib.error
 import urllib.request
 
 import pytest
+import torch
 import yaml
 from typer.testing import CliRunner
 
@@ -136,6 +137,18 @@ def test_a_mistake_is_a_few_lines_and_starts_nothing(serve, tiny, flags, status,
     assert len(result.stderr.splitlines()) <= 2 and "SECRET" not in result.output
 
 
+def test_a_gpu_without_a_c_compiler_is_refused_before_the_download(serve, tiny, tmp_path, monkeypatch):
+    """The card is a stand-in. Triton's attempt to compile is real."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr("triton.backends.nvidia.driver.library_dirs", list)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CC", "false")
+    result = serve(f"{tiny} --port {free_port()}")
+    assert result.exit_code == 1 and "needs a C compiler" in result.stderr and "false failed" in result.stderr
+
+
 def test_a_port_that_another_server_would_share_is_refused(serve, tiny):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         result = serve(f"{tiny} --port {taken.getsockname()[1]}")
@@ -152,6 +165,16 @@ def test_a_key_reaches_ray_only_as_a_file_that_is_then_removed(serve, tiny, monk
         serve_file, written = serve.started
         assert written == keys and "SECRET" not in json.dumps(serve_file)
         assert not os.path.exists(serve_file["applications"][0]["args"]["api_key_file"])
+
+
+def test_a_key_is_on_no_disk_when_the_command_is_killed(tmp_path):
+    program = (
+        "import os, sys; from braid.cli.serve import main; "
+        "main.checks.check_port = lambda _: os.kill(os.getpid(), 9); main.serve(['m'])"
+    )
+    variables = os.environ | {"TMPDIR": str(tmp_path), "VLLM_API_KEY": "SECRET"}
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=variables).returncode == -9
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_key_leaves_the_command_line_which_ray_logs_when_memory_runs_short():

@@ -6,6 +6,7 @@ import os
 import socket
 from difflib import get_close_matches
 from pathlib import Path
+from subprocess import CalledProcessError
 
 from braid.cli.serve.serve_config import Endpoint
 from braid.config import Config, ConfigError
@@ -35,7 +36,9 @@ def prepare_model(config: Config) -> None:
     from braid.cli.check import node  # These two import torch.
     from braid.model.checkpoint import Checkpoint
 
-    _check_gpu_count(config)
+    if _uses_gpus(config):
+        _check_gpu_count(config)
+        _check_c_compiler(config)
     if faults := [step["detail"] for step in node.check(config, run=False).steps if not step["ok"]]:
         raise ConfigError("\n".join(faults))
     node.check_files(config)
@@ -56,13 +59,19 @@ def _check_path(model: str) -> None:
     raise ConfigError(f"there is no folder '{path}'{hint}")
 
 
+def _uses_gpus(config: Config) -> bool:
+    import torch
+
+    if config.device == "auto":
+        return bool(torch.cuda.device_count() or config.accelerator_type)
+    return config.device == "cuda"
+
+
 def _check_gpu_count(config: Config) -> None:
     """Ray would wait without end for GPUs that this machine lacks."""
     import torch
 
     found = torch.cuda.device_count()
-    if config.device == "cpu" or (config.device == "auto" and not found and not config.accelerator_type):
-        return
     replicas = max(config.autoscaling.min_replicas, 1)
     needed = -(-replicas * config.rank_processes // config.ranks_per_gpu)
     if needed > found:
@@ -74,3 +83,23 @@ def _check_gpu_count(config: Config) -> None:
         name = torch.cuda.get_device_name()
         if kind not in name:
             raise ConfigError(f"accelerator_type is '{kind}', but this machine has an {name}")
+
+
+def _check_c_compiler(config: Config) -> None:
+    """Triton compiles C to launch its kernels. A rank would find that out only after the download."""
+    import torch
+    from triton.backends.nvidia.driver import CudaUtils
+
+    from braid.ops.gpu import OLDEST
+
+    if config.dtype == "float32" or config.kernel_cache_dir:  # No kernels, or maybe all of them compiled elsewhere.
+        return
+    try:
+        CudaUtils()
+    except Exception as error:
+        if torch.cuda.is_available() and torch.cuda.get_device_capability() >= OLDEST:
+            cause = f"{error.cmd[0]} failed" if isinstance(error, CalledProcessError) else " ".join(str(error).split())
+            raise ConfigError(
+                "Triton needs a C compiler, Python's headers (Debian's gcc and python3-dev) and the driver's "
+                f"libcuda.so.1, but here: {cause}"
+            ) from None

@@ -1,8 +1,7 @@
 """From the flags to a running server."""
 
 import logging
-import tempfile
-from pathlib import Path
+from contextlib import ExitStack
 
 import typer
 import yaml
@@ -19,11 +18,11 @@ log = logging.getLogger("braid")
 
 def serve(arguments: list[str]) -> int:
     """Returns the exit status."""
-    with refusing(), tempfile.TemporaryDirectory(prefix="braid-") as folder:
+    with refusing(), ExitStack() as held:
         options = parse_flags(arguments)
         if options.key_in_arguments:
             _hide_arguments(options)
-        serve_file, configs = _read_settings(options, Path(folder))
+        serve_file, configs = _read_settings(options, held)
         log_to_stderr("braid", next(iter(configs.values())).log_level)
         for note in options.notes:
             log.info("%s", note)
@@ -48,7 +47,7 @@ def _hide_arguments(options: Options) -> None:
     setproctitle(f"braid serve {options.settings['model']} --port {options.port}")
 
 
-def _read_settings(options: Options, folder: Path) -> tuple[serve_config.ServeFile, dict[str, Config]]:
+def _read_settings(options: Options, held: ExitStack) -> tuple[serve_config.ServeFile, dict[str, Config]]:
     """The config that `serve run` gets, and the settings of each application in it."""
     if options.config:
         from braid.cli.check.serve_file import read_serve_file  # It imports Ray.
@@ -57,6 +56,6 @@ def _read_settings(options: Options, folder: Path) -> tuple[serve_config.ServeFi
         return serve_config.load(options.config), configs
     settings = dict(options.settings)
     if options.api_keys:
-        settings["api_key_file"] = str(serve_config.write_key_file(options.api_keys, folder))
+        settings["api_key_file"] = held.enter_context(serve_config.key_file(options.api_keys))
     config = Config.checked(**settings)
     return serve_config.build(config, options.host, options.port), {serve_config.APPLICATION: config}

@@ -2,6 +2,8 @@
 
 import ipaddress
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,12 +79,16 @@ def expand_home(serve_file: ServeFile) -> None:
                 args[name] = os.path.expanduser(value)
 
 
-def write_key_file(keys: list[str], folder: Path) -> Path:
-    """Ray logs an application's settings, so keys go by way of a file. Only this user may open `folder`."""
+@contextmanager
+def key_file(keys: list[str]) -> Iterator[str]:
+    """Ray logs an application's settings, so keys go by way of a file, whose path this gives.
+
+    It is in memory, so it goes with this process, however that ends. Only the same user's processes can open it.
+    """
     text = "".join(f"{key}\n" for key in keys)
     parsed, _ = parse_keys(text)
     if [key.secret for key in parsed] != keys:
         raise ConfigError("--api-key must be one word of ASCII that the key file would not take for a comment")
-    file = folder / "api-keys"
-    file.write_text(text, "ascii")
-    return file
+    with open(os.memfd_create("braid-api-keys"), "wb", buffering=0) as file:
+        file.write(text.encode())
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
