@@ -1,5 +1,6 @@
 """A request's OpenTelemetry spans. They are made from its `LogEntry` once it has ended, so tokens pay nothing."""
 
+import logging
 import time
 from urllib.parse import urlsplit
 
@@ -12,6 +13,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from braid.api.observability.entry import LogEntry, SequenceTimes
+
+log = logging.getLogger("braid.api")
 
 # Fields that OpenTelemetry's conventions have a name for. The others get the prefix `braid.`.
 STANDARD_NAMES = {
@@ -32,9 +35,17 @@ def open_exporter(endpoint: str) -> SpanExporter:
     return GrpcExporter(url.netloc, insecure=url.scheme != "https")
 
 
+class _ToBraidsLog(logging.Handler):
+    """An exporter only logs that it has lost spans, and `braid serve` shows no line but Braid's."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        log.warning("otlp_traces_endpoint: %s", record.getMessage())
+
+
 class RequestTracer:
     def __init__(self, endpoint: str, model: str) -> None:
         self._model = model
+        logging.getLogger("opentelemetry").handlers = [_ToBraidsLog(logging.ERROR)]
         resource = Resource.create({"service.name": "braid"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource)
         self._provider.add_span_processor(BatchSpanProcessor(open_exporter(endpoint)))

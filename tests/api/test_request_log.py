@@ -1,6 +1,8 @@
 import asyncio
 import json
 import logging
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -156,3 +158,15 @@ def test_spans_continue_the_caller_s_trace_and_show_a_resumption(api, lines, tmp
     assert spans[-1].attributes["braid.request_id"] == lines()[0]["request_id"]
     assert (lines()[0]["trace_id"], lines()[0]["resumptions"]) == (TRACE_ID, 1)
     assert not any("SECRET" in span.to_json() for span in spans)
+
+
+def test_spans_that_a_collector_refuses_are_reported_in_braid_s_own_log(api, tmp_path, caplog):
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as refuser, ThreadPoolExecutor() as threads:
+        refuser.timeout = 10
+        threads.submit(refuser.handle_request)
+        endpoint = f"http://127.0.0.1:{refuser.server_port}/v1/traces"
+        request_log = with_own_log(api, tmp_path, otlp_traces_endpoint=endpoint)
+        api.send("/v1/chat/completions", CHAT)
+        request_log.close()
+    [warning] = [record.getMessage() for record in caplog.records if record.name == "braid.api"]
+    assert warning.startswith("otlp_traces_endpoint: ") and "501" in warning
