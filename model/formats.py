@@ -12,9 +12,10 @@ from torch.nn import functional
 
 from braid.model.checkpoint import Checkpoint, Read
 from braid.ops import nvfp4
-from braid.ops.tensors import BLOCK, quantize
+from braid.ops.tensors import BLOCK, FP8, quantize
 
 PLAIN = ("BF16", "F16", "F32")
+FP8_VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(FP8).float()
 
 
 class Format(Enum):
@@ -87,14 +88,13 @@ class LinearReader:
             whole = nvfp4.dequantize(*self.nvfp4(rows, _widened(columns, nvfp4.GROUP)))
             return whole[:, columns.start % nvfp4.GROUP :][:, : columns.stop - columns.start]
         if self.format is Format.CHANNEL_FP8:
-            return (
-                self.codes(rows, columns).to(self._device).float() * self.channel_scales(rows).to(self._device)[:, None]
-            )
+            scales = self.channel_scales(rows).to(self._device)
+            return _as_floats(self.codes(rows, columns).to(self._device)) * scales[:, None]
         values, scales = self.fp8(rows, columns)
         # Across first, while it is small: repeating whole rows is several times faster than repeating single values.
         each = scales.to(self._device).repeat_interleave(BLOCK, 1).repeat_interleave(BLOCK, 0)
         each = each[rows.start % BLOCK :, columns.start % BLOCK :][: len(values), : values.shape[1]]
-        return values.to(self._device).float() * each
+        return _as_floats(values.to(self._device)) * each
 
     def fp8(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
         """The slice's block-FP8 codes and scales, made here unless it is stored as FP8."""
@@ -129,6 +129,13 @@ class LinearReader:
 def blocks(span: slice, size: int) -> slice:
     """The blocks that `span` touches."""
     return slice(span.start // size, -(-span.stop // size))
+
+
+def _as_floats(codes: Tensor) -> Tensor:
+    """On a CPU, a table is five times as fast as torch's conversion from FP8."""
+    if not codes.is_cpu:
+        return codes.float()
+    return FP8_VALUES.index_select(0, codes.view(torch.uint8).int().flatten()).view(codes.shape)
 
 
 def _widened(span: slice, size: int) -> slice:

@@ -5,9 +5,12 @@ fails before anything is read. `fill` then reads them all, in the order of the f
 read, and the bytes are only counted.
 """
 
+import math
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
@@ -26,6 +29,7 @@ from braid.ops.tensors import BLOCK, FP8, Norm, Weight
 UNUSED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale", ".input_scale")
 BAND_BYTES = 32 << 20  # A larger matrix is read in bands of rows, so that host memory is bounded.
 COPY_THREADS = 4
+HUGE_PAGE_BYTES = 2 << 20
 
 
 class Matrix(NamedTuple):
@@ -80,6 +84,16 @@ class Loader:
         self._missing: set[str] = set()
         self._fills = defaultdict[Band, list[Fill]](list)
         self._derivations: list[Callable[[], object]] = []
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Room for a weight. On a CPU it asks for huge pages, which are several times quicker to touch first."""
+        size = math.prod(shape) * dtype.itemsize
+        if self.device.type != "cpu" or size < HUGE_PAGE_BYTES:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # The kernel has none.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         out = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -147,7 +161,7 @@ class Loader:
             raise ConfigError(
                 f"{first.name} has {columns} columns on each rank; NVFP4 needs a multiple of {nvfp4.STEP}"
             )
-        words = torch.empty(count, parts, rows, columns // 4, dtype=torch.int16, device=self.device)
+        words = self.empty(count, parts, rows, columns // 4, dtype=torch.int16)
         scales = words.new_empty(count, parts, rows, columns // nvfp4.GROUP, dtype=FP8)
         factors = words.new_empty(count, parts, dtype=torch.float32)
 
@@ -248,7 +262,7 @@ class Loader:
         for matrix in (matrix for expert in experts for matrix in expert):
             self._claim_matrix(matrix)
         rows, columns = sum(matrix.size[0] for matrix in experts[0]), experts[0][0].size[1]
-        values = torch.empty(len(experts), rows, columns, dtype=FP8 if fp8 else self.dtype, device=self.device)
+        values = self.empty(len(experts), rows, columns, dtype=FP8 if fp8 else self.dtype)
         scales = channel_scales = None
         if fp8:
             formats = {self.format(matrix) for expert in experts for matrix in expert}
@@ -303,10 +317,16 @@ class Loader:
         if weight.scales is None:
             weight.values[rows] = source.dense(matrix.rows, matrix.columns)
         elif weight.channel_scales is not None and source.format is Format.CHANNEL_FP8:
-            weight.values[rows] = source.codes(matrix.rows, matrix.columns)
+            _copy_codes(weight.values[rows], source.codes(matrix.rows, matrix.columns))
             weight.channel_scales[rows] = source.channel_scales(matrix.rows)
         else:
-            weight.values[rows], weight.scales[blocks(rows, BLOCK)] = source.fp8(matrix.rows, matrix.columns)
+            codes, weight.scales[blocks(rows, BLOCK)] = source.fp8(matrix.rows, matrix.columns)
+            _copy_codes(weight.values[rows], codes)
+
+
+def _copy_codes(out: Tensor, codes: Tensor) -> None:
+    """As bytes: a CPU gathers a slice of FP8 columns one value at a time, on their way to a GPU too."""
+    out.view(torch.uint8).copy_(codes.view(torch.uint8))
 
 
 def _repeat_first(count: int, stack: Tensor) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import reduce
 
-import torch
 from torch import Tensor
 
 from braid.comm.dcp import LatentWeights, mla_across
@@ -25,8 +24,8 @@ def head_projections(context: BuildContext, name: str, spec: MLASpec, heads: ran
     """[heads, kv_rank, nope_dim] for keys, and [heads, v_dim, kv_rank] for values."""
     load, per_head = context.load, spec.nope_dim + spec.v_dim
     stored = Matrix.whole(name, spec.heads * per_head, spec.kv_rank)
-    absorb = torch.empty(len(heads), spec.kv_rank, spec.nope_dim, dtype=load.dtype, device=load.device)
-    expand = absorb.new_empty(len(heads), spec.v_dim, spec.kv_rank)
+    absorb = load.empty(len(heads), spec.kv_rank, spec.nope_dim, dtype=load.dtype)
+    expand = load.empty(len(heads), spec.v_dim, spec.kv_rank, dtype=load.dtype)
     for place, head in enumerate(heads):
         first_key = head * per_head
         first_value = first_key + spec.nope_dim

@@ -121,7 +121,7 @@ def test_the_manual_lists_each_of_vllm_s_flags():
         ("{model} --config serve_config.yaml", 2, "--config holds"),
         ("{model} -tp two", 1, "tensor_parallel_size"),
         ("{model} -pp 2", 1, "Use --tensor-parallel-size"),
-        ("{model} --nnodes 2 --node-rank 1 --master-addr a --headless", 1, "--master-addr, --headless. Start Ray"),
+        ("{model} --nnodes 2 --node-rank 1 --master-addr a --headless", 1, "--node-rank, --headless. Start Ray"),
         ("{model} --speculative-config.method eagle3", 1, "own MTP layer"),
         ("{model}x", 1, "Did you mean '{model}'?"),
         ("{model} -tp 3 --device cpu", 1, "tensor_parallel_size"),

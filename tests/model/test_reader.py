@@ -103,6 +103,15 @@ def test_a_matrix_that_is_quantised_in_bands_equals_one_that_is_quantised_whole(
     assert torch.equal(in_bands.scales, whole.scales) and torch.equal(in_bands.dense(), whole.dense())
 
 
+def test_every_fp8_code_is_widened_as_torch_would_in_a_weight_of_huge_pages(tmp_path):
+    codes = torch.arange(1024 * 2048).remainder(257).to(torch.uint8).view(1024, 2048).view(FP8)
+    weight = Weight(codes, torch.rand(8, 16))
+    save_file({"a.weight": codes, "a.weight_scale_inv": weight.scales}, tmp_path / "model.safetensors")
+    loaded = EagerLoader(tmp_path).dense(Matrix.whole("a", 1024, 2048).column_share(1, 2))
+    assert loaded.nbytes >= loader.HUGE_PAGE_BYTES
+    torch.testing.assert_close(loaded, weight.dense(torch.bfloat16)[:, 1024:], rtol=0, atol=0, equal_nan=True)
+
+
 def test_made_up_experts_repeat_the_first_few_and_none_is_left_empty(stored):
     checkpoint = RandomCheckpoint(Checkpoint.open(stored[0]), torch.device("cpu"))
     checkpoint.distinct_experts = 5
