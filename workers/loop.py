@@ -14,7 +14,7 @@ from braid.engine.host_cache import Transfer
 from braid.engine.plan import StepPlan
 from braid.engine.policy import Policy
 from braid.engine.scheduler import Scheduler
-from braid.engine.sequence import check
+from braid.engine.validation import check_request
 from braid.protocol import Abort, Command, Output, Profile, Request, ResetPrefixCache, Update, decoder_of, encode
 from braid.workers.model_runner import ModelRunner
 
@@ -118,7 +118,7 @@ class Leader:
         try:
             if request.id in self.scheduler or request.id in self._compiling:
                 raise ValueError(f"the id '{request.id}' was used twice")
-            check(request, self.runner.info.vocab_size, self.runner.info.max_model_len)
+            check_request(request, self.runner.info.vocab_size, self.runner.info.max_model_len)
         except ValueError as error:
             return self._fail(request.id, error)
         if request.sampling.seed is None:

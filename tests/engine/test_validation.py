@@ -1,6 +1,6 @@
 import pytest
 
-from braid.engine.sequence import check
+from braid.engine.validation import check_request
 from braid.protocol import Request, Sampling
 
 
@@ -21,4 +21,4 @@ from braid.protocol import Request, Sampling
 )
 def test_a_bad_request_is_refused_by_name(request_, cause):
     with pytest.raises(ValueError, match=cause):
-        check(request_, vocab_size=5, max_model_len=100)
+        check_request(request_, vocab_size=5, max_model_len=100)
