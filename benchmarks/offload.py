@@ -42,7 +42,7 @@ class Client:
 
     def tick(self, *commands: Command) -> None:
         self.leader.tick(list(commands))
-        self.leader.linger()
+        self.leader.wait_to_plan()
 
     def run_until(self, done: Callable[[], bool]) -> None:
         while not done():

@@ -52,7 +52,7 @@ class WaitingQueue:
         sequence.queued_at = now + delay_s
         self._match(sequence, now)
         self.sequences.append(sequence)
-        self.sequences.sort(key=attrgetter("number"))
+        self.sequences.sort(key=attrgetter("arrival_order"))
 
     def remove(self, request_id: str) -> None:
         self.sequences = [sequence for sequence in self.sequences if sequence.request.id != request_id]
@@ -157,5 +157,5 @@ class WaitingQueue:
         return self._blocks_with_headroom(allocation.sequence) - len(allocation.blocks)
 
     def _blocks_with_headroom(self, sequence: Sequence) -> int:
-        tokens = min(len(sequence.tokens) + self._policy.headroom, sequence.limit)
+        tokens = min(len(sequence.tokens) + self._policy.headroom, sequence.max_len)
         return self._cache.blocks_for(tokens + self._lookahead)

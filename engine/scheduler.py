@@ -40,10 +40,10 @@ class RunningSequence:
 
     sequence: Sequence
     allocation: Allocation
-    announced: int = 0  # Blocks that the ranks have been told of. They learn of the run with its first chunk.
+    blocks_sent: int = 0  # Blocks that the ranks have been told of. They learn of the run with its first chunk.
     decoding: bool = False  # Its last chunk has been planned.
     generated: int = 0
-    awaited: int = 0  # Steps in flight that will each give it at least one token.
+    inflight_steps: int = 0  # Steps in flight that will each give it at least one token.
 
     @property
     def slot(self) -> int:
@@ -76,7 +76,7 @@ class Scheduler:
         return self.cache.idle and not (self._waiting.sequences or self._inflight)
 
     def submit(self, request: Request, now: float = 0.0) -> None:
-        if not (self._waiting.sequences or self._begun()):
+        if not (self._waiting.sequences or self._prefilling()):
             self._backlog = False
         self._waiting.add(Sequence.of(request, next(self._arrivals), now, self.info.max_model_len), now)
 
@@ -88,7 +88,7 @@ class Scheduler:
 
     def reset_prefix_cache(self, now: float = 0.0) -> None:
         """Requests that have not had their first chunk start again, so that they use nothing from before."""
-        unstarted = [run for run in self.running.values() if not run.announced]
+        unstarted = [run for run in self.running.values() if not run.blocks_sent]
         for run in unstarted:
             self._release(run)
         self.cache.reset()
@@ -105,13 +105,13 @@ class Scheduler:
         runs = decoders + list(chunks)
         if not runs:
             return None
-        admissions = [self._announce(run, chunk.start, now) for run, chunk in chunks.items() if not run.announced]
+        admissions = [self._admission(run, chunk.start, now) for run, chunk in chunks.items() if not run.blocks_sent]
         new_blocks = []
         for run in runs:
-            run.awaited += run.decoding
-            if run.announced < len(run.allocation.blocks):
-                new_blocks.append(NewBlocks(run.slot, run.announced, run.allocation.blocks[run.announced :]))
-                run.announced = len(run.allocation.blocks)
+            run.inflight_steps += run.decoding
+            if run.blocks_sent < len(run.allocation.blocks):
+                new_blocks.append(NewBlocks(run.slot, run.blocks_sent, run.allocation.blocks[run.blocks_sent :]))
+                run.blocks_sent = len(run.allocation.blocks)
         constrained = any(run.decoding and run.sequence.request.sampling.grammar for run in runs)
         plan = StepPlan(
             admissions=admissions,
@@ -142,7 +142,7 @@ class Scheduler:
                 continue
             if plan.drafts and index < len(plan.decoding):
                 self._count_drafts(plan.drafts, accepted=len(result.tokens) - 1)
-            run.awaited -= 1
+            run.inflight_steps -= 1
             output = sequence.extend(result)
             outputs.append(output)
             run.generated += len(output.tokens)
@@ -160,7 +160,7 @@ class Scheduler:
 
     def stats(self) -> Stats:
         waiting = self._waiting.sequences
-        behind_the_oldest = self._begun()[1:]
+        behind_the_oldest = self._prefilling()[1:]
         return replace(
             self._counters,
             running=len(self.running),
@@ -195,30 +195,30 @@ class Scheduler:
         decoders = [
             run
             for run in self.running.values()
-            if run.decoding and len(run.sequence.tokens) + run.awaited < run.sequence.limit
+            if run.decoding and len(run.sequence.tokens) + run.inflight_steps < run.sequence.max_len
         ]
         preempted: list[RunningSequence] = []
         for run in decoders:
             while run not in preempted and not self.cache.grow(
                 run.allocation, len(run.sequence.tokens) + self._lookahead
             ):
-                preempted.append(max(self.running.values(), key=attrgetter("sequence.standing")))
+                preempted.append(max(self.running.values(), key=attrgetter("sequence.preemption_key")))
                 self._preempt(preempted[-1], now)
         return [run for run in decoders if run not in preempted]
 
     def _plan_chunks(self, decoding_requests: int, now: float) -> dict[RunningSequence, Chunk]:
-        begun = self._begun()
-        if not (begun or self._waiting.sequences):
+        prefilling = self._prefilling()
+        if not (prefilling or self._waiting.sequences):
             return {}
-        tokens = [sequence.uncomputed for sequence in begun + self._waiting.sequences]
+        tokens = [sequence.uncomputed for sequence in prefilling + self._waiting.sequences]
         self._backlog |= sum(tokens) - max(tokens) >= self.info.max_num_batched_tokens
         self._waiting.begin_round(now)
-        prompts = self._prompts_by_urgency(begun, decoding_requests)
+        prompts = self._prompts_by_urgency(prefilling, decoding_requests)
         budget = self._budget(decoding_requests)
         chunks: dict[RunningSequence, Chunk] = {}
         latest_finishing = -1  # The last to arrive of the prompts that end in this step.
         for sequence in prompts:
-            if not decoding_requests and sequence.long and sequence.number < latest_finishing:
+            if not decoding_requests and sequence.long and sequence.arrival_order < latest_finishing:
                 break  # It would make this a long step, and so delay the first token of a turn that has passed it.
             run = self.running.get(sequence.request.id) or self._admit(sequence)
             if run is None:
@@ -232,30 +232,32 @@ class Scheduler:
             if budget.exhausted or not chunk:
                 break
             if run.decoding:
-                latest_finishing = max(latest_finishing, sequence.number)
+                latest_finishing = max(latest_finishing, sequence.arrival_order)
         return chunks
 
-    def _prompts_by_urgency(self, begun: list[Sequence], decoding_requests: int) -> list[Sequence]:
+    def _prompts_by_urgency(self, prefilling: list[Sequence], decoding_requests: int) -> list[Sequence]:
         """Begun and waiting alike: by priority, then short turns, then by arrival with a handicap for length."""
 
         def urgency(sequence: Sequence) -> tuple[int, bool, float, int]:
             due = sequence.queued_at + sequence.uncomputed * self.policy.token_s
-            return sequence.request.priority, sequence.long, due, sequence.number
+            return sequence.request.priority, sequence.long, due, sequence.arrival_order
 
-        prompts = sorted(begun + self._waiting.sequences, key=urgency)
+        prompts = sorted(prefilling + self._waiting.sequences, key=urgency)
         if decoding_requests and self._waiting.crowded:  # Quick steps end turns, and so free blocks.
             prompts = [sequence for sequence in prompts if not self._waiting.yields_to_agents(sequence)]
         promoted = self._waiting.overdue
-        passed = bool(begun) and begun[:1] != (promoted + prompts)[:1]
+        passed = bool(prefilling) and prefilling[:1] != (promoted + prompts)[:1]
         self._oldest_passed = self._oldest_passed + 1 if passed else 0
         if self._oldest_passed == self.policy.oldest_first_every:
             self._oldest_passed = 0
-            promoted.insert(0, begun[0])
+            promoted.insert(0, prefilling[0])
         return promoted + [sequence for sequence in prompts if sequence not in promoted]
 
-    def _begun(self) -> list[Sequence]:
+    def _prefilling(self) -> list[Sequence]:
         """The admitted prompts that have rows left, oldest first."""
-        return sorted((run.sequence for run in self.running.values() if not run.decoding), key=attrgetter("number"))
+        return sorted(
+            (run.sequence for run in self.running.values() if not run.decoding), key=attrgetter("arrival_order")
+        )
 
     def _budget(self, decoding_requests: int) -> PrefillBudget:
         if decoding_requests:
@@ -290,7 +292,7 @@ class Scheduler:
             score=None if sequence.scores is None else sequence.request.prompt_logprobs,
         )
 
-    def _announce(self, run: RunningSequence, start: int, now: float) -> Admission:
+    def _admission(self, run: RunningSequence, start: int, now: float) -> Admission:
         """For a run whose first chunk, from position `start`, is in this step."""
         sequence, request = run.sequence, run.sequence.request
         if sequence.cached_tokens is None:

@@ -10,9 +10,9 @@ from braid.protocol import Ids, Logprob, Output, Request, packed
 @dataclass(eq=False)
 class Sequence:
     request: Request
-    number: int  # In the order of arrival.
+    arrival_order: int
     arrived: float
-    limit: int  # The most tokens that it may reach, its prompt included.
+    max_len: int  # The most tokens that it may reach, its prompt included.
     tokens: Ids
     block_hashes: list[bytes] = field(default_factory=list)  # Of its whole blocks, for the prefix cache.
     drafts: list[int] = field(default_factory=list)
@@ -34,9 +34,9 @@ class Sequence:
     passed_a_claim: bool = False
 
     @classmethod
-    def of(cls, request: Request, number: int, arrived: float, max_model_len: int) -> Self:
-        limit = min(len(request.prompt) + request.max_tokens, max_model_len)
-        sequence = cls(request, number, arrived, limit, packed(request.prompt) + packed(request.generated))
+    def of(cls, request: Request, arrival_order: int, arrived: float, max_model_len: int) -> Self:
+        max_len = min(len(request.prompt) + request.max_tokens, max_model_len)
+        sequence = cls(request, arrival_order, arrived, max_len, packed(request.prompt) + packed(request.generated))
         if request.prompt_logprobs is not None and not request.generated:
             sequence.scores = []
         return sequence
@@ -47,9 +47,9 @@ class Sequence:
         return len(self.tokens) > len(self.request.prompt)
 
     @property
-    def standing(self) -> tuple[bool, int, int]:
+    def preemption_key(self) -> tuple[bool, int, int]:
         """The highest is preempted first."""
-        return not self.overdue, self.request.priority, self.number
+        return not self.overdue, self.request.priority, self.arrival_order
 
     def extend(self, result: StepResult) -> Output:
         """Take a step's tokens, as far as a stop token or the limit."""
@@ -61,7 +61,7 @@ class Sequence:
             output.tokens.append(token)
             if token in self.request.stop_token_ids:
                 output.finish = "stop"
-            elif len(self.tokens) == self.limit:
+            elif len(self.tokens) == self.max_len:
                 output.finish = "length"
             if output.finish:
                 break

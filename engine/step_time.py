@@ -12,7 +12,7 @@ MAX_SURPRISE = 4.0  # A step that was slower or faster than expected by more tha
 DOUBLING_DEPTH = 1 << 18  # Where no timing is used, a row this deep counts as two. That is about so in GLM-5.2.
 
 
-class Terms(NamedTuple):
+class StepParts(NamedTuple):
     """The parts of a step's time: each is a count, or the seconds that one of it takes."""
 
     step: float
@@ -22,7 +22,7 @@ class Terms(NamedTuple):
 
 
 # A large model's. Depth is overrated, so that the first deep turn takes too few rows rather than too many.
-FIRST_GUESS = Terms(step=0.04, decoding_request=4e-4, prompt_row=3e-5, prompt_row_by_depth=5e-10)
+FIRST_GUESS = StepParts(step=0.04, decoding_request=4e-4, prompt_row=3e-5, prompt_row_by_depth=5e-10)
 
 
 class StepTimes:
@@ -44,11 +44,13 @@ class StepTimes:
             exponents = [rate * share for share in shares]
         else:  # The guess was for another model, so all of it is off.
             exponents = [1.0] * len(shares)
-        self.costs = Terms(*(cost * surprise**exponent for cost, exponent in zip(self.costs, exponents, strict=True)))
+        self.costs = StepParts(
+            *(cost * surprise**exponent for cost, exponent in zip(self.costs, exponents, strict=True))
+        )
         self._observed = True
 
     def _parts(self, plan: StepPlan) -> list[float]:
-        counts = Terms(
+        counts = StepParts(
             step=1,
             decoding_request=len(plan.decoding),
             prompt_row=sum(len(chunk.tokens) for chunk in plan.chunks),
@@ -60,7 +62,7 @@ class StepTimes:
 class PrefillBudget:
     """The prompt rows of one step: as many as fit in its time, rounded down so that they fill a bucket."""
 
-    def __init__(self, costs: Terms, seconds: float, decoding_requests: int, buckets: list[int]) -> None:
+    def __init__(self, costs: StepParts, seconds: float, decoding_requests: int, buckets: list[int]) -> None:
         self._costs = costs
         self._buckets = buckets
         self._seconds_left = seconds - costs.step - decoding_requests * costs.decoding_request
@@ -70,7 +72,7 @@ class PrefillBudget:
     @classmethod
     def by_depth(cls, full_depth: float, buckets: list[int]) -> Self:
         """The work of the largest bucket at `full_depth`. It uses no timing, so a lone prompt is always cut alike."""
-        costs = Terms(step=0, decoding_request=0, prompt_row=1, prompt_row_by_depth=1 / DOUBLING_DEPTH)
+        costs = StepParts(step=0, decoding_request=0, prompt_row=1, prompt_row_by_depth=1 / DOUBLING_DEPTH)
         return cls(costs, buckets[-1] * (1 + full_depth / DOUBLING_DEPTH), 0, buckets)
 
     def rows_at(self, depth: int) -> int:

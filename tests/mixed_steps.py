@@ -69,5 +69,5 @@ def run_plan(runner, plan):
     runner.launch(plan)
     even = np.full(-(-runner.info.vocab_size // 32) * 4, 0b01010101, np.uint8).tobytes()
     masks = {slot: even * (DRAFTS + 1) for slot in plan.decoding if slot in CONSTRAINED}
-    runner.resume(masks | {chunk.slot: even for chunk in plan.chunks if chunk.slot in CONSTRAINED})
+    runner.sample_with_masks(masks | {chunk.slot: even for chunk in plan.chunks if chunk.slot in CONSTRAINED})
     return runner.collect()

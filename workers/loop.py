@@ -85,16 +85,16 @@ class Leader:
         if previous:
             self._collect(previous)
         if self._inflight and self._inflight.plan.constrained:
-            self._resume(self._inflight)
+            self._sample_with_masks(self._inflight)
         stats = self.scheduler.stats()
         if commands or self._outputs or stats != self._reported:
             self.link.send(Update(self._outputs, stats))
             self._outputs, self._reported = [], stats
 
-    def linger(self) -> None:
+    def wait_to_plan(self) -> None:
         """Wait until the next step should be planned. Requests and loads that arrive meanwhile can still join it."""
-        if step := self._inflight:
-            plan_at = step.started + self.scheduler.planning_delay(step.plan)
+        if launched := self._inflight:
+            plan_at = launched.started + self.scheduler.planning_delay(launched.plan)
             while time.monotonic() < plan_at and self.runner.busy:
                 time.sleep(POLL_S)
         elif self.runner.host.loading and not self.runner.host.finished():
@@ -146,22 +146,22 @@ class Leader:
         self.runner.launch(plan)
         return LaunchedStep(plan, began, launching_s=time.monotonic() - began)
 
-    def _resume(self, step: LaunchedStep) -> None:
+    def _sample_with_masks(self, launched: LaunchedStep) -> None:
         """The device runs the model while the masks are built."""
-        masks = self._masks(step.plan)
+        masks = self._masks(launched.plan)
         self._broadcast(RankCommand(masks=masks))
         began = time.monotonic()
-        self.runner.resume(masks)
-        step.launching_s += time.monotonic() - began
+        self.runner.sample_with_masks(masks)
+        launched.launching_s += time.monotonic() - began
 
-    def _collect(self, step: LaunchedStep) -> None:
+    def _collect(self, launched: LaunchedStep) -> None:
         if not self.runner.graphs:  # The host did its work while launching it, and has since done the next step's.
-            step.started = time.monotonic() - step.launching_s
+            launched.started = time.monotonic() - launched.launching_s
         results = self.runner.collect()
         ended = time.monotonic()
         if self._inflight:
             self._inflight.started = ended
-        for output in self.scheduler.commit(results, seconds=ended - step.started):
+        for output in self.scheduler.commit(results, seconds=ended - launched.started):
             self._outputs.append(output)
             if output.finish:
                 self._constraints.pop(output.id, None)
@@ -203,7 +203,7 @@ def lead(runner: ModelRunner, link: Link) -> None:
     leader = Leader(runner, link)
     while (commands := link.receive(wait=leader.idle)) is not None:
         leader.tick(commands)
-        leader.linger()
+        leader.wait_to_plan()
 
 
 def follow(runner: ModelRunner, link: Link) -> None:
@@ -217,6 +217,6 @@ def follow(runner: ModelRunner, link: Link) -> None:
         if order.collect:
             runner.collect()
         if order.masks is not None:
-            runner.resume(order.masks)
+            runner.sample_with_masks(order.masks)
         if order.trace is not None:
             runner.trace.switch(order.trace)

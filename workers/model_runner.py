@@ -17,7 +17,7 @@ from braid.ops.sampling import NO_TOKEN, RANK
 from braid.workers.buffers import SegmentOutputs, lay_out
 from braid.workers.graphs import Eager
 from braid.workers.host_memory import check_host_memory
-from braid.workers.offload import HostMemory
+from braid.workers.offload import Offloader
 from braid.workers.sampler import is_greedy, read_logprob
 from braid.workers.startup import start
 from braid.workers.step import SCORE_ROWS, GraphKey
@@ -54,7 +54,7 @@ class ModelRunner:
         self.buckets = started.buckets
         self.graphs = started.graphs
         self.program = started.graphs or Eager(started.step)
-        self.host = HostMemory(config, world, self.step.model, started.info, progress)
+        self.host = Offloader(config, world, self.step.model, started.info, progress)
         self.info = self.host.info
         self.grammars = Grammars(checkpoint_folder(config, weights=False), self.info.vocab_size)
         if world.tp.rank == 0:
@@ -73,7 +73,7 @@ class ModelRunner:
         return done is not None and not done.query()
 
     def launch(self, plan: StepPlan) -> None:
-        """Queue a step. A constrained one stops short of sampling until `resume` brings its masks."""
+        """Queue a step. A constrained one stops short of sampling until `sample_with_masks` brings its masks."""
         self.launched += 1
         key = self.buckets.fit(plan)
         self._update_slots(plan)
@@ -90,7 +90,7 @@ class ModelRunner:
             self.program.run(key, greedy)
             self._queue_downloads(plan, key)
 
-    def resume(self, masks: dict[int, bytes]) -> None:
+    def sample_with_masks(self, masks: dict[int, bytes]) -> None:
         """Queue the sample phase of the constrained step that was launched last."""
         plan = self._unsampled
         assert plan is not None, "no step is waiting for its masks"

@@ -91,7 +91,7 @@ def staging_bytes(config: Config, model: Transformer, sizes: EngineInfo) -> int:
     return sum(layout.staging_bytes for layout in row_layouts(config, model, sizes, on_gpu=True).values())
 
 
-class HostMemory:
+class Offloader:
     """A rank's side of the host cache. It has no copiers if that is off."""
 
     def __init__(
@@ -137,7 +137,7 @@ class HostMemory:
             self.copiers[transfer.kind].complete(transfer.rows, events)
 
 
-class Lane(NamedTuple):
+class SideStream(NamedTuple):
     """A side stream with its staging buffer. A CPU has no stream, and copies at once."""
 
     stream: torch.cuda.Stream | None
@@ -157,8 +157,8 @@ class KVCopier:
         self._holders = range(first_holder, first_holder + layout.holders * stride, stride)
         self._own_share = packing(layout.tensors, layout.width, share)
         self._all_shares = packing(layout.tensors, layout.width)
-        self._outbox = self._lane(layout.outbox_rows, layout.width)
-        self._inboxes = [self._lane(layout.piece_rows, layout.width) for _ in range(LOAD_STREAMS)]
+        self._outbox = self._side_stream(layout.outbox_rows, layout.width)
+        self._inboxes = [self._side_stream(layout.piece_rows, layout.width) for _ in range(LOAD_STREAMS)]
         self._next_inbox = itertools.cycle(self._inboxes)
         if self._cuda:
             weakref.finalize(self, _drain, [self._outbox, *self._inboxes], host).atexit = False
@@ -173,7 +173,7 @@ class KVCopier:
             packed = outbox.buffer[: len(rows[piece])]
             self._ops.move_rows(self._own_share, self._upload(rows[piece]), packed[None], unpack=False)
             with self._aside(outbox):
-                for host, staged in self._runs(host_slots[piece], packed):
+                for host, staged in self._contiguous(host_slots[piece], packed):
                     host.copy_(staged, non_blocking=True)
 
     def load(self, host_slots: list[int], rows: list[int]) -> list[torch.cuda.Event]:
@@ -183,7 +183,7 @@ class KVCopier:
             inbox = next(self._next_inbox)
             packed = inbox.buffer[: len(rows[piece])]
             with self._aside(inbox):
-                for host, staged in self._runs(host_slots[piece], packed):
+                for host, staged in self._contiguous(host_slots[piece], packed):
                     staged.copy_(host, non_blocking=True)
                 self._ops.move_rows(self._own_share, self._upload(rows[piece]), packed[None], unpack=True)
             used.add(inbox.stream)
@@ -203,11 +203,11 @@ class KVCopier:
             self._tp.all_gather_in_place(shares)
             self._ops.move_rows(self._all_shares, at, shares[holders.start : holders.stop : holders.step], unpack=True)
 
-    def _lane(self, shares: int, width: int) -> Lane:
+    def _side_stream(self, shares: int, width: int) -> SideStream:
         stream = torch.cuda.Stream(priority=-1) if self._cuda else None  # Its small kernels slip between a step's.
-        return Lane(stream, torch.zeros(shares, width, dtype=torch.int32, device=self._device))
+        return SideStream(stream, torch.zeros(shares, width, dtype=torch.int32, device=self._device))
 
-    def _runs(self, slots: list[int], staged: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _contiguous(self, slots: list[int], staged: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Each run of neighbouring slots, with its place in `staged`."""
         breaks = [at for at in range(1, len(slots)) if slots[at] != slots[at - 1] + 1]
         for start, end in itertools.pairwise([0, *breaks, len(slots)]):
@@ -221,14 +221,14 @@ class KVCopier:
             torch.cuda.current_stream().wait_stream(self._outbox.stream)
 
     @contextmanager
-    def _aside(self, lane: Lane) -> Iterator[None]:
+    def _aside(self, side: SideStream) -> Iterator[None]:
         """The body follows all the steps and saves that are queued so far, and holds up none of the later ones."""
-        if lane.stream is None or self._outbox.stream is None:
+        if side.stream is None or self._outbox.stream is None:
             yield
             return
-        lane.stream.wait_stream(torch.cuda.current_stream())
-        lane.stream.wait_stream(self._outbox.stream)
-        with torch.cuda.stream(lane.stream):
+        side.stream.wait_stream(torch.cuda.current_stream())
+        side.stream.wait_stream(self._outbox.stream)
+        with torch.cuda.stream(side.stream):
             yield
 
 
@@ -236,11 +236,11 @@ def _pieces(count: int, most: int) -> Iterator[slice]:
     return (slice(start, start + most) for start in range(0, count, most))
 
 
-def _drain(lanes: list[Lane], host: Tensor) -> None:
+def _drain(sides: list[SideStream], host: Tensor) -> None:
     """The buffers and the host's memory must outlive the last copy."""
-    for lane in lanes:
-        assert lane.stream is not None
-        lane.stream.synchronize()
+    for side in sides:
+        assert side.stream is not None
+        side.stream.synchronize()
 
 
 def _count_slots(

@@ -60,7 +60,7 @@ def _serve(config: Config, placement: RankPlacement, link: Link, heartbeat: Hear
     runner = ModelRunner(config, world.connect(config, store, placement.rank, device), heartbeat.progress)
     gc.collect()
     gc.freeze()  # A full collection of everything that start-up made would stall many steps.
-    heartbeat.serving(runner, open_card(device))
+    heartbeat.serving(runner, open_monitor(device))
     link.send(Ready(placement.rank, runner.info))
     if placement.rank:
         loop.follow(runner, link)
@@ -95,7 +95,7 @@ def bind_device(config: Config, placement: RankPlacement) -> "torch.device":
     return torch.device("cuda", placement.ordinal)
 
 
-def open_card(device: "torch.device") -> GpuMonitor | None:
+def open_monitor(device: "torch.device") -> GpuMonitor | None:
     import torch
 
     return GpuMonitor(f"GPU-{torch.cuda.get_device_properties(device).uuid}") if device.type == "cuda" else None

@@ -129,7 +129,7 @@ def find_model(config: Config, world: World) -> tuple[Spec, Checkpoint]:
     return spec, Checkpoint.open(folder)
 
 
-def settle_dcp(config: Config, spec: Spec, checkpoint: Checkpoint, cards: Sequence[RankCard]) -> Config:
+def resolve_dcp(config: Config, spec: Spec, checkpoint: Checkpoint, cards: Sequence[RankCard]) -> Config:
     """The settings with a number for a DCP size of `auto`, given each rank's card."""
     if config.decode_context_parallel_size != "auto":
         return config
@@ -190,7 +190,7 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
     spec, checkpoint = find_model(config, world)
     chosen = config.decode_context_parallel_size == "auto"
     if chosen and world.device.type == "cuda":  # CPU ranks share their node's memory, so they keep a size of 1.
-        config = settle_dcp(config, spec, checkpoint, _rank_cards(config, world))
+        config = resolve_dcp(config, spec, checkpoint, _rank_cards(config, world))
         world = with_dcp(world, config.layout)
     plan = select_backends(config, plan_model(config, spec, checkpoint, world), progress)
     buckets = Buckets(plan.sizes, plan.prefill, fine=world.device.type == "cpu")

@@ -109,11 +109,11 @@ class StepProgram:
         self.prefill_states = model.table.new_zeros(most_rows, context.spec.hidden)  # For scoring.
         largest = GraphKey(prefill_rows=most_rows, requests=sizes.max_num_seqs, drafts=sizes.drafts)
         self.outputs = buffer(self.output_layout(largest).size)
-        self._pinned: tuple[Tensor, Tensor] | None = None
+        self._fixed_acceptance: tuple[Tensor, Tensor] | None = None
         if accepted_length:  # Inputs and samples that agree for just so long.
             samples = buffer(sizes.max_num_seqs, sizes.drafts + 1)
             samples[:, accepted_length - 1 :] = 1
-            self._pinned = torch.zeros_like(samples), samples
+            self._fixed_acceptance = torch.zeros_like(samples), samples
 
     def forward(self, key: GraphKey) -> Forwarded:
         """The first phase: one pass of the model over both segments, as far as the logits. It needs no masks."""
@@ -206,9 +206,9 @@ class StepProgram:
         positions = segment.inputs.sampled_positions
         sampled = self.sampler.sample(segment.logits, segment.ids, positions, slots, greedy=greedy)
         tokens = sampled.tokens.view(len(slots), -1)
-        if self._pinned:
-            pinned_ids, pinned_tokens = self._pinned
-            accepted = self.ops.accept(pinned_ids[: len(slots)], pinned_tokens[: len(slots)], slots)
+        if self._fixed_acceptance:
+            fixed_ids, fixed_tokens = self._fixed_acceptance
+            accepted = self.ops.accept(fixed_ids[: len(slots)], fixed_tokens[: len(slots)], slots)
         else:
             accepted = self.ops.accept(segment.ids, tokens, slots)
         self.sampler.commit(slots, tokens, accepted.counts)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from braid.engine.plan import Chunk, StepPlan
-from braid.engine.step_time import LEAST_ROWS, PrefillBudget, StepTimes, Terms
+from braid.engine.step_time import LEAST_ROWS, PrefillBudget, StepParts, StepTimes
 
 STEP_S = 0.1
 EVERY_SIZE = list(range(16, 8193, 16))
@@ -44,11 +44,11 @@ def test_short_steps_and_a_hiccup_do_not_shrink_the_long_ones_for_good():
 
 
 def test_prompts_share_one_steps_time_by_their_depths():
-    budget = PrefillBudget(Terms(0.02, 0.001, 2**-16, 2**-32), 0.03 + 2**-4, 10, EVERY_SIZE)
+    budget = PrefillBudget(StepParts(0.02, 0.001, 2**-16, 2**-32), 0.03 + 2**-4, 10, EVERY_SIZE)
     assert (budget.rows_at(0), budget.rows_at(3 << 16)) == pytest.approx((4096, 1024), abs=16)
     budget.spend(3 << 16, 512)
     assert budget.rows_at(0) == pytest.approx(2048, abs=16) and not budget.exhausted
 
 
 def test_a_step_that_is_too_slow_anyway_still_takes_some_rows():
-    assert PrefillBudget(Terms(1, 1, 1, 1), STEP_S, 1, EVERY_SIZE).rows_at(0) == LEAST_ROWS
+    assert PrefillBudget(StepParts(1, 1, 1, 1), STEP_S, 1, EVERY_SIZE).rows_at(0) == LEAST_ROWS

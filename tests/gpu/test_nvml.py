@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from braid.workers import nvml
-from braid.workers.rank import open_card
+from braid.workers.rank import open_monitor
 
 pytestmark = pytest.mark.gpu
 
 
 def test_a_reading_is_of_this_card_under_load(monkeypatch):
     monkeypatch.setattr(nvml, "READ_S", 0)
-    card, x = open_card(torch.device("cuda", 0)), torch.ones(16384, 16384, dtype=torch.bfloat16, device="cuda")
+    card, x = open_monitor(torch.device("cuda", 0)), torch.ones(16384, 16384, dtype=torch.bfloat16, device="cuda")
     deadline = time.monotonic() + 10
     while (reading := card.read()).values["utilization"] < 0.5:
         assert time.monotonic() < deadline

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from braid.workers import nvml, rank
 values = {"memory_used_bytes": 1e9, "memory_total_bytes": 8e10, "utilization": 0.5, "power_watts": 300.0}
 reading = nvml.Reading("GPU-0", values, dict.fromkeys(nvml.THROTTLES, False))
-rank.open_card = lambda device: SimpleNamespace(read=lambda: reading)
+rank.open_monitor = lambda device: SimpleNamespace(read=lambda: reading)
 """
 
 

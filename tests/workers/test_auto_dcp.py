@@ -8,7 +8,7 @@ from braid.cli.outline import read_outline
 from braid.config import Config, ConfigError
 from braid.parallel import ParallelLayout
 from braid.workers.auto_dcp import RankCard
-from braid.workers.startup import settle_dcp
+from braid.workers.startup import resolve_dcp
 from tests.make_checkpoint import glm_config
 
 GIB = 1 << 30
@@ -26,7 +26,7 @@ def chosen(folder, fields, card_gib, nodes=1, **settings):
     config = Config(model=str(folder), **fixed | settings)
     outline = read_outline(config)
     cards = [RankCard(f"node {rank * nodes // 8}", card_gib * GIB) for rank in range(8)]
-    return settle_dcp(config, outline.spec, outline.checkpoint, cards).decode_context_parallel_size
+    return resolve_dcp(config, outline.spec, outline.checkpoint, cards).decode_context_parallel_size
 
 
 @pytest.mark.parametrize(

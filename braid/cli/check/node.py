@@ -30,7 +30,7 @@ from braid.placement.topology import read_card
 from braid.workers.auto_dcp import RankCard
 from braid.workers.host_memory import check_host_memory
 from braid.workers.memory import GIB, MemoryPlan
-from braid.workers.startup import META, plan_model, settle_dcp
+from braid.workers.startup import META, plan_model, resolve_dcp
 
 LIBRARIES = (
     "braid-serve", "ray", "torch", "triton", "cuda-bindings", "sgl-deep-gemm", "flashinfer-python", "nvidia-ml-py",
@@ -104,7 +104,7 @@ def check(config: Config, run: bool) -> Report:
         outlines.append(outline := read_outline(config))
         if run and config.device == "cuda" and torch.cuda.is_available():
             cards = [RankCard("local", _smallest_card_bytes())] * config.layout.world_size
-            config = settle_dcp(config, outline.spec, outline.checkpoint, cards)
+            config = resolve_dcp(config, outline.spec, outline.checkpoint, cards)
         weights = list[int]()
         world = last_rank(config.layout, torch.device(config.device))
         plan = plan_model(config, outline.spec, outline.checkpoint, world)
