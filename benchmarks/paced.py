@@ -13,7 +13,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from braid.config import Config
-from braid.placement.ranks import RankPlacement, local_slots
+from braid.placement.ranks import RankPlacement, local_locations
 from braid.protocol import Abort, EngineInfo, Output, Request, Stats, Update
 from braid.workers.channel import ChannelAddress
 from braid.workers.heartbeat import HeartbeatThread
@@ -39,7 +39,7 @@ def build_app(args):
         return f"exit status {await process.wait()}"
 
     async def spawn(config, *_):
-        return local_slots(config), [run]
+        return local_locations(config), [run]
 
     class Replica(replica.Replica):
         async def __init__(self, config):

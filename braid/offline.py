@@ -17,7 +17,7 @@ import msgspec
 from braid.api.prompt.checkpoint import end_tokens, read_tokenizer
 from braid.config import Config
 from braid.files import checkpoint_folder, pin_revision
-from braid.placement.ranks import local_slots
+from braid.placement.ranks import local_locations
 from braid.protocol import (
     Abort,
     Command,
@@ -192,9 +192,9 @@ class Engine:
 
     async def _supervise(self, started: Future[EngineInfo]) -> None:
         try:
-            slots = local_slots(self.config)
+            locations = local_locations(self.config)
             self._supervisor = Supervisor(self.config, self._deliver)
-            started.set_result(await self._supervisor.start(slots, [run_in_process] * len(slots)))
+            started.set_result(await self._supervisor.start(locations, [run_in_process] * len(locations)))
             await self._supervisor.wait()
         except asyncio.CancelledError:
             await self._supervisor.close()

@@ -6,7 +6,7 @@ from pathlib import Path
 import ray
 
 from braid.placement.bundles import Resources
-from braid.placement.ranks import Slot
+from braid.placement.ranks import Location
 
 
 def nodes() -> list[Resources]:
@@ -20,8 +20,8 @@ def own_node() -> str:
     return ray.get_runtime_context().get_node_id()
 
 
-def own_slot() -> Slot:
+def own_location() -> Location:
     context, node = ray.get_runtime_context(), own_node()
     cores = next(int(each["Resources"].get("CPU", 1)) for each in ray.nodes() if each["NodeID"] == node)
     gpu = next(iter(context.get_accelerator_ids().get("GPU", ())), None)
-    return Slot(node, ray.util.get_node_ip_address(), cores, gpu, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return Location(node, ray.util.get_node_ip_address(), cores, gpu, os.environ.get("CUDA_VISIBLE_DEVICES"))

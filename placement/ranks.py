@@ -11,7 +11,7 @@ MAX_THREADS = 16
 
 
 @dataclass(frozen=True)
-class Slot:
+class Location:
     """What a process knows of its place before it has a rank."""
 
     node: str
@@ -37,40 +37,40 @@ def wants_all_gpus_visible(config: Config) -> bool:
     return possible and config.communication_backend != "nccl"
 
 
-def ordinal(slot: Slot) -> int:
+def ordinal(location: Location) -> int:
     """CUDA numbers the visible devices from 0, so an id is the ordinal only where all are visible."""
-    if slot.gpu is None:
+    if location.gpu is None:
         return 0
-    if slot.visible is None and slot.gpu.isdigit():
-        return int(slot.gpu)
-    visible = [name.strip() for name in (slot.visible or "").split(",")]
-    if slot.gpu not in visible:
-        raise ConfigError(f"GPU {slot.gpu} on {slot.host} is not in CUDA_VISIBLE_DEVICES ({slot.visible})")
-    return visible.index(slot.gpu)
+    if location.visible is None and location.gpu.isdigit():
+        return int(location.gpu)
+    visible = [name.strip() for name in (location.visible or "").split(",")]
+    if location.gpu not in visible:
+        raise ConfigError(f"GPU {location.gpu} on {location.host} is not in CUDA_VISIBLE_DEVICES ({location.visible})")
+    return visible.index(location.gpu)
 
 
-def assign_ranks(config: Config, slots: Sequence[Slot]) -> list[RankPlacement]:
-    """One for each slot. Ranks go by node, the first slot's first, then by device, so neighbours share a node."""
-    for (node, gpu), ranks in Counter((slot.node, slot.gpu) for slot in slots).items():
+def assign_ranks(config: Config, locations: Sequence[Location]) -> list[RankPlacement]:
+    """One for each location. Ranks go by node, the first location's first, then by device, so neighbours share a node."""
+    for (node, gpu), ranks in Counter((location.node, location.gpu) for location in locations).items():
         if gpu is not None and ranks > config.ranks_per_gpu:
             raise ConfigError(
                 f"{ranks} ranks were given GPU {gpu} of node {node}, but ranks_per_gpu is {config.ranks_per_gpu}"
             )
-    nodes = [slot.node for slot in slots]
+    nodes = [location.node for location in locations]
 
     def position(index: int) -> tuple[int, int, int, str]:
-        slot = slots[index]
-        return nodes.index(slot.node), ordinal(slot), len(slot.gpu or ""), slot.gpu or ""
+        location = locations[index]
+        return nodes.index(location.node), ordinal(location), len(location.gpu or ""), location.gpu or ""
 
-    order = sorted(range(len(slots)), key=position)
+    order = sorted(range(len(locations)), key=position)
     placements = []
-    for index, slot in enumerate(slots):
-        threads = (slot.cores - 1) // nodes.count(slot.node)  # One core is left for serving.
+    for index, location in enumerate(locations):
+        threads = (location.cores - 1) // nodes.count(location.node)  # One core is left for serving.
         placement = RankPlacement(
             rank=order.index(index),
-            node=slot.node,
-            host=slot.host,
-            ordinal=ordinal(slot),
+            node=location.node,
+            host=location.host,
+            ordinal=ordinal(location),
             threads=min(max(threads, 1), MAX_THREADS),
             spans_nodes=len(set(nodes)) > 1,
         )
@@ -78,8 +78,8 @@ def assign_ranks(config: Config, slots: Sequence[Slot]) -> list[RankPlacement]:
     return placements
 
 
-def local_slots(config: Config) -> list[Slot]:
-    """Slots on this machine, on its first visible GPUs."""
+def local_locations(config: Config) -> list[Location]:
+    """Locations on this machine, on its first visible GPUs."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks = range(config.rank_processes)
-    return [Slot("local", "127.0.0.1", cores, str(rank // config.ranks_per_gpu)) for rank in ranks]
+    return [Location("local", "127.0.0.1", cores, str(rank // config.ranks_per_gpu)) for rank in ranks]

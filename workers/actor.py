@@ -10,22 +10,24 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from braid.config import Config
 from braid.placement.bundles import bundle
-from braid.placement.cluster import own_slot
-from braid.placement.ranks import RankPlacement, Slot, wants_all_gpus_visible
+from braid.placement.cluster import own_location
+from braid.placement.ranks import Location, RankPlacement, wants_all_gpus_visible
 from braid.workers.channel import ChannelAddress
 from braid.workers.rank import run_rank
-from braid.workers.supervisor import EngineError, Runner
+from braid.workers.supervisor import EngineError, RankLauncher
 
 
 class RankWorker:
-    def slot(self) -> Slot:
-        return own_slot()
+    def location(self) -> Location:
+        return own_location()
 
     def run(self, config: Config, placement: RankPlacement, supervisor: ChannelAddress) -> None:
         run_rank(config, placement, supervisor)
 
 
-async def spawn(config: Config, replica: str, namespace: str | None = None) -> tuple[list[Slot], list[Runner]]:
+async def spawn(
+    config: Config, replica: str, namespace: str | None = None
+) -> tuple[list[Location], list[RankLauncher]]:
     """One actor in each bundle of the caller's placement group. They die with the caller."""
     group = ray.util.get_current_placement_group()
     assert group is not None, "a replica runs in a placement group"
@@ -45,12 +47,12 @@ async def spawn(config: Config, replica: str, namespace: str | None = None) -> t
     ]
     try:
         async with asyncio.timeout(config.startup_timeout_s):
-            slots = await asyncio.gather(*(actor.slot.remote() for actor in actors))
+            locations = await asyncio.gather(*(actor.location.remote() for actor in actors))
     except TimeoutError:
         raise EngineError(
             f"Ray did not start every rank in {config.startup_timeout_s:g} s (startup_timeout_s)"
         ) from None
-    return slots, [partial(_run, actor, replica) for actor in actors]
+    return locations, [partial(_run, actor, replica) for actor in actors]
 
 
 def replicas_with_ranks(namespace: str) -> set[str]:

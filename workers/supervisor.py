@@ -11,7 +11,7 @@ import zmq.asyncio
 from msgspec import msgpack
 
 from braid.config import Config, ConfigError
-from braid.placement.ranks import RankPlacement, Slot, assign_ranks
+from braid.placement.ranks import Location, RankPlacement, assign_ranks
 from braid.protocol import Command, EngineInfo, Update, encode
 from braid.workers.channel import ChannelAddress, listen, lossless
 from braid.workers.link import Failed, FindRendezvous, Heartbeat, Ready, Rendezvous, Report, Stop
@@ -20,7 +20,7 @@ from braid.workers.watchdog import BEAT_S, Watchdog
 log = logging.getLogger(__name__)
 
 # Runs a rank, which reports to that address, and says how it ended. Cancelling it kills the rank.
-Runner = Callable[[Config, RankPlacement, ChannelAddress], Awaitable[str]]
+RankLauncher = Callable[[Config, RankPlacement, ChannelAddress], Awaitable[str]]
 
 GRACE_S = 0.3  # When one rank dies the others fail in their collectives, and their reports may come first.
 STOP_S = 2.0
@@ -45,16 +45,16 @@ class Supervisor:
         self._stall: str | None = None
         self._ready, self._trouble = asyncio.Event(), asyncio.Event()
 
-    async def start(self, slots: Sequence[Slot], runners: Sequence[Runner]) -> EngineInfo:
-        """Run a rank in each slot and wait until all are ready. Raises ConfigError or EngineError.
+    async def start(self, locations: Sequence[Location], launchers: Sequence[RankLauncher]) -> EngineInfo:
+        """Run a rank at each location and wait until all are ready. Raises ConfigError or EngineError.
 
-        The first slot is on the caller's node.
+        The first location is on the caller's node.
         """
         try:
-            placements = assign_ranks(self._config, slots)
+            placements = assign_ranks(self._config, locations)
             here = placements[0]
             address = listen(self._socket, here.node, here.host if here.spans_nodes else None)
-            for placement, run in zip(placements, runners, strict=True):
+            for placement, run in zip(placements, launchers, strict=True):
                 self._ranks.append(asyncio.ensure_future(run(self._config, placement, address)))
                 self._ranks[-1].add_done_callback(partial(self._exited, placement.rank))
             self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._watch())]

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from braid.comm.world import World, connect
 from braid.config import Config, ConfigError
 from braid.logs import log_to_stderr
-from braid.placement.ranks import assign_ranks, local_slots
+from braid.placement.ranks import assign_ranks, local_locations
 from braid.workers.rank import bind_device
 
 
@@ -35,7 +35,7 @@ def on_ranks(config: Config, work: Callable[[World], Any]) -> Any:
 def _rank(rank: int, config: Config, work: Callable[[World], Any], folder: Path) -> None:
     log_to_stderr(f"rank {rank}", "info")
     try:
-        device = bind_device(config, assign_ranks(config, local_slots(config))[rank])
+        device = bind_device(config, assign_ranks(config, local_locations(config))[rank])
         world = connect(config, dist.FileStore(str(folder / "store"), config.rank_processes), rank, device)
         result = work(world)
     except ConfigError as error:

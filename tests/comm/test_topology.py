@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from braid.config import Config
-from braid.placement.ranks import Slot, assign_ranks
+from braid.placement.ranks import Location, assign_ranks
 from braid.placement.topology import can_multicast, obstacle, read_card, stay_near
 
 UUIDS = [f"GPU-{number}" for number in range(8)]
@@ -81,7 +81,7 @@ def test_two_replicas_on_one_node_pass_the_gate_on_four_distinct_cards(ids):
     config, used = Config(model="m", device="cuda", tensor_parallel_size=2), set()
     node = read(nvml(), [int(name.removeprefix("GPU-")) for name in ids])
     for given in (ids[2], ids[0]), (ids[1], ids[3]):
-        placements = assign_ranks(config, [Slot("n", "h", 8, gpu, ",".join(ids)) for gpu in given])
+        placements = assign_ranks(config, [Location("n", "h", 8, gpu, ",".join(ids)) for gpu in given])
         cards = [node[placement.ordinal] for placement in placements]
         assert [card.uuid[-1] for card in cards] == [gpu[-1] for gpu in given] and obstacle(cards, 1) is None
         used |= {card.uuid for card in cards}

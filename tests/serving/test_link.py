@@ -8,7 +8,7 @@ import pytest
 import zmq
 
 from braid.config import Config
-from braid.placement.ranks import Slot, assign_ranks
+from braid.placement.ranks import Location, assign_ranks
 from braid.workers.channel import connect, listen, lossless
 from braid.workers.link import Link
 from tests.serving.strays import SCRAPE
@@ -22,9 +22,9 @@ def context():
 
 
 def links_on(context, nodes):
-    slots = [Slot(node, "127.0.0.1", 2) for node in nodes]
+    locations = [Location(node, "127.0.0.1", 2) for node in nodes]
     supervisor = listen(context.socket(zmq.ROUTER), nodes[0], "127.0.0.1")
-    return [Link(context, placement, supervisor) for placement in assign_ranks(Config(model="m"), slots)]
+    return [Link(context, placement, supervisor) for placement in assign_ranks(Config(model="m"), locations)]
 
 
 @pytest.mark.parametrize("nodes", ["aaa", "aab"])

@@ -5,7 +5,7 @@ import pytest
 
 from braid.config import Config, ConfigError
 from braid.placement import bundles
-from braid.placement.ranks import Slot, assign_ranks, local_slots, wants_all_gpus_visible
+from braid.placement.ranks import Location, assign_ranks, local_locations, wants_all_gpus_visible
 from tests.serving.server import cluster
 
 UUIDS = ["GPU-d4", "GPU-a1", "GPU-c3", "GPU-b2"]
@@ -15,48 +15,48 @@ def config(**settings):
     return Config(model="m", **{"device": "cuda", "tensor_parallel_size": 2} | settings)
 
 
-def seated(settings, slots):
-    return [(placement.rank, placement.ordinal) for placement in assign_ranks(settings, slots)]
+def seated(settings, locations):
+    return [(placement.rank, placement.ordinal) for placement in assign_ranks(settings, locations)]
 
 
 @pytest.mark.parametrize("ids", [None, ["4", "6", "1", "3"], UUIDS])
 def test_two_replicas_on_one_node_bind_four_distinct_devices(ids):
     visible, ids = ids and ",".join(ids), ids or ["0", "1", "2", "3"]
-    first, second = ([Slot("n", "h", 8, ids[i], visible) for i in pair] for pair in ((2, 0), (1, 3)))
+    first, second = ([Location("n", "h", 8, ids[i], visible) for i in pair] for pair in ((2, 0), (1, 3)))
     assert seated(config(), first) == [(1, 2), (0, 0)]
     assert seated(config(), second) == [(0, 1), (1, 3)]
 
 
 def test_masked_ranks_are_all_ordinal_zero_and_go_by_id():
-    slots = [Slot("n", "h", 8, gpu, gpu) for gpu in ("10", "2")]
-    assert seated(config(), slots) == [(1, 0), (0, 0)]
+    locations = [Location("n", "h", 8, gpu, gpu) for gpu in ("10", "2")]
+    assert seated(config(), locations) == [(1, 0), (0, 0)]
 
 
 def test_ranks_go_by_node_then_device():
-    slots = [Slot(node, node, 8, gpu) for node, gpu in [("z", "1"), ("a", "1"), ("z", "0"), ("a", "0")]]
-    assert seated(config(tensor_parallel_size=4), slots) == [(1, 1), (3, 1), (0, 0), (2, 0)]
+    locations = [Location(node, node, 8, gpu) for node, gpu in [("z", "1"), ("a", "1"), ("z", "0"), ("a", "0")]]
+    assert seated(config(tensor_parallel_size=4), locations) == [(1, 1), (3, 1), (0, 0), (2, 0)]
 
 
 def test_a_card_is_shared_only_if_the_settings_say_so():
-    slots = [Slot("n", "h", 8, "4", "4,6")] * 2
+    locations = [Location("n", "h", 8, "4", "4,6")] * 2
     with pytest.raises(ConfigError, match="2 ranks were given GPU 4"):
-        assign_ranks(config(), slots)
-    assert seated(config(ranks_per_gpu=2), slots) == [(0, 0), (1, 0)]
+        assign_ranks(config(), locations)
+    assert seated(config(ranks_per_gpu=2), locations) == [(0, 0), (1, 0)]
 
 
 def test_an_id_that_is_not_visible_is_refused():
     with pytest.raises(ConfigError, match=r"GPU 5 on h is not in CUDA_VISIBLE_DEVICES \(4,6\)"):
-        assign_ranks(config(), [Slot("n", "h", 8, "5", "4,6")])
+        assign_ranks(config(), [Location("n", "h", 8, "5", "4,6")])
 
 
 def test_local_ranks_fill_one_card_after_another():
     settings = config(tensor_parallel_size=4, ranks_per_gpu=2)
-    assert seated(settings, local_slots(settings)) == [(0, 0), (1, 0), (2, 1), (3, 1)]
+    assert seated(settings, local_locations(settings)) == [(0, 0), (1, 0), (2, 1), (3, 1)]
 
 
 def test_ranks_share_their_nodes_cores():
-    slots = [Slot("a", "a", 9), Slot("a", "a", 9), Slot("b", "b", 1)]
-    assert [placement.threads for placement in assign_ranks(config(), slots)] == [4, 4, 1]
+    locations = [Location("a", "a", 9), Location("a", "a", 9), Location("b", "b", 1)]
+    assert [placement.threads for placement in assign_ranks(config(), locations)] == [4, 4, 1]
 
 
 def test_the_mask_is_lifted_only_where_buffers_could_be_shared():
@@ -101,8 +101,8 @@ from braid.placement.ranks import assign_ranks
 class Replica:
     async def seats(self, config):
         from braid.workers.actor import spawn
-        slots, self.ranks = await spawn(config, ray.get_runtime_context().get_actor_id())
-        return sorted((seat.rank, seat.ordinal, slot.gpu) for slot, seat in zip(slots, assign_ranks(config, slots)))
+        locations, self.ranks = await spawn(config, ray.get_runtime_context().get_actor_id())
+        return sorted((p.rank, p.ordinal, at.gpu) for at, p in zip(locations, assign_ranks(config, locations)))
 
 ray.init()
 config = bundles.choose_device(Config(model="m", tensor_parallel_size=2, ranks_per_gpu=%d), cluster.nodes())

@@ -16,7 +16,7 @@ from braid.config import Config, ConfigError
 from braid.deployments import app as serve_app
 from braid.deployments import update
 from braid.files import checkpoint_folder, pin_revision
-from braid.placement.ranks import assign_ranks, local_slots
+from braid.placement.ranks import assign_ranks, local_locations
 from braid.workers import preflight
 from braid.workers.rank import bind_device
 from tests.serving.hub import local_hub
@@ -111,7 +111,7 @@ def test_a_gpu_that_cuda_cannot_open_is_not_replaced_by_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", refuse)
     config = Config(model="m")
     with pytest.raises(ConfigError, match=r"CUDA cannot use GPU 0 .* Error 802"):
-        bind_device(config, *assign_ranks(config, local_slots(config)))
+        bind_device(config, *assign_ranks(config, local_locations(config)))
 
 
 def test_args_that_the_checkpoint_cannot_take_are_refused_while_the_application_is_built(shallow):
