@@ -73,7 +73,8 @@ class Engine:
         self._end_tokens = end_tokens(folder, self._tokenizer)
         self._ids = map(str, itertools.count())
         self._inboxes: dict[str, SimpleQueue[Output | None]] = {}
-        self._lock, self._ended = threading.Lock(), ""
+        self._lock = threading.Lock()
+        self._ended = ""
         self._loop = asyncio.new_event_loop()
         started: Future[EngineInfo] = Future()
         self._task = self._loop.create_task(self._supervise(started))

@@ -54,7 +54,8 @@ class Recorder:
 
     async def watch(self, request: Request, outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Output, None]:
         """`outputs`, unchanged. A request that reached an engine is recorded when it ends, however it ends."""
-        record, start = Record(1, round(time.time(), 4), 0, len(request.prompt)), time.monotonic()
+        record = Record(1, round(time.time(), 4), 0, len(request.prompt))
+        start = time.monotonic()
         wanted = len(request.prompt) > 1  # A health probe has one token.
         try:
             async with aclosing(outputs):

@@ -64,7 +64,8 @@ class WaitingQueue:
             self._cache.retain(sequence, self._match(sequence, now))
 
         if self._oldest not in self.sequences:  # An older one that is preempted meanwhile does not take its place.
-            self._oldest, self._oldest_since = next(iter(self.sequences), None), now
+            self._oldest = next(iter(self.sequences), None)
+            self._oldest_since = now
         elif self._oldest and now - self._oldest_since >= self._policy.overdue_s:
             self._oldest.overdue = True
         for sequence in self.sequences:

@@ -15,7 +15,8 @@ class DraftTuner:
         self._counts = counts
         self._steps = Counter[int]()
         self._seconds = defaultdict[tuple[int, int], deque[float]](lambda: deque(maxlen=PROBE_STEPS))
-        self._reached, self._accepted = [0.0] * max(counts), [0.0] * max(counts)  # By a draft's position.
+        self._reached = [0.0] * max(counts)  # By a draft's position.
+        self._accepted = [0.0] * max(counts)
         self._made = 0  # By the last step. A slot's further drafts are stale: harmless, but no evidence.
 
     def choose(self, requests: int) -> int:

@@ -23,11 +23,14 @@ class Constraint:
         self._size = -(-tokenizer.vocab_size // 32) * 4
         self._ends = request.stop_token_ids or (self._eos,)  # A request that ignores its end pads with it.
         self._thinking = thinking = request.sampling.thinking
-        self._phase: Phase = "matching" if thinking is None else "reasoning" if thinking.open else "may_reason"
+        self._phase: Phase = "matching"
+        if thinking:
+            self._phase = "reasoning" if thinking.open else "may_reason"
         # A turn that ended inside its reasoning would escape the grammar.
         self._reasoning_mask = bytearray(b"\xff" * self._size)
-        for token in {self._eos, *self._ends} - {thinking.end_token} if thinking else ():
-            self._reasoning_mask[token // 8] &= ~(1 << token % 8)
+        if thinking:
+            for token in {self._eos, *self._ends} - {thinking.end_token}:
+                self._reasoning_mask[token // 8] &= ~(1 << token % 8)
         self.advance(request.generated)
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -42,7 +45,8 @@ class Constraint:
         masks = [self._mask(matcher, phase)]
         for draft in drafts:
             if masks[-1][draft // 8] >> draft % 8 & 1:
-                before, phase = phase, self._take(matcher, phase, draft)
+                before = phase
+                phase = self._take(matcher, phase, draft)
                 consumed += phase == "matching" and before != "reasoning"
             else:  # It cannot be sampled, so the rows behind it are never used.
                 phase = "ended"
@@ -81,7 +85,8 @@ class Grammars:
     """Compiles on threads, during which llguidance frees the GIL, and keeps the latest results."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._file, self._vocab_size = folder / "tokenizer.json", vocab_size
+        self._file = folder / "tokenizer.json"
+        self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
         self._loading = threading.Lock()
         self._threads = ThreadPoolExecutor(4, "grammar")

@@ -239,7 +239,8 @@ class KVCacheManager:
 
     def take_copies(self) -> list[StateCopy]:
         """What the step that is being planned must copy first."""
-        copies, self._copies = self._copies, []
+        copies = self._copies
+        self._copies = []
         return copies
 
     def take_transfers(self) -> list[Transfer]:

@@ -13,7 +13,7 @@ class Policy:
     full_chunk_depth: int = 32768  # With nothing decoding and no backlog, chunks that start deeper than this shrink.
     long_tokens: int = LONG_PROMPT_TOKENS  # A prompt with more than this to compute is long. Others are short turns.
     token_s: float = 0.0003  # In the order of prompts, each token to compute counts as arriving this much later.
-    oldest_first_every: int = 4  # The oldest begun prompt goes first in at least one of so many steps.
+    oldest_first_every: int = 4  # The oldest prompt in prefill goes first in at least one of so many steps.
     headroom: int = 512  # Admission leaves every running request room for this many more tokens.
     reserve: float = 0.25  # The most of the pool that long prompts leave to agents between turns.
     crowded: float = 0.15  # With less of the pool free than this, long prompts get only their assured steps.

@@ -60,10 +60,11 @@ class Scheduler:
         self.tuner = DraftTuner(info.draft_counts)
         self._lookahead = lookahead(info.drafts)
         self._waiting = WaitingQueue(self.cache, self.policy, self._lookahead)
-        self._mixed_rows, self._prefill_rows = mixed_rows(info), prefill_rows(info)
+        self._mixed_rows = mixed_rows(info)
+        self._prefill_rows = prefill_rows(info)
         self._inflight: deque[tuple[StepPlan, list[RunningSequence]]] = deque()
         self._arrivals = itertools.count()
-        self._oldest_passed = 0  # Steps in a row in which the oldest begun prompt did not go first.
+        self._oldest_passed = 0  # Steps in a row in which the oldest prompt in prefill did not go first.
         self._backlog = False  # Since there last was no prompt, a whole step's worth has waited beside the longest.
         self._counters = Stats(accepted_by_position=[0] * info.drafts)
 
@@ -236,7 +237,7 @@ class Scheduler:
         return chunks
 
     def _prompts_by_urgency(self, prefilling: list[Sequence], decoding_requests: int) -> list[Sequence]:
-        """Begun and waiting alike: by priority, then short turns, then by arrival with a handicap for length."""
+        """Prefilling and waiting alike: by priority, then short turns, then by arrival with a handicap for length."""
 
         def urgency(sequence: Sequence) -> tuple[int, bool, float, int]:
             due = sequence.queued_at + sequence.uncomputed * self.policy.token_s

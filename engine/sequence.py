@@ -65,6 +65,7 @@ class Sequence:
                 output.finish = "length"
             if output.finish:
                 break
-        output.logprobs, output.prompt_logprobs = result.logprobs[: len(output.tokens)], self.scores or []
+        output.logprobs = result.logprobs[: len(output.tokens)]
+        output.prompt_logprobs = self.scores or []
         self.drafts, self.scores, self.queued_s = result.drafts, None, 0.0
         return output

@@ -18,7 +18,8 @@ def _below(tokens: Iterable[int], limit: int) -> bool:
 
 def check_request(request: Request, vocab_size: int, max_model_len: int) -> None:
     """Raise ValueError for whatever could harm the step that it would share with others."""
-    sampling, length = request.sampling, len(request.prompt) + len(request.generated)
+    sampling = request.sampling
+    length = len(request.prompt) + len(request.generated)
     if not request.prompt:
         raise ValueError("the prompt is empty")
     if length >= max_model_len:

@@ -21,7 +21,8 @@ def own_node() -> str:
 
 
 def own_location() -> Location:
-    context, node = ray.get_runtime_context(), own_node()
+    context = ray.get_runtime_context()
+    node = own_node()
     cores = next(int(each["Resources"].get("CPU", 1)) for each in ray.nodes() if each["NodeID"] == node)
     gpu = next(iter(context.get_accelerator_ids().get("GPU", ())), None)
     return Location(node, ray.util.get_node_ip_address(), cores, gpu, os.environ.get("CUDA_VISIBLE_DEVICES"))

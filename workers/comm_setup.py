@@ -58,7 +58,8 @@ def choose_routes(
         limits = _fit(row := look_up(measured, own[0].name, group.size), backend, 2 * width, sum_rows)
         if measured and row not in measured and group.rank == 0 and group.size > 1:
             log.warning("communication_crossovers has no row for %d ranks of %r", group.size, own[0].name)
-        free, blocked = min(card.free_bytes for card in own), obstacle(own, config.ranks_per_gpu)
+        free = min(card.free_bytes for card in own)
+        blocked = obstacle(own, config.ranks_per_gpu)
         info = GroupInfo(backend, width, limits, free, can_multicast(own) and sum_rows > 0, blocked or unfit)
         group, refusals = open_routes(world, group, info, progress)
         if group.rank == 0 and group.size > 1:

@@ -89,7 +89,8 @@ class Leader:
         stats = self.scheduler.stats()
         if commands or self._outputs or stats != self._reported:
             self.link.send(Update(self._outputs, stats))
-            self._outputs, self._reported = [], stats
+            self._outputs = []
+            self._reported = stats
 
     def wait_to_plan(self) -> None:
         """Wait until the next step should be planned. Requests and loads that arrive meanwhile can still join it."""
@@ -174,7 +175,9 @@ class Leader:
 
     def _masks(self, plan: StepPlan) -> dict[int, bytes]:
         """A decoding request's mask has a row for each draft too. A prompt's last chunk samples one row."""
-        masks, decoding, in_step = {}, set(plan.decoding), set(plan.slots)
+        masks = {}
+        decoding = set(plan.decoding)
+        in_step = set(plan.slots)
         for request_id, constraint in list(self._constraints.items()):
             run = self.scheduler.running.get(request_id)
             if run and run.decoding and run.slot in in_step:

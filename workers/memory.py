@@ -22,7 +22,8 @@ STATE_BYTES = 8 * GIB  # A rank's recurrent matrices stay within this, unless `m
 def choose_sizes(config: Config, spec: Spec, device: torch.device) -> EngineInfo:
     """`blocks` is what one longest sequence needs, until `MemoryPlan.fit` has seen the memory."""
     asked = config.num_speculative_tokens
-    *fewer, drafts = (asked,) if asked != "auto" else AUTO_DRAFTS if spec.draft else (0,)
+    auto = AUTO_DRAFTS if spec.draft else (0,)
+    *fewer, drafts = auto if asked == "auto" else (asked,)
     if drafts and not spec.draft:
         raise ConfigError(f"num_speculative_tokens is {drafts}, but the checkpoint has no MTP layer")
     length = config.max_model_len or spec.max_positions

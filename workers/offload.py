@@ -149,7 +149,9 @@ class KVCopier:
 
     def __init__(self, layout: RowLayout, host: Tensor, ops: Ops, tp: Group, dcp: Group) -> None:
         self.host = host  # [slots, width]
-        self._ops, self._tp, self._device = ops, tp, layout.tensors[0].device
+        self._ops = ops
+        self._tp = tp
+        self._device = layout.tensors[0].device
         self._cuda = self._device.type == "cuda"
         stride = dcp.size
         share = self._tp.rank // stride % layout.holders
@@ -274,7 +276,8 @@ def _pin_all(
     """A size that was asked for must be had. The default gives way, on all ranks or none."""
     if not shapes:
         return {}
-    hosts, fault = {}, None
+    hosts = {}
+    fault = None
     try:
         hosts = {kind: pin(shape, world.device, progress) for kind, shape in shapes.items()}
     except OSError as error:

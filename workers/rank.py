@@ -105,7 +105,8 @@ def _meet(config: Config, placement: RankPlacement, link: Link) -> "Store":
     """Join the ranks' key-value store, and the channel for rank 0's orders."""
     from torch.distributed import HashStore, TCPStore
 
-    ranks, timeout = config.rank_processes, timedelta(days=1)  # Deadlines are the supervisor's.
+    ranks = config.rank_processes
+    timeout = timedelta(days=1)  # Deadlines are the supervisor's.
     if ranks == 1:
         return HashStore()
     if placement.rank:

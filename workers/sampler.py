@@ -27,9 +27,10 @@ class Sampled(NamedTuple):
 
 def read_logprob(record: list[int], top: int) -> Logprob:
     """`top` is at most what the request asked for."""
-    bits = struct.pack(f"{1 + top}i", record[0], *record[-MAX_TOP_LOGPROBS:][:top])
-    value, *top_values = struct.unpack(f"{1 + top}f", bits)
-    return Logprob(value, record[1], record[2 : 2 + top], top_values)
+    value_bits, rank, *listed = record
+    top_ids, top_bits = listed[:top], listed[-MAX_TOP_LOGPROBS:][:top]
+    value, *top_values = struct.unpack(f"{1 + top}f", struct.pack(f"{1 + top}i", value_bits, *top_bits))
+    return Logprob(value, rank, top_ids, top_values)
 
 
 def is_greedy(request: Request) -> bool:
@@ -45,7 +46,10 @@ class Sampler:
     """
 
     def __init__(self, slots: int, vocab_size: int, tp: Group, ops: Ops, device: torch.device) -> None:
-        self._vocab_size, self._width, self._tp, self._ops = vocab_size, vocab_size // tp.size, tp, ops
+        self._vocab_size = vocab_size
+        self._width = vocab_size // tp.size
+        self._tp = tp
+        self._ops = ops
         first_id = tp.rank * self._width
         self._mask_bytes = slice(first_id // 8, -(-(first_id + self._width) // 8))
         mask_shape = (slots, 1 + MAX_DRAFTS, self._mask_bytes.stop - self._mask_bytes.start)
@@ -97,7 +101,8 @@ class Sampler:
         """
         ops, state = self._ops, self._state
         rounds, pieces = ops.find_candidates(logits, ids, positions, slots, state)
-        candidates, received = rounds.messages[0, :, PAYLOAD:], rounds.messages[:1]
+        candidates = rounds.messages[0, :, PAYLOAD:]
+        received = rounds.messages[:1]
         ops.merge_candidates(pieces, rounds, state, candidates)
         if greedy:
             pairs = candidates.unflatten(1, (sampling.LINES, -1))[:, sampling.VALUE : sampling.ID + 1, 0]
@@ -124,12 +129,14 @@ class Sampler:
 
     def score(self, logits: Tensor, tokens: Tensor) -> Tensor:
         """Full records [rows, RECORD] for the given tokens [rows]."""
-        own, listed = tokens.long()[:, None] - self._state.first_id, min(MAX_TOP_LOGPROBS, self._width)
+        own = tokens.long()[:, None] - self._state.first_id
+        listed = min(MAX_TOP_LOGPROBS, self._width)
         value = logits.gather(1, own.clamp(0, self._width - 1)).masked_fill((own < 0) | (own >= self._width), -math.inf)
         top = logits.topk(listed)
         top_ids = (top.indices + self._state.first_id).float()  # Exact: ids are far below 2**24.
         received = self._tp.all_gather(torch.cat([value, logits.logsumexp(1, keepdim=True), top.values, top_ids], 1))
-        value, log_total = received[..., 0].amax(0), received[..., 1].logsumexp(0)
+        value = received[..., 0].amax(0)
+        log_total = received[..., 1].logsumexp(0)
         values, ids = (part.transpose(0, 1).flatten(1) for part in received[..., 2:].chunk(2, -1))
         best = values.topk(MAX_TOP_LOGPROBS)
         rank = 1 + self._tp.all_gather((logits > value[:, None]).sum(1, dtype=torch.int32)).sum(0)
@@ -152,7 +159,8 @@ class Sampler:
         return token_flags
 
     def _bias(self, request: Request) -> NDArray[np.float32]:
-        allowed, bias = request.sampling.allowed_token_ids, np.zeros(self._width, np.float32)
+        allowed = request.sampling.allowed_token_ids
+        bias = np.zeros(self._width, np.float32)
         for token, amount in request.sampling.logit_bias.items():
             if 0 <= token - self._state.first_id < self._width:
                 bias[token - self._state.first_id] = amount
@@ -162,7 +170,8 @@ class Sampler:
 
 
 def _settings(request: Request, vocab_size: int) -> NDArray[np.int32]:
-    asked, row = request.sampling, np.zeros(sampling.SETTINGS, np.int32)
+    asked = request.sampling
+    row = np.zeros(sampling.SETTINGS, np.int32)
     reals = row.view(np.float32)
     row.view(np.int64)[sampling.SEED] = asked.seed or 0
     if asked.temperature > 1 / LARGEST:

@@ -83,9 +83,11 @@ def plan_model(config: Config, spec: Spec, checkpoint: Checkpoint, world: World)
     if spec.draft and not any(name.startswith(f"{spec.draft.root}.") for name in checkpoint):
         spec = replace(spec, draft=None)  # transformers saves the field, but not the layer.
     half = config.dtype == "bfloat16" or (config.dtype == "auto" and world.device.type == "cuda")
-    dtype, sizes = torch.bfloat16 if half else torch.float32, choose_sizes(config, spec, world.device)
+    dtype = torch.bfloat16 if half else torch.float32
+    sizes = choose_sizes(config, spec, world.device)
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
-    to_fp8, accepted = config.quantized_modules if config.quantization else None, config.benchmark_accepted_length
+    to_fp8 = config.quantized_modules if config.quantization else None
+    accepted = config.benchmark_accepted_length
     return ModelPlan(
         spec,
         checkpoint,

@@ -43,7 +43,8 @@ class Supervisor:
         self._failures: dict[int, Failed] = {}
         self._exits: dict[int, str] = {}
         self._stall: str | None = None
-        self._ready, self._trouble = asyncio.Event(), asyncio.Event()
+        self._ready = asyncio.Event()
+        self._trouble = asyncio.Event()
 
     async def start(self, locations: Sequence[Location], launchers: Sequence[RankLauncher]) -> EngineInfo:
         """Run a rank at each location and wait until all are ready. Raises ConfigError or EngineError.
@@ -64,7 +65,8 @@ class Supervisor:
         except BaseException:
             await self._kill()
             raise
-        pids, placements = self.watchdog.pids, sorted(placements, key=lambda placement: placement.rank)
+        pids = self.watchdog.pids
+        placements = sorted(placements, key=lambda placement: placement.rank)
         log.info("ready: %s", ", ".join(f"rank {s.rank} is process {pids[s.rank]} on {s.host}" for s in placements))
         return self._infos[0]
 

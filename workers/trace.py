@@ -15,13 +15,15 @@ MAX_STEPS = 64  # Writing a trace stalls the rank, so a forgotten one must not g
 
 class Trace:
     def __init__(self, folder: str | None, rank: int) -> None:
-        self._folder, self._rank = Path(folder or tempfile.gettempdir()).expanduser(), rank
+        self._folder = Path(folder or tempfile.gettempdir()).expanduser()
+        self._rank = rank
         self._profile: profile | None = None
         self._steps = 0
 
     def switch(self, on: bool) -> None:
         if on and not self._profile:
-            self._profile, self._steps = profile(), 0
+            self._profile = profile()
+            self._steps = 0
             self._profile.start()
         elif self._profile and not on:
             done, self._profile = self._profile, None
