@@ -35,14 +35,14 @@ class Record(Struct):
     output_tokens: Tokens = 0
     cached_tokens: Tokens = 0
     first_token_s: Seconds | None = None
-    after: str | None = None  # The mark of the prompt's last block that an earlier line has.
-    blocks: list[str] = []  # The marks of its whole blocks from there on.
+    after: str | None = None  # The hash of the prompt's last block that an earlier line has.
+    blocks: list[str] = []  # The hashes of its whole blocks from there on.
 
 
 class Recorder:
     """One ingress's file. A thread hashes and writes, so a slow or full disk costs records and never requests.
 
-    Marks are digests under `key`. Ingresses share it, so that their files fit together, and it is never written.
+    Blocks are hashed under `key`. Ingresses share it, so that their files fit together, and it is never written.
     """
 
     def __init__(self, folder: str, key: bytes) -> None:
@@ -88,24 +88,24 @@ class Recorder:
             with path.open("xb") as file:
                 log.info("recording requests in %s", path)
                 while True:
-                    file.write(msgspec.json.encode(self._marked(*self._backlog.get())) + b"\n")
+                    file.write(msgspec.json.encode(self._hashed(*self._backlog.get())) + b"\n")
                     file.flush()
         except Exception as error:  # For good, so that only the file's last line can be cut short.
             log.error("recording_dir: stopped recording in %s: %s", self._path, error)
         while True:
             self._backlog.get()
 
-    def _marked(self, request: Request, record: Record) -> Record:
+    def _hashed(self, request: Request, record: Record) -> Record:
         if len(self._written) > REMEMBERED_BLOCKS:
             self._written.clear()
         running = blake2b(repr(request.cache_salt).encode(), key=self._key, digest_size=8)
         tokens = request.prompt
         for start in range(0, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
             running.update(tokens[start : start + BLOCK_TOKENS])
-            if (mark := running.hexdigest()) in self._written:
-                record.after = mark
+            if (block_hash := running.hexdigest()) in self._written:
+                record.after = block_hash
             else:
-                record.blocks.append(mark)
+                record.blocks.append(block_hash)
         self._written.update(record.blocks)
         return record
 

@@ -63,8 +63,8 @@ def replayed(records: list[Record]) -> list[Turn]:
     """A request that came after its parent had ended waits as long again, so a faster server finishes sooner."""
     previous: dict[str, str | None] = {}
     for record in records:
-        for before, mark in zip([record.after, *record.blocks], record.blocks, strict=False):
-            previous[mark] = before
+        for before, block_hash in zip([record.after, *record.blocks], record.blocks, strict=False):
+            previous[block_hash] = before
     owners: dict[str, int] = {}  # The request that first had each block, or the latest that ended with it.
     made = []
     for index, record in enumerate(records):
