@@ -50,7 +50,7 @@ def ordinal(location: Location) -> int:
 
 
 def assign_ranks(config: Config, locations: Sequence[Location]) -> list[RankPlacement]:
-    """One for each location. Ranks go by node, the first location's first, then by device, so neighbours share a node."""
+    """One for each location. Ranks go by node, from the first location's, then by device, so neighbours share one."""
     for (node, gpu), ranks in Counter((location.node, location.gpu) for location in locations).items():
         if gpu is not None and ranks > config.ranks_per_gpu:
             raise ConfigError(

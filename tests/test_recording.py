@@ -54,15 +54,15 @@ def test_a_record_has_lengths_and_only_the_blocks_that_are_new(tmp_path):
 
 
 def test_marks_match_only_under_one_key_and_salt_and_nothing_else_of_a_request_is_kept(tmp_path):
-    marks = []
+    hashes = []
     for index, (key, salt) in enumerate([(b"a", ""), (b"a", ""), (b"b", ""), (b"a", "secret")]):
         folder = tmp_path / str(index)
         serve(Recorder(str(folder), key), PROMPT, cache_salt=salt, session_id="secret")
-        marks.append(written(folder, 1)[0].blocks)
+        hashes.append(written(folder, 1)[0].blocks)
         [file] = folder.iterdir()
         assert json.loads(file.read_text()).keys() == json.loads(SAMPLE.read_text().splitlines()[0]).keys()
         assert "secret" not in file.read_text()
-    assert marks[0] == marks[1] and len({*marks[1], *marks[2], *marks[3]}) == 9
+    assert hashes[0] == hashes[1] and len({*hashes[1], *hashes[2], *hashes[3]}) == 9
 
 
 def test_a_disk_that_hangs_or_fails_costs_no_request(tmp_path, monkeypatch, caplog):

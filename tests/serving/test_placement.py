@@ -15,7 +15,7 @@ def config(**settings):
     return Config(model="m", **{"device": "cuda", "tensor_parallel_size": 2} | settings)
 
 
-def seated(settings, locations):
+def placed(settings, locations):
     return [(placement.rank, placement.ordinal) for placement in assign_ranks(settings, locations)]
 
 
@@ -23,25 +23,25 @@ def seated(settings, locations):
 def test_two_replicas_on_one_node_bind_four_distinct_devices(ids):
     visible, ids = ids and ",".join(ids), ids or ["0", "1", "2", "3"]
     first, second = ([Location("n", "h", 8, ids[i], visible) for i in pair] for pair in ((2, 0), (1, 3)))
-    assert seated(config(), first) == [(1, 2), (0, 0)]
-    assert seated(config(), second) == [(0, 1), (1, 3)]
+    assert placed(config(), first) == [(1, 2), (0, 0)]
+    assert placed(config(), second) == [(0, 1), (1, 3)]
 
 
 def test_masked_ranks_are_all_ordinal_zero_and_go_by_id():
     locations = [Location("n", "h", 8, gpu, gpu) for gpu in ("10", "2")]
-    assert seated(config(), locations) == [(1, 0), (0, 0)]
+    assert placed(config(), locations) == [(1, 0), (0, 0)]
 
 
 def test_ranks_go_by_node_then_device():
     locations = [Location(node, node, 8, gpu) for node, gpu in [("z", "1"), ("a", "1"), ("z", "0"), ("a", "0")]]
-    assert seated(config(tensor_parallel_size=4), locations) == [(1, 1), (3, 1), (0, 0), (2, 0)]
+    assert placed(config(tensor_parallel_size=4), locations) == [(1, 1), (3, 1), (0, 0), (2, 0)]
 
 
 def test_a_card_is_shared_only_if_the_settings_say_so():
     locations = [Location("n", "h", 8, "4", "4,6")] * 2
     with pytest.raises(ConfigError, match="2 ranks were given GPU 4"):
         assign_ranks(config(), locations)
-    assert seated(config(ranks_per_gpu=2), locations) == [(0, 0), (1, 0)]
+    assert placed(config(ranks_per_gpu=2), locations) == [(0, 0), (1, 0)]
 
 
 def test_an_id_that_is_not_visible_is_refused():
@@ -51,7 +51,7 @@ def test_an_id_that_is_not_visible_is_refused():
 
 def test_local_ranks_fill_one_card_after_another():
     settings = config(tensor_parallel_size=4, ranks_per_gpu=2)
-    assert seated(settings, local_locations(settings)) == [(0, 0), (1, 0), (2, 1), (3, 1)]
+    assert placed(settings, local_locations(settings)) == [(0, 0), (1, 0), (2, 1), (3, 1)]
 
 
 def test_ranks_share_their_nodes_cores():
@@ -99,7 +99,7 @@ from braid.placement.ranks import assign_ranks
 
 @ray.remote(num_cpus=0)
 class Replica:
-    async def seats(self, config):
+    async def placements(self, config):
         from braid.workers.actor import spawn
         locations, self.ranks = await spawn(config, ray.get_runtime_context().get_actor_id())
         return sorted((p.rank, p.ordinal, at.gpu) for at, p in zip(locations, assign_ranks(config, locations)))
@@ -109,7 +109,7 @@ config = bundles.choose_device(Config(model="m", tensor_parallel_size=2, ranks_p
 groups = [ray.util.placement_group([bundles.bundle(config)] * 2, "STRICT_PACK") for _ in range(2)]
 within = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
 replicas = [Replica.options(scheduling_strategy=within(group, 0)).remote() for group in groups]
-print("seats", json.dumps(ray.get([replica.seats.remote(config) for replica in replicas])))
+print("placements", json.dumps(ray.get([replica.placements.remote(config) for replica in replicas])))
 """
 
 
@@ -119,7 +119,7 @@ def test_ray_hands_two_replicas_distinct_simulated_gpus(ids, sharing):
     with cluster() as server:
         server.add_node("--num-gpus=4", CUDA_VISIBLE_DEVICES=",".join(ids))
         server.run_python(TWO_REPLICAS % sharing)
-        replicas = json.loads(re.search(r"seats (.*)", server.log())[1])
+        replicas = json.loads(re.search(r"placements (.*)", server.log())[1])
     assert len({ordinal for placements in replicas for _, ordinal, _ in placements}) == 4 // sharing
     for (_, first, gpu), (_, second, _) in replicas:
         assert ids[first] == gpu and (first < second if sharing == 1 else first == second)
