@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
 from braid.cli import app
-from braid.cli.check import node, twins
-from braid.cli.check.exercise import examine
+from braid.cli.check import comparisons, node
+from braid.cli.check.exercise import check_rank
 from braid.cli.check.serve_file import read_serve_file
 from braid.cli.outline import read_outline
 from braid.comm.world import World
@@ -156,7 +156,7 @@ def test_what_would_stop_the_server_or_its_recording_fails(monkeypatch, tiny, tm
 def spoil(kernel, *args, **options):
     """One row of the first result, or else of what it wrote: a tenth too large, or one too many."""
     result = kernel(*args, **options)
-    written = [arg for arg in args if isinstance(arg, twins.WRITTEN)] or [args[0][1:]] if result is None else None
+    written = [arg for arg in args if isinstance(arg, comparisons.WRITTEN)] or [args[0][1:]] if result is None else None
     first = getattr(result, "write_at", None) if hasattr(result, "write_at") else tree_leaves(written or result)[0]
     if not first.is_meta:
         row = first[-1 if written else 0]
@@ -213,7 +213,7 @@ def test_one_kernel_that_drops_a_key_fails_alone(monkeypatch, tmp_path):
 def test_every_op_fails_when_one_row_is_wrong(monkeypatch, tmp_path, family):
     def wrong(ops):
         for name, member in vars(Ops).items():
-            if isinstance(member, staticmethod) and name not in (*twins.ROUNDS[:-2], "move_rows"):
+            if isinstance(member, staticmethod) and name not in (*comparisons.SAMPLING_OPS[:-2], "move_rows"):
                 setattr(ops, name, partial(spoil, getattr(ops, name)))
         ops.move_rows = lambda *args, **options: None
 
@@ -238,12 +238,12 @@ def lose_a_message(config, outline, world):
             return lossy
 
     world.tp.collectives = Lossy()
-    return examine(config, outline, world)
+    return check_rank(config, outline, world)
 
 
 @pytest.mark.long
 def test_a_communicator_that_loses_a_message_fails(monkeypatch, tiny):
     split = dict(tensor_parallel_size=2, decode_context_parallel_size=2)
-    monkeypatch.setattr(node, "examine", lose_a_message)
+    monkeypatch.setattr(node, "check_rank", lose_a_message)
     report = node.check(Config(model=str(tiny), device="cpu", **SMALL, **split), run=True)
     assert re.search("differ.*TP sum by gloo; DCP exchange by gloo", report.steps[-1]["detail"])

@@ -16,7 +16,15 @@ from torch import Tensor
 from torch.distributed import HashStore
 from tqdm import tqdm
 
-from braid.cli.check.twins import Finding, Ledger, TwinGroup, twin_moves, twin_ops, twin_sampler, twin_workspace
+from braid.cli.check.comparisons import (
+    ComparedGroup,
+    Comparisons,
+    Finding,
+    compare_move_rows,
+    compare_sampler,
+    compare_workspace,
+    compared_ops,
+)
 from braid.cli.outline import Outline
 from braid.comm.world import World, connect
 from braid.config import PREFILL_GROUP, Config, ConfigError
@@ -40,13 +48,14 @@ SAMPLINGS = [
 ]
 
 
-class RandomCheckpoint(Checkpoint):
+class NoiseCheckpoint(Checkpoint):
     """Values that keep activations near 1. Ranks that read the same slice get the same ones."""
 
     device: torch.device
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
-        (module, _, kind), stored = name.rpartition("."), self[name]
+        module, _, kind = name.rpartition(".")
+        stored = self[name]
         shape = [span.stop - span.start for span in part] or stored.shape
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{name}{part}".encode()))
         noise = torch.randn(shape, generator=generator, device=self.device)
@@ -58,13 +67,15 @@ class RandomCheckpoint(Checkpoint):
             return (noise / 4).exp() * self[f"{module}.weight"].shape[1] ** -0.5
         if len(shape) > 1:
             return noise * stored.shape[-1] ** -0.5
-        return 1 + noise / 5 if kind == "weight" else 2 * noise - 3 if kind == "A_log" else noise / 20
+        if kind == "weight":
+            return 1 + noise / 5
+        return 2 * noise - 3 if kind == "A_log" else noise / 20
 
 
 def first_layers(outline: Outline, device: torch.device) -> tuple[Spec, Checkpoint]:
     """Enough layers to have one of each kind, and the draft layer."""
     spec, count, depth = outline.spec, outline.spec.typical_layers, len(outline.spec.layers)
-    checkpoint = RandomCheckpoint()
+    checkpoint = NoiseCheckpoint()
     checkpoint.device = device
     for name, stored in outline.checkpoint.items():
         layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", name)
@@ -73,7 +84,7 @@ def first_layers(outline: Outline, device: torch.device) -> tuple[Spec, Checkpoi
     return replace(spec, layers=spec.layers[:count]), checkpoint
 
 
-def examine(config: Config, outline: Outline, world: World) -> tuple[list[str], dict[str, Finding]]:
+def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str], dict[str, Finding]]:
     """What the server would log of its choices, and each op's and route's worst result on any rank."""
     choices, handler, log = list[str](), logging.Handler(), logging.getLogger("braid.workers.comm_setup")
     handler.emit = lambda record: choices.append(record.getMessage())  # type: ignore[method-assign]
@@ -84,7 +95,8 @@ def examine(config: Config, outline: Outline, world: World) -> tuple[list[str], 
 
     def progress(now: str) -> None:
         nonlocal stage
-        bar.set_postfix_str(stage := now, refresh=False)
+        stage = now
+        bar.set_postfix_str(stage, refresh=False)
         bar.update()
         faulthandler.dump_traceback_later(config.startup_timeout_s, exit=True)  # A hang ends, and shows where.
 
@@ -107,7 +119,7 @@ def examine(config: Config, outline: Outline, world: World) -> tuple[list[str], 
 def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[str], None]) -> dict[str, Finding]:
     """`host` has the same groups as the plan's world, over gloo."""
     torch.manual_seed(0)
-    world, sizes, ledger = plan.world, plan.sizes, Ledger(progress, open=False)
+    world, sizes, comparisons = plan.world, plan.sizes, Comparisons(progress, enabled=False)
     buckets = Buckets(sizes, plan.prefill)
     mixed = _diagonal(buckets.mixed) if sizes.max_num_seqs > 1 else []
     warming = [buckets.prefill[-1]] * (2 * min(LONG, sizes.max_model_len) // sizes.max_num_batched_tokens)
@@ -121,16 +133,17 @@ def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[s
             warm_up(plan.build(META, lambda _: None), buckets, progress)
             progress("compiling kernels")
 
-    tp, dcp = (TwinGroup(*each, ledger) for each in (("TP", world.tp, host.tp), ("DCP", world.dcp, host.dcp)))
-    plan = replace(plan, ops=twin_ops(plan.ops, ledger), world=replace(world, tp=tp, dcp=dcp))
+    tp = ComparedGroup("TP", world.tp, host.tp, comparisons)
+    dcp = ComparedGroup("DCP", world.dcp, host.dcp, comparisons)
+    plan = replace(plan, ops=compared_ops(plan.ops, comparisons), world=replace(world, tp=tp, dcp=dcp))
     step = plan.build(world.device, lambda _: progress("making weights"))
     plan.allocate(step.model, sum(pages))
-    twin_sampler(step.sampler, ledger)
+    compare_sampler(step.sampler, comparisons)
     for workspace in step.model.workspaces:
-        twin_workspace(workspace, ledger)
+        compare_workspace(workspace, comparisons)
     _admit(step, pages)
     for number, (shape, chunks) in enumerate(prefills):
-        ledger.open = number >= len(warming)
+        comparisons.enabled = number >= len(warming)
         step.prefill_buffer.copy_(lay_out(chunks, sizes.max_num_batched_tokens))
         progress(f"running {shape}")
         step.run(shape)
@@ -150,10 +163,12 @@ def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[s
             step.run(shape, greedy)
     step.score(0, 1)
     for layout in row_layouts(config, step.model, sizes, on_gpu=world.device.type == "cuda").values():
-        twin_moves(plan.ops, layout.tensors, ledger)
+        compare_move_rows(plan.ops, layout.tensors, comparisons)
     if world.tp.size > 1:
-        ledger.compare("tokens, against rank 0's", step.state[1:].cpu(), host.tp.all_gather(step.state[1:].cpu())[0])
-    return ledger.findings
+        comparisons.compare(
+            "tokens, against rank 0's", step.state[1:].cpu(), host.tp.all_gather(step.state[1:].cpu())[0]
+        )
+    return comparisons.findings
 
 
 def _diagonal(mixed: list[GraphKey]) -> list[GraphKey]:

@@ -15,7 +15,7 @@ import torch
 
 from braid.api.keys import Keys
 from braid.api.prompt.planner import Planner
-from braid.cli.check.exercise import examine
+from braid.cli.check.exercise import check_rank
 from braid.cli.footprint import Footprint
 from braid.cli.outline import CONFIG_ALONE, Outline, read_outline
 from braid.cli.ranks import on_ranks
@@ -162,7 +162,7 @@ def _smallest_card_bytes() -> int:
 
 
 def _compare(config: Config, outline: Outline, report: Report) -> str:
-    report.choices, findings = on_ranks(config, partial(examine, config, outline))
+    report.choices, findings = on_ranks(config, partial(check_rank, config, outline))
     for name, finding in findings.items():
         report.comparisons.append({"name": name, "ok": finding.error <= finding.limit, **vars(finding)})
     if wrong := [each["name"] for each in report.comparisons if not each["ok"]]:

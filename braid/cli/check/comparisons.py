@@ -34,7 +34,7 @@ from braid.workers.sampler import Sampled, Sampler
 CLOSE = 2**-6  # Two steps of BF16.
 COARSE = 2**-4  # Half a step of FP8: for its codes, and for ops that quantise between two products.
 REQUANTIZING = ("mlp", "moe", "run_experts")
-ROUNDS = (
+SAMPLING_OPS = (
     "find_candidates",
     "merge_candidates",
     "top_k_histogram",
@@ -55,17 +55,17 @@ class Finding:
 
 
 @dataclass
-class Ledger:
+class Comparisons:
     progress: Callable[[str], None]
     findings: dict[str, Finding] = field(default_factory=dict)
-    open: bool = True
+    enabled: bool = True
     _seen: set[object] = field(default_factory=set)
 
     def wants(self, name: str, args: object) -> bool:
         """Once for each set of shapes, since those choose a kernel's variant. All ranks give the same answer."""
         leaves = (x.group if isinstance(x, Batch) else x for x in tree_leaves(args))
         key = name, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves)
-        if not self.open or key in self._seen:
+        if not self.enabled or key in self._seen:
             return False
         self._seen.add(key)
         self.progress(name)
@@ -75,17 +75,17 @@ class Ledger:
         """Rows that are not `live` need only be finite."""
         finding = self.findings.setdefault(name, Finding())
         finding.comparisons += 1
-        for ours, theirs in zip(_meaning(got), _meaning(want), strict=True):
+        for ours, theirs in zip(_comparable(got), _comparable(want), strict=True):
             error, bound = _error(ours, theirs, live), COARSE if theirs.dtype == FP8 else limit
             if error / bound > finding.error / finding.limit:
                 finding.error, finding.limit, finding.rows = error, bound, len(theirs)
 
 
-def _meaning(value: Any) -> Iterator[Tensor]:
+def _comparable(value: Any) -> Iterator[Tensor]:
     """A result's tensors, rows first, without what an implementation is free to choose."""
     match value:
         case Activation(values, codes, scales):
-            yield from _meaning([values, codes, None if scales is None else scales.T])
+            yield from _comparable([values, codes, None if scales is None else scales.T])
         case Attended():
             out, lse = paged.merge(value)
             yield from (out, lse.exp())
@@ -106,7 +106,7 @@ def _meaning(value: Any) -> Iterator[Tensor]:
             yield value
         case tuple() | list():
             for part in value:
-                yield from _meaning(part)
+                yield from _comparable(part)
 
 
 def _error(got: Tensor, want: Tensor, live: Tensor | None) -> float:
@@ -123,16 +123,16 @@ def _error(got: Tensor, want: Tensor, live: Tensor | None) -> float:
     return float(errors.nan_to_num(1).clamp(max=1).max())
 
 
-def twin_ops(chosen: Ops, ledger: Ledger) -> Ops:
+def compared_ops(chosen: Ops, comparisons: Comparisons) -> Ops:
     ops = copy.copy(chosen)
     for name in Ops.names():
-        if name not in (*ROUNDS, "move_rows"):
-            setattr(ops, name, partial(_both, ledger, name, getattr(chosen, name)))
+        if name not in (*SAMPLING_OPS, "move_rows"):
+            setattr(ops, name, partial(_run_both, comparisons, name, getattr(chosen, name)))
     return ops
 
 
-def _both(ledger: Ledger, name: str, kernel: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    if not ledger.wants(name, (args, options)):
+def _run_both(comparisons: Comparisons, name: str, kernel: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if not comparisons.wants(name, (args, options)):
         return kernel(*args, **options)
     if name in ("index_select", "index_candidates"):
         args = *_exactly_scored(*args[:2]), *args[2:]
@@ -154,9 +154,9 @@ def _both(ledger: Ledger, name: str, kernel: Callable[..., Any], *args: Any, **o
         args, copies = (args[0][1:],), [copies[0][1:]]
     limit = COARSE if name in REQUANTIZING and args[0].codes is not None else CLOSE
     if want is not None:
-        ledger.compare(name, got, want, live, limit)
+        comparisons.compare(name, got, want, live, limit)
     for at in written:
-        ledger.compare(name, args[at], copies[at])
+        comparisons.compare(name, args[at], copies[at])
     return result
 
 
@@ -177,12 +177,12 @@ def _clearly_routed(x: Tensor, router: Router) -> Tensor:
     return (choices == choices[0]).all(0).all(1)
 
 
-class TwinGroup(Group):
+class ComparedGroup(Group):
     """Holds whichever route a message takes, NCCL included, to gloo on the host."""
 
-    def __init__(self, name: str, group: Group, host: Group, ledger: Ledger) -> None:
+    def __init__(self, name: str, group: Group, host: Group, comparisons: Comparisons) -> None:
         super().__init__(group.rank, group.size, group.collectives, group.routes)
-        self.name, self.host, self._ledger = name, host, ledger
+        self.name, self.host, self._ledger = name, host, comparisons
 
     def add_norm(
         self, ops: Ops, update: Partial, residual: Tensor | None, norm: Norm, fp8: bool
@@ -231,26 +231,28 @@ class TwinGroup(Group):
         return got
 
 
-def twin_workspace(workspace: Workspace, ledger: Ledger) -> None:
-    """Holds its exchanges to gloo's on the host, to the bit. Its group is a `TwinGroup`."""
+def compare_workspace(workspace: Workspace, comparisons: Comparisons) -> None:
+    """Holds its exchanges to gloo's on the host, to the bit. Its group is a `ComparedGroup`."""
     group, exchange, gather_pages = workspace.group, workspace.exchange, workspace.gather_pages
-    assert isinstance(group, TwinGroup)
+    assert isinstance(group, ComparedGroup)
     plain = Workspace(group.host, 0, torch.device("cpu"))
 
     def compare(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
         bits = tree_map(lambda x: x.cpu().flatten().view(torch.uint8)[None], (got, want))
-        ledger.compare(f"{group.name} {name}", *bits)
+        comparisons.compare(f"{group.name} {name}", *bits)
 
     def both_exchanges(transfers: Sequence[Transfer]) -> None:
         exchange(transfers)
-        if ledger.wants(f"{group.name} rows", [transfer.source for transfer in transfers]):
+        if comparisons.wants(f"{group.name} rows", [transfer.source for transfer in transfers]):
             blank = [torch.empty(transfer.target.shape, dtype=transfer.target.dtype) for transfer in transfers]
             plain.exchange([Transfer(x.source.cpu(), to, x.local) for x, to in zip(transfers, blank, strict=True)])
             compare("exchange of rows", [transfer.target for transfer in transfers], blank)
 
     def both_gathers(copies: Sequence[PageCopy], chunks: Chunks, page_table: Tensor, **which: bool) -> None:
         gather_pages(copies, chunks, page_table, **which)
-        if ledger.wants(f"{group.name} keys", (chunks, which, [(each.target, each.first_block) for each in copies])):
+        if comparisons.wants(
+            f"{group.name} keys", (chunks, which, [(each.target, each.first_block) for each in copies])
+        ):
             on_host = [PageCopy(x.cache.cpu(), x.target.to("cpu", copy=True), x.first_block) for x in copies]
             got = [each.target.clone() for each in on_host]
             plain.gather_pages(on_host, chunks, page_table, **which)
@@ -260,25 +262,27 @@ def twin_workspace(workspace: Workspace, ledger: Ledger) -> None:
     workspace.gather_pages = both_gathers  # type: ignore[method-assign]
 
 
-def twin_sampler(sampler: Sampler, ledger: Ledger) -> None:
+def compare_sampler(sampler: Sampler, comparisons: Comparisons) -> None:
     plain, sample = copy.copy(sampler), sampler.sample  # They share the requests' state, which sampling only reads.
     plain._ops = Ops()
 
     def both(logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, greedy: bool = False) -> Sampled:
         got = sample(logits, ids, positions, slots, greedy)
-        if ledger.wants("sampling", (ids, greedy)):
+        if comparisons.wants("sampling", (ids, greedy)):
             live = (positions >= 0) & (slots > 0).repeat_interleave(ids.shape[1])
             ours, theirs = (  # A padding row's record is never written.
                 [x.tokens, None if greedy else x.records[:, 0].view(torch.float32).exp().where(live, 0)]
                 for x in (got, plain.sample(logits, ids, positions, slots, greedy))
             )
-            ledger.compare(", ".join((*ROUNDS[:2], ROUNDS[-1]) if greedy else ROUNDS[:-1]), ours, theirs, live)
+            comparisons.compare(
+                ", ".join((*SAMPLING_OPS[:2], SAMPLING_OPS[-1]) if greedy else SAMPLING_OPS[:-1]), ours, theirs, live
+            )
         return got
 
     sampler.sample = both  # type: ignore[method-assign]
 
 
-def twin_moves(ops: Ops, tensors: list[Tensor], ledger: Ledger) -> None:
+def compare_move_rows(ops: Ops, tensors: list[Tensor], comparisons: Comparisons) -> None:
     """What offloading does to the cache: pack some rows, and unpack them over others. tensors: [rows, any], int32."""
     width, results = sum(x.shape[1] for x in tensors), []
     source, target = torch.randperm(len(tensors[0]), device=tensors[0].device)[: len(tensors[0]) // 2 * 2].chunk(2)
@@ -287,4 +291,4 @@ def twin_moves(ops: Ops, tensors: list[Tensor], ledger: Ledger) -> None:
         move(packing(own, width), source, packed, unpack=False)
         move(packing(own, width), target, packed, unpack=True)
         results.append([packed[0], *own])
-    ledger.compare("move_rows", results[0], results[1])
+    comparisons.compare("move_rows", results[0], results[1])
