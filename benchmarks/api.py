@@ -37,7 +37,7 @@ TOOLS = [
 ]
 
 
-class Backend:
+class TimingBackend:
     """Notes when a request reaches it."""
 
     def admission(self, sequences):
@@ -82,7 +82,7 @@ def peak_mb() -> tuple[int, int]:
 
 
 async def prompts(settings: dict) -> None:
-    backend = Backend()
+    backend = TimingBackend()
     app = create_app(Config(**settings), backend)
 
     async def reach(path: str, body: dict) -> tuple[float, int]:

@@ -22,7 +22,7 @@ import aiohttp
 async def complete(http: aiohttp.ClientSession, model: str, prompt: list[int], tokens: int) -> list[tuple[float, int]]:
     """Returns (arrival time, tokens so far) for every chunk that brought tokens."""
     body = dict(model=model, prompt=prompt, max_tokens=tokens, temperature=1.0, top_p=0.95, ignore_eos=True)
-    marks, count = [], 0
+    arrivals, count = [], 0
     async with http.post("/v1/completions", json=body | dict(stream=True, return_token_ids=True)) as reply:
         if reply.status != 200:
             raise SystemExit(f"HTTP {reply.status}: {await reply.text()}")
@@ -30,10 +30,10 @@ async def complete(http: aiohttp.ClientSession, model: str, prompt: list[int], t
             if line.startswith(b"data: {") and (choices := json.loads(line[6:]).get("choices")):
                 count += (new := len(choices[0].get("token_ids") or ()))
                 if new:
-                    marks.append((time.perf_counter(), count))
+                    arrivals.append((time.perf_counter(), count))
     if count != tokens:
         raise SystemExit(f"asked for {tokens} tokens, got {count}")
-    return marks
+    return arrivals
 
 
 async def speculation(http: aiohttp.ClientSession) -> list[float]:
@@ -55,14 +55,14 @@ async def run_case(http: aiohttp.ClientSession, model: str, case: str, args: arg
     streams = await asyncio.gather(*(complete(http, model, prompt, args.tokens) for prompt in prompts))
     await asyncio.sleep(args.settle)
     drafts, accepted = (after - was for after, was in zip(await speculation(http), before, strict=True))
-    first, last = max(marks[0][0] for marks in streams), min(marks[-1][0] for marks in streams)
-    spans = [[mark for mark in marks if first <= mark[0] <= last] for marks in streams]
+    first, last = max(arrivals[0][0] for arrivals in streams), min(arrivals[-1][0] for arrivals in streams)
+    spans = [[arrival for arrival in arrivals if first <= arrival[0] <= last] for arrivals in streams]
     if min(map(len, spans)) < 10:
         raise SystemExit(f"{case}: the requests hardly decoded together; raise --tokens or the server's capacity")
     tpot = 1e3 * sum(s[-1][0] - s[0][0] for s in spans) / sum(s[-1][1] - s[0][1] for s in spans)
     per_step = 1 + accepted / drafts if drafts else None
     return row | dict(
-        cached_ttft_ms=round(1e3 * statistics.median(marks[0][0] - start for marks in streams)),
+        cached_ttft_ms=round(1e3 * statistics.median(arrivals[0][0] - start for arrivals in streams)),
         tpot_ms=round(tpot, 3),
         tokens_per_step=per_step and round(per_step, 2),
         step_ms=per_step and round(tpot * per_step, 2),

@@ -49,7 +49,7 @@ class Client:
             self.tick()
 
     def words(self, count: int) -> Ids:
-        """From this rank's share of the vocabulary: on a simulated node the others all embed to zero."""
+        """From this rank's share of the vocabulary: on a simulated node the others only repeat its rows."""
         runner = self.leader.runner
         return packed(random.choices(range(runner.info.vocab_size // runner.world.tp.size), k=count))
 

@@ -19,7 +19,15 @@ from braid.workers.channel import ChannelAddress
 from braid.workers.heartbeat import HeartbeatThread
 from braid.workers.link import Link, Ready
 
-INFO = EngineInfo(1 << 20, 1 << 22, 64, 8192, 64, 1 << 16, 0)
+INFO = EngineInfo(
+    vocab_size=1 << 20,
+    max_model_len=1 << 22,
+    max_num_seqs=64,
+    max_num_batched_tokens=8192,
+    block_tokens=64,
+    blocks=1 << 16,
+    drafts=0,
+)
 STEP_S = 0.0134  # GLM-5.2's at 64 requests.
 TICK_S, TICKS, FIRST_ID = 0.00025, 40000, 1000
 

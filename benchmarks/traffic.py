@@ -47,7 +47,7 @@ class Agent:
     first: float | None = None
 
 
-class Fleet:
+class Clients:
     """The clients. Their prompts are random ids, with the prefixes that the sessions say they share."""
 
     def __init__(self, supply: Iterator[Session], start_times: list[float]) -> None:
@@ -136,11 +136,11 @@ def results_of(plan: StepPlan) -> list[StepResult]:
     return [THREE_TOKENS] * len(plan.decoding) + chunks
 
 
-def replay(scheduler: Scheduler, node: Node, fleet: Fleet, seconds: float) -> None:
+def replay(scheduler: Scheduler, node: Node, clients: Clients, seconds: float) -> None:
     """The loop of `workers/loop.py`, with a host that takes no time."""
     now, inflight = 0.0, None
     while now < seconds:
-        for request in fleet.requests(now):
+        for request in clients.requests(now):
             scheduler.submit(request, now)
         scheduler.cache.complete(node.finished_loads(now))
         plan = scheduler.plan(now)
@@ -149,11 +149,11 @@ def replay(scheduler: Scheduler, node: Node, fleet: Fleet, seconds: float) -> No
         if previous:
             now = max(now, previous.end)
             for output in scheduler.commit(results_of(previous.plan), previous.end - previous.start):
-                fleet.receive(output, now)
+                clients.receive(output, now)
         if inflight:
             now = max(now, min(inflight.end, inflight.start + scheduler.planning_delay(inflight.plan)))
         elif not previous:
-            now = min(at for at, _ in itertools.chain(fleet.due[:1], node.loads))
+            now = min(at for at, _ in itertools.chain(clients.due[:1], node.loads))
 
 
 def simulate(options: argparse.Namespace, policy: Policy) -> dict:
@@ -173,12 +173,12 @@ def simulate(options: argparse.Namespace, policy: Policy) -> dict:
     scheduler = Scheduler(info, policy=policy)
     node = Node(scheduler, costs, block_s=block_tokens * TOKEN_BYTES / RANKS / (options.link_gb_s * 1e9))
     supply = sessions.in_turn(sessions.read_sessions(options.sessions), options.skip)
-    fleet = Fleet(supply, sessions.start_times(options.agents, options.warm_up))
-    replay(scheduler, node, fleet, options.seconds)
+    clients = Clients(supply, sessions.start_times(options.agents, options.warm_up))
+    replay(scheduler, node, clients, options.seconds)
 
     stats = scheduler.stats()
-    pausing = {number for _, number in fleet.due}
-    unanswered = [agent for number, agent in enumerate(fleet.agents) if number not in pausing and not agent.first]
+    pausing = {number for _, number in clients.due}
+    unanswered = [agent for number, agent in enumerate(clients.agents) if number not in pausing and not agent.first]
     return {
         "simulated": True,
         "agents": options.agents,
@@ -186,7 +186,7 @@ def simulate(options: argparse.Namespace, policy: Policy) -> dict:
         "warm_up_s": options.warm_up,
         "skip": options.skip,
         "target_step_ms": options.target_step_ms,
-        **sessions.fleet_report(fleet.served, options.warm_up, options.seconds),
+        **sessions.fleet_report(clients.served, options.warm_up, options.seconds),
         "longest_open_wait_s": max((options.seconds - agent.sent for agent in unanswered), default=0.0),
         "preemptions": stats.preemptions,
         "restored_tokens": stats.restored_tokens,

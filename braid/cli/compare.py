@@ -4,7 +4,7 @@ import asyncio
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,25 +28,42 @@ def judge(runs: list[Figures], tolerance: float) -> dict[str, Report]:
     from braid.cli.intervals import margins
 
     table = np.array([[run[name] for name in FIGURES] for run in runs], dtype=float).reshape(-1, 4, len(FIGURES))
-    a, b = (table[:, places].reshape(-1, len(FIGURES)) for places in ((0, 3), (1, 2)))
+    a = table[:, (0, 3)].reshape(-1, len(FIGURES))
+    b = table[:, (1, 2)].reshape(-1, len(FIGURES))
     known = ~np.isnan(table).any(axis=(0, 1))
-    changes, controls = np.where(known, b - a, 0), np.where(known, np.vstack([x[1::2] - x[::2] for x in (a, b)]), 0)
-    spans = [np.stack([d.mean(0) + side * margins(d) for side in (-1, 1)], 1).tolist() for d in (changes, controls)]
+
+    def intervals(differences: Any) -> list[list[float]]:
+        differences = np.where(known, differences, 0)
+        means, half_widths = differences.mean(0), margins(differences)
+        return np.stack([means - half_widths, means + half_widths], 1).tolist()
+
+    def mean(values: Any) -> float | None:
+        return None if np.isnan(values).any() else float(values.mean())
+
+    changes = intervals(b - a)
+    controls = intervals(np.vstack([a[1::2] - a[::2], b[1::2] - b[::2]]))
     rows = {}
     for index, (name, (_, faster)) in enumerate(FIGURES.items()):
-        row: Report = {
-            side: None if np.isnan(m := x[:, index].mean()) else float(m) for side, x in (("a", a), ("b", b))
-        }
-        rows[name] = row | dict.fromkeys(("change", "interval", "control", "verdict"))
+        row: Report = {"a": mean(a[:, index]), "b": mean(b[:, index])}
+        row |= dict.fromkeys(("change", "interval", "control", "verdict"))
         if known[index]:
-            (low, high), slack = spans[0][index], row["a"] * tolerance / 100
-            sign = (low > slack) - (high < -slack)
-            verdict = (
-                ("unproven", "better", "worse")[sign * faster] if faster else ("unproven", "higher", "lower")[sign]
-            )
-            rows[name] |= dict(change=row["b"] - row["a"], interval=[low, high], control=spans[1][index])
-            rows[name]["verdict"] = verdict
+            row["change"] = row["b"] - row["a"]
+            row["interval"] = changes[index]
+            row["control"] = controls[index]
+            row["verdict"] = _verdict(changes[index], row["a"] * tolerance / 100, faster)
+        rows[name] = row
     return rows
+
+
+def _verdict(interval: list[float], slack: float, faster: int) -> str:
+    """`faster` is the figure's direction, as in `FIGURES`."""
+    low, high = interval
+    if low <= slack and high >= -slack:
+        return "unproven"
+    rose = low > slack
+    if not faster:
+        return "higher" if rose else "lower"
+    return "better" if rose == (faster > 0) else "worse"
 
 
 def _cells(row: Report) -> list[str]:

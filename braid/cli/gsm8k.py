@@ -56,10 +56,10 @@ def command(
         problems = read_problems(data, shots) if data else []
         report: Report = dict(zip("ab", asyncio.run(introduce()), strict=False))
         settings = {"num_fewshot": shots, "limit": limit, "gen_kwargs": {"max_gen_toks": max_tokens} | body}
-        marks = [_lm_eval(about, settings, concurrency, problems, api_key) for about in report.values()]
-    total, rows, scores = len(marks[0][FILTERS[0]]), [], dict[str, Report]()
+        graded = [_lm_eval(about, settings, concurrency, problems, api_key) for about in report.values()]
+    total, rows, scores = len(graded[0][FILTERS[0]]), [], dict[str, Report]()
     for name in FILTERS:
-        right = [{item for item, mark in each[name].items() if mark} for each in marks]
+        right = [{item for item, correct in each[name].items() if correct} for each in graded]
         found = {side: (len(items), share(len(items), total)) for side, items in zip("ab", right, strict=False)}
         if b:
             gained, lost = len(right[1] - right[0]), len(right[0] - right[1])

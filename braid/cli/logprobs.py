@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -13,6 +13,12 @@ from braid.cli.output import AsJson, print_json, print_table, refusing
 from braid.config import ConfigError
 
 STRETCHES = 20  # Neighbouring tokens err together, so an interval is over this many stretches of the text.
+
+
+class Scored(NamedTuple):
+    token: str
+    logprob: float
+    likeliest: str  # The token that the server would rather have in its place.
 
 
 def command(
@@ -28,8 +34,8 @@ def command(
     """Compare two servers' logprobs on the same text. Exits with 3 if they are further apart than --tolerance."""
     from braid.cli.client import Refused, Server, connect
 
-    async def score(server: Server, prompt: str) -> list[tuple[str, float, str]]:
-        """For each token but the first: its spelling, its logprob, and the likeliest token in its place."""
+    async def score(server: Server, prompt: str) -> list[Scored]:
+        """Each token but the first."""
         asked = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
         async with server.call("/v1/completions", asked) as reply:
             answer = json.loads(await reply.read())
@@ -37,7 +43,9 @@ def command(
             if not scores or len(scores["tokens"]) < count:
                 raise ConfigError(f"{server.url} does not give the logprobs of a prompt")
             columns = (scores[key][1:count] for key in ("tokens", "token_logprobs", "top_logprobs"))
-            return [(token, float(value), max(top, key=top.get)) for token, value, top in zip(*columns, strict=True)]
+            return [
+                Scored(token, float(value), max(top, key=top.get)) for token, value, top in zip(*columns, strict=True)
+            ]
 
     async def measure(whole: str) -> Report:
         starts, scored = range(0, len(whole), passage), list[Any]()
@@ -45,14 +53,14 @@ def command(
             with progress("Passages", len(starts)) as advance:
                 for start in starts:
                     try:
-                        both = [await score(server, whole[start : start + passage]) for server in servers]
+                        on_a, on_b = [await score(server, whole[start : start + passage]) for server in servers]
                     except Refused as error:
                         if "context length" not in str(error):
                             raise
                         raise ConfigError(f"{error}. Give a --passage below {min(passage, len(whole))}") from None
-                    if [token for token, *_ in both[0]] != [token for token, *_ in both[1]]:
+                    if [each.token for each in on_a] != [each.token for each in on_b]:
                         raise ConfigError("the servers cut the text into different tokens, so they cannot be compared")
-                    scored += zip(*both, strict=True)
+                    scored += zip(on_a, on_b, strict=True)
                     advance()
         if len(scored) < STRETCHES:
             raise ConfigError(f"{text} gives {len(scored)} tokens to compare, and at least {STRETCHES} are needed")
@@ -72,12 +80,12 @@ def command(
     raise typer.Exit(WORSE if tolerance is not None and not report["mean_distance"] <= tolerance else 0)
 
 
-def distances(scored: list[tuple[tuple[str, float, str], ...]]) -> Report:
+def distances(scored: list[tuple[Scored, Scored]]) -> Report:
     import numpy as np
 
     from braid.cli.intervals import margins
 
-    a, b = np.array([[value for _, value, _ in both] for both in scored]).T
+    a, b = np.array([[on_a.logprob, on_b.logprob] for on_a, on_b in scored]).T
     if not np.isfinite(b - a).all():
         raise ConfigError("a server gave a logprob that is not a finite number")
     change, apart = float((b - a).mean()), np.abs(b - a)
@@ -90,5 +98,5 @@ def distances(scored: list[tuple[tuple[str, float, str], ...]]) -> Report:
         "mean_distance": float(apart.mean()),
         "p99_distance": float(np.quantile(apart, 0.99)),
         "max_distance": float(apart.max()),
-        "same_top_token": sum(one[2] == other[2] for one, other in scored) / len(scored),
+        "same_top_token": sum(on_a.likeliest == on_b.likeliest for on_a, on_b in scored) / len(scored),
     }

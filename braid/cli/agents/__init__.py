@@ -13,7 +13,14 @@ from braid.cli.measuring import ApiKey, Body, Model, Report, Url, finite, headin
 from braid.cli.output import AsJson, print_json, print_table, refusing
 from braid.config import ConfigError, count_tokens
 
-AGENTS, TURNS, CONTEXT, NEW, OUTPUT, PAUSE = 16, 8, 32768, 1024, 256, 0.5  # The workload's defaults.
+# The workload's defaults.
+AGENTS = 16
+TURNS = 8
+CONTEXT = 32768
+NEW = 1024
+OUTPUT = 256
+PAUSE = 0.5
+
 SLACK_TOKENS = 16
 FIGURES = {  # Each one's label, and which way is faster: up, down, or 0 for one that only explains the others.
     "ttft_p50_ms": ("First token, median, ms", -1),
@@ -107,7 +114,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Time a server under agents: long shared prompts that grow, with pauses for tools."""
-    from braid.cli.agents.chat import Chat
+    from braid.cli.agents.chat import ChatClient
     from braid.cli.agents.fleet import LiveFleet
     from braid.cli.agents.run import Bench
     from braid.cli.client import connect
@@ -128,7 +135,7 @@ def command(
             # Prompts are made of words, so they can come out a little longer than planned.
             room = server.max_model_len - SLACK_TOKENS if server.max_model_len else sessions.MAX_CONTEXT
             max_context = min(sessions.MAX_CONTEXT, room)
-            chat = Chat(server, body)
+            chat = ChatClient(server, body)
             fleet = LiveFleet(chat, sessions.read_sessions(path, max_context), skip, seed)
             await chat.calibrate()
             typer.echo(f"Replaying sessions of up to {max_context:,} tokens for {seconds:g} s.", err=True)

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from braid.cli.agents.sessions import Reply
-from braid.cli.agents.workload import Costs, words
+from braid.cli.agents.workload import TokenCosts, words
 from braid.cli.client import Refused, Server
 from braid.config import ConfigError
 
@@ -16,8 +16,8 @@ FEW_WORDS, MANY_WORDS = 8, 64
 OUTPUTS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 
-class Chat:
-    costs: Costs  # Set by `calibrate`.
+class ChatClient:
+    costs: TokenCosts  # Set by `calibrate`.
 
     def __init__(self, server: Server, body: dict[str, Any]) -> None:
         self._server = server
@@ -40,7 +40,7 @@ class Chat:
         if word <= 0:
             raise ConfigError(f"{self._server.url} counts no more prompt_tokens in a longer prompt")
         message = (three.prompt_tokens - short.prompt_tokens) / 2 - FEW_WORDS * word
-        self.costs = Costs(word, message, prompt=short.prompt_tokens - FEW_WORDS * word - message)
+        self.costs = TokenCosts(word, message, prompt=short.prompt_tokens - FEW_WORDS * word - message)
 
     async def ask(self, texts: list[str], max_tokens: int) -> Reply:
         """`texts` are the user's and the assistant's in turn."""

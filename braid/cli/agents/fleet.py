@@ -5,14 +5,14 @@ import random
 from time import perf_counter
 from typing import Any
 
-from braid.cli.agents.chat import Chat
+from braid.cli.agents.chat import ChatClient
 from braid.cli.agents.sessions import Reply, Session, fleet_report, in_turn, start_times, still_needed
 from braid.cli.agents.workload import Turn, conversation
 from braid.config import ConfigError
 
 
 class LiveFleet:
-    def __init__(self, chat: Chat, sessions: list[Session], skip: int, seed: int) -> None:
+    def __init__(self, chat: ChatClient, sessions: list[Session], skip: int, seed: int) -> None:
         self._chat = chat
         self._sessions = in_turn(sessions, skip)
         self._rng = random.Random(seed)

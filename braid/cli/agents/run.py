@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from braid.cli.agents.chat import Chat
+from braid.cli.agents.chat import ChatClient
 from braid.cli.agents.sessions import Reply
 from braid.cli.agents.workload import Turn, conversations
 from braid.cli.client import Server
@@ -20,7 +20,7 @@ SETTLE_S = 0.5  # A server's counters trail its answers.
 class Bench:
     def __init__(self, server: Server, turns: list[Turn], body: dict[str, Any], seed: int) -> None:
         self._server, self._turns, self._seed = server, turns, seed
-        self._chat = Chat(server, body)
+        self._chat = ChatClient(server, body)
 
     async def prepare(self) -> None:
         longest = max(turn.prompt_tokens + turn.output_tokens for turn in self._turns)

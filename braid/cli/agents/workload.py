@@ -33,7 +33,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Costs:
+class TokenCosts:
     """The tokens that one server's tokenizer and template make of a prompt."""
 
     word: float
@@ -99,7 +99,7 @@ def words(rng: random.Random, count: float) -> str:
     return "".join(rng.choices(WORDS, k=round(count)))
 
 
-def conversations(turns: list[Turn], costs: Costs, seed: int) -> list[list[str]]:
+def conversations(turns: list[Turn], costs: TokenCosts, seed: int) -> list[list[str]]:
     """Each turn's messages."""
     rng = random.Random(seed)
     made: list[list[str]] = []
@@ -111,7 +111,9 @@ def conversations(turns: list[Turn], costs: Costs, seed: int) -> list[list[str]]
     return made
 
 
-def conversation(turn: Turn, parent: Turn | None, inherited: list[str], costs: Costs, rng: random.Random) -> list[str]:
+def conversation(
+    turn: Turn, parent: Turn | None, inherited: list[str], costs: TokenCosts, rng: random.Random
+) -> list[str]:
     """The user's and the assistant's messages in turn. They share their start with the parent's, `inherited`.
 
     Answers are made up too, so that every server gets the same lengths. Only the first few words differ from

@@ -1,4 +1,4 @@
-"""The kernels that GLM-5.2-FP8 does not use. No library in the `cuda` extra has a rival for either."""
+"""The kernels that GLM-5.2-FP8 does not use. No library is timed beside either."""
 
 from collections.abc import Iterator
 from functools import partial
