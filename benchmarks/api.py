@@ -70,7 +70,8 @@ def history(text: str, turn_chars: int = 3000) -> list[dict]:
 
 def turns(count: int) -> list[dict]:
     """An agent's requests, of about 100k tokens at the median. Each adds a call and 3 KB of result."""
-    text, shared = source_text(400_000, 0), {"tools": TOOLS, "session_id": "agent", "max_tokens": 1, "seed": 1}
+    text = source_text(400_000, 0)
+    shared = {"tools": TOOLS, "session_id": "agent", "max_tokens": 1, "seed": 1}
     return [shared | {"messages": history(text[: 300_000 + 3000 * turn])} for turn in range(count)]
 
 
@@ -123,15 +124,18 @@ def cpu_ns(pids: list[int]) -> dict[Path, int]:
 
 
 async def cached_turns(http: aiohttp.ClientSession) -> None:
-    delays, sizes = [], []
+    delays = []
+    sizes = []
     for body in [json.dumps(turn | {"return_token_ids": True}).encode() for turn in turns(22)]:
         await asyncio.sleep(0.1)
         start = time.monotonic()
         async with http.post("/v1/chat/completions", data=body) as reply:
-            answer, now = await reply.json(), time.monotonic()
+            answer = await reply.json()
+            now = time.monotonic()
         delays.append((now - paced.age_s(answer["choices"][0]["token_ids"][0], now) - start) * 1e3)
         sizes.append(answer["usage"]["prompt_tokens"])
-    tokens, delay = statistics.median(sizes[1:]), statistics.median(delays[1:])
+    tokens = statistics.median(sizes[1:])
+    delay = statistics.median(delays[1:])
     print(f"next turn of a cached history: {tokens:,} tokens, {delay:.1f} ms from client to rank", flush=True)
 
 

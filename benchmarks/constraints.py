@@ -26,7 +26,8 @@ UNTIMED_TOKENS = 48  # Random weights first use up all the whitespace that JSON 
 
 def fields(case, number, context, openings):
     """What sets one request of a case apart."""
-    prompt, letter = random.Random(number).choices(range(256), k=context), LETTERS[number % len(LETTERS)]
+    prompt = random.Random(number).choices(range(256), k=context)
+    letter = LETTERS[number % len(LETTERS)]
     if case == "schema":
         schema = {"type": "array", "items": {"type": "string"}, "minItems": 1000}
         schema["prefixItems"] = [{"type": "string", "pattern": f"^{letter}"}]
@@ -45,7 +46,8 @@ async def counters(http):
 
 async def begin(http, body):
     """A stream that is under way."""
-    count, reply = 0, await http.post("/v1/completions", json=body)
+    count = 0
+    reply = await http.post("/v1/completions", json=body)
     if reply.status != 200:
         raise SystemExit(f"HTTP {reply.status}: {await reply.text()}")
     async for line in reply.content:

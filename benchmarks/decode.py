@@ -22,7 +22,8 @@ import aiohttp
 async def complete(http: aiohttp.ClientSession, model: str, prompt: list[int], tokens: int) -> list[tuple[float, int]]:
     """Returns (arrival time, tokens so far) for every chunk that brought tokens."""
     body = dict(model=model, prompt=prompt, max_tokens=tokens, temperature=1.0, top_p=0.95, ignore_eos=True)
-    arrivals, count = [], 0
+    arrivals = []
+    count = 0
     async with http.post("/v1/completions", json=body | dict(stream=True, return_token_ids=True)) as reply:
         if reply.status != 200:
             raise SystemExit(f"HTTP {reply.status}: {await reply.text()}")
@@ -51,11 +52,13 @@ async def run_case(http: aiohttp.ClientSession, model: str, case: str, args: arg
     await asyncio.gather(*(complete(http, model, prompt, 1) for prompt in prompts))
     row = dict(case=case, prefill_tok_s=round(requests * context / (time.perf_counter() - start)))
     await asyncio.sleep(args.settle)
-    before, start = await speculation(http), time.perf_counter()
+    before = await speculation(http)
+    start = time.perf_counter()
     streams = await asyncio.gather(*(complete(http, model, prompt, args.tokens) for prompt in prompts))
     await asyncio.sleep(args.settle)
     drafts, accepted = (after - was for after, was in zip(await speculation(http), before, strict=True))
-    first, last = max(arrivals[0][0] for arrivals in streams), min(arrivals[-1][0] for arrivals in streams)
+    first = max(arrivals[0][0] for arrivals in streams)
+    last = min(arrivals[-1][0] for arrivals in streams)
     spans = [[arrival for arrival in arrivals if first <= arrival[0] <= last] for arrivals in streams]
     if min(map(len, spans)) < 10:
         raise SystemExit(f"{case}: the requests hardly decoded together; raise --tokens or the server's capacity")

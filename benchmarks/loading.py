@@ -38,7 +38,8 @@ def evict(files):
 
 def plain_read_s(files):
     evict(files)
-    buffer, began = bytearray(READ_BYTES), time.monotonic()
+    buffer = bytearray(READ_BYTES)
+    began = time.monotonic()
     for path in files:
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
@@ -58,7 +59,8 @@ def own_counters():
 
 def digest_of(model):
     """Of every tensor that the model's parts hold, other than their caches and workspaces."""
-    digest, seen = hashlib.sha256(), set()
+    digest = hashlib.sha256()
+    seen = set()
 
     def visit(part):
         if isinstance(part, torch.Tensor):
@@ -88,7 +90,9 @@ def load(rank, arguments, store, files, results):
     if rank == 0:
         evict(files)
     world.poll(None)
-    before, began, peak = own_counters(), time.monotonic(), 0
+    before = own_counters()
+    began = time.monotonic()
+    peak = 0
 
     def note_memory(_):
         nonlocal peak
@@ -97,7 +101,8 @@ def load(rank, arguments, store, files, results):
 
     model = plan.build(device, note_memory).model
     world.poll(None)
-    seconds, after = time.monotonic() - began, own_counters()
+    seconds = time.monotonic() - began
+    after = own_counters()
     if rank == 0:
         print(f"Loaded in {seconds:.2f} s", file=sys.stderr)
     counts = {name: after.get(name, 0) - before.get(name, 0) for name in ("read_bytes", "rchar")}

@@ -62,8 +62,11 @@ def main() -> None:
     placement, supervisor, max_model_len = json.decode(
         sys.stdin.readline(), type=tuple[RankPlacement, ChannelAddress, int]
     )
-    context, parent = zmq.Context(), os.getppid()
-    link, left, stats = Link(context, placement, supervisor), {}, Stats()
+    context = zmq.Context()
+    parent = os.getppid()
+    link = Link(context, placement, supervisor)
+    left = {}
+    stats = Stats()
     heartbeat = HeartbeatThread(context, Config(model="."), placement, supervisor, link)
     time.sleep(1)  # For a first heartbeat, which gives this process's id.
     link.send(Ready(0, replace(INFO, max_model_len=max_model_len)))
@@ -74,7 +77,8 @@ def main() -> None:
             elif isinstance(command, Abort):
                 left.pop(command.id, None)
         if left:
-            token, outputs = FIRST_ID + int(time.monotonic() / TICK_S) % TICKS, []
+            token = FIRST_ID + int(time.monotonic() / TICK_S) % TICKS
+            outputs = []
             for name, (count, run) in left.items():
                 outputs.append(Output(name, [token] * min(run, count), finish="length" if count <= run else None))
             left = {name: (count - run, run) for name, (count, run) in left.items() if count > run}

@@ -32,7 +32,9 @@ class Curve:
 
     def seconds(self, size: int, keys: int) -> float:
         """`keys` is the context, summed over the requests or the rows."""
-        at, knots, heights = self._scale(size), self._knots, self._heights
+        at = self._scale(size)
+        knots = self._knots
+        heights = self._heights
         upper = next((index for index in range(1, len(knots)) if at <= knots[index]), len(knots) - 1)
         slope = (heights[upper] - heights[upper - 1]) / (knots[upper] - knots[upper - 1])
         return heights[upper] + slope * (at - knots[upper]) + self._key_s * keys

@@ -35,7 +35,9 @@ RANKS = 8
 TOKEN_BYTES = 79 * (512 + 4 + 128) + 22 * (128 + 4)  # Every layer's latent, scale and rotary key; indexers' keys.
 POOL_TOKENS = 4_547_584  # By `braid plan`, at TP8 x DCP8.
 DRAFTS = 3
-THREE_TOKENS, ONE_TOKEN, NO_TOKEN = StepResult([0, 0, 0]), StepResult([0]), StepResult([])
+THREE_TOKENS = StepResult([0, 0, 0])
+ONE_TOKEN = StepResult([0])
+NO_TOKEN = StepResult([])
 
 
 @dataclass
@@ -54,7 +56,8 @@ class Clients:
         self.agents = [Agent() for _ in start_times]
         self.served: list[tuple[Turn, Reply]] = []
         self.due: list[tuple[float, int]] = []  # A heap of the agents that pause, by when they send.
-        self._supply, self._rng = supply, random.Random(0)
+        self._supply = supply
+        self._rng = random.Random(0)
         for number, start in enumerate(start_times):
             heapq.heappush(self.due, (start, number))
 
@@ -64,7 +67,8 @@ class Clients:
             agent = self.agents[number]
             agent.index += 1
             if agent.index == len(agent.session):
-                agent.session, agent.index = next(self._supply), 0
+                agent.session = next(self._supply)
+                agent.index = 0
             agent.sent, agent.first = sent, None
             yield Request(str(number), self._prompt(agent), agent.session[agent.index].output_tokens)
 
@@ -101,7 +105,8 @@ class Node:
     def __init__(self, scheduler: Scheduler, costs: StepCosts, block_s: float) -> None:
         self.loads: deque[tuple[float, int]] = deque()  # When each ends, and its id.
         self._scheduler, self._costs, self._block_s = scheduler, costs, block_s
-        self._mixed_rows, self._prefill_rows = mixed_rows(scheduler.info), prefill_rows(scheduler.info)
+        self._mixed_rows = mixed_rows(scheduler.info)
+        self._prefill_rows = prefill_rows(scheduler.info)
         self._device_free = self._link_free = 0.0
 
     def finished_loads(self, now: float) -> list[int]:
@@ -145,7 +150,8 @@ def replay(scheduler: Scheduler, node: Node, clients: Clients, seconds: float) -
         scheduler.cache.complete(node.finished_loads(now))
         plan = scheduler.plan(now)
         node.start_transfers(now)
-        previous, inflight = inflight, node.launch(plan, now) if plan else None
+        previous = inflight
+        inflight = node.launch(plan, now) if plan else None
         if previous:
             now = max(now, previous.end)
             for output in scheduler.commit(results_of(previous.plan), previous.end - previous.start):

@@ -39,7 +39,8 @@ class Server:
     @asynccontextmanager
     async def call(self, path: str, body: dict[str, Any] | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
         """A POST, or without a body a GET. An answer that the caller's block cannot read is the server's fault."""
-        where, body = self.url + path, body and {"model": self.model, **body}
+        where = self.url + path
+        body = body and {"model": self.model, **body}
         try:
             async with self._http.request("POST" if body else "GET", where, json=body, allow_redirects=False) as reply:
                 if reply.status != 200:
@@ -77,7 +78,8 @@ class Server:
             raise ConfigError(f"{self.url} lists no model: name one with --model")
         self.model = self.model or next(iter(cards))
         card = cards.get(self.model, {})
-        self.max_model_len, self.pinned = card.get("max_model_len"), card.get("benchmark_accepted_length")
+        self.max_model_len = card.get("max_model_len")
+        self.pinned = card.get("benchmark_accepted_length")
         self.simulated = bool(card.get("benchmark_simulated_node"))
         if self.simulated:
             typer.secho(f"WARNING: {self.url} is a simulated node, so its outputs are wrong.", fg="red", err=True)

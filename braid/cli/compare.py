@@ -34,7 +34,8 @@ def judge(runs: list[Figures], tolerance: float) -> dict[str, Report]:
 
     def intervals(differences: Any) -> list[list[float]]:
         differences = np.where(known, differences, 0)
-        means, half_widths = differences.mean(0), margins(differences)
+        means = differences.mean(0)
+        half_widths = margins(differences)
         return np.stack([means - half_widths, means + half_widths], 1).tolist()
 
     def mean(values: Any) -> float | None:

@@ -104,7 +104,8 @@ class Footprint:
 
     def prefill_rate(self, context: int, card: GpuSpec) -> float:
         """Tokens a second, in full chunks that end at a depth of `context`."""
-        rows, shards = min(context, self.sizes.max_num_batched_tokens), self._world.dcp.size
+        rows = min(context, self.sizes.max_num_batched_tokens)
+        shards = self._world.dcp.size
         key = self._buckets.fit(StepPlan(chunks=[Chunk(1, context - rows, [0] * rows, None)]))
         step = self._estimate(key, AssumedLoad(1, context, 1 if key.gather_keys else shards), card)
         if not key.gather_keys:

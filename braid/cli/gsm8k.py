@@ -57,12 +57,15 @@ def command(
         report: Report = dict(zip("ab", asyncio.run(introduce()), strict=False))
         settings = {"num_fewshot": shots, "limit": limit, "gen_kwargs": {"max_gen_toks": max_tokens} | body}
         graded = [_lm_eval(about, settings, concurrency, problems, api_key) for about in report.values()]
-    total, rows, scores = len(graded[0][FILTERS[0]]), [], dict[str, Report]()
+    total = len(graded[0][FILTERS[0]])
+    rows = []
+    scores = dict[str, Report]()
     for name in FILTERS:
         right = [{item for item, correct in each[name].items() if correct} for each in graded]
         found = {side: (len(items), share(len(items), total)) for side, items in zip("ab", right, strict=False)}
         if b:
-            gained, lost = len(right[1] - right[0]), len(right[0] - right[1])
+            gained = len(right[1] - right[0])
+            lost = len(right[0] - right[1])
             found["change"] = gained - lost, share_change(gained, lost, total)
         scores[name] = {key: {"value": count / total, "interval": ends} for key, (count, ends) in found.items()}
         rows.append([name, *(f"{n / total:.1%} ({low:.1%} to {high:.1%})" for n, (low, high) in found.values())])
@@ -96,7 +99,8 @@ def _lm_eval(
     """For each of `FILTERS`, which problems the server got right."""
     if not (program := shutil.which("lm_eval") or shutil.which("lm_eval", path=Path(sys.executable).parent)):
         raise ConfigError("this needs lm_eval on PATH, from any environment: pip install 'lm-eval[api]'")
-    url, environment = about["url"] + "/v1/chat/completions", os.environ | {"OPENAI_API_KEY": (api_key or "").strip()}
+    url = about["url"] + "/v1/chat/completions"
+    environment = os.environ | {"OPENAI_API_KEY": (api_key or "").strip()}
     config = settings | {
         "model": "local-chat-completions",
         "model_args": {"model": about["model"], "base_url": url, "num_concurrent": concurrency, "timeout": 86400},
@@ -109,7 +113,8 @@ def _lm_eval(
         Path(scratch, "config.yaml").write_text(json.dumps(config))
         if problems:  # A folder with a data set's name stands in for it, so that lm-eval's own task reads these.
             (folder := Path(scratch, DATA_SET)).mkdir(parents=True)
-            shots, encoder = settings["num_fewshot"], msgspec.json.Encoder()
+            shots = settings["num_fewshot"]
+            encoder = msgspec.json.Encoder()
             (folder / "train.jsonl").write_bytes(encoder.encode_lines(problems[: max(shots, 1)]))
             (folder / "test.jsonl").write_bytes(encoder.encode_lines(problems[shots:]))
             (folder / "README.md").write_text("---\nconfigs:\n- config_name: main\n---\n")

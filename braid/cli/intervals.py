@@ -27,12 +27,14 @@ def margins(differences: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def share(right: int, total: int) -> tuple[float, float]:
     """Wilson's interval."""
-    centre, half = right + Z**2 / 2, Z * math.sqrt(right * (total - right) / total + Z**2 / 4)
+    centre = right + Z**2 / 2
+    half = Z * math.sqrt(right * (total - right) / total + Z**2 / 4)
     return max((centre - half) / (total + Z**2), 0.0), min((centre + half) / (total + Z**2), 1.0)
 
 
 def share_change(gained: int, lost: int, total: int) -> tuple[float, float]:
     """For two scores on the same items: Bonett and Price's interval, which counts one more gained and one more lost."""
-    up, down = (gained + 1) / (total + 2), (lost + 1) / (total + 2)
+    up = (gained + 1) / (total + 2)
+    down = (lost + 1) / (total + 2)
     half = Z * math.sqrt((up + down - (up - down) ** 2) / (total + 2))
     return max(up - down - half, -1.0), min(up - down + half, 1.0)

@@ -39,7 +39,8 @@ def command(
         asked = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
         async with server.call("/v1/completions", asked) as reply:
             answer = json.loads(await reply.read())
-            scores, count = answer["choices"][0].get("logprobs"), answer["usage"]["prompt_tokens"]
+            scores = answer["choices"][0].get("logprobs")
+            count = answer["usage"]["prompt_tokens"]
             if not scores or len(scores["tokens"]) < count:
                 raise ConfigError(f"{server.url} does not give the logprobs of a prompt")
             columns = (scores[key][1:count] for key in ("tokens", "token_logprobs", "top_logprobs"))
@@ -48,7 +49,8 @@ def command(
             ]
 
     async def measure(whole: str) -> Report:
-        starts, scored = range(0, len(whole), passage), list[Any]()
+        starts = range(0, len(whole), passage)
+        scored = list[Any]()
         async with connect([a, b], model, api_key) as servers:
             with progress("Passages", len(starts)) as advance:
                 for start in starts:
@@ -88,7 +90,8 @@ def distances(scored: list[tuple[Scored, Scored]]) -> Report:
     a, b = np.array([[on_a.logprob, on_b.logprob] for on_a, on_b in scored]).T
     if not np.isfinite(b - a).all():
         raise ConfigError("a server gave a logprob that is not a finite number")
-    change, apart = float((b - a).mean()), np.abs(b - a)
+    change = float((b - a).mean())
+    apart = np.abs(b - a)
     [margin] = margins(np.array([[part.mean()] for part in np.array_split(b - a, STRETCHES)])).tolist()
     return {
         "tokens": len(scored),

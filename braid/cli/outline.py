@@ -30,7 +30,8 @@ def read_outline(config: Config) -> Outline:
             return Outline(spec, Checkpoint.open(folder), "tensor headers")
     else:
         with suppress(Exception):  # The hub is out of reach, or holds no safetensors.
-            checkpoint, files = Checkpoint(), get_safetensors_metadata(config.model, revision=config.revision)
+            checkpoint = Checkpoint()
+            files = get_safetensors_metadata(config.model, revision=config.revision)
             for name, file in files.weight_map.items():
                 tensor = files.files_metadata[file].tensors[name]
                 checkpoint.add(name, Stored(tensor.dtype, tuple(tensor.shape)))

@@ -143,9 +143,11 @@ def command(
 
     with refusing():
         if replay and sessions.holds_sessions(replay):
-            report, show = asyncio.run(replay_sessions(replay)), _show_sessions
+            report = asyncio.run(replay_sessions(replay))
+            show = _show_sessions
         else:
-            report, show = asyncio.run(measure(workload(given))), _show_turns
+            report = asyncio.run(measure(workload(given)))
+            show = _show_turns
     if as_json:
         print_json(report)
     else:
@@ -159,7 +161,8 @@ def command(
 def _show_turns(report: Report) -> None:
     rows = [(label, shown(report["figures"][name])) for name, (label, _) in FIGURES.items()]
     for kind in ("prompt", "output"):
-        got, planned = report[f"{kind}_tokens"], report[f"planned_{kind}_tokens"]
+        got = report[f"{kind}_tokens"]
+        planned = report[f"planned_{kind}_tokens"]
         rows.append((f"{kind.title()} tokens", f"{got:,} of {planned:,} planned"))
     print_table(f"{report['turns']} turns in {report['seconds']:.1f} s", ("Figure", "Value"), rows)
 

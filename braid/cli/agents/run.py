@@ -29,7 +29,8 @@ class Bench:
         await self._chat.calibrate()
 
     async def run(self, advance: Callable[[], None]) -> dict[str, Any]:
-        turns, texts = self._turns, conversations(self._turns, self._chat.costs, self._seed)
+        turns = self._turns
+        texts = conversations(self._turns, self._chat.costs, self._seed)
         sent, ended = ([asyncio.Event() for _ in turns] for _ in range(2))
         errors: list[str] = []
 
@@ -88,10 +89,13 @@ def figures(replies: list[Reply], counted: dict[str, int]) -> dict[str, float | 
     }
     arrivals = np.concatenate([np.linspace(reply.first, reply.last, reply.output_tokens) for reply in replies])
     span_s = float(np.ptp(np.quantile(arrivals, (0.1, 0.9)))) if len(arrivals) else 0
-    hits, asked = counted.get("prefix_cache_hits"), counted.get("prefix_cache_queries")
+    hits = counted.get("prefix_cache_hits")
+    asked = counted.get("prefix_cache_queries")
     if any(reply.cached_tokens is not None for reply in replies):  # Some servers leave out a zero.
-        hits, asked = sum(r.cached_tokens or 0 for r in replies), sum(r.prompt_tokens for r in replies)
-    accepted, drafts = counted.get("spec_decode_num_accepted_tokens"), counted.get("spec_decode_num_drafts")
+        hits = sum(r.cached_tokens or 0 for r in replies)
+        asked = sum(r.prompt_tokens for r in replies)
+    accepted = counted.get("spec_decode_num_accepted_tokens")
+    drafts = counted.get("spec_decode_num_drafts")
     return found | {
         "output_tok_s": 0.8 * (len(arrivals) - 1) / span_s if span_s else None,
         "cache_hit_percent": 100 * hits / asked if asked and hits is not None else None,

@@ -69,7 +69,8 @@ def replayed(records: list[Record]) -> list[Turn]:
     made = []
     for index, record in enumerate(records):
         at = last = record.blocks[-1] if record.blocks else record.after
-        depth, unseen = record.prompt_tokens // BLOCK_TOKENS, list[str]()
+        depth = record.prompt_tokens // BLOCK_TOKENS
+        unseen = list[str]()
         while at and at not in owners and len(unseen) < depth:
             unseen.append(at)
             at = previous.get(at)

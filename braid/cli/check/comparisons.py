@@ -76,9 +76,12 @@ class Comparisons:
         finding = self.findings.setdefault(name, Finding())
         finding.comparisons += 1
         for ours, theirs in zip(_comparable(got), _comparable(want), strict=True):
-            error, bound = _error(ours, theirs, live), COARSE if theirs.dtype == FP8 else limit
+            error = _error(ours, theirs, live)
+            bound = COARSE if theirs.dtype == FP8 else limit
             if error / bound > finding.error / finding.limit:
-                finding.error, finding.limit, finding.rows = error, bound, len(theirs)
+                finding.error = error
+                finding.limit = bound
+                finding.rows = len(theirs)
 
 
 def _comparable(value: Any) -> Iterator[Tensor]:
@@ -114,7 +117,8 @@ def _error(got: Tensor, want: Tensor, live: Tensor | None) -> float:
         return 1.0
     got, want = (x.reshape(len(x), -1) for x in (got, want))
     if want.is_floating_point():
-        got, want = got.float(), want.float()
+        got = got.float()
+        want = want.float()
         errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-20)
     else:
         errors = (got != want).any(1).float()
@@ -142,16 +146,20 @@ def _run_both(comparisons: Comparisons, name: str, kernel: Callable[..., Any], *
     result = got = kernel(*args, **options)
     live = next((arg.positions >= 0 for arg in args if isinstance(arg, Batch)), None)
     if name in ("embed", "linear", "mlp", "moe", "moe_nvfp4", "run_experts", "run_experts_nvfp4", "add_bias"):
-        got, want = total(got), total(want)
+        got = total(got)
+        want = total(want)
     if name in ("moe", "moe_nvfp4"):
         live = _clearly_routed(args[0].values if name == "moe" else args[0], args[1])
     elif name == "select_experts":  # Two experts whose scores are close may rightly come in either order.
         got, want = ([x.gather(1, each.ids.argsort(stable=True)) for x in each] for each in (got, want))
         live = _clearly_routed(args[0], args[1])
     elif name == "draft_candidates":
-        got, want, live = sampling.best_pair(got)[1], sampling.best_pair(want)[1], args[3] > 0
+        got = sampling.best_pair(got)[1]
+        want = sampling.best_pair(want)[1]
+        live = args[3] > 0
     elif name == "save_rows":  # Padding rows race for slot 0.
-        args, copies = (args[0][1:],), [copies[0][1:]]
+        args = (args[0][1:],)
+        copies = [copies[0][1:]]
     limit = COARSE if name in REQUANTIZING and args[0].codes is not None else CLOSE
     if want is not None:
         comparisons.compare(name, got, want, live, limit)
@@ -189,7 +197,8 @@ class ComparedGroup(Group):
     ) -> tuple[Activation, Tensor]:
         if self.size == 1 or not self._ledger.wants(f"{self.name} sum", (update.terms, residual, fp8)):
             return super().add_norm(ops, update, residual, norm, fp8)
-        closed, before = total(update.terms).cpu(), self.calls.copy()
+        closed = total(update.terms).cpu()
+        before = self.calls.copy()
         self.host.all_reduce(closed)
         want = Ops.add_norm(closed.to(norm.weight.device)[:, None], residual, norm, fp8)
         got = super().add_norm(ops, update, residual, norm, fp8)
@@ -224,7 +233,8 @@ class ComparedGroup(Group):
     def _exchange(self, call: Callable[..., list[Tensor]], parts: Sequence[Tensor]) -> list[Tensor]:
         if self.size == 1 or not self._ledger.wants(f"{self.name} exchange", parts):
             return call(self, *parts)
-        want, before = call(self.host, *(part.cpu() for part in parts)), self.calls.copy()
+        want = call(self.host, *(part.cpu() for part in parts))
+        before = self.calls.copy()
         got = call(self, *parts)
         bits = tree_map(lambda x: x.cpu().flatten().view(torch.uint8)[None], (got, want))
         self._ledger.compare(f"{self.name} exchange by {', '.join(self.calls - before)}", *bits)
@@ -284,10 +294,12 @@ def compare_sampler(sampler: Sampler, comparisons: Comparisons) -> None:
 
 def compare_move_rows(ops: Ops, tensors: list[Tensor], comparisons: Comparisons) -> None:
     """What offloading does to the cache: pack some rows, and unpack them over others. tensors: [rows, any], int32."""
-    width, results = sum(x.shape[1] for x in tensors), []
+    width = sum(x.shape[1] for x in tensors)
+    results = []
     source, target = torch.randperm(len(tensors[0]), device=tensors[0].device)[: len(tensors[0]) // 2 * 2].chunk(2)
     for move in (ops.move_rows, Ops.move_rows):
-        own, packed = [x.clone() for x in tensors], tensors[0].new_zeros(1, len(source), width)
+        own = [x.clone() for x in tensors]
+        packed = tensors[0].new_zeros(1, len(source), width)
         move(packing(own, width), source, packed, unpack=False)
         move(packing(own, width), target, packed, unpack=True)
         results.append([packed[0], *own])

@@ -74,7 +74,9 @@ class NoiseCheckpoint(Checkpoint):
 
 def first_layers(outline: Outline, device: torch.device) -> tuple[Spec, Checkpoint]:
     """Enough layers to have one of each kind, and the draft layer."""
-    spec, count, depth = outline.spec, outline.spec.typical_layers, len(outline.spec.layers)
+    spec = outline.spec
+    count = outline.spec.typical_layers
+    depth = len(outline.spec.layers)
     checkpoint = NoiseCheckpoint()
     checkpoint.device = device
     for name, stored in outline.checkpoint.items():
@@ -86,7 +88,9 @@ def first_layers(outline: Outline, device: torch.device) -> tuple[Spec, Checkpoi
 
 def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str], dict[str, Finding]]:
     """What the server would log of its choices, and each op's and route's worst result on any rank."""
-    choices, handler, log = list[str](), logging.Handler(), logging.getLogger("braid.workers.comm_setup")
+    choices = list[str]()
+    handler = logging.Handler()
+    log = logging.getLogger("braid.workers.comm_setup")
     handler.emit = lambda record: choices.append(record.getMessage())  # type: ignore[method-assign]
     log.addHandler(handler)
     log.propagate, stage = False, ""
@@ -103,9 +107,11 @@ def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str
     try:
         progress("choosing kernels and routes")
         plan = select_backends(config, plan_model(config, *first_layers(outline, world.device), world), progress)
-        plain, cpu = config.model_copy(update={"communication_backend": "auto"}), torch.device("cpu")
+        plain = config.model_copy(update={"communication_backend": "auto"})
+        cpu = torch.device("cpu")
         findings = exercise(config, plan, connect(plain, world.store or HashStore(), world.tp.rank, cpu), progress)
-        received, worst = world.poll((choices, findings)), dict[str, Finding]()
+        received = world.poll((choices, findings))
+        worst = dict[str, Finding]()
     except RuntimeError as error:
         raise ConfigError(f"rank {world.tp.rank} failed in '{stage}': {error}") from error
     finally:
@@ -119,7 +125,9 @@ def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str
 def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[str], None]) -> dict[str, Finding]:
     """`host` has the same groups as the plan's world, over gloo."""
     torch.manual_seed(0)
-    world, sizes, comparisons = plan.world, plan.sizes, Comparisons(progress, enabled=False)
+    world = plan.world
+    sizes = plan.sizes
+    comparisons = Comparisons(progress, enabled=False)
     buckets = Buckets(sizes, plan.prefill)
     mixed = _diagonal(buckets.mixed) if sizes.max_num_seqs > 1 else []
     warming = [buckets.prefill[-1]] * (2 * min(LONG, sizes.max_model_len) // sizes.max_num_batched_tokens)
@@ -179,9 +187,13 @@ def _diagonal(mixed: list[GraphKey]) -> list[GraphKey]:
 
 def _prompts(shapes: list[GraphKey], seqs: int, vocab: int) -> tuple[list[tuple[GraphKey, list[Chunk]]], list[int]]:
     """Each step's chunks, and each slot's final length. Slot 1 gets half of every step, and the rest take turns."""
-    rng, lengths, others, steps = random.Random(0), [0] * (seqs + 1), itertools.cycle(range(2, seqs + 1)), []
+    rng = random.Random(0)
+    lengths = [0] * (seqs + 1)
+    others = itertools.cycle(range(2, seqs + 1))
+    steps = []
     for shape in shapes:
-        groups, chunks = shape.prefill_rows // PREFILL_GROUP, []
+        groups = shape.prefill_rows // PREFILL_GROUP
+        chunks = []
         count = min(seqs - 1, groups // 2, 7)
         shares = {next(others): groups // 2 // count for _ in range(count)}
         for slot, share in ({1: groups - sum(shares.values())} | shares).items():

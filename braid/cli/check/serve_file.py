@@ -30,7 +30,8 @@ def read_serve_file(path: Path) -> dict[str, Config]:
         raise ConfigError(f"{path}, line {line}: it is not UTF-8, which is all that Serve reads") from None
     if inner := _inner_config(document.fields):
         document = Document(path, "\n" * document.lines["spec", "serveConfigV2"] + inner)
-    serve, configs = document.validate(schema.ServeDeploySchema, (), document.fields), {}
+    serve = document.validate(schema.ServeDeploySchema, (), document.fields)
+    configs = {}
     for number, application in enumerate(serve.applications if serve else ()):
         if application.import_path in IMPORT_PATHS:
             place = "applications", number
@@ -75,7 +76,9 @@ def _inner_config(fields: object) -> str | None:
 
 class Document:
     def __init__(self, path: Path, text: str) -> None:
-        self.path, self.lines, self.faults = path, dict[Place, int](), list[str]()
+        self.path = path
+        self.lines = dict[Place, int]()
+        self.faults = list[str]()
         with self._parsing(text):
             documents = list(zip(yaml.safe_load_all(text), yaml.compose_all(text, yaml.SafeLoader), strict=True))
         services = [document for document in documents if _inner_config(document[0])]
@@ -93,7 +96,8 @@ class Document:
         # A key that is missing or came through an anchor has no line, nor has pydantic's name for a branch of a union.
         while place and place not in self.lines:
             named = cause == "Field required" or self._holds(place)
-            cause, place = f"{place[-1]}: {cause}" if named else cause, place[:-1]
+            cause = f"{place[-1]}: {cause}" if named else cause
+            place = place[:-1]
         name = next((f"{part}: " for part in reversed(place) if isinstance(part, str)), "")
         self.faults.append(f"{self.path}, line {self.lines.get(place, 1)}: {name}{cause}")
 
@@ -136,7 +140,8 @@ class Document:
         for number, item in enumerate(node.value):
             key, value = item if isinstance(node, yaml.MappingNode) else (item, item)
             inner = *place, key.value if isinstance(node, yaml.MappingNode) else number
-            first, self.lines[inner] = self.lines.get(inner), key.start_mark.line + 1
+            first = self.lines.get(inner)
+            self.lines[inner] = key.start_mark.line + 1
             if first:
                 self.blame(inner, f"it was already given on line {first}")
             self._index(value, inner, seen)
