@@ -70,7 +70,10 @@ class KeyWorkspace:
 class KeyGather:
     """The keys of one pass's chunks, layer after layer. They must fit in `pieces`; those past the last cost little."""
 
-    def __init__(self, ops: Ops, room: KeyWorkspace, batch: Batch, layers: Sequence[LayerKeys], pieces: int) -> None:
+    def __init__(
+        self, ops: Ops, room: KeyWorkspace, batch: Batch, layers: Sequence[LayerKeys], pieces: int, split: bool = False
+    ) -> None:
+        """A pass that is `split` by token locates its own rows."""
         self._ops = ops
         self._room = room
         self._batch = batch
@@ -80,13 +83,20 @@ class KeyGather:
         self._coming = deque(layers)
         self._prefetched = False
         self._cut: tuple[Selection, list[Selection]] | None = None
-        # Dense attention reads its batch before it waits for the kernel ahead of it, so these are made early.
+        # Dense attention and the indexer read their batch before they wait for earlier kernels, so it is made early.
         self._piece_batches = [] if layers[0].indexer else list(map(self._piece_batch, range(pieces)))
+        self._index_batch = self.locate() if layers[0].indexer and not split else None
 
     @property
     def index(self) -> Store:
         assert self._room.index is not None
         return self._room.index
+
+    @property
+    def index_batch(self) -> Batch:
+        """All rows, as they see `index`."""
+        assert self._index_batch is not None
+        return self._index_batch
 
     def prefetch(self) -> None:
         """Begin on the next attention layer's cached keys. Call it when the links are about to be idle."""

@@ -52,7 +52,7 @@ class Indexer:
         ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp
         keys, batch = self.cache, segment.batch
         if segment.keys:  # Every rank has every key, as if there were no DCP.
-            keys, batch, dcp = segment.keys.index, segment.keys.locate(), Group()
+            keys, batch, dcp = segment.keys.index, segment.keys.index_batch, Group()
         share = Share(batch, tp.rank // dcp.size, tp.size // dcp.size)
         arguments = IndexQuery(*(x[share.rows] for x in query)), keys, share.batch, self.spec.top_k
         if dcp.size == 1:

@@ -200,12 +200,15 @@ class Transformer:
         """Each row's state after the final norm: [rows, hidden]. `gather_keys` is as `PrefillLayout` decides."""
         context, prompt = self.context, forward.prefill
         rows = len(prompt.batch.positions) if prompt else 0
+        split = self._layout.splits(rows) and (gather_keys or context.dcp.size == 1)
         if prompt and gather_keys:
             assert self._key_workspace is not None
             layers = [attention.keys for attention in self.stack.gatherable]
-            prompt.keys = KeyGather(context.ops, self._key_workspace, prompt.batch, layers, self._layout.pieces(rows))
+            pieces = self._layout.pieces(rows)
+            prompt.keys = KeyGather(context.ops, self._key_workspace, prompt.batch, layers, pieces, split)
             prompt.keys.prefetch()
-        if self._split_workspace and self._layout.splits(rows) and (gather_keys or context.dcp.size == 1):
+        if split:
+            assert self._split_workspace is not None
             return self.stack.run_split(SplitPass(context, self._split_workspace, self._embed(ids), forward))
         return self.stack(self._embed(ids), forward)
 
