@@ -13,11 +13,14 @@ from tests.ranks import on_ranks
 pytestmark = pytest.mark.gpu
 
 DELTANET = dict(linear_key_head_dim=128, linear_value_head_dim=128)
+LATENTS = dict(q_lora_rank=256, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
 MODELS = {
     "glm": lambda folder: tiny_glm(folder, draftable=True),
     "recurrent": lambda folder: tiny_model(folder, "qwen3_5_text", draftable=True, **DELTANET),
     "pooled": lambda folder: tiny_model(folder, "glm5_next", **GLM5_NEXT_HEADS),
     "fp8": lambda folder: tiny_model(folder, "glm4_moe", **WHOLE_BLOCKS),
+    "dense_mla": lambda folder: tiny_model(folder, "deepseek_v3", **LATENTS),
+    "gqa": lambda folder: tiny_model(folder, "glm4_moe", head_dim=128, num_key_value_heads=1),
 }
 
 
@@ -40,7 +43,8 @@ def run_plans(runner):
 
 
 @pytest.mark.parametrize(
-    ("name", "tp"), [("glm", 1), ("recurrent", 1), ("fp8", 1), ("pooled", 1), ("pooled", 2), ("glm", 2)]
+    ("name", "tp"),
+    [("glm", 1), ("recurrent", 1), ("fp8", 1), ("pooled", 1), ("pooled", 2), ("glm", 2), ("dense_mla", 2), ("gqa", 2)],
 )
 def test_mixed_steps_stay_within_noise_of_transformers(tmp_path, name, tp):
     model = MODELS[name](tmp_path)
