@@ -17,7 +17,7 @@ from braid.protocol import EngineInfo
 RowKind = Literal["block", "state"]
 
 
-class Transfer(Struct, frozen=True, array_like=True):
+class KVTransfer(Struct, frozen=True, array_like=True):
     """Copies between the host's slots and the device's rows. A row is a block of the pool, or a slot's state."""
 
     id: int
@@ -30,7 +30,7 @@ class Transfer(Struct, frozen=True, array_like=True):
 class HostPool(BlockPool):
     """The host's slots for one kind of row."""
 
-    def __init__(self, kind: RowKind, slots: int, ids: Iterator[int], due: list[Transfer]) -> None:
+    def __init__(self, kind: RowKind, slots: int, ids: Iterator[int], due: list[KVTransfer]) -> None:
         super().__init__(slots)
         self.saved = self.loaded = 0  # Rows, since the start.
         self._kind, self._ids, self._due = kind, ids, due
@@ -46,7 +46,7 @@ class HostPool(BlockPool):
             for index, slot in zip(missing, fresh, strict=True):
                 self.publish(slot, block_hashes[index])
                 slots[index] = slot
-            self._due.append(Transfer(next(self._ids), "save", self._kind, fresh, [rows[index] for index in missing]))
+            self._due.append(KVTransfer(next(self._ids), "save", self._kind, fresh, [rows[index] for index in missing]))
             self.saved += len(missing)
         return [slot for slot in slots if slot is not None]
 
@@ -56,7 +56,7 @@ class HostPool(BlockPool):
         self.share(slots)
         row_of = dict(zip(slots, rows, strict=True))
         rising = sorted(slots)
-        transfer = Transfer(next(self._ids), "load", self._kind, rising, [row_of[slot] for slot in rising])
+        transfer = KVTransfer(next(self._ids), "load", self._kind, rising, [row_of[slot] for slot in rising])
         self._due.append(transfer)
         self._loading[transfer.id] = slots
         return transfer.id
@@ -70,11 +70,11 @@ class HostPool(BlockPool):
 class HostCache:
     def __init__(self, info: EngineInfo) -> None:
         ids = itertools.count()
-        self._due: list[Transfer] = []
+        self._due: list[KVTransfer] = []
         self.blocks = HostPool("block", info.host_blocks, ids, self._due)
         self.states = HostPool("state", info.host_states, ids, self._due)
 
-    def take_transfers(self) -> list[Transfer]:
+    def take_transfers(self) -> list[KVTransfer]:
         transfers = self._due.copy()
         self._due.clear()
         return transfers

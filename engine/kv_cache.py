@@ -14,7 +14,7 @@ as they are freed, and a prompt's blocks may be shared as soon as their chunk is
 from dataclasses import dataclass, field
 
 from braid.engine.blocks import BlockPool, Reuse, SavedStates, extend_block_hashes
-from braid.engine.host_cache import HostCache, Transfer
+from braid.engine.host_cache import HostCache, KVTransfer
 from braid.engine.plan import StateCopy
 from braid.engine.sequence import Sequence
 from braid.protocol import EngineInfo
@@ -243,7 +243,7 @@ class KVCacheManager:
         self._copies = []
         return copies
 
-    def take_transfers(self) -> list[Transfer]:
+    def take_transfers(self) -> list[KVTransfer]:
         """What the ranks must start before the step that was just planned."""
         return self._host.take_transfers()
 

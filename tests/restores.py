@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from braid.engine.host_cache import Transfer
+from braid.engine.host_cache import KVTransfer
 from braid.model.context import nbytes
 from braid.protocol import Request, ResetPrefixCache, Sampling
 from braid.workers import offload
@@ -58,11 +58,11 @@ def round_trip(runner):
     for kind, tensors in zip(host.copiers, [pages, states], strict=False):
         tensors = [x.view(torch.uint8) for x in tensors]
         wanted = [torch.zeros_like(x) for x in tensors]
-        host.start([Transfer(0, "save", kind, [0, 2], [1, 2])])
+        host.start([KVTransfer(0, "save", kind, [0, 2], [1, 2])])
         for x, want in zip(tensors, wanted, strict=True):
             want[3], want[0] = x[1], x[2]
             x.zero_()
-        host.start([Transfer(1, "load", kind, [0], [3]), Transfer(2, "load", kind, [2], [0])])
+        host.start([KVTransfer(1, "load", kind, [0], [3]), KVTransfer(2, "load", kind, [2], [0])])
         host.complete([2, 1])
         same.append(all(want.any() and torch.equal(x, want) for x, want in zip(tensors, wanted, strict=True)))
     return all(runner.world.poll(all(same)))

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from braid.engine.grammar import Constraint
-from braid.engine.host_cache import Transfer
+from braid.engine.host_cache import KVTransfer
 from braid.engine.plan import StepPlan
 from braid.engine.policy import Policy
 from braid.engine.scheduler import Scheduler
@@ -37,7 +37,7 @@ class RankCommand(Struct, array_like=True):
     """What every rank does next, in this order."""
 
     completed: list[int] = []  # The ids of loads.
-    transfers: list[Transfer] = []
+    transfers: list[KVTransfer] = []
     launch: StepPlan | None = None
     collect: bool = False
     masks: dict[int, bytes] | None = None

@@ -22,7 +22,7 @@ from torch import Tensor
 from braid.comm.group import Group
 from braid.comm.world import World
 from braid.config import PAGE_TOKENS, Config, ConfigError
-from braid.engine.host_cache import RowKind, Transfer
+from braid.engine.host_cache import KVTransfer, RowKind
 from braid.model.transformer import Transformer
 from braid.ops.packing import packing
 from braid.ops.table import Ops
@@ -105,7 +105,7 @@ class Offloader:
         self.copiers = {
             kind: KVCopier(layouts[kind], host, context.ops, context.tp, context.dcp) for kind, host in hosts.items()
         }
-        self._loads: dict[int, tuple[Transfer, list[torch.cuda.Event]]] = {}  # Under way, by id.
+        self._loads: dict[int, tuple[KVTransfer, list[torch.cuda.Event]]] = {}  # Under way, by id.
         slots = {kind: len(host) for kind, host in hosts.items()}
         self.info = replace(sizes, host_blocks=slots.get("block", 0), host_states=slots.get("state", 0))
         if hosts and world.tp.rank == 0:
@@ -117,7 +117,7 @@ class Offloader:
     def loading(self) -> bool:
         return bool(self._loads)
 
-    def start(self, transfers: list[Transfer]) -> None:
+    def start(self, transfers: list[KVTransfer]) -> None:
         """They follow every step that is queued, and each other."""
         for transfer in transfers:
             copier = self.copiers[transfer.kind]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from braid.config import ConfigError
-from braid.engine.host_cache import Transfer
+from braid.engine.host_cache import KVTransfer
 from braid.engine.plan import StepPlan
 from braid.workers import offload
 from tests import restores
@@ -64,7 +64,7 @@ def test_by_default_there_is_a_host_cache_whose_copies_hold_up_no_step(tiny):
 
     runner._greedy[0], runner._logprobs[0] = False, None
     with patch.object(offload.KVCopier, "_aside", late):
-        host.start([Transfer(0, "save", "block", [0], [1]), Transfer(1, "load", "block", [0], [2])])
+        host.start([KVTransfer(0, "save", "block", [0], [1]), KVTransfer(1, "load", "block", [0], [2])])
     runner.launch(StepPlan(decoding=[0], drafts=2))
     runner.collect()
     assert host.finished() == []
