@@ -5,7 +5,7 @@ import errno
 import json
 import re
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +90,10 @@ def check_disk(config: Config) -> None:
 
 def _snapshot(config: Config, *, weights: bool, dry_run: bool = False) -> Any:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     wanted = ["*.json", "*.jinja", "*.txt", "*.model", *(["*.safetensors"] if weights else [])]
-    return snapshot_download(
-        config.model, revision=config.revision, allow_patterns=wanted, ignore_patterns="*/*", dry_run=dry_run
-    )
+    with nullcontext() if weights and not dry_run else disable_progress_bars():  # Only weights take long.
+        return snapshot_download(
+            config.model, revision=config.revision, allow_patterns=wanted, ignore_patterns="*/*", dry_run=dry_run
+        )

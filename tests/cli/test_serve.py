@@ -11,6 +11,7 @@ import sys
 import urllib.error
 import urllib.request
 
+import huggingface_hub
 import pytest
 import torch
 import yaml
@@ -23,6 +24,7 @@ from braid.cli.serve.launcher import Transcript
 from braid.cli.serve.session import session_members
 from braid.config import Config
 from tests.cli.launched import braid_serve
+from tests.serving.hub import local_hub
 from tests.serving.server import HTTP, ROOT, cluster, wait_until
 
 SMALL = "--max-model-len", 4096, "--no-ray-dashboard"
@@ -135,6 +137,17 @@ def test_a_mistake_is_a_few_lines_and_starts_nothing(serve, tiny, flags, status,
     assert (result.exit_code, serve.started) == (status, None)
     assert cause.format(model=tiny) in result.stderr
     assert len(result.stderr.splitlines()) <= 2 and "SECRET" not in result.output
+
+
+def test_a_relative_path_that_is_no_hub_id_either_gets_a_suggestion(serve, tiny, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tiny.parent)
+    assert f"Did you mean '{tiny.name}'?" in serve(f"{tiny.name}x --port {free_port()}").stderr
+
+
+def test_a_file_of_vllm_s_flags_is_refused_with_what_to_do(serve, tmp_path):
+    (tmp_path / "vllm.yaml").write_text("tensor-parallel-size: 8\n")
+    assert "--print-config" in serve(f"--config {tmp_path}/vllm.yaml").stderr
 
 
 def test_a_gpu_without_a_c_compiler_is_refused_before_the_download(serve, tiny, tmp_path, monkeypatch):
@@ -303,6 +316,21 @@ def test_a_config_runs_and_a_scrape_of_either_ingress_counts_the_requests_of_bot
             stream.close()
         wait_until(lambda: sum(counts()) == 4, 60, "one scrape to count all four")
         assert len(counts()) == 2
+
+
+@pytest.mark.long
+def test_ctrl_c_in_a_download_says_what_it_waits_for_and_a_second_does_not_wait(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "slow.safetensors").write_bytes(bytes(60 << 20))
+    with local_hub(folder, pause=600) as hub:
+        variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0"}
+        with braid_serve("org/tiny", "--device", "cpu", environment=os.environ | variables) as server:
+            shards = len(list(tiny.glob("*.safetensors")))
+            wait_until(lambda: len(list(tmp_path.glob("cache/**/*.safetensors"))) == shards, 60, "the other shards")
+            server.process.send_signal(signal.SIGINT)
+            wait_until(lambda: "Ctrl-C again" in server.terminal(), 10, "the notice")
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(5) == -signal.SIGINT
 
 
 @pytest.mark.long

@@ -62,6 +62,14 @@ def test_settings_that_are_rolled_back_keep_their_commit_while_a_server_runs(hub
     assert update.pin_for_cluster(config).revision == pushed
 
 
+def test_only_the_weights_get_a_progress_bar(hub, capsys):
+    checkpoint_folder(Config(model="org/tiny"), weights=False)
+    assert not capsys.readouterr().err
+    checkpoint_folder(Config(model="org/tiny"), weights=True)
+    shown = capsys.readouterr().err
+    assert "100%" in shown and "dry-run" not in shown
+
+
 def test_a_download_that_the_disk_cannot_hold_is_refused_before_it_begins(hub, tmp_path, monkeypatch):
     disk, config = SimpleNamespace(free=90_000), Config(model="org/tiny")
     monkeypatch.setattr("shutil.disk_usage", lambda _: disk)

@@ -15,6 +15,7 @@ from braid.config import Config, ConfigError
 
 IMPORT_PATHS = ("braid.deployments:build_app", "braid.deployments.build_app")
 DEPLOYMENTS = ("Ingress", "Replica")
+VLLM_KEYS = {spelling for name in Config.model_fields for spelling in (name, name.replace("_", "-"))}
 Place = tuple[str | int, ...]
 
 
@@ -30,6 +31,11 @@ def read_serve_file(path: Path) -> dict[str, Config]:
         raise ConfigError(f"{path}, line {line}: it is not UTF-8, which is all that Serve reads") from None
     if inner := _inner_config(document.fields):
         document = Document(path, "\n" * document.lines["spec", "serveConfigV2"] + inner)
+    if "applications" not in document.fields and document.fields.keys() & VLLM_KEYS:
+        raise ConfigError(
+            f"{path} holds flags, as vLLM's --config does, but a Serve config is needed. "
+            "Give them to `braid serve` as flags, and --print-config writes one"
+        )
     serve = document.validate(schema.ServeDeploySchema, (), document.fields)
     configs = {}
     for number, application in enumerate(serve.applications if serve else ()):

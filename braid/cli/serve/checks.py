@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import signal
 import socket
 from difflib import get_close_matches
 from pathlib import Path
@@ -32,7 +33,10 @@ def prepare_model(config: Config) -> None:
     _check_path(config.model)
     check_driver(config)
     log.info("Checking %s", config.model)
-    checkpoint_folder(config, weights=False)
+    try:
+        checkpoint_folder(config, weights=False)
+    except ConfigError as error:
+        raise ConfigError(f"{error}{_suggest_folder(config.model)}") from None
     from braid.cli.check import node  # These two import torch.
     from braid.model.checkpoint import Checkpoint
 
@@ -43,20 +47,38 @@ def prepare_model(config: Config) -> None:
         raise ConfigError("\n".join(faults))
     node.check_files(config)
     if not config.random_weights:
-        Checkpoint.open(checkpoint_folder(config, weights=True))
+        Checkpoint.open(_download(config))
+
+
+def _download(config: Config) -> Path:
+    """After Ctrl-C the hub's library finishes the shards that it has begun, which can take minutes."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        log.warning("Stopping once the files that are on their way have arrived. Press Ctrl-C again to stop now")
+        raise KeyboardInterrupt
+
+    former = signal.signal(signal.SIGINT, interrupt)
+    try:
+        return checkpoint_folder(config, weights=True)
+    finally:
+        signal.signal(signal.SIGINT, former)
 
 
 def _check_path(model: str) -> None:
     """What cannot be a Hugging Face id, which is `owner/name`, is taken for a folder."""
     path = Path(model).expanduser()
-    if os.path.exists(path) or not (model.startswith(("/", ".", "~")) or model.count("/") > 1):
-        return
-    missing = path
+    if not os.path.exists(path) and (model.startswith(("/", ".", "~")) or model.count("/") > 1):
+        raise ConfigError(f"there is no folder '{path}'{_suggest_folder(model)}")
+
+
+def _suggest_folder(model: str) -> str:
+    """A further line for an error, if a folder has nearly that path."""
+    path = missing = Path(model).expanduser()
     while not os.path.exists(missing.parent):
         missing = missing.parent
     close = get_close_matches(missing.name, [folder.name for folder in missing.parent.glob("*/")], n=1)
-    hint = f". Did you mean '{missing.parent / close[0] / path.relative_to(missing)}'?" if close else ""
-    raise ConfigError(f"there is no folder '{path}'{hint}")
+    return f"\nDid you mean '{missing.parent / close[0] / path.relative_to(missing)}'?" if close else ""
 
 
 def _uses_gpus(config: Config) -> bool:
