@@ -9,6 +9,7 @@ Before Hopper there is no chain, and kernels run one after another.
 """
 
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
+from triton.runtime.jit import JITCallable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from braid.ops.gpu import H200, Gpu
@@ -32,6 +34,17 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _compiled: ContextVar[set[Any] | None] = ContextVar("compiled", default=None)
 _dry = ContextVar("dry", default=False)
 _gpu = ContextVar("gpu", default=H200)
+_parsing = threading.Lock()
+_parse = JITCallable.parse
+
+
+def _parse_alone(kernel: JITCallable) -> Any:
+    """Before Python 3.11.8, `ast.parse` fails if a garbage collection lets another thread parse meanwhile."""
+    with _parsing:
+        return _parse(kernel)
+
+
+JITCallable.parse = _parse_alone
 
 
 def gpu() -> Gpu:
