@@ -45,13 +45,18 @@ def test_unseen_lengths_and_batch_sizes_neither_compile_nor_synchronise(rank):
 def test_a_decode_step_is_one_graph_launch_and_waits_only_for_the_step_before(rank):
     rank.outputs = {name: Output(name) for name in "abc"}
     rank.leader.tick([Request(name, [1, 2, 3], 500, Sampling(top_p=0.95)) for name in "abc"])
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace, record_function("steps"):
+    runner = rank.leader.runner
+    with (
+        patch.object(runner.step.ops, "move_rows", wraps=runner.step.ops.move_rows) as saves,
+        profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace,
+        record_function("steps"),
+    ):
         for _ in range(80):  # Long enough to need new pages.
             rank.leader.tick([])
     events = [event for event in trace.events() if event.device_type.name == "CPU"]
     span = next(event.time_range for event in events if event.name == "steps")
     calls = [event.name for event in events if span.start <= event.time_range.start <= span.end]
     assert calls.count("cudaGraphLaunch") == calls.count("cudaEventSynchronize") == 80
-    assert not [name for name in calls if re.search("LaunchKernel|(Stream|Device)Synchronize", name)]
-    runner = rank.leader.runner
+    assert sum("LaunchKernel" in name for name in calls) == saves.call_count  # Full blocks go to the host cache.
+    assert not [name for name in calls if re.search("(Stream|Device)Synchronize", name)]
     assert runner.launched == runner.collected + 1
