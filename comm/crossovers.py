@@ -94,3 +94,12 @@ def choose_limits(sizes: Sequence[int], times: Mapping[str, Sequence[float]]) ->
 
     cuts = min(combinations_with_replacement(range(len(sizes) + 1), len(times) - 1), key=loss)
     return {name: sizes[band[-1]] if band else 0 for name, band in bands(cuts)[:-1]}
+
+
+def fit_limits(limits: Crossovers, backend: str, row_bytes: int, rows: int) -> Crossovers:
+    """Sums come in whole rows, and no more than a pass has. FlashInfer, if named, takes all that any route would."""
+    sums = {name: getattr(limits, name) for name in ("flashinfer", "one_shot", "two_shot")}
+    if backend == "flashinfer":
+        sums["flashinfer"] = max(row_bytes, *sums.values())
+    sums = {name: min(rows, size // row_bytes) * row_bytes for name, size in sums.items()}
+    return limits.model_copy(update=sums | {"swap": limits.swap // KIB * KIB})

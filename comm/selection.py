@@ -17,6 +17,7 @@ from braid.comm.backends import CommBackend, FlashInferBackend, SymmMemBackend
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import Group, Route
 from braid.comm.self_test import SelfTest
+from braid.comm.simulated import with_simulated_routes
 from braid.comm.world import World, poll
 from braid.config import ConfigError
 
@@ -45,6 +46,12 @@ def open_routes(
     """`plain` with the routes that passed their trial, and why any others did not. All ranks of the world call this."""
     if plain.size == 1 or info.backend == "nccl":
         return plain, []
+    if world.link:  # Simulated peers need no trial, and have only our own kernels.
+        if info.backend == "flashinfer":
+            return plain, ["flashinfer: it is not simulated"]
+        if info.obstacle:
+            return plain, [f"symm_mem: {info.obstacle}"]
+        return with_simulated_routes(plain, world.link, info.width, info.limits), []
     selector, routes, refusals = BackendSelector(world, plain, info, progress), list[Route](), list[str]()
     for backend in ("flashinfer", "symm_mem"):
         if info.backend in ("auto", backend) and _wanted(backend, info):

@@ -10,9 +10,10 @@ import torch.distributed as dist
 
 from braid.comm.collectives import TorchCollectives
 from braid.comm.group import Group
-from braid.comm.simulated import simulated_group
+from braid.comm.simulated import embed_for_peers, serve_the_busiest_experts, simulated_group
 from braid.config import Config, ConfigError
 from braid.ops.link import Link
+from braid.ops.table import Ops
 from braid.parallel import GroupName, ParallelLayout
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,16 @@ class World:
     def poll(self, value: T) -> list[T]:
         """Every rank's value, so that all make the same choice at start-up."""
         return [value] if self.host_group is None else poll(self.host_group, value)
+
+    def describe_ranks(self, own: T) -> list[T]:
+        """As `poll`, with an entry for each simulated peer too, which is like this rank."""
+        return [own] * self.tp.size if self.link else self.poll(own)
+
+    def adapt(self, ops: Ops) -> None:
+        """Keep this rank's work realistic where it depends on what simulated peers would have done."""
+        if self.link:
+            embed_for_peers(ops)
+            serve_the_busiest_experts(ops)
 
 
 def poll(group: dist.ProcessGroup, value: T) -> list[T]:

@@ -1,18 +1,16 @@
 """Gives a rank's groups their fast routes, from the cards that they sit on and the messages that they will carry."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
-from braid.comm.crossovers import KIB, Crossovers, look_up, read_table
-from braid.comm.group import Group, Route
+from braid.comm.crossovers import Crossovers, fit_limits, look_up, read_table
+from braid.comm.group import Group
 from braid.comm.selection import GroupInfo, open_routes
-from braid.comm.simulated import embed_for_peers, serve_the_busiest_experts, simulated_group, with_simulated_routes
 from braid.comm.world import World
 from braid.config import Config
-from braid.ops.link import Link
 from braid.ops.table import Ops
 from braid.placement.topology import GpuInfo, can_multicast, obstacle, read_card, stay_near
 
@@ -31,8 +29,6 @@ def open_fast_routes(
     measured = read_table(config.communication_crossovers) if config.communication_crossovers else []
     if world.device.type == "cuda":
         stay_near(own_card(world.device))
-    if world.link:
-        return _simulate_routes(config, world, ops, measured, width, rows)
     if world.tp.size == 1 or world.device.type != "cuda":
         return world
     cards = world.poll(own_card(world.device))
@@ -55,7 +51,7 @@ def choose_routes(
     def with_fast_routes(name: str, group: Group, sum_rows: int) -> Group:
         first = world.tp.rank - group.rank
         own = cards[first : first + group.size]
-        limits = _fit(row := look_up(measured, own[0].name, group.size), backend, 2 * width, sum_rows)
+        limits = fit_limits(row := look_up(measured, own[0].name, group.size), backend, 2 * width, sum_rows)
         if measured and row not in measured and group.rank == 0 and group.size > 1:
             log.warning("communication_crossovers has no row for %d ranks of %r", group.size, own[0].name)
         free = min(card.free_bytes for card in own)
@@ -73,39 +69,3 @@ def choose_routes(
 
     tp = with_fast_routes("TP", world.tp, rows)
     return replace(world, tp=tp, dcp=tp if world.dcp.size == tp.size else with_fast_routes("DCP", world.dcp, 0))
-
-
-def _simulate_routes(
-    config: Config, world: World, ops: Ops, measured: list[Crossovers], width: int, rows: int
-) -> World:
-    """The routes that real ranks would get on one NVLink node."""
-    embed_for_peers(ops)
-    serve_the_busiest_experts(ops)
-    if ops.why_not_hopper or config.communication_backend not in ("auto", "symm_mem"):
-        return world
-
-    def with_routes(group: Group, sum_rows: int) -> Group:
-        assert world.link is not None
-        limits = look_up(measured, torch.cuda.get_device_name(world.device), group.size)
-        return with_simulated_routes(group, world.link, width, _fit(limits, "symm_mem", 2 * width, sum_rows))
-
-    tp = with_routes(world.tp, rows)
-    return replace(world, tp=tp, dcp=tp if world.dcp.size == tp.size else with_routes(world.dcp, 0))
-
-
-def planned_routes(config: Config, ranks: int, width: int, sum_rows: int) -> Sequence[Route]:
-    """The routes that a group would get on nodes of eight cards with NVLink, for meta tensors."""
-    if config.communication_backend not in ("auto", "symm_mem") or config.kernel_backend == "portable":
-        return ()
-    link = Link(torch.device("meta"))
-    limits = _fit(look_up([], "", ranks), "symm_mem", 2 * width, sum_rows)
-    return with_simulated_routes(simulated_group(ranks, link), link, width, limits).routes
-
-
-def _fit(limits: Crossovers, backend: str, row_bytes: int, rows: int) -> Crossovers:
-    """Sums come in whole rows, and no more than a pass has. FlashInfer, if named, takes all that any route would."""
-    sums = {name: getattr(limits, name) for name in ("flashinfer", "one_shot", "two_shot")}
-    if backend == "flashinfer":
-        sums["flashinfer"] = max(row_bytes, *sums.values())
-    sums = {name: min(rows, size // row_bytes) * row_bytes for name, size in sums.items()}
-    return limits.model_copy(update=sums | {"swap": limits.swap // KIB * KIB})

@@ -117,6 +117,7 @@ def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], N
         from braid.ops.kernels import deepgemm  # A CPU install has no Triton.
 
         deepgemm.adopt(ops, rows, world.device, world.poll)
+    world.adapt(ops)
     world = open_fast_routes(config, world, ops, plan.spec.hidden, rows, progress)
     return replace(plan, ops=ops, world=world, prefill=plan.prefill.limited_to(world))
 
@@ -148,9 +149,9 @@ def resolve_dcp(config: Config, spec: Spec, checkpoint: Checkpoint, cards: Seque
     return config.model_copy(update={"decode_context_parallel_size": size})
 
 
-def _rank_cards(config: Config, world: World) -> list[RankCard]:
+def _rank_cards(world: World) -> list[RankCard]:
     own = RankCard(socket.gethostname(), torch.cuda.get_device_properties(world.device).total_memory)
-    return [own] * config.layout.world_size if config.benchmark_simulated_node else world.poll(own)
+    return world.describe_ranks(own)
 
 
 def warm_up(step: StepProgram, keys: Iterable[GraphKey], progress: Callable[[str], None]) -> None:
@@ -192,7 +193,7 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
     spec, checkpoint = find_model(config, world)
     chosen = config.decode_context_parallel_size == "auto"
     if chosen and world.device.type == "cuda":  # CPU ranks share their node's memory, so they keep a size of 1.
-        config = resolve_dcp(config, spec, checkpoint, _rank_cards(config, world))
+        config = resolve_dcp(config, spec, checkpoint, _rank_cards(world))
         world = with_dcp(world, config.layout)
     plan = select_backends(config, plan_model(config, spec, checkpoint, world), progress)
     buckets = Buckets(plan.sizes, plan.prefill, fine=world.device.type == "cpu")

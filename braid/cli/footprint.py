@@ -1,6 +1,6 @@
 """What one rank holds and how long its steps take, from the server's own start-up and steps on the meta device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,18 +8,20 @@ import torch
 
 from braid.cli.cards import GpuSpec
 from braid.cli.outline import Outline
+from braid.comm.crossovers import fit_limits, look_up
+from braid.comm.group import Route
+from braid.comm.simulated import simulated_group, with_simulated_routes
 from braid.comm.world import last_rank
 from braid.config import Config, ConfigError
 from braid.engine.buckets import most_rows
 from braid.engine.plan import Chunk, StepPlan
 from braid.ops.cost import AssumedLoad, Cost, cost
 from braid.ops.gpu import H200
-from braid.ops.link import Traffic
+from braid.ops.link import Link, Traffic
 from braid.ops.table import Ops
 from braid.ops.tensors import Attended
 from braid.ops.tracing import traced
 from braid.workers.allocator import MIB, Allocator, peak_bytes
-from braid.workers.comm_setup import planned_routes
 from braid.workers.graphs import Buckets
 from braid.workers.memory import MemoryPlan, spare_gpu_bytes
 from braid.workers.offload import staging_bytes
@@ -71,7 +73,7 @@ class Footprint:
         plan = replace(plan_model(config, self._outline.spec, self._outline.checkpoint, self._world), ops=self._ops)
         self.sizes = plan.sizes
         for group, sum_rows in ((self._world.tp, most_rows(plan.sizes)), (dcp, 0)):
-            group.routes = planned_routes(config, group.size, plan.spec.hidden, sum_rows)
+            group.routes = _planned_routes(config, group.size, plan.spec.hidden, sum_rows)
         plan = replace(plan, prefill=plan.prefill.limited_to(self._world))
         self._buckets = Buckets(plan.sizes, plan.prefill)
         return plan
@@ -135,3 +137,12 @@ class Footprint:
         launch_ms = (len(costs) + traffic.hops) * LAUNCH_US / 1e3
         link_ms = traffic.us / 1e3
         return StepEstimate(floor_ms, link_ms, floor_ms + arithmetic_ms + launch_ms + link_ms)
+
+
+def _planned_routes(config: Config, ranks: int, width: int, sum_rows: int) -> Sequence[Route]:
+    """The routes that a group would get on nodes of eight cards with NVLink, for meta tensors."""
+    if config.communication_backend not in ("auto", "symm_mem") or config.kernel_backend == "portable":
+        return ()
+    link = Link(META)
+    limits = fit_limits(look_up([], "", ranks), "symm_mem", 2 * width, sum_rows)
+    return with_simulated_routes(simulated_group(ranks, link), link, width, limits).routes

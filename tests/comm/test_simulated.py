@@ -13,7 +13,10 @@ from braid.comm.collectives import Content
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import Partial
 from braid.comm.simulated import simulated_group, with_simulated_routes
+from braid.comm.world import World, with_dcp
+from braid.config import Config
 from braid.ops.cost import MeasuredLoad, cost
+from braid.ops.gpu import H200
 from braid.ops.kernels import nvrtc
 from braid.ops.kernels.mirror import mirror
 from braid.ops.link import Link, Traffic, as_sent_by
@@ -21,6 +24,7 @@ from braid.ops.table import Ops
 from braid.ops.tensors import Attended, Norm
 from braid.ops.tracing import traced
 from braid.protocol import Request, Sampling
+from braid.workers import comm_setup
 from tests import make_checkpoint
 from tests.comm import emulated
 from tests.comm.recording import recorded
@@ -171,6 +175,28 @@ def test_our_kernels_count_the_hops_and_bytes_that_real_ranks_send(tmp_path, mon
     assert link.take_traffic() == Traffic(hops=1, bytes=sent[1:].nbytes)
     states, all_ids = group.all_gather_many(sent, ids, contents=[Content(states=True), Content(experts=12)])
     check_gathered(states, sent, all_ids, ids)
+
+
+@pytest.mark.parametrize(
+    ("settings", "routes"),
+    [
+        ({}, ["one_shot", "two_shot", "swap"]),
+        ({"communication_backend": "symm_mem"}, ["one_shot", "two_shot", "swap"]),
+        ({"communication_backend": "flashinfer"}, []),
+        ({"communication_backend": "nccl"}, []),
+        ({"kernel_backend": "portable"}, []),
+    ],
+)
+def test_a_simulated_rank_gets_its_routes_by_the_start_up_of_a_real_one(monkeypatch, settings, routes):
+    monkeypatch.setattr(comm_setup, "own_card", lambda device: emulated.cards(1)[0])
+    config = Config(model="m", tensor_parallel_size=8, decode_context_parallel_size=4, **settings)
+    link = Link(torch.device("meta"))
+    world = with_dcp(World(torch.device("cuda"), tp=simulated_group(8, link), link=link), config.layout)
+    ops = Ops().use_kernels(H200._replace(portable=config.kernel_backend == "portable"))
+    world = comm_setup.open_fast_routes(config, world, ops, 6144, 8192, str)
+    assert [route.name for route in world.tp.routes] == routes
+    assert [route.name for route in world.dcp.routes] == routes[2:]
+    assert world.describe_ranks("a card") == ["a card"] * 8
 
 
 def check_gathered(states, x, all_ids, ids):
