@@ -79,7 +79,7 @@ def gpu_name() -> str | None:
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=["1x32768", "4x32768", "16x32768", "64x8192", "4x131072"])
+    parser.add_argument("cases", nargs="*", default=["1x32768", "4x32768", "2x131072", "16x16384", "64x4096"])
     parser.add_argument("--engine", default="braid", help="a label for the rows: engine, version and settings")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--tokens", type=int, default=768)
