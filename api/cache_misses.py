@@ -194,13 +194,13 @@ class _Locator:
         return spans[max(after - 1, 0)].path or outside
 
     def _spans(self, chat: Chat, text: str) -> list[_Span]:
-        """Text belongs to the message that the template was looping over when it wrote it."""
+        """Text belongs to the message that the template was looping over, or gave to a macro, when it wrote it."""
         variables, paths = self._template.variables(chat)
-        owners: list[str | None] = [None]  # One for each open loop.
+        owners: list[str | None] = [None]  # One for each open loop or call.
 
         def trace(event: str, item: object = None) -> None:
             if event == "open":
-                owners.append(owners[-1])
+                owners.append(paths.get(id(item), owners[-1]))
             elif event == "close":
                 owners.pop()
             elif owners[-2] is None:
@@ -233,14 +233,22 @@ class _Locator:
 
 
 class _Tracer(NodeTransformer):
-    """Makes a template report each loop's opening, items and closing to the function `braid_trace`."""
+    """Makes a template report its loops, their items and the calls that it prints to the function `braid_trace`."""
 
     def visit_For(self, loop: nodes.For) -> list[nodes.Node]:
-        def report(event: str, *item: nodes.Expr) -> nodes.Node:
-            call = nodes.Call(nodes.Name("braid_trace", "load"), [nodes.Const(event), *item], [], None, None)
-            return nodes.ExprStmt(call).set_lineno(loop.lineno)
-
         self.generic_visit(loop)
         if isinstance(loop.target, nodes.Name):
-            loop.body.insert(0, report("item", nodes.Name(loop.target.name, "load")))
-        return [report("open"), loop, report("close")]
+            loop.body.insert(0, _report(loop, "item", nodes.Name(loop.target.name, "load")))
+        return [_report(loop, "open"), loop, _report(loop, "close")]
+
+    def visit_Output(self, output: nodes.Output) -> list[nodes.Node]:
+        """GLM-5.3 prints a whole run of tool results while its loop is at the first."""
+        match output.nodes:
+            case [nodes.Call(args=[nodes.Name() | nodes.Getitem() as subject])]:
+                return [_report(output, "open", subject), output, _report(output, "close")]
+        return [output]
+
+
+def _report(at: nodes.Node, event: str, *item: nodes.Expr) -> nodes.Node:
+    call = nodes.Call(nodes.Name("braid_trace", "load"), [nodes.Const(event), *item], [], None, None)
+    return nodes.ExprStmt(call).set_lineno(at.lineno)

@@ -86,6 +86,8 @@ class Template:
         tool = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": {}}}
         rule = {"role": "system", "content": "probe_rule"}
         self._needs_user = bool(self._try(user, tools=[tool])) and not self._try(rule, tools=[tool])
+        unthinking = self._try(user, add_generation_prompt=True, **_switched({"enable_thinking": False}))
+        self._always_thinks = unthinking.rstrip().endswith(THINK)
         self._media_notes = {kind: self._media_note(kind) for kind in get_args(MediaKind)}
 
         def called(arguments: str | Json, count: int = 1) -> str:
@@ -144,10 +146,13 @@ class Template:
                 "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message,
             }
         )
+        wants_least = variables.get("enable_thinking") is False or variables.get("reasoning_effort") == "minimal"
+        if self._always_thinks and wants_least:  # GLM-5.3 knows neither request, and would think its hardest.
+            variables["reasoning_effort"] = "low"
         return variables, paths
 
     def _try(self, *messages: Json, **variables: Any) -> str:
-        variables |= {"messages": list(messages), "add_generation_prompt": False}
+        variables = {"messages": list(messages), "add_generation_prompt": False} | variables
         try:
             return self._template.render(self._defaults | variables)
         except Exception:

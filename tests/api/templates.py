@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 REAL = Path(__file__).resolve().parents[3] / "shared/reference/checkpoints"
-REAL_NAMES = ["GLM-5.2", "GLM-4.5", "Qwen3-0.6B", "Qwen3.5-35B-A3B"]
-MORE_NAMES = ["GLM-5.3-Flash", "Qwen3-Coder-480B-FP8"]  # For the tests that name them.
+REAL_NAMES = ["GLM-5.2", "GLM-5.3-Flash", "GLM-4.5", "Qwen3-0.6B", "Qwen3.5-35B-A3B"]
+MORE_NAMES = ["GLM-4.7-Flash", "Qwen3-Coder-480B-FP8"]  # For the tests that name them.
 
 
 def _template(call, before="", between="", after="", rules="", opening="<think>"):

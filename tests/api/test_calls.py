@@ -23,12 +23,13 @@ def parsed(form, parts, schemas, cut=False):
     return joined([piece for part in parts for piece in parser.feed(part)] + parser.finish(cut=cut))
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *REAL_NAMES, "plain"])
+@pytest.mark.parametrize("family", [*FAMILIES, *REAL_NAMES, "GLM-4.7-Flash", "plain"])
 def test_parsing_what_the_template_rendered_returns_the_calls(make_api, family):
     api, rng = make_api(family), random.Random(family)
     for _ in range(12):
         tools, calls = sample_calls(rng)
-        api.say(said_by(api, tools, calls), runs=[rng.randint(1, 6) for _ in range(9)])
+        unasked = "</think>" * (family == "GLM-5.3-Flash")  # It always thinks.
+        api.say(unasked + said_by(api, tools, calls), runs=[rng.randint(1, 6) for _ in range(9)])
         answer = api.answer(tools=tools, reasoning_effort="none")
         assert [(name, json.loads(arguments)) for name, arguments in answer.calls] == calls
         assert (answer.content, answer.finish) == ("", "tool_calls")

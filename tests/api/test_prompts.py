@@ -79,7 +79,7 @@ def test_claude_code_reuses_the_turn_before(make_api, family):
     assert order == sorted(order)
 
 
-@pytest.mark.parametrize("family", ["glm", "GLM-5.2"])
+@pytest.mark.parametrize("family", ["glm", "GLM-5.2", "GLM-5.3-Flash"])
 def test_a_tool_loop_reuses_even_the_tokens_that_were_generated(make_api, family):
     api = make_api(family)
     said = "Look first.</think>On it.<tool_call>scan<arg_key>z</arg_key><arg_value>é</arg_value></tool_call>"
@@ -101,7 +101,7 @@ def test_a_tool_loop_reuses_even_the_tokens_that_were_generated(make_api, family
     assert api.prompt.startswith(first + said)
 
 
-@pytest.mark.parametrize("family", ["glm", "GLM-5.2", "Qwen3.5-35B-A3B"])
+@pytest.mark.parametrize("family", ["glm", "GLM-5.2", "GLM-5.3-Flash", "Qwen3.5-35B-A3B"])
 def test_a_deferred_tool_appears_only_where_it_is_loaded(make_api, family):
     api, tools = make_api(family), [{"name": "find"}, {"name": "late", "description": "SECRET", "defer_loading": True}]
     api.send("/v1/messages", dict(messages=[USER], tools=tools))
