@@ -313,11 +313,19 @@ def oracle_draft_logits(folder, ids, drafts):
     def norm(x, gain):
         return torch.rms_norm(x, gain.shape, gain + family.startswith("qwen3_5"), config.rms_norm_eps)
 
+    def share_keys(indexer, inputs, chosen):
+        chosen[:, len(ids) - 1 :] = chosen[:, len(ids) - 2 : len(ids) - 1]
+
+    sharing = getattr(config, "index_share_for_mtp_iteration", False)  # Later drafts attend to the first one's keys.
+    indexers = [module for name, module in layer.named_modules() if sharing and name.endswith(".indexer")]
+    hooks = [indexer.register_forward_hook(share_keys) for indexer in indexers]
     states, tokens = target.model(torch.tensor([ids[:-1]])).last_hidden_state, list(ids[1:])
     for draft in drafts:
         both = [norm(target.get_input_embeddings()(torch.tensor([tokens])), token_gain), norm(states, state_gain)]
         state = layer.model(inputs_embeds=torch.cat(both, -1) @ mix.T).last_hidden_state[:, -1:]
         states, tokens = torch.cat([states, state], 1), [*tokens, draft]
+    for hook in hooks:
+        hook.remove()
     return target.lm_head(states[0, -len(drafts) :])
 
 

@@ -9,7 +9,7 @@ from braid.engine.host_cache import KVTransfer
 from braid.model.context import nbytes
 from braid.protocol import Request, ResetPrefixCache, Sampling
 from braid.workers import offload
-from tests.checkpoints import tiny_glm, tiny_model
+from tests.checkpoints import MODELS, tiny_glm
 from tests.ranks import on_ranks
 
 SIZES = dict(max_num_seqs=1, max_num_batched_tokens=128, kv_cache_tokens=512, max_model_len=400, kv_offload_gb=0.02)
@@ -18,6 +18,9 @@ FAMILIES = {
     "qwen3": {},
     "qwen3_5_text": dict(num_speculative_tokens=2),
     "glm5_next": dict(num_speculative_tokens=2),
+    "qwen2": {},
+    "glm4_moe_lite": dict(num_speculative_tokens=2),
+    "compressed-tensors": dict(num_speculative_tokens=2),
 }
 
 
@@ -79,7 +82,7 @@ def run(rank, model, dcp, settings):
 
 
 def check(folder, family, tp, dcp, holders, run=run, **settings):
-    model = tiny_glm(folder) if family == "glm" else tiny_model(folder, family)
+    model = tiny_glm(folder) if family == "glm" else MODELS[family](folder)
     (warm, restored, stats, reset), same_bits, shares, host_bytes = on_ranks(
         tp, run, model, dcp, FAMILIES[family] | settings
     )

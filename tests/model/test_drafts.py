@@ -37,7 +37,8 @@ def record_drafts(rank, model, dcp):
             seen.clear()
             (output,) = rank.generate([Request("a", ids, 2 + DRAFTS, Sampling(seed=1))])
             runs.append((ids + output.tokens, output.cached_tokens, list(seen)))
-        hits = [0, 0, 256 - block, 0] if runner.info.saved_states else [0, 256 - block, 256, 0]
+        saved = 256 if len(first) < 256 + block else 256 - block  # After the first prompt, or where the second parts.
+        hits = [0, 0, saved, 0] if runner.info.saved_states else [0, 256 - block, 256, 0]
         assert [cached for _, cached, _ in runs] == hits
         return runs
 
@@ -71,6 +72,14 @@ def test_the_drafts_that_follow_accepted_ones_match_a_plain_reference(draftable)
 def test_each_familys_drafts_match_its_layer_in_transformers(tmp_path, family, tp):
     model = tiny_model(tmp_path, family)
     check_drafts(on_ranks(tp, record_drafts, model, 1)[::2], functools.partial(oracle_draft_logits, model))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("tp", "dcp"), [(1, 1), (4, 2)])
+def test_pooled_drafts_that_reuse_their_keys_match_transformers(tmp_path, tp, dcp):
+    """As in GLM-5.3-Flash's own config. The third run starts from a cache hit."""
+    model = tiny_model(tmp_path, "glm5_next", index_share_for_mtp_iteration=True)
+    check_drafts(on_ranks(tp, record_drafts, model, dcp)[2:], functools.partial(oracle_draft_logits, model))
 
 
 def test_the_plain_reference_matches_transformers(tiny):
@@ -126,7 +135,7 @@ def resume(rank, model, requests):
     return rank.drive(runner, lambda rank: rank.generate(requests)), starts
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text", pytest.param("glm5_next", marks=pytest.mark.long)])
 def test_a_preempted_request_resumes_through_a_cache_hit(draftable, tmp_path, family):
     model = tiny_model(tmp_path, family, draftable=True) if family in DRAFTING else draftable
     samplings = [Sampling(temperature=0), Sampling(seed=1, frequency_penalty=0.5, top_p=0.9)] * 2
@@ -166,7 +175,7 @@ def test_sampled_tokens_follow_the_models_distribution_under_drafts(short):
     assert sum((seen[pair] - mean) ** 2 / mean for pair, mean in expected.items()) < 37.7  # p = 0.001, 15 degrees
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text", pytest.param("glm5_next", marks=pytest.mark.long)])
 def test_tokens_are_the_same_when_the_number_of_drafts_changes_with_every_step(draftable, tmp_path, family):
     model, rng = tiny_model(tmp_path, family, draftable=True) if family in DRAFTING else draftable, random.Random(0)
     samplings = [Sampling(temperature=0, frequency_penalty=0.1), Sampling(seed=2, top_p=0.9)]

@@ -18,6 +18,7 @@ def values(logprobs):
         ("glm_moe_dsa", 2, 2),
         pytest.param("glm_moe_dsa", 4, 2, marks=pytest.mark.long),
         ("qwen3_5_text", 1, 1),
+        ("glm5_next", 1, 1),
         pytest.param("glm5_next", 4, 2, marks=pytest.mark.long),
         pytest.param("glm4_moe", 4, 2, marks=pytest.mark.long),
         pytest.param("deepseek_v3", 2, 2, marks=pytest.mark.long),
