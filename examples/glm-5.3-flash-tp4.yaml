@@ -1,4 +1,4 @@
-# GLM-5.3-Flash on 4 x H200. On 8 x H100, set tensor_parallel_size to 8. Not run on several GPUs, or with real weights.
+# GLM-5.3-Flash on 4 x H200. Not run on several GPUs, or with real weights.
 http_options: {host: 0.0.0.0, port: 8000}
 controller_options:
   runtime_env:
