@@ -58,20 +58,30 @@ def parse_keys(text: str) -> tuple[list[Key], list[int]]:
     return keys, bad_lines
 
 
-class Keys:
-    """The file is read for each request, so a change takes effect at once."""
+def _read(file: Path) -> str:
+    """Keys are ASCII, so a comment may be in any code page."""
+    return read_saved_text(file, maybe_cut=True, errors="replace")
 
-    def __init__(self, config: Config) -> None:
+
+class Keys:
+    """The file is read for each request, so a change takes effect at once.
+
+    A wrong line admits nobody, and must lock no other caller out, even when it is a replacement ingress that meets it.
+    """
+
+    def __init__(self, config: Config, *, strict: bool = False) -> None:
+        """`strict`: refuse a wrong line, as a check does before a server starts."""
         self._file = Path(config.api_key_file).expanduser() if config.api_key_file else None
         if self._file is None:
             return
         try:
-            self._text = read_saved_text(self._file)
+            self._text = _read(self._file)
         except OSError as error:
             raise ConfigError(f"api_key_file '{self._file}' cannot be read: {error.strerror}") from None
         self._keys, bad_lines = parse_keys(self._text)
-        if bad_lines:
+        if bad_lines and (strict or not self._keys):
             raise ConfigError(self._describe_bad_line(bad_lines[0]))
+        self._warn_of(bad_lines)
         if not self._keys:
             raise ConfigError(f"api_key_file '{self._file}' holds no key")
         self._secrets_seen = {key.secret for key in self._keys}
@@ -100,22 +110,34 @@ class Keys:
 
     def _reload(self, file: Path) -> None:
         try:
-            text = read_saved_text(file, maybe_cut=True)
-        except OSError:
+            text = _read(file)
+        except OSError as error:
             text = ""
+            if self._text:
+                log.error("api_key_file '%s' cannot be read: %s", file, error.strerror)
         if text == self._text:
             return
         self._text = text
         self._settled_at = time.monotonic() + SETTLE_S
         keys, bad_lines = parse_keys(text)
-        for number in bad_lines:  # One wrong line must not lock every other caller out.
-            log.warning("%s. It is ignored", self._describe_bad_line(number))
+        self._warn_of(bad_lines)
         self._keys = [key for key in keys if not self._was_cut(key)]
         self._secrets_seen.update(key.secret for key in self._keys)
 
     def _was_cut(self, key: Key) -> bool:
         """A write that fails, as on a full disk, leaves the start of a former key at the end of the file for good."""
-        return key.maybe_cut and any(seen != key.secret and seen.startswith(key.secret) for seen in self._secrets_seen)
+        if not key.maybe_cut or any(key.secret == current.secret for current in self._keys):
+            return False
+        cut = any(seen != key.secret and seen.startswith(key.secret) for seen in self._secrets_seen)
+        if cut:
+            log.warning(
+                "api_key_file '%s' ends in the start of another key. If that is a key, add a newline", self._file
+            )
+        return cut
+
+    def _warn_of(self, bad_lines: list[int]) -> None:
+        for number in bad_lines:
+            log.warning("%s. It is ignored", self._describe_bad_line(number))
 
     def _describe_bad_line(self, number: int) -> str:
         return f"api_key_file '{self._file}', line {number}: write `KEY`, `KEY # name` or `# comment`, in ASCII"

@@ -14,15 +14,15 @@ from braid.config import Config, ConfigError
 LINE_END = re.compile(r"\r\n?|\n")
 
 
-def read_saved_text(path: Path, *, maybe_cut: bool = False) -> str:
+def read_saved_text(path: Path, *, maybe_cut: bool = False, errors: str = "strict") -> str:
     """A file as any editor saves it: with or without a byte-order mark, with any line ends. Raises only OSError.
 
-    With `maybe_cut`, a part of a character at its end is dropped.
+    With `maybe_cut`, a part of a character at its end is dropped. `errors` is as for `bytes.decode`.
     """
     data = path.read_bytes()
     encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     try:
-        return LINE_END.sub("\n", codecs.getincrementaldecoder(encoding)().decode(data, final=not maybe_cut))
+        return LINE_END.sub("\n", codecs.getincrementaldecoder(encoding)(errors).decode(data, final=not maybe_cut))
     except UnicodeDecodeError as error:
         line = len(LINE_END.split(error.object[: error.start].decode(encoding, "replace")))
         raise OSError(errno.EILSEQ, f"line {line} is not UTF-8 text") from None

@@ -6,6 +6,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from braid.api import keys as key_file
+from braid.api.backend import Unavailable
 from braid.api.errors import ApiError
 from braid.api.keys import Keys
 from braid.config import Config, ConfigError
@@ -20,8 +21,8 @@ def file(tmp_path, monkeypatch):
     return file
 
 
-def keys_of(file):
-    return Keys(Config(model="m", api_key_file=str(file)))
+def keys_of(file, strict=False):
+    return Keys(Config(model="m", api_key_file=str(file)), strict=strict)
 
 
 async def name_of(keys, key):
@@ -45,14 +46,31 @@ def test_comments_are_not_keys_and_one_after_a_key_is_its_name(file, encoding, n
 
 
 @pytest.mark.parametrize("line", ["API keys", "keys:", "[keys]", "//sk-old", ";sk-old", "----", "sk-\u200bnew"])
-def test_any_other_line_stops_a_start_but_locks_nobody_out_of_a_running_server(file, line, caplog):
-    keys = keys_of(file)
+def test_any_other_line_fails_the_check_but_locks_nobody_out_of_a_running_or_restarted_ingress(file, line, caplog):
+    running = keys_of(file)
     file.write_text(f"sk-first\n{line}\n")
     with pytest.raises(ConfigError, match="line 2: write"):
-        keys_of(file)
-    assert asyncio.run(name_of(keys, "sk-first"))
-    assert asyncio.run(name_of(keys, line.encode().decode("latin-1"))) is None
-    assert "line 2" in caplog.text and "sk-" not in caplog.text
+        keys_of(file, strict=True)
+    for keys in (running, keys_of(file)):
+        assert asyncio.run(name_of(keys, "sk-first"))
+        assert asyncio.run(name_of(keys, line.encode().decode("latin-1"))) is None
+    assert caplog.text.count("line 2") == 2 and "sk-" not in caplog.text
+
+
+def test_a_name_in_a_windows_code_page_locks_nobody_out(file):
+    running = keys_of(file)
+    file.write_text("sk-first # first\nsk-new # José\n", "cp1252")
+    for keys in (running, keys_of(file, strict=True)):
+        assert [asyncio.run(name_of(keys, key)) for key in ("sk-first", "sk-new")] == ["first", "Jos\ufffd"]
+
+
+def test_the_log_says_once_why_the_file_cannot_be_read(file, caplog):
+    keys = keys_of(file)
+    file.unlink()
+    for _ in range(2):
+        with pytest.raises(Unavailable):
+            asyncio.run(name_of(keys, "sk-first"))
+    assert caplog.text.count("No such file") == 1
 
 
 def test_a_file_of_comments_alone_is_refused(file):
@@ -80,3 +98,10 @@ def test_a_write_that_failed_admits_no_prefix_however_long_it_stays(file):
     for cut in ("sk-f", "sk-n"):
         file.write_text(f"sk-other\n{cut}")
         assert [asyncio.run(name_of(keys, cut)) for _ in range(2)] == [None, None]
+
+
+def test_a_last_key_that_starts_like_another_outlives_an_edit_of_other_lines(file):
+    file.write_text("user10\nuser1")
+    keys = keys_of(file)
+    file.write_text("user11\nuser10\nuser1")
+    assert asyncio.run(name_of(keys, "user1"))
