@@ -30,7 +30,7 @@ from braid.api.dialects.completions_writer import ChatWriter, CompletionWriter
 from braid.api.dialects.conversation import Chat
 from braid.api.dialects.messages import Messages, messages_as_chat
 from braid.api.dialects.messages_writer import MessagesWriter
-from braid.api.dialects.reply import Writer, json_response
+from braid.api.dialects.reply import Writer, json_list, json_response
 from braid.api.dialects.responses import Responses, responses_as_chat
 from braid.api.dialects.responses_writer import ResponsesWriter
 from braid.api.dialects.schema import Completion, Count, Json, Options, refuse_unserved
@@ -190,9 +190,9 @@ class _Routes:
             else:
                 raise ApiError("prompt must be a string", "prompt")
             tokens = self._planner.truncated(tokens, body, info)
-            names = list(map(self._planner.tokenizer.name_of, tokens)) if fields.get("return_token_strs") else None
+            names = json_list(map(self._planner.tokenizer.name_of, tokens)) if fields.get("return_token_strs") else None
             sizes = {"count": len(tokens), "max_model_len": info.max_model_len}
-            return json_response(sizes | {"tokens": tokens.tolist(), "token_strs": names})
+            return json_response(sizes | {"tokens": json_list(tokens), "token_strs": names})
 
         return await self._aside(answer)
 

@@ -5,7 +5,8 @@
 
 BODY_BYTES = 32 << 20
 JSON_DEPTH = 64
-JSON_VALUES = 1 << 22  # In the fields that are read. Most are token ids.
+JSON_VALUES = 1 << 19  # In the fields that are read.
+JSON_VALUES_WITH_IDS = 1 << 22  # Where one of those may be a list of token ids.
 JSON_OBJECTS = 400_000  # Those that are strings, lists or objects, which take far more memory than their text.
 MESSAGES = 32768
 UNBROKEN_BYTES = 4 << 20  # Text that must be tokenised in one piece, which takes some hundred times its size.

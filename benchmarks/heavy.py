@@ -51,6 +51,9 @@ def cases():
     yield "two prompts of 11 MiB of CJK, unbroken", [prose(clauses, "", 11, seed) for seed in (1, 2)]
     yield "two prompts of 11 MiB of CJK, in clauses", [prose(clauses, "，", 11, seed) for seed in (3, 4)]
     yield "a prompt of 30 MiB of English", [prose(phrases, " ", 30, 5)]
+    yield "the same with an emoji", [prose(phrases, " ", 30, 14).replace(b'content": "', 'content": "😀'.encode(), 1)]
+    yield "30 MiB of special tokens", [chat("<|im_start|>" * (30 * MIB // 12))]
+    yield "30 MiB of backslashes, cut short", [chat("\\" * 15 * MIB)[:-100]]
     yield "hung up", [prose(phrases, " ", 8, seed) for seed in range(6, 14)]
 
 

@@ -1,6 +1,7 @@
 """A request's bytes as JSON, and JSON as typed values."""
 
 import re
+from collections.abc import Collection
 from functools import cache
 from typing import Any, TypedDict, TypeVar
 
@@ -12,7 +13,8 @@ from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
 
 T = TypeVar("T")
-_SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
+_HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"\\u[dD](?:%b(?!\\u[dD]%b)|(?<!\\u[dD]%b\\u[dD])%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 
 
 def parse(body: bytes, *kinds: type[Struct]) -> Json:
@@ -48,8 +50,8 @@ def _whole(value: Any) -> Any:
 
 def _known_fields(body: bytes, kinds: tuple[type[Struct], ...]) -> Json:
     texts = _splitter(kinds).decode(body)
-    if sum(map(len, texts.values())) > 2 * limits.JSON_OBJECTS:  # No value is shorter than two bytes.
-        _check_counts(b",".join(texts.values()))
+    with_ids = "prompt" in texts or "tokens" in texts
+    check_counts(texts.values(), "The body", limits.JSON_VALUES_WITH_IDS if with_ids else limits.JSON_VALUES)
     return {name: msgspec.json.decode(text) for name, text in texts.items()}
 
 
@@ -60,25 +62,39 @@ def _splitter(kinds: tuple[type[Struct], ...]) -> msgspec.json.Decoder[dict[str,
     return msgspec.json.Decoder(TypedDict("Known", fields, total=False))  # type: ignore[operator]
 
 
-def _check_counts(text: bytes) -> None:
-    """Refuses JSON that would be built of too many values."""
-
-    def fits(structure: bytes, strings: int) -> bool:
-        objects = strings + structure.count(b"[") + structure.count(b"{")
-        return objects <= limits.JSON_OBJECTS and structure.count(b",") <= limits.JSON_VALUES
-
-    if fits(text, text.count(b'"') // 2):  # Even counting the punctuation inside its strings.
+def check_counts(texts: Collection[bytes | Raw], subject: str, most_values: int) -> None:
+    """Refuses JSON texts that together would be built of too many values."""
+    if sum(map(len, texts)) <= 2 * limits.JSON_OBJECTS:  # No value is shorter than two bytes.
         return
+    for count in (_count_roughly, _count_exactly):
+        objects, values = map(sum, zip(*(count(bytes(text)) for text in texts), strict=True))
+        if objects <= limits.JSON_OBJECTS and values <= most_values:
+            return
+    most = f"{most_values} values, of which {limits.JSON_OBJECTS} may be strings, lists or objects"
+    raise ApiError(f"{subject} may hold at most {most}")
+
+
+def _count_roughly(text: bytes) -> tuple[int, int]:
+    """Its strings, lists and objects, and all its values. Punctuation inside its strings makes both too high."""
+    return text.count(b'"') // 2 + text.count(b"[") + text.count(b"{"), text.count(b",")
+
+
+def _count_exactly(text: bytes) -> tuple[int, int]:
     text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     strings = text.count(b'"') // 2
-    if strings > limits.JSON_OBJECTS or not fits(b"".join(text.split(b'"')[::2]), strings):
-        most = f"{limits.JSON_VALUES} values, of which {limits.JSON_OBJECTS} may be strings, lists or objects"
-        raise ApiError(f"The body may hold at most {most}")
+    if strings > limits.JSON_OBJECTS:
+        return strings, 0
+    containers, values = _count_roughly(b"".join(text.split(b'"')[::2]))
+    return strings + containers, values
 
 
 def mended(text: bytes) -> bytes:
     """JSON with U+FFFD for each lone surrogate. JavaScript clients write one when they cut a string inside an emoji."""
-    return _SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
+    if b"\0" in text or not (b"\\ud" in text or b"\\uD" in text):
+        return text
+    hidden = text.replace(b"\\\\", b"\0\0")  # Escaped backslashes, which start no escape.
+    # Each match takes memory. A text with more than these stays invalid.
+    return _LONE_SURROGATE.sub(rb"\\ufffd", hidden, count=limits.JSON_OBJECTS).replace(b"\0", b"\\")
 
 
 def too_deep(value: Any) -> bool:

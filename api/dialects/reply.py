@@ -1,10 +1,12 @@
 """Sends a run to the client, streamed or whole, in the words of one dialect's writer."""
 
 import asyncio
+import io
 import logging
 import time
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from itertools import islice
 from typing import Any, Protocol
 
 import msgspec
@@ -18,6 +20,7 @@ from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
 
 log = logging.getLogger("braid.api")
+LIST_BATCH = 1 << 16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -46,6 +49,16 @@ def named_event(data: Json) -> bytes:
 def json_response(data: Any, status: int = 200) -> Response:
     headers = {"retry-after": "1"} if status == 503 else None
     return Response(msgspec.json.encode(data), status, headers, "application/json")
+
+
+def json_list(items: Iterable[int | str]) -> msgspec.Raw:
+    """In batches, since millions of items would take ten times the memory as objects, and hold the GIL for long."""
+    text, rest = io.BytesIO(), iter(items)
+    text.write(b"[")
+    while batch := list(islice(rest, LIST_BATCH)):
+        text.write((b"," if text.tell() > 1 else b"") + msgspec.json.encode(batch)[1:-1])
+    text.write(b"]")
+    return msgspec.Raw(text.getvalue())
 
 
 def as_api_error(error: Exception, request_id: str) -> ApiError:

@@ -1,7 +1,7 @@
 """Keeps a caller's text from becoming the tokens that give a prompt its structure."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import msgspec
@@ -11,6 +11,7 @@ from braid.api.prompt import numbers
 T = TypeVar("T")
 # Put inside a token's spelling, it makes the tokenizer take that as plain text. No request can hold a lone surrogate.
 BREAK = "\ud800"
+WINDOW_CHARS = 64 << 10  # One substitution holds the GIL, and an object for each match.
 _ENCODER = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(number.text))
 
 
@@ -24,13 +25,22 @@ class Escaper:
     def text(self, text: str) -> str:
         for first, pattern in self._patterns.items():
             if first in text:
-                text = pattern.sub(lambda found: found[0] + BREAK, text)
+                text = BREAK.join((first + BREAK).join(pattern.split(window)) for window in _windows(pattern, text))
         return text
 
     def value(self, value: T) -> T:
         """Every string in a JSON value, its keys too."""
         escaped = self.text(_ENCODER.encode(value).decode())
         return numbers.loads(escaped) if BREAK in escaped else value
+
+
+def _windows(pattern: re.Pattern[str], text: str) -> Iterator[str]:
+    """Each but the last ends with a match."""
+    start = 0
+    while found := pattern.search(text, start + WINDOW_CHARS):
+        yield text[start : found.end()]
+        start = found.end()
+    yield text[start:]
 
 
 def unescaped(text: str) -> str:

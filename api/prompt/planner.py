@@ -4,6 +4,7 @@ import dataclasses
 import re
 import secrets
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -20,7 +21,7 @@ from braid.api.parsing.formats import END_THINK, THINK, CallFormat
 from braid.api.prompt.checkpoint import read_json, special_tokens, template_source
 from braid.api.prompt.escape import unescaped
 from braid.api.prompt.template import Template
-from braid.api.prompt.tokenizer import Tokenizer
+from braid.api.prompt.tokenizer import WORD_CHARS, Tokenizer
 from braid.config import DEFAULTED, GENERATION_KEYS, Config, ConfigError
 from braid.files import checkpoint_folder
 from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Ids, Request, Sampling, Thinking, packed
@@ -62,13 +63,19 @@ class Planner:
         source, special = template_source(config, folder), special_tokens(folder)
         variables = config.default_chat_template_kwargs
         self.template = Template(source, special, variables, self.tokenizer.markup) if source else None
-        self._defaults = _defaults(read_json(folder, "generation_config"), config.override_generation_config)
+        self._defaults = generation_defaults(read_json(folder, "generation_config"), config.override_generation_config)
         self._config = config
 
     def prompt(self, chat: Chat, max_model_len: int | None = None) -> tuple[str, Ids]:
         """A conversation's escaped text and its tokens. Only `max_model_len` bounds their length, and that loosely."""
         if self.template is None:
             raise ApiError("This model has no chat template. Use /v1/completions, or set chat_template on the server")
+        if most := _bound_before_truncation(chat, max_model_len):
+            # Rendering copies a text several times, at up to four bytes a character. Every template shows the newest.
+            for message in takewhile(lambda message: message.role in ("user", "tool"), reversed(chat.messages)):
+                for part in message.parts:
+                    if isinstance(part, str) and len(part) > max(WORD_CHARS * most, limits.LARGE_BODY_BYTES):
+                        self.encode(part, chat, most)  # Nearly always an overflow.
         text = self.template.render(chat)
         return text, self.encode(text, chat, max_model_len)
 
@@ -77,7 +84,7 @@ class Planner:
             text,
             add_special_tokens=body.add_special_tokens,
             salt=body.cache_salt or "",
-            max_model_len=max_model_len if body.truncate_prompt_tokens is None else None,
+            max_model_len=_bound_before_truncation(body, max_model_len),
         )
 
     def chat(self, chat: Chat, info: EngineInfo) -> Job:
@@ -225,6 +232,12 @@ class Planner:
         return Thinking(start, end, is_open, None if budget is None or budget < 0 else min(budget, 2**31 - 1))
 
 
+def _bound_before_truncation(options: Options, max_model_len: int | None) -> int | None:
+    """None if truncation makes any prompt fit."""
+    keep = options.truncate_prompt_tokens
+    return None if keep is not None and max_model_len and keep < max_model_len else max_model_len
+
+
 def _calling(chat: Chat, form: CallFormat | None, wanted: Requirements | None) -> Calling | None:
     if form is None or not chat.callable_functions():
         return None
@@ -259,7 +272,7 @@ def _check_echo(options: Options, requests: list[Request], logprobs: int) -> Non
         raise ApiError(f"The answer would repeat over {limits.ECHOED} prompt tokens and logprobs", param)
 
 
-def _defaults(generation: Json, override: Json) -> Options:
+def generation_defaults(generation: Json, override: Json) -> Options:
     given = generation | override
     values = {name: given[name] for name in GENERATION_KEYS if given.get(name) is not None}
     try:

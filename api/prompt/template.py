@@ -15,7 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from pydantic_core import from_json
 
-from braid.api.dialects.body import mended
+from braid.api import limits
+from braid.api.dialects.body import check_counts, mended
 from braid.api.dialects.conversation import Call, Chat, Message, one_call_a_turn
 from braid.api.dialects.parts import Loaded, Media, MediaKind, Note, Reasoning
 from braid.api.dialects.schema import Function, Json
@@ -125,6 +126,10 @@ class Template:
         """What the template is given, and by each message's identity, where it is in the request."""
         if chat.continue_final_message and chat.add_generation_prompt:
             raise ApiError("continue_final_message excludes add_generation_prompt", "continue_final_message")
+        if self._wants_objects:
+            given = (call.arguments for message in chat.messages for call in message.calls)
+            texts = [text.encode() for text in given if isinstance(text, str)]
+            check_counts(texts, "The arguments of the calls", limits.JSON_VALUES)
         messages, paths = self._conversation(chat.messages)
         listed = chat.tools.listed
         if listed and not self._lists_tools:

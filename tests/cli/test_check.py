@@ -135,6 +135,18 @@ def test_settings_that_the_model_or_the_machine_refuses_fail(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ({"device": "cuda", "max_model_len": 1024, "kv_cache_tokens": 512}, "does not fit in a KV pool of 512"),
+        ({"override_generation_config": {"temperature": 5}}, "override_generation_config"),
+    ],
+)
+def test_what_no_machine_could_start_is_refused_on_any(tiny, tmp_path, args, cause):
+    status, result = check(tmp_path, "--config-only", model=str(tiny), **args)
+    assert status == 1 and cause in result.stderr
+
+
+@pytest.mark.parametrize(
     ("setting", "cause"),
     [
         *((name, f"files: {name} cannot be written") for name in ("kernel_cache_dir", "profile_dir", "recording_dir")),

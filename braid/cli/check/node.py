@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from braid.api.keys import Keys
-from braid.api.prompt.planner import Planner
+from braid.api.prompt.planner import Planner, generation_defaults
 from braid.cli.check.exercise import check_rank
 from braid.cli.footprint import Footprint
 from braid.cli.outline import CONFIG_ALONE, Outline, read_outline
@@ -101,6 +101,7 @@ def check(config: Config, run: bool) -> Report:
 
     def checkpoint() -> str:
         nonlocal config
+        generation_defaults({}, config.override_generation_config)
         outlines.append(outline := read_outline(config))
         if run and config.device == "cuda" and torch.cuda.is_available():
             cards = [RankCard("local", _smallest_card_bytes())] * config.layout.world_size
@@ -109,7 +110,7 @@ def check(config: Config, run: bool) -> Report:
         world = last_rank(config.layout, torch.device(config.device))
         plan = plan_model(config, outline.spec, outline.checkpoint, world)
         block = plan.allocate(plan.build(META, weights.append).model, blocks=1)
-        if config.device == "cpu":
+        if config.device == "cpu" or config.kv_cache_tokens:  # Then the pool's size does not depend on a card.
             MemoryPlan(sum(weights), 0, block, None).fit(config, plan.sizes)
         source = outline.source + (", so NO TENSOR was checked" if outline.source == CONFIG_ALONE else "")
         return f"{sum(weights) / GIB:.2f} GiB of weights a rank with device: {config.device}, from {source}"
@@ -133,7 +134,7 @@ def _files(config: Config, outline: Outline) -> str:
 
 
 def check_files(config: Config) -> None:
-    Keys(config), Planner(config)
+    Keys(config, strict=True), Planner(config)
     if config.communication_crossovers:
         read_table(config.communication_crossovers)
     for name in ("kernel_cache_dir", "profile_dir", "recording_dir"):
