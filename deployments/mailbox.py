@@ -17,6 +17,10 @@ class Mailbox:
         self._unread: Output | None = None
         self._news = asyncio.Event()
 
+    @property
+    def has_output(self) -> bool:
+        return self._received > 0
+
     def put(self, number: int, output: Output) -> None:
         """Does not wake the reader: the ingress chooses when."""
         if self.lost:

@@ -55,6 +55,7 @@ class ReplicaClient:
         self.fleet, self._heard = Fleet(), asyncio.Event()
         self.info: EngineInfo | None = None  # From the last status. It outlasts its replica.
         self._closed = False
+        self._superseded = False  # Whether every replica that Serve routes to holds other weights.
         self._waiters = 0
         self._progress_at = -math.inf  # When a replica was last seen to be on its way.
         self._mailboxes: dict[str, Mailbox] = {}
@@ -97,7 +98,7 @@ class ReplicaClient:
         self._waiters += 1
         try:
             while not self.fleet.live:
-                self._refuse_if_closed()
+                self._refuse_if_retired()
                 now, deadline = time.monotonic(), self._deadline(began)
                 if now >= deadline:
                     raise Unavailable(f"No replica is ready, and none became ready in {now - began:.0f} s.")
@@ -120,7 +121,7 @@ class ReplicaClient:
     @contextmanager
     def dispatch(self, request: Request, suspect: bool) -> Iterator[Mailbox]:
         """The Serve call stays open while the request runs, so that draining counts it and cancelling aborts it."""
-        self._refuse_if_closed()
+        self._refuse_if_retired()
         key = secrets.token_hex(12)  # Clients choose request ids, and may repeat them.
         try:
             payload = encode(replace(request, id=key))
@@ -146,15 +147,18 @@ class ReplicaClient:
             if not mailbox.finished:
                 self._start(self._end_call(call, key, mailbox.replica if stopped else None))
 
-    def _refuse_if_closed(self) -> None:
+    def _refuse_if_retired(self) -> None:
         if self._closed:
             raise Unavailable("The server is shutting down.")
+        if self._superseded:  # Serve is about to route to the next ingress, so a retry will be served.
+            raise Unavailable("The model is being replaced.")
 
     async def _meet_a_replica(self) -> None:
         """An ingress that has never seen one is not healthy, so no request may ever come to wake an empty fleet."""
         while self.info is None and not self._closed:
             with suppress(Unavailable):
                 await self.await_replica()
+            await asyncio.sleep(SUBSCRIBE_S)
 
     async def _end_call(self, call: Any, key: str, stopped_on: str | None) -> None:
         """A cancellation carries no reason, so a replica is told first if it was a stop string that ended it."""
@@ -179,9 +183,11 @@ class ReplicaClient:
         except RayActorError as error:
             self.fleet.suspend(mailbox.replica)
             lost = Lost(f"the process or node of replica {mailbox.replica} is gone ({type(error).__name__})")
-        except Exception as error:  # It says nothing against the replica, and another would do no better.
+        except Exception as error:  # It says nothing against the replica or the request.
             log.error("a call to replica %s failed: %r", mailbox.replica, error)
-            return mailbox.drop(f"The request could not be handed to a replica ({type(error).__name__}).")
+            if not mailbox.has_output:  # Another try would do no better.
+                return mailbox.drop(f"The request could not be handed to a replica ({type(error).__name__}).")
+            lost = Lost("its call broke off", started=False)
         if lost is None and not mailbox.finished:
             await asyncio.sleep(LATE_OUTPUT_S)
         mailbox.lose(lost or Lost("its last output did not arrive"))
@@ -237,7 +243,10 @@ class ReplicaClient:
             calls = self._replicas.broadcast("report_to", self._address, self._pool)
             answers = await calls.results_async(timeout_s=SUBSCRIBE_S, return_exceptions=True)
         except Exception:  # There may be no replica, or one that is dying.
-            return []
+            answers = []
+        self._superseded = bool(answers) and all(answer is False for answer in answers)
+        if self._superseded:
+            self._heard.set()
         return [answer is True for answer in answers]
 
     async def _watch_replacements(self) -> None:

@@ -50,5 +50,5 @@ class Lost(Struct, frozen=True):
     """What `Replica.generate` returns when its engine is gone. A value, since Serve's transports retype errors."""
 
     reason: str
-    started: bool = True  # Whether the engine had seen the request.
+    started: bool = True  # Whether the request could be the cause. If not, the loss is not counted against it.
     on_trial: bool = False  # Whether it was the only one starting there; see `quarantine`.

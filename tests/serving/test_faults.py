@@ -1,4 +1,4 @@
-"""Faults in what surrounds the engine, one after another, on a server that only switches HAProxy on."""
+"""Faults in what surrounds the engine, most of them one after another on a server with the shipped config."""
 
 import os
 import resource
@@ -7,6 +7,7 @@ import socket
 import time
 from contextlib import ExitStack
 
+import openai
 import pytest
 
 from tests.make_checkpoint import write_checkpoint
@@ -40,13 +41,17 @@ def seconds_until(condition, timeout_s, what):
     print(f"\n{what}: {time.monotonic() - start:.0f} s")
 
 
-def test_a_prompt_of_a_million_tokens_reaches_the_replica_and_a_hang_up_stops_it(server):
+def assert_a_million_tokens_reach_the_replica_and_a_hang_up_stops_them(server):
     body = b'{"max_tokens": 1, "prompt": [%b1]}' % (b"1," * MILLION)
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
         wait_until(lambda: server.metric("num_requests_running") == 1, 60, "its prefill")
     await_idle(server)
     assert "lost its replica" not in server.log()
+
+
+def test_a_prompt_of_a_million_tokens_reaches_the_replica_and_a_hang_up_stops_it(server):
+    assert_a_million_tokens_reach_the_replica_and_a_hang_up_stops_them(server)
 
 
 def test_silent_connections_do_not_keep_the_port_shut(server):
@@ -97,9 +102,9 @@ def test_the_port_comes_back_after_haproxys_manager_is_killed(server):
     seconds_until(lambda: server.get("/health")[0] == 200, 120, "a new HAProxy")
 
 
-def test_an_update_to_other_weights_fails_no_request_and_mixes_none(server, args, tmp_path):
+def test_an_update_to_other_weights_mixes_none_and_fails_no_client_that_retries(server, args, tmp_path):
     other = write_checkpoint("tiny", tmp_path, layers=2)
-    client = connect(server)
+    client = connect(server).with_options(max_retries=openai.DEFAULT_MAX_RETRIES, timeout=30)
 
     def answer():
         return list(streamed_ids(complete(client, [1, 2, 3], 20, temperature=0, stream=True)))
@@ -113,6 +118,36 @@ def test_an_update_to_other_weights_fails_no_request_and_mixes_none(server, args
         answers.append(answer())
         return not (process_status(rank) or process_status(ingress))
 
-    wait_until(updated, 240, "the update", every_s=0.5)
+    wait_until(updated, 240, "the update", every_s=0.05)
     after = answer()
     assert before != after and all(each in (before, after) for each in answers)
+
+
+def test_a_stream_that_outlasts_its_replicas_drain_resumes(server, args):
+    def deploy(**changes):
+        server.deploy(args | changes, [{"name": "Replica", "graceful_shutdown_timeout_s": 1}], blocking=False)
+
+    def await_another_than(names):
+        wait_until(lambda: server.engines() and not names & server.engines(), 240, "the update", every_s=1)
+
+    earlier = server.engines()
+    deploy(max_num_seqs=2)
+    await_another_than(earlier)
+    [name] = server.engines()
+
+    def update():
+        os.kill(server.ranks()[name][0], signal.SIGSTOP)  # So that the streams cannot end in time.
+        deploy(max_num_seqs=3)
+        await_another_than({name})
+
+    assert_streams_survive(connect(server), update, tokens=200)
+    assert "no heartbeat" not in server.log()
+
+
+@pytest.mark.parametrize("variable", [None, "RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_THROUGHPUT_OPTIMIZED"])
+def test_a_million_tokens_and_a_hang_up_need_none_of_serves_variables(args, variable):
+    with cluster() as server:
+        server.add_node(**{variable: "1"} if variable else {})
+        server.deploy(args, fast=False)
+        server.await_health()
+        assert_a_million_tokens_reach_the_replica_and_a_hang_up_stops_them(server)

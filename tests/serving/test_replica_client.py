@@ -22,6 +22,7 @@ STATUS = Status("a", EngineInfo(512, 1 << 21, 32, 512, 64, 4096, 0), Stats(), {}
 def without_ray(monkeypatch):
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
     monkeypatch.setattr("braid.placement.cluster.own_node", lambda: "node")
+    monkeypatch.setattr(replica_client, "replicas_with_ranks", lambda pool: set())
     monkeypatch.setattr(replica_client, "SUBSCRIBE_S", 0.005)
 
 
@@ -67,6 +68,20 @@ def test_only_a_death_counts_as_a_loss_and_no_failed_call_costs_the_prefix_map(e
             assert (bool(mailbox.lost), bool(client.fleet.live)) == (dead, not dead)
             assert output is None if dead else output.finish == "abort" and "RuntimeError" in output.error
             assert client.fleet.members["a"].prefixes.depth([1, 2, 3]) == 3
+
+    asyncio.run(scenario())
+
+
+def test_a_stream_whose_call_breaks_off_is_resumed_and_not_blamed():
+    async def scenario():
+        call = asyncio.get_running_loop().create_future()
+        async with client_of(Mock(**{"generate.remote.return_value": call})) as client:
+            client.fleet.hear(STATUS)
+            with client.dispatch(Request("r", packed([1]), 9), suspect=False) as mailbox:
+                mailbox.put(0, Output("r", [7]))
+                call.set_exception(RuntimeError("RST_STREAM"))
+                assert (await mailbox.take()).tokens == [7] and await mailbox.take() is None
+            assert not mailbox.lost.started and client.fleet.live
 
     asyncio.run(scenario())
 
@@ -119,4 +134,23 @@ def test_a_new_ingress_waits_while_only_replicas_of_other_weights_serve():
             await handover
 
     answers = AsyncMock(return_value=[False, TypeError("an earlier release")])
+    asyncio.run(scenario())
+
+
+def test_an_ingress_that_only_other_weights_are_left_to_refuses_at_once():
+    async def scenario():
+        async with client_of(Mock(**{"broadcast.return_value.results_async": answers})) as client:
+            waiting = asyncio.create_task(client.await_replica())
+            assert not (await asyncio.wait([waiting], timeout=0.05))[0]
+            answers.return_value = [False]
+            with pytest.raises(Unavailable, match="being replaced"):
+                await waiting
+            client.fleet.hear(STATUS)  # From one that is draining, and takes nothing new.
+            with (
+                pytest.raises(Unavailable, match="being replaced"),
+                client.dispatch(Request("r", packed([1]), 1), False),
+            ):
+                pass
+
+    answers = AsyncMock(return_value=[False, ActorDiedError()])
     asyncio.run(scenario())
