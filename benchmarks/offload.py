@@ -16,7 +16,7 @@ from statistics import median
 
 import torch
 
-from braid.cli.pins import read_pins
+from braid.cli.overrides import read_overrides
 from braid.cli.ranks import on_ranks
 from braid.comm.world import World
 from braid.config import Config
@@ -119,7 +119,7 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=131072)
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of the engine")
     args = parser.parse_args()
-    config = Config.checked(**SETTINGS | dict(model=args.model, kv_cache_tokens=400_000) | read_pins(args.set))
+    config = Config.checked(**SETTINGS | dict(model=args.model, kv_cache_tokens=400_000) | read_overrides(args.set))
     if config.rank_processes > 1:
         parser.error("it runs one rank: set benchmark_simulated_node=true for a larger layout")
     on_ranks(config, partial(measure, config, args.tokens))

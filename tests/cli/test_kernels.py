@@ -6,8 +6,8 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from braid.cli.kernels import command, race
-from braid.cli.kernels.race import Case
+from braid.cli.kernels import command, timing
+from braid.cli.kernels.timing import KernelCase
 
 
 def bench(*arguments):
@@ -27,11 +27,14 @@ def stopwatch(monkeypatch):
         raise ValueError("no such\n[bold]shape")
 
     libraries = {"slow": lambda: [lambda: 9.0], "absent": absent, "fast": lambda: [lambda: 3.0], "picky": refusing}
-    cases = [Case("read", "4 rows", [lambda: 4.0], 4.3e6, 0, libraries), Case("add", "8 rows", [lambda: 4.0], 1, 3e9)]
-    monkeypatch.setattr(race, "hopper", lambda: "NVIDIA H200")
+    cases = [
+        KernelCase("read", "4 rows", [lambda: 4.0], 4.3e6, 0, libraries),
+        KernelCase("add", "8 rows", [lambda: 4.0], 1, 3e9),
+    ]
+    monkeypatch.setattr(timing, "hopper", lambda: "NVIDIA H200")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H200")
-    monkeypatch.setattr(race, "compiled_cases", lambda ops: cases)
-    monkeypatch.setattr(race, "replay_us", lambda calls: calls[0]())
+    monkeypatch.setattr(timing, "compiled_cases", lambda ops: cases)
+    monkeypatch.setattr(timing, "replay_us", lambda calls: calls[0]())
 
 
 def test_the_table_names_the_best_library_and_those_that_did_not_run(stopwatch):
@@ -56,14 +59,14 @@ def test_a_machine_without_hopper_is_told_so():
 
 
 def test_an_unknown_op_is_refused_with_the_choices(monkeypatch):
-    monkeypatch.setattr(race, "hopper", str)
+    monkeypatch.setattr(timing, "hopper", str)
     result = bench("linear", "mole")
     assert result.exit_code == 1
     assert "no op named 'mole'" in result.stderr and "moe" in result.stderr
 
 
 def test_a_filter_keeps_one_ops_cases():
-    assert {case.op for case in race.cases(["logits"], "meta")} == {"logits"}
+    assert {case.op for case in timing.cases(["logits"], "meta")} == {"logits"}
 
 
 @pytest.mark.gpu

@@ -41,12 +41,12 @@ def _crossovers(config: Config, width: int, max_rows: int, world: World) -> Cros
         return None
     counts = [n for power in range(max_rows.bit_length()) for n in (2 << power, 3 << power) if n <= max_rows]
     sizes = [2 * width * rows for rows in (1, *counts)]
-    sums = _race(world, sizes, ("flashinfer", "one_shot", "two_shot"), partial(_sum, ops, width))
-    limits = choose_sum_limits(sizes, sums) | choose_limits(sizes, _race(world, sizes, ("swap",), _exchange))
+    sums = _time_routes(world, sizes, ("flashinfer", "one_shot", "two_shot"), partial(_sum, ops, width))
+    limits = choose_sum_limits(sizes, sums) | choose_limits(sizes, _time_routes(world, sizes, ("swap",), _exchange))
     return widest.model_copy(update=limits)
 
 
-def _race(
+def _time_routes(
     world: World, sizes: list[int], names: tuple[str, ...], prepare: Callable[[Group, int], Callable[[], object]]
 ) -> dict[str, list[float]]:
     def show(*cells: object) -> None:
@@ -82,9 +82,9 @@ def _time_us(world: World, call: Callable[[], object]) -> float:
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         for _ in range(CALLS):
             call()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    for mark in marks:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    for event in events:
         graph.replay()
-        mark.record()
+        event.record()
     torch.cuda.synchronize()
-    return max(world.poll(statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])))) * 1e3 / CALLS
+    return max(world.poll(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))) * 1e3 / CALLS

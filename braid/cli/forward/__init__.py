@@ -9,7 +9,7 @@ import typer
 
 from braid.cli.forward.cases import Case
 from braid.cli.output import AsJson, print_json, print_table, refusing
-from braid.cli.pins import Pins, read_pins
+from braid.cli.overrides import Overrides, read_overrides
 from braid.config import MAX_DRAFTS, PAGE_TOKENS, PREFILL_GROUP, Config, ConfigError
 
 COLUMNS = "Op", "Kernel", "Launches", "us", "MB read", "Of floor", "TFLOP/s"
@@ -32,7 +32,7 @@ def command(
     routing_skew: Annotated[
         float, typer.Option(min=0, max=1, help="Add normal noise of this size to each expert's bias, such as 0.1.")
     ] = 0,
-    pins: Pins = None,
+    overrides: Overrides = None,
     traces: Annotated[Path | None, typer.Option(file_okay=False, help="A folder for a trace of each case.")] = None,
     results: Annotated[Path | None, typer.Option(dir_okay=False, help="Append a JSON line for each case.")] = None,
     ranks_per_gpu: Annotated[int, typer.Option(min=1, hidden=True)] = 1,
@@ -52,10 +52,10 @@ def command(
             benchmark_simulated_node=simulate,
             ranks_per_gpu=ranks_per_gpu,
         )
-        config = Config.checked(**settings | _sizes(parsed, decode_context_parallel_size) | read_pins(pins))
+        config = Config.checked(**settings | _sizes(parsed, decode_context_parallel_size) | read_overrides(overrides))
         _check_writable(traces, results)
         from braid.cli.forward.steps import measure  # They import torch, which --help should not wait for.
-        from braid.cli.kernels.race import hopper
+        from braid.cli.kernels.timing import hopper
         from braid.cli.ranks import on_ranks
 
         card = hopper()

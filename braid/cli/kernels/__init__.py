@@ -7,7 +7,7 @@ import typer
 from braid.cli.output import AsJson, print_json, print_table, refusing
 
 if TYPE_CHECKING:
-    from braid.cli.kernels.race import Result
+    from braid.cli.kernels.timing import Result
 
 COLUMNS = "Op", "Shape", "us", "Of floor", "Best library", "Its us", "Others"
 
@@ -25,14 +25,14 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Time each op at the shapes of one TP8 rank of GLM-5.2, beside the libraries that are installed."""
-    from braid.cli.kernels import race  # It imports torch, which --help should not wait for.
+    from braid.cli.kernels import timing  # It imports torch, which --help should not wait for.
 
     results = []
     with refusing():
-        card = race.hopper()
-        for case in race.compiled_cases(ops or []):
+        card = timing.hopper()
+        for case in timing.compiled_cases(ops or []):
             typer.echo(f"Timing {case.op}, {case.shape}", err=True)
-            results.append(race.measure(case))
+            results.append(timing.measure(case))
     if as_json:
         print_json({"device": card, "results": [result._asdict() for result in results]})
     else:

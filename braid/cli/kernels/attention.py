@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from braid.cli.kernels.inputs import normal
-from braid.cli.kernels.race import Calls, Case
+from braid.cli.kernels.timing import Calls, KernelCase
 from braid.config import PAGE_TOKENS
 from braid.ops.gqa import KVCache
 from braid.ops.kernels import dense_mla as dense
@@ -88,18 +88,20 @@ def _sparse_cases() -> Iterator[tuple[str, LatentCache, list[Batch], list[Select
             yield f"{label(*shape)}, {kind}", cache, every, chosen, size
 
 
-def sparse_mla() -> Iterator[Case]:
+def sparse_mla() -> Iterator[KernelCase]:
     """The heads of TP8, of TP4, and of TP8 x DCP4."""
     for name, cache, every, chosen, size in _sparse_cases():
         for heads in (8, 16, 32):
             q = normal(len(every[0].visible), heads, 576)
             calls = [partial(sparse.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
-            rival = {"FlashInfer": partial(_flashinfer, q, cache, [selection.cache_rows for selection in chosen], 1)}
-            rivals = {} if cache.latent.scales is not None else rival
-            yield Case("sparse_mla", f"{name}, {heads} heads", calls, size, 4 * len(q) * TOP_K * heads * 1088, rivals)
+            library = {"FlashInfer": partial(_flashinfer, q, cache, [selection.cache_rows for selection in chosen], 1)}
+            libraries = {} if cache.latent.scales is not None else library
+            yield KernelCase(
+                "sparse_mla", f"{name}, {heads} heads", calls, size, 4 * len(q) * TOP_K * heads * 1088, libraries
+            )
 
 
-def sparse_mla_64() -> Iterator[Case]:
+def sparse_mla_64() -> Iterator[KernelCase]:
     """All of GLM-5.2's heads: over all the selected keys in prefill, and over one DCP8 rank's share in decode."""
     context, share = 131072, TOP_K // 8
     for kind, dtype in KINDS.items():
@@ -111,7 +113,7 @@ def sparse_mla_64() -> Iterator[Case]:
             q = normal(len(chosen[0].counts), 64, 576)
             calls = [partial(sparse.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
             size = len(chosen[0].cache_rows.unique()) * _entry_bytes(cache) + q.nbytes * 1088 // 576
-            yield Case(
+            yield KernelCase(
                 "sparse_mla_64", f"{label(*shape)}, {keys} keys, {kind}", calls, size, 4 * len(q) * keys * 64 * 1088
             )
 
@@ -125,7 +127,7 @@ def _layer(
     mla.mla_output(attended, expand.view(8, 256, 512), True)
 
 
-def mla_layer() -> Iterator[Case]:
+def mla_layer() -> Iterator[KernelCase]:
     """`mla_latents`, `mla_query`, `sparse_mla` and `mla_output` in a chain."""
     norms, weights = [Norm(normal(2048), 1e-5), Norm(normal(512), 1e-5)], normal(40, 8 * 512 * 448, scale=0.05)
     for name, cache, every, chosen, size in _sparse_cases():
@@ -135,10 +137,10 @@ def mla_layer() -> Iterator[Case]:
             _layer, cache, normal(rows, 2 * parts - (parts == 1), 2624), normal(rows, parts, 2048, scale=0.5), norms
         )
         calls = [partial(layer, *each) for each in zip(weights, every, chosen, strict=False)]
-        yield Case("mla_layer", name, calls, size + weights[0].nbytes, 4 * rows * TOP_K * 8 * 1088)
+        yield KernelCase("mla_layer", name, calls, size + weights[0].nbytes, 4 * rows * TOP_K * 8 * 1088)
 
 
-def dense_mla() -> Iterator[Case]:
+def dense_mla() -> Iterator[KernelCase]:
     """One TP8 rank of DeepSeek-V3, with the merge of its splits."""
 
     def attend(q: Tensor, cache: LatentCache, batch: Batch) -> None:
@@ -148,10 +150,10 @@ def dense_mla() -> Iterator[Case]:
         cache = LatentCache(store(dtype, 512), store(torch.bfloat16, 64))
         for requests, rows in (1, 4), (16, 1), (16, 4):
             q, every, keys = normal(requests * rows, 16, 576), batches(requests, rows, 32768)[:8], requests * 32768
-            rival = {"FlashInfer": partial(_flashinfer, q, cache, [b.page_table[1:] for b in every], PAGE_TOKENS)}
+            library = {"FlashInfer": partial(_flashinfer, q, cache, [b.page_table[1:] for b in every], PAGE_TOKENS)}
             name, calls = f"{label(requests, rows, 32768)}, {kind}", [partial(attend, q, cache, b) for b in every]
             work = keys * _entry_bytes(cache), 4 * keys * rows * 16 * 1088
-            yield Case("dense_mla", name, calls, *work, {} if dtype == FP8 else rival)
+            yield KernelCase("dense_mla", name, calls, *work, {} if dtype == FP8 else library)
 
 
 def _sdpa(q: Tensor, kv_heads: int) -> Calls:
@@ -160,7 +162,7 @@ def _sdpa(q: Tensor, kv_heads: int) -> Calls:
     return [partial(functional.scaled_dot_product_attention, q.view(16, kv_heads, -1, 128), *kv) for kv in caches]
 
 
-def gqa() -> Iterator[Case]:
+def gqa() -> Iterator[KernelCase]:
     """One rank of Qwen3-8B at TP2 and of GLM-4.7 at TP8, with the merge of its splits."""
 
     def attend(q: Tensor, cache: KVCache, batch: Batch) -> None:
@@ -171,8 +173,8 @@ def gqa() -> Iterator[Case]:
         for rows in 1, 4:
             q, name = normal(16 * rows, heads, 128), f"{label(16, rows, 32768)}, {heads} heads on {kv_heads}, {kind}"
             calls = [partial(attend, q, cache, batch) for batch in batches(16, rows, 32768) * 2]
-            rival = {} if dtype == FP8 else {"torch's SDPA, unpaged": partial(_sdpa, q, kv_heads)}
-            yield Case("gqa", name, calls, keys * _entry_bytes(cache), 4 * keys * rows * heads * 256, rival)
+            library = {} if dtype == FP8 else {"torch's SDPA, unpaged": partial(_sdpa, q, kv_heads)}
+            yield KernelCase("gqa", name, calls, keys * _entry_bytes(cache), 4 * keys * rows * heads * 256, library)
 
 
 OPS = {

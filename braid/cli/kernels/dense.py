@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from braid.cli.kernels.inputs import inputs, normal, weight
-from braid.cli.kernels.race import Calls, Case
+from braid.cli.kernels.timing import Calls, KernelCase
 from braid.ops.kernels import dense
 from braid.ops.kernels import moe as sparse
 from braid.ops.moe import Experts, Router, route
@@ -42,7 +42,7 @@ def _cublas(x: Tensor, weights: list[Weight], dtype: torch.dtype) -> Calls:
     return [partial(torch.mm, x, w.dense(x.dtype).T, out_dtype=dtype) for w in weights]
 
 
-def linear() -> Iterator[Case]:
+def linear() -> Iterator[KernelCase]:
     for name, (width, depth) in LINEARS.items():
         copies = _copies(width, depth, fp8=True)
         for rows in ROWS:
@@ -50,29 +50,31 @@ def linear() -> Iterator[Case]:
             calls = [partial(dense.linear, x, w) for w in weights]
             libraries = {"deep_gemm": partial(_deep_gemm, x, weights)}
             libraries["cuBLAS in BF16"] = partial(_cublas, x.values, weights, torch.bfloat16)
-            yield Case("linear", f"{name}, {rows} rows", calls, width * depth, 2 * rows * width * depth, libraries)
+            yield KernelCase(
+                "linear", f"{name}, {rows} rows", calls, width * depth, 2 * rows * width * depth, libraries
+            )
 
 
-def logits() -> Iterator[Case]:
+def logits() -> Iterator[KernelCase]:
     heads = _copies(VOCAB, HIDDEN, fp8=False)
     for rows in ROWS[:-1]:
         x, size = normal(rows, HIDDEN), heads[0].values.nbytes
         calls = [partial(dense.logits, x, head.values) for head in heads]
         libraries = {"cuBLAS": partial(_cublas, x, heads, torch.float32)}
-        yield Case("logits", f"{rows} rows", calls, size, 2 * rows * size, libraries)
+        yield KernelCase("logits", f"{rows} rows", calls, size, 2 * rows * size, libraries)
 
 
 def _torch_norm(terms: Tensor, residual: Tensor, norm: Norm) -> Calls:
     return [lambda: functional.rms_norm(terms.sum(1) + residual, [HIDDEN], norm.weight, norm.eps)] * 16
 
 
-def add_norm() -> Iterator[Case]:
+def add_norm() -> Iterator[KernelCase]:
     """On a token's experts, which in decode are still in L2."""
     for rows in ROWS:
         operands = normal(rows, TOP_K + 1, HIDDEN), normal(rows, HIDDEN), Norm(normal(HIDDEN), 1e-5)
         calls, size = [partial(dense.add_norm, *operands, True)] * 16, operands[0].nbytes + 3.5 * operands[1].nbytes
         libraries = {"torch, not quantising": partial(_torch_norm, *operands)}
-        yield Case("add_norm", f"{rows} rows", calls, size, 0, libraries)
+        yield KernelCase("add_norm", f"{rows} rows", calls, size, 0, libraries)
 
 
 def _grouped(ids: Tensor, layers: list[Experts]) -> Calls:
@@ -92,7 +94,7 @@ def _grouped(ids: Tensor, layers: list[Experts]) -> Calls:
     return [partial(products, experts) for experts in layers]
 
 
-def _moe_cases(routed: int) -> Iterator[Case]:
+def _moe_cases(routed: int) -> Iterator[KernelCase]:
     gate_up, down = (routed + 1, 2 * WIDTH, HIDDEN), (routed + 1, HIDDEN, WIDTH)
     layers = [Experts(weight(*gate_up, fp8=True), weight(*down, fp8=True)) for _ in range(2)]
     gates, expert = [weight(routed, HIDDEN, fp8=False).values for _ in range(12)], 3 * WIDTH * HIDDEN
@@ -107,10 +109,10 @@ def _moe_cases(routed: int) -> Iterator[Case]:
             raced = rows >= 256 and routed == ROUTED[0]
             libraries = {"deep_gemm's two products alone": partial(_grouped, chosen[0], layers)} if raced else {}
             name = f"{routed} experts, {routing}, {rows} rows"
-            yield Case("moe", name, calls, size, 2 * rows * (TOP_K + 1) * expert, libraries)
+            yield KernelCase("moe", name, calls, size, 2 * rows * (TOP_K + 1) * expert, libraries)
 
 
-def moe() -> Iterator[Case]:
+def moe() -> Iterator[KernelCase]:
     """With its router and a shared expert."""
     for routed in ROUTED:
         yield from _moe_cases(routed)

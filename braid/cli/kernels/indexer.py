@@ -8,7 +8,7 @@ from torch import Tensor
 
 from braid.cli.kernels.attention import SHAPES, TOP_K, batches, label, store
 from braid.cli.kernels.inputs import normal
-from braid.cli.kernels.race import Calls, Case
+from braid.cli.kernels.timing import Calls, KernelCase
 from braid.config import PAGE_TOKENS
 from braid.ops.kernels import indexer as kernels
 from braid.ops.paged import Store
@@ -38,7 +38,7 @@ def _deep_gemm(every: list[Batch], cache: Store, context: int) -> Calls:
     return [partial(select, batch.page_table[1:].repeat_interleave(batch.group // 2, 0)) for batch in every]
 
 
-def indexer() -> Iterator[Case]:
+def indexer() -> Iterator[KernelCase]:
     """`index_query` and `index_select` in a chain."""
     cache, norm = store(FP8, DIM), Norm(normal(DIM), 1e-6, normal(DIM))
     for requests, rows, context in *SHAPES, (4, 4, 131072):
@@ -46,8 +46,8 @@ def indexer() -> Iterator[Case]:
         every = batches(requests, rows, context)
         calls = [partial(_layer, projections, norm, cache, batch) for batch in every]
         work = requests * context * (DIM + 4), 2 * HEADS * DIM * requests * rows * (context - rows // 2)
-        rival = {"deep_gemm and torch.topk": partial(_deep_gemm, every, cache, context)} if rows < 16 else {}
-        yield Case("indexer", label(requests, rows, context), calls, *work, rival)
+        library = {"deep_gemm and torch.topk": partial(_deep_gemm, every, cache, context)} if rows < 16 else {}
+        yield KernelCase("indexer", label(requests, rows, context), calls, *work, library)
 
 
 OPS = {"indexer": indexer}

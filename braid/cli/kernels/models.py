@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from braid.cli.kernels.inputs import normal
-from braid.cli.kernels.race import Case
+from braid.cli.kernels.timing import KernelCase
 from braid.config import PREFILL_GROUP
 from braid.ops.deltanet import KEPT, DeltaWeights, Recurrent
 from braid.ops.kernels import deltanet, nvfp4
@@ -18,7 +18,7 @@ from braid.ops.tensors import FP8, Batch, Norm
 NVFP4_ROWS = 4, 16, 64, 128, 256, 512, 8192
 
 
-def moe_nvfp4(experts: int = 168, hidden: int = 6144, width: int = 512) -> Iterator[Case]:
+def moe_nvfp4(experts: int = 168, hidden: int = 6144, width: int = 512) -> Iterator[KernelCase]:
     """A pruned GLM-5.2 at TP4, with its routing and without its shared expert."""
 
     def packed(lines: int, columns: int, matrices: int) -> Packed:
@@ -32,10 +32,10 @@ def moe_nvfp4(experts: int = 168, hidden: int = 6144, width: int = 512) -> Itera
         x, positions, each = normal(rows, hidden), torch.zeros(rows, dtype=torch.int32), 3 * hidden * width
         size = len(route(x, router)[0].unique()) * each * 4.5 / 8 + router.weight.nbytes
         calls = [partial(nvfp4.moe_nvfp4, x, router, *layer, None, positions) for layer in layers]
-        yield Case("moe_nvfp4", f"{rows} rows", calls, size, 4 * rows * router.top_k * each)
+        yield KernelCase("moe_nvfp4", f"{rows} rows", calls, size, 4 * rows * router.top_k * each)
 
 
-def _recurrent_case(requests: int, rows: int, key_heads: int = 16, heads: int = 32) -> Case:
+def _recurrent_case(requests: int, rows: int, key_heads: int = 16, heads: int = 32) -> KernelCase:
     """Each decode pass keeps all its rows. A matrix is read in every pass, and written in one of a cycle."""
     group, channels, rate = min(rows, PREFILL_GROUP), (2 * key_heads + heads) * 128, torch.full((heads,), -0.1)
     qkvz, ab = normal(requests * rows, 1, channels + heads * 128), normal(requests * rows, 1, 2 * heads).float()
@@ -56,10 +56,10 @@ def _recurrent_case(requests: int, rows: int, key_heads: int = 16, heads: int = 
     batches = [locate(positions, KEPT + n * rows, owners, paging) for n in range(passes)]
     calls = [partial(call, layer, batch, n == layer == 0) for n, batch in enumerate(batches) for layer in range(8)]
     size = (1 + 1 / passes) * states.matrix[0, 1:].nbytes + qkvz.nbytes
-    return Case("delta_net", f"{requests} x {rows} rows", calls, size)
+    return KernelCase("delta_net", f"{requests} x {rows} rows", calls, size)
 
 
-def delta_net() -> Iterator[Case]:
+def delta_net() -> Iterator[KernelCase]:
     """Qwen3.5-35B-A3B at TP1."""
     return (_recurrent_case(*sizes) for sizes in ((1, 4), (16, 1), (16, 4), (64, 1), (64, 4), (1, 8192)))
 

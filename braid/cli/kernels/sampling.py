@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from braid.cli.kernels.dense import VOCAB
-from braid.cli.kernels.race import Calls, Case
+from braid.cli.kernels.timing import Calls, KernelCase
 from braid.comm.group import Group
 from braid.ops.table import Ops
 from braid.protocol import Request, Sampling, packed
@@ -30,7 +30,7 @@ def _sorting(logits: Tensor) -> Calls:
     return [draw] * 10
 
 
-def sample() -> Iterator[Case]:
+def sample() -> Iterator[KernelCase]:
     for requests in 1, 16, 64:
         logits, positions = 2 * torch.randn(requests * GROUP, VOCAB), torch.arange(requests * GROUP, dtype=torch.int32)
         ids, slots = positions.view(requests, GROUP), positions[:requests] + 1
@@ -41,7 +41,7 @@ def sample() -> Iterator[Case]:
                     sampler.admit(slot, Request("", packed([1]), 1, settings))
             calls = [partial(sampler.sample, logits, ids, positions, slots)] * 10
             libraries = {"torch.sort": partial(_sorting, logits)} if name == "top_p" else {}
-            yield Case("sample", f"{name}, {len(logits)} rows", calls, logits.nbytes, 0, libraries)
+            yield KernelCase("sample", f"{name}, {len(logits)} rows", calls, logits.nbytes, 0, libraries)
 
 
 OPS = {"sample": sample}

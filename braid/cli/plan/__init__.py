@@ -10,7 +10,7 @@ import yaml
 from rich.console import Console
 
 from braid.cli.output import AsJson, print_json, print_table, refusing
-from braid.cli.pins import Pins, read_pins
+from braid.cli.overrides import Overrides, read_overrides
 from braid.config import Config, ConfigError, count_tokens
 
 if TYPE_CHECKING:
@@ -39,16 +39,16 @@ def command(
     gpus: Annotated[str, typer.Option(help="As in 8xH200 or 16xH100.")],
     agents: Annotated[int, typer.Option(min=1, help="Sequences to hold at once.")] = 1,
     context: Annotated[str, typer.Option(help="The tokens of each, output included: 128k or 131072.")] = "32k",
-    pins: Pins = None,
+    overrides: Overrides = None,
     output: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the Serve config here.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a model fits some GPUs, and how to lay it out. It needs no GPU."""
     with refusing(), Console(stderr=True).status("Reading the model") as status:
         length = _length(context)
-        settings = _settings(model, length, pins)
+        settings = _settings(model, length, overrides)
         from braid.cli.outline import read_outline
-        from braid.cli.plan.layouts import Gpus, Planner, best_layout
+        from braid.cli.plan.layouts import Gpus, LayoutSearch, best_layout
 
         cards = Gpus.parse(gpus)
         config = Config.checked(**_any_split(settings) | settings)
@@ -56,14 +56,14 @@ def command(
         if length > outline.spec.max_positions:
             raise ConfigError(f"--context ({length}) exceeds the model's {outline.spec.max_positions} positions")
         settings = _for_agents(config, settings)
-        planner = Planner(settings, outline, agents, length, lambda split: status.update(f"Tracing {split}"))
-        layouts = planner.layouts(cards)
+        search = LayoutSearch(settings, outline, agents, length, lambda split: status.update(f"Tracing {split}"))
+        layouts = search.layouts(cards)
         if not layouts:
             raise ConfigError(f"the sizes given with --set do not fit {cards}")
         if all(layout.refusal for layout in layouts):
             raise ConfigError(layouts[0].refusal)
         best = best_layout(layouts)
-        advice, text = ([], _serve_file(settings, best)) if best else (planner.advice(cards, layouts), None)
+        advice, text = ([], _serve_file(settings, best)) if best else (search.advice(cards, layouts), None)
         if output and text:
             try:
                 output.write_text(text, "utf-8")
@@ -92,14 +92,14 @@ def _length(context: str) -> int:
     return int(length)
 
 
-def _settings(model: str, length: int, pins: list[str] | None) -> dict[str, Any]:
+def _settings(model: str, length: int, overrides: list[str] | None) -> dict[str, Any]:
     """Only what was given, as the server will read it."""
     folder = Path(model).expanduser()
     given: dict[str, Any] = {"model": str(folder.resolve()) if folder.is_dir() else model, "max_model_len": length}
     given["device"] = "cuda"  # So that a node whose GPUs are out of reach fails, and does not serve from its CPU.
     if folder.is_dir():
         given["served_model_name"] = folder.resolve().name
-    given |= read_pins(pins)
+    given |= read_overrides(overrides)
     if given.get("decode_context_parallel_size") == "auto":  # The plan chooses one, for the agents that it was given.
         del given["decode_context_parallel_size"]
     config = Config.checked(**_any_split(given) | given)

@@ -69,8 +69,12 @@ class Layout:
 
     @property
     def settings(self) -> dict[str, Any]:
-        raised = {"max_num_seqs": self.max_num_seqs} if self.max_num_seqs else {}
-        return dict(list(vars(self).items())[:3]) | raised
+        settings = {
+            "tensor_parallel_size": self.tensor_parallel_size,
+            "decode_context_parallel_size": self.decode_context_parallel_size,
+            "kv_cache_dtype": self.kv_cache_dtype,
+        }
+        return settings | ({"max_num_seqs": self.max_num_seqs} if self.max_num_seqs else {})
 
 
 def best_layout(layouts: list[Layout]) -> Layout | None:
@@ -83,7 +87,7 @@ def best_layout(layouts: list[Layout]) -> Layout | None:
 
 
 @dataclass
-class Planner:
+class LayoutSearch:
     """`settings` are the user's, and may pin any part of the layout."""
 
     settings: dict[str, Any]
@@ -101,9 +105,9 @@ class Planner:
         most = self.settings.get("autoscaling", {}).get("max_replicas", gpus.number)
         layouts = [
             Layout(tp, dcp, dtype, min(most, gpus.number // tp))
-            for dcp in self._pinned("decode_context_parallel_size", sizes)
-            for tp in self._pinned("tensor_parallel_size", sizes)
-            for dtype in self._pinned("kv_cache_dtype", ["auto", "fp8"])
+            for dcp in self._choices("decode_context_parallel_size", sizes)
+            for tp in self._choices("tensor_parallel_size", sizes)
+            for dtype in self._choices("kv_cache_dtype", ["auto", "fp8"])
             if tp % dcp == 0 and tp <= gpus.number
         ]
         too_few = 0  # Ranks that cannot hold the weights alone. That is shown once, and fewer are not tried.
@@ -119,7 +123,7 @@ class Planner:
                 too_few = layout.tensor_parallel_size
         return layouts
 
-    def _pinned(self, name: str, choices: list[Any]) -> list[Any]:
+    def _choices(self, name: str, choices: list[Any]) -> list[Any]:
         return [self.settings[name]] if name in self.settings else choices
 
     def _fill(self, layout: Layout, card: GpuSpec) -> None:

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-Pins = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")]
 
 
-def read_pins(pins: list[str] | None) -> dict[str, Any]:
+def read_overrides(overrides: list[str] | None) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for pin in pins or []:
-        name, _, value = pin.partition("=")
+    for override in overrides or []:
+        name, _, value = override.partition("=")
         if not value.strip():
             raise typer.BadParameter(f"--set {name} has no value; write KEY=VALUE")
         try:

@@ -1,4 +1,4 @@
-"""Timing an op and its rivals as the engine runs ops: in a CUDA graph, one after another."""
+"""Timing an op and the libraries that do the same work, as the engine runs ops: in a CUDA graph, one after another."""
 
 import importlib
 import statistics
@@ -19,7 +19,7 @@ Calls = Sequence[Callable[[], object]]
 """One op on enough distinct weights or keys that L2 cannot hold them."""
 
 
-class Case(NamedTuple):
+class KernelCase(NamedTuple):
     op: str
     shape: str
     calls: Calls
@@ -44,7 +44,7 @@ def hopper() -> str:
     return torch.cuda.get_device_name()
 
 
-def cases(ops: Sequence[str], device: str = "cuda") -> Iterator[Case]:
+def cases(ops: Sequence[str], device: str = "cuda") -> Iterator[KernelCase]:
     """The cases of the named ops, or of all. While one is out, `device` is torch's default."""
     known = {op: make for name in MODULES for op, make in importlib.import_module(f"{__package__}.{name}").OPS.items()}
     if unknown := [op for op in ops if op not in known]:
@@ -55,7 +55,7 @@ def cases(ops: Sequence[str], device: str = "cuda") -> Iterator[Case]:
             yield from known[op]()
 
 
-def compiled_cases(ops: Sequence[str]) -> Iterator[Case]:
+def compiled_cases(ops: Sequence[str]) -> Iterator[KernelCase]:
     from braid.ops.kernels.launch import compiling  # A CPU install has no Triton.
 
     with compiling():
@@ -76,12 +76,12 @@ def replay_us(calls: Calls, repeats: int = 10) -> float:
                 call()
         finally:
             graph.capture_end()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    for mark in marks:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
         graph.replay()
-        mark.record()
+        event.record()
     torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1e3 / len(calls)
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
 
 
 def _library_us(make: Callable[[], Calls]) -> float | str:
@@ -98,6 +98,6 @@ def floor_us(size: float, flop: float = 0) -> float:
     return max(size / bandwidth_of(torch.cuda.get_device_name()), flop / FP8_RATE) * 1e6
 
 
-def measure(case: Case) -> Result:
+def measure(case: KernelCase) -> Result:
     us, libraries = replay_us(case.calls), {name: _library_us(make) for name, make in case.libraries.items()}
     return Result(case.op, case.shape, us, floor_us(case.size, case.flop), libraries)
