@@ -45,7 +45,8 @@ class Collectives(Protocol):
 
 class TorchCollectives:
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self.name = group, str(dist.get_backend(group))
+        self._group = group
+        self.name = str(dist.get_backend(group))
 
     def all_reduce(self, x: Tensor) -> None:
         dist.all_reduce(x, group=self._group)

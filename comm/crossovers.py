@@ -11,7 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from braid.config import ConfigError
 from braid.files import read_saved_text
 
-KIB, MIB = 1 << 10, 1 << 20
+KIB = 1 << 10
+MIB = 1 << 20
 
 Limit = Annotated[int, Field(ge=0, le=128 * MIB, strict=True)]
 

@@ -53,7 +53,8 @@ def mla_across(
 
     A head is about twice as wide inside the latent space as outside, so with many rows it crosses the links outside.
     """
-    dtype, heads = own.absorb.dtype, len(own.absorb)
+    dtype = own.absorb.dtype
+    heads = len(own.absorb)
 
     def absorbed(part: Batch, rows: slice) -> Activation:
         query = _gather(dcp, ops, ops.mla_query(q[rows], own.absorb, part))
@@ -71,9 +72,11 @@ def mla_across(
 
     _, kv_rank, nope_dim = own.absorb.shape
     if group is None or len(q) < MIN_NARROW_ROWS:
-        width, some_rows = q.shape[2] + heads * (kv_rank - nope_dim), absorbed
+        width = q.shape[2] + heads * (kv_rank - nope_dim)
+        some_rows = absorbed
     else:
-        width, some_rows = max(q.shape[2], heads * own.expand.shape[1]), narrow
+        width = max(q.shape[2], heads * own.expand.shape[1])
+        some_rows = narrow
     return _in_slices(ops, batch, dcp.size * width * dtype.itemsize, some_rows)
 
 

@@ -52,11 +52,14 @@ def open_routes(
         if info.obstacle:
             return plain, [f"symm_mem: {info.obstacle}"]
         return with_simulated_routes(plain, world.link, info.width, info.limits), []
-    selector, routes, refusals = BackendSelector(world, plain, info, progress), list[Route](), list[str]()
+    selector = BackendSelector(world, plain, info, progress)
+    routes = list[Route]()
+    refusals = list[str]()
     for backend in ("flashinfer", "symm_mem"):
         if info.backend in ("auto", backend) and _wanted(backend, info):
             found, reasons = selector.open(backend)
-            routes, refusals = routes + found, refusals + reasons
+            routes = routes + found
+            refusals = refusals + reasons
     if info.backend != "auto" and not (routes or refusals) and plain.size == world.tp.size:
         refusals.append("communication_crossovers turns all its routes off")
     errors = world.poll(refusals[-1] if info.backend != "auto" and refusals and not routes else None)
@@ -81,7 +84,8 @@ class BackendSelector:
         self._spare = [self._peers() for _ in range(3)]
 
     def open(self, backend: str) -> tuple[list[Route], list[str]]:
-        info, refusals = self._info, list[str]()
+        info = self._info
+        refusals = list[str]()
         if obstacle := info.obstacle or self._vote(lambda: self._check(backend)):
             return [], [f"{backend}: {obstacle}"]
         for candidate in self._candidates(backend):

@@ -24,7 +24,8 @@ class SelfTest:
     """Making one runs the plain collectives, so that a rank that stalls in `run` cannot leave them out of step."""
 
     def __init__(self, plain: Group, routes: Sequence[Route], width: int, device: torch.device) -> None:
-        self._device, self._own = device, torch.Generator(device).manual_seed(plain.rank)
+        self._device = device
+        self._own = torch.Generator(device).manual_seed(plain.rank)
         self._shared = torch.Generator(device).manual_seed(plain.size)
         self._singly: list[tuple[Group, Case, Sequence[Tensor]]] = []
         small = []
@@ -43,8 +44,11 @@ class SelfTest:
 
         Each case runs singly. The small ones then run back to back, as in a step, where a rank can get a call ahead.
         """
-        calls, singly, cuda = self._singly + self._queued, len(self._singly), self._device.type == "cuda"
-        outputs, checksum = [], 0
+        calls = self._singly + self._queued
+        singly = len(self._singly)
+        cuda = self._device.type == "cuda"
+        outputs = []
+        checksum = 0
         for turn, (group, case, _) in enumerate(calls):  # Checks wait: a rank that left early would stall the others.
             if self._abandoned:
                 return checksum

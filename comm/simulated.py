@@ -105,7 +105,8 @@ def serve_the_busiest_experts(ops: Ops) -> None:
 
     def run_busiest(x: Activation, routing: Routing, experts: Experts, shard: ExpertShard = EVERY_EXPERT) -> Terms:
         if shard.size > 1:
-            ids, routed = routing.ids, shard.size * shard.routed
+            ids = routing.ids
+            routed = shard.size * shard.routed
             owners = ids.flatten() // shard.routed
             busiest = (owners == torch.arange(shard.size, device=ids.device)[:, None]).sum(1).argmax()
             moved = (ids + (shard.rank - busiest) * shard.routed) % routed

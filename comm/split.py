@@ -97,7 +97,8 @@ class RowSplit:
     def all_gather(self, tensors: Sequence[Rows]) -> list[Tensor]:
         """Each tensor's rows from all ranks, in the prompt's order, and then its decoding rows."""
         region = self._half(1)
-        gathered, transfers = [], []
+        gathered = []
+        transfers = []
         for tensor in tensors:
             if tensor.transposed:
                 rows = self._rows + (0 if tensor.decode is None else tensor.decode.shape[1])

@@ -129,7 +129,8 @@ def _for_agents(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _serve_file(settings: dict[str, Any], layout: "Layout") -> str:
-    args, scaling = settings | layout.settings | settings, settings.get("autoscaling", {})
+    args = settings | layout.settings | settings
+    scaling = settings.get("autoscaling", {})
     if layout.replicas > 1:
         args["autoscaling"] = dict.fromkeys(("min_replicas", "max_replicas"), layout.replicas) | scaling
     return SERVE_FILE + textwrap.indent(yaml.safe_dump(args, sort_keys=False), "    ")
@@ -137,7 +138,8 @@ def _serve_file(settings: dict[str, Any], layout: "Layout") -> str:
 
 def _print_layouts(title: str, layouts: list["Layout"], best: "Layout | None", margin: str) -> None:
     """With a margin of `# `, the table is a comment in the config that follows it."""
-    rows, refusals = [], dict[str, str]()
+    rows = []
+    refusals = dict[str, str]()
     for x in sorted(layouts, key=lambda layout: layout.tensor_parallel_size):
         if x.refusal:
             refusals.setdefault(x.refusal, f"Not TP {x.tensor_parallel_size} x DCP {x.decode_context_parallel_size}")

@@ -138,15 +138,18 @@ class LayoutSearch:
         each = -(-self.agents // layout.replicas)
         at_once = choose_sizes(config, self.outline.spec, torch.device("cuda")).max_num_seqs
         if each > at_once and not config.max_num_seqs:
-            layout.max_num_seqs, config = each, config.model_copy(update={"max_num_seqs": each})
+            layout.max_num_seqs = each
+            config = config.model_copy(update={"max_num_seqs": each})
         memory = footprint.memory(config, card.nbytes)
         layout.scratch_bytes, layout.other_bytes, sizes = memory.scratch, footprint.other, footprint.sizes
         blocks = memory.blocks(config, sizes)
-        layout.kv_bytes, layout.kv_tokens = blocks * memory.block, blocks * sizes.block_tokens
+        layout.kv_bytes = blocks * memory.block
+        layout.kv_tokens = blocks * sizes.block_tokens
         if blocks >= sizes.blocks:
             needed = -(-(self.context + lookahead(sizes.drafts)) // sizes.block_tokens)
             held = min(blocks // needed, sizes.max_num_seqs)
-            layout.agents, layout.fits = layout.replicas * held, held >= each
+            layout.agents = layout.replicas * held
+            layout.fits = held >= each
         if self.estimates and each <= sizes.max_num_seqs:
             self._estimate(layout, footprint, each, card)
 
@@ -163,7 +166,8 @@ class LayoutSearch:
 
     def advice(self, gpus: Gpus, layouts: list[Layout]) -> list[str]:
         """What would fit, when none of `layouts` does: less work on these GPUs, or the fewest cards like them."""
-        advice, quick = [], replace(self, estimates=False)
+        advice = []
+        quick = replace(self, estimates=False)
         if most := quick._most_agents(gpus, layouts):
             advice.append(f"--agents {most}")
         shares = [(x.kv_tokens, -(-self.agents // x.replicas)) for x in layouts]
