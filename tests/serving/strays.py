@@ -6,7 +6,13 @@ from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
-SCRAPE = b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nUser-Agent: Prometheus/2.42.0\r\nAccept: text/plain\r\n\r\n"
+# As long as a real one. A socket without a secret reads its letters as lengths, and delivers nothing of a short one.
+SCRAPE = (
+    b"GET /metrics HTTP/1.1\r\nHost: localhost:40000\r\nUser-Agent: Prometheus/2.42.0\r\n"
+    b"Accept: application/openmetrics-text;version=1.0.0,application/openmetrics-text;version=0.0.1;q=0.75,"
+    b"text/plain;version=0.0.4;q=0.5,*/*;q=0.1\r\n"
+    b"Accept-Encoding: gzip\r\nX-Prometheus-Scrape-Timeout-Seconds: 10\r\n\r\n"
+)
 LISTENING = "0A"
 
 
