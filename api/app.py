@@ -12,7 +12,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import TypeVar
 
 from fastapi import FastAPI
-from msgspec import Struct
+from msgspec import Struct, json
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request as HttpRequest
@@ -265,6 +265,8 @@ class _Routes:
                 raise ApiError("X-Vllm-Priority must be an integer", "priority") from None
         body = convert(hints | fields, kind)
         exchange.entry.session = body.session_id
+        if key_name := exchange.entry.key_name:  # A cache hit would tell one caller what another has sent.
+            body.cache_salt = json.encode([key_name, body.cache_salt]).decode()
         refuse_unserved(body)
         self._check_model(body.model)
         return body

@@ -120,6 +120,29 @@ def test_each_dialect_names_the_place_in_its_own_body(api, stream):
         assert [place(path, bodies(*edit)[path]) for edit in ("aa", "ab", "bb")][1:] == places
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": [USER]}),
+        ("/v1/completions", {"prompt": "Hello"}),
+        ("/v1/messages", {"messages": [USER], "max_tokens": 9}),
+        ("/v1/responses", {"input": "Hello"}),
+    ],
+)
+def test_keys_share_cached_prefixes_only_if_they_have_one_name(make_api, tmp_path, path, body):
+    (tmp_path / "keys").write_text("old # ci\nnew # ci\nother # docs\nunnamed\n")
+    api = make_api(api_key_file=str(tmp_path / "keys"))
+
+    def salt(key, **fields):
+        assert api.send(path, body | fields, {"x-api-key": key}).status == 200
+        return api.request.cache_salt
+
+    ours = salt("old")
+    assert salt("new") == ours
+    others = [salt("other"), salt("unnamed"), salt("new", cache_salt="x"), salt("other", cache_salt=ours)]
+    assert len({ours, *others}) == 5
+
+
 def test_a_caller_learns_nothing_of_another_s_turn(make_api, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     (tmp_path / "keys").write_text("ours\ntheirs")
