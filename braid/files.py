@@ -2,7 +2,9 @@
 
 import codecs
 import errno
+import hashlib
 import json
+import os
 import re
 import shutil
 from contextlib import nullcontext, suppress
@@ -12,6 +14,8 @@ from typing import Any
 from braid.config import Config, ConfigError
 
 LINE_END = re.compile(r"\r\n?|\n")
+LOCAL_REVISION = "weights:"  # Then a digest, which is to a folder what a commit is to a Hugging Face id.
+SAMPLES, SAMPLE_BYTES = 8, 4096  # What that digest reads of each shard.
 
 
 def read_saved_text(path: Path, *, maybe_cut: bool = False, errors: str = "strict") -> str:
@@ -57,11 +61,40 @@ def checkpoint_folder(config: Config, *, weights: bool) -> Path:
 
 
 def pin_revision(config: Config) -> Config:
-    """With the commit that `revision` names now, so that a later push cannot give some processes other files."""
-    if Path(config.model).expanduser().is_dir():
-        return config
+    """With the commit that `revision` names now, so that a later push cannot give some processes other files.
+
+    A local folder gets a digest of its weights instead.
+    """
+    if (folder := Path(config.model).expanduser()).is_dir():
+        return config.model_copy(update={"revision": _local_revision(folder) or config.revision})
     commit = checkpoint_folder(config, weights=False).name  # The cache names each snapshot after its commit.
     return config.model_copy(update={"revision": commit})
+
+
+def check_revision(config: Config, folder: Path) -> None:
+    """Refuses a folder whose weights are not those that `pin_revision` saw."""
+    if config.revision.startswith(LOCAL_REVISION) and _local_revision(folder) != config.revision:
+        raise ConfigError(
+            f"the .safetensors files in {folder} are not those that the model was deployed with. Put those back, "
+            "or deploy again with another `revision`, which for a folder can be any word"
+        )
+
+
+def _local_revision(folder: Path) -> str | None:
+    """From samples of each shard, so that copies on other nodes agree. None if this node has no shards to read."""
+    shards, digest = sorted(folder.glob("*.safetensors")), hashlib.sha256()
+    try:
+        for shard in shards:
+            with shard.open("rb") as file:
+                size = shard.stat().st_size
+                digest.update(os.fsencode(f"{shard.name} {size}"))
+                for sample in range(1, SAMPLES + 1):
+                    digest.update(
+                        os.pread(file.fileno(), SAMPLE_BYTES, max(0, size * sample // SAMPLES - SAMPLE_BYTES))
+                    )
+    except OSError:  # Opening the checkpoint will name the shard.
+        return None
+    return LOCAL_REVISION + digest.hexdigest()[:16] if shards else None
 
 
 def check_disk(config: Config) -> None:

@@ -16,7 +16,7 @@ from braid.comm.world import World, last_rank, with_dcp
 from braid.config import PAGE_TOKENS, Config, ConfigError
 from braid.engine.buckets import most_rows
 from braid.engine.plan import StepPlan
-from braid.files import checkpoint_folder
+from braid.files import check_revision, checkpoint_folder
 from braid.logs import logging_stages
 from braid.model.checkpoint import Checkpoint
 from braid.model.context import BuildContext, CachePlan
@@ -129,7 +129,9 @@ def find_model(config: Config, world: World) -> tuple[Spec, Checkpoint]:
     folder = checkpoint_folder(config, weights=not config.random_weights)
     if config.random_weights:
         return spec, RandomCheckpoint(assumed_checkpoint(folder, spec), world.device)
-    return spec, Checkpoint.open(folder)
+    checkpoint = Checkpoint.open(folder)
+    check_revision(config, folder)
+    return spec, checkpoint
 
 
 def resolve_dcp(config: Config, spec: Spec, checkpoint: Checkpoint, cards: Sequence[RankCard]) -> Config:

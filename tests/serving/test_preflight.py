@@ -1,6 +1,7 @@
 """What is settled or refused before a rank loads anything: the revision, the disk, the driver and an update."""
 
 import os
+import shutil
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,13 +13,17 @@ from typer.testing import CliRunner
 
 import braid
 from braid.cli import app
+from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.deployments import app as serve_app
 from braid.deployments import update
+from braid.deployments.wire import pool_of
 from braid.files import checkpoint_folder, pin_revision
 from braid.placement.ranks import assign_ranks, local_locations
 from braid.workers import preflight
 from braid.workers.rank import bind_device
+from braid.workers.startup import find_model
+from tests.make_checkpoint import write_checkpoint
 from tests.serving.hub import local_hub
 
 
@@ -45,6 +50,27 @@ def test_a_push_after_deployment_reaches_no_process_of_it(hub, tmp_path, monkeyp
     pushed = hub.push(version(tmp_path / "second", "2"))
     assert (checkpoint_folder(deployed, weights=True) / "model.safetensors").read_text()[0] == "1"
     assert pin_revision(deployed) == deployed and pin_revision(Config(model="org/tiny")).revision == pushed
+
+
+def test_weights_that_are_overwritten_after_deployment_reach_no_process_of_it(tmp_path):
+    def find(config):
+        return find_model(config, World(torch.device("cpu")))
+
+    folder = write_checkpoint("tiny", tmp_path / "model", layers=1)
+    deployed = pin_revision(Config(model=str(folder)))
+    on_another_node = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    find(deployed.model_copy(update={"model": str(on_another_node)}))
+
+    write_checkpoint("tiny", folder, layers=1, seed=1)
+    with pytest.raises(ConfigError, match=r"not those that the model was deployed with.*another `revision`"):
+        find(deployed)
+    updated = pin_revision(Config(model=str(folder), revision="second"))
+    find(updated)
+    assert pool_of("braid", updated) != pool_of("braid", deployed)
+
+
+def test_a_node_without_the_weights_can_deploy_a_folder(tmp_path):
+    assert pin_revision(Config(model=str(tmp_path))) == Config(model=str(tmp_path))
 
 
 def test_settings_that_are_rolled_back_keep_their_commit_while_a_server_runs(hub, tmp_path, monkeypatch):
