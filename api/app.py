@@ -25,15 +25,15 @@ from braid.api.cache_misses import CacheMisses
 from braid.api.constraints.compiler import GrammarCompiler
 from braid.api.dialects import reply
 from braid.api.dialects.body import convert, parse
-from braid.api.dialects.chat import ChatCompletion, chat_completion_as_chat
+from braid.api.dialects.chat import ChatCompletionRequest, chat_completion_as_chat
 from braid.api.dialects.completions_writer import ChatWriter, CompletionWriter
 from braid.api.dialects.conversation import Chat
-from braid.api.dialects.messages import Messages, messages_as_chat
+from braid.api.dialects.messages import MessagesRequest, messages_as_chat
 from braid.api.dialects.messages_writer import MessagesWriter
 from braid.api.dialects.reply import Writer, json_list, json_response
-from braid.api.dialects.responses import Responses, responses_as_chat
+from braid.api.dialects.responses import ResponsesRequest, responses_as_chat
 from braid.api.dialects.responses_writer import ResponsesWriter
-from braid.api.dialects.schema import Completion, Count, Json, Options, refuse_unserved
+from braid.api.dialects.schema import CompletionRequest, Count, Json, RequestOptions, refuse_unserved
 from braid.api.errors import ApiError, Overflow
 from braid.api.exchange import Endpoint, Exchange, Handler, RequestIds, error_response
 from braid.api.generation import Generation
@@ -45,7 +45,7 @@ from braid.config import Config
 from braid.protocol import Profile, Request, ResetPrefixCache, packed
 
 log = logging.getLogger("braid.api")
-Body = TypeVar("Body", bound=Options)
+Body = TypeVar("Body", bound=RequestOptions)
 YOUNG_OBJECTS = 5000  # At Python's 700, one long history starts several collections, which walk whole prompts.
 PROBE_TIMEOUT_S = 20.0
 PROOF_S = 2.0  # A step this recent shows that the ranks run the model, so a loaded server needs no probe.
@@ -126,27 +126,29 @@ class _Routes:
         self._probing = asyncio.Lock()
 
     async def chat(self, exchange: Exchange) -> Response | None:
-        chat = await self._aside(lambda: chat_completion_as_chat(self._read(exchange, ChatCompletion)))
+        chat = await self._aside(lambda: chat_completion_as_chat(self._read(exchange, ChatCompletionRequest)))
         job = await self._aside(self._planner.chat, chat, await self._backend.info())
         return await self._answer(exchange, job, lambda run: ChatWriter(run, chat, self._config.reasoning_field))
 
     async def completions(self, exchange: Exchange) -> Response | None:
-        body = await self._aside(self._read, exchange, Completion)
+        body = await self._aside(self._read, exchange, CompletionRequest)
         job = await self._aside(self._planner.completion, body, await self._backend.info())
         return await self._answer(exchange, job, lambda run: CompletionWriter(run, body))
 
     async def messages(self, exchange: Exchange) -> Response | None:
-        body = await self._aside(self._read, exchange, Messages)
+        body = await self._aside(self._read, exchange, MessagesRequest)
         chat = await self._aside(messages_as_chat, body)
         job = await self._aside(self._planner.chat, chat, await self._backend.info())
         return await self._answer(exchange, job, partial(MessagesWriter, body, chat))
 
     async def count_tokens(self, exchange: Exchange) -> Response:
-        _, tokens = await self._aside(lambda: self._planner.prompt(messages_as_chat(self._read(exchange, Messages))))
+        _, tokens = await self._aside(
+            lambda: self._planner.prompt(messages_as_chat(self._read(exchange, MessagesRequest)))
+        )
         return json_response({"input_tokens": len(tokens)})
 
     async def responses(self, exchange: Exchange) -> Response | None:
-        body = await self._aside(self._read, exchange, Responses)
+        body = await self._aside(self._read, exchange, ResponsesRequest)
         chat, tools = await self._aside(responses_as_chat, body)
         writer = partial(ResponsesWriter, body, chat, tools, exchange.id, self._model(chat))
         try:
@@ -180,12 +182,12 @@ class _Routes:
         info = await self._backend.info()
 
         def answer() -> Response:
-            fields = parse(exchange.body, ChatCompletion, Completion, _Spelled)
-            body: Chat | Completion
+            fields = parse(exchange.body, ChatCompletionRequest, CompletionRequest, _Spelled)
+            body: Chat | CompletionRequest
             if "messages" in fields:
-                body = chat_completion_as_chat(self._typed(exchange, fields, ChatCompletion))
+                body = chat_completion_as_chat(self._typed(exchange, fields, ChatCompletionRequest))
                 _, tokens = self._planner.prompt(body)
-            elif isinstance((body := self._typed(exchange, fields, Completion)).prompt, str):
+            elif isinstance((body := self._typed(exchange, fields, CompletionRequest)).prompt, str):
                 tokens = self._planner.encode(body.prompt, body)
             else:
                 raise ApiError("prompt must be a string", "prompt")
@@ -271,7 +273,7 @@ class _Routes:
         self._check_model(body.model)
         return body
 
-    def _model(self, options: Options) -> str:
+    def _model(self, options: RequestOptions) -> str:
         return options.model or self._config.model_names[0]
 
     def _check_model(self, name: str | None) -> None:

@@ -4,12 +4,12 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from braid.api.constraints.constraint import Requirements
 from braid.api.constraints.grammar import Grammar, Rigour, loaded
+from braid.api.constraints.requirements import Requirements
 from braid.api.constraints.strings import regex
 from braid.api.constraints.tags import structural_tag
 from braid.api.constraints.trial import BadGrammar, Trials
-from braid.api.dialects.schema import Constraint
+from braid.api.dialects.schema import StructuredOutputs
 from braid.api.errors import ApiError
 from braid.api.json_schema.bundle import Unenforceable
 from braid.api.prompt.tokenizer import Tokenizer
@@ -124,7 +124,7 @@ def _written(grammar: Grammar, wanted: Requirements, rigours: dict[str, Rigour])
     return grammar.finish(f"{start} | {answer}")
 
 
-def _answer(grammar: Grammar, constraint: Constraint, rigour: Rigour) -> str:
+def _answer(grammar: Grammar, constraint: StructuredOutputs, rigour: Rigour) -> str:
     if constraint.regex is not None:
         return regex(constraint.regex)
     if constraint.choice is not None:

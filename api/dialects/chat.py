@@ -83,7 +83,7 @@ class _Choice(_Call):
     allowed_tools: _Allowed | None = None
 
 
-class ChatCompletion(ChatOptions, kw_only=True):
+class ChatCompletionRequest(ChatOptions, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     tools: list[_Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
@@ -96,7 +96,7 @@ class ChatCompletion(ChatOptions, kw_only=True):
     web_search_options: Json | None = None
 
 
-def chat_completion_as_chat(body: ChatCompletion) -> Chat:
+def chat_completion_as_chat(body: ChatCompletionRequest) -> Chat:
     if body.echo:
         raise ApiError("echo is served only on /v1/completions", "echo")
     if body.web_search_options is not None:
@@ -135,7 +135,7 @@ def _tool(tool: _Tool, path: str) -> Tool:
     return Tool(custom_function(custom.name, custom.description, grammar, f"{path}.custom"), "custom")
 
 
-def _choice(body: ChatCompletion) -> ToolChoice:
+def _choice(body: ChatCompletionRequest) -> ToolChoice:
     choice = body.function_call if body.functions else body.tool_choice
     if isinstance(choice, str):
         return ToolChoice(choice)

@@ -11,7 +11,7 @@ from braid.api.dialects.conversation import Chat
 from braid.api.dialects.custom_input import CustomInput
 from braid.api.dialects.events import Delta
 from braid.api.dialects.reply import event
-from braid.api.dialects.schema import Completion, Json, StreamOptions
+from braid.api.dialects.schema import CompletionRequest, Json, StreamOptions
 from braid.api.errors import ApiError
 from braid.api.generation import Generation
 from braid.protocol import Logprob
@@ -202,7 +202,7 @@ class ChatWriter(_Writer):
 
 
 class CompletionWriter(_Writer):
-    def __init__(self, run: Generation, body: Completion) -> None:
+    def __init__(self, run: Generation, body: CompletionRequest) -> None:
         super().__init__(run, "cmpl", "text_completion")
         self._body = body
         self._offsets: dict[int, int] = {}  # Where the next token begins, in each choice that has opened.

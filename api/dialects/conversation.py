@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from braid.api import limits
 from braid.api.dialects.parts import Note, Part, Reasoning
-from braid.api.dialects.schema import ChatOptions, Conversing, Function, Json
+from braid.api.dialects.schema import ChatOptions, ConversationOptions, Function, Json
 from braid.api.dialects.tools import Toolbox, ToolChoice
 from braid.api.errors import ApiError
 
@@ -45,7 +45,7 @@ class Chat(ChatOptions, kw_only=True):
         return [function for function in available if names is None or function.name in names]
 
 
-def as_chat(body: Conversing, messages: list[Message], **translated: Any) -> Chat:
+def as_chat(body: ConversationOptions, messages: list[Message], **translated: Any) -> Chat:
     """A dialect's request as a `Chat`: the fields that they share, under those that it translated."""
     if not 0 < len(messages) <= limits.MESSAGES:
         raise ApiError(f"A request needs from 1 to {limits.MESSAGES} messages", "messages")
@@ -54,7 +54,7 @@ def as_chat(body: Conversing, messages: list[Message], **translated: Any) -> Cha
     elif body.n != 1:
         raise ApiError("n must be 1 on this route", "n")
     else:
-        shared = {name: getattr(body, name) for name in Conversing.__struct_fields__}
+        shared = {name: getattr(body, name) for name in ConversationOptions.__struct_fields__}
         shared |= {"stream_options": None, "prompt_logprobs": None}
     translated = {name: value for name, value in translated.items() if value is not None}
     chat = Chat(messages=_in_call_order(messages), **shared | translated)

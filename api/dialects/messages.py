@@ -8,7 +8,7 @@ from braid.api.dialects.body import convert
 from braid.api.dialects.builtin_tools import OFF_BY_DEFAULT, TOOLSETS, anthropic_tool
 from braid.api.dialects.conversation import Call, Chat, Message, as_chat
 from braid.api.dialects.parts import Content, Note, Part, block_parts, described, type_of
-from braid.api.dialects.schema import Conversing, Effort, Function, Json, Stops
+from braid.api.dialects.schema import ConversationOptions, Effort, Function, Json, Stops
 from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, flat_name, hosted, with_note
 from braid.api.errors import ApiError
 
@@ -72,7 +72,7 @@ class _ContextManagement(Struct):
     edits: list[Json] | None = None
 
 
-class Messages(Conversing, kw_only=True):
+class MessagesRequest(ConversationOptions, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     system: Content = None
     tools: list[Json] = []
@@ -84,7 +84,7 @@ class Messages(Conversing, kw_only=True):
     thread: Json | None = None  # Named so that it is refused rather than ignored.
 
 
-def messages_as_chat(body: Messages) -> Chat:
+def messages_as_chat(body: MessagesRequest) -> Chat:
     _refuse_unserved(body)
     declared = [tool for number, given in enumerate(body.tools) for tool in _tools(given, f"tools[{number}]")]
     searches = any(str(given.get("type")).startswith(_SERVER_SEARCH) for given in body.tools)
@@ -117,7 +117,7 @@ def messages_as_chat(body: Messages) -> Chat:
     )
 
 
-def _refuse_unserved(body: Messages) -> None:
+def _refuse_unserved(body: MessagesRequest) -> None:
     if body.thread:
         raise ApiError.needs_state("thread")
     if body.output_config and body.output_config.task_budget:
@@ -126,7 +126,7 @@ def _refuse_unserved(body: Messages) -> None:
         raise ApiError("context_management: compaction is not supported. Ask the model for a summary instead")
 
 
-def _edits(body: Messages, family: str) -> list[Json]:
+def _edits(body: MessagesRequest, family: str) -> list[Json]:
     """Those in `context_management` of one type, whatever its date."""
     edits = body.context_management.edits if body.context_management else None
     return [edit for edit in edits or () if str(edit.get("type")).startswith(family)]
@@ -138,7 +138,7 @@ def _choice(choice: _ToolChoice) -> ToolChoice:
     return ToolChoice("required" if choice.type == "any" else choice.type)
 
 
-def _keeps_all_thinking(body: Messages) -> bool:
+def _keeps_all_thinking(body: MessagesRequest) -> bool:
     return any(edit.get("keep") in ("all", {"type": "all"}) for edit in _edits(body, "clear_thinking"))
 
 

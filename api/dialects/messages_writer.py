@@ -5,7 +5,7 @@ import secrets
 from braid.api.dialects.blocks import Block, BlockWriter
 from braid.api.dialects.conversation import Chat
 from braid.api.dialects.events import Delta
-from braid.api.dialects.messages import Messages
+from braid.api.dialects.messages import MessagesRequest
 from braid.api.dialects.reply import named_event
 from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
@@ -13,7 +13,7 @@ from braid.api.generation import Generation
 
 
 class MessagesWriter(BlockWriter):
-    def __init__(self, body: Messages, chat: Chat, run: Generation) -> None:
+    def __init__(self, body: MessagesRequest, chat: Chat, run: Generation) -> None:
         super().__init__()
         self._tools = chat.tools.known
         self._run = run

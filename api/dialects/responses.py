@@ -8,7 +8,16 @@ from braid.api.dialects.body import convert
 from braid.api.dialects.conversation import Call, Chat, Message, as_chat
 from braid.api.dialects.parts import Content, Media, Note, Part, Reasoning, block_parts, described, parts_of, type_of
 from braid.api.dialects.responses_tools import CALL_ITEMS, declared, names_of
-from braid.api.dialects.schema import Conversing, Count, Effort, Json, Positive, ReasoningOptions, TopCount, Verbosity
+from braid.api.dialects.schema import (
+    ConversationOptions,
+    Count,
+    Effort,
+    Json,
+    Positive,
+    ReasoningOptions,
+    TopCount,
+    Verbosity,
+)
 from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, flat_name, hosted
 from braid.api.errors import ApiError
 
@@ -91,7 +100,7 @@ class _MultiAgent(Struct):
     enabled: bool | None = None
 
 
-class Responses(Conversing, kw_only=True):
+class ResponsesRequest(ConversationOptions, kw_only=True):
     input: str | list[Json] = []
     instructions: str | None = None
     tools: list[Json] = []
@@ -117,7 +126,7 @@ class Responses(Conversing, kw_only=True):
     multi_agent: _MultiAgent | None = None
 
 
-def responses_as_chat(body: Responses) -> tuple[Chat, list[Json]]:
+def responses_as_chat(body: ResponsesRequest) -> tuple[Chat, list[Json]]:
     """Also returns the entries of `tools` that are served, for the response to repeat."""
     _refuse_unserved(body)
     entries = [declared(tool, f"tools[{number}]") for number, tool in enumerate(body.tools)]
@@ -147,7 +156,7 @@ def responses_as_chat(body: Responses) -> tuple[Chat, list[Json]]:
     return chat, [entry.echo for entry in entries if entry.echo]
 
 
-def _refuse_unserved(body: Responses) -> None:
+def _refuse_unserved(body: ResponsesRequest) -> None:
     for name in ("previous_response_id", "conversation", "prompt", "background"):
         if getattr(body, name):
             raise ApiError.needs_state(name)

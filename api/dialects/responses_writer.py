@@ -8,7 +8,7 @@ from braid.api.dialects.conversation import Chat
 from braid.api.dialects.custom_input import CustomInput
 from braid.api.dialects.events import Delta, Usage
 from braid.api.dialects.reply import named_event
-from braid.api.dialects.responses import Responses
+from braid.api.dialects.responses import ResponsesRequest
 from braid.api.dialects.responses_tools import CALL_ITEMS
 from braid.api.dialects.schema import Function, Json
 from braid.api.dialects.tools import Tool
@@ -21,7 +21,7 @@ _ID_PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc", "reasoning": "
 
 class ResponsesWriter(BlockWriter):
     def __init__(
-        self, body: Responses, chat: Chat, tools: list[Json], request_id: str, model: str, run: Generation | None
+        self, body: ResponsesRequest, chat: Chat, tools: list[Json], request_id: str, model: str, run: Generation | None
     ) -> None:
         """`tools`: those of the body that are served. Without a run it can only write a failure."""
         super().__init__()
@@ -150,7 +150,7 @@ class ResponsesWriter(BlockWriter):
         }
 
 
-def _settings(body: Responses, chat: Chat, sampling: Sampling) -> Json:
+def _settings(body: ResponsesRequest, chat: Chat, sampling: Sampling) -> Json:
     """What a response repeats of its request, as it was served."""
     repeated = ("instructions", "max_output_tokens", "max_tool_calls", "safety_identifier", "prompt_cache_key")
     sampled = ("temperature", "top_p", "presence_penalty", "frequency_penalty")

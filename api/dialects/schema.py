@@ -30,7 +30,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Constraint(Struct):
+class StructuredOutputs(Struct):
     """`structured_outputs`: exactly one field is set."""
 
     json: Json | str | None = None
@@ -101,7 +101,7 @@ class Unserved(Struct, kw_only=True):
     typical_p: Any = 1
 
 
-class Options(Unserved, kw_only=True):
+class RequestOptions(Unserved, kw_only=True):
     """Sampling and stopping. Every dialect takes these; None falls back on the server's defaults."""
 
     model: str | None = None
@@ -141,7 +141,7 @@ class Options(Unserved, kw_only=True):
     return_tokens_as_token_ids: bool = False
 
     response_format: Json | None = None
-    structured_outputs: Constraint | None = None
+    structured_outputs: StructuredOutputs | None = None
     guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
@@ -196,7 +196,7 @@ class ReasoningOptions(Struct):
     mode: str | None = None
 
 
-class Conversing(Options, kw_only=True):
+class ConversationOptions(RequestOptions, kw_only=True):
     """What the three chat dialects share beyond sampling."""
 
     chat_template_kwargs: Json = {}
@@ -238,7 +238,7 @@ class Conversing(Options, kw_only=True):
         )
 
 
-class ChatOptions(Conversing, kw_only=True):
+class ChatOptions(ConversationOptions, kw_only=True):
     """What chat completions take besides."""
 
     add_generation_prompt: bool | None = None
@@ -257,7 +257,7 @@ class Function(Struct, omit_defaults=True):
     defer_loading: bool | None = None
 
 
-class Completion(Options, kw_only=True):
+class CompletionRequest(RequestOptions, kw_only=True):
     prompt: str | Annotated[list[Count | str | list[Count]], Meta(min_length=1)]
     echo: bool = False
     add_special_tokens: bool = True
@@ -273,12 +273,12 @@ class Completion(Options, kw_only=True):
         return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
 
 
-def refuse_unserved(body: Options) -> None:
+def refuse_unserved(body: RequestOptions) -> None:
     for name, neutral in msgspec.structs.asdict(Unserved()).items():
         value = getattr(body, name)
         if value != neutral and (value or neutral is True) and (name, value) != ("best_of", body.n):
             raise ApiError.unsupported(name)
-    if isinstance(body, Conversing) and body.reasoning and body.reasoning.mode not in (None, "standard"):
+    if isinstance(body, ConversationOptions) and body.reasoning and body.reasoning.mode not in (None, "standard"):
         raise ApiError.unsupported("reasoning.mode")
 
 

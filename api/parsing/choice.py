@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 
 from braid.api.dialects.events import Delta, Piece, Usage, joined
-from braid.api.dialects.schema import Options
+from braid.api.dialects.schema import RequestOptions
 from braid.api.parsing.calls import Calling, CallParser, trailing_calls, undecided
 from braid.api.prompt.tokenizer import Tokenizer
 from braid.protocol import Output, Thinking
@@ -23,7 +23,9 @@ class Parsing:
 
 
 class Choice:
-    def __init__(self, index: int, tokenizer: Tokenizer, options: Options, parsing: Parsing, usage: Usage) -> None:
+    def __init__(
+        self, index: int, tokenizer: Tokenizer, options: RequestOptions, parsing: Parsing, usage: Usage
+    ) -> None:
         self._index = index
         self._tokenizer = tokenizer
         self._usage = usage

@@ -9,10 +9,10 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from braid.api import limits
-from braid.api.constraints.constraint import Requirements, requirements_of
+from braid.api.constraints.requirements import Requirements, requirements_of
 from braid.api.dialects.body import convert
 from braid.api.dialects.conversation import Chat
-from braid.api.dialects.schema import Completion, Json, Options
+from braid.api.dialects.schema import CompletionRequest, Json, RequestOptions
 from braid.api.errors import ApiError, Overflow
 from braid.api.parsing.arguments import ArgumentTypes
 from braid.api.parsing.calls import Calling
@@ -34,7 +34,7 @@ SMALLEST_TOP_P = 1e-9  # Any less, 0 included, keeps only the likeliest token.
 class Job:
     """What one HTTP request asks of the engines, and how to read their answer."""
 
-    options: Options
+    options: RequestOptions
     requests: list[Request]  # `n` in a row for each prompt.
     parsing: Parsing = field(default_factory=Parsing)
     requirements: Requirements | None = None  # For a grammar, which the requests do not have yet.
@@ -79,7 +79,7 @@ class Planner:
         text = self.template.render(chat)
         return text, self.encode(text, chat, max_model_len)
 
-    def encode(self, text: str, body: Chat | Completion, max_model_len: int | None = None) -> Ids:
+    def encode(self, text: str, body: Chat | CompletionRequest, max_model_len: int | None = None) -> Ids:
         return self.tokenizer.encode(
             text,
             add_special_tokens=body.add_special_tokens,
@@ -113,7 +113,7 @@ class Planner:
         context_left = left if left < self._max_tokens(chat, info) else None
         return Job(chat, requests, parsing, wanted, unescaped(text), context_left)
 
-    def completion(self, body: Completion, info: EngineInfo) -> Job:
+    def completion(self, body: CompletionRequest, info: EngineInfo) -> Job:
         if len(body.prompts) * body.n > limits.SEQUENCES:
             raise ApiError(f"Prompts times n may be at most {limits.SEQUENCES}", "prompt")
         prompts = [
@@ -128,7 +128,7 @@ class Planner:
         requests = self._requests(body, prompts, sampling, info, body.logprobs, max(scored, default=None))
         return Job(body, requests, requirements=wanted)
 
-    def truncated(self, prompt: Ids, options: Options, info: EngineInfo) -> Ids:
+    def truncated(self, prompt: Ids, options: RequestOptions, info: EngineInfo) -> Ids:
         if (keep := options.truncate_prompt_tokens) is None:
             return prompt
         if keep == -1:
@@ -136,13 +136,13 @@ class Planner:
             keep = info.max_model_len - (max(max_tokens, 1) if max_tokens < info.max_model_len else 1)
         return prompt[max(0, len(prompt) - keep) :] if options.truncation_side == "left" else prompt[:keep]
 
-    def _max_tokens(self, options: Options, info: EngineInfo) -> int:
-        wanted = (options.max_tokens, self._defaults.max_tokens, 16 if isinstance(options, Completion) else None)
+    def _max_tokens(self, options: RequestOptions, info: EngineInfo) -> int:
+        wanted = (options.max_tokens, self._defaults.max_tokens, 16 if isinstance(options, CompletionRequest) else None)
         return next((count for count in wanted if count is not None), info.max_model_len)
 
     def _requests(
         self,
-        options: Options,
+        options: RequestOptions,
         prompts: list[Ids],
         sampling: Sampling,
         info: EngineInfo,
@@ -184,7 +184,7 @@ class Planner:
             _check_echo(options, requests, prompt_logprobs or 0)
         return requests
 
-    def _sampling(self, options: Options, info: EngineInfo) -> Sampling:
+    def _sampling(self, options: RequestOptions, info: EngineInfo) -> Sampling:
         values = {
             name: value
             for source in (self._defaults, options)
@@ -232,7 +232,7 @@ class Planner:
         return Thinking(start, end, is_open, None if budget is None or budget < 0 else min(budget, 2**31 - 1))
 
 
-def _bound_before_truncation(options: Options, max_model_len: int | None) -> int | None:
+def _bound_before_truncation(options: RequestOptions, max_model_len: int | None) -> int | None:
     """None if truncation makes any prompt fit."""
     keep = options.truncate_prompt_tokens
     return None if keep is not None and max_model_len and keep < max_model_len else max_model_len
@@ -265,17 +265,17 @@ def _fitting(prompt: Ids, max_model_len: int) -> Ids:
     return prompt
 
 
-def _check_echo(options: Options, requests: list[Request], logprobs: int) -> None:
+def _check_echo(options: RequestOptions, requests: list[Request], logprobs: int) -> None:
     """A completion repeats the prompt in each choice, and a chat once."""
     repeated, param = (requests[:1], "messages") if isinstance(options, Chat) else (requests, "prompt")
     if sum(len(request.prompt) for request in repeated) * (1 + logprobs) > limits.ECHOED:
         raise ApiError(f"The answer would repeat over {limits.ECHOED} prompt tokens and logprobs", param)
 
 
-def generation_defaults(generation: Json, override: Json) -> Options:
+def generation_defaults(generation: Json, override: Json) -> RequestOptions:
     given = generation | override
     values = {name: given[name] for name in GENERATION_KEYS if given.get(name) is not None}
     try:
-        return convert(values | {"max_tokens": values.get("max_new_tokens") or None}, Options)
+        return convert(values | {"max_tokens": values.get("max_new_tokens") or None}, RequestOptions)
     except ApiError as error:
         raise ConfigError(f"override_generation_config or generation_config.json: {error}") from None

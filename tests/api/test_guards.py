@@ -12,9 +12,9 @@ import pytest
 from braid.api import generation, limits
 from braid.api.backend import Unavailable
 from braid.api.constraints import trial
-from braid.api.dialects.chat import ChatCompletion
+from braid.api.dialects.chat import ChatCompletionRequest
 from braid.api.dialects.completions_writer import CompletionWriter
-from braid.api.dialects.schema import Completion
+from braid.api.dialects.schema import CompletionRequest
 from braid.config import ConfigError
 from braid.protocol import Output
 from tests.api.dialects import CODEX_TOOLS, READ, USER
@@ -470,7 +470,7 @@ def damaged(body, rng):
         [1],
         ["x"],
     ]
-    keys = [*ChatCompletion.__struct_fields__, *Completion.__struct_fields__]
+    keys = [*ChatCompletionRequest.__struct_fields__, *CompletionRequest.__struct_fields__]
     inner_keys = [
         "type",
         "$ref",

@@ -10,8 +10,8 @@ import pytest
 from braid.api import exchange, limits
 from braid.api.dialects import reply
 from braid.api.dialects.body import mended, parse
-from braid.api.dialects.chat import ChatCompletion
-from braid.api.dialects.schema import Completion
+from braid.api.dialects.chat import ChatCompletionRequest
+from braid.api.dialects.schema import CompletionRequest
 from braid.api.errors import ApiError
 from braid.api.prompt import escape
 from braid.api.prompt import tokenizer as tokenizing
@@ -69,7 +69,7 @@ def with_peak(work):
 
 def test_an_unknown_field_is_skipped_without_being_built():
     body = b'{"messages": [], "unknown": [%b[]]}' % (b"[]," * 1_000_000)
-    fields, peak = with_peak(lambda: parse(body, ChatCompletion))
+    fields, peak = with_peak(lambda: parse(body, ChatCompletionRequest))
     assert fields == {"messages": []} and peak < len(body) / 10
 
 
@@ -115,17 +115,17 @@ def test_a_field_that_is_read_holds_a_bounded_number_of_values_whatever_its_stri
     monkeypatch.setattr(limits, "JSON_OBJECTS", 100)
     monkeypatch.setattr(limits, "JSON_VALUES", 400)
     fields = {"messages": ['[{",\\' * 500, *[item] * (most - 2)]}
-    assert parse(json.dumps(fields).encode(), ChatCompletion) == fields
+    assert parse(json.dumps(fields).encode(), ChatCompletionRequest) == fields
     fields["messages"] += [item] * 4
     with pytest.raises(ApiError, match="at most 400 values"):
-        parse(json.dumps(fields).encode(), ChatCompletion)
+        parse(json.dumps(fields).encode(), ChatCompletionRequest)
 
 
 def test_only_a_body_that_may_hold_token_ids_holds_millions_of_numbers():
     ids = [7] * (limits.JSON_VALUES + 2)
-    assert parse(json.dumps({"prompt": ids}).encode(), Completion) == {"prompt": ids}
+    assert parse(json.dumps({"prompt": ids}).encode(), CompletionRequest) == {"prompt": ids}
     with pytest.raises(ApiError, match=f"at most {limits.JSON_VALUES} values"):
-        parse(json.dumps({"messages": [{"unknown": ids}]}).encode(), ChatCompletion)
+        parse(json.dumps({"messages": [{"unknown": ids}]}).encode(), ChatCompletionRequest)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import msgspec
 
 from braid.api.dialects.body import convert
 from braid.api.dialects.conversation import Chat
-from braid.api.dialects.schema import Constraint, Function, Json, Options
+from braid.api.dialects.schema import Function, Json, RequestOptions, StructuredOutputs
 from braid.api.dialects.tools import checked_size
 from braid.api.errors import ApiError
 from braid.api.parsing.formats import CallFormat
@@ -28,7 +28,7 @@ class _Format(msgspec.Struct):
 class Requirements:
     """All that one grammar must enforce."""
 
-    constraint: Constraint | None = None
+    constraint: StructuredOutputs | None = None
     strict: bool = True  # Whether the constraint must be enforced in full.
     form: CallFormat | None = None
     functions: tuple[Function, ...] = ()  # Those that may be called.
@@ -37,7 +37,7 @@ class Requirements:
     parallel: bool = True
 
 
-def requirements_of(options: Options, form: CallFormat | None, *, strict_tools: bool) -> Requirements | None:
+def requirements_of(options: RequestOptions, form: CallFormat | None, *, strict_tools: bool) -> Requirements | None:
     """For the request's constraint and its forced, allowed or strict tools. None if the model may say anything."""
     constraint, strict = _constraint_of(options)
     alone = Requirements(constraint, strict) if constraint else None
@@ -69,31 +69,31 @@ def requirements_of(options: Options, form: CallFormat | None, *, strict_tools: 
     return Requirements(constraint, strict, form, tuple(functions), held, forced, parallel)
 
 
-def _constraint_of(options: Options) -> tuple[Constraint | None, bool]:
+def _constraint_of(options: RequestOptions) -> tuple[StructuredOutputs | None, bool]:
     """The one constraint among `response_format`, `structured_outputs` and their aliases, and whether it is strict."""
-    structured = options.structured_outputs or Constraint()
+    structured = options.structured_outputs or StructuredOutputs()
     for name in ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"):
         if getattr(structured, name):
             raise ApiError.unsupported(f"structured_outputs.{name}")
     given = [
         structured,
-        Constraint(options.guided_json, options.guided_regex, options.guided_choice, options.guided_grammar),
-        Constraint(json=options.json_schema, regex=options.regex, grammar=options.ebnf),
+        StructuredOutputs(options.guided_json, options.guided_regex, options.guided_choice, options.guided_grammar),
+        StructuredOutputs(json=options.json_schema, regex=options.regex, grammar=options.ebnf),
     ]
     strict = True
     if options.response_format is not None:
         form = convert(options.response_format, _Format, "response_format")
         if form.schema is not None and form.json_schema is None and form.type.startswith("json"):
-            given.append(Constraint(json=form.schema))
+            given.append(StructuredOutputs(json=form.schema))
         elif form.type == "json_schema":
             if form.json_schema is None or form.json_schema.schema is None:
                 raise ApiError("A json_schema format needs a schema", "response_format")
-            given.append(Constraint(json=form.json_schema.schema))
+            given.append(StructuredOutputs(json=form.json_schema.schema))
             strict = bool(form.json_schema.strict)
         elif form.type == "structural_tag":
-            given.append(Constraint(structural_tag=options.response_format))
+            given.append(StructuredOutputs(structural_tag=options.response_format))
         elif form.type == "json_object":
-            given.append(Constraint(json_object=True))
+            given.append(StructuredOutputs(json_object=True))
     fields = [(name, value) for one in given for name, value in msgspec.structs.asdict(one).items()]
     fields = [(name, value) for name, value in fields if value is not None and value is not False]
     if len(fields) > 1 or (options.structured_outputs and not fields):
@@ -102,4 +102,6 @@ def _constraint_of(options: Options) -> tuple[Constraint | None, bool]:
         return None, strict
     [(name, value)] = fields
     checked_size(value, "The schema or grammar", "structured_outputs")
-    return Constraint(json={"type": "object"}) if name == "json_object" else Constraint(**{name: value}), strict
+    return StructuredOutputs(json={"type": "object"}) if name == "json_object" else StructuredOutputs(
+        **{name: value}
+    ), strict
