@@ -39,7 +39,7 @@ from braid.api.exchange import Endpoint, Exchange, Handler, RequestIds, error_re
 from braid.api.generation import Generation
 from braid.api.keys import Keys
 from braid.api.observability.request_log import LoggedRequests, RequestLog
-from braid.api.prompt.planner import Job, Planner, check_ids
+from braid.api.prompt.processor import InputProcessor, Job, check_ids
 from braid.api.threads import WorkerThreads
 from braid.config import Config
 from braid.protocol import Profile, Request, ResetPrefixCache, packed
@@ -117,42 +117,43 @@ def create_app(
 
 class _Routes:
     def __init__(self, config: Config, backend: Backend) -> None:
-        self._config, self._backend, self._planner = config, backend, Planner(config)
-        self._aside = WorkerThreads().run
-        self._compiler = GrammarCompiler(self._planner.tokenizer, self._aside)
-        self._cache_misses = CacheMisses(config, backend, self._planner, self._aside)
+        self._config, self._backend, self._processor = config, backend, InputProcessor(config)
+        self._in_thread = WorkerThreads().run
+        self._compiler = GrammarCompiler(self._processor.tokenizer, self._in_thread)
+        self._cache_misses = CacheMisses(config, backend, self._processor, self._in_thread)
         self._started = int(time.time())
         self._probed = -PROOF_S
         self._probing = asyncio.Lock()
 
     async def chat(self, exchange: Exchange) -> Response | None:
-        chat = await self._aside(lambda: chat_completion_as_chat(self._read(exchange, ChatCompletionRequest)))
-        job = await self._aside(self._planner.chat, chat, await self._backend.info())
-        return await self._answer(exchange, job, lambda run: ChatWriter(run, chat, self._config.reasoning_field))
+        chat = await self._in_thread(lambda: chat_completion_as_chat(self._read(exchange, ChatCompletionRequest)))
+        job = await self._in_thread(self._processor.chat, chat, await self._backend.info())
+        return await self._answer(
+            exchange, job, lambda generation: ChatWriter(generation, chat, self._config.reasoning_field)
+        )
 
     async def completions(self, exchange: Exchange) -> Response | None:
-        body = await self._aside(self._read, exchange, CompletionRequest)
-        job = await self._aside(self._planner.completion, body, await self._backend.info())
-        return await self._answer(exchange, job, lambda run: CompletionWriter(run, body))
+        body = await self._in_thread(self._read, exchange, CompletionRequest)
+        job = await self._in_thread(self._processor.completion, body, await self._backend.info())
+        return await self._answer(exchange, job, lambda generation: CompletionWriter(generation, body))
 
     async def messages(self, exchange: Exchange) -> Response | None:
-        body = await self._aside(self._read, exchange, MessagesRequest)
-        chat = await self._aside(messages_as_chat, body)
-        job = await self._aside(self._planner.chat, chat, await self._backend.info())
+        body = await self._in_thread(self._read, exchange, MessagesRequest)
+        chat = await self._in_thread(messages_as_chat, body)
+        job = await self._in_thread(self._processor.chat, chat, await self._backend.info())
         return await self._answer(exchange, job, partial(MessagesWriter, body, chat))
 
     async def count_tokens(self, exchange: Exchange) -> Response:
-        _, tokens = await self._aside(
-            lambda: self._planner.prompt(messages_as_chat(self._read(exchange, MessagesRequest)))
-        )
+        chat = await self._in_thread(lambda: messages_as_chat(self._read(exchange, MessagesRequest)))
+        _, tokens = await self._in_thread(self._processor.prompt, chat)
         return json_response({"input_tokens": len(tokens)})
 
     async def responses(self, exchange: Exchange) -> Response | None:
-        body = await self._aside(self._read, exchange, ResponsesRequest)
-        chat, tools = await self._aside(responses_as_chat, body)
+        body = await self._in_thread(self._read, exchange, ResponsesRequest)
+        chat, tools = await self._in_thread(responses_as_chat, body)
         writer = partial(ResponsesWriter, body, chat, tools, exchange.id, self._model(chat))
         try:
-            job = await self._aside(self._planner.chat, chat, await self._backend.info())
+            job = await self._in_thread(self._processor.chat, chat, await self._backend.info())
         except Overflow as error:
             if not body.stream:
                 raise
@@ -186,17 +187,19 @@ class _Routes:
             body: Chat | CompletionRequest
             if "messages" in fields:
                 body = chat_completion_as_chat(self._typed(exchange, fields, ChatCompletionRequest))
-                _, tokens = self._planner.prompt(body)
+                _, tokens = self._processor.prompt(body)
             elif isinstance((body := self._typed(exchange, fields, CompletionRequest)).prompt, str):
-                tokens = self._planner.encode(body.prompt, body)
+                tokens = self._processor.encode(body.prompt, body)
             else:
                 raise ApiError("prompt must be a string", "prompt")
-            tokens = self._planner.truncated(tokens, body, info)
-            names = json_list(map(self._planner.tokenizer.name_of, tokens)) if fields.get("return_token_strs") else None
+            tokens = self._processor.truncated(tokens, body, info)
+            names = (
+                json_list(map(self._processor.tokenizer.name_of, tokens)) if fields.get("return_token_strs") else None
+            )
             sizes = {"count": len(tokens), "max_model_len": info.max_model_len}
             return json_response(sizes | {"tokens": json_list(tokens), "token_strs": names})
 
-        return await self._aside(answer)
+        return await self._in_thread(answer)
 
     async def detokenize(self, exchange: Exchange) -> Response:
         info = await self._backend.info()
@@ -204,9 +207,9 @@ class _Routes:
         def answer() -> Response:
             body = convert(parse(exchange.body, _Tokens), _Tokens)
             self._check_model(body.model)
-            return json_response({"prompt": self._planner.tokenizer.decode(check_ids(body.tokens, info, "tokens"))})
+            return json_response({"prompt": self._processor.tokenizer.decode(check_ids(body.tokens, info, "tokens"))})
 
-        return await self._aside(answer)
+        return await self._in_thread(answer)
 
     async def health(self, _: Exchange) -> Response:
         if not await self._backend.healthy():
@@ -242,13 +245,17 @@ class _Routes:
         return Response()
 
     async def _answer(self, exchange: Exchange, job: Job, make: Callable[[Generation], Writer]) -> Response | None:
-        job = job.settled(exchange.id, await self._compiler.grammar(job.requirements) if job.requirements else None)
-        run = Generation(job, self._planner.tokenizer, exchange.entry, self._model(job.options), exchange.account)
+        grammar = await self._compiler.grammar(job.requirements) if job.requirements else None
+        job = job.with_id_and_grammar(exchange.id, grammar)
+        generation = Generation(
+            job, self._processor.tokenizer, exchange.entry, self._model(job.options), exchange.account
+        )
         with self._backend.admission(len(job.requests)) as free:
-            async with aclosing(run.deltas(self._cache_misses.watching(run, exchange.headers), free)) as deltas:
+            generate = self._cache_misses.watching(generation, exchange.headers)
+            async with aclosing(generation.deltas(generate, free)) as deltas:
                 if not job.options.stream:
-                    return await reply.whole(deltas, make(run))
-                await reply.stream(deltas, make(run), exchange.send, run)
+                    return await reply.whole(deltas, make(generation))
+                await reply.stream(deltas, make(generation), exchange.send, generation)
         return None
 
     def _read(self, exchange: Exchange, kind: type[Body]) -> Body:

@@ -20,7 +20,7 @@ from braid.api.backend import Backend
 from braid.api.dialects.conversation import Chat
 from braid.api.generation import Generation
 from braid.api.keys import offered
-from braid.api.prompt.planner import Planner
+from braid.api.prompt.processor import InputProcessor
 from braid.api.prompt.template import Template
 from braid.api.prompt.tokenizer import Tokenizer
 from braid.config import Config
@@ -69,35 +69,39 @@ class CacheMisses:
     """
 
     def __init__(
-        self, config: Config, backend: Backend, planner: Planner, aside: Callable[..., Awaitable[Explanation]]
+        self,
+        config: Config,
+        backend: Backend,
+        processor: InputProcessor,
+        in_thread: Callable[..., Awaitable[Explanation]],
     ) -> None:
-        """`aside` runs a function off the event loop."""
+        """`in_thread` runs a function off the event loop."""
         self._caching = config.enable_prefix_caching
         self._backend = backend
-        self._aside = aside
-        self._locator = _Locator(planner.template, planner.tokenizer) if planner.template else None
+        self._in_thread = in_thread
+        self._locator = _Locator(processor.template, processor.tokenizer) if processor.template else None
         self._turns = LRUCache[bytes, _Turn](KEPT_TOKENS, lambda turn: len(turn.tokens) + TURN_TOKENS)
 
-    def watching(self, run: Generation, headers: Headers) -> Generate:
+    def watching(self, generation: Generation, headers: Headers) -> Generate:
         """The backend's `generate`, through which a chat's first choice becomes its session's latest turn."""
-        chat = run.job.options
+        chat = generation.job.options
         if not isinstance(chat, Chat):
             return self._backend.generate
         asked = headers.get("x-explain-cache", "false").lower() not in ("false", "0")
         cacheable = self._caching and chat.prompt_logprobs is None
         if asked:
-            run.extras["cache_explanation"] = UNKNOWN if cacheable else NOT_CACHED
+            generation.extras["cache_explanation"] = UNKNOWN if cacheable else NOT_CACHED
         if not (cacheable and chat.session_id):
             return self._backend.generate
         session = sha256(json.encode([offered(headers), chat.cache_salt, chat.session_id])).digest()
-        first = run.job.requests[0]
+        first = generation.job.requests[0]
 
         async def compare(earlier: _Turn | None, output: Output) -> None:
             found = UNKNOWN
             if earlier:
-                found = await self._aside(self._explain, earlier, chat, first, output, await self._backend.info())
-            run.extras["cache_explanation"] = found
-            log.info("request %s: %d tokens cached: %r", run.id, output.cached_tokens, found)
+                found = await self._in_thread(self._explain, earlier, chat, first, output, await self._backend.info())
+            generation.extras["cache_explanation"] = found
+            log.info("request %s: %d tokens cached: %r", generation.id, output.cached_tokens, found)
 
         def generate(request: Request) -> AsyncGenerator[Output, None]:
             if request is not first:

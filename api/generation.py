@@ -13,7 +13,7 @@ from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
 from braid.api.observability.entry import LogEntry, SequenceTimes
 from braid.api.parsing.choice import Choice
-from braid.api.prompt.planner import Job
+from braid.api.prompt.processor import Job
 from braid.api.prompt.tokenizer import Tokenizer
 from braid.protocol import Logprob, Output, Request, Sampling
 

@@ -25,8 +25,8 @@ class WorkerThreads:
     """Large bodies have threads of their own, so that they wait only for each other."""
 
     def __init__(self) -> None:
-        self._usual = ThreadPoolExecutor(THREADS, "braid-plan")
-        self._large = ThreadPoolExecutor(LARGE_BODY_THREADS, "braid-plan-large")
+        self._usual = ThreadPoolExecutor(THREADS, "braid-input")
+        self._large = ThreadPoolExecutor(LARGE_BODY_THREADS, "braid-input-large")
 
     async def run(self, work: Callable[[*Args], T], *args: *Args) -> T:
         threads = self._large if has_large_body.get() else self._usual

@@ -34,10 +34,10 @@ class _Suspect:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, aside: Callable[..., Awaitable[str]]) -> None:
-        """`aside` runs a function off the event loop."""
+    def __init__(self, tokenizer: Tokenizer, in_thread: Callable[..., Awaitable[str]]) -> None:
+        """`in_thread` runs a function off the event loop."""
         self._tokenizer = tokenizer
-        self._aside = aside
+        self._in_thread = in_thread
         self._trials = Trials(tokenizer.opaque)
 
     async def grammar(self, wanted: Requirements) -> str:
@@ -83,7 +83,7 @@ class GrammarCompiler:
 
     async def _tried(self, wanted: Requirements, rigours: dict[str, Rigour]) -> str:
         try:
-            grammar = await self._aside(_written, Grammar(self._tokenizer), wanted, rigours)
+            grammar = await self._in_thread(_written, Grammar(self._tokenizer), wanted, rigours)
         except Unenforceable as problem:
             raise BadGrammar(str(problem)) from None
         return await self._trials.passed(grammar)

@@ -30,10 +30,15 @@ def _encoded(entry: object) -> Raw:
 
 
 class _Writer:
-    def __init__(self, run: Generation, prefix: str, kind: str) -> None:
-        self._run = run
-        self._options = run.job.options
-        self._head = {"id": f"{prefix}-{run.id}", "object": kind, "created": run.created, "model": run.model}
+    def __init__(self, generation: Generation, prefix: str, kind: str) -> None:
+        self._generation = generation
+        self._options = generation.job.options
+        self._head = {
+            "id": f"{prefix}-{generation.id}",
+            "object": kind,
+            "created": generation.created,
+            "model": generation.model,
+        }
         asked = self._options.stream_options or StreamOptions()
         self._final_usage = asked.include_usage
         self._running_usage = asked.continuous_usage_stats
@@ -59,7 +64,7 @@ class _Writer:
         return choice
 
     def _usage(self) -> Json:
-        usage = self._run.usage
+        usage = self._generation.usage
         return {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.completion,
@@ -71,15 +76,15 @@ class _Writer:
     def _spelled(self, token: int) -> str:
         if self._options.return_tokens_as_token_ids:
             return f"token_id:{token}"
-        return self._run.tokenizer.bytes_of(token).decode(errors="replace")
+        return self._generation.tokenizer.bytes_of(token).decode(errors="replace")
 
     def _prompt_logprobs(self, index: int) -> Json:
         """The `prompt_logprobs` field of choice `index`, if it was asked for."""
         if (count := self._options.prompt_logprobs) is None:
             return {}
-        scores = self._run.prompt_logprobs[index // self._options.n]
+        scores = self._generation.prompt_logprobs[index // self._options.n]
         entries: list[Raw | None] = [None]
-        for token, score in zip(self._run.job.requests[index].prompt[1:], scores, strict=True):
+        for token, score in zip(self._generation.job.requests[index].prompt[1:], scores, strict=True):
             ranked = [(token, score.value, score.rank)]
             ranked += zip(score.top_ids, score.top_values, range(1, count + 1), strict=False)
             entry = {
@@ -99,8 +104,8 @@ class _Calls:
 
 
 class ChatWriter(_Writer):
-    def __init__(self, run: Generation, chat: Chat, reasoning_field: str) -> None:
-        super().__init__(run, "chatcmpl", "chat.completion.chunk" if chat.stream else "chat.completion")
+    def __init__(self, generation: Generation, chat: Chat, reasoning_field: str) -> None:
+        super().__init__(generation, "chatcmpl", "chat.completion.chunk" if chat.stream else "chat.completion")
         self._chat = chat
         self._reasoning_fields = ("reasoning", "reasoning_content") if reasoning_field == "both" else (reasoning_field,)
         self._calls: dict[int, _Calls] = {}  # Of each choice that has opened.
@@ -189,21 +194,23 @@ class ChatWriter(_Writer):
         return choice
 
     def _entry(self, token: int, value: float) -> Json:
-        spelling = list(self._run.tokenizer.bytes_of(token))
+        spelling = list(self._generation.tokenizer.bytes_of(token))
         return {"token": self._spelled(token), "logprob": _floored(value), "bytes": spelling}
 
     def _about_prompt(self) -> Json:
-        about: Json = {"prompt_token_ids": self._run.job.prompts[0].tolist()} if self._chat.return_token_ids else {}
+        about: Json = (
+            {"prompt_token_ids": self._generation.job.prompts[0].tolist()} if self._chat.return_token_ids else {}
+        )
         return (
             about
-            | self._run.extras
-            | ({"prompt_text": self._run.job.prompt_text} if self._chat.return_prompt_text else {})
+            | self._generation.extras
+            | ({"prompt_text": self._generation.job.prompt_text} if self._chat.return_prompt_text else {})
         )
 
 
 class CompletionWriter(_Writer):
-    def __init__(self, run: Generation, body: CompletionRequest) -> None:
-        super().__init__(run, "cmpl", "text_completion")
+    def __init__(self, generation: Generation, body: CompletionRequest) -> None:
+        super().__init__(generation, "cmpl", "text_completion")
         self._body = body
         self._offsets: dict[int, int] = {}  # Where the next token begins, in each choice that has opened.
 
@@ -219,17 +226,19 @@ class CompletionWriter(_Writer):
         tokens = delta.tokens
         scores: list[Logprob | None] = [*delta.logprobs]
         if self._body.echo and delta.index not in self._offsets:
-            prompt = self._run.job.requests[delta.index].prompt.tolist()
+            prompt = self._generation.job.requests[delta.index].prompt.tolist()
             given = self._body.prompts[delta.index // self._body.n]
             as_given = isinstance(given, str) and self._body.truncate_prompt_tokens is None
-            text = (given if as_given else self._run.tokenizer.decode(prompt)) + text
+            text = (given if as_given else self._generation.tokenizer.decode(prompt)) + text
             tokens = prompt + tokens
-            scores = [None, *self._run.prompt_logprobs[delta.index // self._body.n], *scores]
+            scores = [None, *self._generation.prompt_logprobs[delta.index // self._body.n], *scores]
         logprobs = None
         offset = self._offsets.get(delta.index, 0)
         if self._body.logprobs is not None:
             # A character is counted at its first byte.
-            sizes = (sum(byte & 0xC0 != 0x80 for byte in self._run.tokenizer.bytes_of(token)) for token in tokens)
+            sizes = (
+                sum(byte & 0xC0 != 0x80 for byte in self._generation.tokenizer.bytes_of(token)) for token in tokens
+            )
             *offsets, offset = accumulate(sizes, initial=offset)
             logprobs = {
                 "tokens": list(map(self._spelled, tokens)),
@@ -241,7 +250,7 @@ class CompletionWriter(_Writer):
             }
         choice = self._choice(delta, text=text, logprobs=logprobs)
         if self._body.return_token_ids and delta.index not in self._offsets:
-            choice["prompt_token_ids"] = self._run.job.requests[delta.index].prompt.tolist()
+            choice["prompt_token_ids"] = self._generation.job.requests[delta.index].prompt.tolist()
         self._offsets[delta.index] = offset
         return choice
 

@@ -13,10 +13,10 @@ from braid.api.generation import Generation
 
 
 class MessagesWriter(BlockWriter):
-    def __init__(self, body: MessagesRequest, chat: Chat, run: Generation) -> None:
+    def __init__(self, body: MessagesRequest, chat: Chat, generation: Generation) -> None:
         super().__init__()
         self._tools = chat.tools.known
-        self._run = run
+        self._generation = generation
         self._content: list[Json] = []
         self._lost_input = False  # Whether a call's arguments were not JSON.
         # A client that asks the server to trim its history is told that nothing was.
@@ -27,7 +27,7 @@ class MessagesWriter(BlockWriter):
 
     def end(self) -> bytes:
         closing = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        return named_event(closing | self._edits | self._run.extras) + named_event({"type": "message_stop"})
+        return named_event(closing | self._edits | self._generation.extras) + named_event({"type": "message_stop"})
 
     def failure(self, error: ApiError) -> bytes:
         return named_event(error.anthropic())
@@ -80,22 +80,27 @@ class MessagesWriter(BlockWriter):
         return named_event({"type": f"content_block_{kind}", "index": len(self._content) - 1, **fields})
 
     def _message(self) -> Json:
-        head: Json = {"id": f"msg_{self._run.id}", "type": "message", "role": "assistant", "model": self._run.model}
-        head |= self._run.extras
+        head: Json = {
+            "id": f"msg_{self._generation.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._generation.model,
+        }
+        head |= self._generation.extras
         return head | {"content": self._content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
     def _stop(self) -> Json:
         if isinstance(self._last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": self._last.stop_reason}
         reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(self._last.finish or "", "end_turn")
-        if reason == "max_tokens" and self._run.usage.completion == self._run.job.context_left:
+        if reason == "max_tokens" and self._generation.usage.completion == self._generation.job.context_left:
             reason = "model_context_window_exceeded"
         elif reason == "tool_use" and self._lost_input:
             reason = "max_tokens"  # The one reason that tells a client not to run the call.
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
-        usage = self._run.usage
+        usage = self._generation.usage
         return {
             "input_tokens": usage.prompt - usage.cached,
             "cache_read_input_tokens": usage.cached,

@@ -1,4 +1,4 @@
-"""Sends a run to the client, streamed or whole, in the words of one dialect's writer."""
+"""Sends a generation to the client, streamed or whole, in the words of one dialect's writer."""
 
 import asyncio
 import io

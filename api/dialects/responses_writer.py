@@ -21,17 +21,25 @@ _ID_PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc", "reasoning": "
 
 class ResponsesWriter(BlockWriter):
     def __init__(
-        self, body: ResponsesRequest, chat: Chat, tools: list[Json], request_id: str, model: str, run: Generation | None
+        self,
+        body: ResponsesRequest,
+        chat: Chat,
+        tools: list[Json],
+        request_id: str,
+        model: str,
+        generation: Generation | None,
     ) -> None:
-        """`tools`: those of the body that are served. Without a run it can only write a failure."""
+        """`tools`: those of the body that are served. Without a generation it can only write a failure."""
         super().__init__()
         self._chat = chat
-        self._run = run
+        self._generation = generation
         self._items: list[Json] = []
         self._sequence = 0
         self._custom = CustomInput()
         self._head = {"id": f"resp_{request_id}", "object": "response", "model": model, "created_at": int(time.time())}
-        self._head |= _settings(body, chat, run.job.requests[0].sampling if run else Sampling()) | {"tools": tools}
+        self._head |= _settings(body, chat, generation.job.requests[0].sampling if generation else Sampling()) | {
+            "tools": tools
+        }
 
     def ping(self) -> bytes:
         return self._begin_once() or self._event("in_progress", response=self._response("in_progress"))
@@ -130,7 +138,7 @@ class ResponsesWriter(BlockWriter):
         return "incomplete" if self._last.finish == "length" and not only_warmed else "completed"
 
     def _response(self, status: str) -> Json:
-        usage, extras = (self._run.usage, self._run.extras) if self._run else (Usage(0), {})
+        usage, extras = (self._generation.usage, self._generation.extras) if self._generation else (Usage(0), {})
         counts = {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from braid.api.keys import Keys
-from braid.api.prompt.planner import Planner, generation_defaults
+from braid.api.prompt.processor import InputProcessor, generation_defaults
 from braid.cli.check.exercise import check_rank
 from braid.cli.footprint import Footprint
 from braid.cli.outline import CONFIG_ALONE, Outline, read_outline
@@ -134,7 +134,7 @@ def _files(config: Config, outline: Outline) -> str:
 
 
 def check_files(config: Config) -> None:
-    Keys(config, strict=True), Planner(config)
+    Keys(config, strict=True), InputProcessor(config)
     if config.communication_crossovers:
         read_table(config.communication_crossovers)
     for name in ("kernel_cache_dir", "profile_dir", "recording_dir"):

@@ -45,7 +45,7 @@ class Job:
     def prompts(self) -> list[Ids]:
         return [request.prompt for request in self.requests[:: self.options.n]]
 
-    def settled(self, name: str, grammar: str | None) -> "Job":
+    def with_id_and_grammar(self, name: str, grammar: str | None) -> "Job":
         """With the HTTP request's id in its requests', for the logs, and the grammar that compiled."""
         requests = [
             replace(one, id=f"{name}-{number}", sampling=replace(one.sampling, grammar=grammar))
@@ -54,7 +54,7 @@ class Job:
         return dataclasses.replace(self, requests=requests)
 
 
-class Planner:
+class InputProcessor:
     """Its methods may take long, and may run in several threads at once."""
 
     def __init__(self, config: Config) -> None:
