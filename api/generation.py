@@ -12,7 +12,7 @@ from braid.api.dialects.events import Delta, Usage
 from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
 from braid.api.observability.entry import LogEntry, SequenceTimes
-from braid.api.parsing.choice import Choice
+from braid.api.parsing.choice import ChoiceParser
 from braid.api.prompt.processor import Job
 from braid.api.prompt.tokenizer import Tokenizer
 from braid.protocol import Logprob, Output, Request, Sampling
@@ -50,7 +50,7 @@ class Generation:
         job, loop = self.job, asyncio.get_running_loop()
         inbox: asyncio.Queue[tuple[int, Output | Exception] | None] = asyncio.Queue()
         pumps: dict[int, asyncio.Task[None]] = {}
-        live: dict[int, Choice] = {}
+        live: dict[int, ChoiceParser] = {}
         times: dict[int, SequenceTimes] = {}
         n = job.options.n
         unanswered = set(range(0, len(job.requests), n))
@@ -71,7 +71,7 @@ class Generation:
                 ended()
 
         def start(index: int) -> None:
-            live[index] = Choice(index, self.tokenizer, job.options, job.parsing, self.usage)
+            live[index] = ChoiceParser(index, self.tokenizer, job.options, job.parsing, self.usage)
             times[index] = SequenceTimes()
             self._entry.sequences.append(times[index])
             pumps[index] = loop.create_task(pump(index))

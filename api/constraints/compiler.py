@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from braid.api.constraints.grammar import Grammar, Rigour, loaded
+from braid.api.constraints.grammar import Grammar, Strictness, parse_schema
 from braid.api.constraints.requirements import Requirements
 from braid.api.constraints.strings import regex
 from braid.api.constraints.tags import structural_tag
@@ -20,14 +20,14 @@ _NO_ARGUMENTS = {"additionalProperties": False}
 
 
 @dataclass(frozen=True)
-class _Suspect:
+class _Candidate:
     """One schema of a request whose grammar did not compile."""
 
     name: str
     strict: bool
     alone: Requirements
 
-    def blamed(self, problem: object) -> ApiError:
+    def error(self, problem: object) -> ApiError:
         if self.name != _FORMAT:
             return ApiError(f"The schema of the strict tool {self.name!r} cannot be enforced: {problem}", "tools")
         return ApiError(f"The schema or grammar cannot be compiled: {problem}", "response_format")
@@ -48,60 +48,64 @@ class GrammarCompiler:
             except BadGrammar as problem:
                 raise ApiError(f"A choice does not fit the strict or allowed tools: {problem}", "tools") from None
             wanted = Requirements(wanted.constraint)
-        suspects = _suspects(wanted)
-        rigours: dict[str, Rigour] = {suspect.name: "strict" if suspect.strict else "lenient" for suspect in suspects}
+        candidates = _candidates(wanted)
+        levels: dict[str, Strictness] = {
+            candidate.name: "strict" if candidate.strict else "lenient" for candidate in candidates
+        }
         try:
-            return await self._tried(wanted, rigours)
+            return await self._compile(wanted, levels)
         except BadGrammar as problem:
-            if len(suspects) == 1 and suspects[0].strict:
-                raise suspects[0].blamed(problem) from None
+            if len(candidates) == 1 and candidates[0].strict:
+                raise candidates[0].error(problem) from None
 
-        dropped: dict[str, Rigour] = {suspect.name: "strict" if suspect.strict else "none" for suspect in suspects}
+        dropped: dict[str, Strictness] = {
+            candidate.name: "strict" if candidate.strict else "none" for candidate in candidates
+        }
         deadline = time.monotonic() + SEARCH_S
-        for suspect in suspects:
+        for candidate in candidates:
             in_time = time.monotonic() < deadline
-            rigours[suspect.name] = await self._most_rigour(suspect) if in_time else dropped[suspect.name]
+            levels[candidate.name] = await self._strictest(candidate) if in_time else dropped[candidate.name]
         try:
-            return await self._tried(wanted, rigours)
+            return await self._compile(wanted, levels)
         except BadGrammar:
             pass  # The schemas are too much together.
         try:
-            return await self._tried(wanted, dropped)
+            return await self._compile(wanted, dropped)
         except BadGrammar as problem:
             raise ApiError(f"The strict schemas cannot be compiled together: {problem}", "tools") from None
 
-    async def _most_rigour(self, suspect: _Suspect) -> Rigour:
-        attempts: tuple[Rigour, ...] = ("strict",) if suspect.strict else ("lenient", "loose")
-        for rigour in attempts:
+    async def _strictest(self, candidate: _Candidate) -> Strictness:
+        attempts: tuple[Strictness, ...] = ("strict",) if candidate.strict else ("lenient", "loose")
+        for strictness in attempts:
             try:
-                await self._tried(suspect.alone, {suspect.name: rigour})
-                return rigour
+                await self._compile(candidate.alone, {candidate.name: strictness})
+                return strictness
             except BadGrammar as problem:
-                if suspect.strict:
-                    raise suspect.blamed(problem) from None
+                if candidate.strict:
+                    raise candidate.error(problem) from None
         return "none"
 
-    async def _tried(self, wanted: Requirements, rigours: dict[str, Rigour]) -> str:
+    async def _compile(self, wanted: Requirements, levels: dict[str, Strictness]) -> str:
         try:
-            grammar = await self._in_thread(_written, Grammar(self._tokenizer), wanted, rigours)
+            grammar = await self._in_thread(_grammar_text, Grammar(self._tokenizer), wanted, levels)
         except Unenforceable as problem:
             raise BadGrammar(str(problem)) from None
         return await self._trials.passed(grammar)
 
 
-def _suspects(wanted: Requirements) -> list[_Suspect]:
+def _candidates(wanted: Requirements) -> list[_Candidate]:
     """The strict ones first, since they alone can fail the request."""
-    suspects = [
-        _Suspect(function.name, bool(function.strict), replace(wanted, functions=(function,), forced=True))
+    candidates = [
+        _Candidate(function.name, bool(function.strict), replace(wanted, functions=(function,), forced=True))
         for function in wanted.functions
-        if function.name in wanted.held
+        if function.name in wanted.enforced
     ]
     if wanted.constraint and not wanted.forced:
-        suspects.append(_Suspect(_FORMAT, wanted.strict, Requirements(wanted.constraint, wanted.strict)))
-    return sorted(suspects, key=lambda suspect: not suspect.strict)
+        candidates.append(_Candidate(_FORMAT, wanted.strict, Requirements(wanted.constraint, wanted.strict)))
+    return sorted(candidates, key=lambda candidate: not candidate.strict)
 
 
-def _written(grammar: Grammar, wanted: Requirements, rigours: dict[str, Rigour]) -> str:
+def _grammar_text(grammar: Grammar, wanted: Requirements, levels: dict[str, Strictness]) -> str:
     """The whole grammar. A caller's own may still be GBNF."""
     constraint = wanted.constraint
     form = wanted.form
@@ -109,10 +113,10 @@ def _written(grammar: Grammar, wanted: Requirements, rigours: dict[str, Rigour])
         assert constraint is not None
         if constraint.grammar is not None:
             return constraint.grammar
-        return grammar.finish(_answer(grammar, constraint, rigours[_FORMAT]))
+        return grammar.finish(_answer(grammar, constraint, levels[_FORMAT]))
     arguments = {
         function.name: grammar.arguments(
-            form.tagged, function.parameters or _NO_ARGUMENTS, rigours.get(function.name, "none")
+            form.tagged, function.parameters or _NO_ARGUMENTS, levels.get(function.name, "none")
         )
         for function in wanted.functions
     }
@@ -120,16 +124,16 @@ def _written(grammar: Grammar, wanted: Requirements, rigours: dict[str, Rigour])
     start = grammar.opened(form, calls, after_text=not wanted.forced and not constraint)
     if wanted.forced:
         return grammar.finish(start)
-    answer = _answer(grammar, constraint, rigours[_FORMAT]) if constraint else grammar.text_without(form.opener)
+    answer = _answer(grammar, constraint, levels[_FORMAT]) if constraint else grammar.text_without(form.opener)
     return grammar.finish(f"{start} | {answer}")
 
 
-def _answer(grammar: Grammar, constraint: StructuredOutputs, rigour: Rigour) -> str:
+def _answer(grammar: Grammar, constraint: StructuredOutputs, strictness: Strictness) -> str:
     if constraint.regex is not None:
         return regex(constraint.regex)
     if constraint.choice is not None:
         return " | ".join(grammar.literal(text) or '""' for text in constraint.choice)
     if constraint.structural_tag is not None:
-        return structural_tag(grammar, loaded(constraint.structural_tag))
+        return structural_tag(grammar, parse_schema(constraint.structural_tag))
     assert constraint.json is not None
-    return grammar.json(loaded(constraint.json), rigour)
+    return grammar.json(parse_schema(constraint.json), strictness)

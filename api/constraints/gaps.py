@@ -3,7 +3,7 @@
 from typing import Any
 
 from braid.api.constraints.strings import FORMATS
-from braid.api.json_schema.bundle import Schema, Unenforceable, children, mapped
+from braid.api.json_schema.bundle import Schema, Unenforceable, children, map_children
 
 EXACT_INTEGERS = 2**53  # llguidance reads every number as a float.
 _INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
@@ -14,7 +14,7 @@ def narrowed(schema: Schema) -> Schema:
     """`schema` has no negation left, so whatever narrows a part of it narrows the whole."""
     if isinstance(schema, bool):
         return schema
-    schema = mapped(schema, narrowed)
+    schema = map_children(schema, narrowed)
     if _has_inexact_integer([schema.get("enum"), schema.get("multipleOf")]):
         raise Unenforceable("an integer beyond 2**53 can be only a bound")
     if schema.get("minProperties", 0) > len(set(schema.get("required", ()))) + 1:  # A repeated key would count twice.

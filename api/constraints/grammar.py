@@ -13,14 +13,14 @@ from braid.api.dialects.body import too_deep
 from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
 from braid.api.json_schema.branches import TYPES, Branch, branches, objects
-from braid.api.json_schema.bundle import Bundle, Schema, Unenforceable, mapped
+from braid.api.json_schema.bundle import Bundle, Schema, Unenforceable, map_children
 from braid.api.json_schema.exact import make_exact
 from braid.api.parsing.arguments import ArgumentTypes
 from braid.api.parsing.formats import CallFormat, Tagged
 from braid.api.prompt.tokenizer import Tokenizer
 
 # How closely a schema is followed: all of it, what can be enforced, that without its fragile keywords, or not at all.
-Rigour = Literal["strict", "lenient", "loose", "none"]
+Strictness = Literal["strict", "lenient", "loose", "none"]
 # Keywords of which the compiler refuses some values: a lookahead, a word boundary, the largest float.
 _FRAGILE = {"pattern", "patternProperties", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _NOT_FOR_TAGS = ("patternProperties", "minProperties", "maxProperties", "enum")  # On the arguments as a whole.
@@ -45,8 +45,8 @@ class Grammar:
         rules = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
         return "\n".join(rules)
 
-    def json(self, schema: Schema, rigour: Rigour) -> str:
-        bundle = _bundled(schema, rigour)
+    def json(self, schema: Schema, strictness: Strictness) -> str:
+        bundle = _bundled(schema, strictness)
         return self._json(bundle.root, bundle)
 
     def calls(self, form: CallFormat, arguments: dict[str, str], *, parallel: bool) -> str:
@@ -59,14 +59,14 @@ class Grammar:
         head = (form.section[0] + form.before_name).removeprefix(form.opener)
         return self.rule(f"{self.literal(head)} {body} {more} {self.literal(form.section[1])}")
 
-    def arguments(self, tags: Tagged | None, schema: Json, rigour: Rigour) -> str:
-        bundle = _bundled(schema, rigour)
+    def arguments(self, tags: Tagged | None, schema: Json, strictness: Strictness) -> str:
+        bundle = _bundled(schema, strictness)
         if tags is None:
             return self._json(_restricted(bundle.root, frozenset({"object"})), bundle)
         alternatives = objects(bundle)
         if bundle.strict:
             _check_writable(tags, alternatives)
-        types = ArgumentTypes(None if rigour == "none" else schema)
+        types = ArgumentTypes(None if strictness == "none" else schema)
         ways = [way for branch in alternatives if (way := self._tagged(tags, branch, bundle, types)) is not None]
         if not ways:
             raise Unenforceable("no arguments can satisfy it")
@@ -150,13 +150,13 @@ class Grammar:
         return self._names.setdefault(body, f"{prefix}{len(self._names)}")
 
 
-def _bundled(schema: Schema, rigour: Rigour) -> Bundle:
-    bundle = Bundle({} if rigour == "none" else schema, strict=rigour == "strict")
+def _bundled(schema: Schema, strictness: Strictness) -> Bundle:
+    bundle = Bundle({} if strictness == "none" else schema, strict=strictness == "strict")
     bundle.refuse_loops()
-    if rigour == "strict":
+    if strictness == "strict":
         make_exact(bundle)
         bundle.transform(narrowed)
-    elif rigour == "loose":
+    elif strictness == "loose":
         bundle.transform(_loosened)
     return bundle
 
@@ -167,7 +167,7 @@ def _loosened(schema: Schema) -> Schema:
     kept = {key: value for key, value in schema.items() if key not in _FRAGILE}
     if "patternProperties" in schema:  # The keys that it allowed must stay allowed.
         kept.pop("additionalProperties", None)
-    return mapped(kept, _loosened)
+    return map_children(kept, _loosened)
 
 
 def _restricted(schema: Schema, types: frozenset[str]) -> Json:
@@ -194,7 +194,7 @@ def _without(text: str, *markers: str) -> str:
     return f"{text} & ~({ANY_TEXT} ({barred}) {ANY_TEXT})" if barred else text
 
 
-def loaded(value: Json | str) -> Json:
+def parse_schema(value: Json | str) -> Json:
     try:
         schema = msgspec.json.decode(value, type=Json) if isinstance(value, str) else value
         if schema is value or not too_deep(schema):

@@ -32,7 +32,7 @@ class Requirements:
     strict: bool = True  # Whether the constraint must be enforced in full.
     form: CallFormat | None = None
     functions: tuple[Function, ...] = ()  # Those that may be called.
-    held: frozenset[str] = frozenset()  # The names of those whose arguments are held to their schemas.
+    enforced: frozenset[str] = frozenset()  # The names of those whose arguments are held to their schemas.
     forced: bool = False  # Whether the answer must be calls.
     parallel: bool = True
 
@@ -49,24 +49,24 @@ def requirements_of(options: RequestOptions, form: CallFormat | None, *, strict_
     forced = choice.mode == "required"
     restricted = len(functions) < len(options.tools.available)
     if constraint and constraint.json is None:  # It governs the whole answer, calls included.
-        held = frozenset(function.name for function in functions if function.strict)
+        enforced = frozenset(function.name for function in functions if function.strict)
         if forced:
             raise ApiError("A forced tool call can be combined only with a JSON format", "tool_choice")
-        if not (held or restricted):
+        if not (enforced or restricted):
             return alone
         if constraint.choice is None:
-            cause = f"The strict tool {min(held)!r}" if held else "allowed_tools"
+            cause = f"The strict tool {min(enforced)!r}" if enforced else "allowed_tools"
             raise ApiError(f"{cause} can be combined only with a JSON format or a list of choices", "tools")
-        return Requirements(constraint, strict, form, tuple(functions), held)
+        return Requirements(constraint, strict, form, tuple(functions), enforced)
     if constraint and form.opens_with_text and not forced:
         raise ApiError(
             "This model's tool calls are plain JSON, so a JSON format beside tools is not supported", "tools"
         )
-    held = frozenset(function.name for function in functions if forced or function.strict or strict_tools)
-    if not (constraint or held or restricted):
+    enforced = frozenset(function.name for function in functions if forced or function.strict or strict_tools)
+    if not (constraint or enforced or restricted):
         return None
     parallel = options.parallel_tool_calls and not choice.named
-    return Requirements(constraint, strict, form, tuple(functions), held, forced, parallel)
+    return Requirements(constraint, strict, form, tuple(functions), enforced, forced, parallel)
 
 
 def _constraint_of(options: RequestOptions) -> tuple[StructuredOutputs | None, bool]:

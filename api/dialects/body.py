@@ -26,7 +26,7 @@ def parse(body: bytes, *kinds: type[Struct]) -> Json:
         try:
             fields = _known_fields(body, kinds)
         except msgspec.DecodeError:
-            fields = _known_fields(mended(body), kinds)
+            fields = _known_fields(replace_lone_surrogates(body), kinds)
     except msgspec.ValidationError as error:
         is_object = body.lstrip().startswith(b"{")
         raise ApiError(
@@ -88,7 +88,7 @@ def _count_exactly(text: bytes) -> tuple[int, int]:
     return strings + containers, values
 
 
-def mended(text: bytes) -> bytes:
+def replace_lone_surrogates(text: bytes) -> bytes:
     """JSON with U+FFFD for each lone surrogate. JavaScript clients write one when they cut a string inside an emoji."""
     if b"\0" in text or not (b"\\ud" in text or b"\\uD" in text):
         return text

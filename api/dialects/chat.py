@@ -8,7 +8,7 @@ from braid.api.dialects.body import convert
 from braid.api.dialects.conversation import Call, Chat, Message, as_chat
 from braid.api.dialects.parts import Content, Media, Part, Reasoning, block_parts, parts_of, type_of
 from braid.api.dialects.schema import ChatOptions, Function, Json
-from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, custom_function, hosted
+from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, custom_function, hosted_tool_error
 from braid.api.errors import ApiError
 
 LEGACY_KIND = "function_call"  # Of the tools in `functions`, whose one call goes back in a field of that name.
@@ -124,7 +124,7 @@ def chat_completion_as_chat(body: ChatCompletionRequest) -> Chat:
 
 def _tool(tool: _Tool, path: str) -> Tool:
     if tool.type not in (None, "function", "custom"):
-        raise hosted(tool.type or "", path)
+        raise hosted_tool_error(tool.type or "", path)
     if function := tool.function:
         function.strict = function.strict or tool.strict
         function.defer_loading = function.defer_loading or tool.defer_loading

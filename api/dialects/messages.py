@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 from braid.api.dialects.body import convert
 from braid.api.dialects.builtin_tools import OFF_BY_DEFAULT, TOOLSETS, anthropic_tool
 from braid.api.dialects.conversation import Call, Chat, Message, as_chat
-from braid.api.dialects.parts import Content, Note, Part, block_parts, described, type_of
+from braid.api.dialects.parts import Content, Note, Part, block_parts, describe_block, type_of
 from braid.api.dialects.schema import ConversationOptions, Effort, Function, Json, Stops
-from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, flat_name, hosted, with_note
+from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, flat_name, hosted_tool_error, with_note
 from braid.api.errors import ApiError
 
 BILLING_HEADER = "x-anthropic-billing-header"  # Differs in every request, so it would defeat the prefix cache.
@@ -154,7 +154,7 @@ def _tools(given: Json, path: str) -> list[Tool]:
     schema = given.get("input_schema")
     if kind != "custom":
         if not (builtin := anthropic_tool(family, version, given)):
-            raise hosted(kind, path)
+            raise hosted_tool_error(kind, path)
         description, schema = builtin
     schema = convert(schema, Json, f"{path}.input_schema") if schema is not None else None
     function = convert(given | {"description": description, "parameters": schema}, Function, path)
@@ -166,7 +166,8 @@ def _members(toolset: str, given: Json, path: str) -> list[Tool]:
     tools = []
     for name, schema in TOOLSETS[toolset].items():
         config = configs.get(name) or _MemberConfig()
-        if name not in OFF_BY_DEFAULT if config.enabled is None else config.enabled:
+        enabled = name not in OFF_BY_DEFAULT if config.enabled is None else config.enabled
+        if enabled:
             description = f"In the {toolset}: {name.replace('_', ' ')}."
             function = Function(flat_name(name, toolset), description, schema, defer_loading=config.defer_loading)
             tools.append(Tool(function, group=toolset))
@@ -234,7 +235,7 @@ class _History:
             return []
         if kind == "tool_search_tool_result" and isinstance(found := block.get("content"), dict):
             references = convert(found.get("tool_references") or [], list[_ToolReference], f"{path}.content")
-            return self.tools.load(reference.tool_name or "" for reference in references) or [described(block)]
+            return self.tools.load(reference.tool_name or "" for reference in references) or [describe_block(block)]
         if kind not in ("tool_reference", "tool_addition", "tool_removal"):
             return block_parts(block, path)
         reference = convert(block.get("tool") or block, _ToolReference, path)
@@ -245,7 +246,7 @@ class _History:
                 return [Note(f"[A tool was added that cannot be used here: {error}]")]
             return self.tools.add(tools)
         if reference.server_name:
-            return [described(block)]
+            return [describe_block(block)]
         name = reference.tool_name or reference.name or ""
         names = self.tools.names_in(name) or [name]
         return self.tools.remove(names) if kind == "tool_removal" else self.tools.load(names)

@@ -89,7 +89,7 @@ def block_parts(block: Json | str, path: str) -> list[Part]:
         return [Media(_MEDIA[kind])]
     if reader := _READERS.get(kind):
         return reader(convert(block, _Block, path), path)
-    return [described(block)]
+    return [describe_block(block)]
 
 
 def type_of(block: Json, default: str, path: str) -> str:
@@ -97,7 +97,7 @@ def type_of(block: Json, default: str, path: str) -> str:
     return kind if isinstance(kind, str) else convert(kind, str, f"{path}.type")
 
 
-def described(block: Json) -> Note:
+def describe_block(block: Json) -> Note:
     """Anything else, such as the work of a tool that another server ran: its type, and whatever it has to read."""
     fields = _readable({key: value for key, value in block.items() if key != "type"})
     return Note(f"[{block.get('type') or 'content'}] {msgspec.json.encode(fields).decode() if fields else ''}".rstrip())

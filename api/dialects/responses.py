@@ -6,8 +6,18 @@ from msgspec import Struct
 
 from braid.api.dialects.body import convert
 from braid.api.dialects.conversation import Call, Chat, Message, as_chat
-from braid.api.dialects.parts import Content, Media, Note, Part, Reasoning, block_parts, described, parts_of, type_of
-from braid.api.dialects.responses_tools import CALL_ITEMS, declared, names_of
+from braid.api.dialects.parts import (
+    Content,
+    Media,
+    Note,
+    Part,
+    Reasoning,
+    block_parts,
+    describe_block,
+    parts_of,
+    type_of,
+)
+from braid.api.dialects.responses_tools import CALL_ITEMS, names_of, read_declaration
 from braid.api.dialects.schema import (
     ConversationOptions,
     Count,
@@ -18,7 +28,7 @@ from braid.api.dialects.schema import (
     TopCount,
     Verbosity,
 )
-from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, flat_name, hosted
+from braid.api.dialects.tools import Tool, Toolbox, ToolChoice, flat_name, hosted_tool_error
 from braid.api.errors import ApiError
 
 _RESULTS = {f"{call}_output" for call in ("function_call", "custom_tool_call", *CALL_ITEMS)}
@@ -129,7 +139,7 @@ class ResponsesRequest(ConversationOptions, kw_only=True):
 def responses_as_chat(body: ResponsesRequest) -> tuple[Chat, list[Json]]:
     """Also returns the entries of `tools` that are served, for the response to repeat."""
     _refuse_unserved(body)
-    entries = [declared(tool, f"tools[{number}]") for number, tool in enumerate(body.tools)]
+    entries = [read_declaration(tool, f"tools[{number}]") for number, tool in enumerate(body.tools)]
     tools = [tool for entry in entries for tool in entry.tools]
     text = body.text or _Text()
     history = _History(Toolbox(tools, deferring=_can_search(tools)), text.format)
@@ -186,7 +196,7 @@ def _choice(choice: Literal["auto", "none", "required"] | Json, tools: Toolbox) 
         names = [name for tool in allowed.tools for name in names_of(tool, tools.names_in, "tool_choice.tools")]
         return ToolChoice(allowed.mode, frozenset(names))
     if not (names := names_of(choice, tools.names_in, "tool_choice")):
-        raise hosted(kind, "tool_choice")
+        raise hosted_tool_error(kind, "tool_choice")
     return ToolChoice.of_tool(*names)
 
 
@@ -232,9 +242,9 @@ class _History:
             raise ApiError.needs_state("item_reference", path)
         elif kind.endswith(("_call", "_output")) or kind in _HOSTED_WORK:
             picture = {"result": None} if kind == "image_generation_call" else {}
-            self._turn(path).parts.append(described(item | picture))
+            self._turn(path).parts.append(describe_block(item | picture))
         elif kind != "compaction_trigger":
-            self._say([described(item)], path)
+            self._say([describe_block(item)], path)
 
     def _turn(self, path: str) -> Message:
         if not self.messages or self.messages[-1].role != "assistant":
@@ -271,7 +281,7 @@ class _History:
         notes: list[Part] = []
         for number, tool in enumerate(given):
             try:
-                tools += declared(tool, f"{path}[{number}]").tools
+                tools += read_declaration(tool, f"{path}[{number}]").tools
             except ApiError as error:
                 notes.append(Note(f"[A tool was added that cannot be used here: {error}]"))
         return [*self.tools.add(tools), *notes]

@@ -11,7 +11,7 @@ from braid.api.dialects import builtin_tools
 from braid.api.dialects.body import convert
 from braid.api.dialects.parts import type_of
 from braid.api.dialects.schema import Function, Json
-from braid.api.dialects.tools import Tool, custom_function, flat_name, hosted, with_note
+from braid.api.dialects.tools import Tool, custom_function, flat_name, hosted_tool_error, with_note
 
 # Hosted tools that clients such as Codex offer unasked. Refusing them would end every session, so they are left out.
 _OFFERED_UNASKED = ("web_search", "image_generation", "programmatic_tool_calling")
@@ -109,7 +109,7 @@ class Declared(NamedTuple):
     echo: Json | None = None  # What the response says of it. None: it was left out.
 
 
-def declared(given: Json, path: str, namespace: str | None = None) -> Declared:
+def read_declaration(given: Json, path: str, namespace: str | None = None) -> Declared:
     kind = type_of(given, "function", path)
     if kind.startswith(_OFFERED_UNASKED):
         return Declared([])
@@ -121,7 +121,9 @@ def declared(given: Json, path: str, namespace: str | None = None) -> Declared:
     name = convert(tool.name, str, f"{path}.name")
     echo: Json = {"type": kind, "name": name, "description": tool.description or ""}
     if kind == "namespace":
-        members = [declared(one, f"{path}.tools[{number}]", name) for number, one in enumerate(tool.tools or ())]
+        members = [
+            read_declaration(one, f"{path}.tools[{number}]", name) for number, one in enumerate(tool.tools or ())
+        ]
         tools = [one for member in members for one in member.tools]
         if tools and tool.description:  # The model sees no namespaces, so the first tool speaks for them all.
             first = with_note(tools[0].function, f"About the {flat_name('', name)} tools", tool.description)
@@ -163,7 +165,7 @@ def _builtin(kind: str, tool: _Declaration, path: str) -> list[Tool]:
         default = builtin_tools.TOOL_SEARCH
         own = {"description": tool.description or default.description}
         return [Tool(replace(default, **own, parameters=tool.parameters or default.parameters), "tool_search_call")]
-    raise hosted(kind, path)
+    raise hosted_tool_error(kind, path)
 
 
 def names_of(reference: Json, names_in: Callable[[str], list[str]], path: str) -> list[str]:

@@ -55,7 +55,7 @@ def with_note(function: Function, heading: str, note: Any) -> Function:
     return msgspec.structs.replace(function, description=f"{function.description or ''}\n{heading}: {text}".lstrip())
 
 
-def hosted(kind: str, path: str) -> ApiError:
+def hosted_tool_error(kind: str, path: str) -> ApiError:
     return ApiError(f"A tool of type {kind[:60]!r} is not supported: this server runs no tools itself", path)
 
 

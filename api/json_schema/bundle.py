@@ -101,7 +101,7 @@ class Bundle:
                     return self._copied(inner, scoped, holders)
             return self._copied(inner, resolver, holders)
 
-        copy = mapped(self._keywords(schema), child)
+        copy = map_children(self._keywords(schema), child)
         self._nodes += len(copy.get("enum", ()))
         if "$ref" in copy and (name := self._name_of(copy.pop("$ref"), resolver, holders)):
             copy["$ref"] = f"#/$defs/{name}"
@@ -140,7 +140,7 @@ class Bundle:
         return None
 
 
-def mapped(schema: Json, change: Callable[[Schema], Schema]) -> Json:
+def map_children(schema: Json, change: Callable[[Schema], Schema]) -> Json:
     """A schema of a bundle, with each schema directly inside it changed."""
     copy = dict(schema)
     for key, value in schema.items():

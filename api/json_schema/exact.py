@@ -8,7 +8,7 @@ from typing import Any
 
 from braid.api.dialects.schema import Json
 from braid.api.json_schema.branches import TYPES, all_of, branches, named_types
-from braid.api.json_schema.bundle import Bundle, Schema, Unenforceable, mapped
+from braid.api.json_schema.bundle import Bundle, Schema, Unenforceable, map_children
 
 _REFUSED = ("contains", "uniqueItems", "propertyNames", "$dynamicRef", "$recursiveRef")
 _OPPOSITE_BOUNDS = {
@@ -36,7 +36,7 @@ class _Rewriter:
         self._bundle = bundle
 
     def rewritten(self, schema: Schema) -> Schema:
-        return schema if isinstance(schema, bool) else mapped(self._lowered(schema), self.rewritten)
+        return schema if isinstance(schema, bool) else map_children(self._lowered(schema), self.rewritten)
 
     def _lowered(self, schema: Json) -> Json:
         """The schema's own keywords rewritten, but not those of the schemas inside it."""

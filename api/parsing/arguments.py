@@ -75,7 +75,7 @@ def may_be_typed(start: str, types: frozenset[str]) -> bool:
     return any(start[0] in _FIRST_CHARS.get(name, "") for name in types) or any(w.startswith(start) for w in words)
 
 
-def typed(text: str, types: frozenset[str], *, python_words: bool) -> str:
+def bare_value_as_json(text: str, types: frozenset[str], *, python_words: bool) -> str:
     """A bare value as JSON, with its numbers as they were written. One that fits none of `types` is a string.
 
     `python_words`: whether the format itself writes None, True and False. Any other spelling that is not JSON is

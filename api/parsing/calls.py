@@ -10,7 +10,7 @@ import msgspec
 
 from braid.api.dialects.events import Kind, Piece
 from braid.api.json_schema.branches import TYPES
-from braid.api.parsing.arguments import ArgumentTypes, may_be_typed, typed, with_controls_escaped
+from braid.api.parsing.arguments import ArgumentTypes, bare_value_as_json, may_be_typed, with_controls_escaped
 from braid.api.parsing.formats import CallFormat, Tagged
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ _MARKED_TYPES = {"true": frozenset({"string"}), "false": TYPES - {"string"}}
 
 
 @dataclass(frozen=True)
-class Calling:
+class CallOptions:
     """How a request's calls are read."""
 
     form: CallFormat
@@ -39,7 +39,7 @@ class _JsonCall(msgspec.Struct):
     arguments: msgspec.Raw
 
 
-def undecided(text: str, markers: Sequence[str]) -> int:
+def partial_marker_start(text: str, markers: Sequence[str]) -> int:
     """Where the tail of `text` begins that may yet grow into a marker."""
     cut = len(text)
     for marker in markers:
@@ -51,7 +51,7 @@ def undecided(text: str, markers: Sequence[str]) -> int:
 
 
 class CallParser:
-    def __init__(self, calling: Calling) -> None:
+    def __init__(self, calling: CallOptions) -> None:
         self.calls = 0
         self.broken = False  # Whether a call was left unfinished.
         self.surplus = False  # Whether a second call began where only one is allowed. Nothing more is read.
@@ -221,7 +221,9 @@ class CallParser:
                 if not complete and self._ended and tags.value_ends[-1] not in self._text:
                     break  # What follows may be half of the next markup.
             if complete:
-                self._emit("arguments", '"' if streaming else typed(held, types, python_words=tags.python_words))
+                self._emit(
+                    "arguments", '"' if streaming else bare_value_as_json(held, types, python_words=tags.python_words)
+                )
                 return True
             take(marker)
         return False
@@ -262,7 +264,7 @@ class CallParser:
                     return False
             if self._ended:
                 return not self._cut
-            at = max(at, undecided(self._text, markers))
+            at = max(at, partial_marker_start(self._text, markers))
             yield
 
     def _turn_ends_with(self, pattern: str) -> bool:
@@ -310,7 +312,7 @@ class CallParser:
                 self._text = text[at + len(marker) :]
                 take(text[:at])
                 return marker
-            cut = undecided(text, markers)
+            cut = partial_marker_start(text, markers)
             self._text = text[cut:]
             take(text[:cut])
             if self._ended:
@@ -349,7 +351,7 @@ def _inside_json_string(text: str) -> bool:
     return text.lstrip().startswith(("[", "{")) and '"' in _JSON_STRING.sub("", text)
 
 
-def trailing_calls(text: str, calling: Calling) -> list[Piece]:
+def trailing_calls(text: str, calling: CallOptions) -> list[Piece]:
     """Reasoning that ended the turn without closing: the whole calls at its very end are real ones."""
     form = calling.form
     blocks: list[list[Piece]] = []

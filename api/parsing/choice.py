@@ -5,26 +5,26 @@ from dataclasses import dataclass
 
 from braid.api.dialects.events import Delta, Piece, Usage, joined
 from braid.api.dialects.schema import RequestOptions
-from braid.api.parsing.calls import Calling, CallParser, trailing_calls, undecided
+from braid.api.parsing.calls import CallOptions, CallParser, partial_marker_start, trailing_calls
 from braid.api.prompt.tokenizer import Tokenizer
 from braid.protocol import Output, Thinking
 
 
 @dataclass(frozen=True)
-class Parsing:
+class ParseOptions:
     """What to look for in a request's output. Completions look for nothing."""
 
     thinking: Thinking | None = None
     show_reasoning: bool = True
-    calling: Calling | None = None  # None: no tool may be called.
+    calling: CallOptions | None = None  # None: no tool may be called.
     markers: frozenset[int] = frozenset()  # Special tokens that the parser must see.
     verbatim: bool = False  # The caller's constraint shapes the answer, so even its leading newlines count.
     json_or_calls: bool = False  # The answer is one or the other, so markup inside the JSON is only text.
 
 
-class Choice:
+class ChoiceParser:
     def __init__(
-        self, index: int, tokenizer: Tokenizer, options: RequestOptions, parsing: Parsing, usage: Usage
+        self, index: int, tokenizer: Tokenizer, options: RequestOptions, parsing: ParseOptions, usage: Usage
     ) -> None:
         self._index = index
         self._tokenizer = tokenizer
@@ -55,7 +55,8 @@ class Choice:
             self._count += 1
             if used < len(tokens) or end_token is None or self._options.include_stop_str_in_output:
                 self._token(token)
-            if halted := self._matched is not None or bool(self._calls and self._calls.surplus):
+            halted = self._matched is not None or bool(self._calls and self._calls.surplus)
+            if halted:
                 break
         self._usage.completion += used
         delta.tokens = tokens[:used]
@@ -98,7 +99,10 @@ class Choice:
             self._may_open = False
         if self._reasoning:
             self._think(text)
-        elif text := text.lstrip("\n") if self._trim else text:
+            return
+        if self._trim:
+            text = text.lstrip("\n")
+        if text:
             self._trim = False
             self._answer(self._before_stop(text) if self._stops else text)
 
@@ -109,7 +113,7 @@ class Choice:
         if calling := self._parsing.calling:
             openers = calling.form.openers
             starts = [start for opener in openers if (start := self._held.find(opener)) >= 0]
-            cut = min(starts) if starts else undecided(self._held, openers)
+            cut = min(starts) if starts else partial_marker_start(self._held, openers)
         self._emit_reasoning(self._held[:cut])
         self._held = self._held[cut:]
 
@@ -123,7 +127,7 @@ class Choice:
                 at, self._matched = min(hits, key=lambda hit: (hit[0] + len(hit[1]), hit[0]))
                 self._held = ""
                 return text[: at + len(self._matched) * self._options.include_stop_str_in_output]
-        cut = undecided(text, self._stops)
+        cut = partial_marker_start(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
 

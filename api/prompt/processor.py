@@ -15,8 +15,8 @@ from braid.api.dialects.conversation import Chat
 from braid.api.dialects.schema import CompletionRequest, Json, RequestOptions
 from braid.api.errors import ApiError, Overflow
 from braid.api.parsing.arguments import ArgumentTypes
-from braid.api.parsing.calls import Calling
-from braid.api.parsing.choice import Parsing
+from braid.api.parsing.calls import CallOptions
+from braid.api.parsing.choice import ParseOptions
 from braid.api.parsing.formats import END_THINK, THINK, CallFormat
 from braid.api.prompt.checkpoint import read_json, special_tokens, template_source
 from braid.api.prompt.escape import unescaped
@@ -36,7 +36,7 @@ class Job:
 
     options: RequestOptions
     requests: list[Request]  # `n` in a row for each prompt.
-    parsing: Parsing = field(default_factory=Parsing)
+    parsing: ParseOptions = field(default_factory=ParseOptions)
     requirements: Requirements | None = None  # For a grammar, which the requests do not have yet.
     prompt_text: str = ""
     context_left: int | None = None  # Tokens, where it is the context rather than `max_tokens` that ends the answer.
@@ -96,7 +96,7 @@ class InputProcessor:
         calling = _calling(chat, form, wanted)
         markup = calling.form.example if calling else ""
         thinking = self._thinking(chat, text)
-        parsing = Parsing(
+        parsing = ParseOptions(
             thinking=thinking,
             show_reasoning=chat.include_reasoning,
             calling=calling,
@@ -107,7 +107,7 @@ class InputProcessor:
             and chat.tool_choice.mode != "required",
         )
         sampling = replace(self._sampling(chat, info), thinking=thinking)
-        logprobs = chat.top_logprobs or 0 if chat.logprobs else None
+        logprobs = (chat.top_logprobs or 0) if chat.logprobs else None
         requests = self._requests(chat, [tokens], sampling, info, logprobs, chat.prompt_logprobs)
         left = info.max_model_len - len(requests[0].prompt)
         context_left = left if left < self._max_tokens(chat, info) else None
@@ -238,14 +238,14 @@ def _bound_before_truncation(options: RequestOptions, max_model_len: int | None)
     return None if keep is not None and max_model_len and keep < max_model_len else max_model_len
 
 
-def _calling(chat: Chat, form: CallFormat | None, wanted: Requirements | None) -> Calling | None:
+def _calling(chat: Chat, form: CallFormat | None, wanted: Requirements | None) -> CallOptions | None:
     if form is None or not chat.callable_functions():
         return None
     tools = {name: ArgumentTypes(tool.function.parameters) for name, tool in chat.tools.known.items()}
     guarded = frozenset[str]()
     if wanted and wanted.form:
-        guarded = wanted.held.union(tools.keys() - {function.name for function in wanted.functions})
-    return Calling(form, tools, chat.parallel_tool_calls, guarded)
+        guarded = wanted.enforced.union(tools.keys() - {function.name for function in wanted.functions})
+    return CallOptions(form, tools, chat.parallel_tool_calls, guarded)
 
 
 def check_ids(tokens: list[int], info: EngineInfo, param: str) -> list[int]:

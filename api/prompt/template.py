@@ -16,7 +16,7 @@ from jinja2.utils import Namespace
 from pydantic_core import from_json
 
 from braid.api import limits
-from braid.api.dialects.body import check_counts, mended
+from braid.api.dialects.body import check_counts, replace_lone_surrogates
 from braid.api.dialects.conversation import Call, Chat, Message, one_call_a_turn
 from braid.api.dialects.parts import Loaded, Media, MediaKind, Note, Reasoning
 from braid.api.dialects.schema import Function, Json
@@ -251,7 +251,7 @@ def _definition(function: Function) -> Json:
 
 def _as_object(arguments: str) -> Json:
     """A call that was cut short or is malformed comes back in every later turn, and must not end the conversation."""
-    text = mended(arguments.encode())
+    text = replace_lone_surrogates(arguments.encode())
     try:
         value = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
     except ValueError:

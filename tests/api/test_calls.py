@@ -9,7 +9,7 @@ import pytest
 from braid.api.dialects.events import joined
 from braid.api.parsing import formats
 from braid.api.parsing.arguments import ArgumentTypes
-from braid.api.parsing.calls import Calling, CallParser
+from braid.api.parsing.calls import CallOptions, CallParser
 from tests.api.dialects import USER
 from tests.api.scripted import END, call, tool
 from tests.api.templates import FAMILIES, REAL_NAMES, said_by, sample_calls
@@ -19,7 +19,7 @@ READ = tool("read", path="string")
 
 
 def parsed(form, parts, schemas, cut=False):
-    parser = CallParser(Calling(form, {name: ArgumentTypes(schema) for name, schema in schemas.items()}))
+    parser = CallParser(CallOptions(form, {name: ArgumentTypes(schema) for name, schema in schemas.items()}))
     return joined([piece for part in parts for piece in parser.feed(part)] + parser.finish(cut=cut))
 
 

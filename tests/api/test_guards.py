@@ -166,10 +166,10 @@ def test_a_known_field_that_is_not_served_is_refused(api, path, fields, name):
 
 
 def test_a_lone_surrogate_becomes_a_replacement_character(api):
-    text, mended = "a\ud83d 😀 \ude00 \\ud83d <\ud800", "a\ufffd 😀 \ufffd \\ud83d <\ufffd"
+    text, replace_lone_surrogates = "a\ud83d 😀 \ude00 \\ud83d <\ud800", "a\ufffd 😀 \ufffd \\ud83d <\ufffd"
     made = {"function": {"name": "f", "arguments": json.dumps({"k": text})}}
     messages = [{"role": "user", "content": text}, {"role": "assistant", "tool_calls": [made]}]
-    assert api.chat(messages=messages).status == 200 and api.prompt.count(mended) == 2
+    assert api.chat(messages=messages).status == 200 and api.prompt.count(replace_lone_surrogates) == 2
 
 
 def test_a_small_request_cannot_ask_for_a_huge_answer(api):
