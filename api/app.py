@@ -75,7 +75,9 @@ def create_app(
     `behind_serve`: Ray Serve will add `x-request-id` to every response.
     """
     gc.set_threshold(YOUNG_OBJECTS)
-    keys, routes, budget = Keys(config), _Routes(config, backend), Budget()
+    keys = Keys(config)
+    routes = _Routes(config, backend)
+    budget = Budget()
     app = FastAPI(openapi_url=None)
     if config.allowed_origins:
         app.add_middleware(
@@ -117,7 +119,9 @@ def create_app(
 
 class _Routes:
     def __init__(self, config: Config, backend: Backend) -> None:
-        self._config, self._backend, self._processor = config, backend, InputProcessor(config)
+        self._config = config
+        self._backend = backend
+        self._processor = InputProcessor(config)
         self._in_thread = WorkerThreads().run
         self._compiler = GrammarCompiler(self._processor.tokenizer, self._in_thread)
         self._cache_misses = CacheMisses(config, backend, self._processor, self._in_thread)
@@ -263,7 +267,8 @@ class _Routes:
 
     def _typed(self, exchange: Exchange, fields: Json, kind: type[Body]) -> Body:
         """The body, over the fields that may also come as headers."""
-        headers, hints = exchange.headers, Json()
+        headers = exchange.headers
+        hints = Json()
         agent = [headers.get(f"x-claude-code-{name}-id") for name in ("session", "agent")]
         if session := headers.get("x-session-id") or "/".join(filter(None, agent)):
             hints["session_id"] = session[:1024]

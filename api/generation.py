@@ -47,7 +47,8 @@ class Generation:
 
         `ended` is called as each sequence leaves the backend, however far behind the reader is.
         """
-        job, loop = self.job, asyncio.get_running_loop()
+        job = self.job
+        loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[tuple[int, Output | Exception] | None] = asyncio.Queue()
         pumps: dict[int, asyncio.Task[None]] = {}
         live: dict[int, ChoiceParser] = {}

@@ -30,7 +30,8 @@ class WorkerThreads:
 
     async def run(self, work: Callable[[*Args], T], *args: *Args) -> T:
         threads = self._large if has_large_body.get() else self._usual
-        context, abandoned = copy_context(), threading.Event()
+        context = copy_context()
+        abandoned = threading.Event()
         context.run(_abandoned.set, abandoned)
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, lambda: context.run(work, *args))

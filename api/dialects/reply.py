@@ -53,7 +53,8 @@ def json_response(data: Any, status: int = 200) -> Response:
 
 def json_list(items: Iterable[int | str]) -> msgspec.Raw:
     """In batches, since millions of items would take ten times the memory as objects, and hold the GIL for long."""
-    text, rest = io.BytesIO(), iter(items)
+    text = io.BytesIO()
+    rest = iter(items)
     text.write(b"[")
     while batch := list(islice(rest, LIST_BATCH)):
         text.write((b"," if text.tell() > 1 else b"") + msgspec.json.encode(batch)[1:-1])

@@ -60,7 +60,8 @@ class InputProcessor:
     def __init__(self, config: Config) -> None:
         folder = checkpoint_folder(config, weights=False)
         self.tokenizer = Tokenizer(folder)
-        source, special = template_source(config, folder), special_tokens(folder)
+        source = template_source(config, folder)
+        special = special_tokens(folder)
         variables = config.default_chat_template_kwargs
         self.template = Template(source, special, variables, self.tokenizer.markup) if source else None
         self._defaults = generation_defaults(read_json(folder, "generation_config"), config.override_generation_config)
@@ -217,7 +218,8 @@ class InputProcessor:
 
     def _thinking(self, chat: Chat, text: str) -> Thinking | None:
         """None where the model cannot reason, or the prompt has already closed its reasoning."""
-        start, end = self.tokenizer.added.get(THINK), self.tokenizer.added.get(END_THINK)
+        start = self.tokenizer.added.get(THINK)
+        end = self.tokenizer.added.get(END_THINK)
         if start is None or end is None:
             return None
         tail = text[-64:].rstrip()

@@ -97,7 +97,8 @@ class Tokenizer:
 
         framed = self._inner.encode("a")
         own = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
-        self._before, self._after = packed(framed.ids[: own[0]]), packed(framed.ids[own[-1] + 1 :])
+        self._before = packed(framed.ids[: own[0]])
+        self._after = packed(framed.ids[own[-1] + 1 :])
 
     def encode(
         self, text: str, *, add_special_tokens: bool = False, salt: str = "", max_model_len: int | None = None
@@ -106,7 +107,8 @@ class Tokenizer:
 
         Raises `Overflow` as soon as the text is far beyond `max_model_len`, without tokenising the rest.
         """
-        tokens, done_chars = packed(), 0
+        tokens = packed()
+        done_chars = 0
         most = max_model_len + COUNTED_EXCESS if max_model_len else math.inf
         fewest = self._count_words(text) if len(text) > WORD_CHARS * most else 0
 
@@ -154,7 +156,8 @@ class Tokenizer:
 
     def _encode_escaped(self, piece: str) -> Ids:
         """Whole spellings become their tokens, and broken ones are text like that around them."""
-        parts, ids = self._any_added.split(piece), list[int]()
+        parts = self._any_added.split(piece)
+        ids = list[int]()
         texts = self._plain.encode_batch_fast(list(map(unescaped, parts[::2])), add_special_tokens=False)
         for text, spelling in zip_longest(texts, parts[1::2]):
             ids += text.ids if spelling is None else [*text.ids, self.added[spelling]]
@@ -202,12 +205,14 @@ class Tokenizer:
 
 
 def _batches(pieces: Iterable[str]) -> Iterator[list[str]]:
-    batch, chars = list[str](), 0
+    batch = list[str]()
+    chars = 0
     for piece in pieces:
         batch.append(piece)
         if (chars := chars + len(piece)) >= BATCH_CHARS:
             yield batch
-            batch, chars = [], 0
+            batch = []
+            chars = 0
     if batch:
         yield batch
 
