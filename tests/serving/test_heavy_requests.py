@@ -9,7 +9,7 @@ import pytest
 
 from braid.api import exchange, limits
 from braid.api.dialects import reply
-from braid.api.dialects.body import mended, parse
+from braid.api.dialects.body import parse, replace_lone_surrogates
 from braid.api.dialects.chat import ChatCompletionRequest
 from braid.api.dialects.schema import CompletionRequest
 from braid.api.errors import ApiError
@@ -75,7 +75,7 @@ def test_an_unknown_field_is_skipped_without_being_built():
 
 def test_mending_one_surrogate_builds_nothing_for_the_other_escapes():
     text = json.dumps("\\ud83d😀" * 50_000 + "\ud83d").encode()
-    result, peak = with_peak(lambda: mended(text))
+    result, peak = with_peak(lambda: replace_lone_surrogates(text))
     assert json.loads(result) == "\\ud83d😀" * 50_000 + "\ufffd" and peak < 4 * len(text)
 
 
