@@ -42,7 +42,8 @@ class Weight(NamedTuple):
     def rows(self, start: int, stop: int) -> "Weight":
         """A view of some outputs of one matrix. With FP8, they start at a whole block."""
         scales = None if self.scales is None else self.scales[start // BLOCK : -(-stop // BLOCK)]
-        return Weight(self.values[start:stop], scales)
+        channel_scales = None if self.channel_scales is None else self.channel_scales[start:stop]
+        return Weight(self.values[start:stop], scales, channel_scales)
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.scales is None:

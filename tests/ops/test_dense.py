@@ -30,6 +30,11 @@ def test_linear_applies_a_scale_for_each_channel():
     assert error(total(kernels.linear(x, matrix)), total(dense.linear(x, matrix))) < 2 * ROUNDING
 
 
+def test_some_rows_of_a_weight_keep_their_block_and_channel_scales():
+    matrix = by_channel(weight(392, 256, fp8=True))
+    assert torch.equal(matrix.rows(128, 392).dense(), matrix.dense()[128:])
+
+
 def test_embed_gives_zeros_for_other_ranks_ids():
     ids, table = ints([9, 10, 29, 30, -1, 17]), normal(20, 1100)
     assert torch.equal(kernels.embed(ids, table, 10), dense.embed(ids, table, 10))
