@@ -23,6 +23,7 @@ from braid.cli.serve.flags import flag_of, parse_flags
 from braid.cli.serve.launcher import Transcript
 from braid.cli.serve.session import session_members
 from braid.config import Config
+from braid.deployments.haproxy import HEADERS_TIMEOUT_S
 from tests.cli.launched import braid_serve
 from tests.serving.hub import local_hub
 from tests.serving.server import HTTP, ROOT, cluster, wait_until
@@ -331,6 +332,14 @@ def test_ctrl_c_in_a_download_says_what_it_waits_for_and_a_second_does_not_wait(
             wait_until(lambda: "Ctrl-C again" in server.terminal(), 10, "the notice")
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait(5) == -signal.SIGINT
+
+
+@pytest.mark.long
+def test_its_haproxy_is_configured_as_that_of_serve_run_and_so_drops_a_silent_connection(tiny):
+    with braid_serve(tiny, *SMALL) as server:
+        server.await_url()
+        with socket.create_connection(("127.0.0.1", server.port), timeout=2 * HEADERS_TIMEOUT_S) as silent:
+            assert silent.recv(12) in (b"", b"HTTP/1.1 408")
 
 
 @pytest.mark.long

@@ -26,6 +26,7 @@ from braid.logs import log_to_stderr
 
 log = logging.getLogger("braid")
 
+NAMESPACE = "serve"  # As `serve run` has it. In any other, an ingress would find no HAProxy to configure.
 STARTING_POLL_S = 0.25
 SERVING_POLL_S = 2.0
 SHUT_DOWN_S = 8.0
@@ -44,9 +45,9 @@ class Driver:
 
     def deploy(self, dashboard: bool) -> None:
         if self._own_cluster:
-            ray.init("local", include_dashboard=dashboard)
+            ray.init("local", namespace=NAMESPACE, include_dashboard=dashboard)
         else:
-            ray.init(self._address)
+            ray.init(self._address, namespace=NAMESPACE)
             if running := ", ".join(serve.status().applications):
                 raise ConfigError(
                     f"the cluster already serves {running}, which a new config would remove. "
