@@ -146,7 +146,8 @@ def _read_header(path: Path) -> dict[str, Stored]:
             raise ValueError("it does not begin with a safetensors header. Is it a Git LFS pointer?")
         entries: dict[str, Any] = json.loads(file.read(header_size))
     entries.pop("__metadata__", None)
-    tensors, file_name = {}, str(path)
+    tensors = {}
+    file_name = str(path)
     for name, entry in entries.items():
         start, stop = (data_start + offset for offset in entry["data_offsets"])
         stored = tensors[name] = Stored(entry["dtype"], tuple(entry["shape"]), file_name, start)

@@ -19,7 +19,8 @@ class DeltaNet:
     def __init__(self, context: BuildContext, name: str, spec: DeltaNetSpec) -> None:
         self.ops, self.spec, load, tp, hidden = context.ops, spec, context.load, context.tp, context.spec.hidden
         self._ranks = tp.size
-        keys, width = spec.key_heads * spec.dim, spec.heads * spec.dim
+        keys = spec.key_heads * spec.dim
+        width = spec.heads * spec.dim
         stored = Matrix.whole(f"{name}.in_proj_qkv", 2 * keys + width, hidden)
         sections = slice(0, keys), slice(keys, 2 * keys), slice(2 * keys, 2 * keys + width)
         qkv = [stored._replace(rows=rows).row_share(tp.rank, tp.size) for rows in sections]
@@ -47,7 +48,8 @@ class DeltaNet:
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops = self.ops
-        qkvz, ab = ops.linear(x, self.qkvz), ops.linear(x, self.ab)
+        qkvz = ops.linear(x, self.qkvz)
+        ab = ops.linear(x, self.ab)
         heads = reduce(ops.join_rows, [self._recur(segment, qkvz, ab) for segment in forward.segments])
         return Partial(ops.linear(heads, self.out))
 

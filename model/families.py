@@ -54,13 +54,15 @@ def qwen3(c: Fields) -> Spec:
 
 def qwen3_moe(c: Fields) -> Spec:
     require({"norm_topk_prob": False} | c, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
-    dense, moe = qwen3(c), _softmax_moe(c)
+    dense = qwen3(c)
+    moe = _softmax_moe(c)
     return replace(dense, layers=tuple(replace(layer, ffn=moe) for layer in dense.layers))
 
 
 def qwen3_5(c: Fields, ffn: MoESpec | None = None) -> Spec:
     require(c, attention_bias=False, attn_output_gate=True, mtp_use_dedicated_embeddings=False)
-    dim, count = c["linear_key_head_dim"], c["num_hidden_layers"]
+    dim = c["linear_key_head_dim"]
+    count = c["num_hidden_layers"]
     require(c, linear_value_head_dim=dim, linear_conv_kernel_dim=4)
     gqa, rope = _gqa({"partial_rotary_factor": 0.25} | c, qk_norm=True)
     full = LayerSpec(replace(gqa, gated=True), ffn or MLPSpec(c["intermediate_size"]))
@@ -120,7 +122,8 @@ def glm5_next(c: Fields) -> Spec:
     if c["hc_mult"] not in (2, 4, 8):
         raise ConfigError(f"config.json has hc_mult {c['hc_mult']}, and only 2, 4 and 8 are supported")
     streams = StreamsSpec(c["hc_mult"], c["hc_eps"], c["hc_sinkhorn_iters"])
-    sparse, linear = _pooled_mla(c), _kda(c)
+    sparse = _pooled_mla(c)
+    linear = _kda(c)
     spec = _deepseek_stack(
         c | {"first_k_dense_replace": dense},
         Rope(frequencies=()),
@@ -190,7 +193,9 @@ def _pooled_mla(c: Fields) -> PooledMLASpec:
     require(c, attention_bias=False, qk_rope_head_dim=0, mla_use_nope=True)
     require(c, index_kpool_compress=True, index_kpool_always_select_tail=True)
     require(c, indexer_types=["full"] * c["num_hidden_layers"])
-    pool, top_k, nope_dim = c["index_kpool"], c["index_topk"], c["qk_nope_head_dim"]
+    pool = c["index_kpool"]
+    top_k = c["index_topk"]
+    nope_dim = c["qk_nope_head_dim"]
     if pool not in (2, 4, 8) or top_k % pool:
         raise ConfigError(f"config.json has index_kpool {pool}, which must be 2, 4 or 8 and divide index_topk")
     if not c.get("q_lora_rank"):
@@ -258,7 +263,8 @@ def _deepseek_stack(
         raise ConfigError(
             f"config.json's n_group ({groups}) and topk_group ({kept}) do not fit its {moe.experts} experts"
         )
-    count, dense = c["num_hidden_layers"], MLPSpec(c["intermediate_size"])
+    count = c["num_hidden_layers"]
+    dense = MLPSpec(c["intermediate_size"])
     layers = [LayerSpec(attention(i), dense if i < c["first_k_dense_replace"] else moe) for i in range(count)]
     name = f"model.layers.{count}"
     draft = DraftSpec(LayerSpec(attention(count), moe), name, name, "enorm", "hnorm", "eh_proj", "shared_head.norm")

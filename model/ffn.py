@@ -19,14 +19,14 @@ from braid.ops.moe import Experts, ExpertShard, Router, Routing
 from braid.ops.tensors import BLOCK, Activation
 
 
-class Share(NamedTuple):
+class WidthShare(NamedTuple):
     """One of `parts` equal slices of an MLP's width."""
 
     part: int
     parts: int
 
 
-def _matrices(context: BuildContext, name: str, width: int, share: Share) -> list[Matrix]:
+def _matrices(context: BuildContext, name: str, width: int, share: WidthShare) -> list[Matrix]:
     """A share of the gate, up and down projections of one stored MLP."""
     hidden = context.spec.hidden
     return [
@@ -38,8 +38,10 @@ def _matrices(context: BuildContext, name: str, width: int, share: Share) -> lis
 
 class MLP:
     def __init__(self, context: BuildContext, name: str, spec: MLPSpec) -> None:
-        gate, up, down = _matrices(context, name, spec.width, Share(context.tp.rank, context.tp.size))
-        self.ops, self.gate_up, self.down = context.ops, context.load.fused(gate, up), context.load.fused(down)
+        gate, up, down = _matrices(context, name, spec.width, WidthShare(context.tp.rank, context.tp.size))
+        self.ops = context.ops
+        self.gate_up = context.load.fused(gate, up)
+        self.down = context.load.fused(down)
         self.limit = context.spec.swiglu_limit
         self.fp8 = self.gate_up.quantized
 
@@ -90,7 +92,9 @@ class MoE:
     """The shared experts are stacked with the routed ones, so that one kernel runs them all."""
 
     def __init__(self, context: BuildContext, name: str, spec: MoESpec) -> None:
-        self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
+        self.ops = context.ops
+        self.router = _router(context, name, spec)
+        load = context.load
         groups = _expert_parallel_size(context, name, spec)
         group_size = context.tp.size // groups
         group, place = divmod(context.tp.rank, group_size)
@@ -98,11 +102,11 @@ class MoE:
         mlps = []
         for expert in range(spec.experts):
             if expert // self.shard.routed == group:
-                mlps.append(_matrices(context, f"{name}.experts.{expert}", spec.width, Share(place, group_size)))
+                mlps.append(_matrices(context, f"{name}.experts.{expert}", spec.width, WidthShare(place, group_size)))
             else:
-                load.leave(*_matrices(context, f"{name}.experts.{expert}", spec.width, Share(0, 1)))
+                load.leave(*_matrices(context, f"{name}.experts.{expert}", spec.width, WidthShare(0, 1)))
         for expert in range(spec.shared):  # They are stored as one wide MLP.
-            share = Share(expert * group_size + place, spec.shared * group_size)
+            share = WidthShare(expert * group_size + place, spec.shared * group_size)
             mlps.append(_matrices(context, _shared(name, spec), spec.shared * spec.width, share))
         gate_up = load.stacked([mlp[:2] for mlp in mlps])
         self.experts = Experts(gate_up, load.stacked([mlp[2:] for mlp in mlps]), context.spec.swiglu_limit)
@@ -129,14 +133,17 @@ class PackedMoE:
     """NVFP4 routed experts, beside shared ones in any format."""
 
     def __init__(self, context: BuildContext, name: str, spec: MoESpec) -> None:
-        self.ops, self.router, load = context.ops, _router(context, name, spec), context.load
+        self.ops = context.ops
+        self.router = _router(context, name, spec)
+        load = context.load
         if context.spec.swiglu_limit:
             raise ConfigError(f"NVFP4 experts, such as those of {name}, are not supported with a swiglu_limit")
         if context.expert_parallel_size not in ("auto", 1):
             raise ConfigError(f"expert_parallel_size must be 1 or auto for NVFP4 experts, such as those of {name}")
-        share = Share(context.tp.rank, context.tp.size)
+        share = WidthShare(context.tp.rank, context.tp.size)
         mlps = [_matrices(context, f"{name}.experts.{expert}", spec.width, share) for expert in range(spec.experts)]
-        self.gate_up, self.down = load.packed([mlp[:2] for mlp in mlps]), load.packed([mlp[2:] for mlp in mlps])
+        self.gate_up = load.packed([mlp[:2] for mlp in mlps])
+        self.down = load.packed([mlp[2:] for mlp in mlps])
         self.shared = MLP(context, _shared(name, spec), MLPSpec(spec.shared * spec.width)) if spec.shared else None
         self.fp8 = self.shared is not None and self.shared.fp8
 

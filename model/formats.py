@@ -56,7 +56,8 @@ class StoredLinear(NamedTuple):
 
     def layout(self, rows: int, columns: int) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
         """The shape and the possible dtypes of each tensor that the format needs."""
-        fp8, blocks = ("F8_E4M3",), (-(-rows // BLOCK), -(-columns // BLOCK))
+        fp8 = ("F8_E4M3",)
+        blocks = (-(-rows // BLOCK), -(-columns // BLOCK))
         match self.format:
             case Format.PLAIN:
                 return {"weight": ((rows, columns), PLAIN)}
@@ -67,7 +68,8 @@ class StoredLinear(NamedTuple):
             case Format.CHANNEL_FP8:
                 return {"weight": ((rows, columns), fp8), "weight_scale": ((rows, 1), PLAIN)}
             case Format.NVFP4:
-                codes, scales = (rows, columns // 2), (rows, columns // nvfp4.GROUP)
+                codes = (rows, columns // 2)
+                scales = (rows, columns // nvfp4.GROUP)
                 return {"weight": (codes, ("U8",)), "weight_scale": (scales, fp8), "weight_scale_2": ((), PLAIN)}
 
 
@@ -98,10 +100,12 @@ class LinearReader:
 
     def fp8(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
         """The slice's block-FP8 codes and scales, made here unless it is stored as FP8."""
-        down, across = blocks(rows, BLOCK), blocks(columns, BLOCK)
+        down = blocks(rows, BLOCK)
+        across = blocks(columns, BLOCK)
         if self.format is Format.BLOCK_FP8:
             return self.codes(rows, columns), self._read(self._stored.block_scales, down, across)
-        high, wide = down.stop - down.start, across.stop - across.start
+        high = down.stop - down.start
+        wide = across.stop - across.start
         if self.format is Format.SCALAR_FP8:
             return self.codes(rows, columns), self._read("weight_scale").reshape(()).expand(high, wide)
         values = self.dense(rows, columns).to(self._device)

@@ -25,12 +25,14 @@ class GQA:
         keys, values = (matrix.row_share(tp.rank * shares // tp.size, shares) for matrix in stored)
         self.kv_heads = spec.kv_heads // shares
         queries = context.by_rows(f"{name}.q_proj", spec.heads * spec.dim * (1 + spec.gated), hidden)
-        inputs, heads = [queries, keys, values], spec.heads // tp.size
+        inputs = [queries, keys, values]
+        heads = spec.heads // tp.size
         if spec.gated:  # The gates go last.
             halves = [queries.row_share(half, 2 * heads) for half in range(2 * heads)]
             inputs = [*halves[0::2], keys, values, *halves[1::2]]
         self.qkv_width = (heads + 2 * self.kv_heads) * spec.dim
-        self.qkv, self.bias = load.fused(*inputs), load.bias(*inputs) if spec.bias else None
+        self.qkv = load.fused(*inputs)
+        self.bias = load.bias(*inputs) if spec.bias else None
         self.norms = None
         if spec.qk_norm:
             self.norms = context.norm(f"{name}.q_norm", spec.dim), context.norm(f"{name}.k_norm", spec.dim)
@@ -72,7 +74,8 @@ class GQA:
     def _attend(self, segment: Segment, query: Tensor) -> Activation:
         """The heads' outputs for one segment. `query` holds every row of the pass."""
         ops, scale = self.context.ops, self.spec.scale
-        query, fp8 = query[segment.rows], self.out.quantized and not self.spec.gated
+        query = query[segment.rows]
+        fp8 = self.out.quantized and not self.spec.gated
         if segment.keys:
             segment.keys.next_layer()
             attended = segment.keys.attend_dense(lambda piece, batch: ops.gqa(query, KVCache(*piece), batch, scale))

@@ -52,8 +52,10 @@ class Indexer:
         ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp
         keys, batch = self.cache, segment.batch
         if segment.keys:  # Every rank has every key, as if there were no DCP.
-            keys, batch, dcp = segment.keys.index, segment.keys.index_batch, Group()
-        share = Share(batch, tp.rank // dcp.size, tp.size // dcp.size)
+            keys = segment.keys.index
+            batch = segment.keys.index_batch
+            dcp = Group()
+        share = RowShare(batch, tp.rank // dcp.size, tp.size // dcp.size)
         arguments = IndexQuery(*(x[share.rows] for x in query)), keys, share.batch, self.spec.top_k
         if dcp.size == 1:
             selection = ops.index_select(*arguments)
@@ -64,7 +66,7 @@ class Indexer:
         return ops.index_merge(share.join_by_shard(tp.all_gather(candidates)), batch)
 
 
-class Share:
+class RowShare:
     """The rows that one of the `holders` of the same keys scores: requests in decode, and tokens in prefill.
 
     Shares are equal, so that messages are. Those that would pass the end of the batch stop at it and overlap.
@@ -74,7 +76,8 @@ class Share:
         groups = len(batch.slots)
         each = -(-groups // holders) if groups >= MIN_SHARED_GROUPS else groups
         first = min(holder * each, groups - each)
-        self.whole, self._total = each == groups, groups * batch.group
+        self.whole = each == groups
+        self._total = groups * batch.group
         self.rows = slice(first * batch.group, (first + each) * batch.group)
         by_row = {name: getattr(batch, name)[self.rows] for name in ("positions", "visible", "write_at", "rotation")}
         self.batch = replace(batch, slots=batch.slots[first : first + each], **by_row)

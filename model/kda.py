@@ -22,7 +22,9 @@ class KDA:
         self.ops = context.ops
         self.spec = spec
         self._own_heads = spec.heads // context.tp.size
-        load, hidden, width = context.load, context.spec.hidden, spec.heads * spec.dim
+        load = context.load
+        hidden = context.spec.hidden
+        width = spec.heads * spec.dim
         qkv = [context.by_rows(f"{name}.{part}_proj", width, hidden) for part in "qkv"]
         beta = context.by_rows(f"{name}.b_proj", spec.heads, hidden)
         self.qkv = load.fused(*qkv)

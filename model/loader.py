@@ -155,7 +155,9 @@ class Loader:
             self._claim_matrix(matrix)
             if (stored := self.format(matrix)) is not Format.NVFP4 and f"{matrix.name}.weight" in self.checkpoint:
                 raise ConfigError(f"{matrix.name} is {stored.value}, but other experts of its layer are NVFP4")
-        first, count, parts = experts[0][0], len(experts), len(experts[0])
+        first = experts[0][0]
+        count = len(experts)
+        parts = len(experts[0])
         rows, columns = first.size
         if columns % nvfp4.STEP:
             raise ConfigError(
@@ -261,7 +263,8 @@ class Loader:
     def _stack(self, experts: Sequence[Sequence[Matrix]], fp8: bool) -> Weight:
         for matrix in (matrix for expert in experts for matrix in expert):
             self._claim_matrix(matrix)
-        rows, columns = sum(matrix.size[0] for matrix in experts[0]), experts[0][0].size[1]
+        rows = sum(matrix.size[0] for matrix in experts[0])
+        columns = experts[0][0].size[1]
         values = self.empty(len(experts), rows, columns, dtype=FP8 if fp8 else self.dtype)
         scales = channel_scales = None
         if fp8:
@@ -275,7 +278,8 @@ class Loader:
         self.nbytes += values.nbytes
         stack = Weight(values, scales, channel_scales)
         for number, expert in enumerate(self._experts_to_read(experts, *stack)):
-            weight, first_row = stack.select(number), 0
+            weight = stack.select(number)
+            first_row = 0
             for matrix in expert:
                 self._add_fills(weight, matrix, first_row)
                 first_row += matrix.size[0]
@@ -297,7 +301,8 @@ class Loader:
         shift = first_row - matrix.rows.start
         row_bytes = matrix.size[1] * weight.values.element_size()
         for band in self._bands(matrix):
-            start, stop = max(band.start, matrix.rows.start), min(band.stop, matrix.rows.stop)
+            start = max(band.start, matrix.rows.start)
+            stop = min(band.stop, matrix.rows.stop)
             copy = partial(
                 self._copy, matrix._replace(rows=slice(start, stop)), weight, slice(start + shift, stop + shift)
             )

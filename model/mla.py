@@ -22,7 +22,8 @@ from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms
 
 def head_projections(context: BuildContext, name: str, spec: MLASpec, heads: range) -> tuple[Tensor, Tensor]:
     """[heads, kv_rank, nope_dim] for keys, and [heads, v_dim, kv_rank] for values."""
-    load, per_head = context.load, spec.nope_dim + spec.v_dim
+    load = context.load
+    per_head = spec.nope_dim + spec.v_dim
     stored = Matrix.whole(name, spec.heads * per_head, spec.kv_rank)
     absorb = load.empty(len(heads), spec.kv_rank, spec.nope_dim, dtype=load.dtype)
     expand = load.empty(len(heads), spec.v_dim, spec.kv_rank, dtype=load.dtype)
@@ -50,7 +51,8 @@ class MLA:
             # The latent goes last because its rows end inside an FP8 block.
             down.insert(1, Matrix.whole(f"{name}.indexer.wk", index.dim, hidden))
             up.append(Matrix.whole(f"{name}.indexer.wq_b", index.heads * index.dim, spec.q_rank))
-        self.down, self.up = load.fused(*down), load.fused(*up)
+        self.down = load.fused(*down)
+        self.up = load.fused(*up)
         self.q_norm = load.norm(f"{name}.q_a_layernorm", spec.q_rank, eps)
         self.kv_norm = load.norm(f"{name}.kv_a_layernorm", spec.kv_rank, eps)
         # A rank attends with its own heads, except in a pass that is split by token, where it takes them all.
@@ -153,7 +155,8 @@ class MLA:
                 return ops.dense_mla(query, self.cache, batch, scale)
             return ops.sparse_mla(query, self.cache, Selection(*(x[rows] for x in segment.selection)), scale)
 
-        own, group = LatentWeights(self.absorb, self.expand), None
+        own = LatentWeights(self.absorb, self.expand)
+        group = None
         if len(self.absorb_all) == self.spec.heads:
             first = (tp.rank - dcp.rank) * len(self.absorb)
             heads = slice(first, first + dcp.size * len(self.absorb))

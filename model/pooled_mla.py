@@ -9,7 +9,7 @@ from torch import Tensor
 from braid.comm.dcp import LatentWeights, mla_across
 from braid.comm.group import Partial
 from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
-from braid.model.indexer import Share
+from braid.model.indexer import RowShare
 from braid.model.loader import Matrix
 from braid.model.mla import head_projections
 from braid.model.spec import PooledMLASpec
@@ -78,7 +78,7 @@ class PooledIndexer:
         """Cache one segment's pools, and pick the tokens that each of its rows attends to."""
         ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp
         query, pools = self.cache_pools(inputs, batch)
-        share = Share(pools, tp.rank // dcp.size, tp.size // dcp.size)
+        share = RowShare(pools, tp.rank // dcp.size, tp.size // dcp.size)
         own_query = IndexQuery(*(x[share.rows] for x in query))
         own = ops.index_candidates(own_query, self.cache, share.batch, self.spec.top_k // self.pool)
         candidates = dcp.all_gather(own) if share.whole else share.join_by_shard(tp.all_gather(own))

@@ -85,14 +85,18 @@ def plan_windows(checkpoint: Checkpoint, bands: Iterable[Band]) -> list[Window]:
     """In file order. It is a function of its arguments alone, so the ranks of a node agree on it."""
     located = sorted((checkpoint[band.name].extent((slice(band.start, band.stop),)), band) for band in bands)
     windows = []
-    members, extents, size = list[Band](), list[Extent](), 0
+    members = list[Band]()
+    extents = list[Extent]()
+    size = 0
     for rows, band in located:
         scales = (checkpoint.get(band.name + suffix) for suffix in SCALES)
         needed = [rows, *(stored.extent() for stored in scales if stored)]
         band_size = sum(extent.size for extent in needed)
         if members and size + band_size > WINDOW_BYTES:
             windows.append(Window(members, extents))
-            members, extents, size = [], [], 0
+            members = []
+            extents = []
+            size = 0
         members.append(band)
         extents += needed
         size += band_size
@@ -132,7 +136,8 @@ def read_windows(checkpoint: Checkpoint, bands: Collection[Band], poll: Poll) ->
         def start_reading(number: int) -> None:
             if number >= len(windows):
                 return
-            window, slot = windows[number], slots[number % RING_WINDOWS]
+            window = windows[number]
+            slot = slots[number % RING_WINDOWS]
             share = list(window.reads())[(own_place + number) % len(neighbours) :: len(neighbours)]
             pending.append([readers.submit(extent.read_into, window.bytes_of(extent, slot)) for extent in share])
 

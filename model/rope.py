@@ -20,13 +20,15 @@ def read_rope(c: Fields, dim: int, latent: bool = False) -> Rope:
     for dialect in ("rope_parameters", "rope_scaling"):  # Users add the second to a config that has the first.
         given = typed(c.get(dialect, {}))
         rope |= ({"rope_type": given["type"]} if "type" in given else {}) | given
-    theta, width = rope.get("rope_theta", 10000), int(dim * rope.get("partial_rotary_factor", 1))
+    theta = rope.get("rope_theta", 10000)
+    width = int(dim * rope.get("partial_rotary_factor", 1))
     plain = [theta ** (-i / width) for i in range(0, width, 2)]
     match rope.get("rope_type", "default"):
         case "default":
             return Rope(tuple(plain))
         case "llama3":
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            low = rope["low_freq_factor"]
+            high = rope["high_freq_factor"]
             turns = (f * rope["original_max_position_embeddings"] / math.tau for f in plain)
             return Rope(_stretched(plain, [(high - turn) / (high - low) for turn in turns], rope["factor"]))
         case "yarn":

@@ -107,8 +107,10 @@ class Drafter:
         self.token_norm = _norm(context, f"{root}.{spec.token_norm}")
         self.state_norm = _norm(context, f"{root}.{spec.state_norm}")
         mix = context.by_columns(f"{root}.{spec.mix}", hidden, 2 * hidden)
-        self.mix, self.columns = Weight(context.load.dense(mix)), mix.columns
-        layer, router = spec.layer, context.load.checkpoint.get(f"{spec.name}.mlp.gate.weight")
+        self.mix = Weight(context.load.dense(mix))
+        self.columns = mix.columns
+        layer = spec.layer
+        router = context.load.checkpoint.get(f"{spec.name}.mlp.gate.weight")
         if router and isinstance(layer.ffn, MoESpec):  # Pruning may have spared this layer's experts.
             layer = replace(layer, ffn=replace(layer.ffn, experts=router.shape[0]))
         self.stack = Stack(context, {spec.name: layer}, f"{root}.{spec.final_norm}")
@@ -140,7 +142,8 @@ class Transformer:
             root = "model.language_model"
             load.skip("model.visual.")
         table = context.by_rows(f"{root}.embed_tokens", spec.vocab, spec.hidden)
-        self.table, self.first_id = load.dense(table), table.rows.start
+        self.table = load.dense(table)
+        self.first_id = table.rows.start
         if spec.tied:
             load.skip("lm_head.")
         self.head = self.table if spec.tied else load.dense(table._replace(name="lm_head"))
