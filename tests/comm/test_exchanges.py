@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from braid.model.indexer import Share
+from braid.model.indexer import RowShare
 from braid.protocol import Output, Request, Sampling
 from tests import make_checkpoint
 from tests.comm.recording import recorded
@@ -93,7 +93,7 @@ def test_ranks_that_hold_the_same_keys_score_different_requests(steps, dcp):
 def test_shares_join_into_the_whole_batch(holders):
     for groups in range(1, 20):
         batch, _ = scattered_batch([(10 * n, 2) for n in range(groups)], 2, 4)
-        shares = [Share(batch, holder, holders) for holder in range(holders)]
+        shares = [RowShare(batch, holder, holders) for holder in range(holders)]
         assert shares[0].whole == (groups < 4 or holders == 1)
         assert torch.equal(shares[0].join(torch.stack([share.batch.visible for share in shares])), batch.visible)
         assert all(torch.equal(s.batch.slots, batch.slots.repeat_interleave(2)[s.rows][::2]) for s in shares)
@@ -103,6 +103,6 @@ def test_shares_join_into_the_whole_batch(holders):
 def test_under_dcp_the_shares_join_in_the_order_that_the_merge_reads(groups):
     batch = replace(scattered_batch([(10 * n, 2) for n in range(groups)], 2, 4)[0], shards=2)
     by_shard = torch.arange(2 * 2 * groups * 3).view(2, 2 * groups, 3)
-    shares = [Share(batch, holder, 4) for holder in range(4)]
+    shares = [RowShare(batch, holder, 4) for holder in range(4)]
     joined = shares[0].join_by_shard(torch.stack([own[share.rows] for share in shares for own in by_shard]))
     assert torch.equal(joined, by_shard) and joined.is_contiguous()

@@ -14,7 +14,7 @@ import torch
 from braid.comm import selection
 from braid.comm.backends import FlashInferBackend, SymmMemBackend, symmetric_words
 from braid.comm.group import Partial
-from braid.model.indexer import Share
+from braid.model.indexer import RowShare
 from braid.ops.indexer import IndexQuery
 from braid.ops.table import Ops
 from braid.ops.tensors import Selection
@@ -185,7 +185,7 @@ def test_the_indexers_kernels_select_the_same_keys_share_by_share(group):
     torch.manual_seed(0)
     batch, size = scattered_batch([(1000 * n + 7, group) for n in range(11)], group, 64)
     query, cache, ops = exact_query(11 * group, 32, 128), exact_cache(size, 128), Ops().use_kernels()
-    shares = [Share(batch, holder, 4) for holder in range(4)]
+    shares = [RowShare(batch, holder, 4) for holder in range(4)]
     parts = [ops.index_select(IndexQuery(*(x[s.rows] for x in query)), cache, s.batch, 2048) for s in shares]
     joined = Selection(*(shares[0].join(torch.stack(field)) for field in zip(*parts, strict=True)))
     assert_same_selection(joined, Ops.index_select(query, cache, batch, 2048))
