@@ -1,7 +1,7 @@
-"""Four things that Serve's HAProxy must do for Braid, and that Serve has no working setting for.
+"""What Serve's HAProxy must do for Braid, and Serve has no working setting for.
 
 An ingress applies them to each node's HAProxy manager, so they hold however Serve was started. This reaches into
-Serve's private code. pyproject.toml pins Ray to one minor release, and tests/serving proves each of the four.
+Serve's private code. pyproject.toml pins Ray to one minor release, and tests/serving proves each of them.
 """
 
 import asyncio
@@ -21,6 +21,9 @@ HEADERS_TIMEOUT_S = 10  # Serve would give a silent connection an hour, and HAPr
 DRAIN_S = 3600  # HAProxy restarts whenever the ingresses change, and Serve would cut older streams after two minutes.
 RECHECK_S = 5.0
 PR_SET_PDEATHSIG = 1
+FRONTEND = "frontend http_frontend\n"
+# Serve would echo an id that the log replaces, and answers 500 to one that is not UTF-8.
+DROP_UNSAFE_ID = "    http-request del-header x-request-id unless { req.fhdr(x-request-id) -m reg '^[!-~]{1,256}$' }\n"
 
 
 async def configure_proxies() -> None:
@@ -58,8 +61,8 @@ def _configure(manager: Any) -> None:
     settings.timeout_http_request_s = HEADERS_TIMEOUT_S
     settings.hard_stop_after_s = max(settings.hard_stop_after_s, DRAIN_S)
     # Once HAProxy 2.8 has spliced a request's body, it does not see that client hang up until it next writes to it.
-    template = vars(haproxy)["HAPROXY_CONFIG_TEMPLATE"]
-    vars(haproxy)["HAPROXY_CONFIG_TEMPLATE"] = template.replace("option splice-request", "")
+    template = vars(haproxy)["HAPROXY_CONFIG_TEMPLATE"].replace("option splice-request", "")
+    vars(haproxy)["HAPROXY_CONFIG_TEMPLATE"] = template.replace(FRONTEND, FRONTEND + DROP_UNSAFE_ID)
     # An HAProxy that outlived its manager would keep the port from the next one.
     end_with_manager = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGKILL))
     vars(asyncio)["create_subprocess_exec"] = partial(asyncio.create_subprocess_exec, preexec_fn=end_with_manager)

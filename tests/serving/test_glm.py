@@ -1,12 +1,13 @@
 """The tiny GLM-5.2 at TP2 x DCP2 with drafts, on one `serve run`."""
 
+import http.client
 import json
 import os
 import select
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import openai
@@ -56,6 +57,16 @@ def server(folder):
 def client(server):
     with connect(server) as client:
         yield client
+
+
+@pytest.mark.parametrize("given", [b"mine-1", b"two words", b"\xff\xfe", b"x" * 257], ids=range(4))
+def test_the_id_in_a_response_finds_its_line_whatever_id_was_sent(server, given):
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
+        connection.request("GET", "/v1/models", headers={"x-request-id": given})
+        response = connection.getresponse()
+    answered = response.headers["x-request-id"]
+    assert response.status == 200 and (answered.encode() == given) == (given == b"mine-1")
+    wait_until(lambda: f'"request_id": "{answered}"' in server.log(), 30, "the request's line")
 
 
 def send_without_reading(server, **fields):
