@@ -24,7 +24,7 @@ SECONDS = (
 TOKENS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))
 
 
-class Buckets(NamedTuple):
+class HistogramBuckets(NamedTuple):
     bounds: tuple[float, ...]
     description: str
 
@@ -45,20 +45,22 @@ class Sample(NamedTuple):
 
 
 HISTOGRAMS = {
-    "time_to_first_token_seconds": Buckets(SECONDS, "From arrival at the replica to the first output."),
-    "inter_token_latency_seconds": Buckets(
+    "time_to_first_token_seconds": HistogramBuckets(SECONDS, "From arrival at the replica to the first output."),
+    "inter_token_latency_seconds": HistogramBuckets(
         SECONDS, "Between a request's outputs, each of which may hold several tokens."
     ),
-    "request_time_per_output_token_seconds": Buckets(SECONDS, "A request's mean time for each token after its first."),
-    "e2e_request_latency_seconds": Buckets(SECONDS, "From arrival at the replica to the last output."),
-    "request_queue_time_seconds": Buckets(SECONDS, "From arrival to first admission."),
-    "request_prefill_time_seconds": Buckets(SECONDS, "From first admission to the first output."),
-    "request_decode_time_seconds": Buckets(SECONDS, "From the first output to the last."),
-    "request_inference_time_seconds": Buckets(SECONDS, "From first admission to the last output."),
-    "request_prompt_tokens": Buckets(TOKENS, "Prompt tokens of a request."),
-    "request_generation_tokens": Buckets(TOKENS, "Tokens generated for a request."),
-    "request_prefill_kv_computed_tokens": Buckets(TOKENS, "Prompt tokens of a request that were not cached."),
-    "iteration_tokens_total": Buckets(TOKENS, "Rows computed in a step."),
+    "request_time_per_output_token_seconds": HistogramBuckets(
+        SECONDS, "A request's mean time for each token after its first."
+    ),
+    "e2e_request_latency_seconds": HistogramBuckets(SECONDS, "From arrival at the replica to the last output."),
+    "request_queue_time_seconds": HistogramBuckets(SECONDS, "From arrival to first admission."),
+    "request_prefill_time_seconds": HistogramBuckets(SECONDS, "From first admission to the first output."),
+    "request_decode_time_seconds": HistogramBuckets(SECONDS, "From the first output to the last."),
+    "request_inference_time_seconds": HistogramBuckets(SECONDS, "From first admission to the last output."),
+    "request_prompt_tokens": HistogramBuckets(TOKENS, "Prompt tokens of a request."),
+    "request_generation_tokens": HistogramBuckets(TOKENS, "Tokens generated for a request."),
+    "request_prefill_kv_computed_tokens": HistogramBuckets(TOKENS, "Prompt tokens of a request that were not cached."),
+    "iteration_tokens_total": HistogramBuckets(TOKENS, "Rows computed in a step."),
 }
 SCALARS = {
     "num_requests_running": Scalar("gauge", "running", "Requests in the batch."),

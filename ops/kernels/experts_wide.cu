@@ -45,7 +45,7 @@ struct Task {
 struct Shared {
   char weights[STAGES][CHANNELS * BLOCK];
   char inputs[STAGES][TILE * BLOCK];
-  float input_scales[2 * STAGES][TILE][QUAD];  // They outlive their stage, so they have places for two laps.
+  float input_scales[2 * STAGES][TILE][QUAD];  // They outlive their stage, so there are twice as many buffers.
   float weight_scales[STAGES][2];  // The gate's and the up projection's, or those of the two halves of a run.
   Mbarrier full[STAGES], empty[STAGES];
   Task tasks[STAGES];  // Each is written with its first stage.
@@ -271,7 +271,7 @@ struct Producer {
     for (int run = first_run(task); run <= last_run(task); ++run) {
       const int line = task.expert * HIDDEN + run * CHANNELS;
       const float* weight_scales = arguments.down_scales + (line / BLOCK + thread % 2) * WIDTH_BLOCKS;
-      // After one lap of the ring, a narrow expert's inputs are already in the stages that need them.
+      // Once every stage has been filled, a narrow expert's inputs are already in the stages that need them.
       const bool in_place = STAGES % WIDTH_BLOCKS == 0 && (run - first_run(task)) * WIDTH_BLOCKS >= STAGES;
 #pragma unroll 1
       for (int block = 0; block < WIDTH_BLOCKS; ++block) {

@@ -133,7 +133,7 @@ def _wide_gemm(
     sources, sizes = (x, x_scales, w), (tiles, across, parts, blocks, rows)
     ring: gl.tuple = ()
     for i in gl.static_range(3):
-        # A load of scales may still be queued when its stage is freed, so they get a second lap of places.
+        # A load of scales may still be queued when its stage is freed, so scales get twice as many buffers.
         ring += (_places(sources[i], STAGES * (1 + i % 2)),)
     for i in gl.static_range(2):  # A stage is full once its copies land, and free once both warpgroups are done.
         ring += (gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),)
