@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import threading
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,11 @@ def pin_revision(config: Config) -> Config:
     A local folder gets a digest of its weights instead.
     """
     if (folder := Path(config.model).expanduser()).is_dir():
-        return config.model_copy(update={"revision": _local_revision(folder) or config.revision})
+        found = list[str | None]()
+        reader = threading.Thread(target=lambda: found.append(_local_revision(folder)), daemon=True)
+        reader.start()
+        reader.join(config.startup_timeout_s)  # A dead disk never answers. The ranks' watchdog will then say so.
+        return config.model_copy(update={"revision": found[0]}) if found and found[0] else config
     commit = checkpoint_folder(config, weights=False).name  # The cache names each snapshot after its commit.
     return config.model_copy(update={"revision": commit})
 

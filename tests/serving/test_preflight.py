@@ -73,6 +73,12 @@ def test_a_node_without_the_weights_can_deploy_a_folder(tmp_path):
     assert pin_revision(Config(model=str(tmp_path))) == Config(model=str(tmp_path))
 
 
+def test_a_disk_that_never_answers_does_not_hang_a_deployment(tmp_path):
+    os.mkfifo(tmp_path / "model.safetensors")
+    config = Config(model=str(tmp_path), startup_timeout_s=0.05)
+    assert pin_revision(config) == config
+
+
 def test_settings_that_are_rolled_back_keep_their_commit_while_a_server_runs(hub, tmp_path, monkeypatch):
     store, actors, config = {}, [], Config(model="org/tiny")
     monkeypatch.setattr("ray.is_initialized", lambda: True)
