@@ -16,7 +16,8 @@ from braid.config import Config, ConfigError
 
 LINE_END = re.compile(r"\r\n?|\n")
 LOCAL_REVISION = "weights:"  # Then a digest, which is to a folder what a commit is to a Hugging Face id.
-SAMPLES, SAMPLE_BYTES = 8, 4096  # What that digest reads of each shard.
+SAMPLES = 8  # That digest reads so many evenly spaced samples of each shard.
+SAMPLE_BYTES = 4096
 
 
 def read_saved_text(path: Path, *, maybe_cut: bool = False, errors: str = "strict") -> str:
@@ -87,16 +88,17 @@ def check_revision(config: Config, folder: Path) -> None:
 
 def _local_revision(folder: Path) -> str | None:
     """From samples of each shard, so that copies on other nodes agree. None if this node has no shards to read."""
-    shards, digest = sorted(folder.glob("*.safetensors")), hashlib.sha256()
+    shards = sorted(folder.glob("*.safetensors"))
+    digest = hashlib.sha256()
     try:
         for shard in shards:
             with shard.open("rb") as file:
                 size = shard.stat().st_size
                 digest.update(os.fsencode(f"{shard.name} {size}"))
                 for sample in range(1, SAMPLES + 1):
-                    digest.update(
-                        os.pread(file.fileno(), SAMPLE_BYTES, max(0, size * sample // SAMPLES - SAMPLE_BYTES))
-                    )
+                    end = size * sample // SAMPLES
+                    file.seek(max(0, end - SAMPLE_BYTES))
+                    digest.update(file.read(SAMPLE_BYTES))
     except OSError:  # Opening the checkpoint will name the shard.
         return None
     return LOCAL_REVISION + digest.hexdigest()[:16] if shards else None
