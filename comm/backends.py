@@ -14,6 +14,7 @@ from torch import Tensor
 from braid.comm.collectives import Content
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import AllReduce, AllToAll, Group, Route, SymmetricBuffer
+from braid.ops.streams import Mix
 from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Norm, Terms
 
@@ -61,8 +62,8 @@ class SymmMemBackend:
 
     def routes(self) -> list[Route]:
         return [
-            AllReduce("one_shot", self._limits.one_shot, partial(self._add_norm, 1), sums_terms=True),
-            AllReduce("two_shot", self._limits.two_shot, partial(self._add_norm, 2), sums_terms=True, shots=2),
+            self._all_reduce("one_shot", self._limits.one_shot, shots=1),
+            self._all_reduce("two_shot", self._limits.two_shot, shots=2),
             AllToAll("swap", self._limits.swap, self._all_to_all_rows, self._allocate_more, self._peers),
         ]
 
@@ -97,11 +98,19 @@ class SymmMemBackend:
             raise RuntimeError("the driver gave no multicast address")
         self._peers.attach(self._handle.buffer_ptrs, self._handle.multicast_ptr if self._multicast else 0, self._device)
 
+    def _all_reduce(self, name: str, limit: int, shots: int) -> AllReduce:
+        kernels = partial(self._add_norm, shots), partial(self._update_streams, shots)
+        return AllReduce(name, limit, *kernels, fused=True, shots=shots)
+
     def _add_norm(
         self, shots: int, ops: Ops, terms: Terms, residual: Tensor | None, norm: Norm, fp8: bool
     ) -> tuple[Activation, Tensor]:
         assert terms.shape[2] == self.width
         return self._peers.add_norm(terms, residual, norm, fp8, shots)
+
+    def _update_streams(self, shots: int, ops: Ops, streams: Tensor, terms: Terms, mix: Mix) -> Tensor:
+        assert terms.shape[2] == self.width
+        return self._peers.update_streams(streams, terms, mix, shots)
 
     def _allocate_more(self, nbytes: int) -> SymmetricBuffer:
         words = symmetric_words(-(-nbytes // 4), self._device)
@@ -141,7 +150,7 @@ class FlashInferBackend:
         self._awaited: list[Tensor] = []
 
     def routes(self) -> list[Route]:
-        return [AllReduce(self.name, self._limit, self._add_norm, sums_terms=False)]
+        return [AllReduce(self.name, self._limit, self._add_norm, self._update_streams, fused=False)]
 
     def stages(self, peers: dist.ProcessGroup) -> dict[str, Callable[[], None]]:
         return {"compiling": self._compile, "rendezvous": partial(self._meet, peers)}
@@ -183,6 +192,12 @@ class FlashInferBackend:
         inputs = dict(residual_in=residual, rms_gamma=norm.weight, rms_eps=norm.eps)
         self._launch(local, patterns.kARResidualRMSNorm, residual_out=stream, norm_out=normed, **inputs)
         return Activation(normed), stream
+
+    def _update_streams(self, ops: Ops, streams: Tensor, terms: Terms, mix: Mix) -> Tensor:
+        local = terms[:, 0].contiguous()
+        update = torch.empty_like(local)
+        self._launch(local, self._api.AllReduceFusionPattern.kAllReduce, output=update)
+        return ops.update_streams(streams, update[:, None], mix)
 
     def _launch(self, local: Tensor, pattern: int, **arguments: Any) -> None:
         if not local.is_meta:

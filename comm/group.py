@@ -10,6 +10,7 @@ from torch import Tensor
 
 from braid.comm.collectives import Collectives, Content, Message
 from braid.ops.link import Traffic
+from braid.ops.streams import FUSED_STREAMS, Mix
 from braid.ops.table import Ops
 from braid.ops.tensors import BLOCK, Activation, Attended, Norm, Terms
 
@@ -29,7 +30,8 @@ class AllReduce(NamedTuple):
     name: str
     limit: int  # Bytes of the sum.
     add_norm: Callable[[Ops, Terms, Tensor | None, Norm, bool], tuple[Activation, Tensor]]
-    sums_terms: bool  # Whether its kernel takes terms that are still open.
+    update_streams: Callable[[Ops, Tensor, Terms, Mix], Tensor]
+    fused: bool  # Whether its kernel takes terms that are still open, and updates streams itself.
     shots: int = 1
 
 
@@ -99,21 +101,19 @@ class Group:
         if self.size == 1:
             return ops.add_norm(terms, residual, norm, fp8)
         rows, parts, _ = terms.shape
-        fitting = [r for r in self.routes if isinstance(r, AllReduce) and rows * norm.weight.nbytes <= r.limit]
-        if parts > 1 and rows <= OPEN_ROWS:
-            fitting.sort(key=lambda all_reduce: not all_reduce.sums_terms)
-        if not fitting:
-            terms = ops.sum_terms(terms, norm.weight.dtype)[:, None]
-            self.all_reduce(terms)
-            return ops.add_norm(terms, residual, norm, fp8)
-        all_reduce = fitting[0]
-        if terms.dtype != norm.weight.dtype or (parts > 1 and not all_reduce.sums_terms):
-            terms = ops.sum_terms(terms, norm.weight.dtype)[:, None]
-        nbytes = rows * norm.weight.nbytes
-        self._count(
-            all_reduce.name, terms, all_reduce.shots, self.size * nbytes if all_reduce.shots == 1 else 2 * nbytes
-        )
-        return all_reduce.add_norm(ops, terms, residual, norm, fp8)
+        dtype = norm.weight.dtype
+        if route := self._route_for_sum(terms, dtype, prefer_fused=parts > 1 and rows <= OPEN_ROWS):
+            return route.add_norm(ops, _terms_for(route, ops, terms, dtype), residual, norm, fp8)
+        return ops.add_norm(self._library_sum(ops, terms, dtype), residual, norm, fp8)
+
+    def update_streams(self, ops: Ops, streams: Tensor, update: Partial, mix: Mix) -> Tensor:
+        """Close the sum, then as `Ops.update_streams`. Every rank gets the same bits."""
+        terms, dtype = update.terms, streams.dtype
+        if self.size == 1:
+            return ops.update_streams(streams, terms, mix)
+        if streams.shape[1] == FUSED_STREAMS and (route := self._route_for_sum(terms, dtype, prefer_fused=True)):
+            return route.update_streams(ops, streams, _terms_for(route, ops, terms, dtype), mix)
+        return ops.update_streams(streams, self._library_sum(ops, terms, dtype), mix)
 
     def all_reduce(self, x: Tensor) -> None:
         """Replace x, which is contiguous, with the sum of all ranks' x."""
@@ -216,6 +216,25 @@ class Group:
                 return route.heads
         return None
 
+    def _route_for_sum(self, terms: Terms, dtype: torch.dtype, prefer_fused: bool) -> AllReduce | None:
+        """The fast route that will sum these terms across the ranks, whose call this counts."""
+        rows, _, width = terms.shape
+        nbytes = rows * width * dtype.itemsize
+        fitting = [route for route in self.routes if isinstance(route, AllReduce) and nbytes <= route.limit]
+        if not fitting:
+            return None
+        if prefer_fused:
+            fitting.sort(key=lambda route: not route.fused)
+        route = fitting[0]
+        self._count(route.name, terms, route.shots, self.size * nbytes if route.shots == 1 else 2 * nbytes)
+        return route
+
+    def _library_sum(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Terms:
+        """All ranks' terms, as one part."""
+        terms = ops.sum_terms(terms, dtype)[:, None]
+        self.all_reduce(terms)
+        return terms
+
     def _route_for(self, parts: Sequence[Tensor]) -> AllToAll | None:
         """The fast route that will carry these parts, whose call this counts."""
         if len(parts) > MAX_PARTS or any(part.shape[2] * part.itemsize % 4 for part in parts):
@@ -245,6 +264,13 @@ class Group:
     def add_traffic(self, hops: int, nbytes: int) -> None:
         """No hops is a call of the library. `nbytes` come from all ranks alike, and this rank's own cross no link."""
         self.traffic = self.traffic.plus(Traffic(hops, int(not hops), nbytes * (self.size - 1) // self.size))
+
+
+def _terms_for(route: AllReduce, ops: Ops, terms: Terms, dtype: torch.dtype) -> Terms:
+    """The terms in a form that the route's kernel takes."""
+    if terms.dtype != dtype or (terms.shape[1] > 1 and not route.fused):
+        return ops.sum_terms(terms, dtype)[:, None]
+    return terms
 
 
 def _nbytes(tensors: Sequence[Tensor]) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from braid.comm.group import AllReduce, AllToAll, Group, Partial, Route
+from braid.ops.streams import FUSED_STREAMS, Mix
 from braid.ops.table import Ops
 from braid.ops.tensors import BLOCK, Attended, Norm
 
@@ -83,6 +84,11 @@ class SelfTest:
             terms = self._integers(self._own, min(rows, most), parts, width).bfloat16()
             residual = None if first else self._integers(self._shared, len(terms), width).bfloat16()
             yield partial(_add_norm, terms, residual, norm, fp8 and width % BLOCK == 0)
+        rows = min(2, most)
+        streams = self._integers(self._shared, rows, FUSED_STREAMS, width).bfloat16()
+        post = self._integers(self._shared, rows, FUSED_STREAMS).float()
+        carry = self._integers(self._shared, rows, FUSED_STREAMS, FUSED_STREAMS).float()
+        yield partial(_update_streams, streams, self._integers(self._own, rows, 1, width).bfloat16(), Mix(post, carry))
 
     def _all_to_alls(self, route: Route, size: int) -> Iterator[Case]:
         most = route.limit // (4 * size)
@@ -106,6 +112,10 @@ def _add_norm(terms: Tensor, residual: Tensor | None, norm: Norm, fp8: bool, gro
     if out.codes is None or out.scales is None:
         return [stream, out.values]
     return [stream, out.values, out.codes.float() * out.scales.T.repeat_interleave(BLOCK, 1)]
+
+
+def _update_streams(streams: Tensor, terms: Tensor, mix: Mix, group: Group) -> list[Tensor]:
+    return [group.update_streams(Ops(), streams, Partial(terms), mix)]
 
 
 def _all_to_all(parts: list[Tensor], group: Group) -> list[Tensor]:

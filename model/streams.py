@@ -10,7 +10,7 @@ from braid.model.context import BuildContext
 from braid.model.residual import Residual
 from braid.model.spec import StreamsSpec
 from braid.ops.streams import Mix, MixWeights
-from braid.ops.tensors import Activation, Norm, Weight
+from braid.ops.tensors import Activation, Norm
 
 
 class Connection:
@@ -20,8 +20,8 @@ class Connection:
         load = context.load
         self.streams = spec.count
         outputs = spec.count * (2 + spec.count)
-        self.projection = Weight(load.tensor(f"{name}_fn", outputs, spec.count * context.spec.hidden))
         self.weights = MixWeights(
+            projection=load.tensor(f"{name}_fn", outputs, spec.count * context.spec.hidden),
             base=load.tensor(f"{name}_base", outputs, dtype=torch.float32),
             scale=load.tensor(f"{name}_scale", 3, dtype=torch.float32),
             eps=spec.eps,
@@ -42,17 +42,16 @@ class StreamResidual(Residual):
     def normed(self, norm: Norm, fp8: bool = False) -> Activation:
         """The next sublayer's input. After the last sublayer, it is the norm of the streams' mean."""
         assert self._pending is not None, "there is no update to reduce"
-        _, update = self._tp.add_norm(self._ops, self._pending, None, norm, fp8=False)  # For its sum alone.
-        self._pending = None
         connection = next(self._connections, None)
         if self._streams is None or self._mix is None:
             assert connection is not None
-            self._streams = update[:, None].repeat(1, connection.streams, 1)
+            _, embedded = self._tp.add_norm(self._ops, self._pending, None, norm, fp8=False)  # For its sum alone.
+            self._streams = embedded[:, None].repeat(1, connection.streams, 1)
         else:
-            self._streams = self._ops.update_streams(self._streams, update, self._mix)
+            self._streams = self._tp.update_streams(self._ops, self._streams, self._pending, self._mix)
+        self._pending = None
         if connection is None:  # The norm of a sum equals that of the mean, once its epsilon has grown to match.
             count = self._streams.shape[1]
             return self._ops.add_norm(self._streams, None, norm._replace(eps=norm.eps * count**2), fp8)[0]
-        projected = self._ops.linear(Activation(self._streams.flatten(1)), connection.projection)
-        x, self._mix = self._ops.read_streams(self._streams, projected, connection.weights, norm, fp8)
+        x, self._mix = self._ops.read_streams(self._streams, connection.weights, norm, fp8)
         return x

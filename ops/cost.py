@@ -45,6 +45,8 @@ def cost(op: str, args: tuple[Any, ...], load: Load) -> Cost:
             return _products(weight, len(x))
         case "mla_output", (attended, weight, *_):
             return _products(weight, len(attended.lse))
+        case "read_streams", (streams, weights, *_):
+            return _products(weights.projection, len(streams))
         case "select_experts", (x, router, *_):
             return _products(router.weight, len(x))
         case "moe", (x, router, experts, positions, *_):

@@ -8,10 +8,13 @@ from torch.nn import functional
 
 from braid.ops.tensors import Activation, Norm, Terms, activation, rms_norm, total
 
+FUSED_STREAMS = 4  # The count for which a sum across ranks updates the streams in its own kernel.
+
 
 class MixWeights(NamedTuple):
-    """Turn a row's projection into its n `pre` weights, its n `post` weights and its n * n `carry` weights."""
+    """Turn a row's n streams into its n `pre` weights, its n `post` weights and its n * n `carry` weights."""
 
+    projection: Tensor  # [2n + n * n, n * hidden], the model's dtype
     base: Tensor  # [2n + n * n], float32
     scale: Tensor  # [3], float32, one for each of the three kinds
     eps: float
@@ -25,16 +28,11 @@ class Mix(NamedTuple):
     carry: Tensor  # [rows, n, n], float32: [i, j] is how much of stream i goes on in stream j
 
 
-def read_streams(
-    streams: Tensor, projected: Terms, weights: MixWeights, norm: Norm, fp8: bool
-) -> tuple[Activation, Mix]:
-    """A sublayer's normed input, and the `Mix` for its update.
-
-    streams: [rows, n, hidden], the model's dtype. `projected` is a product with all of a row's streams, not yet normed.
-    """
+def read_streams(streams: Tensor, weights: MixWeights, norm: Norm, fp8: bool) -> tuple[Activation, Mix]:
+    """A sublayer's normed input, and the `Mix` for its update. streams: [rows, n, hidden], contiguous."""
     count = streams.shape[1]
     x = streams.float()
-    logits = total(projected) * (x.square().mean((1, 2))[:, None] + norm.eps).rsqrt()
+    logits = x.flatten(1) @ weights.projection.float().T * (x.square().mean((1, 2))[:, None] + norm.eps).rsqrt()
     sizes = [count, count, count * count]
     pre, post, carry = (
         part * scale + base
@@ -49,7 +47,7 @@ def read_streams(
     return activation(rms_norm(mixed, norm).to(streams.dtype), fp8), Mix(2 * post.sigmoid(), carry)
 
 
-def update_streams(streams: Tensor, update: Tensor, mix: Mix) -> Tensor:
-    """The streams after a sublayer, as a new tensor. update: [rows, hidden], contiguous."""
+def update_streams(streams: Tensor, update: Terms, mix: Mix) -> Tensor:
+    """The streams after a sublayer, as a new tensor."""
     carried = torch.einsum("tij,tih->tjh", mix.carry, streams.float())
-    return (carried + mix.post[..., None] * update[:, None].float()).to(streams.dtype).contiguous()
+    return (carried + mix.post[..., None] * total(update)[:, None]).to(streams.dtype).contiguous()

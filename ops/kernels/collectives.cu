@@ -1,4 +1,4 @@
-// Sums and swaps over a group's mapped buffers, which mesh.cu describes. The host also defines WIDTH.
+// Sums and swaps over a group's mapped buffers, which mesh.cu describes. The host also defines WIDTH and STREAMS.
 //
 // Before it waits, it reads the mesh and the norm's weights.
 
@@ -29,49 +29,59 @@ __device__ void sum_cluster(float (&x)[ROWS_AT_ONCE], int count, int side) {
   for (int n = 0; n < ROWS_AT_ONCE && n < count; ++n) x[n] = sum_lanes(x[n]);
 }
 
-// Sum a row's terms, then all ranks' sums in rank order; add the residual; norm; quantise. A cluster takes some rows,
-// and sends them all before it waits for any. In one shot, every rank hears every sum. In two, each adds up a slice of
-// the row and tells the others, which takes a second hop but 2 / RANKS of the bytes. Both give the same bits.
-// `residual` and `codes` may be null.
+// One thread's part in a sum over the ranks: one vector of each row of its cluster. It adds a row's terms, and then all
+// ranks' sums in rank order. A cluster sends all its rows before it waits for any. In one shot, every rank hears every
+// sum. In two, each adds up a slice of the row and tells the others, which takes a second hop but 2 / RANKS of the bytes.
+// Both give the same bits.
 template <int SHOTS>
-__device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, const Vector* residual,
-                                         const Vector* weight, Vector* stream, Vector* values,
-                                         unsigned long long* codes, float* scales, int rows, int parts, float eps) {
-  constexpr int ROWS_AT_ONCE = SHOTS == 1 ? 1 : MAX_ROWS_AT_ONCE;
-  griddepcontrol_launch_dependents();
-  const int column = blockIdx.x % CLUSTER * THREADS + threadIdx.x, rank = mesh->rank;
+struct AllReduce {
+  static constexpr int STRIDE = SHOTS == 1 ? VECTORS : SLICE;  // Between two ranks' shares of a row.
+  static constexpr bool ADDS_RESIDUAL = SHOTS == 2 && !SIMULATED;  // Otherwise that is left to the caller.
+
+  const Mesh* const mesh;
+  const int rows;
+  const int column = blockIdx.x % CLUSTER * THREADS + threadIdx.x;
   const int first_row = blockIdx.x / CLUSTER, row_step = gridDim.x / CLUSTER;
   const bool live = column < VECTORS;
-  const int owner = live ? column / SLICE : 0;
-  const Vector gain = live ? weight[column] : Vector{};
   const long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
   int* const turns = mesh->turns;
-  const Mailboxes boxes(mesh);
+  const Mailboxes boxes{mesh};
+  const int owner = live ? column / SLICE : 0;
   char* const owners_buffer = shared->peers[boxes.place_of(owner)];
-  griddepcontrol_wait();
+  int turn;
+  long long half;
 
-  const int turn = turns[blockIdx.x], stride = SHOTS == 1 ? VECTORS : SLICE;
-  const long long half = turn * half_bytes + sums_at, hop_bytes = 16ll * rows * (RANKS - 1) * stride;
-  auto shares = [&](int row, int offset) { return half + 16ll * (row * RANKS * stride + offset); };
-  auto result = [&](int row, int offset) { return half + 16ll * (rows * RANKS * SLICE + row * VECTORS + offset); };
-  const bool adds_residual_last = residual && live && (SHOTS == 1 || SIMULATED);
-  const Vector first_residual = adds_residual_last ? residual[first_row * VECTORS + column] : Vector{};
+  // Every thread of the block makes one, before it waits.
+  __device__ __forceinline__ AllReduce(const Mesh* mesh, int rows) : mesh(mesh), rows(rows) {}
 
-  Nanoseconds began = 0;
-  for (int row = first_row; row < rows && live; row += row_step) {
-    Vector mine = sum_terms(terms + 1ll * row * parts * VECTORS + column, parts, VECTORS);
-    if (SHOTS == 1) boxes.send_to_all(shares(row, column), stride, mine);
-    else boxes.send(owners_buffer, owner, shares(row, column % SLICE), stride, mine);
-    if (row == first_row) began = start_hop();
+  __device__ long long shares(int row, int offset) const { return half + 16ll * (row * RANKS * STRIDE + offset); }
+  __device__ long long result(int row, int offset) const {
+    return half + 16ll * (rows * RANKS * SLICE + row * VECTORS + offset);
   }
-  if (SHOTS == 2) sync_cluster();
-  simulate_hop(mesh, began, hop_bytes);
+  __device__ long long hop_bytes() const { return 16ll * rows * (RANKS - 1) * STRIDE; }
 
-  if (SHOTS == 2) {  // The cluster's threads share out this rank's slice of all its rows.
+  // Everything that this rank sends. `residual` may be null.
+  __device__ __forceinline__ void send(const Vector* terms, int parts, const Vector* residual) {
+    turn = turns[blockIdx.x];
+    half = turn * half_bytes + sums_at;
+    Nanoseconds began = 0;
+    for (int row = first_row; row < rows && live; row += row_step) {
+      Vector mine = sum_terms(terms + 1ll * row * parts * VECTORS + column, parts, VECTORS);
+      if (SHOTS == 1) boxes.send_to_all(shares(row, column), STRIDE, mine);
+      else boxes.send(owners_buffer, owner, shares(row, column % SLICE), STRIDE, mine);
+      if (row == first_row) began = start_hop();
+    }
+    if (SHOTS == 2) sync_cluster();
+    simulate_hop(mesh, began, hop_bytes());
+    if (SHOTS == 2) send_slices(residual, began);
+  }
+
+  // The cluster's threads share out this rank's slice of all its rows.
+  __device__ __forceinline__ void send_slices(const Vector* residual, Nanoseconds began) const {
     for (int i = column; first_row + i / SLICE * row_step < rows; i += CLUSTER * THREADS) {
       int row = first_row + i / SLICE * row_step, offset = i % SLICE;
-      if (rank * SLICE + offset >= VECTORS) continue;
-      Vector earlier = residual && !SIMULATED ? residual[row * VECTORS + rank * SLICE + offset] : Vector{};
+      if (boxes.rank * SLICE + offset >= VECTORS) continue;
+      Vector earlier = residual && ADDS_RESIDUAL ? residual[row * VECTORS + boxes.rank * SLICE + offset] : Vector{};
       Received<RANKS> received = receive<RANKS>(boxes.at(shares(row, offset)), SLICE);
       if (SIMULATED) {
 #pragma unroll
@@ -84,8 +94,39 @@ __device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, 
     }
     if (first_row + column / SLICE * row_step >= rows) began = start_hop();
     sync_cluster();
-    simulate_hop(mesh, began, hop_bytes);
+    simulate_hop(mesh, began, hop_bytes());
   }
+
+  // A first try at a row's sum, which does not wait, so that several rows can share the latency.
+  __device__ Vector peek(int row) const { return SHOTS == 2 ? ld_relaxed_sys(boxes.at(result(row, column))) : Vector{}; }
+
+  __device__ __forceinline__ Floats sum(int row, Vector peeked) const {
+    if (SHOTS == 1) return receive<RANKS>(boxes.at(shares(row, column)), STRIDE).sum();
+    return Floats().add(missing(peeked) ? receive<1>(boxes.at(result(row, column)), 0).from[0] : peeked);
+  }
+
+  __device__ void empty_row(int row) const {
+    if (SHOTS == 1) empty(boxes.at(shares(row, column)), RANKS, STRIDE);
+    else empty(boxes.at(result(row, column)), 1, 0);
+  }
+};
+
+// Sum over the ranks, add the residual, norm and quantise. `residual` and `codes` may be null.
+template <int SHOTS>
+__device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, const Vector* residual,
+                                         const Vector* weight, Vector* stream, Vector* values,
+                                         unsigned long long* codes, float* scales, int rows, int parts, float eps) {
+  constexpr int ROWS_AT_ONCE = SHOTS == 1 ? 1 : MAX_ROWS_AT_ONCE;
+  griddepcontrol_launch_dependents();
+  AllReduce<SHOTS> reduce(mesh, rows);
+  const int column = reduce.column, first_row = reduce.first_row, row_step = reduce.row_step;
+  const bool live = reduce.live;
+  const Vector gain = live ? weight[column] : Vector{};
+  griddepcontrol_wait();
+
+  const bool adds_residual = residual && live && !AllReduce<SHOTS>::ADDS_RESIDUAL;
+  const Vector first_residual = adds_residual ? residual[first_row * VECTORS + column] : Vector{};
+  reduce.send(terms, parts, residual);
 
   // Several rows share the latency of their loads, and one barrier.
   for (int top = first_row, side = 0; top < rows; top += ROWS_AT_ONCE * row_step, side ^= 1) {
@@ -94,14 +135,12 @@ __device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, 
     float squares[ROWS_AT_ONCE] = {};
 #pragma unroll
     for (int n = 0, row = top; n < ROWS_AT_ONCE && n < count && live; ++n, row += row_step) {
-      if (SHOTS == 2) after[n] = ld_relaxed_sys(boxes.at(result(row, column)));
-      if (adds_residual_last) before[n] = row == first_row ? first_residual : residual[row * VECTORS + column];
+      after[n] = reduce.peek(row);
+      if (adds_residual) before[n] = row == first_row ? first_residual : residual[row * VECTORS + column];
     }
 #pragma unroll
     for (int n = 0, row = top; n < ROWS_AT_ONCE && n < count && live; ++n, row += row_step) {
-      if (SHOTS == 2 && missing(after[n])) after[n] = receive<1>(boxes.at(result(row, column)), 0).from[0];
-      Floats sum = SHOTS == 2 ? Floats().add(after[n]) : receive<RANKS>(boxes.at(shares(row, column)), stride).sum();
-      after[n] = sum.add(before[n]).rounded();
+      after[n] = reduce.sum(row, after[n]).add(before[n]).rounded();
       Floats rounded = Floats().add(after[n]);
       for (float x : rounded.x) squares[n] += x * x;
     }
@@ -117,23 +156,79 @@ __device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, 
       Vector normed = value.rounded();
       if (live) stream[at] = after[n], values[at] = normed;
       if (codes) quantize(Floats().add(normed), live, codes + at, scales + column / 16 * rows + row);
-      if (live && SHOTS == 1) empty(boxes.at(shares(row, column)), RANKS, stride);
-      if (live && SHOTS == 2) empty(boxes.at(result(row, column)), 1, 0);
+      if (live) reduce.empty_row(row);
     }
   }
-  pass_turn(turns, turn);
+  pass_turn(reduce.turns, reduce.turn);
   sync_cluster();
 }
 
-#define SUM_KERNEL(name, SHOTS)                                                                                       \
+struct alignas(16) StreamWeights {
+  float of[STREAMS];
+};
+
+// One thread's part of a row of a residual with several streams, and the row's `Mix`. See ops/streams.py.
+struct StreamsRow {
+  Vector streams[STREAMS];
+  StreamWeights post, carry[STREAMS];
+
+  __device__ __forceinline__ void load(const Vector* all, const StreamWeights* posts, const StreamWeights* carries,
+                                       int row, int column) {
+    post = posts[row];
+#pragma unroll
+    for (int i = 0; i < STREAMS; ++i) {
+      streams[i] = all[(row * STREAMS + i) * VECTORS + column];
+      carry[i] = carries[row * STREAMS + i];
+    }
+  }
+
+  __device__ __forceinline__ Vector updated(int stream, Vector update) const {
+    Floats value = Floats().add(update, post.of[stream]);
+#pragma unroll
+    for (int i = 0; i < STREAMS; ++i) value.add(streams[i], carry[i].of[stream]);
+    return value.rounded();
+  }
+};
+
+// Sum over the ranks, and mix the sum into the streams. Each row is loaded while the one before it is awaited.
+template <int SHOTS>
+__device__ __forceinline__ void update_streams(const Mesh* mesh, const Vector* terms, const Vector* streams,
+                                               const StreamWeights* posts, const StreamWeights* carries, Vector* out,
+                                               int rows, int parts) {
+  griddepcontrol_launch_dependents();
+  AllReduce<SHOTS> reduce(mesh, rows);
+  const int column = reduce.column;
+  griddepcontrol_wait();
+
+  StreamsRow next = {};
+  if (reduce.live) next.load(streams, posts, carries, reduce.first_row, column);
+  reduce.send(terms, parts, nullptr);
+  for (int row = reduce.first_row; row < rows && reduce.live; row += reduce.row_step) {
+    const StreamsRow current = next;
+    if (row + reduce.row_step < rows) next.load(streams, posts, carries, row + reduce.row_step, column);
+    const Vector update = reduce.sum(row, reduce.peek(row)).rounded();
+#pragma unroll
+    for (int i = 0; i < STREAMS; ++i) out[(row * STREAMS + i) * VECTORS + column] = current.updated(i, update);
+    reduce.empty_row(row);
+  }
+  __syncthreads();
+  pass_turn(reduce.turns, reduce.turn);
+}
+
+#define SUM_KERNELS(name, SHOTS)                                                                                      \
   extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, THREADS <= 256 ? 4 : 1)       \
       name(const Mesh* mesh, const Vector* terms, const Vector* residual, const Vector* weight, Vector* stream,       \
            Vector* values, unsigned long long* codes, float* scales, int rows, int parts, int eps_bits) {             \
     add_norm<SHOTS>(mesh, terms, residual, weight, stream, values, codes, scales, rows, parts,                        \
                     __uint_as_float(eps_bits));                                                                       \
+  }                                                                                                                   \
+  extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, THREADS <= 256 ? 3 : 1)       \
+      name##_streams(const Mesh* mesh, const Vector* terms, const Vector* streams, const StreamWeights* posts,        \
+                     const StreamWeights* carries, Vector* out, int rows, int parts) {                                \
+    update_streams<SHOTS>(mesh, terms, streams, posts, carries, out, rows, parts);                                    \
   }
-SUM_KERNEL(one_shot, 1)
-SUM_KERNEL(two_shot, 2)
+SUM_KERNELS(one_shot, 1)
+SUM_KERNELS(two_shot, 2)
 
 // One tensor of a swap: `rows` rows of `width` bytes for each peer. Strides are in bytes.
 struct Part {

@@ -13,6 +13,7 @@ from braid.ops.kernels.launch import SMS
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import empty_activation
 from braid.ops.link import Content, peer_content
+from braid.ops.streams import FUSED_STREAMS, Mix
 from braid.ops.tensors import BLOCK, Activation, Attended, Norm, Terms
 
 EMPTY = -1
@@ -34,9 +35,8 @@ class PeerBuffers:
         self._cluster = 4 if width % 1024 == 0 else 1
         threads = _round_up(vectors // self._cluster, 32)
         macros = ("RANKS", ranks), ("MAX_BLOCKS", MAX_BLOCKS), ("SIMULATED", int(link is not None))
-        self.program = Program(
-            "collectives.cu", threads, SHARED_BYTES, (*macros, ("WIDTH", width), ("CLUSTER", self._cluster))
-        )
+        sizes = ("WIDTH", width), ("STREAMS", FUSED_STREAMS), ("CLUSTER", self._cluster)
+        self.program = Program("collectives.cu", threads, SHARED_BYTES, (*macros, *sizes))
         self.heads_program = Program("heads.cu", HEAD_THREADS, SHARED_BYTES, (*macros, ("CLUSTER", 1)))
         slots_at, slot_bytes = 4 * MAX_BLOCKS, _round_up(swap // ranks + 16, 128)
         sums = max(ranks * one_shot, two_shot // (2 * width) * 16 * (_round_up(vectors, ranks) + vectors))
@@ -65,10 +65,32 @@ class PeerBuffers:
         stream = torch.empty_like(out.values)
         tensors = (self._null if x is None else x for x in (terms.contiguous(), residual, norm.weight, stream, *out))
         [eps_bits] = struct.unpack("i", struct.pack("f", norm.eps))
-        blocks = min(rows, self._sms // 2) * self._cluster  # Two a multiprocessor; at any size, three or more fit.
         kernel = "one_shot" if shots == 1 else "two_shot"
-        self.program.launch(kernel, blocks, self._table, *tensors, rows, parts, eps_bits)
+        self.program.launch(kernel, self._sum_blocks(rows), self._table, *tensors, rows, parts, eps_bits)
         return out, stream
+
+    def update_streams(self, streams: Tensor, terms: Terms, mix: Mix, shots: int) -> Tensor:
+        """As `Ops.update_streams` of all ranks' terms, which are BF16."""
+        rows, parts, width = terms.shape
+        assert terms.dtype == streams.dtype == torch.bfloat16 and streams.shape == (rows, FUSED_STREAMS, width)
+        out = torch.empty_like(streams)
+        kernel = "one_shot_streams" if shots == 1 else "two_shot_streams"
+        self.program.launch(
+            kernel,
+            self._sum_blocks(rows),
+            self._table,
+            terms.contiguous(),
+            streams,
+            *mix,
+            out,
+            rows,
+            parts,
+        )
+        return out
+
+    def _sum_blocks(self, rows: int) -> int:
+        """Two a multiprocessor. At any size, three or more fit."""
+        return min(rows, self._sms // 2) * self._cluster
 
     def all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
         """As `Group.all_to_all_rows` of one or two parts, whose rows are whole 4-byte words."""

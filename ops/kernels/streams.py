@@ -1,4 +1,9 @@
-"""Hyper-connections, with one launch before a sublayer and one after it."""
+"""Hyper-connections. Two launches read the streams before a sublayer, and one updates them after it.
+
+Between ranks, collectives.cu updates them as it closes the sum.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -6,19 +11,86 @@ import triton.language as tl
 from torch import Tensor
 
 from braid.ops.kernels.launch import launch, release, wait
-from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
+from braid.ops.kernels.tiles import BLOCK, REGISTERS, empty_activation, load_total, store_activation
 from braid.ops.streams import Mix, MixWeights
 from braid.ops.tensors import Activation, Norm, Terms
 
 SPAN = tl.constexpr(1024)  # Channels that one program of `update_streams` takes.
 
 
+class Tiling(NamedTuple):
+    """Of the GEMM that projects the streams."""
+
+    rows: int
+    depth: int
+    splits: int  # At most a warp's lanes, so that adding them up takes no barrier.
+
+
+def _tiling(rows: int) -> Tiling:
+    if rows <= 256:
+        return Tiling(16, 512, 32)
+    return Tiling(64, 128, 32 if rows <= 1024 else 4)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _project(
+    streams: tl.tensor,
+    projection: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    """One split of some rows' OUTPUTS projections, and in the next column the sum of their squares.
+
+    Before it waits, it reads its first tile of weights.
+    """
+    release()
+    row, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    channel = tl.program_id(0) * STEPS * DEPTH + tl.arange(0, DEPTH)
+    streams += row.to(tl.int64) * WIDTH + channel[None, :]
+    projection += column * WIDTH + channel[:, None]
+    weights = tl.load(projection, (column < OUTPUTS) & (channel < WIDTH)[:, None], 0.0)
+    wait()
+    x = tl.load(streams, (row < rows) & (channel < WIDTH)[None, :], 0.0)
+    total = tl.dot(x, weights)
+    gram = tl.dot(x, x.T)
+    for start in tl.range(DEPTH, STEPS * DEPTH, DEPTH, num_stages=4):
+        inside = channel + start < WIDTH
+        x = tl.load(streams + start, (row < rows) & inside[None, :], 0.0)
+        total = tl.dot(x, tl.load(projection + start, (column < OUTPUTS) & inside[:, None], 0.0), total)
+        gram = tl.dot(x, x.T, gram)
+    out += (row * tl.num_programs(0) + tl.program_id(0)) * COLUMNS
+    tl.store(out + column, total, (row < rows) & (column < OUTPUTS))
+    other = tl.arange(0, ROWS)[None, :]
+    tl.store(out + OUTPUTS + 0 * other, gram, (row < rows) & (row % ROWS == other))
+
+
+@triton.jit
+def _sum_splits(first: tl.tensor, COLUMNS: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
+    split = tl.arange(0, 32)
+    return tl.sum(tl.load(first + split * COLUMNS, split < SPLITS, 0.0))
+
+
+@triton.jit
+def _sinkhorn(logits: tl.tensor, eps: tl.tensor, ITERATIONS: tl.constexpr) -> tl.tensor:
+    carry = tl.exp(logits - tl.max(logits, 1)[:, None])
+    carry = carry / tl.sum(carry, 1)[:, None] + eps
+    carry /= tl.sum(carry, 0)[None, :] + eps
+    for _ in range(ITERATIONS - 1):
+        carry /= tl.sum(carry, 1)[:, None] + eps
+        carry /= tl.sum(carry, 0)[None, :] + eps
+    return carry
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _read_streams(
     streams: tl.tensor,
     projected: tl.tensor,
-    row_stride: tl.tensor,
-    part_stride: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
     gain: tl.tensor,
@@ -30,75 +102,94 @@ def _read_streams(
     rows: tl.tensor,
     mix_eps: tl.tensor,
     norm_eps: tl.tensor,
-    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     STREAMS: tl.constexpr,
     ITERATIONS: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """One program a row. Before it waits, it reads only the norm's gain."""
-    row = tl.program_id(0)
-    block = tl.arange(0, BLOCKS)
-    channel = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    weight = tl.load(gain + channel, channel < HIDDEN, 0.0)
+    """Two programs a row, side by side: one for the sublayer's input, and one for its `Mix`.
+
+    Before it waits, it reads the norm's gain, and the base and scale.
+    """
     release()
-    wait()
-    streams += row.to(tl.int64) * STREAMS * HIDDEN + channel
-    projected += row * row_stride
-    squares = tl.zeros(channel.shape, tl.float32)
-    for i in tl.static_range(STREAMS):
-        x = tl.load(streams + i * HIDDEN, channel < HIDDEN, 0.0).to(tl.float32)
-        squares += x * x
-    factor = tl.rsqrt(tl.sum(squares) / (STREAMS * HIDDEN) + norm_eps)
+    row = tl.program_id(0) // 2
+    projected += row * SPLITS * COLUMNS
+    squares = projected + STREAMS * (2 + STREAMS)
+    if tl.program_id(0) % 2 == 0:
+        block = tl.arange(0, BLOCKS)
+        channel = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+        weight = tl.load(gain + channel, channel < HIDDEN, 0.0)
+        pre_scale = tl.load(scale)
+        pre_bases: tl.tuple = ()
+        for i in tl.static_range(STREAMS):
+            pre_bases += (tl.load(base + i),)
+        wait()
+        own: tl.tuple = ()
+        for i in tl.static_range(STREAMS):
+            own += (tl.load(streams + (row.to(tl.int64) * STREAMS + i) * HIDDEN + channel, channel < HIDDEN, 0.0),)
+        factor = tl.rsqrt(_sum_splits(squares, COLUMNS, SPLITS) / (STREAMS * HIDDEN) + norm_eps)
+        mixed = tl.zeros(channel.shape, tl.float32)
+        for i in tl.static_range(STREAMS):
+            pre = _sum_splits(projected + i, COLUMNS, SPLITS) * factor * pre_scale + pre_bases[i]
+            mixed += (tl.sigmoid(pre) + mix_eps) * own[i].to(tl.float32)
+        mixed *= tl.rsqrt(tl.sum(mixed * mixed) / HIDDEN + norm_eps) * weight.to(tl.float32)
+        store_activation(values, codes, scales, mixed, row, block, block * BLOCK < HIDDEN, rows, HIDDEN)
+    else:
+        stream = tl.arange(0, STREAMS)
+        pair = stream[:, None] * STREAMS + stream[None, :]
+        post_scale, post_base = tl.load(scale + 1), tl.load(base + STREAMS + stream)
+        carry_scale, carry_base = tl.load(scale + 2), tl.load(base + 2 * STREAMS + pair)
+        wait()
+        carry = load_total(projected + 2 * STREAMS + pair, COLUMNS, pair >= 0, SPLITS)
+        post = load_total(projected + STREAMS + stream, COLUMNS, stream >= 0, SPLITS)
+        factor = tl.rsqrt(_sum_splits(squares, COLUMNS, SPLITS) / (STREAMS * HIDDEN) + norm_eps)
+        tl.store(posts + row * STREAMS + stream, 2 * tl.sigmoid(post * factor * post_scale + post_base))
+        carry = _sinkhorn(carry * factor * carry_scale + carry_base, mix_eps, ITERATIONS)
+        tl.store(carries + row * STREAMS * STREAMS + pair, carry)
 
-    mixed = tl.zeros(channel.shape, tl.float32)
-    for i in tl.static_range(STREAMS):
-        logit = load_total(projected + i, part_stride, True, PARTS) * factor * tl.load(scale) + tl.load(base + i)
-        mixed += (tl.sigmoid(logit) + mix_eps) * tl.load(streams + i * HIDDEN, channel < HIDDEN, 0.0).to(tl.float32)
-    mixed *= tl.rsqrt(tl.sum(mixed * mixed) / HIDDEN + norm_eps) * weight.to(tl.float32)
-    store_activation(values, codes, scales, mixed, row, block, block * BLOCK < HIDDEN, rows, HIDDEN)
 
-    stream = tl.arange(0, STREAMS)
-    post = load_total(projected + STREAMS + stream, part_stride, stream < STREAMS, PARTS)
-    post = post * factor * tl.load(scale + 1) + tl.load(base + STREAMS + stream)
-    tl.store(posts + row * STREAMS + stream, 2 * tl.sigmoid(post))
-
-    pair = stream[:, None] * STREAMS + stream[None, :]
-    carry = load_total(projected + 2 * STREAMS + pair, part_stride, pair >= 0, PARTS)
-    carry = carry * factor * tl.load(scale + 2) + tl.load(base + 2 * STREAMS + pair)
-    carry = tl.exp(carry - tl.max(carry, 1)[:, None])
-    carry = carry / tl.sum(carry, 1)[:, None] + mix_eps
-    carry /= tl.sum(carry, 0)[None, :] + mix_eps
-    for _ in range(ITERATIONS - 1):
-        carry /= tl.sum(carry, 1)[:, None] + mix_eps
-        carry /= tl.sum(carry, 0)[None, :] + mix_eps
-    tl.store(carries + row * STREAMS * STREAMS + pair, carry)
+def _projections(streams: Tensor, projection: Tensor) -> Terms:
+    rows, (outputs, width) = len(streams), projection.shape
+    tiling = _tiling(rows)
+    steps = triton.cdiv(width, tiling.depth * tiling.splits)
+    splits = triton.cdiv(width, tiling.depth * steps)
+    columns = max(16, triton.next_power_of_2(outputs + 1))
+    out = streams.new_empty(rows, splits, columns, dtype=torch.float32)
+    sizes = outputs, columns, width, tiling.rows, tiling.depth, steps
+    launch(_project, (splits, triton.cdiv(rows, tiling.rows)), streams, projection, out, rows, *sizes)
+    return out
 
 
-def read_streams(
-    streams: Tensor, projected: Terms, weights: MixWeights, norm: Norm, fp8: bool
-) -> tuple[Activation, Mix]:
+def read_streams(streams: Tensor, weights: MixWeights, norm: Norm, fp8: bool) -> tuple[Activation, Mix]:
     rows, count, hidden = streams.shape
+    projected = _projections(streams, weights.projection)
     result = empty_activation(rows, hidden, streams.dtype, streams.device, fp8)
     mix = Mix(
         post=streams.new_empty(rows, count, dtype=torch.float32),
         carry=streams.new_empty(rows, count, count, dtype=torch.float32),
     )
-    inputs = streams, projected, *projected.stride()[:2], weights.base, weights.scale, norm.weight
     launch(
         _read_streams,
-        (rows,),
-        *inputs,
+        (2 * rows,),
+        streams,
+        projected,
+        weights.base,
+        weights.scale,
+        norm.weight,
         *result,
         *mix,
         rows,
         weights.eps,
         norm.eps,
-        PARTS=projected.shape[1],
+        SPLITS=projected.shape[1],
+        COLUMNS=projected.shape[2],
         STREAMS=count,
         ITERATIONS=weights.iterations,
         HIDDEN=hidden,
         BLOCKS=triton.next_power_of_2(triton.cdiv(hidden, BLOCK.value)),
+        maxnreg=REGISTERS,
     )
     return result, mix
 
@@ -107,19 +198,23 @@ def read_streams(
 def _update_streams(
     streams: tl.tensor,
     update: tl.tensor,
+    row_stride: tl.tensor,
+    part_stride: tl.tensor,
     posts: tl.tensor,
     carries: tl.tensor,
     out: tl.tensor,
+    PARTS: tl.constexpr,
     STREAMS: tl.constexpr,
     HIDDEN: tl.constexpr,
 ) -> None:
     """SPAN channels of all of one row's streams. It reads nothing before it waits."""
-    row = tl.program_id(0).to(tl.int64)
-    channel = tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
+    SPANS: tl.constexpr = (HIDDEN + SPAN - 1) // SPAN
+    row = (tl.program_id(0) // SPANS).to(tl.int64)
+    channel = tl.program_id(0) % SPANS * SPAN + tl.arange(0, SPAN)[None, :]
     stream = tl.arange(0, STREAMS)[:, None]
     release()
     wait()
-    added = tl.load(update + row * HIDDEN + channel, channel < HIDDEN, 0.0).to(tl.float32)
+    added = load_total(update + row * row_stride + channel, part_stride, channel < HIDDEN, PARTS)
     result = tl.load(posts + row * STREAMS + stream) * added
     for i in tl.static_range(STREAMS):
         x = tl.load(streams + (row * STREAMS + i) * HIDDEN + channel, channel < HIDDEN, 0.0).to(tl.float32)
@@ -127,8 +222,10 @@ def _update_streams(
     tl.store(out + (row * STREAMS + stream) * HIDDEN + channel, result, channel < HIDDEN)
 
 
-def update_streams(streams: Tensor, update: Tensor, mix: Mix) -> Tensor:
+def update_streams(streams: Tensor, update: Terms, mix: Mix) -> Tensor:
     rows, count, hidden = streams.shape
     out = torch.empty_like(streams)
-    launch(_update_streams, (rows, triton.cdiv(hidden, SPAN.value)), streams, update, *mix, out, count, hidden)
+    grid = (rows * triton.cdiv(hidden, SPAN.value),)
+    arguments = streams, update, *update.stride()[:2], *mix, out, update.shape[1], count, hidden
+    launch(_update_streams, grid, *arguments, maxnreg=REGISTERS)
     return out

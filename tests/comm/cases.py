@@ -3,7 +3,7 @@
 import torch
 
 from braid.comm.group import Partial
-from braid.ops import dense, paged
+from braid.ops import dense, paged, streams
 from braid.ops.tensors import BLOCK, Activation, Attended, Norm
 
 
@@ -14,6 +14,11 @@ class Case:
 
     def normal(self, *shape):
         return torch.randn(shape, generator=self.random, dtype=torch.bfloat16, device=self.device)
+
+    def add_to_checksum(self, *results):
+        for result in results:
+            bits = result.flatten().view(torch.int32)
+            self.checksum += (bits * (torch.arange(len(bits), device=self.device) % 8191)).sum()
 
 
 class Sum(Case):
@@ -48,9 +53,7 @@ class Sum(Case):
             codes = self.out.codes.float().view(blocks.shape)
             self.wrong += (~torch.isclose(scales, blocks.abs().amax(-1, keepdim=True) / 448, rtol=1e-5)).sum()
             self.wrong += (~torch.isclose(codes, blocks / scales, rtol=2**-4, atol=2**-10)).sum()
-        for result in (self.stream, *self.out[: 3 if self.fp8 else 1]):
-            bits = result.flatten().view(torch.int32)
-            self.checksum += (bits * (torch.arange(len(bits), device=self.device) % 8191)).sum()
+        self.add_to_checksum(self.stream, *self.out[: 3 if self.fp8 else 1])
 
 
 class Poisoned(Sum):
@@ -67,6 +70,30 @@ class Poisoned(Sum):
         self.out, self.stream = Activation(self.out.values[1:]), self.stream[1:]
         super().check()
         self.terms, self.residual = whole
+
+
+class Streams(Case):
+    """A sum that closes into four streams. `exact` is as for `Sum`, and leaves only the result's own rounding."""
+
+    def __init__(self, group, device, ops, rows, parts, width, exact=True):
+        super().__init__(group, device)
+        self.ops, self.exact = ops, exact
+        self.terms, self.streams = self.normal(group.size, rows, parts, width), self.normal(rows, 4, width)
+        self.mix = streams.Mix(self.normal(rows, 4).float(), self.normal(rows, 4, 4).float())
+
+    def refill(self):
+        for x in (self.terms, self.streams, *self.mix):
+            x.normal_(generator=self.random)
+
+    def run(self):
+        self.out = self.group.update_streams(self.ops, self.streams, Partial(self.terms[self.group.rank]), self.mix)
+
+    def check(self):
+        total = sum(sum(terms.float().unbind(1)).bfloat16().float() for terms in self.terms).bfloat16()
+        want = streams.update_streams(self.streams.float(), total[:, None], self.mix)
+        slack = 1e-5 if self.exact else 2**-6 * float(want.abs().max())
+        self.wrong += (~torch.isclose(self.out.float(), want, rtol=2**-8, atol=slack)).sum()
+        self.add_to_checksum(self.out)
 
 
 class Swap(Case):

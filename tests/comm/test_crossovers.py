@@ -73,7 +73,10 @@ def test_a_sum_takes_the_first_route_that_fits_but_few_open_rows_stay_open(rows,
     calls = []
 
     def route(name, rows):
-        return AllReduce(name, rows * 16, lambda ops, terms, *_: calls.append((name, terms.shape[1])), name == "open")
+        def add_norm(ops, terms, *_):
+            calls.append((name, terms.shape[1]))
+
+        return AllReduce(name, rows * 16, add_norm, update_streams=None, fused=name == "open")
 
     terms = torch.ones(rows, parts, 8, dtype=torch.bfloat16)
     group = Group(0, 2, routes=[route("closed", 200), route("open", 300)])

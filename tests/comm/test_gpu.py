@@ -19,7 +19,7 @@ from braid.ops.indexer import IndexQuery
 from braid.ops.table import Ops
 from braid.ops.tensors import Selection
 from braid.workers.comm_setup import open_fast_routes
-from tests.comm.cases import Heads, Sum, Swap, verdicts
+from tests.comm.cases import Heads, Streams, Sum, Swap, verdicts
 from tests.ops.harness import scattered_batch
 from tests.ops.selections import assert_same_selection, exact_cache, exact_query
 from tests.ranks import on_ranks
@@ -41,6 +41,8 @@ def cases_for(group, device, ops, rows, kinds=KINDS, gathers=(False, True)):
     name = group.routes[0].name if group.routes else "nccl"
     for parts, residual, fp8 in kinds if name != "swap" else ():
         yield Sum(group, device, ops, rows, parts, WIDTH, residual, fp8, name.endswith("shot"))
+    if name not in ("swap", "nccl"):
+        yield Streams(group, device, ops, rows, 9, WIDTH, name.endswith("shot"))
     for gather in gathers if name in ("swap", "nccl") else ():
         yield Swap(group, device, rows, 512, gather)
     if name == "swap":

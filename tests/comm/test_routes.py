@@ -10,7 +10,7 @@ import torch
 from braid.comm.group import AllReduce, Group, Partial
 from braid.ops.table import Ops
 from braid.ops.tensors import Norm
-from tests.comm.cases import Heads, Poisoned, Sum, Swap, verdicts
+from tests.comm.cases import Heads, Poisoned, Streams, Sum, Swap, verdicts
 from tests.comm.emulated import cards, needs_emulator, open_world
 from tests.ranks import on_ranks
 
@@ -35,6 +35,7 @@ def shuffled_calls(rank, folder, width, multicast):
         ]
     ]
     cases += [Poisoned(group, device, Ops(), rows, 1, width) for rows in (2, 5)]
+    cases += [Streams(group, device, Ops(), rows, parts, width, rows <= 8) for rows, parts in [(3, 9), (7, 2), (9, 1)]]
     cases += [Swap(group, device, *shape, gather) for shape in [(1, 4), (3, 1400), (9, 1400)] for gather in (0, 1)]
     cases += [Heads(group, device, Ops(), *shape) for shape in HEADS]
     for case in order.sample(cases * 5, 5 * len(cases)):
@@ -58,7 +59,7 @@ def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path,
         kinds, on_ranks(size, each_kind, tmp_path, kinds), strict=True
     ):
         assert set(results) == {(0, 1)}, results
-        assert calls == {"one_shot": 20, "two_shot": 15, "swap": 20, "heads": 20, "gloo": 25}
+        assert calls == {"one_shot": 25, "two_shot": 20, "swap": 20, "heads": 20, "gloo": 30}
         assert backend_name == ("symm_mem with multicast" if multicast else "symm_mem")
 
 
@@ -66,7 +67,9 @@ def test_every_route_equals_its_reference_and_ranks_hold_the_same_bits(tmp_path,
     ("rows", "parts", "taken", "handed"), [(128, 9, "ours", 9), (129, 9, "library", 1), (128, 1, "library", 1)]
 )
 def test_up_to_128_rows_of_open_terms_go_to_the_kernel_that_sums_them(rows, parts, taken, handed):
-    routes = [AllReduce(name, 1 << 20, lambda _, terms, *rest: terms, name == "ours") for name in ("library", "ours")]
+    routes = [
+        AllReduce(name, 1 << 20, lambda _, terms, *rest: terms, None, name == "ours") for name in ("library", "ours")
+    ]
     group = Group(0, 2, routes=routes)
     terms = group.add_norm(Ops(), Partial(torch.ones(rows, parts, 8)), None, Norm(torch.ones(8), 1e-5), False)
     assert (group.calls, terms.shape[1], terms.sum()) == ({taken: 1}, handed, rows * parts * 8)

@@ -27,6 +27,7 @@ from braid.ops.moe import Router, route
 from braid.ops.packing import packing
 from braid.ops.pools import Pools
 from braid.ops.step import Accepted
+from braid.ops.streams import Mix
 from braid.ops.table import Ops
 from braid.ops.tensors import FP8, Activation, Attended, Batch, Norm, Selection, Terms, total
 from braid.workers.sampler import Sampled, Sampler
@@ -197,12 +198,19 @@ class ComparedGroup(Group):
     ) -> tuple[Activation, Tensor]:
         if self.size == 1 or not self._ledger.wants(f"{self.name} sum", (update.terms, residual, fp8)):
             return super().add_norm(ops, update, residual, norm, fp8)
-        closed = total(update.terms).cpu()
         before = self.calls.copy()
-        self.host.all_reduce(closed)
-        want = Ops.add_norm(closed.to(norm.weight.device)[:, None], residual, norm, fp8)
+        want = Ops.add_norm(self._sum_on_host(update), residual, norm, fp8)
         got = super().add_norm(ops, update, residual, norm, fp8)
         self._ledger.compare(f"{self.name} sum by {', '.join(self.calls - before)}", got, want)
+        return got
+
+    def update_streams(self, ops: Ops, streams: Tensor, update: Partial, mix: Mix) -> Tensor:
+        if self.size == 1 or not self._ledger.wants(f"{self.name} sum into streams", update.terms):
+            return super().update_streams(ops, streams, update, mix)
+        before = self.calls.copy()
+        want = Ops.update_streams(streams, self._sum_on_host(update), mix)
+        got = super().update_streams(ops, streams, update, mix)
+        self._ledger.compare(f"{self.name} sum into streams by {', '.join(self.calls - before)}", got, want)
         return got
 
     def all_gather_many(self, *xs: Tensor, contents: Sequence[Content] = ()) -> list[Tensor]:
@@ -229,6 +237,11 @@ class ComparedGroup(Group):
         got, lse = super().reduce_heads(ops, attended, dtype, fp8)
         self._ledger.compare(f"{self.name} merge of outputs", got.values.cpu(), want.values)
         return got, lse
+
+    def _sum_on_host(self, update: Partial) -> Terms:
+        closed = total(update.terms).cpu()
+        self.host.all_reduce(closed)
+        return closed.to(update.terms.device)[:, None]
 
     def _exchange(self, call: Callable[..., list[Tensor]], parts: Sequence[Tensor]) -> list[Tensor]:
         if self.size == 1 or not self._ledger.wants(f"{self.name} exchange", parts):
