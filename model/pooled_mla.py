@@ -1,5 +1,6 @@
 """MLA without RoPE, over the pools of tokens that its own indexer picks. ops/pools.py explains the pools."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -22,19 +23,14 @@ from braid.ops.tensors import FP8, Activation, Attended, Batch, Selection, Terms
 
 
 class PoolInputs(NamedTuple):
-    """The indexer's projections, before their norm."""
+    """One segment's inputs to the indexer."""
 
-    queries: Terms
-    keys: Terms
-    gates: Terms
-    head_weights: Terms
-
-    def rows(self, rows: slice) -> "PoolInputs":
-        return PoolInputs(*(x[rows] for x in self))
+    projected: Terms  # Keys, gates and head weights, side by side and before the norm.
+    pools: Batch  # The rows, with pools for their keys.
 
 
 class PooledIndexer:
-    """Its weights are replicated and never quantised, and its scoring is shared out."""
+    """Its weights are replicated and never quantised, and its queries and their scoring are shared out."""
 
     cache: Store
     recent: Tensor  # No prefix cache needs it, since a block ends where a pool does.
@@ -63,24 +59,28 @@ class PooledIndexer:
     def allocate_slots(self, slots: int) -> None:
         self.recent = self.query.values.new_zeros(slots, RECENT, 2, self.spec.dim, dtype=torch.float32)
 
-    def project(self, x: Activation, q_latent: Activation) -> PoolInputs:
-        ops, dim = self.context.ops, self.spec.dim
-        keys, gates, head_weights = ops.linear(x, self.from_hidden).tensor_split([dim, 2 * dim], -1)
-        return PoolInputs(ops.linear(q_latent, self.query), keys, gates, head_weights)
-
-    def cache_pools(self, inputs: PoolInputs, batch: Batch) -> tuple[IndexQuery, Batch]:
-        """Cache the pools that the rows complete. Returns the rows' queries, and the batch whose keys are pools."""
+    def project(self, x: Activation, segments: Sequence[Segment]) -> list[PoolInputs]:
+        """It must precede `mla_latents`, so that the indexer's kernels can read their batch before they wait."""
         ops = self.context.ops
-        pools = ops.locate_pools(batch, self.pool)
-        return ops.pool_query(*inputs, self.weights, Pools(self.cache, self.recent), pools), pools
+        projected = ops.linear(x, self.from_hidden)
+        return [PoolInputs(projected[each.rows], ops.locate_pools(each.batch, self.pool)) for each in segments]
 
-    def select(self, inputs: PoolInputs, batch: Batch) -> Selection:
+    def cache_pools(self, inputs: PoolInputs, queries: Terms, rows: slice) -> IndexQuery:
+        """Cache the pools that the segment completes. `queries` are those of its `rows` alone, and so is the result."""
+        keys, gates, head_weights = inputs.projected.tensor_split([self.spec.dim, 2 * self.spec.dim], -1)
+        pools = Pools(self.cache, self.recent)
+        return self.context.ops.pool_query(queries, keys, gates, head_weights[rows], self.weights, pools, inputs.pools)
+
+    def fill_cache(self, inputs: PoolInputs) -> None:
+        """Nothing is scored, so one blank query stands for them all."""
+        self.cache_pools(inputs, inputs.projected.new_zeros(1, 1, len(self.query.values)), slice(1))
+
+    def select(self, inputs: PoolInputs, q_latent: Tensor, batch: Batch) -> Selection:
         """Cache one segment's pools, and pick the tokens that each of its rows attends to."""
         ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp
-        query, pools = self.cache_pools(inputs, batch)
-        share = RowShare(pools, tp.rank // dcp.size, tp.size // dcp.size)
-        own_query = IndexQuery(*(x[share.rows] for x in query))
-        own = ops.index_candidates(own_query, self.cache, share.batch, self.spec.top_k // self.pool)
+        share = RowShare(inputs.pools, tp.rank // dcp.size, tp.size // dcp.size)
+        query = self.cache_pools(inputs, ops.linear(Activation(q_latent[share.rows]), self.query), share.rows)
+        own = ops.index_candidates(query, self.cache, share.batch, self.spec.top_k // self.pool)
         candidates = dcp.all_gather(own) if share.whole else share.join_by_shard(tp.all_gather(own))
         return ops.expand_pools(candidates, batch, self.pool)
 
@@ -118,14 +118,19 @@ class PooledMLA:
         return paged([self.cache.latent], holders) + pools
 
     def fill_cache(self, x: Activation, batch: Batch) -> None:
-        self.indexer.cache_pools(self.indexer.project(x, self._latents(x, batch)), batch)
+        [inputs] = self.indexer.project(x, [Segment(batch, slice(None))])
+        self._latents(x, batch)
+        self.indexer.fill_cache(inputs)
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops = self.context.ops
+        selecting = [] if forward.keep_selection else forward.segments
+        index = self.indexer.project(x, selecting) if selecting else []
         q_latent = self._latents(x, forward.batch)
         q = ops.linear(q_latent, self.up)
-        index = None if forward.keep_selection else self.indexer.project(x, q_latent)
-        heads = reduce(ops.join_rows, [self._attend(segment, q, index) for segment in forward.segments])
+        for segment, inputs in zip(selecting, index, strict=True):
+            segment.selection = self.indexer.select(inputs, q_latent.values[segment.rows], segment.batch)
+        heads = reduce(ops.join_rows, [self._attend(segment, q) for segment in forward.segments])
         return Partial(ops.linear(heads, self.out))
 
     def _latents(self, x: Activation, batch: Batch) -> Activation:
@@ -134,11 +139,9 @@ class PooledMLA:
         q, kv = ops.linear(x, self.down).tensor_split([self.spec.q_rank], -1)
         return ops.mla_latents(q, kv, self.q_norm, self.kv_norm, self.cache, batch, self.up.quantized)
 
-    def _attend(self, segment: Segment, q: Terms, index: PoolInputs | None) -> Activation:
-        """The heads' outputs for one segment. `q` and `index` hold every row of the pass."""
+    def _attend(self, segment: Segment, q: Terms) -> Activation:
+        """The heads' outputs for one segment. `q` holds every row of the pass."""
         ops, dcp, batch, fp8 = self.context.ops, self.context.dcp, segment.batch, self.out.quantized
-        if index:
-            segment.selection = self.indexer.select(index.rows(segment.rows), batch)
 
         def attend(query: Tensor, _: Batch, rows: slice) -> Attended:
             assert segment.selection is not None

@@ -43,8 +43,9 @@ def locate_pools(batch: Batch, size: int) -> Batch:
 def pool_query(
     q: Terms, k: Terms, gates: Terms, head_weights: Terms, weights: PoolWeights, pools: Pools, batch: Batch
 ) -> IndexQuery:
-    """Cache the pools that the rows complete, and return their queries. `batch` comes from `locate_pools`.
+    """Cache the pools that the rows complete, and return the queries. `batch` comes from `locate_pools`.
 
+    `q` and `head_weights` may hold fewer rows than the batch.
     A pool made from rejected drafts is rewritten before any row can see it. A request's groups must be neighbours.
     """
     size, dim = weights.offsets.shape

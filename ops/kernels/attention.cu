@@ -1,53 +1,53 @@
 // Attention for few queries, which is bound by reading keys: sparse MLA, and dense MLA and GQA in decode.
-// It is CUDA C++ because Triton would pass a widened FP8 tile through shared memory again for each product.
+// It is CUDA C++ because Triton would pass a widened FP8 tile through shared memory again for each GEMM.
 //
 // A block takes QUERIES of the queries that one group of rows has for one KV head, and every n-th tile of 64 keys.
-// Keys lie along the wide side of both products, so 8 queries need no padding. A tile stays in shared memory as it is
+// Keys lie along the wide side of both GEMMs, so 8 queries need no padding. A tile stays in shared memory as it is
 // cached and is widened in registers. The four warps divide its keys for the scores, and its channels for the sums.
 //
-// The host defines SPARSE, FP8, DIM, ROPE, KV_HEADS, SHARING, QUERIES, STAGES, RESIDENT (blocks on a multiprocessor) and
-// HINT (tiles sent to L2 ahead of the wait). With ROPE the keys are MLA's latents, which are also the values, and
-// `seconds` holds their rotated part. Without, `seconds` holds the values. With INTO, `out` and `lse` hold attention
-// over other keys, and this is merged into them.
+// The host defines SPARSE, FP8, LATENT, DIM, ROPE, KV_HEADS, SHARING, QUERIES, STAGES, RESIDENT (blocks on a
+// multiprocessor) and PREFETCH (tiles sent to L2 ahead of the wait). With LATENT the keys are MLA's latents, which are
+// also the values, and `seconds` holds their ROPE rotated channels, if any. Without, `seconds` holds the values.
+// With INTO, `out` and `lse` hold attention over other keys, and this is merged into them.
 //
-// Before it waits, it reads the batch and a selection. The selection may be stale then, so it serves only as a hint.
+// Before it waits, it reads the batch and a selection. The selection may be stale then, so it serves only to prefetch.
 
 #include "ptx.cu"
 
 #define WIDE (QUERIES > 16)  // Then `wgmma` beats `mma.sync`.
 
 typedef unsigned Word;
-constexpr int KEYS = 64, LINE = 128, SLAB = KEYS * LINE, QUERY_SLAB = QUERIES * LINE, HEADS = KV_HEADS * SHARING;
-constexpr int FIRST = DIM * (FP8 ? 1 : 2), SECOND = ROPE ? 2 * ROPE : FIRST;  // The bytes of a key's two vectors.
-constexpr int HELD = QUERIES / 2, COLUMNS = QUERIES / 4;  // A thread's share of a product, and of the queries.
-constexpr bool HOLD = QUERIES == 8 && RESIDENT <= 2;      // Registers have room for the queries.
+constexpr int KEYS = 64, ROW_BYTES = 128, SLAB = KEYS * ROW_BYTES, QUERY_SLAB = QUERIES * ROW_BYTES, HEADS = KV_HEADS * SHARING;
+constexpr int FIRST = DIM * (FP8 ? 1 : 2), SECOND = LATENT ? 2 * ROPE : FIRST;  // The bytes of a key's two vectors.
+constexpr int FRAGMENT = QUERIES / 2, COLUMNS = QUERIES / 4;  // A thread's share of a GEMM, and of the queries.
+constexpr bool KEEP_QUERIES = QUERIES == 8 && RESIDENT <= 2;      // Registers have room for the queries.
 constexpr float NO_SCORE = -1e30f, SLACK = 8, LOG2E = 1.44269504f;
 
-// Matrices are cut into slabs whose lines are 128 bytes long, swizzled as `wgmma` wants them.
+// Matrices are cut into slabs whose rows are 128 bytes long, swizzled as `wgmma` wants them.
 struct Shared {
   char tiles[STAGES][(FIRST + SECOND) * KEYS], queries[(DIM + ROPE) / 64][QUERY_SLAB], weights[QUERY_SLAB];
   float scales[STAGES][2][KEYS], partial[QUERIES][4];
-  int4 places[STAGES][KEYS / 4];        // Where the keys are that each stage takes next.
+  int4 indices[STAGES][KEYS / 4];        // Where the keys are that each stage takes next.
   int seen[QUERIES], results[QUERIES];  // How many keys each query sees, and which vector of `out` is its own.
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ __align__(1024) Shared shared[];
 
 __device__ int column(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-__device__ int column_of(int held) { return held / 4 * 2 + held % 2; }
+__device__ int column_of(int element) { return element / 4 * 2 + element % 2; }
 
 // Weights and queries meet FP8 keys in float16, and other keys in bfloat16.
 template <bool HALF> __device__ Word pack(float low, float high) { return HALF ? cvt_satfinite_f16x2(low, high) : cvt_bf16x2(low, high); }
 
-// A product's right side, which is one slab: four steps of 16 along the inner dimension.
+// A GEMM's right side, which is one slab: four steps of 16 along the inner dimension.
 struct Right {
-  Word at, held[WIDE ? 1 : QUERIES / 8][8];
+  Word at, fragments[WIDE ? 1 : QUERIES / 8][8];
   Right() = default;
   __device__ Right(const char* slab) : at(shared_address(slab)) {
     if (WIDE) return;
 #pragma unroll
     for (int i = 0; i < QUERIES / 4; ++i)
-      ldmatrix_x4(held[i / 2] + i % 2 * 4, at + swizzled(i / 2 * 8 + threadIdx.x % 8, i % 2 * 4 + threadIdx.x / 8 % 4));
+      ldmatrix_x4(fragments[i / 2] + i % 2 * 4, at + swizzled(i / 2 * 8 + threadIdx.x % 8, i % 2 * 4 + threadIdx.x / 8 % 4));
   }
 };
 
@@ -65,11 +65,11 @@ struct Right {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : FOUR(4 * j) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-// Add to `sums` the product of a warp's 16 x 64 left side with `right`. If WIDE, it is done only after `await_products`.
+// Add to `sums` the GEMM of a warp's 16 x 64 left side with `right`. If WIDE, it is done only after `await_gemms`.
 template <bool HALF> __device__ void multiply(float* sums, Word (*left)[4], const Right& right) {
   float unused[32], *e[32];
 #pragma unroll
-  for (int i = 0; i < 32; ++i) e[i] = i < HELD ? sums + i : unused + i;
+  for (int i = 0; i < 32; ++i) e[i] = i < FRAGMENT ? sums + i : unused + i;
   if (WIDE) wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
@@ -84,7 +84,7 @@ template <bool HALF> __device__ void multiply(float* sums, Word (*left)[4], cons
 #else
 #pragma unroll
     for (int j = 0; j < QUERIES / 8; ++j) {
-      const Word* b = right.held[j] + 2 * step;
+      const Word* b = right.fragments[j] + 2 * step;
       if (HALF) MMA("f16");
       else MMA("bf16");
     }
@@ -94,10 +94,10 @@ template <bool HALF> __device__ void multiply(float* sums, Word (*left)[4], cons
 }
 
 // `mma.sync` is done when it returns, so only `wgmma` needs these.
-template <int PENDING = 0> __device__ void await_products() {
+template <int PENDING = 0> __device__ void await_gemms() {
   if (WIDE) wgmma_wait_group<PENDING>();
 }
-template <int N> __device__ void fence_sums(float (&sums)[N][HELD]) {
+template <int N> __device__ void fence_sums(float (&sums)[N][FRAGMENT]) {
 #pragma unroll
   for (int i = 0; i < N; ++i)
     if (WIDE) fence_operands(sums[i]);
@@ -141,7 +141,7 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
   };
   int count, common;  // The keys that some row sees, and that every row does.
   int4 ahead[STAGES];
-  auto measure = [&] {
+  auto read_indices = [&] {
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) {
       const int* at = listed(split * KEYS + i * stride);
@@ -162,42 +162,44 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
         size_t key = live ? vector(at, i) : 0;
         Word target = shared_address(shared->tiles[stage]) + swizzled(own + i, lane % 8);
 #pragma unroll
-        for (int byte = 0; byte < FIRST + SECOND; byte += LINE) {
+        for (int byte = 0; byte < FIRST + SECOND; byte += ROW_BYTES) {
           const char* source = byte < FIRST ? firsts + key * FIRST + byte : seconds + key * SECOND + (byte - FIRST);
           cp_async<16>(target + byte * KEYS, source + lane % 8 * 16, live);
         }
       }
       int i = lane % 4, second = lane / 4 % 2;
       bool live = first + own + i < count;
-      if (FP8 && !(ROPE && second))
+      if (FP8 && !(LATENT && second))
         cp_async<4>(shared_address(&shared->scales[stage][second][own + i]), (second ? second_scales : first_scales) + (live ? vector(at, i) : 0), live);
-      // The next keys' places come the same way. A plain load would queue behind the copies, and drain them.
-      if (lane % 8 == 0) cp_async_ca<SPARSE ? 16 : 4>(shared_address(&shared->places[stage][own / 4]), listed(first + STAGES * stride));
+      // The next keys' indices come the same way. A plain load would queue behind the copies, and drain them.
+      if (lane % 8 == 0) cp_async_ca<SPARSE ? 16 : 4>(shared_address(&shared->indices[stage][own / 4]), listed(first + STAGES * stride));
     }
     cp_async_commit_group();
   };
 
   // The batch is older than the queries' predecessor, so it can be read ahead of the wait. Most layers reuse an earlier
-  // layer's selection too. Where that is still being written, only the hint is wasted.
-  measure();
+  // layer's selection too. Where that is still being written, only the prefetch is wasted.
+  read_indices();
   if (int query = threadIdx.x; query < QUERIES)
     shared->results[query] = query < queries ? (row_of(query) * splits + split) * HEADS + head_of(query) : -1;
-  Word hinted[HINT + 1];
+  Word expected[PREFETCH + 1];
 #pragma unroll
-  for (int i = 0; i < HINT; ++i) {
+  for (int i = 0; i < PREFETCH; ++i) {
     int at = __ldcg(listed(split * KEYS + i * stride) + (SPARSE ? lane % 4 : 0));
-    hinted[i] = vector({at, at, at, at}, lane % 4);
+    expected[i] = vector({at, at, at, at}, lane % 4);
   }
 #pragma unroll
-  for (int i = 0; i < HINT; ++i) {
+  for (int i = 0; i < PREFETCH; ++i) {
     int first = split * KEYS + i * stride, second = lane / 4 % 2;
-    size_t key = hinted[i];
-    if (first + own + lane % 4 < count && key < size)
+    size_t key = expected[i];
+    if (first + own + lane % 4 >= count || key >= size) continue;
+    if (FP8 && !second) prefetch_l2(first_scales + key);
+    if (SECOND || !second)
       cp_async_bulk_prefetch_l2(second ? seconds + key * SECOND : firsts + key * FIRST, second ? SECOND : FIRST);
   }
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();  // Any sooner, and later kernels crowd ours onto few multiprocessors.
-  if (SPARSE) measure();
+  if (SPARSE) read_indices();
   if (INTO && split * KEYS >= count) return;
 
   constexpr int STEPS = (DIM + ROPE) / 16, ROUNDS = (QUERIES * STEPS + THREADS - 1) / THREADS;
@@ -226,24 +228,24 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
   }
   if (WIDE) fence_proxy_async();
   __syncthreads();
-  Right kept[HOLD ? STEPS / 4 : 1];
+  Right kept[KEEP_QUERIES ? STEPS / 4 : 1];
 #pragma unroll
-  for (int i = 0; i < (HOLD ? STEPS / 4 : 0); ++i) kept[i] = Right(shared->queries[i]);
+  for (int i = 0; i < (KEEP_QUERIES ? STEPS / 4 : 0); ++i) kept[i] = Right(shared->queries[i]);
 
-  float sums[DIM / 64][HELD] = {}, mass[COLUMNS] = {}, top[COLUMNS];
+  float sums[DIM / 64][FRAGMENT] = {}, mass[COLUMNS] = {}, top[COLUMNS];
 #pragma unroll
   for (int i = 0; i < COLUMNS; ++i) top[i] = NO_SCORE;
   for (int first = split * KEYS, stage = 0; first < count; first += stride, stage = (stage + 1) % STAGES) {
     cp_async_wait_group<STAGES - 1>();
     __syncwarp();  // A warp scores the keys that it fetched itself.
     const Word tile = shared_address(shared->tiles[stage]);
-    constexpr int CHAINS = WIDE || !ROPE ? 1 : 32 / QUERIES;  // Products that do not wait for each other.
-    float scores[CHAINS + 1][HELD] = {};                      // The last are those of the rotated part.
+    constexpr int CHAINS = WIDE || !LATENT ? 1 : 32 / QUERIES;  // GEMMs that do not wait for each other.
+    float scores[CHAINS + 1][FRAGMENT] = {};                      // The last are those of the rotated part.
     fence_sums(scores);
 #pragma unroll
     for (int slab = 0; slab < STEPS / 4; ++slab) {
       Word left[4][4], x[4], keys = tile + (slab < DIM / 64 ? slab / (1 + FP8) * SLAB : FIRST * KEYS);
-      const Right right = HOLD ? kept[slab] : Right(shared->queries[slab]);
+      const Right right = KEEP_QUERIES ? kept[slab] : Right(shared->queries[slab]);
       if (FP8 && slab < DIM / 64) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -257,7 +259,7 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
         for (int i = 0; i < 4; ++i) ldmatrix_x4(left[i], keys + swizzled(16 * warp + lane % 16, 2 * i + lane / 16));
         multiply<false>(scores[slab < DIM / 64 ? slab % CHAINS : CHAINS], left, right);
       }
-      await_products<1>();
+      await_gemms<1>();
     }
 
     // An FP8 value's scale joins its score, so that float16 can hold the weights however small the scales are.
@@ -265,14 +267,14 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       int key = 16 * warp + 8 * i + lane / 4;
-      float value_scale = FP8 ? fmaxf(shared->scales[stage][!ROPE][key], 1e-20f) : 1;
+      float value_scale = FP8 ? fmaxf(shared->scales[stage][!LATENT][key], 1e-20f) : 1;
       key_scale[i] = (FP8 ? shared->scales[stage][0][key] : 1) * (scale * LOG2E);
       shift[i] = FP8 ? __log2f(value_scale) : 0, inverse[i] = FP8 ? __fdividef(1, value_scale) : 1;
     }
-    await_products();
+    await_gemms();
     fence_sums(scores);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) {
+    for (int i = 0; i < FRAGMENT; ++i) {
 #pragma unroll
       for (int chain = 1; chain < CHAINS; ++chain) score[i] += scores[chain][i];
       score[i] = score[i] * key_scale[i / 2 % 2] + shift[i / 2 % 2];
@@ -280,7 +282,7 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
     }
     if (first + KEYS > common) {
 #pragma unroll
-      for (int i = 0; i < HELD; ++i) {
+      for (int i = 0; i < FRAGMENT; ++i) {
         int seen = SPARSE ? count : shared->seen[column(column_of(i))];
         if (first + 16 * warp + i / 2 % 2 * 8 + lane / 4 >= seen) score[i] = __int_as_float(0xff800000);
       }
@@ -300,8 +302,8 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
         }
 #pragma unroll
         for (int i = 0; i < 2; ++i) added[2 * j + i] = mass[2 * j + i] + w[i] * inverse[0] + w[i + 2] * inverse[1];
-        const Word line = shared_address(shared->weights) + swizzled(8 * j + lane % 8, 2 * warp + lane / 8 % 2);
-        stmatrix_x2_trans(line, pack<FP8>(w[0], w[1]), pack<FP8>(w[2], w[3]));
+        const Word target = shared_address(shared->weights) + swizzled(8 * j + lane % 8, 2 * warp + lane / 8 % 2);
+        stmatrix_x2_trans(target, pack<FP8>(w[0], w[1]), pack<FP8>(w[2], w[3]));
       }
       if (WIDE) fence_proxy_async();
       return __syncthreads_or(highest > SLACK);
@@ -326,10 +328,10 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
     fence_sums(sums);
 #pragma unroll
     for (int m = 0; m < DIM / 64; ++m) {
-      Word left[4][4], x[4], values = tile + (ROPE ? 0 : FIRST * KEYS) + m / (1 + FP8) * SLAB;
+      Word left[4][4], x[4], values = tile + (LATENT ? 0 : FIRST * KEYS) + m / (1 + FP8) * SLAB;
 #pragma unroll
       for (int i = 0; i < (FP8 ? 2 : 4); ++i) {
-        if (FP8) {  // A thread's two lines of the product become an even channel and the odd one after it.
+        if (FP8) {  // A thread's two rows of the GEMM become an even channel and the odd one after it.
           ldmatrix_x4_trans(x, values + swizzled(32 * i + lane, m % 2 * 4 + warp));
 #pragma unroll
           for (int j = 0; j < 4; ++j)
@@ -339,11 +341,11 @@ attend(const unsigned short* q, const char* firsts, const float* first_scales, c
         }
       }
       multiply<FP8>(sums[m], left, weights);
-      await_products<1>();
+      await_gemms<1>();
     }
-    await_products();
+    await_gemms();
     fence_sums(sums);
-    int4 next = shared->places[stage][own / 4];
+    int4 next = shared->indices[stage][own / 4];
     __syncthreads();
     fetch(stage, next, first + STAGES * stride);
   }

@@ -141,6 +141,11 @@ TUNED: dict[tuple[int, int, bool, int], list[Pipeline]] = {
     (512, 64, True, 32): _always(1, 2),
     (512, 64, False, 8): [Pipeline(2, 2, 1), Pipeline(4, 1, 4), Pipeline(SMS, 2, 1), *_always(1, 2)],
     (512, 64, False, 16): [Pipeline(SMS, 2, 1), *_always(1, 2)],
+    # Without RoPE, by analogy with the above. Two stages hold the first split's second tile, given 2,051 keys.
+    (512, 0, True, 8): [Pipeline(4, 2, 4), Pipeline(32, 3, 1), *_always(2, 2)],
+    (512, 0, True, 16): [Pipeline(4, 2, 4), *_always(2, 2)],
+    (512, 0, True, 32): _always(2, 2),
+    **{(512, 0, False, queries): [Pipeline(SMS, 2, 1), *_always(1, 2)] for queries in (8, 16)},
     **{(128, 0, True, queries): _always(3, 2) for queries in (8, 16, 64)},
     **{(128, 0, True, queries): _always(2, 3) for queries in (32, 48)},
     **{(256, 0, True, queries): _always(2, 2) for queries in (8, 16, 32)},
@@ -159,7 +164,7 @@ class Shape(NamedTuple):
     @property
     def cuda_tiles(self) -> list[int]:
         """The numbers of queries in a block for which `attention.cu` is tuned, if it can run."""
-        if not on_hopper() or (self.latent and not self.rope):  # It takes heads without RoPE for GQA's.
+        if not on_hopper() or self.latent != (self.dim == 512):  # That width is tuned for MLA, and the rest for GQA.
             return []
         return sorted(key[3] for key in TUNED if key[:3] == (self.dim, self.rope, self.fp8))
 
@@ -181,11 +186,11 @@ def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
     pipeline = next(each for each in pipelines if units <= each.most_units)
     blocks = pipeline.resident * SMS
     if isinstance(keys, Selection):
-        key_tiles = triton.cdiv(keys.cache_rows.shape[1], KEYS.value)
+        key_tiles = max(1, round(keys.cache_rows.shape[1] / KEYS.value))  # A few more keys are not worth a split.
         tiles_each = triton.cdiv(key_tiles, count_splits(units, blocks, key_tiles))
         splits = triton.cdiv(key_tiles, tiles_each)
     else:
-        most = min(64 if shape.rope else 128, triton.cdiv(keys.page_table.shape[1], 2))
+        most = min(64 if shape.latent else 128, triton.cdiv(keys.page_table.shape[1], 2))
         splits = count_splits(units, blocks, most)
     return Tiling(tile, pipeline.stages, pipeline.resident, splits)
 
@@ -223,9 +228,9 @@ def attend(
     if shape.cuda_tiles:
         key_bytes = sum(store.values.shape[-1] * store.values.element_size() for store in cache)
         shared_bytes = tiling.stages * KEYS.value * (key_bytes + 12) + tiling.queries * (2 * width + 152)
-        macros = sizes | {"SPARSE": int(slots is None), "FP8": int(fp8)}
+        macros = sizes | {"SPARSE": int(slots is None), "FP8": int(fp8), "LATENT": int(shape.latent)}
         macros |= {"STAGES": tiling.stages, "RESIDENT": tiling.resident}
-        macros["HINT"] = tiling.stages if slots is None and units <= 2 * SMS else 0
+        macros["PREFETCH"] = tiling.stages if slots is None and units <= 2 * SMS else 0
         program = Program("attention.cu", 128, shared_bytes, tuple(macros.items()))
         program.launch("attend", units * splits, *arguments, vectors, units)
     else:

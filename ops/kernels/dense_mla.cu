@@ -9,7 +9,7 @@
 
 typedef unsigned Word;
 typedef unsigned long long Descriptor;
-constexpr int SIDE = 64, LINE = 128, SLAB = SIDE * LINE, RANK = 512, SLABS = RANK / 64 + 1;
+constexpr int SIDE = 64, ROW_BYTES = 128, SLAB = SIDE * ROW_BYTES, RANK = 512, SLABS = RANK / 64 + 1;
 constexpr float NO_SCORE = -1e30f, LOG2E = 1.44269504f;
 
 // A slab holds 64 channels of 64 vectors, swizzled as `wgmma` wants them. The last has the rotated part.
@@ -27,14 +27,14 @@ __device__ Descriptor describe(const void* at) { return wgmma_descriptor(shared_
 __device__ void fetch(char (*slabs)[SLAB], const char* latents, int stride, const char* ropes, int rope_stride, int count) {
 #pragma unroll
   for (int i = 0; i < 4 * SLABS; ++i) {
-    int slab = i % SLABS, line = i / SLABS * 16 + threadIdx.x / 8 % 16, chunk = threadIdx.x % 8, from = min(line, count - 1);
-    const char* source = slab < SLABS - 1 ? latents + from * stride + slab * LINE : ropes + from * rope_stride;
-    cp_async<16>(shared_address(slabs[slab]) + swizzled(line, chunk), source + chunk * 16, line < count);
+    int slab = i % SLABS, row = i / SLABS * 16 + threadIdx.x / 8 % 16, chunk = threadIdx.x % 8, from = min(row, count - 1);
+    const char* source = slab < SLABS - 1 ? latents + from * stride + slab * ROW_BYTES : ropes + from * rope_stride;
+    cp_async<16>(shared_address(slabs[slab]) + swizzled(row, chunk), source + chunk * 16, row < count);
   }
 }
 
-// Run the products that `issue` starts, and keep the compiler from moving arithmetic on their `sums` among them.
-template <int N, class Issue> __device__ void products(float (&sums)[N], Issue issue) {
+// Run the GEMMs that `issue` starts, and keep the compiler from moving arithmetic on their `sums` among them.
+template <int N, class Issue> __device__ void run_gemms(float (&sums)[N], Issue issue) {
   fence_operands(sums);
   wgmma_fence();
   issue();
@@ -50,24 +50,24 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
   const int unit = blockIdx.x % units, split = blockIdx.x / units, splits = gridDim.x / units;
   const int parts = (group * HEADS + SIDE - 1) / SIDE, skipped = unit % parts * SIDE;
   const int first_query = unit / parts * group * HEADS + skipped, queries = min(SIDE, group * HEADS - skipped);
-  const int line = twin / 32 * 16 + lane / 4;  // A thread has this query and the eighth after it.
+  const int row = twin / 32 * 16 + lane / 4;  // A thread has this query and the eighth after it.
   auto seen_by = [&](int query) { return query < queries ? __ldcg(visible + (first_query + query) / HEADS) : 0; };
   auto listed = [&](int number) { return __ldcg(table + min(number, width - 1)); };
 
   // The batch is older than the queries' predecessor, so it can be read ahead of the wait.
   table += __ldcg(slots + unit / parts) * (long long)width;
-  const int seen[2] = {seen_by(line), seen_by(line + 8)}, count = __reduce_max_sync(WARP, max(seen_by(lane), seen_by(lane + 32)));
+  const int seen[2] = {seen_by(row), seen_by(row + 8)}, count = __reduce_max_sync(WARP, max(seen_by(lane), seen_by(lane + 32)));
   int page = listed(split), next = listed(split + splits);
   auto advance = [&](int stage, int number) {
     size_t key = size_t(page) * SIDE;
     page = next, next = listed(number + 2 * splits);
-    if (number * SIDE < count) fetch(shared->pages[stage], latents + key * 2 * RANK, 2 * RANK, ropes + key * LINE, LINE, count - number * SIDE);
+    if (number * SIDE < count) fetch(shared->pages[stage], latents + key * 2 * RANK, 2 * RANK, ropes + key * ROW_BYTES, ROW_BYTES, count - number * SIDE);
   };
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
-  q += size_t(first_query) * SLABS * LINE;
+  q += size_t(first_query) * SLABS * ROW_BYTES;
   if (half) advance(0, split);
-  else if (split * SIDE < count) fetch(shared->queries, q, SLABS * LINE, q + 2 * RANK, SLABS * LINE, queries);
+  else if (split * SIDE < count) fetch(shared->queries, q, SLABS * ROW_BYTES, q + 2 * RANK, SLABS * ROW_BYTES, queries);
 
   float sums[128] = {}, top[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
   for (int number = split, stage = 0; number * SIDE < count; number += splits, stage ^= 1) {
@@ -79,7 +79,7 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
       advance(stage ^ 1, number + splits);
     } else {
       float d[32] = {}, decay[2];
-      products(d, [&] {
+      run_gemms(d, [&] {
 #pragma unroll
         for (int step = 0; step < 4 * SLABS; ++step) {
           int at = step / 4 * (SLAB / 16) + step % 4 * 2;
@@ -115,10 +115,10 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
 #pragma unroll
       for (int i = 0; i < 128; ++i) sums[i] *= i / 2 % 2 ? decay.y : decay.x;
     }
-    products(sums, [&] {
+    run_gemms(sums, [&] {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const Descriptor values = keys + (4 * half + i % 4) * (SLAB / 16) + i / 4 * LINE;
+        const Descriptor values = keys + (4 * half + i % 4) * (SLAB / 16) + i / 4 * ROW_BYTES;
         const Word weights[4] = {a[i / 4].x, a[i / 4].y, a[i / 4].z, a[i / 4].w};
         wgmma_m64n64k16<false, true>(sums + i % 4 * 32, weights, values);
       }
@@ -131,10 +131,10 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int query = first_query + line + 8 * i;
+    const int query = first_query + row + 8 * i;
     const size_t at = (size_t(query / HEADS) * splits + split) * HEADS + query % HEADS;
     const float factor = i ? shared->factors[twin].y : shared->factors[twin].x, *d = sums + 2 * i;
-    const bool live = line + 8 * i < queries, odd = lane % 2;
+    const bool live = row + 8 * i < queries, odd = lane % 2;
     if (live && !half) lse[at] = (top[i] + __log2f(mass[i])) * (1 / LOG2E);
 #pragma unroll
     for (int j = 0; j < 128; j += 8) {  // Neighbours trade pairs of channels, so that each store fills whole sectors.

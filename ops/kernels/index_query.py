@@ -94,13 +94,13 @@ def _index_query(
 
     Before it waits, it reads the norm's weights.
     """
+    release()
     row, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
     channel = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     inside = channel < DIM
     gain = tl.load(norm_weight + channel, inside & (job == 0), 0.0)
     bias = tl.load(norm_bias + channel, inside & (job == 0), 0.0)
     wait()
-    release()  # Only after the wait: the kernels that follow count on it to read the batch early.
 
     pair, leads = (channel // 2, channel % 2 == 0) if INTERLEAVED else (channel % PAIRS, channel < PAIRS)
     cos = tl.load(rotation + row * 2 * PAIRS + pair, channel < 2 * PAIRS, 1.0)

@@ -12,10 +12,9 @@ from braid.ops.paged import Store
 from braid.ops.tensors import Batch
 
 PAGE = tl.constexpr(PAGE_TOKENS)
-SETUP = tl.constexpr(4)  # Starting on a row_tile takes about as long as this many pages.
-MAX_ROW_TILES = (
-    256  # In one launch. A row_tile is the rows of one group that share each read of a key: one or two quads.
-)
+SETUP = tl.constexpr(4)  # Starting on a row tile takes about as long as this many pages.
+# In one launch. A row tile is the rows of one group that share each read of a key: one or two quads.
+MAX_ROW_TILES = 256
 
 
 def tile_rows(group: int, heads: int) -> int:
@@ -23,10 +22,15 @@ def tile_rows(group: int, heads: int) -> int:
     return 8 if group > 4 and heads <= 32 else 4
 
 
-def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Tensor) -> None:
-    """Fill out [rows, keys], int32, with `sortable` scores, at least as far as each row sees.
+def score_width(batch: Batch) -> int:
+    """The length of a row of scores: the most keys that a row can see, in whole tiles."""
+    return int(triton.cdiv(batch.page_table.shape[1] * batch.page_keys, PAGE_TOKENS)) * PAGE_TOKENS
 
-    Rows that see at most `skip` keys may stay unwritten. `batch` must be older than `query`.
+
+def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Tensor) -> None:
+    """Fill out [rows, score_width], int32, with `sortable` scores, at least as far as each row sees.
+
+    Rows that see at most `skip` keys may stay unwritten. `batch` must be older than the layer's `mla_latents`.
     """
     _, heads, dim = query.heads.shape
     rows = tile_rows(batch.group, heads)
@@ -70,7 +74,7 @@ def _load_quad(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The queries [dim, columns] and weights [columns] of four rows.
 
-    A thread holds two of every eight columns of a product. They are dealt so that it holds all the heads of one row.
+    A thread holds two of every eight columns of a GEMM. They are dealt so that it holds all the heads of one row.
     """
     column = tl.arange(0, 4 * max(4, triton.next_power_of_2(HEADS)))
     channel = tl.arange(0, max(32, triton.next_power_of_2(DIM)))[:, None]
@@ -102,14 +106,16 @@ def _score_keys(
     PARTS: tl.constexpr,
     PAGE_KEYS: tl.constexpr,
 ) -> None:
-    """Lay all row_tiles' pages end to end, and take an equal share of them.
+    """Lay all row tiles' pages end to end, and take an equal share of them.
 
-    A group has PARTS row_tiles. Before it waits, it reads the batch, since `index_query` waits before it releases, and
-    sends its first keys to L2.
-    Where a page has fewer than PAGE keys, several count as one here.
+    A group has PARTS row tiles. Where a page has fewer than PAGE keys, several count as one here.
+    Before it waits, it reads the batch, and sends its first keys to L2.
     """
     release()
     ROWS: tl.constexpr = 4 * QUADS
+    JOINED: tl.constexpr = PAGE // PAGE_KEYS
+    SPACING: tl.constexpr = 128 // (QUADS * JOINED)
+    width = tl.cdiv(pages, JOINED) * PAGE
     each = tl.arange(0, ROW_TILES)
     member = each % PARTS * ROWS + tl.arange(0, ROWS)[:, None]
     seen = tl.max(tl.load(visible + each // PARTS * group + member, (each < row_tiles) & (member < group), 0), 0)
@@ -126,19 +132,20 @@ def _score_keys(
         end = tl.min(tl.where(ends > done, tl.minimum(ends, stop), stop))
         done = tl.maximum(done, begin)
         table = page_table + tl.max(tl.where(each == row_tile, slot, 0)) * pages
-        if PAGE_KEYS == PAGE:
-            lane = tl.arange(0, 128)  # One thread prefetches each of the first QUADS pages.
-            ahead = (lane % (128 // QUADS) == 0) & (done + lane // (128 // QUADS) < end)
-            page = tl.load(table + done - begin + lane // (128 // QUADS), ahead, 0).to(tl.int64)
-            prefetch(keys + page * (PAGE * DIM), tl.where(ahead, PAGE * DIM, 0))
-            prefetch(key_scales + page * PAGE, tl.where(ahead, PAGE * 4, 0))
+        if PAGE_KEYS % 4 == 0:
+            lane = tl.arange(0, 128)  # One thread prefetches each page of the first QUADS tiles.
+            listed = (done - begin) * JOINED + lane // SPACING
+            ahead = (lane % SPACING == 0) & (listed < tl.minimum((end - begin) * JOINED, pages))
+            page = tl.load(table + listed, ahead, 0).to(tl.int64)
+            prefetch(keys + page * (PAGE_KEYS * DIM), tl.where(ahead, PAGE_KEYS * DIM, 0))
+            prefetch(key_scales + page * PAGE_KEYS, tl.where(ahead, PAGE_KEYS * 4, 0))
         wait()
 
         first, last = row_tile // PARTS * group + row_tile % PARTS * ROWS, (row_tile // PARTS + 1) * group
         quads, places = (), ()
         for quad in tl.static_range(QUADS):
             quads += (_load_quad(heads, weights, first + 4 * quad, last, HEADS, DIM),)  # type: ignore[assignment]
-            places += (out + ((first + 4 * quad + tl.arange(0, 4)) * pages * PAGE + key[:, None]),)  # type: ignore[assignment]
+            places += (out + ((first + 4 * quad + tl.arange(0, 4)) * width + key[:, None]),)  # type: ignore[assignment]
         for number in tl.range(done - begin, end - begin, num_stages=5):
             if PAGE_KEYS == PAGE:
                 start = tl.load(table + number).to(tl.int64) * PAGE

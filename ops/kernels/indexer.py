@@ -9,7 +9,7 @@ from torch import Tensor
 from braid.config import PAGE_TOKENS, ConfigError
 from braid.ops.indexer import IndexQuery
 from braid.ops.kernels.index_query import index_query
-from braid.ops.kernels.index_scores import MAX_ROW_TILES, score_keys, tile_rows
+from braid.ops.kernels.index_scores import MAX_ROW_TILES, score_keys, score_width, tile_rows
 from braid.ops.kernels.launch import SMS
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.paged import Store
@@ -33,7 +33,7 @@ def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> S
 def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Tensor:
     candidates = batch.visible.new_empty(len(batch.visible), 2, top_k)
     for rows, piece, scores in scored_pieces(query, cache, batch, skip=0):
-        arguments = scores, piece.visible, candidates[rows], batch.page_table.shape[1], batch.shard, batch.shards
+        arguments = scores, piece.visible, candidates[rows], scores.shape[1], batch.shard, batch.shards
         _top_k("index_candidates", len(scores), top_k, *arguments)
     return candidates
 
@@ -69,7 +69,7 @@ def empty_selection(batch: Batch, top_k: int) -> Selection:
 
 def scored_pieces(query: IndexQuery, cache: Store, batch: Batch, skip: int) -> Iterator[tuple[slice, Batch, Tensor]]:
     """Even pieces of whole groups: their rows, their batch, and their scores, which the next piece overwrites."""
-    group, groups, width = batch.group, len(batch.slots), batch.page_table.shape[1] * PAGE_TOKENS
+    group, groups, width = batch.group, len(batch.slots), score_width(batch)
     row_tiles = -(-group // tile_rows(group, query.heads.shape[1]))
     most = max(1, min(SCORE_BYTES // (4 * group * width), MAX_ROW_TILES // row_tiles))
     step = -(-groups // -(-groups // most))

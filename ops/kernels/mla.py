@@ -1,4 +1,4 @@
-"""The steps into and out of MLA's latent space. The attention is in `attend`, and decode's products in `mla_decode`."""
+"""The steps into and out of MLA's latent space. The attention is in `attend`, and decode's GEMMs in `mla_decode`."""
 
 import triton
 import triton.language as tl
@@ -11,10 +11,12 @@ from braid.ops.kernels.mla_decode import published
 from braid.ops.kernels.paged import padded, split_weights, write_vectors
 from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
 from braid.ops.mla import LatentCache
-from braid.ops.tensors import Activation, Attended, Batch, Norm, Terms
+from braid.ops.tensors import Activation, Attended, Batch, Norm, Selection, Terms
 
-DEPTH = tl.constexpr(64)  # The step along a product's inner dimension.
-WIDE_HEADS = 32  # From here on, both products take tiles that suit large weights.
+DEPTH = tl.constexpr(64)  # The step along a GEMM's inner dimension.
+WIDE_HEADS = 32  # From here on, both GEMMs take tiles that suit large weights.
+PREFETCH_ROWS = 16  # The most rows whose selected keys fit in L2 beside the weights that pass through it meanwhile.
+PREFETCH_KEYS = tl.constexpr(128)  # For one program.
 
 
 @triton.jit
@@ -37,7 +39,27 @@ def _rotated(
     return tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), x.shape)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _prefetch_keys(
+    latents: tl.tensor,
+    latent_scales: tl.tensor,
+    ropes: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+) -> None:
+    """Send the cache rows `at` to L2."""
+    LATENT_BYTES: tl.constexpr = RANK * latents.dtype.element_ty.primitive_bitwidth // 8
+    ROPE_BYTES: tl.constexpr = ROPE * ropes.dtype.element_ty.primitive_bitwidth // 8
+    if LATENT_BYTES % 16 == 0 and ROPE_BYTES % 16 == 0:
+        prefetch(latents + at * RANK, tl.where(live, LATENT_BYTES, 0))
+        prefetch(ropes + at * ROPE, tl.where(live, ROPE_BYTES, 0))
+        if latent_scales is not None:
+            prefetch(latent_scales + at // 4 * 4, tl.where(live, 16, 0))
+
+
+@triton.jit(do_not_specialize=["rows", "cache_size"])
 def _latents(
     q: tl.tensor,
     kv: tl.tensor,
@@ -51,7 +73,10 @@ def _latents(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    selected: tl.tensor,
+    counts: tl.tensor,
     rows: tl.tensor,
+    cache_size: tl.tensor,
     q_eps: tl.tensor,
     kv_eps: tl.tensor,
     q_row: tl.tensor,
@@ -66,10 +91,12 @@ def _latents(
     Q_BLOCKS: tl.constexpr,
     RANK_TILE: tl.constexpr,
     ROPE_TILE: tl.constexpr,
+    TOP_K: tl.constexpr,
 ) -> None:
-    """Three programs a row: the query latent, the cached latent and the cached RoPE key.
+    """Three programs a row: the query latent, the cached latent and the cached RoPE key. Any others prefetch keys.
 
-    Before it waits, it reads the norms' weights.
+    Before it waits, it reads the norms' weights and the selection. That may be stale, so it serves only to prefetch.
+    It releases only after its wait: the indexer and attention count on that to read older tensors before theirs.
     """
     row, one = tl.program_id(0), tl.zeros((1,), tl.int32)
     if tl.program_id(1) == 0:
@@ -90,6 +117,12 @@ def _latents(
         latent = load_total(kv + row * kv_row + channel, kv_part, channel < RANK, KV_PARTS)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + kv_eps) * kv_weight.to(tl.float32)
         write_vectors(latents, latent_scales, latent, at, at >= 0, RANK)
+    elif selected is not None and tl.program_id(1) > 2:
+        entry = (tl.program_id(1) - 3) * PREFETCH_KEYS + tl.arange(0, PREFETCH_KEYS)
+        chosen = tl.load(selected + row * TOP_K + entry, entry < TOP_K, -1)
+        live = (entry < tl.load(counts + row)) & (chosen >= 0) & (chosen < cache_size)
+        _prefetch_keys(latents, latent_scales, ropes, chosen.to(tl.int64), live, RANK, ROPE)
+        wait()
     else:
         wait()
         release()
@@ -101,26 +134,36 @@ def _latents(
 
 
 def mla_latents(
-    q: Terms, kv: Terms, q_norm: Norm, kv_norm: Norm, cache: LatentCache, batch: Batch, fp8: bool
+    q: Terms,
+    kv: Terms,
+    q_norm: Norm,
+    kv_norm: Norm,
+    cache: LatentCache,
+    batch: Batch,
+    fp8: bool,
+    upcoming: Selection | None = None,
 ) -> Activation:
     rows, q_parts, q_rank = q.shape
     rank, rope = cache.latent.values.shape[1], cache.rope.values.shape[1]
     result = empty_activation(rows, q_rank, q_norm.weight.dtype, q.device, fp8)
     inputs = q, kv, q_norm.weight, kv_norm.weight, *cache.latent, cache.rope.values, batch.write_at, batch.rotation
-    scalars = rows, q_norm.eps, kv_norm.eps, *q.stride()[:2], *kv.stride()[:2]
+    prefetched = upcoming if rows <= PREFETCH_ROWS and on_hopper() else None
+    top_k = prefetched.cache_rows.shape[1] if prefetched else 0
+    jobs = 3 + triton.cdiv(top_k, PREFETCH_KEYS.value) if rope else 2
+    scalars = rows, len(cache.latent.values), q_norm.eps, kv_norm.eps, *q.stride()[:2], *kv.stride()[:2]
     tiles = triton.next_power_of_2(triton.cdiv(q_rank, BLOCK.value)), padded(rank), padded(rope)
-    sizes = q_parts, kv.shape[1], q_rank, rank, rope, *tiles
+    sizes = q_parts, kv.shape[1], q_rank, rank, rope, *tiles, top_k
     # Given registers to spend, the assembler issues the loads of all parts at once.
     options = {"num_warps": 8, "maxnreg": 96} if q_parts > 1 else {"num_warps": 4}
-    launch(_latents, (rows, 3), *inputs, *result, *scalars, *sizes, **options)
+    launch(_latents, (rows, jobs), *inputs, *result, *(prefetched or (None, None)), *scalars, *sizes, **options)
     return result
 
 
 @triton.jit
-def _hint(lines: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """Send lines of 16-bit weights to L2 while the predecessor runs."""
+def _prefetch_weights(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Send rows of 16-bit weights to L2 while the predecessor runs."""
     if WIDTH % 8 == 0:
-        prefetch(lines, tl.where(live, 2 * WIDTH, 0))
+        prefetch(rows, tl.where(live, 2 * WIDTH, 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -151,7 +194,7 @@ def _query(
     out += (row[:, None].to(tl.int64) * HEADS + head) * (RANK + ROPE)
     live, channel = (row < rows)[:, None], first + tl.arange(0, CHANNELS)
     absorb += (head * RANK + channel[:, None]) * NOPE
-    _hint(absorb, (tl.program_id(2) == 0) & (channel < RANK)[:, None], NOPE)
+    _prefetch_weights(absorb, (tl.program_id(2) == 0) & (channel < RANK)[:, None], NOPE)
     wait()
     release()
     if first < RANK:
@@ -182,13 +225,13 @@ def mla_query(q: Terms, absorb: Tensor, batch: Batch) -> Tensor:
     if _is_wide(heads) and rank % 128 == nope % 64 == 0 and rope == 64:
         grid = rank // 128, heads, max(1, min(2 * SMS // (rank // 128 * heads), triton.cdiv(rows, 64)))
         launch(mla_wide.query, grid, *arguments, rank, rope, 64, 128, num_warps=4, num_stages=2)
-    elif published(rank, rope) and nope in (64, 128, 192, 256) and rows <= 64:
+    elif published(rank) and rope in (0, 64) and nope in (64, 128, 192, 256) and rows <= 64:
         row_tile, warps = (4, 4) if rows <= 16 else (16, 8)
-        grid = rank // (16 * warps) + 1, heads, triton.cdiv(rows, row_tile)
-        launch(mla_decode.query, grid, *arguments, row_tile, num_warps=warps)
+        grid = rank // (16 * warps) + bool(rope), heads, triton.cdiv(rows, row_tile)
+        launch(mla_decode.query, grid, *arguments, rope, row_tile, num_warps=warps)
     else:
         row_tile, channels = 64, 128
-        grid = triton.cdiv(rank, channels) + 1, heads, triton.cdiv(rows, row_tile)
+        grid = triton.cdiv(rank, channels) + bool(rope), heads, triton.cdiv(rows, row_tile)
         launch(_query, grid, *arguments, rank, rope, padded(rope), row_tile, channels)
     return out
 
@@ -217,17 +260,17 @@ def _output(
 ) -> None:
     """One block of one head's values for ROWS rows.
 
-    Each split is a line of the product. They are merged afterwards, which leaves the loop a plain one.
+    Each split is a row of the GEMM. They are merged afterwards, which leaves the loop a plain one.
     Before it waits, it reads its weights into L2.
     """
     head, first = tl.program_id(0) // tl.cdiv(DIM, BLOCK), tl.program_id(0) % tl.cdiv(DIM, BLOCK) * BLOCK
-    top, line = tl.program_id(1) * ROWS, tl.arange(0, ROWS * SPLIT_TILE)[:, None]
+    top, piece = tl.program_id(1) * ROWS, tl.arange(0, ROWS * SPLIT_TILE)[:, None]
     row, split, channel = top + tl.arange(0, ROWS), tl.arange(0, SPLIT_TILE)[None, :], first + tl.arange(0, BLOCK)
-    line_row, line_split = (top + line // SPLIT_TILE).to(tl.int64), (line % SPLIT_TILE).to(tl.int64)
-    out += line_row * out_row + line_split * out_split + head.to(tl.int64) * out_head
+    piece_row, piece_split = (top + piece // SPLIT_TILE).to(tl.int64), (piece % SPLIT_TILE).to(tl.int64)
+    out += piece_row * out_row + piece_split * out_split + head.to(tl.int64) * out_head
     lse += row[:, None].to(tl.int64) * lse_row + split.to(tl.int64) * lse_split + head * lse_head
     expand += (head * DIM + channel[:, None]) * RANK
-    _hint(expand, (top == 0) & (channel < DIM)[:, None], RANK)
+    _prefetch_weights(expand, (top == 0) & (channel < DIM)[:, None], RANK)
     wait()
     release()
     sums = tl.load(lse, (row < rows)[:, None] & (split < splits), other=-float("inf"))
@@ -235,7 +278,7 @@ def _output(
     for start in range(0, RANK, DEPTH):
         inner = start + tl.arange(0, DEPTH)[None, :]
         weight = tl.load(expand + inner, (channel < DIM)[:, None] & (inner < RANK), other=0.0)
-        x = tl.load(out + inner, (line_row < rows) & (line_split < splits) & (inner < RANK), other=0.0)
+        x = tl.load(out + inner, (piece_row < rows) & (piece_split < splits) & (inner < RANK), other=0.0)
         y = tl.dot(x.to(weight.dtype), tl.trans(weight), y)
     shares = split_weights(sums)[0][:, :, None]
     merged = tl.sum(tl.where(shares > 0, tl.reshape(y, (ROWS, SPLIT_TILE, BLOCK)), 0.0) * shares, 1)
@@ -255,7 +298,7 @@ def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
     split_tile, blocks = triton.next_power_of_2(splits), heads * triton.cdiv(dim, BLOCK.value)
     strides = *attended.out.stride()[:3], *attended.lse.stride()
     arguments = *attended, expand, *result, rows, splits, *strides, heads, dim, split_tile
-    # Held weights fill most of a multiprocessor's registers, so there is one wave, and the splits must fit beside them.
+    # The weights fill most of a multiprocessor's registers, so there is one wave, and the splits must fit beside them.
     row_tile = max(min(8, 32 // split_tile), triton.next_power_of_2(triton.cdiv(rows, max(1, SMS // blocks))))
     size = row_tile * split_tile * attended.out.element_size()
     if published(rank) and dim % BLOCK.value == 0 and row_tile <= 8 and size <= 128:
@@ -263,10 +306,10 @@ def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
         grid = blocks, triton.cdiv(rows, row_tile)
         launch(mla_decode.output, grid, *arguments, row_tile, num_warps=8, maxnreg=registers)
     else:
-        lines, warps = (128, 8) if rows > 512 or _is_wide(heads) else (64, 4)
-        row_tile = max(1, lines // split_tile)
+        pieces, warps = (128, 8) if rows > 512 or _is_wide(heads) else (64, 4)
+        row_tile = max(1, pieces // split_tile)
         grid = blocks, triton.cdiv(rows, row_tile)
         # More stages fill over half of a multiprocessor, so that early programs cannot crowd onto the first free ones.
-        stages = (5 if lines == 64 else 4) if rows <= 512 and blocks * grid[1] <= SMS else 3
+        stages = (5 if pieces == 64 else 4) if rows <= 512 and blocks * grid[1] <= SMS else 3
         launch(_output, grid, *arguments, row_tile, rank, num_warps=warps, num_stages=stages)
     return result

@@ -1,4 +1,4 @@
-"""MLA's two small products in decode, in Gluon, which has no interpreter.
+"""MLA's two small GEMMs in decode, in Gluon, which has no interpreter.
 
 Their time is all latency. Each program loads its weights into the tensor cores' operand registers while its
 predecessor runs, so that after `wait` only a few rows pass through shared memory.
@@ -13,13 +13,13 @@ from braid.ops.kernels.paged import split_weights
 from braid.ops.kernels.tiles import BLOCK, load_total, quantize
 
 RANK = gl.constexpr(512)
-ROPE = gl.constexpr(64)
-DEPTH = gl.constexpr(64)  # The inner dimension is cut into steps of this, whose products do not wait for each other.
+PUBLISHED_ROPE = 64
+DEPTH = gl.constexpr(64)  # The inner dimension is cut into steps of this, whose GEMMs do not wait for each other.
 
 
-def published(rank: int, rope: int = ROPE.value) -> bool:
-    """Whether the Gluon kernels can run: they are written for the widths of every published MLA model."""
-    return on_hopper() and (rank, rope) == (RANK.value, ROPE.value)
+def published(rank: int, rope: int = PUBLISHED_ROPE) -> bool:
+    """Whether the Gluon kernels can run: they are written for the widths that MLA models publish."""
+    return on_hopper() and (rank, rope) == (RANK.value, PUBLISHED_ROPE)
 
 
 @gluon.constexpr_function
@@ -28,28 +28,28 @@ def _mma(warps: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _hold(weights: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
-    """16 lines of a matrix [n, WIDTH] for each warp, as one left operand for each step."""
+def _load_weights(weights: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    """16 rows of a matrix [n, WIDTH] for each warp, as one left operand for each step."""
     LEFT: gl.constexpr = gl.DotOperandLayout(0, _mma(gl.num_warps()), 8)
     weights += gl.arange(0, 16 * gl.num_warps(), gl.SliceLayout(1, LEFT))[:, None] * WIDTH
-    held: gl.tuple = ()
+    fragments: gl.tuple = ()
     for i in gl.static_range(WIDTH // DEPTH):
-        held += (gl.load(weights + i * DEPTH + gl.arange(0, DEPTH, gl.SliceLayout(0, LEFT))[None, :]),)
-    return held
+        fragments += (gl.load(weights + i * DEPTH + gl.arange(0, DEPTH, gl.SliceLayout(0, LEFT))[None, :]),)
+    return fragments
 
 
 @gluon.jit
-def _apply(held: gl.tuple, x: gl.tensor) -> gl.tensor:
-    """The held weights times x [rows, at least their width], in float32: [lines, rows]."""
+def _multiply(fragments: gl.tuple, x: gl.tensor) -> gl.tensor:
+    """The loaded weights times x [rows, at least their width], in float32: [channels, rows]."""
     MMA: gl.constexpr = _mma(gl.num_warps())
     shared = gl.allocate_shared_memory(
-        held[0].dtype, x.shape, gl.SwizzledSharedLayout(32, 1, 2, [1, 0]), x.to(held[0].dtype)
+        fragments[0].dtype, x.shape, gl.SwizzledSharedLayout(32, 1, 2, [1, 0]), x.to(fragments[0].dtype)
     )
-    zero = gl.zeros([held[0].shape[0], x.shape[0]], gl.float32, MMA)
+    zero = gl.zeros([fragments[0].shape[0], x.shape[0]], gl.float32, MMA)
     total = zero
-    for i in gl.static_range(len(held)):
+    for i in gl.static_range(len(fragments)):
         right = shared.slice(i * DEPTH, DEPTH, 1).permute((1, 0)).load(gl.DotOperandLayout(1, MMA, 8))
-        total += mma_v2(held[i], right, zero)
+        total += mma_v2(fragments[i], right, zero)
     return total
 
 
@@ -65,33 +65,34 @@ def query(
     PARTS: gl.constexpr,
     HEADS: gl.constexpr,
     NOPE: gl.constexpr,
+    ROPE: gl.constexpr,
     ROWS: gl.constexpr,
 ) -> None:
-    """16 channels a warp of one head's absorbed query, or after the last of them its RoPE part. NOPE is at most 256.
+    """16 channels a warp of one head's absorbed query, or after the last of them its RoPE part, if any.
 
-    Before it waits, it reads its weights.
+    NOPE is at most 256. Before it waits, it reads its weights.
     """
     WARPS: gl.constexpr = gl.num_warps()
     release()
     first, head, top = gl.program_id(0) * 16 * WARPS, gl.program_id(1), gl.program_id(2) * ROWS
     q += head * (NOPE + ROPE)
     out += head * (RANK + ROPE)
-    if first < RANK:
-        LINES: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [WARPS, 1], [1, 0])
-        held = _hold(absorb + (head * RANK + first) * NOPE, NOPE)
-        row = top + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))[:, None]
-        inner = gl.arange(0, 256, gl.SliceLayout(0, LINES))[None, :]
+    if ROPE == 0 or first < RANK:
+        BY_ROW: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [WARPS, 1], [1, 0])
+        fragments = _load_weights(absorb + (head * RANK + first) * NOPE, NOPE)
+        row = top + gl.arange(0, ROWS, gl.SliceLayout(1, BY_ROW))[:, None]
+        inner = gl.arange(0, 256, gl.SliceLayout(0, BY_ROW))[None, :]
         column = top + gl.arange(0, ROWS, gl.SliceLayout(0, _mma(WARPS)))[None, :]
         channel = first + gl.arange(0, 16 * WARPS, gl.SliceLayout(1, _mma(WARPS)))[:, None]
         wait()
-        y = _apply(held, load_total(q + row * q_row + inner, q_part, (row < rows) & (inner < NOPE), PARTS))
+        y = _multiply(fragments, load_total(q + row * q_row + inner, q_part, (row < rows) & (inner < NOPE), PARTS))
         gl.store(out + column * (HEADS * (RANK + ROPE)) + channel, y, column < rows)
     else:
         PAIRS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
-        line = top + gl.arange(0, ROWS, gl.SliceLayout(1, PAIRS))[:, None]
+        token = top + gl.arange(0, ROWS, gl.SliceLayout(1, PAIRS))[:, None]
         pair = gl.arange(0, ROPE // 2, gl.SliceLayout(0, PAIRS))[None, :]
-        live, source, angle = line < rows, q + line * q_row + NOPE + 2 * pair, rotation + line * ROPE + pair
-        target = out + line * (HEADS * (RANK + ROPE)) + RANK + 2 * pair
+        live, source, angle = token < rows, q + token * q_row + NOPE + 2 * pair, rotation + token * ROPE + pair
+        target = out + token * (HEADS * (RANK + ROPE)) + RANK + 2 * pair
         wait()
         cos, sin = gl.load(angle, live), gl.load(angle + ROPE // 2, live)
         a, b = load_total(source, q_part, live, PARTS), load_total(source + 1, q_part, live, PARTS)
@@ -127,11 +128,11 @@ def output(
     ACROSS: gl.constexpr = min(ROWS, 4)
     SPLIT: gl.constexpr = gl.BlockedLayout([1, 1, 8], [ACROSS, 4 // ACROSS, 8], [1, 1, 8], [2, 1, 0])
     SPLITS: gl.constexpr = gl.SliceLayout(2, SPLIT)
-    LINES: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [8, 1], [1, 0])
+    BY_ROW: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [8, 1], [1, 0])
     release()
     block, top = gl.program_id(0), gl.program_id(1) * ROWS
     head = block // (DIM // BLOCK)
-    held = _hold(expand + block * BLOCK * RANK, RANK)
+    fragments = _load_weights(expand + block * BLOCK * RANK, RANK)
     row = top + gl.arange(0, ROWS, gl.SliceLayout(1, SPLITS))[:, None]
     split = gl.arange(0, SPLIT_TILE, gl.SliceLayout(0, SPLITS))[None, :]
     live = (row < rows) & (split < splits)
@@ -143,11 +144,11 @@ def output(
     sums = gl.load(lse + row * lse_row + split * lse_split + head * lse_head, live, other=-float("inf"), volatile=True)
     shares = split_weights(sums)[0][:, :, None]
     merged = gl.sum(gl.where(shares > 0, x, 0.0).to(gl.float32) * shares, 1)
-    y = gl.convert_layout(_apply(held, merged).to(values.dtype.element_ty).permute(1, 0), LINES)
-    line = top + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))
-    place = line[:, None] * (HEADS * DIM) + block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, LINES))[None, :]
-    gl.store(values + place, y, line[:, None] < rows)
+    y = gl.convert_layout(_multiply(fragments, merged).to(values.dtype.element_ty).permute(1, 0), BY_ROW)
+    token = top + gl.arange(0, ROWS, gl.SliceLayout(1, BY_ROW))
+    place = token[:, None] * (HEADS * DIM) + block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, BY_ROW))[None, :]
+    gl.store(values + place, y, token[:, None] < rows)
     if codes is not None:
         rounded, scale = quantize(y.to(gl.float32), 1)
-        gl.store(codes + place, rounded, line[:, None] < rows)
-        gl.store(scales + block * rows + line, scale, line < rows)
+        gl.store(codes + place, rounded, token[:, None] < rows)
+        gl.store(scales + block * rows + token, scale, token < rows)

@@ -10,17 +10,19 @@ import triton.language as tl
 from braid.ops.kernels.launch import release, wait
 from braid.ops.kernels.tiles import load_total
 
-DEPTH = tl.constexpr(64)  # The inner dimension is held in steps of this, since a tile's sizes are powers of two.
+DEPTH = tl.constexpr(64)  # The inner dimension is loaded in steps of this, since a tile's sizes are powers of two.
 
 
 @triton.jit
-def _hold(weights: tl.tensor, LINES: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """LINES lines of a matrix [n, WIDTH], as one right operand for each STEP channels."""
-    weights += tl.arange(0, LINES)[None, :] * WIDTH + tl.arange(0, STEP)[:, None]
-    held = ()
+def _load_weights(
+    weights: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """COUNT rows of a matrix [n, WIDTH], as one right operand for each STEP channels."""
+    weights += tl.arange(0, COUNT)[None, :] * WIDTH + tl.arange(0, STEP)[:, None]
+    tiles = ()
     for step in tl.static_range(WIDTH // STEP):
-        held += (tl.load(weights + step * STEP),)  # type: ignore[assignment]
-    return held
+        tiles += (tl.load(weights + step * STEP),)  # type: ignore[assignment]
+    return tiles
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -45,7 +47,7 @@ def query(
     Before it waits, it reads its weights.
     """
     part, head = tl.program_id(0), tl.program_id(1)
-    held = _hold(absorb + (head * RANK + part * CHANNELS) * NOPE, CHANNELS, NOPE, DEPTH)
+    tiles = _load_weights(absorb + (head * RANK + part * CHANNELS) * NOPE, CHANNELS, NOPE, DEPTH)
     PAIRS: tl.constexpr = ROPE // 2 * CHANNELS // RANK
     pair = part * PAIRS + tl.arange(0, PAIRS)[None, :]
     turned = part * 2 * PAIRS + tl.arange(0, 2 * PAIRS)[None, :]
@@ -64,7 +66,7 @@ def query(
         for step in tl.static_range(NOPE // DEPTH):
             at = source + step * DEPTH + tl.arange(0, DEPTH)[None, :]
             x = tl.load(at, live, other=0.0) if PARTS == 1 else load_total(at, q_part, live, PARTS)
-            y = tl.dot(x.to(absorb.dtype.element_ty), held[step], y)
+            y = tl.dot(x.to(absorb.dtype.element_ty), tiles[step], y)
         tl.store(target + channel, y, live)
         rotated = tl.join(a * cos - b * sin, a * sin + b * cos)
         tl.store(target + RANK + turned, tl.reshape(rotated, (ROWS, 2 * PAIRS)), live)

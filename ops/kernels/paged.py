@@ -16,7 +16,7 @@ NO_SCORE = tl.constexpr(-1e30)  # Where a running maximum starts. It is finite s
 
 
 def padded(width: int) -> int:
-    """The tile that holds `width` channels of a matrix product."""
+    """The tile that holds `width` channels of a GEMM."""
     return max(16, triton.next_power_of_2(width))
 
 

@@ -20,6 +20,7 @@ from braid.ops.tensors import FP8, Batch, Selection, Terms
 RECENT = tl.constexpr(reference.RECENT)
 PAGE = tl.constexpr(PAGE_TOKENS)
 ROWS = tl.constexpr(128)  # For one program of `locate_pools`.
+SCAN = tl.constexpr(256)  # Rows in one step of the search for a request's end.
 
 
 @triton.jit(do_not_specialize=["rows", "group", "pages", "shard", "shards"])
@@ -50,74 +51,102 @@ def locate_pools(batch: Batch, size: int) -> Batch:
 
 
 @triton.jit
-def _tokens(
+def _load_terms(terms: tl.tuple, row: tl.tensor, channel: tl.tensor, live: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """`terms` comes from `_strided`."""
+    first, row_stride, part_stride = terms
+    return load_total(first + row.to(tl.int64) * row_stride + channel, part_stride, live, PARTS)
+
+
+@triton.jit
+def _layer_norm(x: tl.tensor, gain: tl.tensor, bias: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    x -= tl.sum(x, 1)[:, None] / x.shape[1]
+    return x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / x.shape[1] + eps) * gain + bias
+
+
+@triton.jit
+def _request_end(
+    slots: tl.tensor, positions: tl.tensor, row: tl.tensor, slot: tl.tensor, rows: tl.tensor, group: tl.tensor
+) -> tl.tensor:
+    """The row after the last of the request that `row` belongs to."""
+    end, found = row, SCAN
+    while found == SCAN:
+        later = end + tl.arange(0, SCAN)
+        same = tl.load(slots + later // group, later < rows, -1) == slot
+        found = tl.sum((same & (tl.load(positions + later, later < rows, -1) >= 0)).to(tl.int32))
+        end += found
+    return end
+
+
+@triton.jit
+def _cache_pool(
     k: tl.tuple,
     gates: tl.tuple,
-    norm: tl.tuple,
+    weights: tl.tuple,
+    pools: tl.tuple,
+    batch: tl.tuple,
     row: tl.tensor,
-    live: tl.tensor,
-    K_PARTS: tl.constexpr,
-    GATE_PARTS: tl.constexpr,
-    DIM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The normed keys and the gates of some rows [n, 1]. `k` and `gates` are terms with their two strides."""
-    channel = tl.arange(0, DIM)[None, :]
-    gain, bias, eps = norm
-    key = load_total(k[0] + row * k[1] + channel, k[2], live, K_PARTS)
-    key -= tl.sum(key, 1)[:, None] / DIM
-    key = key * tl.rsqrt(tl.sum(key * key, 1)[:, None] / DIM + eps) * tl.load(gain + channel) + tl.load(bias + channel)
-    return key, load_total(gates[0] + row * gates[1] + channel, gates[2], live, GATE_PARTS)
-
-
-@triton.jit(do_not_specialize=["group"])
-def _pool(
-    k: tl.tuple,
-    gates: tl.tuple,
-    norm: tl.tuple,
-    offsets: tl.tensor,
-    recent: tl.tensor,
-    keys: tl.tensor,
-    key_scales: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    write_at: tl.tensor,
+    rows: tl.tensor,
     group: tl.tensor,
     K_PARTS: tl.constexpr,
     GATE_PARTS: tl.constexpr,
     SIZE: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """Cache the pool that one row completes. Its other tokens are in this pass, or else among the slot's recent."""
-    row = tl.program_id(0).to(tl.int64)
-    member, channel = tl.arange(0, SIZE)[:, None], tl.arange(0, DIM)[None, :]
-    release()
-    wait()
-    at = tl.load(write_at + row)
-    if at >= 0:
-        slot = tl.load(slots + row // group)
-        source = row + 1 - SIZE + member
-        here = tl.load(slots + source // group, source >= 0, -1) == slot
-        key, gate = _tokens(k, gates, norm, source, here, K_PARTS, GATE_PARTS, DIM)
-        place = (tl.load(positions + row) + 1 - SIZE + member) % RECENT
-        old = recent + (slot * RECENT + place) * 2 * DIM + channel
-        key = tl.where(here, key, tl.load(old, ~here, 0.0))
-        gate = tl.where(here, gate, tl.load(old + DIM, ~here, 0.0)) + tl.load(offsets + member * DIM + channel)
+    """A pool's first row in this pass caches it, if the pass completes it.
+
+    Only a request's first row can need the slot's recent rows. It replaces them too, so no other program touches them.
+    Before it waits, it reads its weights, the batch and the recent rows, which are older than `mla_latents`.
+    """
+    norm_gain, norm_bias, eps, offsets = weights
+    keys, key_scales, recent = pools
+    slots, positions, write_at = batch
+    position, slot = tl.load(positions + row), tl.load(slots + row // group)
+    opens = tl.load(slots + (row - 1) // group, row > 0, -1) != slot
+    if (position >= 0) & (opens | (position % SIZE == 0)):
+        member, channel = tl.arange(0, SIZE)[:, None], tl.arange(0, DIM)[None, :]
+        gain, bias = tl.load(norm_gain + channel), tl.load(norm_bias + channel)
+        offset = tl.load(offsets + member * DIM + channel)
+        source = row - position % SIZE + member
+        last = row - position % SIZE + SIZE - 1
+        at = tl.load(write_at + last, tl.load(slots + last // group, last < rows, -1) == slot, -1)
+        ring = recent + slot.to(tl.int64) * (RECENT * 2 * DIM) + channel
+        earlier = ring + (position // SIZE * SIZE + member) % RECENT * (2 * DIM)
+        earlier_key, earlier_gate = tl.load(earlier, source < row, 0.0), tl.load(earlier + DIM, source < row, 0.0)
+        end = row
+        if opens:
+            end = _request_end(slots, positions, row, slot, rows, group)
+        newest = end - RECENT + tl.arange(0, RECENT)[:, None]
+        wait()
+
+        here = (source >= row) & (at >= 0)
+        key = _load_terms(k, source, channel, here, K_PARTS)
+        gate = _load_terms(gates, source, channel, here, GATE_PARTS)
+        new_key = _load_terms(k, newest, channel, newest >= row, K_PARTS)
+        new_gate = _load_terms(gates, newest, channel, newest >= row, GATE_PARTS)
+        key = tl.where(here, _layer_norm(key, gain, bias, eps), earlier_key)
+        gate = tl.where(here, gate, earlier_gate) + offset
         share = tl.exp(gate - tl.max(gate, 0)[None, :])
         pooled = tl.sum(share * key, 0) / tl.sum(share, 0)
         entry = at + tl.zeros((1,), tl.int32)
         write_vectors(keys, key_scales, pooled[None, :], entry, entry >= 0, DIM)
+        if opens:
+            tl.debug_barrier()  # Other threads have read the rows that this one replaces.
+            replaced = ring + (position + newest - row) % RECENT * (2 * DIM)
+            tl.store(replaced, _layer_norm(new_key, gain, bias, eps), newest >= row)
+            tl.store(replaced + DIM, new_gate, newest >= row)
+    else:
+        wait()
 
 
 @triton.jit(do_not_specialize=["rows", "group"])
-def _query(
+def _pool_query(
     q: tl.tuple,
     k: tl.tuple,
     gates: tl.tuple,
     head_weights: tl.tuple,
-    norm: tl.tuple,
-    recent: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
+    weights: tl.tuple,
+    pools: tl.tuple,
+    batch: tl.tuple,
     out_heads: tl.tensor,
     out_weights: tl.tensor,
     rows: tl.tensor,
@@ -127,50 +156,57 @@ def _query(
     GATE_PARTS: tl.constexpr,
     WEIGHT_PARTS: tl.constexpr,
     HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
     DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """One row's query. It also enters the row among its slot's recent ones, which `_pool` has finished reading."""
-    row = tl.program_id(0).to(tl.int64)
-    head, channel = tl.arange(0, triton.next_power_of_2(HEADS)), tl.arange(0, DIM)[None, :]
-    wait()
-    release()  # Only after the wait: the kernels that follow count on it to read the batch early.
-    place = head[:, None] * DIM + channel
-    codes, scales = quantize(load_total(q[0] + row * q[1] + place, q[2], place < HEADS * DIM, Q_PARTS), 1)
-    weight = load_total(head_weights[0] + row * head_weights[1] + head, head_weights[2], head < HEADS, WEIGHT_PARTS)
-    tl.store(out_heads + row * (HEADS * DIM) + place, codes, place < HEADS * DIM)
-    tl.store(out_weights + row * HEADS + head, weight * (HEADS * DIM) ** -0.5 * scales, head < HEADS)
+    """The first programs cache the pools, one for each of the batch's rows. Each other takes BLOCK heads of a query.
 
-    slot, position = tl.load(slots + row // group), tl.load(positions + row)
-    later = row + RECENT
-    overtaken = tl.load(slots + later // group, later < rows, -1) == slot
-    overtaken &= tl.load(positions + later, later < rows, -1) >= 0
-    if (position >= 0) & ~overtaken:
-        one = tl.zeros((1, 1), tl.int64)
-        key, gate = _tokens(k, gates, norm, row + one, one == 0, K_PARTS, GATE_PARTS, DIM)
-        entry = recent + (slot * RECENT + position % RECENT) * 2 * DIM + channel
-        tl.store(entry, key)
-        tl.store(entry + DIM, gate)
+    Before it waits, it reads what `_cache_pool` does.
+    """
+    release()
+    if tl.program_id(0) < rows:
+        _cache_pool(k, gates, weights, pools, batch, tl.program_id(0), rows, group, K_PARTS, GATE_PARTS, SIZE, DIM)
+    else:
+        job, jobs = tl.program_id(0) - rows, tl.cdiv(HEADS, BLOCK)
+        row, head = job // jobs, job % jobs * BLOCK + tl.arange(0, BLOCK)
+        place, live = head[:, None] * DIM + tl.arange(0, DIM)[None, :], head < HEADS
+        wait()
+        weight = _load_terms(head_weights, row, head, live, WEIGHT_PARTS)
+        codes, scales = quantize(_load_terms(q, row, place, live[:, None], Q_PARTS), 1)
+        tl.store(out_heads + row.to(tl.int64) * (HEADS * DIM) + place, codes, live[:, None])
+        tl.store(out_weights + row * HEADS + head, weight * (HEADS * DIM) ** -0.5 * scales, live)
 
 
 def pool_query(
     q: Terms, k: Terms, gates: Terms, head_weights: Terms, weights: PoolWeights, pools: Pools, batch: Batch
 ) -> IndexQuery:
-    rows, heads = len(q), head_weights.shape[-1]
+    rows, queries, heads = len(k), len(q), head_weights.shape[-1]
     size, dim = weights.offsets.shape
     assert pools.keys.scales is not None, "the kernels keep the indexer's keys in FP8"
     if heads > 64 or dim not in (16, 32, 64, 128):
         raise ConfigError(f"the GPU indexer takes up to 64 heads of 16, 32, 64 or 128 channels, not {heads} of {dim}")
-    query = IndexQuery(q.new_empty(rows, heads, dim, dtype=FP8), q.new_empty(rows, heads, dtype=torch.float32))
-    norm = weights.key_norm.weight, weights.key_norm.bias, weights.key_norm.eps
-    where = batch.slots, batch.positions
-    sizes = {"K_PARTS": k.shape[1], "GATE_PARTS": gates.shape[1], "DIM": dim}
-
-    arguments = _strided(k), _strided(gates), norm, weights.offsets, pools.recent, *pools.keys, *where, batch.write_at
-    launch(_pool, (rows,), *arguments, batch.group, **sizes, SIZE=size, num_warps=1)
-
-    terms = map(_strided, (q, k, gates, head_weights))
-    sizes |= {"Q_PARTS": q.shape[1], "WEIGHT_PARTS": head_weights.shape[1], "HEADS": heads}
-    launch(_query, (rows,), *terms, norm, pools.recent, *where, *query, rows, batch.group, **sizes)
+    query = IndexQuery(q.new_empty(queries, heads, dim, dtype=FP8), q.new_empty(queries, heads, dtype=torch.float32))
+    terms = q, k, gates, head_weights
+    norm = weights.key_norm
+    block = 8 if q.shape[1] > 1 else 32  # Many parts mean few rows, where short programs matter more.
+    launch(
+        _pool_query,
+        (rows + queries * triton.cdiv(heads, block),),
+        *map(_strided, terms),
+        (norm.weight, norm.bias, norm.eps, weights.offsets),
+        (*pools.keys, pools.recent),
+        (batch.slots, batch.positions, batch.write_at),
+        *query,
+        rows,
+        batch.group,
+        *(x.shape[1] for x in terms),
+        heads,
+        size,
+        dim,
+        block,
+        num_warps=8 if k.shape[1] > 1 else 4,
+    )
     return query
 
 
@@ -193,13 +229,16 @@ def _expand_pools(
     SHARDS: tl.constexpr,
     POOLS: tl.constexpr,
     SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """One program a row. It reads nothing before it waits."""
+    """One program a row. Before it waits, it reads the batch."""
+    release()
     row = tl.program_id(0).to(tl.int64)
     entry = tl.arange(0, triton.next_power_of_2(SHARDS * POOLS))
     candidates += entry // POOLS * shard_stride.to(tl.int64) + row * 2 * POOLS + entry % POOLS
+    position = tl.load(positions + row)
+    table = page_table + tl.load(slots + row // group).to(tl.int64) * pages
     wait()
-    release()
     pool = tl.load(candidates + POOLS, entry < SHARDS * POOLS, -1)
     chosen = pool >= 0
     if SHARDS > 1:  # Find the least rank that is kept, one bit at a time. A rank is a score, then a pool's complement.
@@ -212,14 +251,21 @@ def _expand_pools(
             bit //= 2
         chosen &= rank >= least
 
-    position = tl.load(positions + row)
-    table = page_table + tl.load(slots + row // group) * pages
-    cache_rows += row * (POOLS + 1) * SIZE
-    count = tl.zeros((), tl.int32)
-    for member in tl.static_range(SIZE):
-        count += _append(cache_rows + count, table, pool * SIZE + member, chosen, shard, SHARDS)
-    tail = (position + 1) // SIZE * SIZE + tl.arange(0, SIZE)
-    count += _append(cache_rows + count, table, tail, tail <= position, shard, SHARDS)
+    cache_rows += row * WIDTH
+    member = tl.arange(0, SIZE)
+    tail = (position + 1) // SIZE * SIZE + member
+    if SHARDS == 1:  # Padding comes last, and a pool's tokens are neighbours in one page.
+        first = tl.load(table + pool * SIZE // PAGE, chosen, 0) * PAGE + pool * SIZE % PAGE
+        last = tl.load(table + tail // PAGE, tail <= position, 0) * PAGE + tail % PAGE
+        tl.store(cache_rows + entry[:, None] * SIZE + member, first[:, None] + member, chosen[:, None])
+        count = tl.sum(chosen.to(tl.int32)) * SIZE
+        tl.store(cache_rows + count + member, last, tail <= position)
+        count += (position + 1) % SIZE
+    else:
+        count = tl.zeros((), tl.int32)
+        for nth in tl.static_range(SIZE):
+            count += _append(cache_rows + count, table, pool * SIZE + nth, chosen, shard, SHARDS)
+        count += _append(cache_rows + count, table, tail, tail <= position, shard, SHARDS)
     tl.store(counts + row, count)
 
 
@@ -238,8 +284,9 @@ def _append(
 def expand_pools(candidates: Tensor, batch: Batch, size: int) -> Selection:
     shards, rows, _, count = candidates.shape
     candidates = candidates.contiguous()
-    selection = Selection(batch.visible.new_empty(rows, (count + 1) * size), torch.empty_like(batch.visible))
+    width = triton.cdiv((count + 1) * size, 4) * 4  # Attention reads four cache rows at a time.
+    selection = Selection(batch.visible.new_empty(rows, width), torch.empty_like(batch.visible))
     tensors = candidates, candidates.stride(0), batch.positions, batch.slots, batch.page_table, *selection
     scalars = batch.group, batch.page_table.shape[1], batch.shard
-    launch(_expand_pools, (rows,), *tensors, *scalars, shards, count, size, num_warps=4 if shards < 4 else 8)
+    launch(_expand_pools, (rows,), *tensors, *scalars, shards, count, size, width, num_warps=4 if shards < 4 else 8)
     return selection

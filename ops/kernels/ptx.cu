@@ -108,6 +108,14 @@ template <int PENDING> __device__ void cp_async_wait_group() { asm volatile("cp.
 __device__ void cp_async_bulk_prefetch_l2(const void* first, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes) : "memory");
 }
+__device__ void prefetch_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at) : "memory"); }
+
+// Not an instruction: it hides where a pointer came from, so that the compiler keeps no register for each offset from it.
+template <class T> __device__ T* untraced(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
 
 // ---- Arithmetic ----
 
@@ -172,7 +180,7 @@ __device__ void ld_shared(unsigned (&x)[4], unsigned at) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at) : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit numbers. Each lane gives the address of one of their 32 lines.
+// Four 8 x 8 matrices of 16-bit numbers. Each lane gives the address of one of their 32 rows.
 __device__ void ldmatrix_x4(unsigned* x, unsigned at) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at) : "memory");
@@ -249,7 +257,7 @@ template <int REGISTERS> __device__ void setmaxnreg_dec() { asm volatile("setmax
 
 // ---- Tensor cores ----
 
-// A warp adds a [16, 16] times b [16, 8] to total. Lane 4g + t holds lines g and g + 8 of a and of total, column g of
+// A warp adds a [16, 16] times b [16, 8] to total. Lane 4g + t holds rows g and g + 8 of a and of total, column g of
 // b, and columns 2t and 2t + 1 of total. The depth may be in any order in which a[0, 1] match b0, and a[2, 3] b1.
 __device__ void mma_m16n8k16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
@@ -269,8 +277,8 @@ template <int N> __device__ void fence_operands(float (&sums)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// `wgmma` reads matrices in slabs whose lines are 128 bytes long. This is where a line's n-th 16 bytes lie in one.
-__device__ unsigned swizzled(unsigned line, unsigned chunk) { return line * 128 + (chunk ^ line % 8) * 16; }
+// `wgmma` reads matrices in slabs whose rows are 128 bytes long. This is where a row's n-th 16 bytes lie in one.
+__device__ unsigned swizzled(unsigned row, unsigned chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 __device__ unsigned long long wgmma_descriptor(unsigned address) { return 1ull << 62 | 64ull << 32 | 64 << 16 | address / 16 % (1 << 14); }
 
 #define WGMMA_SUMS_8(how, i) \
@@ -285,7 +293,7 @@ __device__ unsigned long long wgmma_descriptor(unsigned address) { return 1ull <
                   "l"(b), "n"(int(TRANSPOSED)))
 
 // A warpgroup starts a [64, 16] from registers times b [16, 64] from a slab, in float16 if HALF and otherwise in
-// bfloat16. The slab's lines are b's columns, or if TRANSPOSED its rows.
+// bfloat16. The slab's rows are b's columns, or if TRANSPOSED its rows.
 template <bool HALF, bool TRANSPOSED>
 __device__ void wgmma_m64n64k16(float* sums, const unsigned* a, unsigned long long b, bool accumulate = true) {
   if (HALF && accumulate) WGMMA_FROM_REGISTERS("f16", "+f", "1");
@@ -293,7 +301,7 @@ __device__ void wgmma_m64n64k16(float* sums, const unsigned* a, unsigned long lo
   else if (accumulate) WGMMA_FROM_REGISTERS("bf16", "+f", "1");
   else WGMMA_FROM_REGISTERS("bf16", "=f", "0");
 }
-// The same in bfloat16, with a's rows the lines of another slab.
+// The same in bfloat16, with a's rows the rows of another slab.
 __device__ void wgmma_m64n64k16(float* sums, unsigned long long a, unsigned long long b, bool accumulate = true) {
   if (accumulate) WGMMA_M64N64K16("bf16", "+f", "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b));
   else WGMMA_M64N64K16("bf16", "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b));

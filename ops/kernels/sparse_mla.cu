@@ -3,9 +3,9 @@
 // A work item is 64 heads of one row over every n-th tile of its selected keys. A block stays on its multiprocessor and
 // takes item after item, and tiles pass through four warpgroups:
 //
-//   the loader     gathers a tile of 64 keys into a stage of shared memory, as they are cached
+//   the producer   gathers a tile of 64 keys into a stage of shared memory, as they are cached
 //   the scorer     multiplies it by the queries, and leaves the softmax's weights in place of its rotated part
-//   two summers    multiply its latents by the weights, each for half of the channels
+//   two consumers  multiply its latents by the weights, each for half of the channels
 //
 // Both GEMMs are transposed: keys and values are the left operand, which `wgmma` can take from registers. FP8 is widened
 // to float16 on the way there, so a wide copy of the tile never takes room or bandwidth in shared memory.
@@ -18,17 +18,17 @@
 #include "ptx.cu"
 
 constexpr int RANK = 512, ROPE = 64, QUERIES = 64, KEYS = 64;
-constexpr int LINE = 128, SLAB = 64 * LINE;  // A slab holds 128 bytes of each of 64 vectors.
-constexpr int CHANNEL_BYTES = FP8 ? 1 : 2, LATENT_BYTES = RANK * CHANNEL_BYTES, LATENT_SLABS = LATENT_BYTES / LINE;
-constexpr int QUERY_BYTES = (RANK + ROPE) * 2, QUERY_SLABS = QUERY_BYTES / LINE;
+constexpr int ROW_BYTES = 128, SLAB = 64 * ROW_BYTES;  // A slab holds 128 bytes of each of 64 vectors.
+constexpr int CHANNEL_BYTES = FP8 ? 1 : 2, LATENT_BYTES = RANK * CHANNEL_BYTES, LATENT_SLABS = LATENT_BYTES / ROW_BYTES;
+constexpr int QUERY_BYTES = (RANK + ROPE) * 2, QUERY_SLABS = QUERY_BYTES / ROW_BYTES;
 constexpr int STEPS = (RANK + ROPE) / 16;  // Of the scores' GEMM.
 constexpr int STAGES = FP8 ? 3 : 2;        // As many as fit.
 constexpr int HEAD_GROUPS = HEADS / QUERIES, MAX_ITEMS = 32;
 constexpr int SCORER_BARRIER = 1;
 
 // For each thread. The four warpgroups have 512 between them, and the scorer needs more when it widens keys.
-constexpr int LOADER_REGISTERS = 24, SUMMER_REGISTERS = FP8 ? 176 : 192;
-constexpr int SCORER_REGISTERS = 512 - LOADER_REGISTERS - 2 * SUMMER_REGISTERS;
+constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = FP8 ? 176 : 192;
+constexpr int SCORER_REGISTERS = 512 - PRODUCER_REGISTERS - 2 * CONSUMER_REGISTERS;
 
 constexpr float LOG2E = 1.44269504f;
 // The running maximum is raised only when a score passes it by this much, in base 2. Float16 holds 2 ** 15.
@@ -52,7 +52,7 @@ struct Shared {
 
   // These hold a number for each head.
   float2 decays[STAGES][QUERIES / 2];           // What to multiply the sums by before this tile, if `rescale`.
-  float2 normalizers[STAGES + 1][QUERIES / 2];  // By item. The scorer is at most STAGES items ahead of the summers.
+  float2 normalizers[STAGES + 1][QUERIES / 2];  // By item. The scorer is at most STAGES items ahead of the consumers.
   float2 tops[4][QUERIES / 2];                  // Each warp's copy of the running maxima.
   float2 warp_maxima[4][QUERIES / 2], warp_masses[4][QUERIES / 2];
 
@@ -78,14 +78,7 @@ __device__ void await(Mbarrier& barrier, int parity) {
 }
 __device__ float minus_infinity() { return __int_as_float(0xff800000); }
 
-// Hides where a value came from, so that the compiler does not keep a register for each offset that is added to it.
-template <class T> __device__ T* untraced(T* pointer) {
-  asm volatile("" : "+l"(pointer));
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
-}
-
-// ---- The loader ----
+// ---- The producer ----
 
 struct Keys {
   const char *latents, *ropes;
@@ -123,8 +116,8 @@ __device__ void load_tiles(const Keys& keys, const char* q, int items, int4 rows
         const unsigned target = shared_address(shared->tiles[ring.stage]) + swizzled(own + i, chunk);
 #pragma unroll
         for (int slab = 0; slab < LATENT_SLABS; ++slab)
-          cp_async<16>(target + slab * SLAB, keys.latents + key * LATENT_BYTES + slab * LINE + chunk * 16, i < live);
-        cp_async<16>(target + LATENT_SLABS * SLAB, keys.ropes + key * LINE + chunk * 16, i < live);
+          cp_async<16>(target + slab * SLAB, keys.latents + key * LATENT_BYTES + slab * ROW_BYTES + chunk * 16, i < live);
+        cp_async<16>(target + LATENT_SLABS * SLAB, keys.ropes + key * ROW_BYTES + chunk * 16, i < live);
       }
       if (FP8 && chunk < 4) {
         const float* scale = keys.scales + (chunk < live ? one_row : 0);
@@ -138,24 +131,24 @@ __device__ void load_tiles(const Keys& keys, const char* q, int items, int4 rows
 
 // ---- The scorer ----
 //
-// Of a [64, 64] product, lane 4g + t of warp w holds lines 16w + g and 16w + g + 8. Its element i is in the second of
+// Of a [64, 64] result, lane 4g + t of warp w holds rows 16w + g and 16w + g + 8. Its element i is in the second of
 // them if i / 2 is odd, and in column i / 4 * 8 + 2t + i % 2. Columns are heads, so a thread has 16 of those.
 
 __device__ constexpr int head_of(int element) { return element / 4 * 2 + element % 2; }
-__device__ constexpr int element_of(int head, int line) { return head / 2 * 4 + 2 * line + head % 2; }
+__device__ constexpr int element_of(int head, int row) { return head / 2 * 4 + 2 * row + head % 2; }
 
 // What to add to the descriptor of a first slab for the n-th 16 channels.
 __device__ constexpr int step_offset(int step) { return (step / 4 * SLAB + step % 4 * 32) / 16; }
 
 // Each warp brings 16 queries. For FP8 keys their latent part becomes float16, in the order that widening leaves a key in.
 __device__ void load_queries(const char* q) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, line = 16 * warp + lane / 8;
-  const char* source = untraced(q + (line * QUERY_BYTES + lane % 8 * 16));
-  const unsigned target = shared_address(shared->queries) + swizzled(line, lane % 8);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, row = 16 * warp + lane / 8;
+  const char* source = untraced(q + (row * QUERY_BYTES + lane % 8 * 16));
+  const unsigned target = shared_address(shared->queries) + swizzled(row, lane % 8);
 #pragma unroll
   for (int slab = 0; slab < QUERY_SLABS; ++slab) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) cp_async<16>((target ^ i % 2 * 64) + 4 * i * LINE + slab * SLAB, source + 4 * i * QUERY_BYTES + slab * LINE);
+    for (int i = 0; i < 4; ++i) cp_async<16>((target ^ i % 2 * 64) + 4 * i * ROW_BYTES + slab * SLAB, source + 4 * i * QUERY_BYTES + slab * ROW_BYTES);
     if (slab == 3 || slab == QUERY_SLABS - 1) cp_async_commit_group();
   }
 #pragma unroll
@@ -219,13 +212,13 @@ __device__ void multiply_keys(unsigned tile, float (&scores)[32]) {
   fence_operands(scores);
 }
 
-// The same for FP8 keys, two steps at a time. `lines` is this lane's address for `ldmatrix`. The rotated part's product
+// The same for FP8 keys, two steps at a time. `fragment` is this lane's address for `ldmatrix`. The rotated part's result
 // is kept apart, since the keys' scales do not apply to it. `near_end` is called before the last two steps.
 template <class NearEnd>
-__device__ void multiply_fp8_keys(unsigned lines, float (&scores)[32], float (&rope_scores)[32], NearEnd near_end) {
+__device__ void multiply_fp8_keys(unsigned fragment, float (&scores)[32], float (&rope_scores)[32], NearEnd near_end) {
   constexpr int LATENT_STEPS = RANK / 16;
   const unsigned long long queries = wgmma_descriptor(shared_address(shared->queries));
-  auto piece = [&](int n) { return (lines ^ n % 4 * 32) + n / 4 * SLAB; };  // 32 bytes of each of the warp's 16 keys.
+  auto piece = [&](int n) { return (fragment ^ n % 4 * 32) + n / 4 * SLAB; };  // 32 bytes of each of the warp's 16 keys.
   unsigned codes[4];
   ldmatrix_x4(codes, piece(0));
 #pragma unroll
@@ -269,24 +262,24 @@ struct Softmax {
     tops[threadIdx.x % 32] = {0, 0};
   }
 
-  // Turn a tile's products into scores less the running maxima, and return this thread's highest. `keys` are real.
+  // Turn a tile's dot products into scores less the running maxima, and return this thread's highest. `keys` are real.
   __device__ float subtract_tops(float (&scores)[32], const float (&rope_scores)[32], int stage, int keys, float scale) {
     float factor[2], shift[2], highest[2] = {};
 #pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      const int key = threadIdx.x / 32 % 4 * 16 + 8 * line + threadIdx.x % 32 / 4;
+    for (int row = 0; row < 2; ++row) {
+      const int key = threadIdx.x / 32 % 4 * 16 + 8 * row + threadIdx.x % 32 / 4;
       const float key_scale = FP8 ? fmaxf(shared->key_scales[stage][key], 1e-20f) : 1;
-      factor[line] = key_scale * scale;
-      shift[line] = key >= keys ? minus_infinity() : FP8 ? lg2_approx(key_scale) : 0;
-      inverse_scales[line] = FP8 ? rcp_approx(key_scale) : 1;
+      factor[row] = key_scale * scale;
+      shift[row] = key >= keys ? minus_infinity() : FP8 ? lg2_approx(key_scale) : 0;
+      inverse_scales[row] = FP8 ? rcp_approx(key_scale) : 1;
     }
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      const int line = i / 2 % 2;
+      const int row = i / 2 % 2;
       const float2 top = tops[i / 4 * 4 + threadIdx.x % 4];
-      scores[i] = scores[i] * factor[line] + (shift[line] - (i % 2 ? top.y : top.x));
+      scores[i] = scores[i] * factor[row] + (shift[row] - (i % 2 ? top.y : top.x));
       if (FP8) scores[i] += rope_scores[i] * scale;
-      highest[line] = fmaxf(highest[line], scores[i]);
+      highest[row] = fmaxf(highest[row], scores[i]);
     }
     return fmaxf(highest[0], highest[1]);
   }
@@ -314,7 +307,7 @@ struct Softmax {
   }
 
   // A warp writes its keys' weights over their rotated part, which only it has read.
-  __device__ void write_weights(const float (&scores)[32], unsigned lines) {
+  __device__ void write_weights(const float (&scores)[32], unsigned fragment) {
 #pragma unroll
     for (int piece = 0; piece < 4; ++piece) {
       unsigned pairs[4];
@@ -326,7 +319,7 @@ struct Softmax {
         mass[head_of(i + 1)] += high * inverse_scales[j % 2];
         pairs[j] = FP8 ? cvt_satfinite_f16x2(low, high) : cvt_bf16x2(low, high);
       }
-      stmatrix_x4((lines ^ piece * 32) + LATENT_SLABS * SLAB, pairs);
+      stmatrix_x4((fragment ^ piece * 32) + LATENT_SLABS * SLAB, pairs);
     }
     fence_proxy_async();
   }
@@ -353,7 +346,7 @@ __device__ void score_tiles(const char* q, float2* lse, float scale, int stride,
     load_queries(queries_of(item, q));
     Softmax softmax(earlier_lse);
 
-    // The summers should use the tensor cores while this warpgroup does its softmax, not compete with its GEMM. With a
+    // The consumers should use the tensor cores while this warpgroup does its softmax, not compete with its GEMM. With a
     // stage to spare, they hear of a tile only near the end of the next one's GEMM, unless that must wait for its keys.
     int withheld = -1;  // The stage whose weights are ready, but not yet announced.
     auto announce = [&] {
@@ -366,9 +359,9 @@ __device__ void score_tiles(const char* q, float2* lse, float scale, int stride,
       await(shared->loaded[ring.stage], ring.parity);
       __syncwarp();
 
-      const unsigned tile = shared_address(shared->tiles[ring.stage]), lines = tile + swizzled(16 * warp + lane % 16, lane / 16);
+      const unsigned tile = shared_address(shared->tiles[ring.stage]), fragment = tile + swizzled(16 * warp + lane % 16, lane / 16);
       float scores[32], rope_scores[32];
-      if (FP8) multiply_fp8_keys(lines, scores, rope_scores, announce);
+      if (FP8) multiply_fp8_keys(fragment, scores, rope_scores, announce);
       else multiply_keys(tile, scores);
 
       const float highest = softmax.subtract_tops(scores, rope_scores, ring.stage, item.count - first, scale);
@@ -378,7 +371,7 @@ __device__ void score_tiles(const char* q, float2* lse, float scale, int stride,
         if (warp == 0) shared->decays[ring.stage][lane] = decay;
       }
       if (warp == 0 && lane == 0) shared->rescale[ring.stage] = raise && (INTO || !is_first);
-      softmax.write_weights(scores, lines);
+      softmax.write_weights(scores, fragment);
       if (is_last) softmax.finish(shared->normalizers[number % (STAGES + 1)], lse + size_t(item.result) * 32);
 
       __syncwarp();
@@ -388,17 +381,17 @@ __device__ void score_tiles(const char* q, float2* lse, float scale, int stride,
   }
 }
 
-// ---- The summers ----
+// ---- The consumers ----
 //
-// A warp sums 64 neighbouring channels for all heads, as its 16 lines of four products. Which line is which channel is
-// free to choose. A thread takes a run of 8 channels, a pair for each product, so that it loads and stores whole runs.
+// A warp sums 64 neighbouring channels for all heads, as its 16 rows of four GEMMs. Which row is which channel is
+// free to choose. A thread takes a run of 8 channels, a pair for each GEMM, so that it loads and stores whole runs.
 
 // Add the weights times a tile's latents to `sums`. `first_run` is this thread's run in the first of its keys.
 __device__ void multiply_values(unsigned first_run, unsigned long long weights, float (&sums)[128]) {
   unsigned runs[4][2 * CHANNEL_BYTES];  // Of the four keys, in a step of 16, that a thread holds: two pairs of neighbours.
   auto load_runs = [&](int step) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ld_shared(runs[i], (first_run ^ i % 2 * (LINE + 16)) + (16 * step + i / 2 * 8) * LINE);
+    for (int i = 0; i < 4; ++i) ld_shared(runs[i], (first_run ^ i % 2 * (ROW_BYTES + 16)) + (16 * step + i / 2 * 8) * ROW_BYTES);
   };
   load_runs(0);
   fence_operands(sums);
@@ -406,14 +399,14 @@ __device__ void multiply_values(unsigned first_run, unsigned long long weights, 
   for (int step = 0; step < KEYS / 16; ++step) {
     unsigned left[4][4];
 #pragma unroll
-    for (int product = 0; product < 4; ++product) {
+    for (int gemm = 0; gemm < 4; ++gemm) {
 #pragma unroll
       for (int pair = 0; pair < 2; ++pair) {  // A register of `left` holds one channel of two neighbouring keys.
-        const int word = product * CHANNEL_BYTES / 2;
+        const int word = gemm * CHANNEL_BYTES / 2;
         const unsigned even = runs[2 * pair][word], odd = runs[2 * pair + 1][word];
-        unsigned &first_channel = left[product][2 * pair], &second_channel = left[product][2 * pair + 1];
+        unsigned &first_channel = left[gemm][2 * pair], &second_channel = left[gemm][2 * pair + 1];
         if (FP8) {
-          cvt_f16x2_e4m3x2(__byte_perm(even, odd, product % 2 ? 0x7362 : 0x5140), first_channel, second_channel);
+          cvt_f16x2_e4m3x2(__byte_perm(even, odd, gemm % 2 ? 0x7362 : 0x5140), first_channel, second_channel);
         } else {
           first_channel = __byte_perm(even, odd, 0x5410);
           second_channel = __byte_perm(even, odd, 0x7632);
@@ -423,9 +416,9 @@ __device__ void multiply_values(unsigned first_run, unsigned long long weights, 
     if (step + 1 < KEYS / 16) load_runs(step + 1);
     wgmma_fence();
 #pragma unroll
-    for (int product = 0; product < 4; ++product) wgmma_m64n64k16<FP8, true>(sums + 32 * product, left[product], weights + step * LINE);
+    for (int gemm = 0; gemm < 4; ++gemm) wgmma_m64n64k16<FP8, true>(sums + 32 * gemm, left[gemm], weights + step * ROW_BYTES);
     wgmma_commit_group();
-    wgmma_wait_group<0>();  // The other summer has the tensor cores meanwhile.
+    wgmma_wait_group<0>();  // The other consumer has the tensor cores meanwhile.
   }
   fence_operands(sums);
 }
@@ -461,8 +454,8 @@ __device__ void write_sums(const float (&sums)[128], const float2* normalizers, 
   for (int head = 0; head < 16; ++head) {
     const float2 pair = normalizers[head / 2 * 4 + threadIdx.x % 4];
     const float factor = head % 2 ? pair.y : pair.x;
-    auto packed = [&](int product) {
-      return cvt_bf16x2(sums[32 * product + element_of(head, 0)] * factor, sums[32 * product + element_of(head, 1)] * factor);
+    auto packed = [&](int gemm) {
+      return cvt_bf16x2(sums[32 * gemm + element_of(head, 0)] * factor, sums[32 * gemm + element_of(head, 1)] * factor);
     };
     runs[run_of(head)] = {packed(0), packed(1), packed(2), packed(3)};
   }
@@ -471,7 +464,7 @@ __device__ void write_sums(const float (&sums)[128], const float2* normalizers, 
 __device__ void sum_tiles(uint4* out, int stride, int items) {
   const int lane = threadIdx.x % 32, run = threadIdx.x / 4;
   const int byte = 8 * run * CHANNEL_BYTES;
-  const unsigned first_run = byte / LINE * SLAB + swizzled(lane % 4 * 2, byte % LINE / 16) + byte % 16;
+  const unsigned first_run = byte / ROW_BYTES * SLAB + swizzled(lane % 4 * 2, byte % ROW_BYTES / 16) + byte % 16;
   Ring ring;
   for (int number = 0; number < items; ++number) {
     const Item& item = shared->items[number];
@@ -525,7 +518,7 @@ sparse_mla(const char* q, const char* latents, const float* scales, const char* 
 
   const int items = __popc(busy);
   if (warpgroup == 3) {
-    setmaxnreg_dec<LOADER_REGISTERS>();
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (busy % 2 == 0) first_rows = keys.cache_rows(shared->items[0].queries, shared->items[0].first_key);
     load_tiles(keys, q, items, first_rows);
   } else if (warpgroup == 2) {
@@ -533,7 +526,7 @@ sparse_mla(const char* q, const char* latents, const float* scales, const char* 
     else setmaxnreg_inc<SCORER_REGISTERS>();
     score_tiles(q, lse, scale * LOG2E, keys.stride, items);
   } else {
-    setmaxnreg_inc<SUMMER_REGISTERS>();
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
     sum_tiles(out, keys.stride, items);
   }
 }

@@ -8,7 +8,7 @@
 // The host defines TOP_K, PAGE, CLUSTER, THREADS and SHARED_BYTES. Scores are ints that order as their floats do, and
 // never LOWEST.
 //
-// Before it waits, it reads at most the batch, since `index_query` waits before it releases.
+// Before it waits, it reads at most the batch, since `mla_latents` waits before it releases.
 
 #include "ptx.cu"
 
@@ -302,7 +302,6 @@ __device__ int cache_row(const int* table, unsigned key) { return table[key / PA
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
 #endif
 
-// `index_query` waits before it releases, so the two kernels that follow it can read the batch ahead of `wait`.
 KERNEL index_select(const int* scores, const int* visible, const int* slots, const int* page_table, int* cache_rows,
                     int* counts, int group, int pages) {
   griddepcontrol_launch_dependents();
@@ -318,13 +317,13 @@ KERNEL index_select(const int* scores, const int* visible, const int* slots, con
   if (threadIdx.x == 0) counts[row] = min(n, TOP_K);
 }
 
-KERNEL index_candidates(const int* scores, const int* visible, int* candidates, int pages, int shard, int shards) {
+KERNEL index_candidates(const int* scores, const int* visible, int* candidates, int width, int shard, int shards) {
   griddepcontrol_launch_dependents();
   size_t row = blockIdx.x / CLUSTER;
   int n = visible[row], *bits = candidates + row * 2 * TOP_K, *positions = bits + TOP_K;
   auto write = [&](int place, int score, int position) { bits[place] = sortable(score), positions[place] = position; };
   griddepcontrol_wait();
-  int count = n ? write_best(scores + row * pages * PAGE, n, [&](int key) { return key * shards + shard; }, write) : 0;
+  int count = n ? write_best(scores + row * width, n, [&](int key) { return key * shards + shard; }, write) : 0;
   fill_from(count, [&](int i) { bits[i] = 0xff800000 /* -inf */, positions[i] = -1; });
 }
 

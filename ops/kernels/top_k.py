@@ -119,12 +119,12 @@ def _select(
     tl.store(counts + row, _write_selection(scores, count, floor, table, 1, cache_rows + row * TOP_K, TOP_K, None))
 
 
-@triton.jit(do_not_specialize=["pages", "shard", "shards"], do_not_specialize_on_alignment=["visible"])
+@triton.jit(do_not_specialize=["shard", "shards"], do_not_specialize_on_alignment=["visible"])
 def _candidates(
     scores: tl.tensor,
     visible: tl.tensor,
     candidates: tl.tensor,
-    pages: tl.tensor,
+    width: tl.tensor,
     shard: tl.tensor,
     shards: tl.tensor,
     TOP_K: tl.constexpr,
@@ -132,7 +132,7 @@ def _candidates(
     release()
     wait()
     row = tl.program_id(0).to(tl.int64)
-    scores += row * pages * PAGE
+    scores += row * width
     candidates += row * 2 * TOP_K
     count = tl.load(visible + row)
     floor = _lowest_kept(scores, count, TOP_K, 0, None)
@@ -200,10 +200,11 @@ def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> S
 
 
 def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Tensor:
-    candidates, pages = batch.visible.new_empty(len(batch.visible), 2, top_k), batch.page_table.shape[1]
+    candidates = batch.visible.new_empty(len(batch.visible), 2, top_k)
     for rows, piece, scores in scored_pieces(query, cache, batch, skip=0):
         tensors = scores, piece.visible, candidates[rows]
-        launch(_candidates, (len(scores),), *tensors, pages, batch.shard, batch.shards, top_k, num_warps=WARPS)
+        scalars = scores.shape[1], batch.shard, batch.shards
+        launch(_candidates, (len(scores),), *tensors, *scalars, top_k, num_warps=WARPS)
     return candidates
 
 

@@ -89,13 +89,26 @@ def test_mla_latents(q_rank, rank, rope, parts, fp8, shards, kv):
     check_cache(got, want, batch)
 
 
+@CACHES
+@pytest.mark.gpu
+def test_a_stale_selection_changes_nothing_in_mla_latents(kv):
+    batch, size = scattered_batch(RAGGED, 4, 64)
+    inputs = normal(16, 4, 2048), normal(16, 4, 576), gain(2048), gain(512)
+    want = mla.LatentCache(filled((size, 512), kv), filled((size, 64), DTYPE))
+    got = copied(want)
+    stale = Selection(torch.randint(-size, 2 * size, (16, 2048), device=DEVICE).int(), ints([2048, 0, -1, 9999] * 4))
+    prefetching = mla_kernels.mla_latents(*inputs, got, batch, True, stale)
+    check_activation(prefetching, mla.mla_latents(*inputs, want, batch, True))
+    check_cache(got, want, batch)
+
+
 @pytest.mark.parametrize(
     ("rows", "parts", "heads", "nope", "rank", "rope"),
     [
         (11, 3, 2, 24, 64, 16),
         (300, 1, 1, 24, 144, 24),
         (3, 1, 2, 24, 64, 0),
-        on_gpu(4, 4, 16, 256, 512, 0),
+        *(on_gpu(rows, 4, 16, 256, 512, 0) for rows in (4, 64, 256)),
         on_gpu(4, 4, 8, 192, 512, 64),
         on_gpu(35, 4, 16, 128, 512, 64),
         on_gpu(68, 2, 16, 192, 512, 64),
@@ -128,7 +141,8 @@ def sparse_case(rows, heads, rank, rope, top_k, kv, size=1.0):
         (5, 2, 64, 16, 16),
         (4, 20, 80, 24, 300),
         (4, 2, 128, 0, 20),
-        *(on_gpu(rows, 16, 512, 0, 2052) for rows in (4, 300)),
+        *(on_gpu(rows, 16, 512, 0, 2052) for rows in (4, 64, 300)),
+        *(on_gpu(4, heads, 512, 0, 2052) for heads in (8, 64)),
         *(on_gpu(rows, 8, 512, 64, 2048) for rows in (4, 12, 64, 200, 600)),
         on_gpu(4, 4, 512, 64, 2048),
         on_gpu(4, 16, 512, 64, 2048),

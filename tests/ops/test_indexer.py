@@ -156,7 +156,7 @@ def test_top_k_is_exact_on_long_rows(kind, rows):
     bits = scores.view(torch.int32)
     visible, got = ints(lengths + [0] * (rows - len(lengths))), ints(0).new_empty(rows, 2, top_k)
     sortable = torch.where(bits < 0, -(2**31) - bits, bits)
-    kernels._top_k("index_candidates", rows, top_k, sortable, visible, got, pages, 0, 1)
+    kernels._top_k("index_candidates", rows, top_k, sortable, visible, got, scores.shape[1], 0, 1)
     for row, n, (got_bits, positions) in zip(scores, lengths, got, strict=False):
         want = row[:n].argsort(descending=True, stable=True)[:top_k].sort().values
         assert positions.tolist() == want.tolist() + [-1] * (top_k - len(want))
