@@ -38,7 +38,7 @@ def text_of(model):
     return random.Random(0).choices(range(read_spec(model).vocab), k=PREFILL + DECODE)
 
 
-def teacher_forced_logits(rank, model, dcp, backend, chunks):
+def teacher_forced_logits(rank, model, dcp, backend, ep):
     """A prefill, then verify passes whose token and drafts are set to the text's own.
 
     Also gives the routes, of TP and of DCP, in the graphs that those replayed.
@@ -58,9 +58,10 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
             verified.copy_(logits)
         return sample(self, logits, ids, *rest, **options)
 
-    sizes = dict(max_num_seqs=1, max_num_batched_tokens=max(chunks), max_model_len=8000, kv_cache_tokens=8192)
+    sizes = dict(max_num_seqs=1, max_num_batched_tokens=max(CHUNKS), max_model_len=8000, kv_cache_tokens=8192)
     settings = dict(kv_cache_dtype="fp8", num_speculative_tokens=GROUP - 1, communication_backend=backend)
-    spans = list(pairwise(accumulate(chunks, initial=0)))
+    settings["expert_parallel_size"] = ep
+    spans = list(pairwise(accumulate(CHUNKS, initial=0)))
     prefills = [Chunk(1, start, text[start:end], text[end]) for start, end in spans]
     decode = StepPlan(decoding=[1], drafts=GROUP - 1)
     plans = [decode, *(StepPlan(chunks=[chunk]) for chunk in prefills)]
@@ -89,17 +90,17 @@ def teacher_forced_logits(rank, model, dcp, backend, chunks):
     return torch.cat(logits), [set.union(*each) for each in zip(*replayed, strict=True)]
 
 
-def divergences(rank, model, dcp, backends, chunks=CHUNKS):
+def divergences(rank, model, dcp, backends, ep=1):
     """For each backend, each position's KL from FP32, and the routes that ran. Only sums leave a rank."""
     world, results = rank.world(rank.config(model, dcp, "cuda")), []
     for backend in backends:
-        logits, routes = teacher_forced_logits(rank, model, dcp, backend, chunks)
+        logits, routes = teacher_forced_logits(rank, model, dcp, backend, ep)
         exact = torch.load(model / "exact.pt", mmap=True).chunk(rank.size, 1)[rank.rank].contiguous().cuda()
         own = torch.stack([(exact.exp() * (exact - logits)).sum(1), logits.logsumexp(1)])
         gaps, totals = torch.stack(world.poll(own.cpu()), 1)
         results.append((means(gaps.sum(0) + totals.logsumexp(0)), routes))
         if rank.rank == 0:
-            print(f"TP{rank.size} x DCP{dcp}, {backend}: mean KL {results[-1][0]} through {routes}")
+            print(f"TP{rank.size} x DCP{dcp}, EP{ep}, {backend}: mean KL {results[-1][0]} through {routes}")
         del logits, exact
         gc.collect()
         torch.cuda.empty_cache()
@@ -157,13 +158,13 @@ def test_each_backend_keeps_that_bound_at_tp4_with_dcp2(brief_path):
         pytest.skip("the others passed, but flashinfer is not installed")
 
 
-@pytest.mark.parametrize("dcp", [4, 8])
-def test_a_whole_node_keeps_that_bound_at_full_width(brief_path, dcp):
+@pytest.mark.parametrize(("dcp", "ep"), [(4, 1), (8, 1), (8, 4)])
+def test_a_whole_node_keeps_that_bound_at_full_width(brief_path, dcp, ep):
     """TP8, on four layers of GLM-5.2's own size: 25 GB."""
     model = write_checkpoint("rank", brief_path, layers=4, ranks=8)
     bar = emulation_kl(model)
     torch.cuda.empty_cache()
-    [(ours, (tp_routes, dcp_routes))] = on_ranks(8, divergences, model, dcp, ["symm_mem"])
+    [(ours, (tp_routes, dcp_routes))] = on_ranks(8, divergences, model, dcp, ["symm_mem"], ep)
     assert within(ours, bar)
     assert tp_routes >= ROUTES["symm_mem"][0] and dcp_routes >= ROUTES["symm_mem"][1]
 
