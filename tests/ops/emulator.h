@@ -38,10 +38,10 @@ unsigned offered[32], exchanged[32];
 struct Rest {
   long at[18];
 };
-using Kernel = void (*)(long, long, long, long, long, long, Rest, float);
+using Kernel = void (*)(long, long, long, long, long, long, Rest, float, float);
 Kernel kernel;
 const long* args;
-float real;
+const float* reals;
 
 Thread& current() { return threads[blockIdx.x % CLUSTER][threadIdx.x]; }
 
@@ -53,7 +53,7 @@ void pause(Stop why) {
 void serve() {
   for (;;) {
     const long* a = args;
-    kernel(a[0], a[1], a[2], a[3], a[4], a[5], *(Rest*)(a + 6), real);
+    kernel(a[0], a[1], a[2], a[3], a[4], a[5], *(Rest*)(a + 6), reals[0], reals[1]);
     pause(END);
   }
 }
@@ -91,8 +91,8 @@ const unsigned* exchange(unsigned x) {
   return exchanged;
 }
 
-extern "C" void run(Kernel function, int blocks, const long* integers, float one_float) {
-  kernel = function, args = integers, real = one_float, gridDim.x = blocks;
+extern "C" void run(Kernel function, int blocks, const long* integers, const float* floats) {
+  kernel = function, args = integers, reals = floats, gridDim.x = blocks;
   memset(parked, 0x55, sizeof parked);
   for (int first = 0; first < blocks; first += CLUSTER) {
     bool upwards = first / CLUSTER % 2;
@@ -125,6 +125,7 @@ int __reduce_add_sync(unsigned, int x) {
 float rsqrtf(float x) { return 1 / sqrtf(x); }
 void atomicAdd(int* at, int x) { *at += x; }
 int __popc(unsigned x) { return __builtin_popcount(x); }
+int __ffs(unsigned x) { return __builtin_ffs(x); }
 unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
   return sum;

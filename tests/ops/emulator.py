@@ -38,9 +38,9 @@ def _run(program, name, blocks, values):
 
 
 def run_built(library, name, blocks, values):
-    floats = [value for value in values if isinstance(value, ctypes.c_float)] or [ctypes.c_float()]
+    floats = [value for value in values if isinstance(value, ctypes.c_float)]
     integers = (_integer(value) for value in values if value not in floats)
-    library.run(library[name], blocks, (ctypes.c_long * 24)(*integers), *floats)
+    library.run(library[name], blocks, (ctypes.c_long * 24)(*integers), (ctypes.c_float * 2)(*floats))
 
 
 def _integer(value):

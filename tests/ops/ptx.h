@@ -26,6 +26,23 @@ void cp_async_wait_group() {
     memcpy(own.ring[own.landed].to, own.ring[own.landed].bytes, 16);
 }
 
+void cp_async_bulk_prefetch_l2(const void*, int) {}
+void prefetch_l2(const void*) {}
+
+unsigned shared_address(const void* at) { return (const char*)at - shared_memory; }
+
+void ldmatrix_x4(unsigned* x, unsigned at) {
+  const unsigned* rows = emulator::exchange(at);
+  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) x[i] = ((unsigned*)(shared_memory + rows[8 * i + g]))[t];
+}
+void ldmatrix_x4_trans(unsigned* x, unsigned at) {
+  const unsigned* rows = emulator::exchange(at);
+  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto element = [&](int row) -> unsigned { return ((unsigned short*)(shared_memory + rows[row]))[g]; };
+  for (int i = 0; i < 4; ++i) x[i] = element(8 * i + 2 * t) | element(8 * i + 2 * t + 1) << 16;
+}
+
 // Pairs are float16, as everywhere without a GPU.
 unsigned cvt_bf16x2(float low, float high) {
   _Float16 pair[] = {_Float16(low), _Float16(high)};
