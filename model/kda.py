@@ -3,7 +3,6 @@
 from functools import reduce
 
 import torch
-from torch import Tensor
 
 from braid.comm.group import Partial
 from braid.model.context import BuildContext, ForwardContext, Segment
@@ -13,6 +12,8 @@ from braid.model.storage import Storage
 from braid.ops.deltanet import Recurrent
 from braid.ops.kda import KDAWeights
 from braid.ops.tensors import Activation, Terms, Weight
+
+ALIGNMENT = 16  # The projections are padded to a multiple of this width, so that kernels load whole vectors.
 
 
 class KDA:
@@ -27,14 +28,14 @@ class KDA:
         width = spec.heads * spec.dim
         qkv = [context.by_rows(f"{name}.{part}_proj", width, hidden) for part in "qkv"]
         beta = context.by_rows(f"{name}.b_proj", spec.heads, hidden)
-        self.qkv = load.fused(*qkv)
-        self.fp8 = self.qkv.quantized
 
-        # The decay and the output gate each pass through `dim` channels, which every rank computes.
-        narrow = [Matrix.whole(f"{name}.{part}_a_proj", spec.dim, hidden) for part in "fg"]
-        self.down = Weight(load.dense(*narrow, beta))
-        self.forget_up = Weight(load.dense(context.by_rows(f"{name}.f_b_proj", width, spec.dim)))
-        self.gate_up = Weight(load.dense(context.by_rows(f"{name}.g_b_proj", width, spec.dim)))
+        # The forget gate and the output gate each pass through `dim` channels, which every rank computes.
+        forget, gate = (Matrix.whole(f"{name}.{part}_a_proj", spec.dim, hidden) for part in "fg")
+        padding = forget._replace(rows=slice(0, -self._own_heads % ALIGNMENT))
+        gates = forget, gate, beta, padding
+        self.fp8 = any(map(load.becomes_fp8, qkv))
+        self.qkv = load.fused(*qkv) if self.fp8 else Weight(load.dense(*qkv, *gates))
+        self.gates = Weight(load.dense(*gates)) if self.fp8 else None  # They are never quantised.
 
         channels = qkv[0].rows
         taps = [load.tensor(f"{name}.{part}_conv1d.weight", width, 1, spec.taps)[channels, 0] for part in "qkv"]
@@ -42,6 +43,7 @@ class KDA:
         shift = load.tensor(f"{name}.dt_bias", width, dtype=torch.float32)[channels]
         self.weights = KDAWeights(
             taps=load.derived(lambda *taps: torch.cat(taps).T.contiguous(), *taps),
+            up=load.dense(*(context.by_rows(f"{name}.{part}_b_proj", width, spec.dim) for part in "fg")),
             rate=load.derived(torch.exp, log_rate),
             shift=load.derived(torch.clone, shift),
             lower_bound=spec.lower_bound,
@@ -57,16 +59,16 @@ class KDA:
         return [Storage(tensor, paged=False) for tensor in self.state]
 
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
-        ops, dim = self.ops, self.spec.dim
+        ops = self.ops
         qkv = ops.linear(x, self.qkv)
-        forget, gate, beta = ops.linear(x, self.down).tensor_split([dim, 2 * dim], -1)
-        forget = ops.linear(Activation(ops.sum_terms(forget, x.values.dtype)), self.forget_up)
-        gate = ops.linear(Activation(ops.sum_terms(gate, x.values.dtype)), self.gate_up)
-        by_segment = [Activation(self._recur(segment, qkv, forget, beta)) for segment in forward.segments]
-        heads = ops.gate_heads(reduce(ops.join_rows, by_segment).values, gate, self.out.quantized)
+        if self.gates is None:
+            qkv, gates = qkv.tensor_split([self.weights.taps.shape[1]], -1)
+        else:
+            gates = ops.linear(x, self.gates)
+        heads = reduce(ops.join_rows, [self._recur(segment, qkv, gates) for segment in forward.segments])
         return Partial(ops.linear(heads, self.out))
 
-    def _recur(self, segment: Segment, qkv: Terms, forget: Terms, beta: Terms) -> Tensor:
-        """The heads' outputs for one segment. The other arguments hold every row of the pass."""
+    def _recur(self, segment: Segment, qkv: Terms, gates: Terms) -> Activation:
+        """The heads' outputs for one segment. `qkv` and `gates` hold every row of the pass."""
         rows = segment.rows
-        return self.ops.kimi_delta(qkv[rows], forget[rows], beta[rows], self.weights, self.state, segment.batch)
+        return self.ops.kimi_delta(qkv[rows], gates[rows], self.weights, self.state, segment.batch, self.out.quantized)

@@ -69,11 +69,9 @@ def cost(op: str, args: tuple[Any, ...], load: Load) -> Cost:
             return _attention(cache, load.visible(batch), 2 * q.shape[1] * q.shape[2])
         case "index_select" | "index_candidates", (query, cache, batch, *_):
             return _attention(cache, load.visible(batch), _multiplications(query.heads) / len(query.heads))
-        case "delta_net", (_, _, _, state, batch, *_):  # A matrix is written back when its pending rows fill up.
+        case "delta_net" | "kimi_delta", (_, _, _, state, batch, *_):  # A matrix is written when pending rows fill up.
             requests = min(len(batch.slots), len(state.matrix))
             return Cost(requests * state.matrix[0].nbytes * (1 + batch.group / state.keys.shape[1]))
-        case "kimi_delta", (_, _, _, _, state, batch, *_):
-            return Cost(2 * min(len(batch.slots), len(state.matrix)) * state.matrix[0].nbytes)
     return Cost()
 
 

@@ -55,43 +55,57 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
 
     qkvz holds the convolution's channels, then the output gate. ab holds each head's decay, then each one's step size.
     """
-    dtype, (_, _, heads, dim) = weights.taps.dtype, state.keys.shape
+    heads, dim = state.keys.shape[2:]
     inputs, gate = total(qkvz).tensor_split([-heads * dim], -1)
     a, b = total(ab).chunk(2, -1)
-    decays, steps = weights.rate * functional.softplus(a + weights.shift), b.sigmoid()
-    out = torch.zeros_like(gate).unflatten(1, (heads, dim))
+    decays = weights.rate * functional.softplus(a + weights.shift)
+    out = delta_rule(inputs, weights.taps, decays[..., None], b.sigmoid(), state, batch)
+    return activation((rms_norm(out, weights.norm).flatten(1) * functional.silu(gate)).to(weights.taps.dtype), fp8)
+
+
+def delta_rule(inputs: Tensor, taps: Tensor, decays: Tensor, steps: Tensor, state: Recurrent, batch: Batch) -> Tensor:
+    """The heads before their norm, [rows, heads, dim], from the convolution's inputs.
+
+    `decays` holds logarithms, as [rows, heads, 1], or as [rows, heads, dim] with one for each key channel.
+    """
+    heads, dim = state.keys.shape[2:]
+    state = state._replace(decays=state.decays.view(-1, KEPT, *decays.shape[1:]))
+    out = inputs.new_zeros(len(inputs), heads, dim)
     for number, (slot, positions) in enumerate(zip(batch.slots, batch.positions.view(-1, batch.group), strict=True)):
-        if count := int((positions >= 0).sum()):
-            own, first = Recurrent(*(x[int(slot)] for x in state)), int(positions[0])
-            rows = slice(number * batch.group, number * batch.group + count)
-            mixed = convolve(inputs[rows].to(dtype), weights.taps, own.inputs, first).unflatten(1, (-1, dim))
-            qk, v = mixed.tensor_split([-heads], 1)
-            qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-            q, k = qk.repeat_interleave(2 * heads // qk.shape[1], 1).chunk(2, 1)
-            matrix, pending = _settle(own, first, batch.group)
-            out[rows], updates = _recur(q * dim**-0.5, k, v, decays[rows], steps[rows], matrix)
-            new = slice(pending, pending + batch.group)
-            for kept, fresh in ((own.keys, k), (own.updates, updates), (own.decays, decays[rows])):
-                kept[new] = 0  # Padding changes nothing.
-                kept[new][:count] = fresh
-            own.decays[new] = own.decays[new].cumsum(0) + (own.decays[pending - 1] if pending else 0)
-    return activation((rms_norm(out, weights.norm).flatten(1) * functional.silu(gate)).to(dtype), fp8)
+        count = int((positions >= 0).sum())
+        if not count:
+            continue
+        own = Recurrent(*(x[int(slot)] for x in state))
+        first = int(positions[0])
+        rows = slice(number * batch.group, number * batch.group + count)
+        mixed = _convolve(inputs[rows].to(taps.dtype), taps, own.inputs, first).unflatten(1, (-1, dim))
+        qk, v = mixed.tensor_split([-heads], 1)
+        qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        q, k = qk.repeat_interleave(2 * heads // qk.shape[1], 1).chunk(2, 1)
+        matrix, pending = _apply_pending(own, first, batch.group)
+        out[rows], updates = _recur(q * dim**-0.5, k, v, decays[rows], steps[rows], matrix)
+        new = slice(pending, pending + batch.group)
+        for kept, fresh in ((own.keys, k), (own.updates, updates), (own.decays, decays[rows])):
+            kept[new] = 0  # Padding changes nothing.
+            kept[new][:count] = fresh
+        own.decays[new] = own.decays[new].cumsum(0) + (own.decays[pending - 1] if pending else 0)
+    return out
 
 
-def convolve(x: Tensor, taps: Tensor, kept: Tensor, first: int) -> Tensor:
+def _convolve(x: Tensor, taps: Tensor, kept: Tensor, first: int) -> Tensor:
     before = torch.arange(first - len(taps) + 1, first, device=x.device)
     window = torch.cat([torch.where(before[:, None] >= 0, kept[before % KEPT], 0), x]).float()
     kept[torch.arange(first, first + len(x), device=x.device) % KEPT] = x
     return functional.silu((window.unfold(0, len(taps), 1) * taps.T).sum(-1))
 
 
-def _settle(own: Recurrent, position: int, group: int) -> tuple[Tensor, int]:
+def _apply_pending(own: Recurrent, position: int, group: int) -> tuple[Tensor, int]:
     """One slot's matrix before `position`, and how many of its rows stay pending: all, if a group fits after them."""
     matrix, count = (own.matrix, position - int(own.start[0])) if position else (torch.zeros_like(own.matrix), 0)
     if count:
-        whole, left = own.decays[count - 1].exp(), (own.decays[count - 1] - own.decays[:count]).exp()
-        added = torch.einsum("thv,thk->hvk", own.updates[:count] * left[..., None], own.keys[:count].float())
-        matrix = own.matrix * whole[:, None, None] + added
+        whole = own.decays[count - 1]
+        keys = own.keys[:count] * (whole - own.decays[:count]).exp()
+        matrix = own.matrix * whole[:, None].exp() + torch.einsum("thv,thk->hvk", own.updates[:count].float(), keys)
     if 0 < count <= KEPT - group:
         return matrix, count
     own.matrix.copy_(matrix)
@@ -104,7 +118,7 @@ def _recur(q: Tensor, k: Tensor, v: Tensor, decays: Tensor, steps: Tensor, matri
     q, k = q[:, :, None], k[:, :, None]
     out, updates = torch.empty_like(v), torch.empty_like(v)
     for row in range(len(v)):
-        matrix = matrix * decays[row, :, None, None].exp()
+        matrix = matrix * decays[row, :, None].exp()
         updates[row] = steps[row, :, None] * (v[row] - (matrix * k[row]).sum(-1))
         matrix += updates[row, :, :, None] * k[row]
         out[row] = (matrix * q[row]).sum(-1)

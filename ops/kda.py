@@ -1,73 +1,35 @@
-"""Kimi Delta Attention (KDA): as ops/deltanet.py, but each key channel has a decay of its own.
-
-Rejected drafts are undone in the same way. A request's last group of rows stays pending, and the next pass applies as
-many of them as its first position shows were kept. Here every pass does so, and writes the matrix.
-"""
+"""Kimi Delta Attention (KDA): as ops/deltanet.py, pending rows included, but each key channel has its own decay."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from braid.ops.deltanet import Recurrent, convolve
-from braid.ops.tensors import Batch, Norm, Terms, rms_norm, total
+from braid.ops.deltanet import Recurrent, delta_rule
+from braid.ops.tensors import Activation, Batch, Norm, Terms, activation, rms_norm, total
 
 LOWEST_DECAY = -5  # With a lower bound on the logarithm, a group's decays would leave float32's range in the kernels.
 
 
 class KDAWeights(NamedTuple):
     taps: Tensor  # [taps, channels], oldest first. The channels are all queries, then all keys, then all values.
+    up: Tensor  # [2 * heads * dim, dim]: the forget gate's up projection, then the output gate's
     rate: Tensor  # [heads], float32, positive
     shift: Tensor  # [heads * dim], float32
     lower_bound: float  # Of a decay's logarithm.
     norm: Norm  # Over one head's output.
 
 
-def kimi_delta(qkv: Terms, forget: Terms, beta: Terms, weights: KDAWeights, state: Recurrent, batch: Batch) -> Tensor:
-    """The normed heads, before their gate: [rows, heads * dim]. A request's groups must be neighbours.
+def kimi_delta(qkv: Terms, gates: Terms, weights: KDAWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
+    """The gated, normed heads, ready for the output projection. A request's groups must be neighbours.
 
-    `forget` has a value for each key channel, and `beta` a step size for each head, both before their sigmoid.
-    `state.decays` is [slots, KEPT, heads, dim].
+    `gates` holds `dim` low-rank channels of the forget gate, as many of the output gate, and each head's step size.
+    Channels after those are ignored. The strides of both terms are multiples of 4.
     """
     dtype = weights.taps.dtype
     heads, dim = state.keys.shape[2:]
-    inputs = total(qkv).to(dtype)
-    forgetting = (total(forget) + weights.shift).unflatten(1, (heads, dim)) * weights.rate[:, None]
-    decays = weights.lower_bound * forgetting.sigmoid()
-    steps = total(beta).sigmoid()
-    out = torch.zeros_like(decays)
-    for number, (slot, positions) in enumerate(zip(batch.slots, batch.positions.view(-1, batch.group), strict=True)):
-        count = int((positions >= 0).sum())
-        if not count:
-            continue
-        own = Recurrent(*(x[int(slot)] for x in state))
-        first = int(positions[0])
-        rows = slice(number * batch.group, number * batch.group + count)
-        q, k, v = convolve(inputs[rows], weights.taps, own.inputs, first).view(count, 3, heads, dim).unbind(1)
-        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-        _apply_pending(own, first)
-        own.keys.zero_()
-        own.updates.zero_()
-        matrix = own.matrix
-        for row, at in enumerate(range(rows.start, rows.stop)):
-            matrix = matrix * decays[at, :, None].exp()
-            update = steps[at, :, None] * (v[row] - (matrix * k[row, :, None]).sum(-1))
-            matrix = matrix + update[..., None] * k[row, :, None]
-            out[at] = (matrix * q[row, :, None]).sum(-1) * dim**-0.5
-            own.updates[row] = update
-        own.keys[:count] = k
-        own.decays[:count] = decays[rows].cumsum(0)
-        own.decays[count:] = own.decays[count - 1]  # Padding changes nothing.
-    return rms_norm(out, weights.norm).flatten(1).to(dtype)
-
-
-def _apply_pending(own: Recurrent, position: int) -> None:
-    """Bring one slot's matrix to just before `position`."""
-    if position == 0:
-        own.matrix.zero_()
-    elif count := position - int(own.start[0]):
-        whole = own.decays[count - 1]
-        keys = own.keys[:count] * (whole - own.decays[:count]).exp()
-        added = torch.einsum("thv,thk->hvk", own.updates[:count].float(), keys)
-        own.matrix.copy_(own.matrix * whole[:, None].exp() + added)
-    own.start.fill_(position)
+    *low_rank, beta, _ = total(gates).tensor_split([dim, 2 * dim, 2 * dim + heads], -1)
+    forget, gate = (x.to(dtype).float() @ up.float().T for x, up in zip(low_rank, weights.up.chunk(2), strict=True))
+    forget = (forget + weights.shift).unflatten(1, (heads, dim)) * weights.rate[:, None]
+    out = delta_rule(total(qkv), weights.taps, weights.lower_bound * forget.sigmoid(), beta.sigmoid(), state, batch)
+    return activation((rms_norm(out, weights.norm).flatten(1) * torch.sigmoid(gate)).to(dtype), fp8)

@@ -2,7 +2,7 @@
 group's rows; run through the groups; gate and remember.
 
 Within a group the delta rule is a triangular system. With its inverse at hand, a group costs the matrix four small
-products, and only those are sequential.
+GEMMs, and only those are sequential.
 """
 
 import torch
@@ -19,6 +19,48 @@ from braid.ops.tensors import Activation, Batch, Terms
 
 KEPT = tl.constexpr(deltanet.KEPT)
 SPAN = tl.constexpr(1024)  # Channels for one program of `_finish`.
+
+
+def check_dim(dim: int) -> None:
+    if dim not in (16, 32, 64, 128):
+        raise ConfigError(f"the GPU kernels need linear attention heads of 16, 32, 64 or 128 channels, not {dim}")
+
+
+def terms_macros(name: str, terms: Terms) -> dict[str, int]:
+    """The layout of `terms`, for `Terms` in delta_rule.cu."""
+    sizes = dict(PARTS=terms.shape[1], BYTES=terms.element_size(), ROW=terms.stride(0), PART=terms.stride(1))
+    return {f"{name}_{size}": value for size, value in sizes.items()}
+
+
+@triton.jit
+def staying(count: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """How many of `count` pending rows stay pending: all, if a group fits after them."""
+    return tl.where((count > 0) & (count + group <= KEPT), count, 0)
+
+
+@triton.jit
+def count_groups(slots: tl.tensor, slot: tl.tensor, first: tl.tensor, groups: tl.tensor) -> tl.tensor:
+    """How many of the groups from `first` on belong to `slot`."""
+    count = 0
+    for start in range(first, groups, 512):
+        later = start + tl.arange(0, 512)
+        count += tl.sum((tl.load(slots + later, later < groups, -1) == slot).to(tl.int32))
+    return count
+
+
+@triton.jit
+def inverted(overlap: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The inverse of I + overlap, which is zero but below the diagonal of its first ROWS rows.
+
+    It doubles diagonal blocks. A power series would cancel badly when keys repeat.
+    """
+    below, across = tl.arange(0, KEPT)[:, None], tl.arange(0, KEPT)[None, :]
+    inverse = tl.where(below == across, 1.0, tl.where(below ^ across == 1, -overlap, 0.0))
+    for level in tl.static_range(1, 4):
+        if 1 << level < ROWS:
+            corner = tl.where((below ^ across) >> level == 1, overlap, 0.0)
+            inverse -= tl.dot(tl.dot(inverse, corner), inverse)
+    return inverse
 
 
 @triton.jit(do_not_specialize=["group"], do_not_specialize_on_alignment=["slots", "positions"])
@@ -101,22 +143,11 @@ def _couple(
     decay, step = tl.cumsum(tl.where(live, slope * softplus, 0.0), 0), tl.where(live, tl.sigmoid(b), 0.0)
     between = tl.where(below >= across, tl.exp(tl.minimum(decay[:, None] - decay[None, :], 0.0)), 0.0)
     overlap = tl.where(below > across, tl.dot(k, k.T) * between * step[:, None], 0.0)
-    # Invert 1 + overlap by doubling diagonal blocks. A power series would cancel badly when keys repeat.
-    inverse = tl.where(below == across, 1.0, tl.where(below ^ across == 1, -overlap, 0.0))
-    for level in tl.static_range(1, 4):
-        if 1 << level < ROWS:
-            corner = tl.where((below ^ across) >> level == 1, overlap, 0.0)
-            inverse -= tl.dot(tl.dot(inverse, corner), inverse)
+    inverse = inverted(overlap, ROWS)
     couplings += (number * HEADS + head) * 2 * KEPT * KEPT + below * KEPT + across
     tl.store(couplings, inverse * step[None, :])
     tl.store(couplings + KEPT * KEPT, tl.dot(q, k.T) * between)
     tl.store(decays + (number * HEADS + head) * KEPT + i, decay)
-
-
-@triton.jit
-def _staying(count: tl.tensor, group: tl.tensor) -> tl.tensor:
-    """How many of `count` pending rows stay pending: all, if a group fits after them."""
-    return tl.where((count > 0) & (count + group <= KEPT), count, 0)
 
 
 @triton.jit
@@ -201,16 +232,14 @@ def _recur(
         wait()
         last = number
         if PREFILL:
-            for start in range(number + 1, groups, 512):
-                later = start + tl.arange(0, 512)
-                last += tl.sum((tl.load(slots + later, later < groups, -1) == slot).to(tl.int32))
+            last += count_groups(slots, slot, number + 1, groups)
             for n in range(number, last):
                 updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, n, KEPT, value, KEY_HEADS, HEADS)
                 matrix = _apply(matrix, updates, keys, decay, KEPT)
-        if _staying(count, group) == 0:
+        if staying(count, group) == 0:
             tl.store(home, matrix)
         updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, last, group, value, KEY_HEADS, HEADS)
-        tl.store(pending + _staying(count, group) * HEADS * DIM, updates.T, (i < group)[:, None])
+        tl.store(pending + staying(count, group) * HEADS * DIM, updates.T, (i < group)[:, None])
     else:
         wait()
 
@@ -255,13 +284,13 @@ def _finish(
     weight = tl.load(gain + tl.arange(0, DIM)[None, :]).to(tl.float32)
     x += row.to(tl.int64) * row_stride + channel
     slot, position = tl.load(slots + number).to(tl.int64), tl.load(positions + row)
-    staying = _staying(tl.load(counts + number, cache_modifier=".cg"), group)
+    stay = staying(tl.load(counts + number, cache_modifier=".cg"), group)
     last = tl.load(slots + number + 1, (number + 1) * group < rows, -1) != slot
     last &= tl.load(positions + number * group) >= 0
     overtaken = tl.load(positions + row + KEPT, row + KEPT < rows, -1) == position + KEPT
     overtaken &= tl.load(slots + (row + KEPT) // group, row + KEPT < rows, -1) == slot
-    recent, place = (position >= 0) & ~overtaken & (channel < CHANNELS), slot * KEPT + staying + row % group
-    before = tl.load(pending_decays + (slot * KEPT + staying - 1) * HEADS + head, (staying > 0) & (head < HEADS), 0.0)
+    recent, place = (position >= 0) & ~overtaken & (channel < CHANNELS), slot * KEPT + stay + row % group
+    before = tl.load(pending_decays + (slot * KEPT + stay - 1) * HEADS + head, (stay > 0) & (head < HEADS), 0.0)
     wait()  # As in `_recur`, what `_convolve` saw or wrote could be read at once.
     inputs = load_total(x, part_stride, recent, PARTS)
     key = head[:, None] // (WIDTH // KEYS) * DIM + tl.arange(0, DIM)[None, :]
@@ -285,9 +314,7 @@ def _decode(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, bat
     (taps, channels), (_, _, heads, dim) = weights.taps.shape, state.keys.shape
     key_heads, group = (channels // dim - heads) // 2, batch.group
     macros = dict(GROUP=group, KEPT=KEPT.value, TAPS=taps, HEADS=heads, KEY_HEADS=key_heads)
-    for name, terms in (("X", qkvz), ("AB", ab)):
-        sizes = dict(PARTS=terms.shape[1], BYTES=terms.element_size(), ROW=terms.stride(0), PART=terms.stride(1))
-        macros |= {f"{name}_{size}": value for size, value in sizes.items()}
+    macros |= terms_macros("X", qkvz) | terms_macros("AB", ab)
     inputs = qkvz, ab, weights.taps, weights.rate, weights.shift, weights.norm.weight, float(weights.norm.eps)
     program = Program("deltanet.cu", 256, 70208 + 864 * group, tuple(macros.items()))
     program.launch("decode", len(batch.slots) * heads, *inputs, *state, batch.slots, batch.positions, *result)
@@ -295,8 +322,7 @@ def _decode(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, bat
 
 def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
     (rows, parts, _), (taps, channels), (_, _, heads, dim) = qkvz.shape, weights.taps.shape, state.keys.shape
-    if dim not in (16, 32, 64, 128):
-        raise ConfigError(f"the GPU kernels need linear attention heads of 16, 32, 64 or 128 channels, not {dim}")
+    check_dim(dim)
     key_heads, group, groups = (channels // dim - heads) // 2, batch.group, len(batch.slots)
     result, prefill = empty_activation(rows, heads * dim, weights.taps.dtype, qkvz.device, fp8), group == PREFILL_GROUP
     if dim == 128 and group <= 8 and gpu().hopper_kernels:

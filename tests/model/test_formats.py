@@ -159,3 +159,18 @@ def test_a_format_that_does_not_run_is_refused_by_name(plain, tmp_path, change, 
     change(folder := shutil.copytree(plain, tmp_path / "model"))
     with pytest.raises(ConfigError, match=message):
         built(folder)
+
+
+@pytest.mark.long
+def test_kda_in_fp8_keeps_its_gates_unquantised(tmp_path):
+    heads = dict(num_heads=4, head_dim=32, short_conv_kernel_size=4, gate_lower_bound=-5.0)
+    model = tiny_model(tmp_path, "glm5_next", hidden_size=128, linear_attn_config=heads)
+    requests = [Request(str(n), prompt(9, n), 20, Sampling(seed=n), logprobs=0) for n in range(8)]
+    layers = "*.layers.[01].self_attn."
+    settings = ONLINE | dict(quantized_modules=f"{layers}*", num_speculative_tokens=0, kv_cache_tokens=1024)
+    runner = on_ranks(1, lambda rank: rank.runner(model, **settings))
+    layer = runner.step.model.stack.layers[0].attention
+    assert layer.qkv.quantized and layer.out.quantized and not layer.gates.quantized
+    outputs = on_ranks(1, lambda rank: rank.drive(runner, lambda rank: rank.generate(requests)))
+    projections = f"{layers}[qkvo]_proj"
+    assert_within_noise(model, requests, outputs, fp8_inputs=projections, fp8_weights=projections)

@@ -17,7 +17,7 @@ from braid.config import Config
 from braid.model.families import read_spec
 from braid.model.outline import assumed_checkpoint
 from braid.model.prefill import PrefillLayout
-from braid.ops import deltanet
+from braid.ops import deltanet, kda
 from braid.ops.gqa import KVCache
 from braid.ops.kernels.launch import compiling
 from braid.ops.kernels.nvrtc import Program
@@ -135,6 +135,10 @@ def launch_cuda_kernels(ops):
     weights = deltanet.DeltaWeights(empty(4, 8192), empty(32), empty(32), Norm(empty(128), 1e-6))
     state = deltanet.Recurrent.allocate((2,), 16, 32, 128, weights.taps)
     ops.delta_net(empty(4, 2, 12288), empty(4, 8, 64, dtype=torch.float32), weights, state, batch, True)
+    weights = kda.KDAWeights(empty(4, 6144), empty(4096, 128), empty(16), empty(2048), -5.0, weights.norm)
+    state = deltanet.Recurrent.allocate((2,), 16, 16, 128, weights.taps, channel_decays=True)
+    for group in (4, 16):
+        ops.kimi_delta(empty(group, 3, 6144), empty(group, 3, 272), weights, state, replace(batch, group=group), False)
 
 
 def launch_other_ops(ops):

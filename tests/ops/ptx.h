@@ -59,14 +59,18 @@ unsigned cvt_e4m3x2(float low, float high) {
   return code(low) | code(high) << 8;
 }
 
-void mma_m16n8k16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+// `widen` gives the value of an operand's 16 bits.
+void mma_with(float (*widen)(unsigned short), float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   static float left[2][16][16], right[2][8][16];  // Taken in turn, as one lane runs ahead of the others.
   static bool sides[THREADS];
   int side = sides[threadIdx.x] ^= 1, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4 * 2;
   unsigned b[] = {b0, b1};
-  for (int i = 0; i < 8; ++i) left[side][g + i / 2 % 2 * 8][t + i / 4 * 8 + i % 2] = ((_Float16*)a)[i];
-  for (int i = 0; i < 4; ++i) right[side][g][t + i / 2 * 8 + i % 2] = ((_Float16*)b)[i];
+  for (int i = 0; i < 8; ++i) left[side][g + i / 2 % 2 * 8][t + i / 4 * 8 + i % 2] = widen(((unsigned short*)a)[i]);
+  for (int i = 0; i < 4; ++i) right[side][g][t + i / 2 * 8 + i % 2] = widen(((unsigned short*)b)[i]);
   emulator::pause(emulator::WARP);
   for (int i = 0; i < 4; ++i)
     for (int k = 0; k < 16; ++k) total[i] += left[side][g + i / 2 * 8][k] * right[side][t + i % 2][k];
+}
+void mma_m16n8k16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  mma_with([](unsigned short bits) { return half_of(bits, 0); }, total, a, b0, b1);
 }
