@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn import functional
 
 from braid.comm.group import Group
+from braid.ops.indexer import IndexQuery
 from braid.ops.link import Content
+from braid.ops.paged import Store
 from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms
 
@@ -80,20 +81,18 @@ def mla_across(
     return _in_slices(ops, batch, dcp.size * width * dtype.itemsize, some_rows)
 
 
-def select_across(dcp: Group, ops: Ops, candidates: Tensor, batch: Batch) -> Selection:
-    """This rank's keys among the best of all ranks' candidates, given its own: [rows, 2, top_k].
+def select_across(dcp: Group, ops: Ops, query: IndexQuery, keys: Store, batch: Batch, top_k: int) -> Selection:
+    """This rank's keys among the best of all ranks' candidates.
 
     With many rows, each rank judges a share of them, and tells the others how many of their candidates to keep.
     """
-    rows = len(candidates)
+    rows = len(batch.visible)
     if rows < MIN_SHARED_ROWS:
-        return ops.index_merge(dcp.all_gather(candidates), batch)
-    sent = candidates
-    if padding := -rows % dcp.size:
-        sent = functional.pad(candidates, (0, 0, 0, 0, 0, padding))
-    judged = dcp.all_to_all(sent.unflatten(0, (dcp.size, -1)), Content(by_row=True))
+        return ops.index_merge(dcp.all_gather(ops.index_candidates(query, keys, batch, top_k)), batch)
+    candidates = ops.index_candidates(query, keys, batch, top_k, -rows % dcp.size)
+    judged = dcp.all_to_all(candidates.unflatten(0, (dcp.size, -1)), Content(by_row=True))
     quotas = dcp.all_to_all(ops.index_quotas(judged))
-    return ops.index_keep(candidates, quotas.flatten()[:rows], batch)
+    return ops.index_keep(candidates[:rows], quotas.flatten()[:rows], batch)
 
 
 def _gather(dcp: Group, ops: Ops, query: Tensor) -> Tensor:

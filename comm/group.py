@@ -55,6 +55,7 @@ class HeadKernels(Protocol):
 class AllToAll(NamedTuple):
     name: str
     limit: int  # Bytes that one rank receives.
+    # For parts [rows, size, any width], it sends part[:, r] to rank r. Each result's [:, r] came from rank r.
     all_to_all_rows: Callable[[Sequence[Tensor], Sequence[Content]], list[Tensor]]
     allocate: Callable[[int], SymmetricBuffer] | None = None
     heads: HeadKernels | None = None
@@ -67,6 +68,7 @@ class Group:
     """All ranks make the same calls with the same shapes, and so take the same routes.
 
     A group's fast routes serve one stream. Calls on any other stream go through `with_routes([])`.
+    A message that is not contiguous is copied first, so the kernels of a step write theirs as they are sent.
     On meta tensors the collectives give shapes and move nothing, so they need no process group.
     """
 
@@ -138,13 +140,14 @@ class Group:
         if self.size == 1:
             return [x[None] for x in xs]
         contents = contents or [ANYTHING] * len(xs)
-        parts = [x.reshape(1, 1, -1).expand(1, self.size, -1) for x in xs]
+        xs = tuple(x.contiguous() for x in xs)
+        parts = [x.view(1, 1, -1).expand(1, self.size, -1) for x in xs]
         if route := self._route_for(parts):
             received = route.all_to_all_rows(parts, contents)
             return [out.view(self.size, *x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(self.size, *x.shape) for x in xs]
         if library := self._library(xs[0], _nbytes(outs)):
-            library.all_gather(list(map(Message, outs, map(Tensor.contiguous, xs), contents)))
+            library.all_gather(list(map(Message, outs, xs, contents)))
         return outs
 
     def all_gather_in_place(self, *xs: Tensor) -> None:
@@ -160,30 +163,15 @@ class Group:
         """`all_to_all` for several tensors in one call."""
         if self.size == 1:
             return list(xs)
-        parts = [x.reshape(1, self.size, -1) for x in xs]
+        xs = tuple(x.contiguous() for x in xs)
+        parts = [x.view(1, self.size, -1) for x in xs]
         if route := self._route_for(parts):
             received = route.all_to_all_rows(parts, [content] * len(xs))
             return [out.view(x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(x.shape) for x in xs]
         if library := self._library(xs[0], _nbytes(outs)):
-            library.all_to_all([Message(out, x.contiguous(), content) for out, x in zip(outs, xs, strict=True)])
+            library.all_to_all([Message(out, x, content) for out, x in zip(outs, xs, strict=True)])
         return outs
-
-    def all_to_all_rows(self, *parts: Tensor) -> list[Tensor]:
-        """For parts [rows, size, any width], in one call: send part[:, r] to rank r.
-
-        Each result is contiguous, and its [:, r] came from rank r. A part that is expanded over `size` is a gather.
-        A fast route transposes as it goes. Without one, the transposes are copies.
-        """
-        if self.size == 1:
-            return list(parts)
-        if route := self._route_for(parts):
-            return route.all_to_all_rows(parts, [ANYTHING] * len(parts))
-        if all(part.stride(1) == 0 for part in parts):
-            received = self.all_gather_many(*(part[:, 0] for part in parts))
-        else:
-            received = self.all_to_all_many(*(part.transpose(0, 1) for part in parts))
-        return [x.transpose(0, 1).contiguous() for x in received]
 
     def gather_heads(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
         """Each rank's sum of its own terms, side by side in rank order: [rows, size * width]."""
@@ -193,20 +181,21 @@ class Group:
         aligned = all(n % 8 == 0 for n in (width, terms.storage_offset(), *terms.stride()[:2]))
         if aligned and (kernels := self._head_kernels(terms, rows * self.size * width)):
             return kernels.gather_heads(terms)
-        if terms.shape[1] > 1:
-            terms = ops.sum_terms(terms, dtype)[:, None]
-        return self.all_to_all_rows(terms.expand(-1, self.size, -1))[0].flatten(1)
+        sendable = terms.shape[1] == 1 and terms.is_contiguous()
+        return ops.join_heads(self.all_gather(terms[:, 0] if sendable else ops.sum_terms(terms, dtype)))
 
     def reduce_heads(self, ops: Ops, attended: Attended, dtype: torch.dtype, fp8: bool) -> tuple[Activation, Tensor]:
         """From all ranks' heads over this rank's keys, to its own heads over all keys, side by side.
 
-        Also returns an LSE [rows, own heads] that is finite where the row has keys.
+        Also returns their LSE: [rows, own heads].
         """
         rows, _, heads, dim = attended.out.shape
         if dim % BLOCK == 0 and (kernels := self._head_kernels(attended.out, rows * heads * dim, lse=True)):
             return kernels.reduce_heads(attended, fp8)
-        out, lse = self.all_to_all_rows(*(x.view(rows, self.size, -1) for x in ops.merge(attended)))
-        return ops.merge_heads(Attended(out.unflatten(-1, (-1, dim)), lse), dtype, fp8), lse.amax(1)
+        sent = (x.view(self.size, rows, *x.shape[2:]) for x in ops.merge(attended, self.size))
+        received = Attended(*(x.transpose(0, 1) for x in self.all_to_all_many(*sent)))
+        lse = received.lse.new_empty(rows, heads // self.size)
+        return ops.merge_heads(received, dtype, fp8, lse), lse
 
     def _head_kernels(self, x: Tensor, values: int, lse: bool = False) -> HeadKernels | None:
         """The kernels that will bring this rank so many values like x's, whose call this counts."""

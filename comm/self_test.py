@@ -119,7 +119,10 @@ def _update_streams(streams: Tensor, terms: Tensor, mix: Mix, group: Group) -> l
 
 
 def _all_to_all(parts: list[Tensor], group: Group) -> list[Tensor]:
-    return group.all_to_all_rows(*parts)
+    """Parts are [rows, ranks, width]. Those that are expanded over the ranks are gathered."""
+    if parts[0].stride(1) == 0:
+        return group.all_gather_many(*(part[:, 0] for part in parts))
+    return group.all_to_all_many(*(part.transpose(0, 1) for part in parts))
 
 
 def _exchange_heads(terms: Tensor, attended: Attended, group: Group) -> list[Tensor]:

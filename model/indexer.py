@@ -58,12 +58,11 @@ class Indexer:
         share = RowShare(batch, tp.rank // dcp.size, tp.size // dcp.size)
         arguments = IndexQuery(*(x[share.rows] for x in query)), keys, share.batch, self.spec.top_k
         if dcp.size == 1:
-            selection = ops.index_select(*arguments)
+            selection = ops.index_select(*arguments, share.overlap)
             return selection if share.whole else Selection(*map(share.join, tp.all_gather_many(*selection)))
-        candidates = ops.index_candidates(*arguments)
         if share.whole:
-            return select_across(dcp, ops, candidates, batch)
-        return ops.index_merge(share.join_by_shard(tp.all_gather(candidates)), batch)
+            return select_across(dcp, ops, *arguments)
+        return ops.index_merge(tp.all_gather(ops.index_candidates(*arguments)).unflatten(0, (-1, dcp.size)), batch)
 
 
 class RowShare:
@@ -77,20 +76,12 @@ class RowShare:
         each = -(-groups // holders) if groups >= MIN_SHARED_GROUPS else groups
         first = min(holder * each, groups - each)
         self.whole = each == groups
+        self.overlap = (holder * each - first) % each * batch.group  # Its first rows, which an earlier share has too.
         self._total = groups * batch.group
         self.rows = slice(first * batch.group, (first + each) * batch.group)
         by_row = {name: getattr(batch, name)[self.rows] for name in ("positions", "visible", "write_at", "rotation")}
         self.batch = replace(batch, slots=batch.slots[first : first + each], **by_row)
 
     def join(self, shares: Tensor) -> Tensor:
-        """From [holders, rows of a share, ...] to [all rows, ...]."""
-        return self._join(shares[None])[0]
-
-    def join_by_shard(self, shares: Tensor) -> Tensor:
-        """From [TP ranks, rows of a share, ...] to [DCP ranks, all rows, ...]. With DCP that takes a copy."""
-        return self._join(shares.unflatten(0, (-1, self.batch.shards)).transpose(0, 1))
-
-    def _join(self, shares: Tensor) -> Tensor:
-        full, rest = divmod(self._total, shares.shape[2])
-        joined = shares[:, :full].flatten(1, 2)
-        return torch.cat([joined, shares[:, full, -rest:]], 1) if rest else joined
+        """From [holders, rows of a share, ...] to a view of [all rows, ...]. Each share has put its `overlap` last."""
+        return shares.flatten(0, 1)[: self._total]

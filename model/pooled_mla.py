@@ -81,7 +81,7 @@ class PooledIndexer:
         share = RowShare(inputs.pools, tp.rank // dcp.size, tp.size // dcp.size)
         query = self.cache_pools(inputs, ops.linear(Activation(q_latent[share.rows]), self.query), share.rows)
         own = ops.index_candidates(query, self.cache, share.batch, self.spec.top_k // self.pool)
-        candidates = dcp.all_gather(own) if share.whole else share.join_by_shard(tp.all_gather(own))
+        candidates = dcp.all_gather(own) if share.whole else tp.all_gather(own).unflatten(0, (-1, dcp.size))
         return ops.expand_pools(candidates, batch, self.pool)
 
 

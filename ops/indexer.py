@@ -31,12 +31,12 @@ def index_query(
     return IndexQuery(codes, weight * scales)
 
 
-def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Tensor:
-    """The best of this rank's keys for each row, in rising position: [rows, 2, top_k], int32.
+def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int, padding: int = 0) -> Tensor:
+    """The best of this rank's keys for each row, in rising position: [rows + padding, 2, top_k], int32.
 
     [:, 0] holds the bits of the float32 scores and [:, 1] the positions, padded with -inf and -1.
     """
-    scores = query.weights.new_full((len(query.weights), top_k), -torch.inf)
+    scores = query.weights.new_full((len(query.weights) + padding, top_k), -torch.inf)
     positions = torch.full_like(scores, -1, dtype=torch.int32)
     for rows, at, seen in contexts(batch):
         affinity = (query.heads[rows].float() @ cache.read(at).T).relu()
@@ -48,8 +48,21 @@ def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) 
     return torch.stack([scores.view(torch.int32), positions], 1)
 
 
+def join_shares(candidates: Tensor, rows: int) -> Tensor:
+    """From [shares, shards, rows of a share, 2, top_k], contiguous, to [shards, rows, 2, top_k].
+
+    Shares follow one another, but those that would pass the last row stop at it. A lone share needs no first axis.
+    """
+    each = candidates.shape[-3]
+    row = torch.arange(rows, device=candidates.device)
+    share = row // each
+    first = (share * each).clamp(max=rows - each)
+    return candidates.view(-1, *candidates.shape[-4:])[share, :, row - first].transpose(0, 1)
+
+
 def index_merge(candidates: Tensor, batch: Batch) -> Selection:
-    """This rank's keys among the best of all ranks' candidates, [shards, rows, 2, top_k]."""
+    """This rank's keys among the best of all ranks' candidates, which are as `join_shares` takes them."""
+    candidates = join_shares(candidates, len(batch.visible))
     kept = _best(candidates).unflatten(1, (len(candidates), -1))[:, batch.shard]
     return _selection(candidates[batch.shard, :, 1], kept, batch)
 
@@ -81,6 +94,7 @@ def _selection(positions: Tensor, kept: Tensor, batch: Batch) -> Selection:
     return Selection(cache_rows(batch.page_table, slots, keys), kept.sum(1, dtype=torch.int32))
 
 
-def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Selection:
-    """The best keys, where this rank holds them all."""
-    return index_merge(index_candidates(query, cache, batch, top_k)[None], batch)
+def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int, lead: int = 0) -> Selection:
+    """The best keys, where this rank holds them all. The result begins at row `lead`, and ends with those before it."""
+    selection = index_merge(index_candidates(query, cache, batch, top_k)[None], batch)
+    return Selection(*(x.roll(-lead, 0) for x in selection))

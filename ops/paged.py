@@ -48,13 +48,25 @@ def contexts(batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
             yield rows, at, keys < visible[:, None]
 
 
-def merge(attended: Attended) -> Attended:
-    """All the splits as one, in float32. Where no split has a key, the output is 0 and the LSE -inf."""
+def merge(attended: Attended, ranks: int = 1) -> Attended:
+    """All the splits as one, in float32. Where no split has a key, the output is 0 and the LSE -inf.
+
+    The heads are dealt out to `ranks`, one rank's rows after another's: [ranks * rows, 1, heads / ranks, dim].
+    """
     weight = attended.lse.softmax(1)[..., None]  # NaN where every split is empty
     out = torch.where(weight > 0, weight * attended.out, 0.0).sum(1, keepdim=True)
-    return Attended(out, attended.lse.logsumexp(1, keepdim=True))
+    lse = attended.lse.logsumexp(1, keepdim=True)
+    return Attended(torch.cat(out.chunk(ranks, 2)), torch.cat(lse.chunk(ranks, 2)))
 
 
-def merge_heads(attended: Attended, dtype: torch.dtype, fp8: bool) -> Activation:
-    """The merged heads side by side, ready for the output projection."""
-    return activation(merge(attended).out.flatten(1).to(dtype), fp8)
+def merge_heads(attended: Attended, dtype: torch.dtype, fp8: bool, lse: Tensor | None = None) -> Activation:
+    """The merged heads side by side, ready for the output projection. `lse` [rows, heads] receives their LSE."""
+    merged = merge(attended)
+    if lse is not None:
+        lse.copy_(merged.lse[:, 0])
+    return activation(merged.out.flatten(1).to(dtype), fp8)
+
+
+def join_heads(by_rank: Tensor) -> Tensor:
+    """The ranks' heads side by side: from [ranks, rows, width], contiguous, to [rows, ranks * width]."""
+    return torch.cat(by_rank.unbind(), 1)

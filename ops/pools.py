@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from braid.config import PAGE_TOKENS, PREFILL_GROUP
-from braid.ops.indexer import IndexQuery
+from braid.ops.indexer import IndexQuery, join_shares
 from braid.ops.paged import Store, cache_rows
 from braid.ops.tensors import Batch, Norm, Selection, Terms, quantize, total
 
@@ -76,10 +76,10 @@ def pool_query(
 def expand_pools(candidates: Tensor, batch: Batch, size: int) -> Selection:
     """This rank's tokens in the best of all ranks' pools, and in the incomplete pool. A tie goes to the lower pool.
 
-    candidates: [shards, rows, 2, pools], as from `index_candidates`. `batch` is that of the tokens.
+    `candidates` are as `join_shares` takes them. `batch` is that of the tokens.
     """
     count = candidates.shape[-1]
-    bits, numbers = candidates.permute(2, 1, 0, 3).flatten(2)
+    bits, numbers = join_shares(candidates, len(batch.positions)).permute(2, 1, 0, 3).flatten(2)
     numbers, order = numbers.sort()
     best = bits.view(torch.float32).gather(1, order).argsort(dim=-1, descending=True, stable=True)[:, :count]
     incomplete = (batch.positions[:, None] + 1) // size

@@ -95,10 +95,14 @@ def find_candidates(
     return rounds, torch.stack(candidates)[:, None]
 
 
-def merge_candidates(candidates: Tensor, rounds: SampleRounds, state: SamplerState, out: Tensor) -> None:
-    """Merge the candidates of pieces, or of ranks, into out [rows, LINES * FRONT]. Rows may be strided."""
+def merge_candidates(candidates: Tensor, rounds: SampleRounds, state: SamplerState, out: Tensor) -> Tensor:
+    """Merge the candidates of pieces, or of ranks, into out [rows, LINES * FRONT]. Rows may be strided.
+
+    Returns the value and id of each front's first token, [rows, 2], which is all that a greedy row sends.
+    """
     for row, lines in enumerate(candidates.unflatten(2, (LINES, FRONT)).transpose(1, 2).flatten(2)):
         out[row] = _select(list(lines), state.settings[rounds.slots[row]])
+    return out[:, [VALUE * FRONT, ID * FRONT]]
 
 
 def top_k_histogram(turn: int, received: Tensor, rounds: SampleRounds, state: SamplerState) -> None:

@@ -47,6 +47,7 @@ class Ops:
     moe = staticmethod(moe.moe)
     merge = staticmethod(paged.merge)
     merge_heads = staticmethod(paged.merge_heads)
+    join_heads = staticmethod(paged.join_heads)
     mla_latents = staticmethod(mla.mla_latents)
     mla_query = staticmethod(mla.mla_query)
     sparse_mla = staticmethod(mla.sparse_mla)

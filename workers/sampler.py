@@ -103,10 +103,9 @@ class Sampler:
         rounds, pieces = ops.find_candidates(logits, ids, positions, slots, state)
         candidates = rounds.messages[0, :, PAYLOAD:]
         received = rounds.messages[:1]
-        ops.merge_candidates(pieces, rounds, state, candidates)
+        pairs = ops.merge_candidates(pieces, rounds, state, candidates)
         if greedy:
-            pairs = candidates.unflatten(1, (sampling.LINES, -1))[:, sampling.VALUE : sampling.ID + 1, 0]
-            return Sampled(*ops.argmax_tokens(self._tp.all_gather(pairs.contiguous())))
+            return Sampled(*ops.argmax_tokens(self._tp.all_gather(pairs)))
         for turn in range(ROUNDS):
             ops.top_k_histogram(turn, received, rounds, state)
             if turn == ROUNDS - 1:

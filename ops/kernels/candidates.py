@@ -225,7 +225,7 @@ def find_candidates(
 
 @triton.jit(do_not_specialize=["row_stride", "piece_stride"])
 def _merge_candidates(
-    candidates: tl.tensor, slots: tl.tensor, settings: tl.tensor, out: tl.tensor,
+    candidates: tl.tensor, slots: tl.tensor, settings: tl.tensor, out: tl.tensor, pairs: tl.tensor,
     row_stride: tl.tensor, piece_stride: tl.tensor, out_stride: tl.tensor, PIECES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, index = tl.program_id(0), tl.arange(0, BLOCK)
@@ -240,9 +240,12 @@ def _merge_candidates(
     filtered, listed = tl.load(settings + K.FILTERED), tl.load(settings + K.LISTED)
     noisies, keys, at = _front(noisy, value, filtered)
     chosen = candidates + at // K.FRONT * piece_stride + at % K.FRONT
+    ids, lane = tl.load(chosen + K.ID * K.FRONT), tl.arange(0, K.FRONT)
     _put(out, K.NOISY, noisies)
     _put(out, K.VALUE, keys)
-    _put(out, K.ID, tl.load(chosen + K.ID * K.FRONT))
+    _put(out, K.ID, ids)
+    tl.store(pairs + 2 * row + lane, keys, lane == 0)
+    tl.store(pairs + 2 * row + 1 + lane, ids, lane == 0)
     if listed:
         _put(out, K.RAW, tl.load(chosen + K.RAW * K.FRONT))
         keys, at = _likeliest(tl.load(entries + K.TOP_RAW * K.FRONT, inside, other=K.EMPTY), listed)
@@ -250,11 +253,13 @@ def _merge_candidates(
         _put(out, K.TOP_ID, tl.load(candidates + at // K.FRONT * piece_stride + at % K.FRONT + K.TOP_ID * K.FRONT))
 
 
-def merge_candidates(candidates: Tensor, rounds: SampleRounds, state: SamplerState, out: Tensor) -> None:
+def merge_candidates(candidates: Tensor, rounds: SampleRounds, state: SamplerState, out: Tensor) -> Tensor:
     rows, pieces, _ = candidates.shape
+    pairs = out.new_empty(rows, 2)
     block = triton.next_power_of_2(pieces) * sampling.FRONT
-    arguments = (candidates, rounds.slots, state.settings, out, *candidates.stride()[:2], out.stride(0))
+    arguments = (candidates, rounds.slots, state.settings, out, pairs, *candidates.stride()[:2], out.stride(0))
     launch(_merge_candidates, (rows,), *arguments, PIECES=pieces, BLOCK=block, num_warps=max(1, block // 512))
+    return pairs
 
 
 @triton.jit(do_not_specialize=["offset", "first_id"])

@@ -93,7 +93,7 @@ class PeerBuffers:
         return min(rows, self._sms // 2) * self._cluster
 
     def all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
-        """As `Group.all_to_all_rows` of one or two parts, whose rows are whole 4-byte words."""
+        """As `AllToAll.all_to_all_rows` of one or two parts, whose rows are whole 4-byte words."""
         outs = [part.new_empty(part.shape) for part in parts]
         arguments: list[Tensor | int] = []
         for part, out, content in zip(map(_aligned, parts), outs, contents, strict=True):

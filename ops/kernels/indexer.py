@@ -21,37 +21,40 @@ SCORE_BYTES = 1 << 29  # The most scratch memory that scores take. More rows are
 MAX_TOP_K = 4096
 
 
-def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Selection:
-    selection = empty_selection(batch, top_k)
+def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int, lead: int = 0) -> Selection:
+    selection, total = empty_selection(batch, top_k), len(batch.visible)
     for rows, piece, scores in scored_pieces(query, cache, batch, skip=top_k):
-        outputs, pages = (selection.cache_rows[rows], selection.counts[rows]), batch.page_table.shape[1]
-        arguments = scores, piece.visible, piece.slots, batch.page_table, *outputs, batch.group, pages
-        _top_k("index_select", len(scores), top_k, *arguments)
+        tensors = scores, piece.visible, piece.slots, batch.page_table, *selection
+        scalars = batch.group, batch.page_table.shape[1], (rows.start - lead) % total, total
+        _top_k("index_select", len(scores), top_k, *tensors, *scalars)
     return selection
 
 
-def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Tensor:
-    candidates = batch.visible.new_empty(len(batch.visible), 2, top_k)
+def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int, padding: int = 0) -> Tensor:
+    candidates = batch.visible.new_empty(len(batch.visible) + padding, 2, top_k)
     for rows, piece, scores in scored_pieces(query, cache, batch, skip=0):
-        arguments = scores, piece.visible, candidates[rows], scores.shape[1], batch.shard, batch.shards
-        _top_k("index_candidates", len(scores), top_k, *arguments)
+        out = candidates[rows] if rows.stop < len(batch.visible) else candidates[rows.start :]
+        _top_k(
+            "index_candidates", len(out), top_k, scores, piece.visible, out, *scores.shape, batch.shard, batch.shards
+        )
     return candidates
 
 
 def index_merge(candidates: Tensor, batch: Batch) -> Selection:
-    shards, rows, _, top_k = candidates.shape
-    assert shards == batch.shards
+    shards, share_rows, _, top_k = candidates.shape[-4:]
+    assert shards == batch.shards and candidates.is_contiguous()
     selection, pages = empty_selection(batch, top_k), batch.page_table.shape[1]
-    arguments = candidates.contiguous(), batch.slots, batch.page_table, *selection, batch.group, pages
-    _top_k("index_merge", rows, top_k, *arguments, batch.shard, shards)
+    arguments = candidates, batch.slots, batch.page_table, *selection, batch.group, pages
+    _top_k("index_merge", len(batch.visible), top_k, *arguments, batch.shard, shards, share_rows)
     return selection
 
 
 def index_quotas(candidates: Tensor) -> Tensor:
     shards, rows, _, top_k = candidates.shape
+    assert candidates.is_contiguous()
     quotas = candidates.new_empty(shards, rows)
     cluster = 8 if 8 * rows <= 2 * SMS else 1
-    _program(top_k, cluster, 512).launch("index_quotas", rows * cluster, candidates.contiguous(), quotas, shards)
+    _program(top_k, cluster, 512).launch("index_quotas", rows * cluster, candidates, quotas, shards)
     return quotas
 
 

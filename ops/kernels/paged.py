@@ -13,6 +13,7 @@ from braid.ops.tensors import Activation, Attended
 
 LOG2E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # Where a running maximum starts. It is finite so that -inf minus it is not NaN.
+SPAN = tl.constexpr(2048)  # Channels for one program of `join_heads`.
 
 
 def padded(width: int) -> int:
@@ -112,14 +113,21 @@ def _merge(
     BLOCKS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """Merge BLOCKS blocks of one row's channels, in runs of RUN channels, each of which lies within one head."""
-    row, first = tl.program_id(0), tl.program_id(1) * BLOCKS
+    """Merge BLOCKS blocks of one row's channels, in runs of RUN channels, each of which lies within one head.
+
+    The grid's last axis is the rank, which gets HEADS heads.
+    """
+    row, first, rank = tl.program_id(0), tl.program_id(1) * BLOCKS, tl.program_id(2)
     start = first * BLOCK + tl.arange(0, BLOCKS * BLOCK // RUN) * RUN
     head, channel = start // DIM, start // RUN % (DIM // RUN) * RUN
     split = tl.arange(0, SPLIT_TILE).to(tl.int64)[None, :]
     live = (head < HEADS)[:, None] & (split < splits)
-    lse += row.to(tl.int64) * lse_row + head[:, None] * lse_head + split * lse_split
-    out += row.to(tl.int64) * out_row + (head.to(tl.int64) * out_head + channel)[:, None] + split * out_split
+    lse += row.to(tl.int64) * lse_row + (rank * HEADS + head)[:, None] * lse_head + split * lse_split
+    out += (
+        row.to(tl.int64) * out_row
+        + ((rank * HEADS + head).to(tl.int64) * out_head + channel)[:, None]
+        + split * out_split
+    )
     wait()
     release()
     x = tl.load(out[:, :, None] + tl.arange(0, RUN)[None, None, :], live[:, :, None]).to(tl.float32)
@@ -130,31 +138,51 @@ def _merge(
     merged = tl.sum(tl.where(weights > 0, x, 0.0) * weights, 1) / tl.maximum(tl.sum(weights, 1), 1e-30)
     block = first + tl.arange(0, BLOCKS)
     merged = tl.reshape(merged, (BLOCKS, BLOCK))
+    row += rank * rows
     store_activation(values, codes, scales, merged, row, block, block * BLOCK < HEADS * DIM, rows, HEADS * DIM)
     if merged_lse is not None:
         tl.store(merged_lse + row * HEADS + head, split_weights(sums)[1], (head < HEADS) & (channel == 0))
 
 
-def _merge_into(attended: Attended, result: Activation, lse: Tensor | None) -> None:
-    rows, splits, heads, dim = attended.out.shape
+def _merge_into(attended: Attended, result: Activation, lse: Tensor | None, ranks: int = 1) -> None:
+    rows, splits, all_heads, dim = attended.out.shape
+    heads = all_heads // ranks
     split_tile, width = triton.next_power_of_2(splits), triton.cdiv(heads * dim, BLOCK.value)
     blocks = min(max(1, 16 // split_tile), triton.next_power_of_2(width))
     strides = *attended.out.stride()[:3], *attended.lse.stride()
     sizes = heads, dim, split_tile, blocks, math.gcd(dim, BLOCK.value)
-    grid = rows, triton.cdiv(width, blocks)
+    grid = rows, triton.cdiv(width, blocks), ranks
     launch(_merge, grid, *attended, *result, lse, rows, splits, *strides, *sizes, num_warps=max(1, split_tile // 16))
 
 
-def merge(attended: Attended) -> Attended:
+def merge(attended: Attended, ranks: int = 1) -> Attended:
     """In the splits' own dtype, since this is what a DCP group exchanges."""
     rows, _, heads, dim = attended.out.shape
-    merged = Attended(attended.out.new_empty(rows, 1, heads, dim), attended.lse.new_empty(rows, 1, heads))
-    _merge_into(attended, Activation(merged.out), merged.lse)
+    shape = ranks * rows, 1, heads // ranks
+    merged = Attended(attended.out.new_empty(*shape, dim), attended.lse.new_empty(shape))
+    _merge_into(attended, Activation(merged.out), merged.lse, ranks)
     return merged
 
 
-def merge_heads(attended: Attended, dtype: torch.dtype, fp8: bool) -> Activation:
+def merge_heads(attended: Attended, dtype: torch.dtype, fp8: bool, lse: Tensor | None = None) -> Activation:
     rows, _, heads, dim = attended.out.shape
     result = empty_activation(rows, heads * dim, dtype, attended.out.device, fp8)
-    _merge_into(attended, result, None)
+    _merge_into(attended, result, lse)
     return result
+
+
+@triton.jit
+def _join_heads(by_rank: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr) -> None:
+    row, rank = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    channel = tl.program_id(2) * SPAN + tl.arange(0, SPAN)
+    wait()
+    release()
+    x = tl.load(by_rank + (rank * tl.num_programs(0) + row) * WIDTH + channel, channel < WIDTH)
+    tl.store(out + (row * tl.num_programs(1) + rank) * WIDTH + channel, x, channel < WIDTH)
+
+
+def join_heads(by_rank: Tensor) -> Tensor:
+    ranks, rows, width = by_rank.shape
+    out = by_rank.new_empty(rows, ranks * width)
+    launch(_join_heads, (rows, ranks, triton.cdiv(width, SPAN.value)), by_rank, out, width)
+    return out

@@ -14,6 +14,7 @@ from braid.ops.kernels.index_scores import sortable
 from braid.ops.kernels.launch import launch, release, wait
 from braid.ops.kernels.paged import write_vectors
 from braid.ops.kernels.tiles import load_total, quantize
+from braid.ops.kernels.top_k import place_in_shares
 from braid.ops.pools import Pools, PoolWeights
 from braid.ops.tensors import FP8, Batch, Selection, Terms
 
@@ -214,10 +215,10 @@ def _strided(terms: Terms) -> tuple[Tensor, int, int]:
     return terms, terms.stride(0), terms.stride(1)
 
 
-@triton.jit(do_not_specialize=["shard_stride", "group", "pages", "shard"])
+@triton.jit(do_not_specialize=["share_rows", "group", "pages", "shard"])
 def _expand_pools(
     candidates: tl.tensor,
-    shard_stride: tl.tensor,
+    share_rows: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     page_table: tl.tensor,
@@ -235,7 +236,7 @@ def _expand_pools(
     release()
     row = tl.program_id(0).to(tl.int64)
     entry = tl.arange(0, triton.next_power_of_2(SHARDS * POOLS))
-    candidates += entry // POOLS * shard_stride.to(tl.int64) + row * 2 * POOLS + entry % POOLS
+    candidates += (place_in_shares(SHARDS, share_rows) + entry // POOLS * share_rows) * 2 * POOLS + entry % POOLS
     position = tl.load(positions + row)
     table = page_table + tl.load(slots + row // group).to(tl.int64) * pages
     wait()
@@ -282,11 +283,12 @@ def _append(
 
 
 def expand_pools(candidates: Tensor, batch: Batch, size: int) -> Selection:
-    shards, rows, _, count = candidates.shape
-    candidates = candidates.contiguous()
+    shards, share_rows, _, count = candidates.shape[-4:]
+    assert candidates.is_contiguous()
+    rows = len(batch.positions)
     width = triton.cdiv((count + 1) * size, 4) * 4  # Attention reads four cache rows at a time.
     selection = Selection(batch.visible.new_empty(rows, width), torch.empty_like(batch.visible))
-    tensors = candidates, candidates.stride(0), batch.positions, batch.slots, batch.page_table, *selection
+    tensors = candidates, share_rows, batch.positions, batch.slots, batch.page_table, *selection
     scalars = batch.group, batch.page_table.shape[1], batch.shard
     launch(_expand_pools, (rows,), *tensors, *scalars, shards, count, size, width, num_warps=4 if shards < 4 else 8)
     return selection

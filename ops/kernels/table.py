@@ -45,6 +45,7 @@ KERNELS: Backend = {
     "moe": moe.moe,
     "merge": paged.merge,
     "merge_heads": paged.merge_heads,
+    "join_heads": paged.join_heads,
     "mla_latents": mla.mla_latents,
     "mla_query": mla.mla_query,
     "sparse_mla": sparse_mla.sparse_mla,

@@ -302,11 +302,12 @@ __device__ int cache_row(const int* table, unsigned key) { return table[key / PA
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
 #endif
 
+// The results go to the rows from `first` on of a `Selection` that has `total` rows, and wrap round.
 KERNEL index_select(const int* scores, const int* visible, const int* slots, const int* page_table, int* cache_rows,
-                    int* counts, int group, int pages) {
+                    int* counts, int group, int pages, int first, int total) {
   griddepcontrol_launch_dependents();
-  unsigned row = blockIdx.x / CLUSTER;
-  int n = visible[row], *out = cache_rows + size_t(row) * TOP_K;
+  unsigned row = blockIdx.x / CLUSTER, out_row = (first + row) % total;
+  int n = visible[row], *out = cache_rows + size_t(out_row) * TOP_K;
   const int* table = page_table + size_t(slots[row / group]) * pages;
   auto name = [&](int key) { return cache_row(table, key); };
   griddepcontrol_wait();
@@ -314,13 +315,15 @@ KERNEL index_select(const int* scores, const int* visible, const int* slots, con
     write_best(scores + size_t(row) * pages * PAGE, n, name, [&](int place, int, int named) { out[place] = named; });
   else
     fill_from(0, [&](int i) { out[i] = i < n ? name(i) : 0; });
-  if (threadIdx.x == 0) counts[row] = min(n, TOP_K);
+  if (threadIdx.x == 0) counts[out_row] = min(n, TOP_K);
 }
 
-KERNEL index_candidates(const int* scores, const int* visible, int* candidates, int width, int shard, int shards) {
+// Clusters past `rows` write padding.
+KERNEL index_candidates(const int* scores, const int* visible, int* candidates, int rows, int width, int shard,
+                        int shards) {
   griddepcontrol_launch_dependents();
   size_t row = blockIdx.x / CLUSTER;
-  int n = visible[row], *bits = candidates + row * 2 * TOP_K, *positions = bits + TOP_K;
+  int n = row < rows ? visible[row] : 0, *bits = candidates + row * 2 * TOP_K, *positions = bits + TOP_K;
   auto write = [&](int place, int score, int position) { bits[place] = sortable(score), positions[place] = position; };
   griddepcontrol_wait();
   int count = n ? write_best(scores + row * width, n, [&](int key) { return key * shards + shard; }, write) : 0;
@@ -332,9 +335,8 @@ struct Candidates {
   const int* first;
   size_t shard_stride;
 
-  __device__ Candidates(const int* candidates)
-      : first(candidates + size_t(blockIdx.x / CLUSTER) * 2 * TOP_K),
-        shard_stride(size_t(gridDim.x / CLUSTER) * 2 * TOP_K) {}
+  __device__ Candidates(const int* candidates, int row = blockIdx.x / CLUSTER, int rows = gridDim.x / CLUSTER)
+      : first(candidates + size_t(row) * 2 * TOP_K), shard_stride(size_t(rows) * 2 * TOP_K) {}
 
   __device__ const int* at(unsigned i) const { return first + i / TOP_K * shard_stride + i % TOP_K; }
   __device__ Four positions(int i) const { return four(at(i) + TOP_K); }
@@ -367,14 +369,16 @@ __device__ int write_selection(int listed, Cut cut, const int* table, int shards
   return write_kept(listed, cut, name, [&](int place, int, int named) { out[place] = named; });
 }
 
+// The candidates come in shares of the rows, as `join_shares` in ops/indexer.py describes.
 KERNEL index_merge(const int* candidates, const int* slots, const int* page_table, int* cache_rows, int* counts,
-                   int group, int pages, int shard, int shards) {
+                   int group, int pages, int shard, int shards, int share_rows) {
   griddepcontrol_launch_dependents();
+  int start = blockIdx.x / CLUSTER / share_rows * share_rows, last_start = gridDim.x / CLUSTER - share_rows;
+  Candidates all(candidates, start * shards + blockIdx.x / CLUSTER - min(start, last_start), share_rows);
   griddepcontrol_wait();
   size_t row = blockIdx.x / CLUSTER;
   int count = 0, *out = cache_rows + row * TOP_K;
   const int* table = page_table + size_t(slots[unsigned(row) / group]) * pages;
-  Candidates all(candidates);
   if (all.positions(shard * TOP_K).at[0] >= 0) {
     int listed = all.shortlist(shard);
     count = write_selection(listed, all.find_cut(shards), table, shards, out);

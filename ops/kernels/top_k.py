@@ -97,7 +97,7 @@ def _write_selection(
     return tl.minimum(written, WIDTH)
 
 
-@triton.jit(do_not_specialize=["group", "pages"], do_not_specialize_on_alignment=["visible", "slots", "counts"])
+@triton.jit(do_not_specialize=["group", "pages", "first", "total"], do_not_specialize_on_alignment=["visible", "slots"])
 def _select(
     scores: tl.tensor,
     visible: tl.tensor,
@@ -107,34 +107,42 @@ def _select(
     counts: tl.tensor,
     group: tl.tensor,
     pages: tl.tensor,
+    first: tl.tensor,
+    total: tl.tensor,
     TOP_K: tl.constexpr,
 ) -> None:
-    """A row that sees at most TOP_K keys has no scores. It keeps them all, whatever it reads."""
+    """The results go to the rows from `first` on of a `Selection` that has `total` rows, and wrap round.
+
+    A row that sees at most TOP_K keys has no scores. It keeps them all, whatever it reads.
+    """
     release()
     wait()
     row = tl.program_id(0).to(tl.int64)
     scores += row * pages * PAGE
     count, table = tl.load(visible + row), page_table + tl.load(slots + row // group).to(tl.int64) * pages
     floor = _lowest_kept(scores, count, TOP_K, 0, None)
-    tl.store(counts + row, _write_selection(scores, count, floor, table, 1, cache_rows + row * TOP_K, TOP_K, None))
+    out = (first + row) % total
+    tl.store(counts + out, _write_selection(scores, count, floor, table, 1, cache_rows + out * TOP_K, TOP_K, None))
 
 
-@triton.jit(do_not_specialize=["shard", "shards"], do_not_specialize_on_alignment=["visible"])
+@triton.jit(do_not_specialize=["rows", "shard", "shards"], do_not_specialize_on_alignment=["visible"])
 def _candidates(
     scores: tl.tensor,
     visible: tl.tensor,
     candidates: tl.tensor,
+    rows: tl.tensor,
     width: tl.tensor,
     shard: tl.tensor,
     shards: tl.tensor,
     TOP_K: tl.constexpr,
 ) -> None:
+    """Programs past `rows` write padding."""
     release()
     wait()
     row = tl.program_id(0).to(tl.int64)
     scores += row * width
     candidates += row * 2 * TOP_K
-    count = tl.load(visible + row)
+    count = tl.load(visible + row, row < rows, 0)
     floor = _lowest_kept(scores, count, TOP_K, 0, None)
     written = 0
     for start in range(0, count, STEP):
@@ -151,22 +159,34 @@ def _candidates(
         tl.store(candidates + TOP_K + rest, -1, rest < TOP_K)
 
 
-@triton.jit(do_not_specialize=["shards"])
-def _quotas(candidates: tl.tensor, quotas: tl.tensor, shards: tl.tensor, TOP_K: tl.constexpr) -> None:
+@triton.jit
+def place_in_shares(shards: tl.tensor, share_rows: tl.tensor) -> tl.tensor:
+    """With a program for each row: where this one's first shard lies, in rows, among what `join_shares` takes."""
+    start = tl.program_id(0) // share_rows * share_rows
+    return (start * shards + tl.program_id(0) - tl.minimum(start, tl.num_programs(0) - share_rows)).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["shards", "share_rows"])
+def _quotas(
+    candidates: tl.tensor, quotas: tl.tensor, shards: tl.tensor, share_rows: tl.tensor, TOP_K: tl.constexpr
+) -> None:
     release()
     wait()
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    candidates += row * 2 * TOP_K
-    floor = _lowest_kept(candidates, shards * TOP_K, TOP_K, rows * 2 * TOP_K, TOP_K)
+    candidates += place_in_shares(shards, share_rows) * 2 * TOP_K
+    shard_stride = share_rows.to(tl.int64) * 2 * TOP_K
+    floor = _lowest_kept(candidates, shards * TOP_K, TOP_K, shard_stride, TOP_K)
     for shard in range(shards):
         quota = 0
         for start in range(0, TOP_K, STEP):
-            keys = _load_keys(candidates + shard * rows * 2 * TOP_K, start, TOP_K, 0, TOP_K)
+            keys = _load_keys(candidates + shard * shard_stride, start, TOP_K, 0, TOP_K)
             quota += tl.sum((keys >= floor).to(tl.int32))
         tl.store(quotas + shard * rows + row, quota)
 
 
-@triton.jit(do_not_specialize=["group", "pages", "shards"], do_not_specialize_on_alignment=["quotas", "slots"])
+@triton.jit(
+    do_not_specialize=["group", "pages", "shards", "share_rows"], do_not_specialize_on_alignment=["quotas", "slots"]
+)
 def _keep(
     candidates: tl.tensor,
     quotas: tl.tensor,
@@ -177,12 +197,13 @@ def _keep(
     group: tl.tensor,
     pages: tl.tensor,
     shards: tl.tensor,
+    share_rows: tl.tensor,
     TOP_K: tl.constexpr,
 ) -> None:
     release()
     wait()
     row = tl.program_id(0).to(tl.int64)
-    candidates += row * 2 * TOP_K
+    candidates += place_in_shares(shards, share_rows) * 2 * TOP_K
     quota, table = tl.load(quotas + row), page_table + tl.load(slots + row // group).to(tl.int64) * pages
     count = tl.where(quota > 0, TOP_K, 0)
     floor = _lowest_kept(candidates, count, quota, 0, TOP_K)
@@ -190,39 +211,45 @@ def _keep(
     tl.store(counts + row, kept)
 
 
-def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Selection:
-    selection, pages = empty_selection(batch, top_k), batch.page_table.shape[1]
+def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int, lead: int = 0) -> Selection:
+    selection, total = empty_selection(batch, top_k), len(batch.visible)
     for rows, piece, scores in scored_pieces(query, cache, batch, skip=top_k):
-        inputs = scores, piece.visible, piece.slots, batch.page_table
-        outputs = selection.cache_rows[rows], selection.counts[rows]
-        launch(_select, (len(scores),), *inputs, *outputs, batch.group, pages, top_k, num_warps=WARPS)
+        tensors = scores, piece.visible, piece.slots, batch.page_table, *selection
+        scalars = batch.group, batch.page_table.shape[1], (rows.start - lead) % total, total
+        launch(_select, (len(scores),), *tensors, *scalars, top_k, num_warps=WARPS)
     return selection
 
 
-def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int) -> Tensor:
-    candidates = batch.visible.new_empty(len(batch.visible), 2, top_k)
+def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int, padding: int = 0) -> Tensor:
+    candidates = batch.visible.new_empty(len(batch.visible) + padding, 2, top_k)
     for rows, piece, scores in scored_pieces(query, cache, batch, skip=0):
-        tensors = scores, piece.visible, candidates[rows]
-        scalars = scores.shape[1], batch.shard, batch.shards
-        launch(_candidates, (len(scores),), *tensors, *scalars, top_k, num_warps=WARPS)
+        out = candidates[rows] if rows.stop < len(batch.visible) else candidates[rows.start :]
+        scalars = *scores.shape, batch.shard, batch.shards
+        launch(_candidates, (len(out),), scores, piece.visible, out, *scalars, top_k, num_warps=WARPS)
     return candidates
 
 
 def index_quotas(candidates: Tensor) -> Tensor:
-    shards, rows, _, top_k = candidates.shape
+    return _quotas_of_shares(candidates, candidates.shape[1])
+
+
+def _quotas_of_shares(candidates: Tensor, rows: int) -> Tensor:
+    shards, share_rows, _, top_k = candidates.shape[-4:]
+    assert candidates.is_contiguous()
     quotas = candidates.new_empty(shards, rows, dtype=torch.int32)
-    launch(_quotas, (rows,), candidates.contiguous(), quotas, shards, top_k, num_warps=WARPS)
+    launch(_quotas, (rows,), candidates, quotas, shards, share_rows, top_k, num_warps=WARPS)
     return quotas
 
 
 def index_keep(candidates: Tensor, quotas: Tensor, batch: Batch) -> Selection:
-    rows, _, top_k = candidates.shape
+    """`candidates` may also be this rank's shard of several shares, where it lies."""
+    share_rows, _, top_k = candidates.shape[-3:]
     selection, pages = empty_selection(batch, top_k), batch.page_table.shape[1]
     tensors = candidates, quotas, batch.slots, batch.page_table, *selection
-    launch(_keep, (rows,), *tensors, batch.group, pages, batch.shards, top_k, num_warps=WARPS)
+    launch(_keep, (len(quotas),), *tensors, batch.group, pages, batch.shards, share_rows, top_k, num_warps=WARPS)
     return selection
 
 
 def index_merge(candidates: Tensor, batch: Batch) -> Selection:
-    candidates = candidates.contiguous()
-    return index_keep(candidates[batch.shard], index_quotas(candidates)[batch.shard], batch)
+    quotas = _quotas_of_shares(candidates, len(batch.visible))
+    return index_keep(candidates.select(-4, batch.shard), quotas[batch.shard], batch)

@@ -111,13 +111,14 @@ class Swap(Case):
 
     def run(self):
         own = [part[self.group.rank] for part in self.parts]
-        self.received = (
-            self.group.all_gather_many(*(x[:, 0] for x in own)) if self.gather else self.group.all_to_all_rows(*own)
-        )
+        if self.gather:
+            self.received = self.group.all_gather_many(*(x[:, 0] for x in own))
+        else:
+            self.received = self.group.all_to_all_many(*(x.transpose(0, 1) for x in own))
 
     def check(self):
         for got, part in zip(self.received, self.parts, strict=True):
-            want = part[:, :, 0] if self.gather else part[:, :, self.group.rank].transpose(0, 1)
+            want = part[:, :, 0 if self.gather else self.group.rank]
             assert got.shape == want.shape and got.is_contiguous()
             self.wrong += (got != want).sum()
 

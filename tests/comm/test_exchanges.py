@@ -1,12 +1,12 @@
 """What a step of a real engine sends, and how the indexer's rows are shared out."""
 
-from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from braid.model.indexer import RowShare
+from braid.ops.indexer import join_shares
 from braid.protocol import Output, Request, Sampling
 from tests import make_checkpoint
 from tests.comm.recording import recorded
@@ -95,14 +95,14 @@ def test_shares_join_into_the_whole_batch(holders):
         batch, _ = scattered_batch([(10 * n, 2) for n in range(groups)], 2, 4)
         shares = [RowShare(batch, holder, holders) for holder in range(holders)]
         assert shares[0].whole == (groups < 4 or holders == 1)
-        assert torch.equal(shares[0].join(torch.stack([share.batch.visible for share in shares])), batch.visible)
+        sent = [share.batch.visible.roll(-share.overlap) for share in shares]
+        assert torch.equal(shares[0].join(torch.stack(sent)), batch.visible)
         assert all(torch.equal(s.batch.slots, batch.slots.repeat_interleave(2)[s.rows][::2]) for s in shares)
 
 
-@pytest.mark.parametrize("groups", [4, 7, 8])
-def test_under_dcp_the_shares_join_in_the_order_that_the_merge_reads(groups):
-    batch = replace(scattered_batch([(10 * n, 2) for n in range(groups)], 2, 4)[0], shards=2)
-    by_shard = torch.arange(2 * 2 * groups * 3).view(2, 2 * groups, 3)
-    shares = [RowShare(batch, holder, 4) for holder in range(4)]
-    joined = shares[0].join_by_shard(torch.stack([own[share.rows] for share in shares for own in by_shard]))
-    assert torch.equal(joined, by_shard) and joined.is_contiguous()
+@pytest.mark.parametrize("groups", [4, 5, 7, 8])
+def test_under_dcp_the_merge_finds_each_row_in_its_share(groups):
+    batch, _ = scattered_batch([(10 * n, 2) for n in range(groups)], 2, 4)
+    by_shard = torch.arange(2 * 2 * groups * 2 * 3).view(2, 2 * groups, 2, 3)
+    gathered = torch.stack([by_shard[:, RowShare(batch, holder, 4).rows] for holder in range(4)])
+    assert torch.equal(join_shares(gathered, 2 * groups), by_shard)

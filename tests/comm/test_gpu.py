@@ -188,6 +188,6 @@ def test_the_indexers_kernels_select_the_same_keys_share_by_share(group):
     batch, size = scattered_batch([(1000 * n + 7, group) for n in range(11)], group, 64)
     query, cache, ops = exact_query(11 * group, 32, 128), exact_cache(size, 128), Ops().use_kernels()
     shares = [RowShare(batch, holder, 4) for holder in range(4)]
-    parts = [ops.index_select(IndexQuery(*(x[s.rows] for x in query)), cache, s.batch, 2048) for s in shares]
+    parts = [ops.index_select(IndexQuery(*(x[s.rows] for x in query)), cache, s.batch, 2048, s.overlap) for s in shares]
     joined = Selection(*(shares[0].join(torch.stack(field)) for field in zip(*parts, strict=True)))
     assert_same_selection(joined, Ops.index_select(query, cache, batch, 2048))

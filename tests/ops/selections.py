@@ -25,3 +25,10 @@ def assert_same_selection(got, want):
     assert torch.equal(got.counts, want.counts)
     meant = torch.arange(want.cache_rows.shape[1], device=DEVICE) < want.counts[:, None]
     assert torch.equal(got.cache_rows * meant, want.cache_rows * meant)
+
+
+def in_shares(candidates, share_rows):
+    """[shards, rows, ...] as holders send it. The last share overlaps unless they divide the rows."""
+    rows = candidates.shape[1]
+    starts = [min(start, rows - share_rows) for start in range(0, rows, share_rows)]
+    return torch.stack([candidates[:, start : start + share_rows] for start in starts])

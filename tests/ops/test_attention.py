@@ -299,7 +299,20 @@ def test_merges(splits, heads, dim, dtype, fp8):
     attended = exchanged(3, splits, heads, dim, dtype)
     out, lse = paged.merge(attended)
     torch.testing.assert_close(tuple(paged_kernels.merge(attended)), (out.to(dtype), lse))
-    check_activation(paged_kernels.merge_heads(attended, DTYPE, fp8), paged.merge_heads(attended, DTYPE, fp8))
+    merged_lse = torch.empty_like(lse[:, 0]).contiguous()
+    got = paged_kernels.merge_heads(attended, DTYPE, fp8, merged_lse)
+    check_activation(got, paged.merge_heads(attended, DTYPE, fp8))
+    torch.testing.assert_close(merged_lse, lse[:, 0])
+
+
+@pytest.mark.parametrize(("ranks", "heads", "dim"), [(3, 2, 24), (2, 5, 512)])
+def test_heads_are_dealt_out_to_ranks_and_joined_again(ranks, heads, dim):
+    attended = exchanged(3, 2, ranks * heads, dim, DTYPE)
+    out, lse = paged.merge(attended, ranks)
+    dealt = paged_kernels.merge(attended, ranks)
+    torch.testing.assert_close(tuple(dealt), (out.to(DTYPE), lse))
+    joined = paged_kernels.join_heads(dealt.out.view(ranks, 3, -1))
+    assert torch.equal(joined, paged_kernels.merge(attended).out.flatten(1))
 
 
 @CACHES

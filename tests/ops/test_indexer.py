@@ -14,7 +14,7 @@ from braid.ops.paged import Store
 from braid.ops.tensors import FP8, Norm
 from tests.ops.emulator import emulate_cuda
 from tests.ops.harness import DEVICE, DTYPE, GPU, error, ints, normal, scattered_batch
-from tests.ops.selections import assert_same_selection, exact_cache, exact_query, integers
+from tests.ops.selections import assert_same_selection, exact_cache, exact_query, in_shares, integers
 
 gpu = pytest.mark.gpu
 
@@ -94,8 +94,8 @@ def test_pieces_share_one_bounded_buffer(monkeypatch):
     monkeypatch.setattr(kernels, "SCORE_BYTES", 2 * 16 * 192 * 4)
     arguments = exact_query(80, 32, 32), exact_cache(size, 32), batch, 16
     assert [scores.shape for *_, scores in kernels.scored_pieces(*arguments)] == [(32, 192), (32, 192), (16, 192)]
-    assert_same_selection(kernels.index_select(*arguments), reference.index_select(*arguments))
-    assert_same_candidates(kernels.index_candidates(*arguments), reference.index_candidates(*arguments))
+    assert_same_selection(kernels.index_select(*arguments, lead=48), reference.index_select(*arguments, lead=48))
+    assert_same_candidates(*(ops.index_candidates(*arguments, padding=3) for ops in (kernels, reference)))
 
 
 @pytest.mark.parametrize(
@@ -121,6 +121,7 @@ def test_shards_agree_with_the_reference(spans, shards, top_k, weights):
         assert_same_selection(kernels.index_keep(own, quota, batch), selection)
         assert_same_selection(reference.index_keep(own, quota, batch), selection)
         assert_same_selection(selection, reference.index_merge(candidates, batch))
+        assert_same_selection(kernels.index_merge(in_shares(candidates, 8), batch), selection)
         total += selection.counts
     assert torch.equal(total, (batches[0][0].positions + 1).clamp(max=top_k))
 
@@ -156,7 +157,7 @@ def test_top_k_is_exact_on_long_rows(kind, rows):
     bits = scores.view(torch.int32)
     visible, got = ints(lengths + [0] * (rows - len(lengths))), ints(0).new_empty(rows, 2, top_k)
     sortable = torch.where(bits < 0, -(2**31) - bits, bits)
-    kernels._top_k("index_candidates", rows, top_k, sortable, visible, got, scores.shape[1], 0, 1)
+    kernels._top_k("index_candidates", rows, top_k, sortable, visible, got, rows, scores.shape[1], 0, 1)
     for row, n, (got_bits, positions) in zip(scores, lengths, got, strict=False):
         want = row[:n].argsort(descending=True, stable=True)[:top_k].sort().values
         assert positions.tolist() == want.tolist() + [-1] * (top_k - len(want))

@@ -8,6 +8,7 @@ from braid.ops.kernels import pools as kernels
 from braid.ops.paged import Store, contexts
 from braid.ops.tensors import FP8, Norm, join_batches, quantize
 from tests.ops.harness import DEVICE, GPU, ROLLBACKS, error, normal, scattered_batch
+from tests.ops.selections import in_shares
 
 SIZE = 4
 ON_GPU = [pytest.param(shards, 512, marks=pytest.mark.gpu) for shards in (1, 8)]
@@ -76,8 +77,9 @@ def test_pools_are_scored_across_their_short_pages():
         assert error(scores[rows, : len(at)][seen], want[seen]) < 1e-3
 
 
+@pytest.mark.parametrize("share_rows", [12, 5])
 @pytest.mark.parametrize(("shards", "count"), [(1, 4), (3, 4), *ON_GPU])
-def test_the_best_pools_and_the_incomplete_one_become_tokens(shards, count):
+def test_the_best_pools_and_the_incomplete_one_become_tokens(shards, count, share_rows):
     """The scores take few values, so many are tied."""
     torch.manual_seed(0)
     spans = [(40 * count, 4), (0, 0), (1, 4)]
@@ -92,7 +94,8 @@ def test_the_best_pools_and_the_incomplete_one_become_tokens(shards, count):
 
     total = 0
     for batch in batches:
-        got, want = (module.expand_pools(candidates, batch, SIZE) for module in (kernels, pools))
+        got = kernels.expand_pools(in_shares(candidates, share_rows), batch, SIZE)
+        want = pools.expand_pools(candidates, batch, SIZE)
         assert torch.equal(got.counts, want.counts)
         for row, kept in enumerate(want.counts.tolist()):
             assert sorted(got.cache_rows[row, :kept].tolist()) == sorted(want.cache_rows[row, :kept].tolist())

@@ -15,6 +15,7 @@ from braid.ops.paged import Store, merge
 from braid.ops.table import Ops
 from braid.ops.tensors import FP8, Norm, Selection, activation, quantize, total
 from tests.ops.harness import DEVICE, DTYPE, GPU, error, ints, normal, scattered_batch
+from tests.ops.selections import in_shares
 from tests.ops.targets import TARGETS
 from tests.ops.weights import weight
 
@@ -66,16 +67,17 @@ def test_the_top_k_is_exact(ops, shards, longest, top_k, most_weight):
         batch, size = scattered_batch([(0, 1), (top_k - 1, 2), (longest, 2)], 2, 16, shard, shards)
         arguments = query, Store(integers(-2, 2, size, 32).to(FP8), 2 ** integers(-1, 1, size)), batch, top_k
         if shards == 1:
-            assert_same_selection(ops.index_select(*arguments), REFERENCE.index_select(*arguments))
+            assert_same_selection(ops.index_select(*arguments, lead=2), REFERENCE.index_select(*arguments, lead=2))
             return
-        got, want = ops.index_candidates(*arguments), REFERENCE.index_candidates(*arguments)
+        got, want = (each.index_candidates(*arguments, padding=2) for each in (ops, REFERENCE))
         assert torch.equal(got[:, 1], want[:, 1])
         assert torch.equal(got[:, 0].view(torch.float32), want[:, 0].view(torch.float32))
         batches.append(batch)
-        candidates.append(got)
+        candidates.append(got[:-2])
     for batch in batches:
-        arguments = torch.stack(candidates), batch
-        assert_same_selection(ops.index_merge(*arguments), REFERENCE.index_merge(*arguments))
+        whole = torch.stack(candidates)
+        for gathered in (whole, in_shares(whole, 4)):
+            assert_same_selection(ops.index_merge(gathered, batch), REFERENCE.index_merge(whole, batch))
 
 
 @pytest.mark.parametrize("rows", [3, pytest.param(200, marks=pytest.mark.gpu)])

@@ -219,9 +219,6 @@ class ComparedGroup(Group):
     def all_to_all_many(self, *xs: Tensor, content: Content = ANYTHING) -> list[Tensor]:
         return self._exchange(Group.all_to_all_many, xs)
 
-    def all_to_all_rows(self, *parts: Tensor) -> list[Tensor]:
-        return self._exchange(Group.all_to_all_rows, parts)
-
     def gather_heads(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
         if not self._ledger.wants(f"{self.name} queries", terms):
             return super().gather_heads(ops, terms, dtype)
