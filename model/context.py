@@ -54,6 +54,7 @@ class Segment:
     rows: slice  # Where its rows are among those of the pass.
     selection: Selection | None = None  # The latest indexer's keys, which the layers above it reuse.
     keys: KeyGather | None = None  # If a prefill gathers its keys. `selection` then counts among the gathered ones.
+    pools: Batch | None = None  # Its rows with pools for their keys, once a pooled indexer has located them.
 
 
 @dataclass(frozen=True)

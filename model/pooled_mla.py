@@ -63,7 +63,11 @@ class PooledIndexer:
         """It must precede `mla_latents`, so that the indexer's kernels can read their batch before they wait."""
         ops = self.context.ops
         projected = ops.linear(x, self.from_hidden)
-        return [PoolInputs(projected[each.rows], ops.locate_pools(each.batch, self.pool)) for each in segments]
+        inputs = []
+        for segment in segments:
+            segment.pools = segment.pools or ops.locate_pools(segment.batch, self.pool)
+            inputs.append(PoolInputs(projected[segment.rows], segment.pools))
+        return inputs
 
     def cache_pools(self, inputs: PoolInputs, queries: Terms, rows: slice) -> IndexQuery:
         """Cache the pools that the segment completes. `queries` are those of its `rows` alone, and so is the result."""
