@@ -89,13 +89,10 @@ class MLA:
     def __call__(self, x: Activation, forward: ForwardContext) -> Partial:
         ops = self.context.ops
         q, index_k, kv = self._down(x)
-        selects = self.indexer and not forward.keep_selection
-        reused = None if selects or forward.prefill else forward.segments[0].selection
-        norms = self.q_norm, self.kv_norm
-        q_latent = ops.mla_latents(q, kv, *norms, self.cache, forward.batch, self.up.quantized, reused)
+        q_latent = ops.mla_latents(q, kv, self.q_norm, self.kv_norm, self.cache, forward.batch, self.up.quantized)
         q, index_q = ops.linear(q_latent, self.up).tensor_split([self.query_width], -1)
         index = None
-        if self.indexer and selects:
+        if self.indexer and not forward.keep_selection:
             index = IndexInputs(index_q, index_k, ops.linear(x, self.indexer.head_weights))
         heads = reduce(ops.join_rows, [self._attend(segment, q, index) for segment in forward.segments])
         return Partial(ops.linear(heads, self.out))

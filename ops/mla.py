@@ -15,19 +15,11 @@ class LatentCache(NamedTuple):
 
 
 def mla_latents(
-    q: Terms,
-    kv: Terms,
-    q_norm: Norm,
-    kv_norm: Norm,
-    cache: LatentCache,
-    batch: Batch,
-    fp8: bool,
-    upcoming: Selection | None = None,
+    q: Terms, kv: Terms, q_norm: Norm, kv_norm: Norm, cache: LatentCache, batch: Batch, fp8: bool
 ) -> Activation:
     """Cache each row's normed latent and rotated key, and return the normed query latent.
 
     q is `q_rank` wide. kv holds `kv_rank` channels, then the `rope_dim` that are rotated, interleaved.
-    `upcoming` has the keys that the rows are about to attend to, which a kernel may prefetch. It changes no result.
     """
     latent, rope = total(kv).tensor_split([len(kv_norm.weight)], -1)
     cache.latent.write(batch, rms_norm(latent, kv_norm))

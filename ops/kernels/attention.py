@@ -127,6 +127,7 @@ class Pipeline(NamedTuple):
     most_units: float  # It serves up to this many units of work.
     stages: int
     resident: int
+    least_tiles: int = 1  # Of a selection's keys, for one block.
 
 
 def _always(stages: int, resident: int) -> list[Pipeline]:
@@ -141,9 +142,8 @@ TUNED: dict[tuple[int, int, bool, int], list[Pipeline]] = {
     (512, 64, True, 32): _always(1, 2),
     (512, 64, False, 8): [Pipeline(2, 2, 1), Pipeline(4, 1, 4), Pipeline(SMS, 2, 1), *_always(1, 2)],
     (512, 64, False, 16): [Pipeline(SMS, 2, 1), *_always(1, 2)],
-    # Without RoPE, by analogy with the above. Two stages hold the first split's second tile, given 2,051 keys.
     (512, 0, True, 8): [Pipeline(4, 2, 4), Pipeline(32, 3, 1), *_always(2, 2)],
-    (512, 0, True, 16): [Pipeline(4, 2, 4), *_always(2, 2)],
+    (512, 0, True, 16): [Pipeline(32, 3, 1, least_tiles=2), *_always(2, 2)],
     (512, 0, True, 32): _always(2, 2),
     **{(512, 0, False, queries): [Pipeline(SMS, 2, 1), *_always(1, 2)] for queries in (8, 16)},
     **{(128, 0, True, queries): _always(3, 2) for queries in (8, 16, 64)},
@@ -187,7 +187,7 @@ def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
     blocks = pipeline.resident * SMS
     if isinstance(keys, Selection):
         key_tiles = max(1, round(keys.cache_rows.shape[1] / KEYS.value))  # A few more keys are not worth a split.
-        tiles_each = triton.cdiv(key_tiles, count_splits(units, blocks, key_tiles))
+        tiles_each = max(pipeline.least_tiles, triton.cdiv(key_tiles, count_splits(units, blocks, key_tiles)))
         splits = triton.cdiv(key_tiles, tiles_each)
     else:
         most = min(64 if shape.latent else 128, triton.cdiv(keys.page_table.shape[1], 2))

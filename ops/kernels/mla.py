@@ -11,12 +11,10 @@ from braid.ops.kernels.mla_decode import published
 from braid.ops.kernels.paged import padded, split_weights, write_vectors
 from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
 from braid.ops.mla import LatentCache
-from braid.ops.tensors import Activation, Attended, Batch, Norm, Selection, Terms
+from braid.ops.tensors import Activation, Attended, Batch, Norm, Terms
 
 DEPTH = tl.constexpr(64)  # The step along a GEMM's inner dimension.
 WIDE_HEADS = 32  # From here on, both GEMMs take tiles that suit large weights.
-PREFETCH_ROWS = 16  # The most rows whose selected keys fit in L2 beside the weights that pass through it meanwhile.
-PREFETCH_KEYS = tl.constexpr(128)  # For one program.
 
 
 @triton.jit
@@ -39,27 +37,7 @@ def _rotated(
     return tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), x.shape)
 
 
-@triton.jit
-def _prefetch_keys(
-    latents: tl.tensor,
-    latent_scales: tl.tensor,
-    ropes: tl.tensor,
-    at: tl.tensor,
-    live: tl.tensor,
-    RANK: tl.constexpr,
-    ROPE: tl.constexpr,
-) -> None:
-    """Send the cache rows `at` to L2."""
-    LATENT_BYTES: tl.constexpr = RANK * latents.dtype.element_ty.primitive_bitwidth // 8
-    ROPE_BYTES: tl.constexpr = ROPE * ropes.dtype.element_ty.primitive_bitwidth // 8
-    if LATENT_BYTES % 16 == 0 and ROPE_BYTES % 16 == 0:
-        prefetch(latents + at * RANK, tl.where(live, LATENT_BYTES, 0))
-        prefetch(ropes + at * ROPE, tl.where(live, ROPE_BYTES, 0))
-        if latent_scales is not None:
-            prefetch(latent_scales + at // 4 * 4, tl.where(live, 16, 0))
-
-
-@triton.jit(do_not_specialize=["rows", "cache_size"])
+@triton.jit(do_not_specialize=["rows"])
 def _latents(
     q: tl.tensor,
     kv: tl.tensor,
@@ -73,10 +51,7 @@ def _latents(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    selected: tl.tensor,
-    counts: tl.tensor,
     rows: tl.tensor,
-    cache_size: tl.tensor,
     q_eps: tl.tensor,
     kv_eps: tl.tensor,
     q_row: tl.tensor,
@@ -91,11 +66,10 @@ def _latents(
     Q_BLOCKS: tl.constexpr,
     RANK_TILE: tl.constexpr,
     ROPE_TILE: tl.constexpr,
-    TOP_K: tl.constexpr,
 ) -> None:
-    """Three programs a row: the query latent, the cached latent and the cached RoPE key. Any others prefetch keys.
+    """Three programs a row: the query latent, the cached latent and the cached RoPE key.
 
-    Before it waits, it reads the norms' weights and the selection. That may be stale, so it serves only to prefetch.
+    Before it waits, it reads the norms' weights.
     It releases only after its wait: the indexer and attention count on that to read older tensors before theirs.
     """
     row, one = tl.program_id(0), tl.zeros((1,), tl.int32)
@@ -117,12 +91,6 @@ def _latents(
         latent = load_total(kv + row * kv_row + channel, kv_part, channel < RANK, KV_PARTS)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + kv_eps) * kv_weight.to(tl.float32)
         write_vectors(latents, latent_scales, latent, at, at >= 0, RANK)
-    elif selected is not None and tl.program_id(1) > 2:
-        entry = (tl.program_id(1) - 3) * PREFETCH_KEYS + tl.arange(0, PREFETCH_KEYS)
-        chosen = tl.load(selected + row * TOP_K + entry, entry < TOP_K, -1)
-        live = (entry < tl.load(counts + row)) & (chosen >= 0) & (chosen < cache_size)
-        _prefetch_keys(latents, latent_scales, ropes, chosen.to(tl.int64), live, RANK, ROPE)
-        wait()
     else:
         wait()
         release()
@@ -134,28 +102,18 @@ def _latents(
 
 
 def mla_latents(
-    q: Terms,
-    kv: Terms,
-    q_norm: Norm,
-    kv_norm: Norm,
-    cache: LatentCache,
-    batch: Batch,
-    fp8: bool,
-    upcoming: Selection | None = None,
+    q: Terms, kv: Terms, q_norm: Norm, kv_norm: Norm, cache: LatentCache, batch: Batch, fp8: bool
 ) -> Activation:
     rows, q_parts, q_rank = q.shape
     rank, rope = cache.latent.values.shape[1], cache.rope.values.shape[1]
     result = empty_activation(rows, q_rank, q_norm.weight.dtype, q.device, fp8)
     inputs = q, kv, q_norm.weight, kv_norm.weight, *cache.latent, cache.rope.values, batch.write_at, batch.rotation
-    prefetched = upcoming if rows <= PREFETCH_ROWS and on_hopper() else None
-    top_k = prefetched.cache_rows.shape[1] if prefetched else 0
-    jobs = 3 + triton.cdiv(top_k, PREFETCH_KEYS.value) if rope else 2
-    scalars = rows, len(cache.latent.values), q_norm.eps, kv_norm.eps, *q.stride()[:2], *kv.stride()[:2]
+    scalars = rows, q_norm.eps, kv_norm.eps, *q.stride()[:2], *kv.stride()[:2]
     tiles = triton.next_power_of_2(triton.cdiv(q_rank, BLOCK.value)), padded(rank), padded(rope)
-    sizes = q_parts, kv.shape[1], q_rank, rank, rope, *tiles, top_k
+    sizes = q_parts, kv.shape[1], q_rank, rank, rope, *tiles
     # Given registers to spend, the assembler issues the loads of all parts at once.
     options = {"num_warps": 8, "maxnreg": 96} if q_parts > 1 else {"num_warps": 4}
-    launch(_latents, (rows, jobs), *inputs, *result, *(prefetched or (None, None)), *scalars, *sizes, **options)
+    launch(_latents, (rows, 3 if rope else 2), *inputs, *result, *scalars, *sizes, **options)
     return result
 
 

@@ -89,19 +89,6 @@ def test_mla_latents(q_rank, rank, rope, parts, fp8, shards, kv):
     check_cache(got, want, batch)
 
 
-@CACHES
-@pytest.mark.gpu
-def test_a_stale_selection_changes_nothing_in_mla_latents(kv):
-    batch, size = scattered_batch(RAGGED, 4, 64)
-    inputs = normal(16, 4, 2048), normal(16, 4, 576), gain(2048), gain(512)
-    want = mla.LatentCache(filled((size, 512), kv), filled((size, 64), DTYPE))
-    got = copied(want)
-    stale = Selection(torch.randint(-size, 2 * size, (16, 2048), device=DEVICE).int(), ints([2048, 0, -1, 9999] * 4))
-    prefetching = mla_kernels.mla_latents(*inputs, got, batch, True, stale)
-    check_activation(prefetching, mla.mla_latents(*inputs, want, batch, True))
-    check_cache(got, want, batch)
-
-
 @pytest.mark.parametrize(
     ("rows", "parts", "heads", "nope", "rank", "rope"),
     [
