@@ -1,6 +1,7 @@
 // Sums and swaps over a group's mapped buffers, which mesh.cu describes. The host also defines WIDTH and STREAMS.
 //
-// Before it waits, it reads the mesh and the norm's weights.
+// Before it waits, it reads the mesh and the norm's weights. It releases only after its wait, so that the next GEMM
+// fetches its weights while the ranks exchange, when memory has nothing else to do.
 
 #include "mesh.cu"
 
@@ -117,12 +118,12 @@ __device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, 
                                          const Vector* weight, Vector* stream, Vector* values,
                                          unsigned long long* codes, float* scales, int rows, int parts, float eps) {
   constexpr int ROWS_AT_ONCE = SHOTS == 1 ? 1 : MAX_ROWS_AT_ONCE;
-  griddepcontrol_launch_dependents();
   AllReduce<SHOTS> reduce(mesh, rows);
   const int column = reduce.column, first_row = reduce.first_row, row_step = reduce.row_step;
   const bool live = reduce.live;
   const Vector gain = live ? weight[column] : Vector{};
   griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
   const bool adds_residual = residual && live && !AllReduce<SHOTS>::ADDS_RESIDUAL;
   const Vector first_residual = adds_residual ? residual[first_row * VECTORS + column] : Vector{};
@@ -195,10 +196,10 @@ template <int SHOTS>
 __device__ __forceinline__ void update_streams(const Mesh* mesh, const Vector* terms, const Vector* streams,
                                                const StreamWeights* posts, const StreamWeights* carries, Vector* out,
                                                int rows, int parts) {
-  griddepcontrol_launch_dependents();
   AllReduce<SHOTS> reduce(mesh, rows);
   const int column = reduce.column;
   griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
   StreamsRow next = {};
   if (reduce.live) next.load(streams, posts, carries, reduce.first_row, column);
