@@ -25,6 +25,11 @@ class Experts(NamedTuple):
     down: Weight  # [experts, hidden, width]
     limit: float | None = None  # As in `mlp`.
 
+    @property
+    def by_blocks(self) -> bool:
+        """Whether they are FP8, with a scale for each block and no others."""
+        return all(weight.quantized and weight.channel_scales is None for weight in (self.gate_up, self.down))
+
 
 class Routing(NamedTuple):
     """Each row's visits. Its slots are its `top_k` routed experts, then the shared ones. Both are contiguous."""

@@ -1,4 +1,4 @@
-// Both products of block-FP8 experts, for many rows. The host defines HIDDEN, WIDTH, SLOTS, EXPERTS, SPAN, LAG,
+// Both GEMMs of block-FP8 experts, for many rows. The host defines HIDDEN, WIDTH, SLOTS, EXPERTS, SPAN, LAG,
 // CLUSTER and CLAMPED.
 //
 // A tile is up to 128 visits to one expert. Its gate tasks each make 128 channels of SiLU(gate) * up, in FP8, and its
@@ -7,7 +7,7 @@
 // other. A task waits only for tasks that running blocks took before it, so the queue cannot deadlock.
 //
 // In a block, one producer warpgroup fills a ring of stages, and two consumer warpgroups halve each stage's channels.
-// The tensor maps reorder every 32 lines of weights, so that a consumer thread's results are runs of 8 channels.
+// The tensor maps reorder every 32 rows of weights, so that a consumer thread's results are runs of 8 channels.
 //
 // With a CLUSTER of 2, two blocks work in step. Where an expert has two tiles they take one each, and share one read of
 // the weights. A tile with no partner is split between them by its tasks.
@@ -19,8 +19,8 @@
 constexpr int BLOCK = 128;     // Channels that share a scale, and the depth of a stage.
 constexpr int STRIP = 64;      // The rows of one wgmma.
 constexpr int TILE = 128;      // The most visits in a tile.
-constexpr int CHANNELS = 256;  // The lines of weights in a stage.
-constexpr int BOX = 64;        // The lines of weights in one bulk copy.
+constexpr int CHANNELS = 256;  // The rows of weights in a stage.
+constexpr int BOX = 64;        // The rows of weights in one bulk copy.
 constexpr int STAGES = 4;
 constexpr int HIDDEN_BLOCKS = HIDDEN / BLOCK, WIDTH_BLOCKS = WIDTH / BLOCK, RUNS = HIDDEN / CHANNELS;
 constexpr int GATE_TASKS = WIDTH_BLOCKS, DOWN_TASKS = RUNS / SPAN;
@@ -28,10 +28,6 @@ constexpr int QUAD = 4;  // A row's scales are copied for this many blocks at on
 constexpr int HIDDEN_SCALES = (HIDDEN_BLOCKS + QUAD - 1) / QUAD * QUAD, WIDTH_SCALES = (WIDTH_BLOCKS + QUAD - 1) / QUAD * QUAD;
 constexpr int TICKETS = 8;  // More than the tasks that can be in the ring at once.
 constexpr int CONSUMER_WARPS = 8;
-
-struct alignas(64) TensorMap {
-  char opaque[128];
-};
 
 struct Task {
   int tile;
@@ -70,14 +66,14 @@ struct Arguments {
   float* inner_scales;          // [tiles * TILE, WIDTH_SCALES], times the visit's share
   char* out;                    // [visits, HIDDEN], bfloat16
   int rows;
-  int width_blocks;  // WIDTH_BLOCKS, hidden from the compiler, which spills if it can unroll the down product.
+  int width_blocks;  // WIDTH_BLOCKS, hidden from the compiler, which spills if it can unroll the down GEMM.
   float limit;       // If CLAMPED, on the gate from above, and on the up projection from both sides.
 };
 
 // A place in the ring of stages.
 struct Cursor {
   int stage = 0, phase = 0;
-  __device__ int lap_place() const { return phase * STAGES + stage; }
+  __device__ int scales_buffer() const { return phase * STAGES + stage; }
   __device__ void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
   }
@@ -95,13 +91,13 @@ __device__ void sync_twins(int warp) { bar_sync<64>(2 + warp); }
 
 __device__ int cluster_rank() { return blockIdx.x % CLUSTER; }
 
-// Copy BOX lines of one block of weights. With MULTICAST they land in both blocks of the cluster.
+// Copy BOX rows of one block of weights. With MULTICAST they land in both blocks of the cluster.
 template <bool MULTICAST>
-__device__ void tma_load_box(void* to, const TensorMap& map, int line, int column, Mbarrier& barrier) {
+__device__ void tma_load_box(void* to, const TensorMap& map, int row, int column, Mbarrier& barrier) {
 #define TMA_LOAD(modifier, mask) \
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" modifier \
                " [%0], [%1, {%2, %3, %3, %3, %4}], [%5]" mask ";" ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(0), \
-               "r"(line / 32), "r"(shared_address(&barrier)), "h"((unsigned short)3) : "memory")
+               "r"(row / 32), "r"(shared_address(&barrier)), "h"((unsigned short)3) : "memory")
   if (MULTICAST) TMA_LOAD(".multicast::cluster", ", %6");
   else TMA_LOAD("", "");
 }
@@ -114,7 +110,7 @@ __device__ void tma_load_box(void* to, const TensorMap& map, int line, int colum
   "%43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
   "}, a, b, " #add ", 1, 1;"
 
-// Start sums = a [STRIP, BLOCK] times the transpose of b [128, BLOCK]. Both are swizzled in lines of 128 bytes, and are
+// Start sums = a [STRIP, BLOCK] times the transpose of b [128, BLOCK]. Both are swizzled in rows of 128 bytes, and are
 // given as addresses in units of 16 bytes.
 __device__ void wgmma_start(float (&sums)[64], unsigned a, unsigned b) {
   fence_operands(sums);
@@ -202,9 +198,9 @@ struct Producer {
     wait_or_trap([&] { return mbarrier_try_wait(shared->empty[cursor.stage], cursor.phase ^ 1); });
   }
 
-  // Wait until the next stage is empty, and start copying its weights: box i starts at `line(i)`.
-  template <class Line>
-  __device__ void load_weights(const TensorMap& map, int block, Line line) {
+  // Wait until the next stage is empty, and start copying its weights: box i starts at `row_of(i)`.
+  template <class Row>
+  __device__ void load_weights(const TensorMap& map, int block, Row row_of) {
     const int stage = cursor.stage;
     wait_for_room();
     if (thread != 0) return;
@@ -215,11 +211,11 @@ struct Producer {
 #pragma unroll
       for (int i = 0; i < BOXES / 2; ++i) {
         const int box = 2 * cluster_rank() + i;
-        tma_load_box<true>(place(box), map, line(box), block * BLOCK, shared->full[stage]);
+        tma_load_box<true>(place(box), map, row_of(box), block * BLOCK, shared->full[stage]);
       }
     } else {
 #pragma unroll
-      for (int box = 0; box < BOXES; ++box) tma_load_box<false>(place(box), map, line(box), block * BLOCK, shared->full[stage]);
+      for (int box = 0; box < BOXES; ++box) tma_load_box<false>(place(box), map, row_of(box), block * BLOCK, shared->full[stage]);
     }
   }
 
@@ -238,7 +234,7 @@ struct Producer {
   // Start copying the scales, which completes the stage. Both pointers are to those of block 0.
   __device__ void load_scales(int block, const float* input_scales, const float* weight_scales) {
     if (block % QUAD == 0 && thread < task.count)
-      cp_async<16>(shared_address(shared->input_scales[cursor.lap_place()][thread]), input_scales + block);
+      cp_async<16>(shared_address(shared->input_scales[cursor.scales_buffer()][thread]), input_scales + block);
     if (thread < 2) cp_async_ca<4>(shared_address(&shared->weight_scales[cursor.stage][thread]), weight_scales + block);
     cp_async_mbarrier_arrive_noinc(shared->full[cursor.stage]);
     cursor.advance();
@@ -253,11 +249,11 @@ struct Producer {
     const float* input_scales = arguments.scales + row_at(thread) * HIDDEN_SCALES;
     const float* weight_scales =
         arguments.gate_up_scales + ((2 * task.expert + thread % 2) * WIDTH_BLOCKS + task.piece) * HIDDEN_BLOCKS;
-    const int gate_line = 2 * task.expert * WIDTH + task.piece * BLOCK;
+    const int gate_row = 2 * task.expert * WIDTH + task.piece * BLOCK;
 #pragma unroll 1
     for (int block = 0; block < HIDDEN_BLOCKS; ++block) {
-      // Each consumer gets 64 lines of the gate, then the same lines of the up projection.
-      load_weights(map, block, [&](int box) { return gate_line + box / 2 * BOX + box % 2 * WIDTH; });
+      // Each consumer gets 64 rows of the gate, then the same rows of the up projection.
+      load_weights(map, block, [&](int box) { return gate_row + box / 2 * BOX + box % 2 * WIDTH; });
       load_inputs([&](int i) { return arguments.codes + block * BLOCK + offsets[i]; });
       load_scales(block, input_scales, weight_scales);
     }
@@ -269,13 +265,13 @@ struct Producer {
     const float* input_scales = arguments.inner_scales + (task.tile * TILE + thread) * WIDTH_SCALES;
 #pragma unroll 1
     for (int run = first_run(task); run <= last_run(task); ++run) {
-      const int line = task.expert * HIDDEN + run * CHANNELS;
-      const float* weight_scales = arguments.down_scales + (line / BLOCK + thread % 2) * WIDTH_BLOCKS;
+      const int first_row = task.expert * HIDDEN + run * CHANNELS;
+      const float* weight_scales = arguments.down_scales + (first_row / BLOCK + thread % 2) * WIDTH_BLOCKS;
       // Once every stage has been filled, a narrow expert's inputs are already in the stages that need them.
       const bool in_place = STAGES % WIDTH_BLOCKS == 0 && (run - first_run(task)) * WIDTH_BLOCKS >= STAGES;
 #pragma unroll 1
       for (int block = 0; block < WIDTH_BLOCKS; ++block) {
-        load_weights(map, block, [&](int box) { return line + box * BOX; });
+        load_weights(map, block, [&](int box) { return first_row + box * BOX; });
         if (!in_place) load_inputs([&](int i) { return inner + block * BLOCK + 16 * i * WIDTH; });
         load_scales(block, input_scales, weight_scales);
       }
@@ -324,7 +320,7 @@ struct Consumer {
   const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   const unsigned empty = mapa(shared->empty, lane % CLUSTER);  // A warp's n-th lane frees stages in the n-th block.
   Cursor cursor;
-  int scales_place = 0;
+  int scales_buffer = 0;
 
   __device__ int row(int strip, int h) const { return strip * STRIP + 16 * warp + 8 * h + lane / 4; }
 
@@ -333,7 +329,7 @@ struct Consumer {
     return row < task.count ? __ldcg(arguments.members + task.expert * arguments.rows + task.start + row) : -1;
   }
 
-  // Add the next stage's product to `totals`, or with FIRST replace them. `meanwhile(strip)` runs beside each wgmma.
+  // Add the next stage's GEMM to `totals`, or with FIRST replace them. `meanwhile(strip)` runs beside each wgmma.
   template <bool GATE, bool FIRST, int STRIPS, class Work>
   __device__ void multiply(int block, float (&totals)[STRIPS][64], float (&partial)[64], Work meanwhile) {
     const int stage = cursor.stage;
@@ -342,7 +338,7 @@ struct Consumer {
     // The barrier alone orders the producers' cp.async before the wgmma. A proxy fence here would also wait for this
     // thread's stores.
     mbarrier_wait(shared->full[stage], cursor.phase);
-    if (block % QUAD == 0) scales_place = cursor.lap_place();
+    if (block % QUAD == 0) scales_buffer = cursor.scales_buffer();
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
       wgmma_start(partial, inputs + strip * (STRIP * BLOCK / 16), weights);
@@ -351,7 +347,7 @@ struct Consumer {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float weight_scale = shared->weight_scales[stage][GATE ? i / 2 : warpgroup];
-        scales[i / 2][i % 2] = weight_scale * shared->input_scales[scales_place][row(strip, i % 2)][block % QUAD];
+        scales[i / 2][i % 2] = weight_scale * shared->input_scales[scales_buffer][row(strip, i % 2)][block % QUAD];
       }
       wgmma_finish(partial);
       if (strip == STRIPS - 1) mbarrier_arrive_cluster(empty + stage * sizeof(Mbarrier), lane < CLUSTER);
@@ -383,8 +379,8 @@ struct Consumer {
         float& value = totals[strip][at(c / 8, h, c % 8)];
         float up = totals[strip][at(2 + c / 8, h, c % 8)];
         if (CLAMPED) {
-          value = fminf(value, arguments.limit);
-          up = fmaxf(fminf(up, arguments.limit), -arguments.limit);
+          value = value > arguments.limit ? arguments.limit : value;  // Unlike fminf, this keeps a NaN.
+          up = fabsf(up) > arguments.limit ? copysignf(arguments.limit, up) : up;
         }
         value = half_of(cvt_bf16x2(0, value * sigmoid(value) * up), 1);
         peak = fmaxf(peak, fabsf(value));
@@ -400,13 +396,13 @@ struct Consumer {
       if (own >= task.count) continue;
       const float scale = fmaxf(shared->peaks[0][own], shared->peaks[1][own]) * (1.0f / 448);
       const float inverse = __fdividef(1.0f, scale);
-      char* line = arguments.inner + (size_t(task.tile) * TILE + own) * WIDTH + task.piece * BLOCK + warpgroup * BOX;
+      char* target = arguments.inner + (size_t(task.tile) * TILE + own) * WIDTH + task.piece * BLOCK + warpgroup * BOX;
 #pragma unroll
       for (int group = 0; group < 2; ++group) {
         auto pair = [&](int c) {
           return unsigned(cvt_e4m3x2(totals[strip][at(group, h, c)] * inverse, totals[strip][at(group, h, c + 1)] * inverse));
         };
-        *reinterpret_cast<uint2*>(line + 32 * group + 8 * (lane % 4)) = make_uint2(pair(0) | pair(2) << 16, pair(4) | pair(6) << 16);
+        *reinterpret_cast<uint2*>(target + 32 * group + 8 * (lane % 4)) = make_uint2(pair(0) | pair(2) << 16, pair(4) | pair(6) << 16);
       }
       if (warpgroup == 0 && lane % 4 == 0)
         arguments.inner_scales[(task.tile * TILE + own) * WIDTH_SCALES + task.piece] = scale * shares[i];
@@ -415,7 +411,7 @@ struct Consumer {
     red_release_gpu(arguments.finished + task.tile, lane == 0);
   }
 
-  // Replace `totals` with the down product of the next run of channels.
+  // Replace `totals` with the down GEMM of the next run of channels.
   template <int STRIPS, class Work>
   __device__ void multiply_run(float (&totals)[STRIPS][64], float (&partial)[64], Work meanwhile) {
     multiply<false, true>(0, totals, partial, meanwhile);
@@ -433,18 +429,18 @@ struct Consumer {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int channel = run * CHANNELS + warpgroup * 128 + 8 * (lane % 4);
-        uint4* line = reinterpret_cast<uint4*>(arguments.out + 2 * (size_t(visits[strip][h]) * HIDDEN + channel));
+        uint4* target = reinterpret_cast<uint4*>(arguments.out + 2 * (size_t(visits[strip][h]) * HIDDEN + channel));
 #pragma unroll
         for (int group = 0; group < 4; ++group) {
           auto pair = [&](int c) { return cvt_bf16x2(totals[strip][at(group, h, c)], totals[strip][at(group, h, c + 1)]); };
           const uint4 eight = make_uint4(pair(0), pair(2), pair(4), pair(6));
-          if (visits[strip][h] >= 0) __stcs(line + 4 * group, eight);
+          if (visits[strip][h] >= 0) __stcs(target + 4 * group, eight);
         }
       }
     };
     const int last = last_run(task);
     multiply_run(totals, partial, [](int) {});
-    // A run's results are stored while the next one's first product is on the tensor cores.
+    // A run's results are stored while the next one's first GEMM is on the tensor cores.
 #pragma unroll 1
     for (int run = first_run(task); run < last; ++run) multiply_run(totals, partial, [&](int strip) { store(strip, run); });
 #pragma unroll

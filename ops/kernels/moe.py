@@ -1,7 +1,8 @@
 """The router, and the choice of kernels for the experts.
 
-For few rows the MoE is four launches: router logits; top-k and grouping; gate and up; down. For many, and for rows
-that are routed already, the visits are listed by kernels of their own.
+For up to 8 rows the MoE is three launches: router logits; top-k; experts_stream.cu. For more it is four: router logits;
+top-k and grouping; gate and up; down. For many, and for rows that are routed already, the visits are listed by kernels
+of their own.
 """
 
 import torch
@@ -10,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from braid.config import ConfigError
-from braid.ops.kernels import experts_wide
+from braid.ops.kernels import experts_stream, experts_wide
 from braid.ops.kernels.experts import down, down_parts, gate_up, tiling_for
 from braid.ops.kernels.gemm import NARROW_PARTS, gemm
 from braid.ops.kernels.launch import launch, release, wait
@@ -133,10 +134,13 @@ def _choose(logits: Terms, router: Router, positions: Tensor, shares: Tensor, **
     )
 
 
-def select_experts(x: Tensor, router: Router, shared: int, positions: Tensor) -> Routing:
+def select_experts(
+    x: Tensor, router: Router, shared: int, positions: Tensor, counters: Tensor | None = None
+) -> Routing:
+    """Also zeroes `counters`."""
     shape = len(x), router.top_k + shared
     ids, weights = x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
-    logits = gemm(Activation(x), Weight(router.weight), torch.float32, NARROW_PARTS)
+    logits = gemm(Activation(x), Weight(router.weight), torch.float32, NARROW_PARTS, counters)
     _choose(logits, router, positions, weights, ids=ids, counts=None, members=None, out=None, out_stride=0)
     return Routing(ids, weights)
 
@@ -161,7 +165,7 @@ def run_experts(x: Activation, routing: Routing, experts: Experts, shard: Expert
     if experts_wide.suits(load, experts):
         terms = x.values.new_empty(rows, slots, hidden)
         visits = list_visits(routing, shard, count, experts_wide.TILE, terms)
-        experts_wide.products(x, visits, experts, terms)
+        experts_wide.run(x, visits, experts, terms)
     else:
         tiling = tiling_for(rows, load)
         terms = x.values.new_empty(rows, slots * down_parts(experts), hidden)
@@ -176,6 +180,10 @@ def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> T
     shared = count - len(router.bias)
     slots = router.top_k + shared
     load = rows * slots / count
+    if experts_stream.suits(rows, slots, experts):
+        counters = positions.new_empty(rows * slots, dtype=torch.int32)
+        routing = select_experts(x.values, router, shared, positions, counters)
+        return experts_stream.run(x, routing, experts, shared, counters)
     if experts_wide.suits(load, experts):
         return run_experts(x, select_experts(x.values, router, shared, positions), experts)
     tiling = tiling_for(rows, load)

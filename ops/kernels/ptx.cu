@@ -7,6 +7,9 @@
 struct alignas(16) Vector {
   unsigned words[4];
 };
+struct alignas(64) TensorMap {  // See tensor_map.py.
+  char opaque[128];
+};
 constexpr unsigned WARP = 0xffffffff;
 
 #ifdef __CUDACC__
@@ -197,7 +200,7 @@ __device__ void stmatrix_x4(unsigned at, const unsigned* x) {
                : "memory");
 }
 
-// ---- Barriers and registers ----
+// ---- Barriers ----
 
 // Barriers among some of a block's warps. Barrier 0 is that of `__syncthreads`.
 template <int BARRIER, int COUNT> __device__ void bar_sync() { asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(COUNT) : "memory"); }
@@ -252,6 +255,25 @@ __device__ bool mbarrier_try_wait(Mbarrier& barrier, int parity) {
   return over;
 }
 
+// ---- Tensor maps ----
+
+__device__ void prefetch_tensormap(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+// A policy for data that is read once, which then leaves the rest of L2 alone.
+__device__ unsigned long long createpolicy_evict_first() {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+// Starts to copy the box at (x, y, z) into shared memory. Its bytes count towards `barrier`.
+__device__ void cp_async_bulk_tensor_3d(void* to, const TensorMap& map, int x, int y, int z, Mbarrier& barrier,
+                                        unsigned long long policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z),
+               "r"(shared_address(&barrier)), "l"(policy) : "memory");
+}
+
+// ---- Registers ----
+
 template <int REGISTERS> __device__ void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 template <int REGISTERS> __device__ void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 
@@ -261,6 +283,14 @@ template <int REGISTERS> __device__ void setmaxnreg_dec() { asm volatile("setmax
 // b, and columns 2t and 2t + 1 of total. The depth may be in any order in which a[0, 1] match b0, and a[2, 3] b1.
 __device__ void mma_m16n8k16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(total[0]), "+f"(total[1]), "+f"(total[2]), "+f"(total[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same in float16.
+__device__ void mma_m16n8k16_f16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(total[0]), "+f"(total[1]), "+f"(total[2]), "+f"(total[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

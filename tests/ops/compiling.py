@@ -132,6 +132,8 @@ def launch_cuda_kernels(ops):
     experts = Experts(*(Weight(empty(9, *shape, dtype=FP8), empty(1)) for shape in ((512, 6144), (6144, 256))))
     x = Activation(empty(64, 6144), empty(64, 6144, dtype=FP8), empty(48, 64, dtype=torch.float32))
     ops.run_experts(x, Routing(ints.new_empty(64, 9), empty(64, 9, dtype=torch.float32)), experts)
+    few = Activation(x.values[:4], x.codes[:4], empty(48, 4, dtype=torch.float32))
+    ops.moe(few, Router(empty(8, 6144), empty(8, dtype=torch.float32), 2, 2.5), experts, ints)
     weights = deltanet.DeltaWeights(empty(4, 8192), empty(32), empty(32), Norm(empty(128), 1e-6))
     state = deltanet.Recurrent.allocate((2,), 16, 32, 128, weights.taps)
     ops.delta_net(empty(4, 2, 12288), empty(4, 8, 64, dtype=torch.float32), weights, state, batch, True)

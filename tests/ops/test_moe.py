@@ -7,7 +7,7 @@ from torch.nn.functional import silu
 
 from braid.config import ConfigError
 from braid.ops.dense import linear
-from braid.ops.kernels import experts_wide
+from braid.ops.kernels import experts_stream, experts_wide
 from braid.ops.kernels import moe as kernels
 from braid.ops.kernels.dense import add_norm
 from braid.ops.moe import Experts, ExpertShard, Router, moe, route, run_experts, select_experts
@@ -148,6 +148,7 @@ def test_an_expert_width_that_splits_an_fp8_block_is_refused_by_name():
 )
 def test_moe_at_real_shapes(monkeypatch, hidden, width, routed, top_k, fp8, skew):
     monkeypatch.setattr(experts_wide, "MIN_LOAD", math.inf)
+    monkeypatch.setattr(experts_stream, "MAX_ROWS", 0)
     router, experts = layer(hidden, width, routed, 1, top_k, fp8, skew)
     for rows in (1, 4, 16, 256, 1500):
         x, positions, got = check(rows, router, experts)
@@ -174,16 +175,50 @@ def test_the_kernel_for_many_rows(rows, hidden, width, routed, top_k, groups, li
     x, positions = inputs(rows, hidden, True), torch.arange(rows, dtype=torch.int32, device=DEVICE)
     positions[2::5] = -1
     routing = select_experts(x.values, router, 1, positions)
-    with mock.patch.object(experts_wide, "products", wraps=experts_wide.products) as products:
+    with mock.patch.object(experts_wide, "run", wraps=experts_wide.run) as run:
         got = kernels.run_experts(x, routing, experts, shard)
     want = run_experts(x, routing, experts, shard)
-    assert products.called and error(total(got), total(want)) < 0.008
+    assert run.called and error(total(got), total(want)) < 0.008
     assert close(total(got), total(want), 2**-4)  # Half a step of FP8, in which the inner values are held.
     assert not kernels.run_experts(x, routing._replace(ids=torch.full_like(routing.ids, -1)), experts, shard).any()
 
     def chain(first, pause):
         for _ in range(2):
             terms = kernels.run_experts(first, routing, experts, shard)
+            pause()
+            first, _ = add_norm(terms, x.values, norm, fp8=True)
+            pause()
+        return first.values
+
+    norm = Norm(normal(hidden), 1e-5)
+    check_overlapped(chain, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("hidden", "width", "routed", "shared", "top_k", "limit"),
+    [
+        (6144, 256, 256, 1, 8, None),
+        (4096, 512, 288, 1, 8, 0.3),
+        (1024, 128, 3, 0, 1, None),
+        (7168, 384, 40, 2, 9, None),
+    ],
+)
+def test_the_kernel_for_few_rows(hidden, width, routed, shared, top_k, limit):
+    router, experts = layer(hidden, width, routed, shared, top_k, True)
+    experts = experts._replace(limit=limit)
+    if not experts_stream.suits(8, top_k + shared, experts):
+        pytest.skip("it runs on a Hopper with enough multiprocessors")
+    for rows in range(1, 9):
+        x, positions = inputs(rows, hidden, True), torch.arange(rows, dtype=torch.int32, device=DEVICE)
+        positions[2::3] = -1
+        got, want = total(kernels.moe(x, router, experts, positions)), total(moe(x, router, experts, positions))
+        assert error(got, want) < 0.008 and close(got, want, 2**-4)
+        assert not kernels.moe(x, router, experts, torch.full_like(positions, -1)).any()
+
+    def chain(first, pause):
+        for _ in range(3):
+            terms = kernels.moe(first, router, experts, positions)
             pause()
             first, _ = add_norm(terms, x.values, norm, fp8=True)
             pause()
