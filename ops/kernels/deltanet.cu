@@ -120,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   }
   unsigned left_side[] = {cvt_bf16x2(added[0][0], added[0][1]), cvt_bf16x2(added[1][0], added[1][1]),
                           cvt_bf16x2(added[0][2], added[0][3]), cvt_bf16x2(added[1][2], added[1][3])};
-  int staying = count + GROUP <= KEPT ? count : 0;
+  int still_pending = count + GROUP <= KEPT ? count : 0;
   float remaining = exponential(whole), read[2][4] = {}, overlaps[4] = {};
   Float4 gate = X::total4(x, top + warp % GROUP, CHANNELS + head * DIM + 4 * lane), weight = widened(gain[lane]);
   __syncthreads();
@@ -142,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
       for (int i = 0; i < 4; ++i) rows[i / 2].at[2 * pair + i % 2] = now[i];
       matrix[2 * pair] = cvt_bf16x2(now[0], now[1]), matrix[2 * pair + 1] = cvt_bf16x2(now[2], now[3]);
     }
-    if (live && !staying) matrices[4 * j] = rows[0], matrices[DIM / 4 + 4 * j] = rows[1];
+    if (live && !still_pending) matrices[4 * j] = rows[0], matrices[DIM / 4 + 4 * j] = rows[1];
     Bf16x4 q = s.vectors[QUERY][g % GROUP][4 * j + t], k = s.vectors[KEY][g % GROUP][4 * j + t];
     mma_m16n8k16(read[QUERY], matrix, q.at[0], q.at[1]);
     mma_m16n8k16(read[KEY], matrix, k.at[0], k.at[1]);
@@ -174,10 +174,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     add(result, update = found[row], s.overlaps[QUERY][warp][row]);
   }
   if (live) {
-    unsigned place = pending + (staying + warp) * HEADS;
+    unsigned place = pending + (still_pending + warp) * HEADS;
     keys[place * (DIM / 4) + lane] = s.vectors[KEY][warp][lane], updates[place * (DIM / 4) + lane] = narrowed(update);
-    if (lane == 0) decays[place] = (staying ? whole : 0) + s.decays[warp];
-    if (threadIdx.x == 0 && !staying) starts[home] = first;
+    if (lane == 0) decays[place] = (still_pending ? whole : 0) + s.decays[warp];
+    if (threadIdx.x == 0 && !still_pending) starts[home] = first;
   }
   float factor = inverse_norm(result, 1.f / (DIM * DIM), eps) * rsqrtf(DIM);  // The queries' scale comes in here.
 #pragma unroll

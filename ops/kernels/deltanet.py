@@ -33,7 +33,7 @@ def terms_macros(name: str, terms: Terms) -> dict[str, int]:
 
 
 @triton.jit
-def staying(count: tl.tensor, group: tl.tensor) -> tl.tensor:
+def count_still_pending(count: tl.tensor, group: tl.tensor) -> tl.tensor:
     """How many of `count` pending rows stay pending: all, if a group fits after them."""
     return tl.where((count > 0) & (count + group <= KEPT), count, 0)
 
@@ -236,10 +236,10 @@ def _recur(
             for n in range(number, last):
                 updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, n, KEPT, value, KEY_HEADS, HEADS)
                 matrix = _apply(matrix, updates, keys, decay, KEPT)
-        if staying(count, group) == 0:
+        if count_still_pending(count, group) == 0:
             tl.store(home, matrix)
         updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, last, group, value, KEY_HEADS, HEADS)
-        tl.store(pending + staying(count, group) * HEADS * DIM, updates.T, (i < group)[:, None])
+        tl.store(pending + count_still_pending(count, group) * HEADS * DIM, updates.T, (i < group)[:, None])
     else:
         wait()
 
@@ -284,7 +284,7 @@ def _finish(
     weight = tl.load(gain + tl.arange(0, DIM)[None, :]).to(tl.float32)
     x += row.to(tl.int64) * row_stride + channel
     slot, position = tl.load(slots + number).to(tl.int64), tl.load(positions + row)
-    stay = staying(tl.load(counts + number, cache_modifier=".cg"), group)
+    stay = count_still_pending(tl.load(counts + number, cache_modifier=".cg"), group)
     last = tl.load(slots + number + 1, (number + 1) * group < rows, -1) != slot
     last &= tl.load(positions + number * group) >= 0
     overtaken = tl.load(positions + row + KEPT, row + KEPT < rows, -1) == position + KEPT

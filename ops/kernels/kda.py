@@ -15,8 +15,8 @@ from torch import Tensor
 from braid.ops import tensors
 from braid.ops.deltanet import Recurrent
 from braid.ops.kda import KDAWeights
-from braid.ops.kernels.deltanet import KEPT, check_dim, count_groups, inverted, staying, terms_macros
-from braid.ops.kernels.launch import gpu, launch, release, wait
+from braid.ops.kernels.deltanet import KEPT, check_dim, count_groups, count_still_pending, inverted, terms_macros
+from braid.ops.kernels.launch import SMS, gpu, launch, release, wait
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
 from braid.ops.tensors import Activation, Batch, Terms
@@ -25,9 +25,8 @@ from braid.ops.tensors import Activation, Batch, Terms
 # are decayed from the group's start to their row, and the late keys from their row to the group's end.
 QUERIES, KEYS, LATE_KEYS, VALUES, TILES = map(tl.constexpr, range(5))
 
-FINISH = {"ROWS": 64, "num_warps": 8}
 GROUPS_A_BLOCK = 4  # Of kda_prepare.cu.
-SOLVERS, STAGES = 2, 8  # Of kda_recur.cu. With so many stages, each block has a multiprocessor to itself.
+SOLVERS, STAGES = 2, 12  # Of kda_recur.cu. With so many stages, each block has a multiprocessor to itself.
 
 
 @triton.jit
@@ -139,7 +138,7 @@ def _prepare(
     count = tl.minimum(tl.maximum(first - count, 0), KEPT)  # A benchmark starts deep in a context that it skipped.
     tl.store(counts + number, count, head == 0)
     if not continued:
-        stay = staying(count, group)
+        stay = count_still_pending(count, group)
         before = tl.load(pending_decays + (slot * KEPT + stay - 1) * WIDTH + channel, stay > 0, 0.0)
         tl.store(last_keys + (top + i) * WIDTH + channel, k, i < group)
         tl.store(last_decays + (top + i) * WIDTH + channel, before + decay, i < group)
@@ -228,7 +227,7 @@ def _recur(
         late_keys = tl.load(tiles + (unit * TILES + LATE_KEYS) * (KEPT * DIM) + i * DIM + key)
         updates = _advance(matrix, tiles, couplings, out, n, KEPT, value, HEADS)
         matrix = tl.dot(updates, late_keys, matrix * tl.load(remaining + unit * DIM + key))
-    stay = staying(count, group)
+    stay = count_still_pending(count, group)
     if stay == 0:
         tl.store(matrices, matrix)
     updates = _advance(matrix, tiles, couplings, out, last, group, value, HEADS)
@@ -271,7 +270,7 @@ def _remember(
         inputs = load_total(qkv + row * row_stride + section * WIDTH + channel, part_stride, recent, PARTS)
         tl.store(kept + ((slot * KEPT + (first + i) % KEPT) * 3 + section) * WIDTH + channel, inputs, recent)
     if not continued:
-        stay = staying(tl.load(counts + number), group)
+        stay = count_still_pending(tl.load(counts + number), group)
         source, target = row * WIDTH + channel, (slot * KEPT + stay + i) * WIDTH + channel
         tl.store(pending_keys + target, tl.load(last_keys + source, i < group), i < group)
         tl.store(pending_decays + target, tl.load(last_decays + source, i < group), i < group)
@@ -318,6 +317,12 @@ def _macros(qkv: Terms, gates: Terms, weights: KDAWeights, **more: int) -> tuple
     return tuple((sizes | terms_macros("QKV", qkv) | terms_macros("GATES", gates)).items())
 
 
+def _requests_per_block(requests: int, heads: int, group: int) -> int:
+    """For kda_decode.cu: as few as leave one wave, with two blocks on each multiprocessor."""
+    most = min(8, 20 // group)  # For two blocks' shared memory.
+    return min(most, triton.cdiv(requests, max(1, 2 * SMS // heads)))
+
+
 def _recur_on_hopper(arguments: tuple[Tensor, ...], groups: int, heads: int) -> None:
     macros = ("KEPT", KEPT.value), ("HEADS", heads), ("STAGES", STAGES)
     program = Program("kda_recur.cu", 32 * SOLVERS + 64, STAGES * (15360 + 512 * SOLVERS), macros)
@@ -335,9 +340,11 @@ def kimi_delta(qkv: Terms, gates: Terms, weights: KDAWeights, state: Recurrent, 
     where = batch.slots, batch.positions
     tuned = dim == 128 and gpu().hopper_kernels
     if tuned and group <= 8:
-        program = Program("kda_decode.cu", 256, 71200 + 3856 * group, _macros(qkv, gates, weights, GROUP=group))
-        slots = len(state.matrix)
-        program.launch("decode", groups * heads, qkv, gates, *projecting, *norm, *state, slots, *where, *result)
+        each = _requests_per_block(groups, heads, group)
+        macros = _macros(qkv, gates, weights, GROUP=group, REQUESTS=each)
+        program = Program("kda_decode.cu", 256, 272 + each * (5120 + 4276 * group + 8 * group**2), macros)
+        operands = qkv, gates, *projecting, *norm, *state, len(state.matrix), *where
+        program.launch("decode", triton.cdiv(groups, each) * heads, *operands, *result, groups)
         return result
 
     tiles = weights.taps.new_empty(groups, heads, TILES.value, KEPT.value, dim)
@@ -365,7 +372,8 @@ def kimi_delta(qkv: Terms, gates: Terms, weights: KDAWeights, state: Recurrent, 
     arguments = *qkv_terms, counts, *last, *written, *where, group, groups
     launch(_remember, (groups, heads), *arguments, qkv.shape[1], heads, dim)
 
-    grid = triton.cdiv(rows, FINISH["ROWS"]), triton.cdiv(heads * dim, tensors.BLOCK)
+    row_tile = 64
+    grid = triton.cdiv(rows, row_tile), triton.cdiv(heads * dim, tensors.BLOCK)
     arguments = unnormed, *gates_terms, weights.up, *norm, batch.positions, *result, rows
-    launch(_finish, grid, *arguments, gates.shape[1], heads * dim, dim, **FINISH)
+    launch(_finish, grid, *arguments, gates.shape[1], heads * dim, dim, row_tile, num_warps=8)
     return result

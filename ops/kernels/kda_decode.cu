@@ -1,12 +1,15 @@
-// A decode pass of KDA in one launch: a block takes one request's GROUP rows through one head of 128, from the
+// A decode pass of KDA in one launch: a block takes REQUESTS requests of GROUP rows through one head of 128, from the
 // convolution and the gates' up projections to the gated norm. Its plan is that of deltanet.cu.
+//
+// The requests share one read of the projections' weights, which are as large as a matrix. All that needs no matrix is
+// done first, for all of them. Each warp then streams its part of the matrices through its registers, with no barrier.
 //
 // No block reads what another writes, and the convolution's inputs are written at other positions than are read.
 //
-// The host defines GROUP, KEPT, TAPS, HEADS, THREADS and SHARED_BYTES, and for the terms QKV and GATES their _PARTS,
-// the _BYTES of an element, and the strides _ROW and _PART.
+// The host defines REQUESTS, GROUP, KEPT, TAPS, HEADS, THREADS and SHARED_BYTES, and for the terms QKV and GATES their
+// _PARTS, the _BYTES of an element, and the strides _ROW and _PART.
 //
-// Before it waits, it reads its weights, and its slot and first position. Those two may still be rubbish, so they
+// Before it waits, it reads its weights, and its slots and first positions. Those two may still be rubbish, so they
 // only choose what is prefetched into L2, and are read again.
 
 #include "ptx.cu"
@@ -15,29 +18,36 @@
 using Qkv = Terms<QKV_PARTS, QKV_BYTES, QKV_ROW, QKV_PART>;
 using Gates = Terms<GATES_PARTS, GATES_BYTES, GATES_ROW, GATES_PART>;
 
-constexpr int WARPS = THREADS / 32, WIDTH = HEADS * DIM, QUADS = DIM / 4;
-constexpr int ROWS = (GROUP + 1) / 2;  // That one warp convolves.
-enum { QUERY, KEY, VALUE, LOW_RANK };  // A warp loads one of these.
-enum { FORGET, OUTPUT };               // The two gates.
+constexpr int WARPS = THREADS / 32, WIDTH = HEADS * DIM, QUADS = DIM / 4, ROWS = REQUESTS * GROUP;
+constexpr int HALF = (GROUP + 1) / 2;  // The rows of a request that one warp convolves.
+enum { QUERY, KEY, VALUE, KINDS };
+enum { FORGET, OUTPUT };  // The two gates.
 
 // Rows are padded against bank conflicts.
 struct Shared {
-  Float4 matrix[DIM / 16][2][THREADS];  // Each thread's own pieces.
-  Float4 vectors[3][GROUP][QUADS + 1];  // Queries, keys and values.
-  Float4 decays[GROUP][QUADS + 1];      // The logarithm of the decay from before the first row through each.
-  Float4 output_gates[GROUP][QUADS + 1];
-  Float4 pending_decay[QUADS], remaining[QUADS];  // Through the pending rows: the logarithm, and the factor.
-  Vector low_rank[2][GROUP][DIM / 8 + 4];
-  Bf16x4 decayed[2][GROUP][QUADS + 4];  // Queries and keys times their decay.
-  alignas(8) unsigned pending_keys[DIM][KEPT / 2];
-  float overlaps[2][8][8];  // Of the queries and the keys with the keys, decayed from one row to the other.
-  float steps[8];
-
-  // The matrix times a decayed query or key. Each warp leaves its values where its pieces were.
-  __device__ Float4& read(int kind, int row, int quad) { return matrix[row][kind][quad / 4 * 32 + quad]; }
+  Float4 vectors[KINDS][ROWS][QUADS + 1];
+  Float4 gates[2][ROWS][QUADS + 1];  // The logarithm of each row's own decay, and the output gate.
+  union {
+    Vector low_rank[2][ROWS][DIM / 8 + 4];
+    Float4 reads[REQUESTS][2 * GROUP][QUADS + 1];  // The matrix times `decayed`.
+  };
+  Bf16x4 decayed[REQUESTS][2 * GROUP][QUADS + 4];  // Queries and then keys, times their decay.
+  Float4 pending_decay[REQUESTS][QUADS];           // Through the pending rows: the logarithm,
+  Float4 remaining[REQUESTS][QUADS];               // and the factor.
+  Vector pending_keys[REQUESTS][DIM / 16][32];     // Decayed, as each lane's operands for 16 channels.
+  Bf16x4 gain[QUADS];
+  float overlaps[2][ROWS][GROUP];  // Of the queries and the keys with the keys, decayed from one row to the other.
+  float steps[ROWS];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= 8 && KEPT == 16 && WARPS == 8 && GROUP + TAPS <= KEPT);
+static_assert(sizeof(Shared) <= SHARED_BYTES && GROUP <= 8 && ROWS <= 32 && KEPT == 16 && WARPS == 8 && GROUP + TAPS <= KEPT);
 extern __shared__ Shared shared[];
+
+// What a thread loads of one request, apart from its matrix and updates.
+struct Loaded {
+  Bf16x4 fresh[TAPS - 1 + HALF], kept[TAPS - 1];  // The convolution's inputs, from this pass and from earlier ones.
+  Bf16x4 keys[2];                                 // Four channels of two pending rows.
+  Float4 decays[2];
+};
 
 __device__ Float4 decayed(Float4 x, Float4 to, Float4 from) {
 #pragma unroll
@@ -45,236 +55,282 @@ __device__ Float4 decayed(Float4 x, Float4 to, Float4 from) {
   return x;
 }
 
+// How many of `count` pending rows stay pending: all, if a group fits after them.
+__device__ int count_still_pending(int count) { return count + GROUP <= KEPT ? count : 0; }
+
+// Decays the first `count` pending keys to the last one's row.
+__device__ void share_pending_keys(int request, const Loaded& loaded, int count) {
+  Shared& s = shared[0];
+  int lane = threadIdx.x % 32, quad = threadIdx.x / 8, rows = lane % 8;
+  Float4 whole, keys[2];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    float last = count % 2 ? loaded.decays[0].at[i] : loaded.decays[1].at[i];
+    last = __shfl_sync(WARP, last, lane / 8 * 8 + max(count - 1, 0) / 2);
+    whole.at[i] = count ? last : 0;
+  }
+  if (rows == 0) s.pending_decay[request][quad] = whole, s.remaining[request][quad] = decayed({1, 1, 1, 1}, whole, {});
+#pragma unroll
+  for (int i = 0; i < 2; ++i) keys[i] = 2 * rows + i < count ? decayed(widened(loaded.keys[i]), whole, loaded.decays[i]) : Float4{};
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    s.pending_keys[request][quad / 4][quad % 4 * 8 + i % 2 * 4 + rows / 2].words[i / 2 * 2 + rows % 2] = cvt_bf16x2(keys[0].at[i], keys[1].at[i]);
+}
+
+// One warp decays a row's query or key, and finds its overlaps. Those with later rows are never used.
+__device__ void share_overlaps(int kind, int row) {
+  Shared& s = shared[0];
+  int lane = threadIdx.x % 32, request = row / GROUP, top = request * GROUP;
+  Float4 x = s.vectors[kind][row][lane], own = {}, through = {};
+#pragma unroll
+  for (int other = 0; other < GROUP; ++other) add(own, s.gates[FORGET][top + other][lane], top + other <= row);
+  float overlaps[GROUP];
+#pragma unroll
+  for (int other = 0; other < GROUP; ++other) {
+    add(through, s.gates[FORGET][top + other][lane], 1);
+    overlaps[other] = warp_dot(x, decayed(s.vectors[KEY][top + other][lane], own, through));
+  }
+  s.decayed[request][kind * GROUP + row - top][lane] = narrowed(decayed(x, own, {}));
+#pragma unroll
+  for (int other = 0; other < GROUP; ++other)
+    if (lane == 0) s.overlaps[kind][row][other] = overlaps[other];
+}
+
+// Applies the pending rows, which is a GEMM of their updates and keys, and multiplies by the decayed queries and keys.
+// A thread holds four neighbouring keys of its two values, 16 keys at a time. `home` gets the matrix, unless it is null.
+__device__ void read_matrix(int request, const Float4 (&pieces)[DIM / 16][2], const unsigned (&old_updates)[4], Float4* home) {
+  constexpr int TILES = (2 * GROUP + 7) / 8;
+  Shared& s = shared[0];
+  int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, pair = threadIdx.x / 4;
+  unsigned updates[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) updates[i] = cvt_bf16x2(half_of(old_updates[i / 2 * 2], i % 2), half_of(old_updates[i / 2 * 2 + 1], i % 2));
+  float reads[TILES][4] = {};
+#pragma unroll
+  for (int j = 0; j < DIM / 16; ++j) {
+    Float4 rows[2], remaining = s.remaining[request][4 * j + t];
+    Vector keys = s.pending_keys[request][j][lane];
+    unsigned matrix[4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float now[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) now[i] = pieces[j][i / 2].at[2 * half + i % 2] * remaining.at[2 * half + i % 2];
+      mma_m16n8k16(now, updates, keys.words[2 * half], keys.words[2 * half + 1]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) rows[i / 2].at[2 * half + i % 2] = now[i];
+      matrix[2 * half] = cvt_bf16x2(now[0], now[1]), matrix[2 * half + 1] = cvt_bf16x2(now[2], now[3]);
+    }
+    if (home) home[4 * j] = rows[0], home[QUADS + 4 * j] = rows[1];
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) {
+      Bf16x4 x = s.decayed[request][(8 * tile + g) % (2 * GROUP)][4 * j + t];
+      mma_m16n8k16(reads[tile], matrix, x.at[0], x.at[1]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * TILES; ++i)
+    if (int row = i / 4 * 8 + 2 * t + i % 2; row < 2 * GROUP) s.reads[request][row][pair / 2].at[g % 2 * 2 + i / 2 % 2] = reads[i / 4][i % 4];
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     decode(const char* qkv, const char* gates, const Bf16x4* taps, const Vector* up, const float* rates, const float* shifts,
            float lower_bound, const Bf16x4* gain, float eps, Float4* matrices, int* starts, Bf16x4* keys, Bf16x4* updates,
            Float4* decays, Bf16x4* inputs, unsigned slot_count, const int* slots, const int* positions, Bf16x4* out,
-           unsigned* codes, float* scales) {
+           unsigned* codes, float* scales, int requests) {
   Shared& s = shared[0];
   int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // The compiler then knows that no warp diverges.
   int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  int request = blockIdx.x / HEADS, head = blockIdx.x % HEADS, top = request * GROUP;
-  int kind = warp % 4, own = warp / 4 * ROWS;
-  bool convolves = kind < LOW_RANK && own < GROUP;
+  int head = blockIdx.x % HEADS, first_request = blockIdx.x / HEADS * REQUESTS, top = first_request * GROUP, rows = requests * GROUP;
+  int kind = warp % 4, own = warp / 4 * HALF;
+  bool convolves = kind < KINDS && own < GROUP;
   unsigned quad = (kind * HEADS + head) * QUADS + lane;  // Its four channels of the convolution.
   int pair = 8 * warp + g;                               // Its two channels of the gates, and its two values.
 
+  // The last block may have too few requests. It loads the last one's inputs again, and treats them as padding.
+  auto existing = [&](int request) { return min(first_request + request, requests - 1); };
   // Where this thread's share of a slot's state lies.
   auto input = [&](unsigned slot, unsigned position) { return inputs + ((slot * KEPT + position % KEPT) * (3 * WIDTH / 4) + quad); };
   auto pending = [&](unsigned slot, int row) { return ((slot * KEPT + row) * HEADS + head) * QUADS; };
   auto old_key = [&](unsigned slot, int i) { return pending(slot, lane % 8 * 2 + i) + threadIdx.x / 8; };
-  auto old_update = [&](unsigned slot, int i) { return updates[pending(slot, 4 * t + i)].at + pair; };
+  auto matrix_row = [&](unsigned slot, int value) { return matrices + ((slot * HEADS + head) * DIM + value) * QUADS; };
 
+  // Lane r holds what is known of request r, and `of` fetches it.
+  auto of = [](int request, int each) { return __shfl_sync(WARP, each, request); };
+  int lane_request = existing(lane % REQUESTS);
   griddepcontrol_launch_dependents();
-  unsigned slot = min(unsigned(__ldcg(slots + request)), slot_count - 1);
-  int first = __ldcg(positions + top);
+  unsigned each_slot = min(unsigned(__ldcg(slots + lane_request)), slot_count - 1);
+  int each_first = __ldcg(positions + lane_request * GROUP);
   Vector up_weights[2][2][DIM / 32];
 #pragma unroll
   for (int i = 0; i < 4 * DIM / 32; ++i) {
     int gate = i / 8, channel = head * DIM + 2 * pair + i / 4 % 2;
     up_weights[gate][i / 4 % 2][i % 4] = up[(gate * WIDTH + channel) * (DIM / 8) + i % 4 * 4 + t];
   }
-  Bf16x4 weights[TAPS], window[TAPS - 1 + ROWS];
+  Bf16x4 weights[TAPS];
   if (convolves)
 #pragma unroll
     for (int i = 0; i < TAPS; ++i) weights[i] = taps[i * (3 * WIDTH / 4) + quad];
   float rate = rates[head], shift[] = {shifts[head * DIM + 2 * pair], shifts[head * DIM + 2 * pair + 1]};
-  prefetch_l2(gain + lane);
-  prefetch_l2(starts + (slot * HEADS + head));
+  if (threadIdx.x < DIM / 8) cp_async_cg(s.gain + 2 * lane, gain + 2 * lane);
+  cp_async_commit_group();
+  prefetch_l2(starts + (each_slot * HEADS + head));
+#pragma unroll 1
+  for (int request = 0; request < REQUESTS; ++request) {
+    unsigned slot = of(request, each_slot), first = of(request, each_first);
 #pragma unroll
-  for (int i = 1; i < TAPS; ++i)
-    if (convolves && own == 0) prefetch_l2(input(slot, first - i));
+    for (int i = 1; i < TAPS; ++i)
+      if (convolves && own == 0) prefetch_l2(input(slot, first - i));
 #pragma unroll
-  for (int i = 0; i < 2; ++i) prefetch_l2(keys + old_key(slot, i)), prefetch_l2(decays + old_key(slot, i));
+    for (int i = 0; i < 2; ++i) prefetch_l2(keys + old_key(slot, i)), prefetch_l2(decays + old_key(slot, i));
+  }
+  auto prefetch_matrix = [&](unsigned slot) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) prefetch_l2(old_update(slot, i));
-  if (lane == 0) cp_async_bulk_prefetch_l2(matrices + ((slot * HEADS + head) * DIM + 16 * warp) * QUADS, 16 * DIM * 4);
+    for (int i = 0; i < 2; ++i) prefetch_l2(updates + old_key(slot, i));
+    if (lane == 0) cp_async_bulk_prefetch_l2(matrix_row(slot, 16 * warp), 16 * DIM * 4);
+  };
+  prefetch_matrix(of(0, each_slot));
   griddepcontrol_wait();
 
-  // Two rounds of loads: the first needs no slot. The matrix goes last, so that the rest do not queue behind it.
-  slot = __ldcg(slots + request);
-  int position = lane < GROUP ? __ldcg(positions + top + lane) : -1;
-  float beta = 0;
-  if (convolves) {
+  each_slot = __ldcg(slots + lane_request);
+  int position = lane < ROWS && top + lane < rows ? __ldcg(positions + top + lane) : -1;  // Of row `lane`.
+  auto load_fresh = [&](Loaded& loaded, int request) {
+    if (convolves)
 #pragma unroll
-    for (int i = 0; i < TAPS - 1 + ROWS; ++i)  // Clamped, since a branch would make each row wait for the one before.
-      window[i] = Qkv::rounded4(qkv, top + min(max(own + i - (TAPS - 1), 0), GROUP - 1), 4 * quad);
-  } else if (kind == LOW_RANK) {
+      for (int i = 0; i < TAPS - 1 + HALF; ++i)  // Clamped, since a branch would make each row wait for the one before.
+        loaded.fresh[i] = Qkv::rounded4(qkv, existing(request) * GROUP + min(max(own + i - (TAPS - 1), 0), GROUP - 1), 4 * quad);
+  };
+  auto load_state = [&](Loaded& loaded, int request) {
+    unsigned slot = of(request, each_slot), first = of(request, each_first);
+#pragma unroll
+    for (int i = 0; i < TAPS - 1; ++i)
+      if (convolves) loaded.kept[i] = *input(slot, first + min(own + i - (TAPS - 1), -1));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) loaded.keys[i] = keys[old_key(slot, i)], loaded.decays[i] = decays[old_key(slot, i)];
+  };
+  Loaded next;
+  load_fresh(next, 0);
+  if (kind == KINDS) {
     int gate = warp / 4;
-    beta = Gates::total(gates, top + lane % GROUP, 2 * DIM + head);
-    Bf16x4 rows[GROUP];
+    float beta = Gates::total(gates, min(top + lane % ROWS, rows - 1), 2 * DIM + head);
 #pragma unroll
-    for (int row = 0; row < GROUP; ++row) rows[row] = Gates::rounded4(gates, top + row, gate * DIM + 4 * lane);
+    for (int from = 0; from < ROWS; from += 8) {
+      Bf16x4 low_rank[8];
 #pragma unroll
-    for (int row = 0; row < GROUP; ++row) ((Bf16x4*)s.low_rank[gate][row])[lane] = rows[row];
-  }
-  first = __shfl_sync(WARP, position, 0);
-  int live = __reduce_add_sync(WARP, position >= 0);
-  unsigned home = slot * HEADS + head;
-  int start = starts[home];
+      for (int i = 0; i < 8 && from + i < ROWS; ++i) low_rank[i] = Gates::rounded4(gates, min(top + from + i, rows - 1), gate * DIM + 4 * lane);
 #pragma unroll
-  for (int i = 0; i < TAPS - 1; ++i) {
-    int row = own + i - (TAPS - 1);
-    if (row < 0) window[i] = {};
-    if (convolves && row < 0 && first + row >= 0) window[i] = *input(slot, first + row);
-  }
-  Bf16x4 old_keys[] = {keys[old_key(slot, 0)], keys[old_key(slot, 1)]};
-  Float4 old_decays[] = {decays[old_key(slot, 0)], decays[old_key(slot, 1)]};
-  matrices += (home * DIM + 2 * pair) * QUADS + t;
-  Float4* pieces = s.matrix[0][0] + threadIdx.x;
-  if (first > 0) {
-#pragma unroll
-    for (int i = 0; i < DIM / 8; ++i) cp_async_cg(pieces + i * THREADS, matrices + (i % 2 * QUADS + i / 2 * 4));
-  } else {
-#pragma unroll 1
-    for (int i = 0; i < DIM / 8; ++i) pieces[i * THREADS] = {};
-  }
-  cp_async_commit_group();
-
-  if (convolves) {
-#pragma unroll
-    for (int n = 0; n < ROWS; ++n) {
-      Float4 mixed = convolved(window + n, weights), normed = {};
-      float factor = inverse_norm(mixed, 1, 1e-6f);
-      add(normed, mixed, kind == VALUE ? 1 : factor);
-      int row = own + n;
-      if (row < GROUP) s.vectors[kind][row][lane] = row < live ? normed : Float4{};
-      if (row < live) *input(slot, first + row) = window[TAPS - 1 + n];
+      for (int i = 0; i < 8 && from + i < ROWS; ++i) ((Bf16x4*)s.low_rank[gate][from + i])[lane] = low_rank[i];
     }
-  } else if (warp == LOW_RANK && lane < GROUP) {
-    s.steps[lane] = lane < live ? sigmoid(beta) : 0;
+    if (gate == FORGET && lane < ROWS) s.steps[lane] = position >= 0 ? sigmoid(beta) : 0;
   }
-
-  // The pending rows' part in the matrix is a GEMM of their updates and their decayed keys.
-  int count = first > 0 ? min(max(first - start, 0), KEPT) : 0;
-  int staying = count + GROUP <= KEPT ? count : 0;
-  Float4 whole;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    float last = count % 2 ? old_decays[0].at[i] : old_decays[1].at[i];
-    last = __shfl_sync(WARP, last, lane / 8 * 8 + max(count - 1, 0) / 2);
-    whole.at[i] = count ? last : 0;
-  }
-  if (lane % 8 == 0) s.pending_decay[threadIdx.x / 8] = whole, s.remaining[threadIdx.x / 8] = decayed({1, 1, 1, 1}, whole, {});
-  Float4 two_keys[2];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) two_keys[i] = lane % 8 * 2 + i < count ? decayed(widened(old_keys[i]), whole, old_decays[i]) : Float4{};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) s.pending_keys[threadIdx.x / 8 * 4 + i][lane % 8] = cvt_bf16x2(two_keys[0].at[i], two_keys[1].at[i]);
+  each_first = of(lane % REQUESTS * GROUP, position);
+  unsigned live_rows = __reduce_add_sync(WARP, unsigned(position >= 0) << lane);
+  auto live = [&](int row) { return live_rows >> row & 1; };
+  int each_start = starts[each_slot * HEADS + head];
+  load_state(next, 0);
   __syncthreads();
 
-  // The gates' up projections. A thread gets rows 2t and 2t + 1 of its two channels.
-  float projected[2][4] = {};
+  // The gates' up projections. A thread gets rows 2t and 2t + 1 of every eight, for its two channels.
 #pragma unroll
-  for (int gate = FORGET; gate <= OUTPUT; ++gate) project(projected[gate], up_weights[gate], s.low_rank[gate][g % GROUP]);
-  Bf16x4 norm_weight = gain[lane];  // These loads waited for the projections' registers.
+  for (int from = 0; from < ROWS; from += 8) {
+    float projected[2][4] = {};
+#pragma unroll
+    for (int gate = FORGET; gate <= OUTPUT; ++gate) project(projected[gate], up_weights[gate], s.low_rank[gate][min(from + g, ROWS - 1)]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      int row = from + 2 * t + i % 2, at = g % 2 * 2 + i / 2;
+      float decay = lower_bound * sigmoid((projected[FORGET][i] + shift[i / 2]) * rate), gate = sigmoid(projected[OUTPUT][i]);
+      if (row < ROWS) s.gates[FORGET][row][pair / 2].at[at] = live(row) ? decay : 0, s.gates[OUTPUT][row][pair / 2].at[at] = gate;
+    }
+  }
+
+  int each_count = each_first > 0 ? min(max(each_first - each_start, 0), KEPT) : 0;  // Of pending rows.
+  Float4 pieces[DIM / 16][2];  // These take the registers of `up_weights`.
   unsigned old_updates[4];
+  auto load_matrix = [&](int request) {
+    unsigned slot = of(request, each_slot), next_slot = of(request + 1, each_slot);
+    int count = of(request, each_count);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) old_updates[i] = 4 * t + i < count ? *old_update(slot, i) : 0;
-  float through[2][2];  // By row, and by channel.
+    for (int i = 0; i < 4; ++i) old_updates[i] = 4 * t + i < count ? updates[pending(slot, 4 * t + i)].at[pair] : 0;
+    const Float4* first = matrix_row(slot, 2 * pair) + t;
+    if (of(request, each_first) > 0) {
 #pragma unroll
-  for (int c = 0; c < 2; ++c) {
-    float each[2];
+      for (int i = 0; i < DIM / 8; ++i) pieces[i / 2][i % 2] = first[i % 2 * QUADS + i / 2 * 4];
+    } else {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) each[r] = 2 * t + r < live ? lower_bound * sigmoid((projected[FORGET][2 * c + r] + shift[c]) * rate) : 0;
-    float sum = each[0] + each[1];
-#pragma unroll
-    for (int step = 1; 2 * step < GROUP; step *= 2) {
-      float earlier = __shfl_sync(WARP, sum, (lane - step) & 31);
-      if (t >= step) sum += earlier;
+      for (int i = 0; i < DIM / 8; ++i) pieces[i / 2][i % 2] = {};
     }
-    through[0][c] = sum - each[1], through[1][c] = sum;
+    if (request + 1 < REQUESTS) prefetch_matrix(next_slot);
+  };
+  if (REQUESTS == 1) load_matrix(0);  // With more, `next` needs the registers.
+
+#pragma unroll 1
+  for (int request = 0; request < REQUESTS; ++request) {
+    Loaded loaded = next;
+    if (request + 1 < REQUESTS) load_fresh(next, request + 1), load_state(next, request + 1);
+    unsigned slot = of(request, each_slot);
+    int first = of(request, each_first);
+    if (convolves) {
+#pragma unroll
+      for (int i = 0; i < TAPS - 1; ++i)
+        if (int row = own + i - (TAPS - 1); row < 0) loaded.fresh[i] = first + row >= 0 ? loaded.kept[i] : Bf16x4{};
+#pragma unroll
+      for (int n = 0; n < HALF; ++n) {
+        Float4 mixed = convolved(loaded.fresh + n, weights), normed = {};
+        float factor = inverse_norm(mixed, 1, 1e-6f);
+        add(normed, mixed, kind == VALUE ? 1 : factor);
+        int row = request * GROUP + own + n;
+        if (own + n < GROUP) s.vectors[kind][row][lane] = live(row) ? normed : Float4{};
+        if (own + n < GROUP && live(row)) *input(slot, first + own + n) = loaded.fresh[TAPS - 1 + n];
+      }
+    }
+    share_pending_keys(request, loaded, of(request, each_count));
   }
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    int row = 2 * t + r, at = g % 2 * 2;
-    if (row >= GROUP) break;
-#pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      s.decays[row][pair / 2].at[at + c] = through[r][c];
-      s.output_gates[row][pair / 2].at[at + c] = sigmoid(projected[OUTPUT][2 * c + r]);
-    }
-#pragma unroll
-    for (int of = QUERY; of <= KEY; ++of) {
-      const float* x = s.vectors[of][row][pair / 2].at + at;
-      s.decayed[of][row][pair / 2].at[g % 2] = cvt_bf16x2(x[0] * exponential(through[r][0]), x[1] * exponential(through[r][1]));
-    }
-  }
+  if (REQUESTS > 1) load_matrix(0);
   __syncthreads();
 
-  // Overlaps with later rows are never used. Spare warps repeat the last row's.
-#pragma unroll
-  for (int first_row = 0; first_row < GROUP; first_row += WARPS / 2) {
-    int of = warp % 2, row = min(first_row + warp / 2, GROUP - 1);
-    float overlaps[GROUP];
-#pragma unroll
-    for (int other = 0; other < GROUP; ++other)
-      overlaps[other] = warp_dot(s.vectors[of][row][lane], decayed(s.vectors[KEY][other][lane], s.decays[row][lane], s.decays[other][lane]));
-#pragma unroll
-    for (int other = 0; other < GROUP; ++other)
-      if (lane == 0) s.overlaps[of][row][other] = overlaps[other];
-  }
-  unsigned pending_updates[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    pending_updates[i] = cvt_bf16x2(half_of(old_updates[i / 2 * 2], i % 2), half_of(old_updates[i / 2 * 2 + 1], i % 2));
+#pragma unroll 1
+  for (int row = warp / 2; row < ROWS; row += WARPS / 2) share_overlaps(warp % 2, row);
   cp_async_wait_group<0>();
-
-  // A thread holds four neighbouring keys of its two values, 16 keys at a time.
-  float read[2][4] = {};
-#pragma unroll
-  for (int j = 0; j < DIM / 16; ++j) {
-    Float4 rows[] = {s.matrix[j][0][threadIdx.x], s.matrix[j][1][threadIdx.x]}, remaining = s.remaining[4 * j + t];
-    unsigned matrix[4];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float now[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) now[i] = rows[i / 2].at[2 * half + i % 2] * remaining.at[2 * half + i % 2];
-      Bf16x4 old = *(Bf16x4*)&s.pending_keys[16 * j + g / 2 * 4 + 2 * half + g % 2][2 * t];
-      mma_m16n8k16(now, pending_updates, old.at[0], old.at[1]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) rows[i / 2].at[2 * half + i % 2] = now[i];
-      matrix[2 * half] = cvt_bf16x2(now[0], now[1]), matrix[2 * half + 1] = cvt_bf16x2(now[2], now[3]);
-    }
-    if (live && !staying) matrices[4 * j] = rows[0], matrices[QUADS + 4 * j] = rows[1];
-#pragma unroll
-    for (int of = QUERY; of <= KEY; ++of) {
-      Bf16x4 x = s.decayed[of][g % GROUP][4 * j + t];
-      mma_m16n8k16(read[of], matrix, x.at[0], x.at[1]);
-    }
-  }
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (int row = 2 * t + i % 2; row < GROUP)
-#pragma unroll
-      for (int of = QUERY; of <= KEY; ++of) s.read(of, row, pair / 2).at[g % 2 * 2 + i / 2] = read[of][i];
   __syncthreads();
 
-  // Warp r finishes row r, and repeats the few updates before it.
-  if (warp >= GROUP) return;
-  Float4 found[GROUP] = {}, result = s.read(QUERY, warp, lane), update;
-#pragma unroll
-  for (int row = 0; row < GROUP; ++row) {
-    if (row > warp) break;
-    Float4 error = s.vectors[VALUE][row][lane];
-    add(error, s.read(KEY, row, lane), -1);
-#pragma unroll
-    for (int before = 0; before < row; ++before) add(error, found[before], -s.overlaps[KEY][row][before]);
-    add(found[row], error, s.steps[row]);
-    add(result, update = found[row], s.overlaps[QUERY][warp][row]);
+#pragma unroll 1
+  for (int request = 0; request < REQUESTS; ++request) {
+    Float4* home = matrix_row(of(request, each_slot), 2 * pair) + t;
+    bool written = live(request * GROUP) && !count_still_pending(of(request, each_count));
+    read_matrix(request, pieces, old_updates, written ? home : nullptr);
+    if (request + 1 < REQUESTS) load_matrix(request + 1);
   }
-  if (live) {
-    unsigned place = pending(slot, staying + warp) + lane;
-    Float4 decay = s.decays[warp][lane];
-    add(decay, s.pending_decay[lane], staying ? 1 : 0);
-    keys[place] = narrowed(s.vectors[KEY][warp][lane]), updates[place] = narrowed(update), decays[place] = decay;
-    if (threadIdx.x == 0 && !staying) starts[home] = first;
-  }
-  float factor = inverse_norm(result, 1.f / (DIM * DIM), eps) * rsqrtf(DIM);  // The queries' scale comes in here.
-  Float4 gate = s.output_gates[warp][lane];
+  __syncthreads();
+
+  // A warp finishes a row, and repeats the few updates before it.
+#pragma unroll 1
+  for (int row = warp; row < min(ROWS, rows - top); row += WARPS) {
+    int request = row / GROUP, first_row = request * GROUP, number = row - first_row;
+    Float4 found[GROUP] = {}, result = s.reads[request][QUERY * GROUP + number][lane], update, decay = {};
 #pragma unroll
-  for (int i = 0; i < 4; ++i) result.at[i] = warp < live ? result.at[i] * factor * widened(norm_weight).at[i] * gate.at[i] : 0;
-  store_activation(out, codes, scales, result, top + warp, head, gridDim.x / HEADS * GROUP);
+    for (int n = 0; n < GROUP; ++n) {
+      if (n > number) break;
+      Float4 error = s.vectors[VALUE][first_row + n][lane];
+      add(error, s.reads[request][KEY * GROUP + n][lane], -1);
+#pragma unroll
+      for (int before = 0; before < n; ++before) add(error, found[before], -s.overlaps[KEY][first_row + n][before]);
+      add(found[n], error, s.steps[first_row + n]);
+      add(result, update = found[n], s.overlaps[QUERY][row][n]);
+      add(decay, s.gates[FORGET][first_row + n][lane], 1);
+    }
+    unsigned slot = of(request, each_slot);
+    int first = of(request, each_first), still_pending = count_still_pending(of(request, each_count));
+    if (live(first_row)) {
+      unsigned place = pending(slot, still_pending + number) + lane;
+      add(decay, s.pending_decay[request][lane], still_pending ? 1 : 0);
+      keys[place] = narrowed(s.vectors[KEY][row][lane]), updates[place] = narrowed(update), decays[place] = decay;
+      if (number == 0 && lane == 0 && !still_pending) starts[slot * HEADS + head] = first;
+    }
+    float factor = inverse_norm(result, 1.f / (DIM * DIM), eps) * rsqrtf(DIM);  // The queries' scale comes in here.
+    Float4 gate = s.gates[OUTPUT][row][lane];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) result.at[i] = live(row) ? result.at[i] * factor * widened(s.gain[lane]).at[i] * gate.at[i] : 0;
+    store_activation(out, codes, scales, result, top + row, head, rows);
+  }
 }

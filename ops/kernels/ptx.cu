@@ -75,6 +75,9 @@ __device__ void barrier_cluster_relaxed() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
+// A barrier in two halves, which orders no writes.
+__device__ void barrier_cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ void barrier_cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 // The address of the same place in the shared memory of a block of the cluster.
 __device__ unsigned mapa(const volatile void* at, int rank) {
   unsigned address;
@@ -87,6 +90,11 @@ __device__ int ld_shared_cluster(const int* mine, int rank) {
   asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.b32 %0, [at]; }"
                : "=r"(value) : "r"(shared_address(mine)), "r"(rank) : "memory");
   return value;
+}
+__device__ Vector ld_shared_cluster(const Vector* mine, int rank) {
+  Vector v;
+  asm volatile("ld.shared::cluster.v4.b32 {%0,%1,%2,%3}, [%4];" : WORDS("=r", v) : "r"(mapa(mine, rank)) : "memory");
+  return v;
 }
 __device__ void st_shared_cluster(unsigned address, int value) {
   asm volatile("st.relaxed.cluster.shared::cluster.s32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
@@ -205,6 +213,7 @@ __device__ void stmatrix_x4(unsigned at, const unsigned* x) {
 // Barriers among some of a block's warps. Barrier 0 is that of `__syncthreads`.
 template <int BARRIER, int COUNT> __device__ void bar_sync() { asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(COUNT) : "memory"); }
 template <int COUNT> __device__ void bar_sync(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory"); }
+template <int BARRIER, int COUNT> __device__ void bar_arrive() { asm volatile("bar.arrive %0, %1;" ::"n"(BARRIER), "n"(COUNT) : "memory"); }
 template <int BARRIER, int COUNT> __device__ bool bar_red_or(bool vote) {
   int any;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"

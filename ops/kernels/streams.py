@@ -1,5 +1,6 @@
 """Hyper-connections. Two launches read the streams before a sublayer, and one updates them after it.
 
+On Hopper, streams.cu reads few rows in one launch.
 Between ranks, collectives.cu updates them as it closes the sum.
 """
 
@@ -10,12 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from braid.ops.kernels.launch import launch, release, wait
+from braid.ops.kernels.launch import gpu, launch, release, wait
+from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import BLOCK, REGISTERS, empty_activation, load_total, store_activation
 from braid.ops.streams import Mix, MixWeights
 from braid.ops.tensors import Activation, Norm, Terms
 
 SPAN = tl.constexpr(1024)  # Channels that one program of `update_streams` takes.
+ONE_LAUNCH_ROWS = 512  # The most that streams.cu takes.
 
 
 class Tiling(NamedTuple):
@@ -162,14 +165,31 @@ def _projections(streams: Tensor, projection: Tensor) -> Terms:
     return out
 
 
+def _rows_per_cluster(rows: int) -> int:
+    return 8 if rows <= 112 else 16
+
+
+def _read_in_one_launch(streams: Tensor, weights: MixWeights, norm: Norm, result: Activation, mix: Mix) -> None:
+    rows, _, hidden = streams.shape
+    tile, cluster = _rows_per_cluster(rows), hidden // 512
+    macros = ("ROWS", tile), ("CLUSTER", cluster), ("ITERATIONS", weights.iterations)
+    inputs = streams, weights.projection, weights.base, weights.scale, norm.weight
+    arguments = *inputs, *result, *mix, rows, float(weights.eps), float(norm.eps)
+    Program("streams.cu", 288, 104640, macros).launch("read_streams", triton.cdiv(rows, tile) * cluster, *arguments)
+
+
 def read_streams(streams: Tensor, weights: MixWeights, norm: Norm, fp8: bool) -> tuple[Activation, Mix]:
     rows, count, hidden = streams.shape
-    projected = _projections(streams, weights.projection)
     result = empty_activation(rows, hidden, streams.dtype, streams.device, fp8)
     mix = Mix(
         post=streams.new_empty(rows, count, dtype=torch.float32),
         carry=streams.new_empty(rows, count, count, dtype=torch.float32),
     )
+    if gpu().hopper_kernels and 0 < rows <= ONE_LAUNCH_ROWS and count == 4 and hidden in (1024, 2048, 4096):
+        _read_in_one_launch(streams, weights, norm, result, mix)
+        return result, mix
+
+    projected = _projections(streams, weights.projection)
     launch(
         _read_streams,
         (2 * rows,),

@@ -17,7 +17,7 @@ from braid.config import Config
 from braid.model.families import read_spec
 from braid.model.outline import assumed_checkpoint
 from braid.model.prefill import PrefillLayout
-from braid.ops import deltanet, kda
+from braid.ops import deltanet, kda, streams
 from braid.ops.gqa import KVCache
 from braid.ops.kernels.launch import compiling
 from braid.ops.kernels.nvrtc import Program
@@ -141,6 +141,8 @@ def launch_cuda_kernels(ops):
     state = deltanet.Recurrent.allocate((2,), 16, 16, 128, weights.taps, channel_decays=True)
     for group in (4, 16):
         ops.kimi_delta(empty(group, 3, 6144), empty(group, 3, 272), weights, state, replace(batch, group=group), False)
+    mixing = streams.MixWeights(empty(24, 16384), empty(24), empty(3), 1e-6, 20)
+    ops.read_streams(empty(256, 4, 4096), mixing, Norm(empty(4096), 1e-6), True)
 
 
 def launch_other_ops(ops):

@@ -1,6 +1,26 @@
 // The rest of ptx.cu, for emulator.h.
 float exponential(float x) { return expf(x); }
 float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+float rcp_approx(float x) { return 1 / x; }
+
+// All of a block's warps must come to these.
+template <int BARRIER, int COUNT>
+void bar_sync() {
+  static_assert(COUNT == THREADS);
+  __syncthreads();
+}
+template <int BARRIER, int COUNT>
+void bar_arrive() { bar_sync<BARRIER, COUNT>(); }
+
+void barrier_cluster_relaxed() { sync_cluster(); }
+void barrier_cluster_arrive_relaxed() {}
+void barrier_cluster_wait() { sync_cluster(); }
+template <class T>
+T ld_shared_cluster(const T* mine, int rank) {
+  T value;
+  for (int i = 0; i < sizeof value / 4; ++i) ((int*)&value)[i] = read_peer((const int*)mine + i, rank);
+  return value;
+}
 
 // A copy lands only when it is awaited.
 struct Copies {

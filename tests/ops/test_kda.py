@@ -63,6 +63,16 @@ def test_decode_keeps_rows_pending_until_there_is_no_room():
     check([(4, [(4 * n, 4), (0, 0), (5 * n // 2, 3 + n % 2)]) for n in range(8)], heads=2, dim=128)
 
 
+@pytest.mark.parametrize("group", [1, 4, 5])
+def test_requests_that_share_a_block_of_decode(group, monkeypatch):
+    """Blocks take three requests, and the last has fewer. They differ in pending rows, and one is padding."""
+    monkeypatch.setattr(kernels, "SMS", 1)
+    lengths = 16, 3, 0, 0, 16 - group
+    prompts = [(0, length) for length in lengths]
+    passes = [[(at + n, 0 if i == 2 else max(1, group - i)) for i, at in enumerate(lengths)] for n in range(2)]
+    check([(16, prompts), *((group, spans) for spans in passes)], heads=1, dim=128, fp8=True)
+
+
 def test_prefill_and_decode_take_over_from_each_other():
     history = [(16, [(0, 18), (0, 0), (0, 3)]), (7, [(18, 7), (0, 0), (3, 6)]), (16, [(22, 17), (0, 0), (9, 1)])]
     check([*history, (1, [(39, 1), (0, 1), (10, 1)])], heads=1, dim=128, fp8=True)
@@ -90,6 +100,12 @@ def test_at_real_shapes(portable):
     check(ROLLBACKS, heads=16, dim=128, fp8=True, gpu=gpu)
     history = [(16, [(0, 1080), (0, 300)]), (4, [(1080, 4), (300, 4)])]
     check(history, heads=4, dim=128, spread=0.3, gpu=gpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("requests", [31, 62])
+def test_many_requests_at_real_shapes(requests):
+    check([(4, [(n * (1 + i % 4), 4) for i in range(requests)]) for n in range(6)], heads=16, dim=128)
 
 
 @pytest.mark.gpu

@@ -1,21 +1,26 @@
-"""The kernels that GLM-5.2-FP8 does not use. No library is timed beside either."""
+"""The kernels that GLM-5.2-FP8 does not use. No library is timed beside them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from braid.cli.kernels.inputs import normal
 from braid.cli.kernels.timing import KernelCase
 from braid.config import PREFILL_GROUP
 from braid.ops.deltanet import KEPT, DeltaWeights, Recurrent
-from braid.ops.kernels import deltanet, nvfp4
+from braid.ops.kda import KDAWeights
+from braid.ops.kernels import deltanet, kda, nvfp4, streams
 from braid.ops.moe import Router, route
 from braid.ops.nvfp4 import Packed
 from braid.ops.step import Paging, locate
+from braid.ops.streams import MixWeights
 from braid.ops.tensors import FP8, Batch, Norm
 
 NVFP4_ROWS = 4, 16, 64, 128, 256, 512, 8192
+RECURRENT_BATCHES = (1, 4), (16, 1), (16, 4), (64, 1), (64, 4), (1, 8192)  # Requests, and the rows of each.
+LAYERS = 8
 
 
 def moe_nvfp4(experts: int = 168, hidden: int = 6144, width: int = 512) -> Iterator[KernelCase]:
@@ -35,12 +40,12 @@ def moe_nvfp4(experts: int = 168, hidden: int = 6144, width: int = 512) -> Itera
         yield KernelCase("moe_nvfp4", f"{rows} rows", calls, size, 4 * rows * router.top_k * each)
 
 
-def _recurrent_case(requests: int, rows: int, key_heads: int = 16, heads: int = 32) -> KernelCase:
+def _recurrent_case(op: Callable[..., object], inputs: Tensor, states: Recurrent, *operands: object) -> KernelCase:
     """Each decode pass keeps all its rows. A matrix is read in every pass, and written in one of a cycle."""
-    group, channels, rate = min(rows, PREFILL_GROUP), (2 * key_heads + heads) * 128, torch.full((heads,), -0.1)
-    qkvz, ab = normal(requests * rows, 1, channels + heads * 128), normal(requests * rows, 1, 2 * heads).float()
-    weights, passes = DeltaWeights(normal(4, channels), rate, rate, Norm(normal(128), 1e-6)), KEPT // group
-    states = Recurrent.allocate((8, requests + 1), key_heads, heads, 128, qkvz)
+    requests = states.start.shape[1] - 1
+    rows = len(inputs) // requests
+    group = min(rows, PREFILL_GROUP)
+    passes = KEPT // group
     states.matrix.normal_()
     slots = torch.arange(requests + 1, dtype=torch.int32)
     starts = KEPT - group * (1 + slots % passes)  # Requests take turns to write.
@@ -50,18 +55,45 @@ def _recurrent_case(requests: int, rows: int, key_heads: int = 16, heads: int = 
     def call(layer: int, batch: Batch, first: bool) -> None:
         if first:
             states.start.copy_(starts[:, None])
-        deltanet.delta_net(qkvz, ab, weights, Recurrent(*(x[layer] for x in states)), batch, False)
+        op(inputs, *operands, Recurrent(*(x[layer] for x in states)), batch, False)
 
     owners = slots[1:].repeat_interleave(rows // group)
     batches = [locate(positions, KEPT + n * rows, owners, paging) for n in range(passes)]
-    calls = [partial(call, layer, batch, n == layer == 0) for n, batch in enumerate(batches) for layer in range(8)]
-    size = (1 + 1 / passes) * states.matrix[0, 1:].nbytes + qkvz.nbytes
-    return KernelCase("delta_net", f"{requests} x {rows} rows", calls, size)
+    calls = [partial(call, layer, batch, n == layer == 0) for n, batch in enumerate(batches) for layer in range(LAYERS)]
+    size = (1 + 1 / passes) * states.matrix[0, 1:].nbytes + inputs.nbytes
+    return KernelCase(op.__name__, f"{requests} x {rows} rows", calls, size)
 
 
-def delta_net() -> Iterator[KernelCase]:
+def delta_net(key_heads: int = 16, heads: int = 32) -> Iterator[KernelCase]:
     """Qwen3.5-35B-A3B at TP1."""
-    return (_recurrent_case(*sizes) for sizes in ((1, 4), (16, 1), (16, 4), (64, 1), (64, 4), (1, 8192)))
+    channels, rate = (2 * key_heads + heads) * 128, torch.full((heads,), -0.1)
+    weights = DeltaWeights(normal(4, channels), rate, rate, Norm(normal(128), 1e-6))
+    for requests, rows in RECURRENT_BATCHES:
+        qkvz, ab = normal(requests * rows, 1, channels + heads * 128), normal(requests * rows, 1, 2 * heads).float()
+        states = Recurrent.allocate((LAYERS, requests + 1), key_heads, heads, 128, qkvz)
+        yield _recurrent_case(deltanet.delta_net, qkvz, states, ab, weights)
 
 
-OPS = {"moe_nvfp4": moe_nvfp4, "delta_net": delta_net}
+def kimi_delta(heads: int = 16) -> Iterator[KernelCase]:
+    """GLM-5.3-Flash at TP4."""
+    width = heads * 128
+    taps, up = normal(4, 3 * width), normal(2 * width, 128, scale=0.05)
+    weights = KDAWeights(taps, up, torch.ones(heads), torch.zeros(width), -5.0, Norm(normal(128), 1e-5))
+    for requests, rows in RECURRENT_BATCHES:
+        qkv, gates = normal(requests * rows, 1, 3 * width), normal(requests * rows, 1, 2 * 128 + heads)
+        states = Recurrent.allocate((LAYERS, requests + 1), heads, heads, 128, qkv, channel_decays=True)
+        yield _recurrent_case(kda.kimi_delta, qkv, states, gates, weights)
+
+
+def read_streams(count: int = 4, hidden: int = 4096) -> Iterator[KernelCase]:
+    """GLM-5.3-Flash's 90 sublayers. They read the same streams, which stay in L2 if they fit, as they do in a step."""
+    outputs, norm = count * (2 + count), Norm(normal(hidden), 1e-5)
+    projections = normal(90, outputs, count * hidden, scale=0.01)
+    layers = [MixWeights(each, torch.zeros(outputs), torch.ones(3), 1e-6, 20) for each in projections]
+    for rows in (4, 64, 256, 8192):
+        x = normal(rows, count, hidden)
+        calls = [partial(streams.read_streams, x, weights, norm, True) for weights in layers]
+        yield KernelCase("read_streams", f"{rows} rows", calls, x.nbytes + projections[0].nbytes + 3 * rows * hidden)
+
+
+OPS = {"moe_nvfp4": moe_nvfp4, "delta_net": delta_net, "kimi_delta": kimi_delta, "read_streams": read_streams}
