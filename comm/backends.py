@@ -64,7 +64,7 @@ class SymmMemBackend:
         return [
             self._all_reduce("one_shot", self._limits.one_shot, shots=1),
             self._all_reduce("two_shot", self._limits.two_shot, shots=2),
-            AllToAll("swap", self._limits.swap, self._all_to_all_rows, self._allocate_more, self._peers),
+            AllToAll("swap", self._limits.swap, self._all_to_all, self._allocate_more, self._peers),
         ]
 
     def stages(self, peers: dist.ProcessGroup) -> dict[str, Callable[[], None]]:
@@ -119,9 +119,9 @@ class SymmMemBackend:
         pointers = torch.tensor(handle.buffer_ptrs).to(self._device)
         return SymmetricBuffer(words.view(torch.uint8)[:nbytes], pointers, None, (words, handle))
 
-    def _all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
+    def _all_to_all(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
         """Bound to the backend, not its `PeerBuffers`, so that the route keeps the buffer alive."""
-        return self._peers.all_to_all_rows(parts, contents)
+        return self._peers.all_to_all(parts, contents)
 
 
 def symmetric_words(count: int, device: torch.device) -> Tensor:

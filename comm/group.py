@@ -55,8 +55,8 @@ class HeadKernels(Protocol):
 class AllToAll(NamedTuple):
     name: str
     limit: int  # Bytes that one rank receives.
-    # For parts [rows, size, any width], it sends part[:, r] to rank r. Each result's [:, r] came from rank r.
-    all_to_all_rows: Callable[[Sequence[Tensor], Sequence[Content]], list[Tensor]]
+    # For parts [size, any width], it sends part[r] to rank r. Each result's [r] came from rank r.
+    all_to_all: Callable[[Sequence[Tensor], Sequence[Content]], list[Tensor]]
     allocate: Callable[[int], SymmetricBuffer] | None = None
     heads: HeadKernels | None = None
 
@@ -141,9 +141,9 @@ class Group:
             return [x[None] for x in xs]
         contents = contents or [ANYTHING] * len(xs)
         xs = tuple(x.contiguous() for x in xs)
-        parts = [x.view(1, 1, -1).expand(1, self.size, -1) for x in xs]
+        parts = [x.view(1, -1).expand(self.size, -1) for x in xs]
         if route := self._route_for(parts):
-            received = route.all_to_all_rows(parts, contents)
+            received = route.all_to_all(parts, contents)
             return [out.view(self.size, *x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(self.size, *x.shape) for x in xs]
         if library := self._library(xs[0], _nbytes(outs)):
@@ -164,9 +164,9 @@ class Group:
         if self.size == 1:
             return list(xs)
         xs = tuple(x.contiguous() for x in xs)
-        parts = [x.view(1, self.size, -1) for x in xs]
+        parts = [x.view(self.size, -1) for x in xs]
         if route := self._route_for(parts):
-            received = route.all_to_all_rows(parts, [content] * len(xs))
+            received = route.all_to_all(parts, [content] * len(xs))
             return [out.view(x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(x.shape) for x in xs]
         if library := self._library(xs[0], _nbytes(outs)):
@@ -226,7 +226,7 @@ class Group:
 
     def _route_for(self, parts: Sequence[Tensor]) -> AllToAll | None:
         """The fast route that will carry these parts, whose call this counts."""
-        if len(parts) > MAX_PARTS or any(part.shape[2] * part.itemsize % 4 for part in parts):
+        if len(parts) > MAX_PARTS or any(part.shape[1] * part.itemsize % 4 for part in parts):
             return None
         size = _nbytes(parts)
         for route in self.routes:

@@ -68,9 +68,9 @@ class SimulatedSymmMemBackend(SymmMemBackend):
         self._buffer = torch.full((self.nbytes // 4,), EMPTY, dtype=torch.int32, device=device)
         self._peers.attach([self._buffer.data_ptr()] * group.size, 0, device)
 
-    def _all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
+    def _all_to_all(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
         pairs = zip(parts, contents, strict=True)
-        return super()._all_to_all_rows([x[:, :1].expand_as(x) if kind.by_row else x for x, kind in pairs], contents)
+        return super()._all_to_all([x[:1].expand_as(x) if kind.by_row else x for x, kind in pairs], contents)
 
     def _allocate_more(self, nbytes: int) -> SymmetricBuffer:
         local = torch.zeros(nbytes, dtype=torch.uint8, device=self._device)

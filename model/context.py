@@ -37,7 +37,7 @@ class BuildContext:
         return Matrix.whole(name, rows, columns).row_share(self.tp.rank, self.tp.size)
 
     def by_columns(self, name: str, rows: int, columns: int) -> Matrix:
-        """This rank's share of the inputs, so that the product is a `Partial`."""
+        """This rank's share of the inputs, so that the GEMM's output is a `Partial`."""
         return Matrix.whole(name, rows, columns).column_share(self.tp.rank, self.tp.size)
 
 

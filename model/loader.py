@@ -144,7 +144,7 @@ class Loader:
             rest := [name for name in fp8 if not fp8[name] and f"{name}.weight" in self.checkpoint]
         ):
             raise ConfigError(
-                f"{_name_some(rest)} must be FP8, like {max(fp8, key=fp8.__getitem__)}, which is in the same product. "
+                f"{_name_some(rest)} must be FP8, like {max(fp8, key=fp8.__getitem__)}, which is in the same GEMM. "
                 "Set quantization: fp8, with quantized_modules that match them"
             )
         return self._stack(experts, any(fp8.values()))

@@ -40,23 +40,23 @@ class Load(Protocol):
 def cost(op: str, args: tuple[Any, ...], load: Load) -> Cost:
     match op, args:
         case "linear" | "mlp", (x, *weights):
-            return _products(weights, len(x.values))
+            return _gemms(weights, len(x.values))
         case "logits" | "mla_query", (x, weight, *_):
-            return _products(weight, len(x))
+            return _gemms(weight, len(x))
         case "mla_output", (attended, weight, *_):
-            return _products(weight, len(attended.lse))
+            return _gemms(weight, len(attended.lse))
         case "read_streams", (streams, weights, *_):
-            return _products(weights.projection, len(streams))
+            return _gemms(weights.projection, len(streams))
         case "select_experts", (x, router, *_):
-            return _products(router.weight, len(x))
+            return _gemms(router.weight, len(x))
         case "moe", (x, router, experts, positions, *_):
             routed = load.routed(x.values, router, positions)
             shared = len(experts.down.values) - len(router.bias)
             visits = Count(routed.distinct + shared, routed.uses + shared * routed.uses / router.top_k)
-            return _sum(_products(router.weight, len(positions)), _experts(experts, visits))
+            return _sum(_gemms(router.weight, len(positions)), _experts(experts, visits))
         case "moe_nvfp4", (x, router, gate_up, down, _, positions, *_):
             visits = load.routed(x, router, positions)
-            return _sum(_products(router.weight, len(x)), _experts((gate_up, down), visits))
+            return _sum(_gemms(router.weight, len(x)), _experts((gate_up, down), visits))
         case "run_experts", (_, routing, experts, *shard):
             return _experts(experts, load.visited(routing, len(experts.down.values), *shard))
         case "run_experts_nvfp4", (_, routing, gate_up, down, *_):
@@ -88,13 +88,13 @@ def _sum(a: Cost, b: Cost) -> Cost:
     return Cost(a.bytes + b.bytes, a.flops + b.flops)
 
 
-def _products(weights: object, rows: int) -> Cost:
+def _gemms(weights: object, rows: int) -> Cost:
     tensors = _tensors(weights)
     return Cost(sum(x.nbytes for x in tensors), 2 * rows * sum(map(_multiplications, tensors)))
 
 
 def _experts(weights: object, visits: Count) -> Cost:
-    one = _products([x[0] for x in _tensors(weights)], rows=1)
+    one = _gemms([x[0] for x in _tensors(weights)], rows=1)
     return Cost(one.bytes * visits.distinct, one.flops * visits.uses)
 
 

@@ -1,4 +1,4 @@
-"""Embedding, norms, matrix products and the gated MLP."""
+"""Embedding, norms, GEMMs and the gated MLP."""
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def linear(x: Activation, weight: Weight) -> Terms:
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
-    """A product that is closed and never rounded: [rows, out], float32, contiguous."""
+    """A GEMM whose splits are summed, and never rounded: [rows, out], float32, contiguous."""
     return _gemm(Activation(x), Weight(weight))
 
 

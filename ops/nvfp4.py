@@ -54,7 +54,7 @@ def _move_bits(x: Tensor, back: bool) -> Tensor:
 
 
 def _patched(x: Tensor, groups: int, back: bool) -> Tensor:
-    """Move the bytes of each line's `groups` into the order of the kernel's patches and lanes, or back."""
+    """Move the bytes of each channel's `groups` into the order of the kernel's patches and lanes, or back."""
     sizes, order = (len(x) // 16, 8, 2, groups // 4, 4, -1), (0, 3, 1, 4, 2, 5)
     if back:
         return x.reshape([sizes[axis] for axis in order]).movedim(tuple(range(6)), order).reshape(x.shape)

@@ -36,15 +36,15 @@ IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4  # A token's mark is the sum of these, w
 BARRED = -1e30  # Finite, so that min_tokens and bad words give way where a grammar or allow-list leaves nothing else.
 EMPTY = -(2**31)  # Below every key.
 
-# Candidates are LINES lines of FRONT int32s: four for the front, then two for the likeliest tokens.
+# Candidates have fields of FRONT int32s each: four for the front, then two for the likeliest tokens.
 FRONT = 32  # A longer front, under one row in a million of the flattest logits, loses entries just below its peak.
 NOISY, VALUE, ID, RAW, TOP_RAW, TOP_ID = range(6)
-LINES = 6
+FIELDS = 6
 
 # A round's message, in int32 columns: a histogram, where its cells begin, the rank sought in them, then a payload.
 ROUNDS, CELLS = 4, 256
 BASE, SOUGHT, PAYLOAD = CELLS, CELLS + 1, CELLS + 4
-MESSAGE = PAYLOAD + LINES * FRONT
+MESSAGE = PAYLOAD + FIELDS * FRONT
 
 # The last round's payload, in int64 columns. Masses are relative to the peak and in fixed point, so they add exactly.
 MASS_ABOVE, RAW_ABOVE = 0, FRONT  # For each token of the front.
@@ -80,7 +80,7 @@ class SampleRounds(NamedTuple):
 def find_candidates(
     logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, state: SamplerState
 ) -> tuple[SampleRounds, Tensor]:
-    """Start the rounds, and give the candidates [rows, pieces, LINES * FRONT] of some pieces of this rank's ids."""
+    """Start the rounds, and give the candidates [rows, splits, FIELDS * FRONT] of some splits of this rank's ids."""
     group, names = ids.shape[1], _own_ids(logits, state)
     slots = slots.repeat_interleave(group) * (positions >= 0)
     rounds = SampleRounds(logits, torch.zeros_like(logits), slots, slots.new_zeros(ROUNDS, len(slots), MESSAGE))
@@ -96,12 +96,12 @@ def find_candidates(
 
 
 def merge_candidates(candidates: Tensor, rounds: SampleRounds, state: SamplerState, out: Tensor) -> Tensor:
-    """Merge the candidates of pieces, or of ranks, into out [rows, LINES * FRONT]. Rows may be strided.
+    """Merge the candidates of splits, or of ranks, into out [rows, FIELDS * FRONT]. Rows may be strided.
 
     Returns the value and id of each front's first token, [rows, 2], which is all that a greedy row sends.
     """
-    for row, lines in enumerate(candidates.unflatten(2, (LINES, FRONT)).transpose(1, 2).flatten(2)):
-        out[row] = _select(list(lines), state.settings[rounds.slots[row]])
+    for row, fields in enumerate(candidates.unflatten(2, (FIELDS, FRONT)).transpose(1, 2).flatten(2)):
+        out[row] = _select(list(fields), state.settings[rounds.slots[row]])
     return out[:, [VALUE * FRONT, ID * FRONT]]
 
 
@@ -120,14 +120,14 @@ def top_k_histogram(turn: int, received: Tensor, rounds: SampleRounds, state: Sa
 
 
 def sum_masses(candidates: Tensor, rounds: SampleRounds, state: SamplerState) -> None:
-    """Write the last round's payload, after its histogram. candidates: [rows, LINES * FRONT], of all ranks."""
+    """Write the last round's payload, after its histogram. candidates: [rows, FIELDS * FRONT], of all ranks."""
     for row, settings in enumerate(state.settings[rounds.slots]):
-        reals, lines, message = (
+        reals, fields, message = (
             settings.view(torch.float32),
-            candidates[row].view(LINES, FRONT),
+            candidates[row].view(FIELDS, FRONT),
             rounds.messages[-1, row],
         )
-        front, sums = lines[:, lines[VALUE] != EMPTY], message[PAYLOAD:].view(torch.int64)
+        front, sums = fields[:, fields[VALUE] != EMPTY], message[PAYLOAD:].view(torch.int64)
         if settings[FILTERED] and reals[TOP_P] < 1:
             values, peak = rounds.values[row], from_key(front[VALUE, -1])
             keys, mass = to_key(values), _mass(values, peak, reals[TEMPERATURE])
@@ -136,30 +136,30 @@ def sum_masses(candidates: Tensor, rounds: SampleRounds, state: SamplerState) ->
             sums[MASS_PAST_CELLS] = (mass * (keys > message[BASE] + CELLS - 1)).sum()
         if settings[LISTED]:
             sums[RAW_ABOVE:][: front.shape[1]] = (to_key(rounds.logits[row]) > front[RAW, :, None]).sum(1)
-            sums[RAW_MASS] = _mass(rounds.logits[row], from_key(lines[TOP_RAW, 0]), 1.0).sum()
+            sums[RAW_MASS] = _mass(rounds.logits[row], from_key(fields[TOP_RAW, 0]), 1.0).sum()
 
 
 def pick_tokens(
     candidates: Tensor, received: Tensor, rounds: SampleRounds, state: SamplerState
 ) -> tuple[Tensor, Tensor]:
     """Tokens [rows] and records [rows, RECORD], from the last round. A record is filled only as far as was asked."""
-    lines = candidates.unflatten(1, (LINES, FRONT))
-    tokens, records = lines[:, ID, 0].clone(), candidates.new_zeros(len(candidates), RECORD)
+    fields = candidates.unflatten(1, (FIELDS, FRONT))
+    tokens, records = fields[:, ID, 0].clone(), candidates.new_zeros(len(candidates), RECORD)
     for row, settings in enumerate(state.settings[rounds.slots]):
         place, sums = 0, received[:, row, PAYLOAD:].view(torch.int64).sum(0)
         if settings[FILTERED]:
-            place = int(_passes(lines[row, VALUE], received[:, row], sums, settings).int().argmax())
-            tokens[row] = lines[row, ID, place]
+            place = int(_passes(fields[row, VALUE], received[:, row], sums, settings).int().argmax())
+            tokens[row] = fields[row, ID, place]
         if settings[LISTED]:
-            top = from_key(lines[row, TOP_RAW, :MAX_TOP_LOGPROBS])
+            top = from_key(fields[row, TOP_RAW, :MAX_TOP_LOGPROBS])
             log_total = (sums[RAW_MASS] / UNIT).log()
             records[row] = pack_record(
-                from_key(lines[row, RAW, place]) - top[0] - log_total,
+                from_key(fields[row, RAW, place]) - top[0] - log_total,
                 sums[RAW_ABOVE + place] + 1,
-                lines[row, TOP_ID, :MAX_TOP_LOGPROBS],
+                fields[row, TOP_ID, :MAX_TOP_LOGPROBS],
                 top - top[0] - log_total,
             )
-    records[from_key(lines[:, VALUE].amax(1)) == -torch.inf, RANK] = NO_TOKEN
+    records[from_key(fields[:, VALUE].amax(1)) == -torch.inf, RANK] = NO_TOKEN
     return tokens, records
 
 
@@ -183,7 +183,7 @@ def update_history(slots: Tensor, tokens: Tensor, counts: Tensor, state: Sampler
 
 
 def draft_candidates(logits: Tensor, positions: Tensor, offset: int, slots: Tensor, state: SamplerState) -> Tensor:
-    """The unfiltered winners of some pieces of this rank's ids, as pairs [rows, pieces] for `best_pair`."""
+    """The unfiltered winners of some splits of this rank's ids, as pairs [rows, splits] for `best_pair`."""
     noisy, index = _perturb(logits, positions + offset, state.settings[slots], state).max(1, keepdim=True)
     return _pair(to_key(noisy), ~(index + state.first_id))
 
@@ -277,10 +277,10 @@ def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerS
     return x
 
 
-def _select(lines: list[Tensor], settings: Tensor) -> Tensor:
-    """One row's candidates, from lines of candidates. An unfiltered row's front stops at its winner."""
-    out, front = settings.new_full((LINES, FRONT), EMPTY), []
-    noisy, value = lines[NOISY], lines[VALUE]
+def _select(fields: list[Tensor], settings: Tensor) -> Tensor:
+    """One row's candidates, from the fields of several splits. An unfiltered row's front stops at its winner."""
+    out, front = settings.new_full((FIELDS, FRONT), EMPTY), []
+    noisy, value = fields[NOISY], fields[VALUE]
     while (best := noisy.max()) != EMPTY:
         tied = (noisy == best).nonzero()[:, 0]
         front.append(int(tied[value[tied].argmax()]))
@@ -288,9 +288,9 @@ def _select(lines: list[Tensor], settings: Tensor) -> Tensor:
             break
         noisy = noisy.masked_fill(value <= value[front[-1]], EMPTY)
     del front[FRONT - 1 : -1]
-    out[:TOP_RAW, : len(front)] = torch.stack([line[front] for line in lines[:TOP_RAW]])
+    out[:TOP_RAW, : len(front)] = torch.stack([field[front] for field in fields[:TOP_RAW]])
     if settings[LISTED]:
-        pairs = _pair(lines[TOP_RAW], ~lines[TOP_ID])
+        pairs = _pair(fields[TOP_RAW], ~fields[TOP_ID])
         top = pairs.topk(min(int(settings[LISTED]), len(pairs))).values
         out[TOP_RAW:, : len(top)] = torch.stack([top >> 32, ~top]).int()
     return out.flatten()

@@ -17,13 +17,13 @@ BLOCK = 128  # Channels that share one FP8 scale.
 Terms: TypeAlias = Tensor
 """[rows, parts, width]: a value whose sum over `parts` is still open, so that the next kernel can close it.
 
-Split-K products and a token's experts are such parts. The dtype is float32 or the model's. Only the last
+The splits of a split-K GEMM and a token's experts are such parts. The dtype is float32 or the model's. Only the last
 dimension is sure to be contiguous, since callers slice fused projections.
 """
 
 
 class Activation(NamedTuple):
-    """The input of a matrix product. `codes` and `scales` are present when the weight is FP8."""
+    """The input of a GEMM. `codes` and `scales` are present when the weight is FP8."""
 
     values: Tensor  # [rows, width], the model's dtype, contiguous
     codes: Tensor | None = None  # [rows, width], FP8

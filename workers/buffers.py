@@ -32,44 +32,44 @@ class PrefillInputs:
 
     @classmethod
     def view(cls, buffer: Tensor, rows: int, chunks: int) -> "PrefillInputs":
-        """The start of each of the buffer's lines."""
-        line = dict(zip(PREFILL_LINES, buffer, strict=True))
+        """The buffer has one row for each field."""
+        field = dict(zip(PREFILL_FIELDS, buffer, strict=True))
         return cls(
-            ids=line["ids"][:rows],
-            next_ids=line["next_ids"][:rows],
-            positions=line["positions"][:rows],
-            group_slots=line["group_slots"][: rows // PREFILL_GROUP],
-            slots=line["slots"][:chunks],
-            last_rows=line["last_rows"][:chunks],
-            last_positions=line["last_positions"][:chunks],
+            ids=field["ids"][:rows],
+            next_ids=field["next_ids"][:rows],
+            positions=field["positions"][:rows],
+            group_slots=field["group_slots"][: rows // PREFILL_GROUP],
+            slots=field["slots"][:chunks],
+            last_rows=field["last_rows"][:chunks],
+            last_positions=field["last_positions"][:chunks],
         )
 
 
-PREFILL_LINES = [field.name for field in fields(PrefillInputs)]
+PREFILL_FIELDS = [field.name for field in fields(PrefillInputs)]
 
 
 def lay_out(chunks: Sequence[Chunk], most_rows: int) -> Tensor:
     """A buffer on the host for `PrefillInputs`. Each chunk starts a new group of rows."""
-    buffer = np.zeros((len(PREFILL_LINES), most_rows), np.int32)
-    line = dict(zip(PREFILL_LINES, buffer, strict=True))
-    line["positions"][:] = -1
-    line["last_positions"][:] = -1
+    buffer = np.zeros((len(PREFILL_FIELDS), most_rows), np.int32)
+    field = dict(zip(PREFILL_FIELDS, buffer, strict=True))
+    field["positions"][:] = -1
+    field["last_positions"][:] = -1
     first = 0
     for number, chunk in enumerate(chunks):
         count = len(chunk.tokens)
         end = first + count
         last = end - 1
-        line["ids"][first:end] = chunk.tokens
-        line["next_ids"][first:last] = line["ids"][first + 1 : end]
-        line["positions"][first:end] = np.arange(chunk.start, chunk.start + count)
-        line["group_slots"][first // PREFILL_GROUP : padded(end) // PREFILL_GROUP] = chunk.slot
+        field["ids"][first:end] = chunk.tokens
+        field["next_ids"][first:last] = field["ids"][first + 1 : end]
+        field["positions"][first:end] = np.arange(chunk.start, chunk.start + count)
+        field["group_slots"][first // PREFILL_GROUP : padded(end) // PREFILL_GROUP] = chunk.slot
         if chunk.next_token is None:
-            line["next_ids"][last] = -1 - number
-            line["slots"][number] = chunk.slot
-            line["last_rows"][number] = last
-            line["last_positions"][number] = line["positions"][last]
+            field["next_ids"][last] = -1 - number
+            field["slots"][number] = chunk.slot
+            field["last_rows"][number] = last
+            field["last_positions"][number] = field["positions"][last]
         else:
-            line["next_ids"][last] = chunk.next_token
+            field["next_ids"][last] = chunk.next_token
         first = padded(end)
     return torch.from_numpy(buffer)
 

@@ -100,10 +100,10 @@ class Sampler:
         the drafts up to its own as history. positions: [requests * group], the inputs', -1 for padding.
         """
         ops, state = self._ops, self._state
-        rounds, pieces = ops.find_candidates(logits, ids, positions, slots, state)
+        rounds, splits = ops.find_candidates(logits, ids, positions, slots, state)
         candidates = rounds.messages[0, :, PAYLOAD:]
         received = rounds.messages[:1]
-        pairs = ops.merge_candidates(pieces, rounds, state, candidates)
+        pairs = ops.merge_candidates(splits, rounds, state, candidates)
         if greedy:
             return Sampled(*ops.argmax_tokens(self._tp.all_gather(pairs)))
         for turn in range(ROUNDS):

@@ -116,7 +116,7 @@ def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], N
     if not ops.why_not_hopper:
         from braid.ops.kernels import deepgemm  # A CPU install has no Triton.
 
-        deepgemm.adopt(ops, rows, world.device, world.poll)
+        deepgemm.enable_if_all_ranks_can(ops, rows, world.device, world.poll)
     world.adapt(ops)
     world = open_fast_routes(config, world, ops, plan.spec.hidden, rows, progress)
     return replace(plan, ops=ops, world=world, prefill=plan.prefill.limited_to(world))

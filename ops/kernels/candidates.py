@@ -1,6 +1,6 @@
 """Sampling's pass over the logits: masks, penalties, noise, and the tokens that could still win.
 
-A program takes one piece of one row. It skips whatever the row's request does not use.
+A program takes one split of one row. It skips whatever the row's request does not use.
 """
 
 from types import SimpleNamespace
@@ -20,8 +20,8 @@ K = tl.constexpr(SimpleNamespace(**_constants))
 vars(K).update(_constants)
 
 
-def split(width: int) -> tuple[int, dict[str, int]]:
-    """How many pieces a row has, at most 128, and the launch options that go with them."""
+def split_row(width: int) -> tuple[int, dict[str, int]]:
+    """How many splits a row has, at most 128, and the launch options that go with them."""
     block = max(1024, triton.next_power_of_2(triton.cdiv(width, 128)))
     return triton.cdiv(width, block), {"WIDTH": width, "BLOCK": block}
 
@@ -95,7 +95,7 @@ def _penalize(
 
 @triton.jit
 def _bar_words(x: tl.tensor, ids: tl.tensor, words: tl.tensor, count: tl.tensor, recent: tl.tensor) -> tl.tensor:
-    """Bar the last token of each word whose other tokens line up with `recent`."""
+    """Bar the last token of each word whose other tokens match `recent`."""
     column = tl.arange(0, K.WORD_TOKENS)[None, :]
     for start in range(0, count, 16):
         word = start + tl.arange(0, 16)
@@ -142,8 +142,8 @@ def _likeliest(keys: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
-def _put(candidates: tl.tensor, line: tl.constexpr, entries: tl.tensor) -> None:
-    tl.store(candidates + line * K.FRONT + tl.arange(0, K.FRONT), entries)
+def _put(candidates: tl.tensor, field: tl.constexpr, entries: tl.tensor) -> None:
+    tl.store(candidates + field * K.FRONT + tl.arange(0, K.FRONT), entries)
 
 
 @triton.jit(do_not_specialize=["group", "first_id"])
@@ -154,11 +154,11 @@ def _find_candidates(
     stride: tl.tensor, words_stride: tl.tensor, masks_stride: tl.tensor, mask_bytes: tl.tensor,
     group: tl.tensor, first_id: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, piece = tl.program_id(0), tl.program_id(1)
-    column, depth = piece * BLOCK + tl.arange(0, BLOCK), row % group
+    row, split = tl.program_id(0), tl.program_id(1)
+    column, depth = split * BLOCK + tl.arange(0, BLOCK), row % group
     ids, inside, drafts = first_id + column, column < WIDTH, inputs + row - depth + 1
     logits += row.to(tl.int64) * stride
-    out += (row * tl.num_programs(1) + piece) * (K.LINES * K.FRONT)
+    out += (row * tl.num_programs(1) + split) * (K.FIELDS * K.FRONT)
     release()
     wait()
     position, raw = tl.load(positions + row), tl.load(logits + column, inside, other=0.0)
@@ -170,7 +170,7 @@ def _find_candidates(
         tl.load(settings + K.FILTERED),
         tl.load(settings + K.LISTED),
     )
-    if piece == 0:
+    if split == 0:
         tl.store(row_slots + row, slot)
         word = tl.arange(0, 2 * K.CELLS)
         for turn in tl.static_range(K.ROUNDS):
@@ -199,39 +199,39 @@ def _find_candidates(
     noisies, keys, at = _front(noisy, to_key(x), filtered)
     _put(out, K.NOISY, noisies)
     _put(out, K.VALUE, keys)
-    _put(out, K.ID, first_id + piece * BLOCK + at)
+    _put(out, K.ID, first_id + split * BLOCK + at)
     if listed:
-        _put(out, K.RAW, to_key(tl.load(logits + piece * BLOCK + at)))
+        _put(out, K.RAW, to_key(tl.load(logits + split * BLOCK + at)))
         keys, at = _likeliest(tl.where(inside, to_key(raw), K.EMPTY), listed)
         _put(out, K.TOP_RAW, keys)
-        _put(out, K.TOP_ID, first_id + piece * BLOCK + at)
+        _put(out, K.TOP_ID, first_id + split * BLOCK + at)
 
 
 def find_candidates(
     logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, state: SamplerState
 ) -> tuple[SampleRounds, Tensor]:
     rows, width = logits.shape
-    pieces, options = split(width)
+    splits, options = split_row(width)
     messages = slots.new_empty(sampling.ROUNDS, rows, sampling.MESSAGE)
     rounds = SampleRounds(logits, logits.new_empty(rows, width), slots.new_empty(rows), messages)
-    out = slots.new_empty(rows, pieces, sampling.LINES * sampling.FRONT)
+    out = slots.new_empty(rows, splits, sampling.FIELDS * sampling.FRONT)
     strides = (logits.stride(0), state.bad_words.stride(0), *state.masks.stride()[:2])
     inputs = (logits, ids.contiguous(), positions, slots, *state[:5])
     launch(
-        _find_candidates, (rows, pieces), *inputs, *rounds[1:], out, *strides, ids.shape[1], state.first_id, **options
+        _find_candidates, (rows, splits), *inputs, *rounds[1:], out, *strides, ids.shape[1], state.first_id, **options
     )
     return rounds, out
 
 
-@triton.jit(do_not_specialize=["row_stride", "piece_stride"])
+@triton.jit(do_not_specialize=["row_stride", "split_stride"])
 def _merge_candidates(
     candidates: tl.tensor, slots: tl.tensor, settings: tl.tensor, out: tl.tensor, pairs: tl.tensor,
-    row_stride: tl.tensor, piece_stride: tl.tensor, out_stride: tl.tensor, PIECES: tl.constexpr, BLOCK: tl.constexpr,
+    row_stride: tl.tensor, split_stride: tl.tensor, out_stride: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, index = tl.program_id(0), tl.arange(0, BLOCK)
     candidates += row * row_stride
     out += row * out_stride
-    entries, inside = candidates + index // K.FRONT * piece_stride + index % K.FRONT, index < PIECES * K.FRONT
+    entries, inside = candidates + index // K.FRONT * split_stride + index % K.FRONT, index < SPLITS * K.FRONT
     release()
     wait()
     noisy = tl.load(entries + K.NOISY * K.FRONT, inside, other=K.EMPTY)
@@ -239,7 +239,7 @@ def _merge_candidates(
     settings += tl.load(slots + row) * K.SETTINGS
     filtered, listed = tl.load(settings + K.FILTERED), tl.load(settings + K.LISTED)
     noisies, keys, at = _front(noisy, value, filtered)
-    chosen = candidates + at // K.FRONT * piece_stride + at % K.FRONT
+    chosen = candidates + at // K.FRONT * split_stride + at % K.FRONT
     ids, lane = tl.load(chosen + K.ID * K.FRONT), tl.arange(0, K.FRONT)
     _put(out, K.NOISY, noisies)
     _put(out, K.VALUE, keys)
@@ -250,15 +250,15 @@ def _merge_candidates(
         _put(out, K.RAW, tl.load(chosen + K.RAW * K.FRONT))
         keys, at = _likeliest(tl.load(entries + K.TOP_RAW * K.FRONT, inside, other=K.EMPTY), listed)
         _put(out, K.TOP_RAW, keys)
-        _put(out, K.TOP_ID, tl.load(candidates + at // K.FRONT * piece_stride + at % K.FRONT + K.TOP_ID * K.FRONT))
+        _put(out, K.TOP_ID, tl.load(candidates + at // K.FRONT * split_stride + at % K.FRONT + K.TOP_ID * K.FRONT))
 
 
 def merge_candidates(candidates: Tensor, rounds: SampleRounds, state: SamplerState, out: Tensor) -> Tensor:
-    rows, pieces, _ = candidates.shape
+    rows, splits, _ = candidates.shape
     pairs = out.new_empty(rows, 2)
-    block = triton.next_power_of_2(pieces) * sampling.FRONT
+    block = triton.next_power_of_2(splits) * sampling.FRONT
     arguments = (candidates, rounds.slots, state.settings, out, pairs, *candidates.stride()[:2], out.stride(0))
-    launch(_merge_candidates, (rows,), *arguments, PIECES=pieces, BLOCK=block, num_warps=max(1, block // 512))
+    launch(_merge_candidates, (rows,), *arguments, SPLITS=splits, BLOCK=block, num_warps=max(1, block // 512))
     return pairs
 
 
@@ -267,8 +267,8 @@ def _draft_candidates(
     logits: tl.tensor, positions: tl.tensor, slots: tl.tensor, settings: tl.tensor, out: tl.tensor,
     stride: tl.tensor, offset: tl.tensor, first_id: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, piece = tl.program_id(0), tl.program_id(1)
-    column = piece * BLOCK + tl.arange(0, BLOCK)
+    row, split = tl.program_id(0), tl.program_id(1)
+    column = split * BLOCK + tl.arange(0, BLOCK)
     release()
     wait()
     x = tl.load(logits + row.to(tl.int64) * stride + column, column < WIDTH, other=0.0)
@@ -277,12 +277,12 @@ def _draft_candidates(
     keys = tl.where(column < WIDTH, to_key(noisy), K.EMPTY)
     best = tl.max(keys)
     token = first_id + tl.min(tl.where(keys == best, column, WIDTH))
-    tl.store(out + row * tl.num_programs(1) + piece, (best.to(tl.int64) << 32) + (2**32 - 1) - token)
+    tl.store(out + row * tl.num_programs(1) + split, (best.to(tl.int64) << 32) + (2**32 - 1) - token)
 
 
 def draft_candidates(logits: Tensor, positions: Tensor, offset: int, slots: Tensor, state: SamplerState) -> Tensor:
-    pieces, options = split(logits.shape[1])
-    out = slots.new_empty(len(logits), pieces, dtype=torch.int64)
+    splits, options = split_row(logits.shape[1])
+    out = slots.new_empty(len(logits), splits, dtype=torch.int64)
     arguments = (logits, positions.contiguous(), slots, state.settings, out, logits.stride(0), offset, state.first_id)
-    launch(_draft_candidates, (len(logits), pieces), *arguments, **options)
+    launch(_draft_candidates, (len(logits), splits), *arguments, **options)
     return out

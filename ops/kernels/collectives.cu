@@ -231,50 +231,48 @@ __device__ __forceinline__ void update_streams(const Mesh* mesh, const Vector* t
 SUM_KERNELS(one_shot, 1)
 SUM_KERNELS(two_shot, 2)
 
-// One tensor of a swap: `rows` rows of `width` bytes for each peer. Strides are in bytes.
+// One tensor of a swap: `bytes` for each peer, `peer_stride` bytes apart.
 struct Part {
   const char* in;
   char* out;
-  int width, row_stride, peer_stride;
+  int bytes, peer_stride;
   PeerContent content;
 };
 
-// Copy this block's piece of `rows` rows of `width` bytes.
 template <class Unit>
-__device__ void copy(char* to, int to_stride, const char* from, int from_stride, int rows, int width,
-                     PeerContent content) {
+__device__ void copy_units(Unit* to, const Unit* from, int units, PeerContent content) {
   constexpr int AT_ONCE = 4;
-  int units = width / sizeof(Unit), step = gridDim.x / RANKS * THREADS;
-  for (int first = blockIdx.x / RANKS * THREADS + threadIdx.x; first < rows * units; first += AT_ONCE * step) {
+  const int step = gridDim.x / RANKS * THREADS;
+  for (int first = blockIdx.x / RANKS * THREADS + threadIdx.x; first < units; first += AT_ONCE * step) {
     Unit loaded[AT_ONCE];
 #pragma unroll
     for (int n = 0, i = first; n < AT_ONCE; ++n, i += step)
-      if (i < rows * units) loaded[n] = ((const Unit*)(from + 1ll * (i / units) * from_stride))[i % units];
+      if (i < units) loaded[n] = from[i];
 #pragma unroll
     for (int n = 0, i = first; n < AT_ONCE; ++n, i += step) {
-      if (i >= rows * units) break;
+      if (i >= units) break;
       if (SIMULATED) loaded[n] = content.as_sent_by(blockIdx.x % RANKS, loaded[n], i);
-      ((Unit*)(to + 1ll * (i / units) * to_stride))[i % units] = loaded[n];
+      to[i] = loaded[n];
     }
   }
 }
 
-__device__ void copy_rows(char* to, int to_stride, const char* from, int from_stride, int rows, int width,
-                          PeerContent content = {}) {
-  if (width % 16) copy<unsigned>(to, to_stride, from, from_stride, rows, width, content);
-  else copy<Vector>(to, to_stride, from, from_stride, rows, width, content);
+// Copy this block's share of the bytes.
+__device__ void copy(char* to, const char* from, int bytes, PeerContent content = {}) {
+  if (bytes % 16) copy_units((unsigned*)to, (const unsigned*)from, bytes / 4, content);
+  else copy_units((Vector*)to, (const Vector*)from, bytes / 16, content);
 }
 
-// For a and b, each [rows, RANKS, width]: out[:, r] becomes rank r's in[:, this rank]. A block trades one piece with
+// For a and b, each [RANKS, bytes]: out[r] becomes rank r's in[this rank]. A block trades one share of the bytes with
 // one peer. Any bits may travel, so a flag follows them.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    swap(const Mesh* mesh, int rows, const char* a_in, char* a_out, int a_width, int a_row_stride, int a_peer_stride,
-         unsigned a_signs, unsigned a_experts, const char* b_in, char* b_out, int b_width, int b_row_stride,
-         int b_peer_stride, unsigned b_signs, unsigned b_experts) {
-  const Part a = {a_in, a_out, a_width, a_row_stride, a_peer_stride, {a_signs, a_experts}};
-  const Part b = {b_in, b_out, b_width, b_row_stride, b_peer_stride, {b_signs, b_experts}};
+    swap(const Mesh* mesh, const char* a_in, char* a_out, int a_bytes, int a_peer_stride, unsigned a_signs,
+         unsigned a_experts, const char* b_in, char* b_out, int b_bytes, int b_peer_stride, unsigned b_signs,
+         unsigned b_experts) {
+  const Part a = {a_in, a_out, a_bytes, a_peer_stride, {a_signs, a_experts}};
+  const Part b = {b_in, b_out, b_bytes, b_peer_stride, {b_signs, b_experts}};
   const int rank = mesh->rank, peer = blockIdx.x % RANKS, sender = SIMULATED ? peer : rank;
-  const int b_at = (rows * a.width + 15) / 16 * 16;
+  const int b_at = (a.bytes + 15) / 16 * 16;
   char *own = mesh->buffers[rank], *theirs = mesh->buffers[peer];
   const long long half_bytes = mesh->half_bytes;
   const long long sent = mesh->slots_at + sender * mesh->slot_bytes, heard = mesh->slots_at + peer * mesh->slot_bytes;
@@ -286,17 +284,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   own += turn * half_bytes;
   theirs += turn * half_bytes;
   const Nanoseconds began = start_hop();
-  copy_rows(theirs + sent, a.width, a.in + 1ll * peer * a.peer_stride, a.row_stride, rows, a.width, a.content);
-  copy_rows(theirs + sent + b_at, b.width, b.in + 1ll * peer * b.peer_stride, b.row_stride, rows, b.width, b.content);
+  copy(theirs + sent, a.in + 1ll * peer * a.peer_stride, a.bytes, a.content);
+  copy(theirs + sent + b_at, b.in + 1ll * peer * b.peer_stride, b.bytes, b.content);
   __syncthreads();
   if (threadIdx.x == 0) st_release_sys((unsigned*)theirs + blockIdx.x - peer + sender, 0);
-  simulate_hop(mesh, began, 1ll * rows * (RANKS - 1) * (a.width + b.width));
+  simulate_hop(mesh, began, 1ll * (RANKS - 1) * (a.bytes + b.bytes));
   if (threadIdx.x == 0) {
     while (ld_acquire_sys((unsigned*)own + blockIdx.x) == EMPTY) idle();
     ((unsigned*)own)[blockIdx.x] = EMPTY;
   }
   __syncthreads();
-  copy_rows(a.out + 1ll * peer * a.width, RANKS * a.width, own + heard, a.width, rows, a.width);
-  copy_rows(b.out + 1ll * peer * b.width, RANKS * b.width, own + heard + b_at, b.width, rows, b.width);
+  copy(a.out + 1ll * peer * a.bytes, own + heard, a.bytes);
+  copy(b.out + 1ll * peer * b.bytes, own + heard + b_at, b.bytes);
   pass_turn(turns, turn);
 }

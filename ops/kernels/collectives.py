@@ -18,7 +18,7 @@ from braid.ops.tensors import BLOCK, Activation, Attended, Norm, Terms
 
 EMPTY = -1
 MAX_BLOCKS = 1024
-PIECE_BYTES = 8192  # Of a swap, for one block.
+SWAP_BLOCK_BYTES = 8192  # Of a swap, for one block.
 HEAD_THREADS = 256
 SHARED_BYTES = 2048
 
@@ -92,17 +92,18 @@ class PeerBuffers:
         """Two a multiprocessor. At any size, three or more fit."""
         return min(rows, self._sms // 2) * self._cluster
 
-    def all_to_all_rows(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
-        """As `AllToAll.all_to_all_rows` of one or two parts, whose rows are whole 4-byte words."""
+    def all_to_all(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
+        """As `AllToAll.all_to_all` of one or two parts, each of whole 4-byte words."""
         outs = [part.new_empty(part.shape) for part in parts]
         arguments: list[Tensor | int] = []
         for part, out, content in zip(map(_aligned, parts), outs, contents, strict=True):
-            arguments += [part, out, *(part.itemsize * n for n in (part.shape[2], *part.stride()[:2]))]
+            arguments += [part, out, part.itemsize * part.shape[1], part.itemsize * part.stride(0)]
             arguments += peer_content(content, part, self.ranks)
         if len(parts) == 1:
-            arguments += [self._null, self._null, 0, 0, 0, 0, 0]
-        pieces = min(-(-sum(out.nbytes for out in outs) // (self.ranks * PIECE_BYTES)), self._sms // self.ranks)
-        self.program.launch("swap", pieces * self.ranks, self._table, len(parts[0]), *arguments)
+            arguments += [self._null, self._null, 0, 0, 0, 0]
+        peer_bytes = sum(out.nbytes for out in outs) // self.ranks
+        blocks_per_peer = min(-(-peer_bytes // SWAP_BLOCK_BYTES), self._sms // self.ranks)
+        self.program.launch("swap", blocks_per_peer * self.ranks, self._table, *arguments)
         return outs
 
     def gather_heads(self, terms: Terms) -> Tensor:
@@ -130,9 +131,9 @@ class PeerBuffers:
 
 def _aligned(part: Tensor) -> Tensor:
     """The kernel moves 16 bytes at a time where the width allows, and otherwise 4."""
-    unit = 4 if part.shape[2] * part.itemsize % 16 else 16
-    offsets = [part.storage_offset(), *(part.stride(dim) for dim in (0, 1) if part.shape[dim] > 1)]
-    if (part.stride(2) == 1 or part.shape[2] == 1) and not any(n * part.itemsize % unit for n in offsets):
+    unit = 4 if part.shape[1] * part.itemsize % 16 else 16
+    offsets = part.storage_offset(), part.stride(0)
+    if (part.stride(1) == 1 or part.shape[1] == 1) and not any(n * part.itemsize % unit for n in offsets):
         return part
     return part.clone(memory_format=torch.contiguous_format)
 

@@ -1,4 +1,4 @@
-"""deep_gemm, for the products at which it beats ours. It compiles with nvcc, for seconds a kernel."""
+"""deep_gemm, for the GEMMs at which it beats ours. It compiles with nvcc, for seconds a kernel."""
 
 from collections.abc import Callable, Sequence
 
@@ -39,15 +39,17 @@ def fault(device: torch.device) -> str | None:
             ones = torch.ones(MIN_ROWS, width, dtype=torch.bfloat16)
             x = Activation(ones, ones.to(FP8), torch.ones(blocks, MIN_ROWS))
             right = (linear(x, Weight(ones[:width].to(FP8), torch.ones(blocks, blocks))) == width).all()
-        return None if right else "its trial product is wrong"
+        return None if right else "its trial GEMM is wrong"
     except ModuleNotFoundError as error:
         return f"{error.name} is not installed"
     except Exception as error:  # Its wheel is built for one torch, and it needs a CUDA toolkit.
         return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def adopt(ops: Ops, rows: int, device: torch.device, poll: Callable[[str | None], Sequence[str | None]]) -> None:
-    """Use it for passes of up to `rows` rows, if all ranks can: their copies of a product must agree to the bit."""
+def enable_if_all_ranks_can(
+    ops: Ops, rows: int, device: torch.device, poll: Callable[[str | None], Sequence[str | None]]
+) -> None:
+    """Make it `ops.linear`, for passes of up to `rows` rows. The ranks' copies of a GEMM must agree to the bit."""
     if rows < MIN_ROWS:
         return
     if why := next(filter(None, poll(fault(device))), None):

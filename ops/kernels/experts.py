@@ -1,4 +1,4 @@
-"""The experts' two products, over tiles of the rows that visit one expert.
+"""The experts' two GEMMs, over tiles of the rows that visit one expert.
 
 These kernels serve few rows, and every case that experts_wide.cu does not.
 """
@@ -25,11 +25,11 @@ CHANNELS = tl.constexpr(64)  # Output channels in one step of the down kernel.
 
 class ExpertTiling(NamedTuple):
     rows: int  # Visits in a tile.
-    channels: int  # Channels for a gate program. With 32, the gate's and the up projection's share one product.
-    unroll: int  # Products in one step of the gate kernel's pipeline.
+    channels: int  # Channels for a gate program. With 32, the gate's and the up projection's share one MMA.
+    unroll: int  # MMAs in one step of the gate kernel's pipeline.
     gate_stages: int
     down_stages: int
-    pieces: int  # Programs that share a tile's down product.
+    down_splits: int  # Programs that divide the channels of a tile's down GEMM.
 
 
 # By the most visits to the average expert. From timings on an H200, with even and skewed routing.
@@ -99,8 +99,8 @@ def _gate_up(
 ) -> None:
     """SiLU(gate) * up, for one tile of visits and HALF channels.
 
-    The tensor cores' left side is at least 64 lines, so a short tile goes on the right. Without `w_tiles`, the
-    gate's and the up projection's lines are stacked to make those 64.
+    The tensor cores' left side is at least 64 rows, so a short tile goes on the right. Without `w_tiles`, the
+    gate's and the up projection's channels are stacked to make those 64.
     """
     SIZE: tl.constexpr = w.dtype.element_ty.primitive_bitwidth // 8
     DEPTH: tl.constexpr = 128 // SIZE
@@ -109,9 +109,9 @@ def _gate_up(
     release()  # Only now: the down kernel reads the routing without waiting.
     expert, start = find_tile(counters, tile, EXPERTS, LANES, ROWS)
     if expert < EXPERTS:
-        line = tl.arange(0, 2 * HALF)
-        channel = 2 * expert * WIDTH + line // HALF * WIDTH + tl.minimum(first + line % HALF, WIDTH - 1)
-        lines = w + channel.to(tl.int64) * HIDDEN
+        stacked_row = tl.arange(0, 2 * HALF)
+        channel = 2 * expert * WIDTH + stacked_row // HALF * WIDTH + tl.minimum(first + stacked_row % HALF, WIDTH - 1)
+        w_rows = w + channel.to(tl.int64) * HIDDEN
         visit, live = tile_visits(counters, members, expert, start, rows, ROWS)
         row, k, top = visit // SLOTS, tl.arange(0, DEPTH)[None, :], 2 * expert * WIDTH + first
         both = tl.zeros((2 * HALF, ROWS), tl.float32)
@@ -122,7 +122,7 @@ def _gate_up(
                 block = step * UNROLL + i
                 inside = (HIDDEN % DEPTH == 0) | (block * DEPTH + k < HIDDEN)
                 if w_tiles is None:
-                    stacked = tl.load(lines[:, None] + block * DEPTH + k, inside, 0.0)
+                    stacked = tl.load(w_rows[:, None] + block * DEPTH + k, inside, 0.0)
                 values = tl.load(x + row[:, None] * HIDDEN + block * DEPTH + k, live[:, None] & inside, 0.0)
                 if w_scales is not None:
                     scale = tl.load(x_scales + block * rows + row)
@@ -176,7 +176,7 @@ def _down(
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """The weighted down product, for one tile of visits and `span` channels.
+    """The weighted down GEMM, for one tile of visits and `span` channels.
 
     A program waits for its own tile's `producers`, not for the whole gate kernel, so that memory stays busy
     between the two. That cannot deadlock: this kernel starts only once every gate program has.
@@ -208,7 +208,7 @@ def _down(
                 scale *= share
             inputs += (values,)
             scales += (tl.expand_dims(scale, 0 if ROWS < 64 else 1),)
-        lines = out + (visit.to(tl.int64) * tl.num_programs(2) + part)[:, None] * HIDDEN
+        out_rows = out + (visit.to(tl.int64) * tl.num_programs(2) + part)[:, None] * HIDDEN
         for n in tl.range(first, stop, CHANNELS, num_stages=STAGES):
             channel = n + tl.arange(0, CHANNELS)
             inside = (HIDDEN // CHANNELS * CHANNELS == HIDDEN) | (channel < HIDDEN)
@@ -227,13 +227,13 @@ def _down(
             result = total.T if ROWS < 64 else total
             if channel_scales is not None:
                 result *= tl.load(channel_scales + expert * HIDDEN + channel, inside)[None, :]
-            tl.store(lines + channel[None, :], result, live[:, None] & inside[None, :], eviction_policy=KEEP)
+            tl.store(out_rows + channel[None, :], result, live[:, None] & inside[None, :], eviction_policy=KEEP)
     if tile == tl.num_programs(1) - 1:
         wait()  # Keeps the chain's order: this kernel ends after the gate kernel.
 
 
 def _describe(weight: Weight, tiling: ExpertTiling) -> TensorDescriptor | None:
-    """The weight for the copy engine, which cannot stack a narrow program's two sets of lines."""
+    """The weight for the copy engine, which cannot stack a narrow program's two sets of channels."""
     values = weight.values.flatten(0, 1)
     return TensorDescriptor.from_tensor(values, [64, 128 // values.element_size()]) if tiling.channels == 64 else None
 
@@ -256,7 +256,7 @@ def down(inner: Tensor, experts: Experts, visits: Visits, tiling: ExpertTiling, 
     """Write each visit's weighted output into its parts of `out`. This must directly follow `gate_up`."""
     rows, (count, hidden, width) = len(visits.shares), experts.down.values.shape
     weight, parts = experts.down, down_parts(experts)
-    span = triton.cdiv(hidden, tiling.pieces * CHANNELS.value) * CHANNELS.value
+    span = triton.cdiv(hidden, tiling.down_splits * CHANNELS.value) * CHANNELS.value
     grid = triton.cdiv(hidden, span), visits.tiles, parts
     arguments = inner, *weight, _describe(weight, tiling), *visits, out, rows, triton.cdiv(width, tiling.channels), span
     sizes = hidden, width, count, triton.next_power_of_2(count), tiling.rows

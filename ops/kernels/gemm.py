@@ -1,4 +1,4 @@
-"""Matrix products with block-FP8 or plain weights."""
+"""GEMMs with block-FP8 or plain weights."""
 
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 def add_dot(total: tl.tensor, x: tl.tensor, w: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Add x @ w.T, each row times its `scale` unless that is None.
 
-    The tensor cores' left side is at least 64 lines, so fewer rows go on the right, and `total` is transposed.
+    The tensor cores' left side is at least 64 rows, so fewer tokens go on the right, and `total` is transposed.
     """
     FEW: tl.constexpr = x.shape[0] < 64
     left, right = (w, x) if FEW else (x, w)
@@ -119,7 +119,7 @@ def _pipelined_gemm(
     steps: tl.tensor,
     STAGES: tl.constexpr,
 ) -> None:
-    """A pipelined product, for weights or rows too many to hold."""
+    """A pipelined GEMM, for weights or rows too many to hold."""
     ROWS: tl.constexpr = x_tiles.block_shape[0]
     CHANNELS: tl.constexpr = w_tiles.block_shape[0]
     DEPTH: tl.constexpr = w_tiles.block_shape[1]
@@ -198,7 +198,7 @@ def is_wide(rows: int, weight: Weight) -> bool:
 
 
 def _cublas(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """It breaks the chain, which only a large product repays."""
+    """It breaks the chain, which only a large GEMM repays."""
     if compile_only():
         return x.new_empty(len(x), len(weight), dtype=dtype)
     return torch.mm(x, weight.T, out_dtype=dtype)
@@ -224,7 +224,7 @@ def linear(x: Activation, weight: Weight) -> Terms:
 
 
 def _linear_by_blocks(x: Activation, weight: Weight) -> Terms:
-    """The product without the weight's channel scales."""
+    """The GEMM without the weight's channel scales."""
     rows, width = len(x.values), len(weight.values)
     if width <= NARROW:
         return gemm(x, weight, torch.float32, NARROW_PARTS)

@@ -1,4 +1,4 @@
-"""The block-FP8 product for many rows, in Gluon, which has no interpreter.
+"""The block-FP8 GEMM for many rows, in Gluon, which has no interpreter.
 
 One producer warp fills a ring of tiles in shared memory. Two consumer warpgroups multiply them, each at its own pace,
 so that one scales its last block while the other has the tensor cores.
@@ -17,7 +17,7 @@ from braid.ops.kernels.launch import SMS, launch, release, wait
 from braid.ops.kernels.tiles import BLOCK
 from braid.ops.tensors import Terms, Weight
 
-STRIP = gl.constexpr(64)  # The rows of one tensor-core product.
+STRIP = gl.constexpr(64)  # The rows of one `wgmma`.
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK.value, 32]))
 
 # For a tile's rows: its stages, its registers, and an H200's microseconds for one block.

@@ -1,14 +1,14 @@
-// One of the two products of NVFP4 experts, for tiles of the rows that visit one expert, as in experts.py.
+// One of the two GEMMs of NVFP4 experts, for tiles of the rows that visit one expert, as in experts.py.
 // It is CUDA C++ because widening the codes takes half of all instruction slots, and Triton's overhead the rest.
 //
-// A patch is 16 lines by 64 columns of a matrix, stored as `nvfp4.pack` leaves it: lane 4g + t of a warp owns group t
-// of lines 2g and 2g + 1. Its codes become bfloat16 in registers, and are the tensor cores' left side.
+// A patch is 16 channels by 64 columns of a matrix, stored as `nvfp4.pack` leaves it: lane 4g + t of a warp owns group
+// t of channels 2g and 2g + 1. Its codes become bfloat16 in registers, and are the tensor cores' left side.
 //
-// The host defines: GATED, for the gate and up product; a matrix's LINES and DEPTH; EXPERTS and SLOTS; a tile's ROWS;
+// The host defines: GATED, for the gate and up GEMM; a matrix's CHANNELS and DEPTH; EXPERTS and SLOTS; a tile's ROWS;
 // how many patches a warp takes in one step, TALL by WIDE; TURNS, STAGES, RESIDENT, THREADS and SHARED_BYTES.
 //
-// Before it waits, it reads nothing in the gate and up product. The down product waits only for its own tile's producers,
-// and reads the visits at once, since the first product waited for them.
+// Before it waits, it reads nothing in the gate and up GEMM. The down GEMM waits only for its own tile's producers,
+// and reads the visits at once, since the first GEMM waited for them.
 
 #include "ptx.cu"
 
@@ -78,7 +78,7 @@ __device__ Tile find_tile(const int* counters, int tile) {
           __reduce_add_sync(WARP, found.count)};
 }
 
-// Adds a stage's product for the first `count` visits, at the cost of EIGHTS times 8 visits or the least that will do.
+// Adds a stage's MMAs for the first `count` visits, at the cost of EIGHTS times 8 visits or the least that will do.
 template <int EIGHTS>
 __device__ __forceinline__ void add_stage(float (&totals)[TALL][ROWS / 8][4], const Stage& stage, int count) {
   if constexpr (EIGHTS > 1) {
@@ -118,11 +118,11 @@ __device__ __forceinline__ void add_stage(float (&totals)[TALL][ROWS / 8][4], co
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     gemm(const Vector* x, const Vector* codes, const Vector* scales, const float* factors, int* counters,
          const int* members, const float* shares, unsigned* out, int rows, int producers) {
-  constexpr int STRIPS = LINES / 16, PATCHES = DEPTH / 64, MATRICES = 1 + GATED;
+  constexpr int STRIPS = CHANNELS / 16, PATCHES = DEPTH / 64, MATRICES = 1 + GATED;
   constexpr int SPACING = THREADS / (8 * WIDE), COPIES = (ROWS + SPACING - 1) / SPACING;
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  int pieces = (STRIPS - 1) / (TURNS * WARPS * OWN) + 1, number = blockIdx.x / pieces;
-  int first = (blockIdx.x % pieces * TURNS * WARPS + warp) * OWN, *finished = counters + EXPERTS + 1 + number;
+  int splits = (STRIPS - 1) / (TURNS * WARPS * OWN) + 1, number = blockIdx.x / splits;
+  int first = (blockIdx.x % splits * TURNS * WARPS + warp) * OWN, *finished = counters + EXPERTS + 1 + number;
   if (GATED) griddepcontrol_wait();
   griddepcontrol_launch_dependents();  // Only now: the down kernel reads the routing without waiting.
   Tile tile = find_tile(counters, number);
@@ -187,12 +187,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         int place = i / 2 * 8 + lane % 4 * 2 + i % 2;
         if (place >= tile.count) break;
         Visit visit = visits[place];
-        auto result = [&](int m, int line) {
-          float value = totals[m][i / 2][2 * line + i % 2] * factor;
+        auto result = [&](int m, int channel) {
+          float value = totals[m][i / 2][2 * channel + i % 2] * factor;
           if (!GATED) return value * visit.share;
-          return value * sigmoid(value) * totals[TALL - OWN + m][i / 2][2 * line + i % 2] * last_factor;
+          return value * sigmoid(value) * totals[TALL - OWN + m][i / 2][2 * channel + i % 2] * last_factor;
         };
-        unsigned* home = out + long(visit.number) * (LINES / 2) + strip * 8 + lane / 4;
+        unsigned* home = out + long(visit.number) * (CHANNELS / 2) + strip * 8 + lane / 4;
 #pragma unroll
         for (int m = 0; m < OWN; ++m)
           if (strip + m < STRIPS) home[8 * m] = cvt_bf16x2(result(m, 0), result(m, 1));

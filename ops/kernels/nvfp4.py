@@ -1,4 +1,4 @@
-"""The MoE with NVFP4 experts: the routing of moe.py, then the two products of nvfp4.cu."""
+"""The MoE with NVFP4 experts: the routing of moe.py, then the two GEMMs of nvfp4.cu."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class ExpertTiling(NamedTuple):
     resident: int
 
 
-def _plan(visits: int, experts: int, width: int) -> ExpertTiling:
+def _tiling_for(visits: int, experts: int, width: int) -> ExpertTiling:
     """From timings on an H200. The portable kernel takes only `rows` from it."""
     if not gpu().hopper_kernels:
         return ExpertTiling(nvfp4_portable.tile_rows(visits, experts), 4, 2, 2, 1)
@@ -63,16 +63,17 @@ def _place_shared(
 
 
 def _gemm(x: Tensor, weight: Packed, visits: Visits, out: Tensor, tiling: ExpertTiling, producers: int = 0) -> int:
-    """Launch one product, and return how many blocks share a tile. Those of gate and up are down's `producers`."""
+    """Launch one GEMM, and return how many blocks share a tile. Those of gate and up are down's `producers`."""
     (rows, slots), (experts, matrices), depth = visits.shares.shape, weight.factors.shape, x.shape[1]
     wide, turns = min(tiling.wide, (depth & -depth) // STEP), 4 if producers else 1
     size = tiling.stages * (WARPS * tiling.tall * wide * 576 + tiling.rows * (128 * wide + 16)) + 8 * tiling.rows
-    macros = dict(GATED=matrices - 1, LINES=out.shape[-1], DEPTH=depth, EXPERTS=experts, SLOTS=slots, ROWS=tiling.rows)
-    macros |= dict(TALL=tiling.tall, WIDE=wide, STAGES=tiling.stages, RESIDENT=tiling.resident, TURNS=turns)
-    pieces = triton.cdiv(weight.words.shape[1], 16 * tiling.tall * WARPS * turns)
+    macros = dict(GATED=matrices - 1, CHANNELS=out.shape[-1], DEPTH=depth, EXPERTS=experts, SLOTS=slots)
+    macros |= dict(ROWS=tiling.rows, TALL=tiling.tall, WIDE=wide)
+    macros |= dict(STAGES=tiling.stages, RESIDENT=tiling.resident, TURNS=turns)
+    splits = triton.cdiv(weight.words.shape[1], 16 * tiling.tall * WARPS * turns)
     program = Program("nvfp4.cu", 32 * WARPS, size, tuple(macros.items()))
-    program.launch("gemm", pieces * visits.tiles, x, *weight, *visits, out, rows, producers)
-    return pieces
+    program.launch("gemm", splits * visits.tiles, x, *weight, *visits, out, rows, producers)
+    return splits
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -86,7 +87,7 @@ def _dequantize(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.te
     tl.store(out + row * HIDDEN + channel, values.to(tl.float32) * scale, inside)
 
 
-def _products(
+def _gemms(
     x: Tensor, gate_up: Packed, down: Packed, shared: Terms | None, tiling: ExpertTiling, visits: Visits, out: Terms
 ) -> None:
     assert x.is_contiguous() and (shared is None or shared.is_contiguous())
@@ -108,10 +109,10 @@ def run_experts_nvfp4(x: Activation, routing: Routing, gate_up: Packed, down: Pa
         values = values.new_empty(rows, hidden)
         launch(_dequantize, (rows, triton.cdiv(hidden, SPAN.value)), x.codes, x.scales, values, rows, hidden)
     slots, experts = routing.ids.shape[1], len(down.words)
-    tiling = _plan(rows * (slots - (shared is not None)), experts, 4 * down.words.shape[2])
+    tiling = _tiling_for(rows * (slots - (shared is not None)), experts, 4 * down.words.shape[2])
     out = values.new_empty(rows, slots, hidden)
     visits = list_visits(routing, EVERY_EXPERT, experts + 1, tiling.rows, out)
-    _products(values, gate_up, down, shared, tiling, visits, out)
+    _gemms(values, gate_up, down, shared, tiling, visits, out)
     return out
 
 
@@ -120,9 +121,9 @@ def moe_nvfp4(
 ) -> Terms:
     (rows, hidden), experts = x.shape, len(down.words)
     slots = router.top_k + (shared is not None)
-    tiling = _plan(rows * router.top_k, experts, 4 * down.words.shape[2])
+    tiling = _tiling_for(rows * router.top_k, experts, 4 * down.words.shape[2])
     visits = visits_for(rows, slots, experts + 1, tiling.rows, x.device)  # The shared slot has a list too.
     out = x.new_empty(rows, slots, hidden)
     group(x, router, positions, visits, out)
-    _products(x, gate_up, down, shared, tiling, visits, out)
+    _gemms(x, gate_up, down, shared, tiling, visits, out)
     return out

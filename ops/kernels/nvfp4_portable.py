@@ -1,4 +1,4 @@
-"""The products of NVFP4 experts in portable Triton: what `nvfp4.cu` is for Hopper. It reads the same packed weights."""
+"""The GEMMs of NVFP4 experts in portable Triton: what `nvfp4.cu` is for Hopper. It reads the same packed weights."""
 
 import torch
 import triton
@@ -23,13 +23,13 @@ def tile_rows(visits: int, experts: int) -> int:
 
 @triton.jit
 def _load_weights(
-    words: tl.tensor, scales: tl.tensor, first_line: tl.tensor, first_column: tl.tensor, DEPTH: tl.constexpr
+    words: tl.tensor, scales: tl.tensor, first_channel: tl.tensor, first_column: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
     """STEP x STEP weights of the stacked matrices, in float16, without their matrix's factor."""
-    line = first_line + tl.arange(0, STEP)[:, None]
+    channel = first_channel + tl.arange(0, STEP)[:, None]
     word = tl.arange(0, STEP // 8)[None, :]
-    patch = line // 16 * (DEPTH // STEP) + first_column // STEP
-    group = ((patch * 8 + line % 16 // 2) * 4 + word // 2) * 2 + line % 2
+    patch = channel // 16 * (DEPTH // STEP) + first_column // STEP
+    group = ((patch * 8 + channel % 16 // 2) * 4 + word // 2) * 2 + channel % 2
     packed = tl.load(words + 2 * group + word % 2)[:, :, None]
     scale = widen_fp8(tl.load(scales + group)).to(tl.float16)[:, :, None]
 
@@ -54,14 +54,14 @@ def _gemm(
     out: tl.tensor,
     rows: tl.tensor,
     MATRICES: tl.constexpr,
-    LINES: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """STEP channels for one tile of visits: of SiLU(gate) * up with two matrices, or of the weighted down product."""
+    """STEP channels for one tile of visits: of SiLU(gate) * up with two matrices, or of the weighted down GEMM."""
     release()
     wait()
     first = tl.program_id(0) * STEP
@@ -70,24 +70,26 @@ def _gemm(
         listed, live = tile_visits(counters, members, expert, start, rows, ROWS)
         visit = listed.to(tl.int64)[:, None]
         inputs = x + (visit // SLOTS if MATRICES == 2 else visit) * DEPTH + tl.arange(0, STEP)[None, :]
-        words += expert.to(tl.int64) * (MATRICES * LINES * DEPTH // 8)
-        scales += expert.to(tl.int64) * (MATRICES * LINES * DEPTH // 16)
+        words += expert.to(tl.int64) * (MATRICES * CHANNELS * DEPTH // 8)
+        scales += expert.to(tl.int64) * (MATRICES * CHANNELS * DEPTH // 16)
         total, up = tl.zeros((ROWS, STEP), tl.float32), tl.zeros((ROWS, STEP), tl.float32)
         for column in range(0, DEPTH, STEP):
             values = tl.load(inputs + column, live[:, None], 0.0)
             total = tl.dot(values, _load_weights(words, scales, first, column, DEPTH).to(values.dtype).T, total)
             if MATRICES == 2:
-                up = tl.dot(values, _load_weights(words, scales, LINES + first, column, DEPTH).to(values.dtype).T, up)
+                up = tl.dot(
+                    values, _load_weights(words, scales, CHANNELS + first, column, DEPTH).to(values.dtype).T, up
+                )
         total *= tl.load(factors + expert * MATRICES)
         if MATRICES == 2:
             total *= tl.sigmoid(total) * up * tl.load(factors + expert * MATRICES + 1)
         else:
             total *= tl.load(shares + visit, live[:, None], 0.0)
-        tl.store(out + visit * LINES + first + tl.arange(0, STEP)[None, :], total, live[:, None])
+        tl.store(out + visit * CHANNELS + first + tl.arange(0, STEP)[None, :], total, live[:, None])
 
 
 def gemm(x: Tensor, weight: Packed, visits: Visits, out: Tensor, height: int) -> None:
-    (rows, slots), (experts, matrices), lines = visits.shares.shape, weight.factors.shape, out.shape[-1]
+    (rows, slots), (experts, matrices), channels = visits.shares.shape, weight.factors.shape, out.shape[-1]
     tensors = x, weight.words.view(torch.int32), weight.scales, weight.factors, *visits, out
-    sizes = matrices, lines, x.shape[1], experts, triton.next_power_of_2(experts), slots, height
-    launch(_gemm, (lines // STEP.value, visits.tiles), *tensors, rows, *sizes)
+    sizes = matrices, channels, x.shape[1], experts, triton.next_power_of_2(experts), slots, height
+    launch(_gemm, (channels // STEP.value, visits.tiles), *tensors, rows, *sizes)

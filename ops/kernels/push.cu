@@ -61,7 +61,7 @@ struct Transfer {  // Both ends are [RANKS, outer, inner, width].
   int tasks_end;                              // Counted through all transfers.
   int local;                                  // It stays on this rank.
   PeerContent content;
-  int parts, part_stride;  // With more than one part, a source's lines are sums of BF16 terms, so many bytes apart.
+  int parts, part_stride;  // With more than one part, a source's rows are sums of BF16 terms, so many bytes apart.
 };
 
 struct Message {
@@ -75,8 +75,8 @@ struct Place {  // In bytes, from one rank's start.
 };
 
 __device__ Place locate(const Transfer& transfer, unsigned unit, unsigned unit_bytes) {
-  unsigned line = unit / transfer.width_units, column = unit % transfer.width_units * unit_bytes;
-  unsigned outer = line / transfer.inner, inner = line % transfer.inner;
+  unsigned row = unit / transfer.width_units, column = unit % transfer.width_units * unit_bytes;
+  unsigned outer = row / transfer.inner, inner = row % transfer.inner;
   const Strides &from = transfer.source_strides, &to = transfer.target_strides;
   return {outer * from.outer + inner * from.inner + column, outer * to.outer + inner * to.inner + column};
 }

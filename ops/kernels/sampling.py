@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from braid.ops.kernels.candidates import K, count_down, from_key, history, real, split, to_key
+from braid.ops.kernels.candidates import K, count_down, from_key, history, real, split_row, to_key
 from braid.ops.kernels.candidates import draft_candidates as draft_candidates
 from braid.ops.kernels.candidates import find_candidates as find_candidates
 from braid.ops.kernels.candidates import merge_candidates as merge_candidates
@@ -46,8 +46,8 @@ def _fixed(mass: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _entry(line: tl.tensor, place: tl.tensor) -> tl.tensor:
-    return tl.max(tl.where(tl.arange(0, K.FRONT) == place, line, K.EMPTY))
+def _entry(field: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return tl.max(tl.where(tl.arange(0, K.FRONT) == place, field, K.EMPTY))
 
 
 @triton.jit(do_not_specialize=["turn", "rank_stride"])
@@ -55,7 +55,7 @@ def _top_k_histogram(
     values: tl.tensor, slots: tl.tensor, settings: tl.tensor, received: tl.tensor, message: tl.tensor,
     turn: tl.tensor, rank_stride: tl.tensor, RANKS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, piece, cells = tl.program_id(0), tl.program_id(1), tl.arange(0, K.CELLS)
+    row, split, cells = tl.program_id(0), tl.program_id(1), tl.arange(0, K.CELLS)
     received += row * K.MESSAGE
     message += row * K.MESSAGE
     release()
@@ -66,7 +66,7 @@ def _top_k_histogram(
         if turn > 0:
             cell, sought = _descend(received, _summed(received + cells, rank_stride, RANKS))
             base = cell * K.CELLS
-        for start in range(piece * BLOCK, WIDTH, tl.num_programs(1) * BLOCK):
+        for start in range(split * BLOCK, WIDTH, tl.num_programs(1) * BLOCK):
             column = start + tl.arange(0, BLOCK)
             x = tl.load(values + row.to(tl.int64) * WIDTH + column, column < WIDTH, other=0.0)
             keys = to_key(x) >> 8 * (K.ROUNDS - 1 - turn)
@@ -74,15 +74,15 @@ def _top_k_histogram(
             if tl.max(counted.to(tl.int32)):
                 counts += tl.histogram(tl.where(counted, keys - base, 0), K.CELLS, counted)
         tl.atomic_add(message + cells, counts, counts > 0, sem="relaxed")
-        tl.store(message + K.BASE, base, piece == 0)
-        tl.store(message + K.SOUGHT, sought, piece == 0)
+        tl.store(message + K.BASE, base, split == 0)
+        tl.store(message + K.SOUGHT, sought, split == 0)
 
 
 def top_k_histogram(turn: int, received: Tensor, rounds: SampleRounds, state: SamplerState) -> None:
     rows, width = rounds.values.shape
-    pieces, options = split(width)
+    splits, options = split_row(width)
     arguments = (rounds.values, rounds.slots, state.settings, received, rounds.messages[turn], turn, received.stride(0))
-    programs = min(pieces, triton.cdiv(4 * SMS, rows))  # Most rows have no top_k, and idle programs cost time too.
+    programs = min(splits, triton.cdiv(4 * SMS, rows))  # Most rows have no top_k, and idle programs cost time too.
     launch(_top_k_histogram, (rows, programs), *arguments, RANKS=len(received), **options)
 
 
@@ -122,10 +122,10 @@ def _sum_masses(
 
 def sum_masses(candidates: Tensor, rounds: SampleRounds, state: SamplerState) -> None:
     rows, width = rounds.values.shape
-    pieces, options = split(width)
+    splits, options = split_row(width)
     strides = (candidates.stride(0), rounds.logits.stride(0))
     launch(
-        _sum_masses, (rows, pieces), candidates, *rounds[:3], state.settings, rounds.messages[-1], *strides, **options
+        _sum_masses, (rows, splits), candidates, *rounds[:3], state.settings, rounds.messages[-1], *strides, **options
     )
 
 
@@ -247,22 +247,22 @@ def update_history(slots: Tensor, tokens: Tensor, counts: Tensor, state: Sampler
     launch(_update_history, (len(slots),), *arguments, WIDTH=state.token_flags.shape[1], num_warps=1)
 
 
-@triton.jit(do_not_specialize=["row_stride", "piece_stride"])
+@triton.jit(do_not_specialize=["row_stride", "split_stride"])
 def _best_pair(
-    pairs: tl.tensor, out: tl.tensor, tokens: tl.tensor, row_stride: tl.tensor, piece_stride: tl.tensor,
-    PIECES: tl.constexpr, BLOCK: tl.constexpr,
+    pairs: tl.tensor, out: tl.tensor, tokens: tl.tensor, row_stride: tl.tensor, split_stride: tl.tensor,
+    SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, piece = tl.program_id(0), tl.minimum(tl.arange(0, BLOCK), PIECES - 1)
+    row, split = tl.program_id(0), tl.minimum(tl.arange(0, BLOCK), SPLITS - 1)
     release()
     wait()
-    best = tl.max(tl.load(pairs + row * row_stride + piece * piece_stride))
+    best = tl.max(tl.load(pairs + row * row_stride + split * split_stride))
     tl.store(out + row, best)
     tl.store(tokens + row, -1 - best.to(tl.int32))
 
 
 def best_pair(pairs: Tensor) -> tuple[Tensor, Tensor]:
-    rows, pieces = pairs.shape
+    rows, splits = pairs.shape
     best, tokens = pairs.new_empty(rows), pairs.new_empty(rows, dtype=torch.int32)
-    options = {"PIECES": pieces, "BLOCK": triton.next_power_of_2(pieces), "num_warps": 1}
+    options = {"SPLITS": splits, "BLOCK": triton.next_power_of_2(splits), "num_warps": 1}
     launch(_best_pair, (rows,), pairs, best, tokens, *pairs.stride(), **options)
     return best, tokens

@@ -1,4 +1,4 @@
-"""Pieces that kernels share: closing `Terms`, and writing an `Activation`."""
+"""Code that kernels share: closing `Terms`, and writing an `Activation`."""
 
 import torch
 import triton
@@ -89,7 +89,7 @@ def store_activation(
 ) -> None:
     """Write x [n, BLOCK] into an `Activation` [rows, WIDTH], whose `codes` and `scales` may be None.
 
-    Line i of x is the `block[i]`-th BLOCK channels of `row[i]`, and is written if `live[i]`. `live` is [n];
+    x[i] is the `block[i]`-th BLOCK channels of `row[i]`, and is written if `live[i]`. `live` is [n];
     either of `row` and `block` may be a scalar. Channels past WIDTH are dropped.
     """
     channel = (block + tl.zeros(live.shape, tl.int32))[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]

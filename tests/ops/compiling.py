@@ -109,8 +109,8 @@ def store(*shape, dtype=torch.bfloat16):
     return Store.allocate((64, *shape), dtype, META)
 
 
-def packed(lines, depth, matrices):
-    return Packed(empty(168, lines, depth // 4), empty(168, lines, depth // 16), empty(168, matrices))
+def packed(channels, depth, matrices):
+    return Packed(empty(168, channels, depth // 4), empty(168, channels, depth // 16), empty(168, matrices))
 
 
 def four_rows():
@@ -119,7 +119,7 @@ def four_rows():
 
 
 def launch_cuda_kernels(ops):
-    """At published widths, through each of `attention.cu`'s products and formats. Off Hopper, Triton stands in."""
+    """At published widths, through each of `attention.cu`'s GEMMs and formats. Off Hopper, Triton stands in."""
     ints, batch = four_rows()
     latents = LatentCache(store(512), store(64))
     ops.sparse_mla(empty(4, 8, 576), latents, Selection(ints.new_empty(4, 2048), ints), 1.0)

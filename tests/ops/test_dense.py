@@ -128,7 +128,7 @@ def test_mlp_with_a_limit():
 
 
 @pytest.mark.gpu
-def test_deep_gemm_takes_the_largest_products_and_replays():
+def test_deep_gemm_takes_the_largest_gemms_and_replays():
     pytest.importorskip("deep_gemm")
     assert deepgemm.fault(DEVICE) is None
     terms, norm, w = normal(deepgemm.MIN_ROWS, 1, 2048), Norm(normal(2048), 1e-5), weight(2048, 2048, fp8=True)
@@ -147,28 +147,28 @@ def test_deep_gemm_takes_the_largest_products_and_replays():
     [
         (None, "deep_gemm is not installed"),
         (mock.Mock(**{"fp8_gemm_nt.side_effect": RuntimeError("no\nnvcc")}), "RuntimeError: no nvcc"),
-        (mock.Mock(fp8_gemm_nt=lambda x, w, out, **_: out.zero_()), "its trial product is wrong"),
+        (mock.Mock(fp8_gemm_nt=lambda x, w, out, **_: out.zero_()), "its trial GEMM is wrong"),
     ],
 )
 def test_a_deep_gemm_that_cannot_run_says_why(monkeypatch, module, why):
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
     monkeypatch.setattr(deepgemm, "MIN_ROWS", 2048)
-    deepgemm.adopt(ops := Ops(), 2048, DEVICE, lambda own: [None, own])
+    deepgemm.enable_if_all_ranks_can(ops := Ops(), 2048, DEVICE, lambda own: [None, own])
     assert ops.linear is dense.linear and ops.reason.endswith(f"without deep_gemm ({why})")
 
 
 @pytest.mark.parametrize(("rows", "other", "used"), [(8192, None, True), (8192, "no nvcc", False), (4096, None, False)])
 def test_deep_gemm_is_used_by_all_ranks_or_none(monkeypatch, rows, other, used):
     monkeypatch.setattr(deepgemm, "fault", lambda device: None)
-    deepgemm.adopt(ops := Ops(), rows, DEVICE, lambda own: [own, other])
+    deepgemm.enable_if_all_ranks_can(ops := Ops(), rows, DEVICE, lambda own: [own, other])
     assert (ops.linear is deepgemm.linear) == used
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("rows", [64, 128, 256, 2048])
-def test_a_chain_of_products_gives_the_same_bits_when_its_kernels_overlap(rows, late):
-    """A product that starts late reuses its stages while its first loads are still queued."""
+def test_a_chain_of_gemms_gives_the_same_bits_when_its_kernels_overlap(rows, late):
+    """A GEMM that starts late reuses its stages while its first loads are still queued."""
     weights, norm = [weight(6144, 2048, fp8=True) for _ in range(12)], Norm(normal(2048), 1e-5)
 
     def chain(terms, pause):

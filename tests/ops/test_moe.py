@@ -31,7 +31,7 @@ def close(got, want, bound):
 
 
 def check(rows, router, experts):
-    """Each product is held to rounding error on its own input, row by row.
+    """Each GEMM is held to rounding error on its own input, row by row.
 
     Only a bound on the whole output can span both: one last bit in the intermediate can change a block's FP8
     scale, and with it many codes.

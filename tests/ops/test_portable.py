@@ -82,9 +82,9 @@ def test_the_top_k_is_exact(ops, shards, longest, top_k, most_weight):
 
 @pytest.mark.parametrize("rows", [3, pytest.param(200, marks=pytest.mark.gpu)])
 def test_nvfp4_experts(ops, rows):
-    def packed(lines, depth, matrices):
-        words = torch.randint(-(2**15), 2**15, (3, lines, depth // 4), dtype=torch.int16, device=DEVICE)
-        scales = torch.randint(0, 127, (3, lines, depth // 16), dtype=torch.uint8, device=DEVICE).view(FP8)
+    def packed(channels, depth, matrices):
+        words = torch.randint(-(2**15), 2**15, (3, channels, depth // 4), dtype=torch.int16, device=DEVICE)
+        scales = torch.randint(0, 127, (3, channels, depth // 16), dtype=torch.uint8, device=DEVICE).view(FP8)
         return nvfp4.Packed(words, scales, (0.5 + torch.rand(3, matrices, device=DEVICE)) / 300 / depth**0.5)
 
     router = Router(normal(3, 128, scale=0.1), normal(3, dtype=torch.float32, scale=0.02), 2, 2.5)

@@ -58,7 +58,7 @@ def test_a_front_too_long_to_hold_still_ends_at_the_peak(ops):
     front, settings = sampling.FRONT, ints([[0] * sampling.SETTINGS])
     settings[0, sampling.FILTERED] = 1
     values = torch.arange(2 * front, dtype=torch.int32, device=DEVICE).view(1, 2, front)
-    pieces, out = torch.cat([-values, *[values] * 5], 2), ints([[0] * sampling.LINES * front])
+    splits, out = torch.cat([-values, *[values] * 5], 2), ints([[0] * sampling.FIELDS * front])
     rounds, state = sampling.SampleRounds(None, None, ints([0]), None), sampling.SamplerState(settings, *[None] * 5)
-    ops.merge_candidates(pieces, rounds, state, out)
+    ops.merge_candidates(splits, rounds, state, out)
     assert out.view(-1, front)[sampling.ID].tolist() == [*range(front - 1), 2 * front - 1]

@@ -33,7 +33,7 @@ from braid.ops.tensors import FP8, Activation, Attended, Batch, Norm, Selection,
 from braid.workers.sampler import Sampled, Sampler
 
 CLOSE = 2**-6  # Two steps of BF16.
-COARSE = 2**-4  # Half a step of FP8: for its codes, and for ops that quantise between two products.
+COARSE = 2**-4  # Half a step of FP8: for its codes, and for ops that quantise between two GEMMs.
 REQUANTIZING = ("mlp", "moe", "run_experts")
 SAMPLING_OPS = (
     "find_candidates",
