@@ -1,7 +1,8 @@
 """The indexer's exact top-k in portable Triton: what `top_k.cu` is for Hopper. One program takes a row.
 
-A score and its position are joined into one key of 63 bits that no other has, and in which a tie goes to the lower
-position. A radix select finds the lowest key to keep, and one more pass writes what reaches it.
+A score and its position are joined into one key of 64 bits that no other has, and in which a tie goes to the lower
+position. A bisection finds the lowest key to keep, and one more pass writes what reaches it. Long rows of scores are
+first cut to a shortlist that fits in registers.
 """
 
 import torch
@@ -18,62 +19,135 @@ from braid.ops.paged import Store
 from braid.ops.tensors import Batch, Selection
 
 PAGE = tl.constexpr(PAGE_TOKENS)
-STEP = tl.constexpr(2048)  # Keys in one step of a pass.
-BINS = tl.constexpr(256)
+STEP = tl.constexpr(4096)  # Keys in one step of a pass, and the most in a shortlist.
+RUN = tl.constexpr(16)  # Neighbouring keys that one thread lists.
+RUNS = tl.constexpr(512)  # In one step.
 LAST_POSITION = tl.constexpr(2**31 - 1)
+NO_KEY = tl.constexpr(-(2**63))
 NO_SCORE = tl.constexpr(-(2**23))  # The bits of -inf.
 WARPS = 16
+
+
+@triton.jit
+def _key(score: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return score.to(tl.int64) << 32 | (position ^ LAST_POSITION).to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def _position(key: tl.tensor) -> tl.tensor:
+    return key.to(tl.int32) ^ LAST_POSITION
+
+
+@triton.jit
+def _load_scores(row: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Those past `count` are anything. A row is whole pages long, and a mask by page allows wide loads."""
+    return tl.load(row + index, index < tl.cdiv(count, PAGE) * PAGE)
 
 
 @triton.jit
 def _load_keys(
     row: tl.tensor, start: tl.tensor, count: tl.tensor, shard_stride: tl.tensor, TOP_K: tl.constexpr
 ) -> tl.tensor:
-    """STEP of a row's `count` keys, with -1 for padding.
+    """STEP of a row's `count` keys, with NO_KEY for padding.
 
     If TOP_K is None the row holds sortable scores. Otherwise it holds candidates, TOP_K for each shard.
     """
     index = start + tl.arange(0, STEP)
     if TOP_K is None:
-        score, position = tl.load(row + index, index < count, 0), tl.where(index < count, index, -1)
+        return tl.where(index < count, _key(_load_scores(row, index, count), index), NO_KEY)
     else:
         at = row + (index // TOP_K).to(tl.int64) * shard_stride + index % TOP_K
         score = sortable(tl.load(at, index < count, 0).to(tl.float32, bitcast=True))
         position = tl.load(at + TOP_K, index < count, -1)
-    key = ((score.to(tl.int64) + 2**31) << 31) + (LAST_POSITION - position.to(tl.int64))
-    return tl.where(position >= 0, key, -1)
-
-
-@triton.jit
-def _position(key: tl.tensor) -> tl.tensor:
-    return LAST_POSITION - (key & LAST_POSITION).to(tl.int32)
+        return tl.where(position >= 0, _key(score, position), NO_KEY)
 
 
 @triton.jit
 def _lowest_kept(
-    row: tl.tensor, count: tl.tensor, wanted: tl.tensor, shard_stride: tl.tensor, TOP_K: tl.constexpr
+    first: tl.tensor,
+    row: tl.tensor,
+    count: tl.tensor,
+    wanted: tl.tensor,
+    spare: tl.tensor,
+    shard_stride: tl.tensor,
+    TOP_K: tl.constexpr,
 ) -> tl.tensor:
-    """A floor that the `wanted` greatest keys reach, and no others. `wanted` is at least 1."""
-    digit = tl.arange(0, BINS)
-    floor, shift = tl.zeros((), tl.int64), tl.full((), 56, tl.int64)
-    undecided, wanted = count + tl.zeros((), tl.int32), wanted + tl.zeros((), tl.int32)
-    while (undecided > wanted) & (shift >= 0):
-        counts = tl.zeros((BINS,), tl.int32)
-        for start in range(0, count, STEP):
-            digits = (_load_keys(row, start, count, shard_stride, TOP_K) - floor) >> shift
-            counted = (digits >= 0) & (digits < BINS)
-            counts += tl.histogram(tl.where(counted, digits, 0).to(tl.int32), BINS, counted)
-        at_least = tl.sum(counts) - tl.cumsum(counts) + counts
-        crossing = tl.max(tl.where(at_least >= wanted, digit, 0))
-        wanted -= tl.sum(tl.where(digit > crossing, counts, 0))
-        undecided = tl.sum(tl.where(digit == crossing, counts, 0))
-        floor += crossing.to(tl.int64) << shift
-        shift -= 8
+    """A floor that the `wanted` greatest keys reach, and at most `spare` others. `first` is the row's first STEP."""
+    floor = tl.full((), NO_KEY + 1, tl.int64)
+    trial, stride = tl.zeros((), tl.int64), tl.full((), 2**62, tl.int64)
+    kept = count + tl.zeros((), tl.int32)
+    while (kept > wanted + spare) & (trial > floor):
+        reaching = (first >= trial).to(tl.int32)
+        for start in range(STEP, count, STEP):
+            reaching += (_load_keys(row, start, count, shard_stride, TOP_K) >= trial).to(tl.int32)
+        reached = tl.sum(reaching)
+        floor = tl.where(reached >= wanted, trial, floor)
+        kept = tl.where(reached >= wanted, reached, kept)
+        trial = floor + stride
+        stride >>= 1
     return floor
 
 
 @triton.jit
+def _bound(row: tl.tensor, count: tl.tensor, WANTED: tl.constexpr) -> tl.tensor:
+    """A floor that at least WANTED keys reach, and seldom many more. `count` is at least STEP.
+
+    The row is folded into STEP columns, and only each column's best key is counted.
+    """
+    column = tl.arange(0, STEP)
+    best, position = tl.load(row + column), column
+    for start in tl.range(STEP, count, STEP, num_stages=4):
+        index = start + column
+        score = _load_scores(row, index, count)
+        better = (score > best) & (index < count)
+        best, position = tl.where(better, score, best), tl.where(better, index, position)
+    return _lowest_kept(_key(best, position), row, STEP, WANTED, WANTED // 16, 0, None)
+
+
+@triton.jit
+def _list_positions(row: tl.tensor, count: tl.tensor, floor: tl.tensor, scratch: tl.tensor) -> tl.tensor:
+    """Count the keys that reach `floor`, and write the first STEP of their positions to `scratch`, in order.
+
+    A scan is slow, so it goes over runs of keys. A run's word has a bit for each key, and their count above those.
+    """
+    words, runs, member = scratch + STEP, tl.cdiv(count, RUN), tl.arange(0, RUN)[None, :]
+    for start in tl.range(0, runs, RUNS, num_stages=2):
+        run = start + tl.arange(0, RUNS)
+        index = run[:, None] * RUN + member
+        kept = (_key(_load_scores(row, index, count), index) >= floor) & (index < count)
+        tl.store(words + run, tl.sum(tl.where(kept, (1 << member) + 2**RUN, 0), 1), run < runs)
+    tl.debug_barrier()
+    listed = 0
+    for start in tl.range(0, runs, RUNS, num_stages=2):
+        run = start + tl.arange(0, RUNS)
+        word = tl.load(words + run, run < runs, 0)
+        place = listed + tl.cumsum(word >> RUN) - (word >> RUN)
+        for bit in tl.static_range(RUN):
+            tl.store(scratch + place, run * RUN + bit, (word >> bit & 1 == 1) & (place < STEP))
+            place += word >> bit & 1
+        listed = tl.max(place)
+    tl.debug_barrier()
+    return listed
+
+
+@triton.jit
+def _narrow(
+    row: tl.tensor, width: tl.tensor, count: tl.tensor, scratch: tl.tensor, WANTED: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The keys to choose from, as their first STEP and their count: a shortlist if it fits, or else the whole row."""
+    scratch += tl.program_id(0).to(tl.int64) * (STEP + width // RUN)
+    position = tl.arange(0, STEP)
+    if count > STEP:
+        listed = _list_positions(row, count, _bound(row, count, WANTED), scratch)
+        if listed <= STEP:
+            position, count = tl.load(scratch + position, position < listed, 0), listed
+    live = tl.arange(0, STEP) < count
+    return tl.where(live, _key(tl.load(row + position, live), position), NO_KEY), count
+
+
+@triton.jit
 def _write_selection(
+    keys: tl.tensor,
     row: tl.tensor,
     count: tl.tensor,
     floor: tl.tensor,
@@ -83,14 +157,17 @@ def _write_selection(
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> tl.tensor:
-    """Write the cache rows of the keys that reach `floor`, then zeros up to WIDTH. Returns how many there are."""
+    """Write the cache rows of the keys that reach `floor`, then zeros up to WIDTH. Returns how many there are.
+
+    `keys` are the row's first STEP.
+    """
     written = 0
     for start in range(0, count, STEP):
-        keys = _load_keys(row, start, count, 0, TOP_K)
         kept, own = keys >= floor, _position(keys) // shards
         place = written + tl.cumsum(kept.to(tl.int32)) - 1
         tl.store(cache_rows + place, tl.load(table + own // PAGE, kept, 0) * PAGE + own % PAGE, kept & (place < WIDTH))
         written += tl.sum(kept.to(tl.int32))
+        keys = _load_keys(row, start + STEP, count, 0, TOP_K)
     for start in range(written, WIDTH, STEP):
         rest = start + tl.arange(0, STEP)
         tl.store(cache_rows + rest, 0, rest < WIDTH)
@@ -100,6 +177,7 @@ def _write_selection(
 @triton.jit(do_not_specialize=["group", "pages", "first", "total"], do_not_specialize_on_alignment=["visible", "slots"])
 def _select(
     scores: tl.tensor,
+    scratch: tl.tensor,
     visible: tl.tensor,
     slots: tl.tensor,
     page_table: tl.tensor,
@@ -120,14 +198,17 @@ def _select(
     row = tl.program_id(0).to(tl.int64)
     scores += row * pages * PAGE
     count, table = tl.load(visible + row), page_table + tl.load(slots + row // group).to(tl.int64) * pages
-    floor = _lowest_kept(scores, count, TOP_K, 0, None)
+    keys, count = _narrow(scores, pages * PAGE, count, scratch, TOP_K)
+    floor = _lowest_kept(keys, scores, count, TOP_K, 0, 0, None)
     out = (first + row) % total
-    tl.store(counts + out, _write_selection(scores, count, floor, table, 1, cache_rows + out * TOP_K, TOP_K, None))
+    kept = _write_selection(keys, scores, count, floor, table, 1, cache_rows + out * TOP_K, TOP_K, None)
+    tl.store(counts + out, kept)
 
 
 @triton.jit(do_not_specialize=["rows", "shard", "shards"], do_not_specialize_on_alignment=["visible"])
 def _candidates(
     scores: tl.tensor,
+    scratch: tl.tensor,
     visible: tl.tensor,
     candidates: tl.tensor,
     rows: tl.tensor,
@@ -142,17 +223,17 @@ def _candidates(
     row = tl.program_id(0).to(tl.int64)
     scores += row * width
     candidates += row * 2 * TOP_K
-    count = tl.load(visible + row, row < rows, 0)
-    floor = _lowest_kept(scores, count, TOP_K, 0, None)
+    keys, count = _narrow(scores, width, tl.load(visible + row, row < rows, 0), scratch, TOP_K)
+    floor = _lowest_kept(keys, scores, count, TOP_K, 0, 0, None)
     written = 0
     for start in range(0, count, STEP):
-        keys = _load_keys(scores, start, count, 0, None)
         kept = keys >= floor
         place = written + tl.cumsum(kept.to(tl.int32)) - 1
-        score = ((keys >> 31) - 2**31).to(tl.int32)
+        score = (keys >> 32).to(tl.int32)
         tl.store(candidates + place, sortable(score.to(tl.float32, bitcast=True)), kept)  # It is its own inverse.
         tl.store(candidates + TOP_K + place, _position(keys) * shards + shard, kept)
         written += tl.sum(kept.to(tl.int32))
+        keys = _load_keys(scores, start + STEP, count, 0, None)
     for start in range(written, TOP_K, STEP):
         rest = start + tl.arange(0, STEP)
         tl.store(candidates + rest, NO_SCORE, rest < TOP_K)
@@ -175,7 +256,8 @@ def _quotas(
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     candidates += place_in_shares(shards, share_rows) * 2 * TOP_K
     shard_stride = share_rows.to(tl.int64) * 2 * TOP_K
-    floor = _lowest_kept(candidates, shards * TOP_K, TOP_K, shard_stride, TOP_K)
+    first = _load_keys(candidates, 0, shards * TOP_K, shard_stride, TOP_K)
+    floor = _lowest_kept(first, candidates, shards * TOP_K, TOP_K, 0, shard_stride, TOP_K)
     for shard in range(shards):
         quota = 0
         for start in range(0, TOP_K, STEP):
@@ -206,15 +288,21 @@ def _keep(
     candidates += place_in_shares(shards, share_rows) * 2 * TOP_K
     quota, table = tl.load(quotas + row), page_table + tl.load(slots + row // group).to(tl.int64) * pages
     count = tl.where(quota > 0, TOP_K, 0)
-    floor = _lowest_kept(candidates, count, quota, 0, TOP_K)
-    kept = _write_selection(candidates, count, floor, table, shards, cache_rows + row * TOP_K, TOP_K, TOP_K)
+    keys = _load_keys(candidates, 0, count, 0, TOP_K)
+    floor = _lowest_kept(keys, candidates, count, quota, 0, 0, TOP_K)
+    kept = _write_selection(keys, candidates, count, floor, table, shards, cache_rows + row * TOP_K, TOP_K, TOP_K)
     tl.store(counts + row, kept)
+
+
+def _scratch_for(scores: Tensor) -> Tensor:
+    rows, width = scores.shape
+    return scores.new_empty(rows, STEP.value + width // RUN.value)
 
 
 def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int, lead: int = 0) -> Selection:
     selection, total = empty_selection(batch, top_k), len(batch.visible)
     for rows, piece, scores in scored_pieces(query, cache, batch, skip=top_k):
-        tensors = scores, piece.visible, piece.slots, batch.page_table, *selection
+        tensors = scores, _scratch_for(scores), piece.visible, piece.slots, batch.page_table, *selection
         scalars = batch.group, batch.page_table.shape[1], (rows.start - lead) % total, total
         launch(_select, (len(scores),), *tensors, *scalars, top_k, num_warps=WARPS)
     return selection
@@ -224,9 +312,13 @@ def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int, 
     candidates = batch.visible.new_empty(len(batch.visible) + padding, 2, top_k)
     for rows, piece, scores in scored_pieces(query, cache, batch, skip=0):
         out = candidates[rows] if rows.stop < len(batch.visible) else candidates[rows.start :]
-        scalars = *scores.shape, batch.shard, batch.shards
-        launch(_candidates, (len(out),), scores, piece.visible, out, *scalars, top_k, num_warps=WARPS)
+        write_candidates(scores, piece.visible, out, batch.shard, batch.shards)
     return candidates
+
+
+def write_candidates(scores: Tensor, visible: Tensor, out: Tensor, shard: int, shards: int) -> None:
+    tensors = scores, _scratch_for(scores), visible, out
+    launch(_candidates, (len(out),), *tensors, *scores.shape, shard, shards, out.shape[2], num_warps=WARPS)
 
 
 def index_quotas(candidates: Tensor) -> Tensor:
