@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from braid.config import PAGE_TOKENS
-from braid.ops.kernels.launch import SMS, gpu, launch, on_hopper, release, wait
+from braid.ops.kernels.launch import INTERPRETED, SMS, gpu, launch, on_hopper, release, wait
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.paged import (
     LOG2E,
@@ -30,6 +30,21 @@ from braid.ops.tensors import Attended, Batch, Selection
 
 KEYS = tl.constexpr(PAGE_TOKENS)
 FLOAT16_MAX = tl.constexpr(65504.0)
+REGISTER_QUERIES = tl.constexpr(64 * 256)  # The most channels of queries that fit in a block's registers.
+
+
+@triton.jit
+def _widen_once(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """FP8 latents as `dtype`, for both of their products.
+
+    Triton would widen them for each, and transpose them a byte at a time, but for an instruction that it cannot move.
+    """
+    wide = widen_fp8(codes).to(tl.float16)
+    if dtype != tl.float16:
+        wide = wide.to(tl.float32).to(dtype)
+    if not INTERPRETED:
+        wide = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [wide], wide.dtype, is_pure=False, pack=2)
+    return wide
 
 
 @triton.jit(do_not_specialize=["group", "width"])
@@ -70,8 +85,8 @@ def _attend(
     x = tl.load(q + channel, live[:, None] & (channel < DIM), other=0.0)
     if ROPE:
         x_rope = tl.load(q + DIM + turned, live[:, None] & (turned < ROPE), other=0.0)
-    if first_scales is not None:
-        # FP8 widens to float16 in one instruction, and to bfloat16 in several.
+    # FP8 widens to float16 in one instruction, and to bfloat16 in several. But converted queries stay in registers.
+    if first_scales is not None and (QUERIES * DIM_TILE <= REGISTER_QUERIES or x.dtype != tl.bfloat16):
         x = tl.clamp(x.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
     start, end = split_range(tl.max(seen), split, splits, KEYS)
     top = tl.full((QUERIES,), NO_SCORE, tl.float32)
@@ -84,10 +99,12 @@ def _attend(
         else:
             at = (tl.load(table + first // KEYS).to(tl.int64) * KEYS + tl.arange(0, KEYS)) * KV_HEADS + kv_head
         held = (key < end)[:, None] & (channel < DIM)
-        k = widen_fp8(tl.load(firsts + at[:, None] * DIM + channel, held, other=0.0)).to(x.dtype)
+        stored = tl.load(firsts + at[:, None] * DIM + channel, held, other=0.0)
         if ROPE or seconds is None:
+            k = stored.to(x.dtype) if first_scales is None else _widen_once(stored, x.dtype)
             v = k
         else:
+            k = widen_fp8(stored).to(x.dtype)
             v = widen_fp8(tl.load(seconds + at[:, None] * DIM + channel, held, other=0.0)).to(x.dtype)
         scores, v_scales = tl.dot(x, tl.trans(k)), None
         if first_scales is not None:
@@ -98,7 +115,11 @@ def _attend(
             rope = tl.load(seconds + at[:, None] * ROPE + turned, (key < end)[:, None] & (turned < ROPE), other=0.0)
             scores = tl.dot(x_rope, tl.trans(rope), scores)
         scores = tl.where(key[None, :] < seen[:, None], scores * (scale * LOG2E), -float("inf"))
-        weights, decay, top, mass = softmax_step(scores, v_scales, top, mass, 1)
+        if v_scales is not None and x.dtype == tl.bfloat16:  # It has the range for weights times scales.
+            weights, decay, top, mass = softmax_step(scores, None, top, mass, 1)
+            weights *= v_scales
+        else:
+            weights, decay, top, mass = softmax_step(scores, v_scales, top, mass, 1)
         total = tl.dot(weights.to(x.dtype), v, total * decay[:, None])
     factor, sums = softmax_end(top, mass, 1)
     place = (row * splits + split) * (KV_HEADS * SHARING) + head
@@ -121,6 +142,7 @@ class Tiling(NamedTuple):
     stages: int
     resident: int  # Blocks on a multiprocessor.
     splits: int
+    warps: int = 4  # Of the Triton kernel.
 
 
 class Pipeline(NamedTuple):
@@ -152,6 +174,9 @@ TUNED: dict[tuple[int, int, bool, int], list[Pipeline]] = {
 }
 
 
+WIDE_UNITS = 32  # From so many blocks of 64 latent queries, the Triton kernel takes those in place of 16.
+
+
 class Shape(NamedTuple):
     dim: int
     rope: int
@@ -172,17 +197,25 @@ class Shape(NamedTuple):
         return self.groups * triton.cdiv(self.queries, tile) * self.kv_heads
 
 
+def _triton_tiles(shape: Shape) -> list[int]:
+    """The numbers of queries in a block that fit on the GPU."""
+    if shape.latent:
+        roomy = gpu().capability[0] == 9 and shape.dim <= 512  # Triton 3.6 cannot compile 64 for a B200.
+        return [64] if roomy and shape.queries >= 64 and shape.units(64) >= WIDE_UNITS else [16]
+    return [16, 32] if shape.dim > 128 and gpu().little_shared_memory else [16, 32, 64]
+
+
+def _triton_pipeline(shape: Shape) -> list[Pipeline]:
+    if shape.latent:  # FP8 keys take a second buffer, in which they are widened.
+        return _always(1 if shape.fp8 and gpu().little_shared_memory else 2, 1)
+    return _always(5 if shape.dim <= 128 else 3, 2)
+
+
 def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
-    choices = shape.cuda_tiles
-    if not choices:
-        crowded = shape.dim > 128 and gpu().little_shared_memory
-        choices = [16] if shape.latent else [16, 32] if crowded else [16, 32, 64]
+    choices = shape.cuda_tiles or _triton_tiles(shape)
     tile = next((choice for choice in choices if choice >= shape.queries), choices[-1])
     units = shape.units(tile)
-    if shape.cuda_tiles:
-        pipelines = TUNED[shape.dim, shape.rope, shape.fp8, tile]
-    else:
-        pipelines = _always(2 if shape.latent else 5 if shape.dim <= 128 else 3, 2)
+    pipelines = TUNED[shape.dim, shape.rope, shape.fp8, tile] if shape.cuda_tiles else _triton_pipeline(shape)
     pipeline = next(each for each in pipelines if units <= each.most_units)
     blocks = pipeline.resident * SMS
     if isinstance(keys, Selection):
@@ -192,7 +225,7 @@ def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
     else:
         most = min(64 if shape.latent else 128, triton.cdiv(keys.page_table.shape[1], 2))
         splits = count_splits(units, blocks, most)
-    return Tiling(tile, pipeline.stages, pipeline.resident, splits)
+    return Tiling(tile, pipeline.stages, pipeline.resident, splits, warps=8 if shape.latent else 4)
 
 
 def attend(
@@ -235,5 +268,7 @@ def attend(
         program.launch("attend", units * splits, *arguments, vectors, units)
     else:
         widths = {"DIM_TILE": padded(dim), "ROPE_TILE": padded(rope)}
-        launch(_attend, (units, splits), *arguments, **sizes, **widths, num_stages=tiling.stages)
+        launch(
+            _attend, (units, splits), *arguments, **sizes, **widths, num_stages=tiling.stages, num_warps=tiling.warps
+        )
     return attended

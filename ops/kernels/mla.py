@@ -14,6 +14,8 @@ from braid.ops.mla import LatentCache
 from braid.ops.tensors import Activation, Attended, Batch, Norm, Terms
 
 DEPTH = tl.constexpr(64)  # The step along a GEMM's inner dimension.
+FEW_ROWS_QUERY_TILE = 16, 64  # Rows and channels.
+FEW_ROWS_OUTPUT_TILE = 16, 4, 128  # Splits of rows, warps, and the step along the latent.
 WIDE_HEADS = 32  # From here on, both GEMMs take tiles that suit large weights.
 
 
@@ -188,7 +190,7 @@ def mla_query(q: Terms, absorb: Tensor, batch: Batch) -> Tensor:
         grid = rank // (16 * warps) + bool(rope), heads, triton.cdiv(rows, row_tile)
         launch(mla_decode.query, grid, *arguments, rope, row_tile, num_warps=warps)
     else:
-        row_tile, channels = 64, 128
+        row_tile, channels = FEW_ROWS_QUERY_TILE if rows <= 16 else (64, 128)
         grid = triton.cdiv(rank, channels) + bool(rope), heads, triton.cdiv(rows, row_tile)
         launch(_query, grid, *arguments, rank, rope, padded(rope), row_tile, channels)
     return out
@@ -215,6 +217,7 @@ def _output(
     SPLIT_TILE: tl.constexpr,
     ROWS: tl.constexpr,
     RANK: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
     """One block of one head's values for ROWS rows.
 
@@ -233,8 +236,8 @@ def _output(
     release()
     sums = tl.load(lse, (row < rows)[:, None] & (split < splits), other=-float("inf"))
     y = tl.zeros((ROWS * SPLIT_TILE, BLOCK), tl.float32)
-    for start in range(0, RANK, DEPTH):
-        inner = start + tl.arange(0, DEPTH)[None, :]
+    for start in range(0, RANK, STEP):
+        inner = start + tl.arange(0, STEP)[None, :]
         weight = tl.load(expand + inner, (channel < DIM)[:, None] & (inner < RANK), other=0.0)
         x = tl.load(out + inner, (piece_row < rows) & (piece_split < splits) & (inner < RANK), other=0.0)
         y = tl.dot(x.to(weight.dtype), tl.trans(weight), y)
@@ -264,10 +267,15 @@ def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
         grid = blocks, triton.cdiv(rows, row_tile)
         launch(mla_decode.output, grid, *arguments, row_tile, num_warps=8, maxnreg=registers)
     else:
-        pieces, warps = (128, 8) if rows > 512 or _is_wide(heads) else (64, 4)
+        if rows > 512 or _is_wide(heads):
+            pieces, warps, step = 128, 8, DEPTH.value
+        elif rows * blocks <= SMS and not on_hopper():  # Hopper's deeper pipeline would not fit.
+            pieces, warps, step = FEW_ROWS_OUTPUT_TILE
+        else:
+            pieces, warps, step = 64, 4, DEPTH.value
         row_tile = max(1, pieces // split_tile)
         grid = blocks, triton.cdiv(rows, row_tile)
         # More stages fill over half of a multiprocessor, so that early programs cannot crowd onto the first free ones.
         stages = (5 if pieces == 64 else 4) if rows <= 512 and blocks * grid[1] <= SMS else 3
-        launch(_output, grid, *arguments, row_tile, rank, num_warps=warps, num_stages=stages)
+        launch(_output, grid, *arguments, row_tile, rank, step, num_warps=warps, num_stages=stages)
     return result

@@ -9,6 +9,7 @@ import torch
 from braid.ops import nvfp4
 from braid.ops.gpu import H200
 from braid.ops.indexer import IndexQuery
+from braid.ops.kernels import top_k as kernels
 from braid.ops.mla import LatentCache
 from braid.ops.moe import Experts, Router
 from braid.ops.paged import Store, merge
@@ -80,6 +81,29 @@ def test_the_top_k_is_exact(ops, shards, longest, top_k, most_weight):
             assert_same_selection(ops.index_merge(gathered, batch), REFERENCE.index_merge(whole, batch))
 
 
+LONG_ROWS = {
+    "normal": lambda n: torch.randn(n, device=DEVICE),
+    "negative with ties": lambda n: integers(-3, -1, n),
+    "equal": lambda n: torch.zeros(n, device=DEVICE),
+    "too many for a shortlist": lambda n: torch.rand(n, device=DEVICE) + (torch.arange(n, device=DEVICE) % 4096 < 2000),
+}
+
+
+@pytest.mark.parametrize("kind", LONG_ROWS)
+def test_the_top_k_of_long_rows_is_exact(kind):
+    torch.manual_seed(0)
+    lengths = [4096, 4097, 13001]
+    scores = torch.full((len(lengths), 13056), torch.inf, device=DEVICE)
+    for row, n in zip(scores, lengths, strict=True):
+        row[:n] = LONG_ROWS[kind](n)
+    bits, got = scores.view(torch.int32), ints(0).new_empty(len(lengths), 2, 2048)
+    kernels.write_candidates(torch.where(bits < 0, -(2**31) - bits, bits), ints(lengths), got, 0, 1)
+    for row, n, (got_bits, positions) in zip(scores, lengths, got, strict=True):
+        want = row[:n].argsort(descending=True, stable=True)[:2048].sort().values
+        assert positions.tolist() == want.tolist()
+        assert torch.equal(got_bits.view(torch.float32), row[want])
+
+
 @pytest.mark.parametrize("rows", [3, pytest.param(200, marks=pytest.mark.gpu)])
 def test_nvfp4_experts(ops, rows):
     def packed(channels, depth, matrices):
@@ -117,4 +141,16 @@ def test_fp8_keys_are_attended_to(ops):
     cache = LatentCache(Store(*quantize(normal(100, 64))), Store(normal(100, 16), None))
     selection = Selection(torch.randperm(100, device=DEVICE).int()[None], ints([90]))
     arguments = normal(1, 2, 80), cache, selection, 0.2
+    assert error(merge(ops.sparse_mla(*arguments)).out, REFERENCE.sparse_mla(*arguments).out) < ROUNDING
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1.0, 1e-3])
+@pytest.mark.parametrize("rows", [3, 40])
+def test_many_heads_attend_to_fp8_keys(ops, rows, size):
+    """On a Hopper, 40 rows take blocks of 64 heads."""
+    cache = LatentCache(Store(*quantize(normal(300, 512, scale=size))), Store(normal(300, 64), None))
+    chosen = torch.rand(rows, 300, device=DEVICE).argsort()[:, :192].int()
+    selection = Selection(chosen, ints([0, 70, *[192] * (rows - 2)]))
+    arguments = normal(rows, 64, 576), cache, selection, 1 / 16
     assert error(merge(ops.sparse_mla(*arguments)).out, REFERENCE.sparse_mla(*arguments).out) < ROUNDING
