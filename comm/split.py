@@ -62,7 +62,7 @@ class RowSplit:
 
     def scatter_terms(self, ops: Ops, own_terms: Terms, dtype: torch.dtype) -> Terms:
         """From this rank's share of a sum for all rows, to every rank's share for its own rows."""
-        partial = _sendable(ops, own_terms, dtype)
+        partial = self._sendable(ops, own_terms, dtype)
         terms = self._half(0).take((self._ranks, self.own_rows, partial.shape[-1]), dtype)
         target = terms.unflatten(1, (self._turns, self._run))
         self._workspace.exchange([Transfer(self._by_owner(partial), target)])
@@ -70,7 +70,7 @@ class RowSplit:
 
     def to_owners(self, ops: Ops, own_heads: Terms, dtype: torch.dtype) -> Terms:
         """From this rank's heads of all rows to all heads of its own rows."""
-        heads = _sendable(ops, own_heads, dtype)
+        heads = self._sendable(ops, own_heads, dtype)
         whole = self._half(0).take((self.own_rows, self._ranks * heads.shape[-1]), dtype)
         self._workspace.exchange([Transfer(self._by_owner(heads), self._by_heads(whole))])
         return whole[:, None]
@@ -130,6 +130,15 @@ class RowSplit:
         codes, scales, *all_keys = self.all_gather([*query_rows, *key_rows])
         return codes_alone(codes, scales, query.values.dtype), all_keys
 
+    def _sendable(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
+        """Terms stay open where the exchange's kernel can sum them on the way, which hides the sum behind the link."""
+        _, parts, width = terms.shape
+        if terms.dtype == dtype and parts == 1:
+            return terms[:, 0]
+        if terms.dtype == dtype == torch.bfloat16 and width % 8 == 0 and self._workspace.group.maps_peers:
+            return terms
+        return ops.sum_terms(terms, dtype)
+
     def _half(self, half: int) -> Region:
         assert half != self._last_half, "a peer may still be reading this half"
         self._last_half = half
@@ -146,16 +155,6 @@ class RowSplit:
     def _by_heads(self, x: Tensor) -> Tensor:
         """[own rows, all heads] as [the heads' rank, turn, row of the run, its heads]."""
         return x.view(self._turns, self._run, self._ranks, -1).permute(2, 0, 1, 3)
-
-
-def _sendable(ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
-    """Terms stay open where a `Transfer` can sum them on the way, which hides the sum behind the link."""
-    _, parts, width = terms.shape
-    if terms.dtype == dtype and parts == 1:
-        return terms[:, 0]
-    if terms.dtype == dtype == torch.bfloat16 and width % 8 == 0:
-        return terms
-    return ops.sum_terms(terms, dtype)
 
 
 def codes_alone(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Activation:

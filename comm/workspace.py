@@ -60,12 +60,18 @@ class Workspace:
             self._peers.exchange(transfers)
         elif not self.memory.is_meta:
             remote = [transfer for transfer in transfers if not transfer.local]
-            received = self.group.all_to_all_many(*map(_payload, remote))
-            for transfer, tensor in zip(remote, received, strict=True):
-                transfer.target.copy_(tensor)
+            for transfer, received in zip(remote, self._send_plainly(remote), strict=True):
+                _copy(transfer.target, received)
             for transfer in transfers:
                 if transfer.local:
-                    transfer.target.copy_(transfer.source)
+                    _copy(transfer.target, transfer.source)
+
+    def _send_plainly(self, transfers: Sequence[Transfer]) -> list[Tensor]:
+        payloads = [_payload(transfer) for transfer in transfers]
+        if all(payload.stride(0) == 0 for payload in payloads):
+            contents = [transfer.content for transfer in transfers]
+            return self.group.all_gather_many(*(payload[0] for payload in payloads), contents=contents)
+        return self.group.all_to_all_many(*(_copy(payload.new_empty(payload.shape), payload) for payload in payloads))
 
     def gather_pages(
         self, copies: Sequence[PageCopy], chunks: Chunks, page_table: Tensor, *, cached: bool, fresh: bool
@@ -102,3 +108,14 @@ class Workspace:
 def _payload(transfer: Transfer) -> Tensor:
     source = transfer.source
     return source.sum(3, dtype=torch.float32).to(source.dtype) if transfer.is_sum else source
+
+
+def _copy(target: Tensor, source: Tensor) -> Tensor:
+    """torch copies strided tensors an element at a time, so the elements are as wide as the layouts allow."""
+    words = torch.int64 if _has_whole_words(target) and _has_whole_words(source) else target.dtype
+    target.view(words).copy_(source.view(words))
+    return target
+
+
+def _has_whole_words(x: Tensor) -> bool:
+    return x.stride(-1) == 1 and math.gcd(x.shape[-1], x.storage_offset(), *x.stride()[:-1]) * x.itemsize % 8 == 0
