@@ -14,6 +14,7 @@ from braid.protocol import EngineInfo
 MIN_ROWS = 256  # A prefill with fewer is neither split nor gathers keys. Its exchanges are as small as a decode's.
 PIECE_KEYS = 1 << 19  # The most gathered keys that are at hand at once.
 MAX_PIECES = 4
+NODE_RANKS = 8  # A larger group spans nodes.
 # A byte of queries or outputs costs as much as this many of keys, which travel a layer ahead and are copied once.
 QUERY_BYTE_COST = 2
 
@@ -44,10 +45,14 @@ class PrefillLayout:
         return cls(split_ranks, block_tokens, keys_per_row, piece_keys, min(MAX_PIECES, -(-most_keys // piece_keys)))
 
     def limited_to(self, world: World) -> Self:
-        """On GPUs these exchanges need ranks that map each other's memory, since their sizes vary within a graph."""
+        """On GPUs, keys are gathered by ranks that map each other's memory, since their sizes vary within a graph.
+
+        Rows can go through the library, but not usefully between nodes, where a sum moves far fewer bytes.
+        """
         if world.device.type != "cuda":
             return self
-        split_ranks = self.split_ranks if world.tp.maps_peers else 1
+        through_library = world.tp.size <= NODE_RANKS and world.dcp.size == 1
+        split_ranks = self.split_ranks if world.tp.maps_peers or through_library else 1
         max_pieces = self.max_pieces if all(world.poll(world.dcp.maps_peers)) else 0
         return replace(self, split_ranks=split_ranks, max_pieces=max_pieces)
 

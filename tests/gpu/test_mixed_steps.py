@@ -56,3 +56,9 @@ def test_mixed_steps_stay_within_noise_of_transformers(tmp_path, name, tp):
     requests, outputs = on_ranks(tp, run_mixed, model, tp, settings)
     assert_within_noise(model, list(requests.values()), [outputs[slot] for slot in requests], **rounding)
     assert all(token % 2 == 0 for slot in CONSTRAINED for token in outputs[slot].tokens)
+
+
+def test_the_portable_backend_splits_a_prefill_through_nccl(tmp_path):
+    model = MODELS["glm"](tmp_path)
+    requests, outputs = on_ranks(2, run_mixed, model, 1, dict(kernel_backend="portable"))
+    assert_within_noise(model, list(requests.values()), [outputs[slot] for slot in requests])

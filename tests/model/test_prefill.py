@@ -195,3 +195,4 @@ def test_gpus_that_cannot_map_each_other_keep_whole_rows_and_move_queries(glm):
     layout, world = layout_of(glm)
     plain = layout.limited_to(world)
     assert layout.splits(8192) and not plain.splits(8192) and not plain.gathers_keys(8192, [8192])
+    assert layout.limited_to(replace(world, dcp=Group())).splits(8192), "without DCP the library carries the rows"
