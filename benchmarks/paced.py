@@ -17,7 +17,7 @@ from braid.placement.ranks import RankPlacement, local_locations
 from braid.protocol import Abort, EngineInfo, Output, Request, Stats, Update
 from braid.workers.channel import ChannelAddress
 from braid.workers.heartbeat import HeartbeatThread
-from braid.workers.link import Link, Ready
+from braid.workers.transport import Ready, ZmqTransport
 
 INFO = EngineInfo(
     vocab_size=1 << 20,
@@ -64,13 +64,13 @@ def main() -> None:
     )
     context = zmq.Context()
     parent = os.getppid()
-    link = Link(context, placement, supervisor)
+    transport = ZmqTransport(context, placement, supervisor)
     left = {}
     stats = Stats()
-    heartbeat = HeartbeatThread(context, Config(model="."), placement, supervisor, link)
+    heartbeat = HeartbeatThread(context, Config(model="."), placement, supervisor, transport)
     time.sleep(1)  # For a first heartbeat, which gives this process's id.
-    link.send(Ready(0, replace(INFO, max_model_len=max_model_len)))
-    while os.getppid() == parent and (commands := link.receive(wait=not left)) is not None:
+    transport.send(Ready(0, replace(INFO, max_model_len=max_model_len)))
+    while os.getppid() == parent and (commands := transport.receive(wait=not left)) is not None:
         for command in commands:
             if isinstance(command, Request):
                 left[command.id] = (command.max_tokens, command.sampling.seed)
@@ -83,7 +83,7 @@ def main() -> None:
                 outputs.append(Output(name, [token] * min(run, count), finish="length" if count <= run else None))
             left = {name: (count - run, run) for name, (count, run) in left.items() if count > run}
             stats.steps += 1
-            link.send(Update(outputs, stats))
+            transport.send(Update(outputs, stats))
             time.sleep(STEP_S - time.monotonic() % STEP_S)
     heartbeat.stop()
 

@@ -20,7 +20,7 @@ from braid.workers.model_runner import ModelRunner
 
 
 class Rank:
-    """One rank's process, and its `Link` to the others."""
+    """One rank's process, and its `Transport` to the others."""
 
     def __init__(self, rank, size, store):
         self.rank, self.size, self.store, self.orders, self.worlds = rank, size, store, itertools.count(), {}

@@ -1,1 +1,1 @@
-"""One rank of a replica: its device state, its step and its link to the others."""
+"""One rank of a replica: its device state, its step and its sockets to the others."""

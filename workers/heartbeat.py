@@ -14,8 +14,8 @@ from msgspec import msgpack
 from braid.config import Config
 from braid.placement.ranks import RankPlacement
 from braid.workers.channel import ChannelAddress, connect, lossless
-from braid.workers.link import Heartbeat, Link
 from braid.workers.nvml import GpuMonitor
+from braid.workers.transport import Heartbeat, ZmqTransport
 from braid.workers.watchdog import BEAT_S
 
 
@@ -34,9 +34,9 @@ class HeartbeatThread:
         config: Config,
         placement: RankPlacement,
         supervisor: ChannelAddress,
-        link: Link,
+        transport: ZmqTransport,
     ) -> None:
-        self._config, self._placement, self._link = config, placement, link
+        self._config, self._placement, self._transport = config, placement, transport
         self._stage = "importing torch"
         self._progress_calls = 0
         self._runner: StepCounts | None = None
@@ -71,7 +71,7 @@ class HeartbeatThread:
             pid=os.getpid(),
             stage=self._stage,
             progress=progress,
-            polls=self._link.polls,
+            polls=self._transport.polls,
             launched=runner.launched if runner else 0,
             collected=runner.collected if runner else 0,
             gpu=self._gpu.read() if self._gpu else None,

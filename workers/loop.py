@@ -22,7 +22,9 @@ COMPILE_WAIT_S = 0.002  # With nothing to run, a grammar is awaited this long be
 POLL_S = 0.0005  # How often the device is asked whether a step or a load has ended.
 
 
-class Link(Protocol):
+class Transport(Protocol):
+    """How the loop reaches the replica and the other ranks. `ZmqTransport` is the real one."""
+
     def receive(self, wait: bool) -> list[Command] | None:
         """New commands, or None to shut down. With `wait`, it blocks for a moment if there are none."""
 
@@ -52,8 +54,8 @@ class LaunchedStep:
 
 
 class Leader:
-    def __init__(self, runner: ModelRunner, link: Link) -> None:
-        self.runner, self.link = runner, link
+    def __init__(self, runner: ModelRunner, transport: Transport) -> None:
+        self.runner, self.transport = runner, transport
         policy = Policy(step_s=runner.config.target_step_ms / 1000)
         self.scheduler = Scheduler(runner.info, runner.config.enable_prefix_caching, policy)
         self._compiling: dict[str, tuple[Request, Future[Constraint]]] = {}
@@ -88,7 +90,7 @@ class Leader:
             self._sample_with_masks(self._inflight)
         stats = self.scheduler.stats()
         if commands or self._outputs or stats != self._reported:
-            self.link.send(Update(self._outputs, stats))
+            self.transport.send(Update(self._outputs, stats))
             self._outputs = []
             self._reported = stats
 
@@ -199,19 +201,19 @@ class Leader:
 
     def _broadcast(self, order: RankCommand) -> None:
         if self.runner.config.rank_processes > 1 and order != RankCommand():
-            self.link.broadcast(encode(order))
+            self.transport.broadcast(encode(order))
 
 
-def lead(runner: ModelRunner, link: Link) -> None:
-    leader = Leader(runner, link)
-    while (commands := link.receive(wait=leader.idle)) is not None:
+def lead(runner: ModelRunner, transport: Transport) -> None:
+    leader = Leader(runner, transport)
+    while (commands := transport.receive(wait=leader.idle)) is not None:
         leader.tick(commands)
         leader.wait_to_plan()
 
 
-def follow(runner: ModelRunner, link: Link) -> None:
+def follow(runner: ModelRunner, transport: Transport) -> None:
     decoder = decoder_of(RankCommand)
-    while (message := link.next_order()) is not None:
+    while (message := transport.next_order()) is not None:
         order: RankCommand = decoder.decode(message)
         runner.host.complete(order.completed)
         runner.host.start(order.transfers)

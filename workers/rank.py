@@ -17,9 +17,9 @@ from braid.logs import log_to_stderr
 from braid.placement.ranks import RankPlacement
 from braid.workers.channel import ChannelAddress
 from braid.workers.heartbeat import HeartbeatThread
-from braid.workers.link import Failed, Link, Ready, Rendezvous
 from braid.workers.nvml import GpuMonitor
 from braid.workers.preflight import check_driver
+from braid.workers.transport import Failed, Ready, Rendezvous, ZmqTransport
 
 if TYPE_CHECKING:
     import torch
@@ -34,39 +34,39 @@ def run_rank(config: Config, placement: RankPlacement, supervisor: ChannelAddres
     """Serve until told to stop. A failure is reported to the supervisor, and the process must then end."""
     log_to_stderr(f"rank {placement.rank}", config.log_level, quiet=placement.rank > 0)
     context = zmq.Context()
-    link = Link(context, placement, supervisor)
-    heartbeat = HeartbeatThread(context, config, placement, supervisor, link)
+    transport = ZmqTransport(context, placement, supervisor)
+    heartbeat = HeartbeatThread(context, config, placement, supervisor, transport)
     try:
-        _serve(config, placement, link, heartbeat)
+        _serve(config, placement, transport, heartbeat)
     except ConfigError as error:
-        link.send(Failed(placement.rank, str(error), bad_config=True))
+        transport.send(Failed(placement.rank, str(error), bad_config=True))
     except Exception as error:
-        link.send(Failed(placement.rank, f"{type(error).__name__}: {error}", bad_config=False))
+        transport.send(Failed(placement.rank, f"{type(error).__name__}: {error}", bad_config=False))
         log.exception("failed")
     finally:
         heartbeat.stop()
-        link.close()
+        transport.close()
         context.term()  # Waits for the last report to leave.
 
 
-def _serve(config: Config, placement: RankPlacement, link: Link, heartbeat: HeartbeatThread) -> None:
+def _serve(config: Config, placement: RankPlacement, transport: ZmqTransport, heartbeat: HeartbeatThread) -> None:
     device = bind_device(config, placement)
     from braid.comm import world
     from braid.workers import loop
     from braid.workers.model_runner import ModelRunner
 
     heartbeat.progress("waiting for the other ranks")
-    store = _meet(config, placement, link)
+    store = _meet(config, placement, transport)
     runner = ModelRunner(config, world.connect(config, store, placement.rank, device), heartbeat.progress)
     gc.collect()
     gc.freeze()  # A full collection of everything that start-up made would stall many steps.
     heartbeat.serving(runner, open_monitor(device))
-    link.send(Ready(placement.rank, runner.info))
+    transport.send(Ready(placement.rank, runner.info))
     if placement.rank:
-        loop.follow(runner, link)
+        loop.follow(runner, transport)
     else:
-        loop.lead(runner, link)
-        link.broadcast(b"")
+        loop.lead(runner, transport)
+        transport.broadcast(b"")
 
 
 def bind_device(config: Config, placement: RankPlacement) -> "torch.device":
@@ -101,7 +101,7 @@ def open_monitor(device: "torch.device") -> GpuMonitor | None:
     return GpuMonitor(f"GPU-{torch.cuda.get_device_properties(device).uuid}") if device.type == "cuda" else None
 
 
-def _meet(config: Config, placement: RankPlacement, link: Link) -> "Store":
+def _meet(config: Config, placement: RankPlacement, transport: ZmqTransport) -> "Store":
     """Join the ranks' key-value store, and the channel for rank 0's orders."""
     from torch.distributed import HashStore, TCPStore
 
@@ -110,14 +110,14 @@ def _meet(config: Config, placement: RankPlacement, link: Link) -> "Store":
     if ranks == 1:
         return HashStore()
     if placement.rank:
-        rendezvous = link.find_rendezvous()
-        link.follow_orders(rendezvous.orders)
+        rendezvous = transport.find_rendezvous()
+        transport.follow_orders(rendezvous.orders)
         return TCPStore(rendezvous.host, rendezvous.port, ranks, False, timeout)
     # Given no socket, the store would listen on every interface.
     host = placement.host if placement.spans_nodes else "127.0.0.1"
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     store = TCPStore(host, port, ranks, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
-    link.send(Rendezvous(host, port, link.open_orders()))
-    link.await_followers(ranks - 1)
+    transport.send(Rendezvous(host, port, transport.open_orders()))
+    transport.await_followers(ranks - 1)
     return store

@@ -14,7 +14,7 @@ from braid.config import Config, ConfigError
 from braid.placement.ranks import Location, RankPlacement, assign_ranks
 from braid.protocol import Command, EngineInfo, Update, encode
 from braid.workers.channel import ChannelAddress, listen, lossless
-from braid.workers.link import Failed, FindRendezvous, Heartbeat, Ready, Rendezvous, Report, Stop
+from braid.workers.transport import Failed, FindRendezvous, Heartbeat, Ready, Rendezvous, Report, Stop
 from braid.workers.watchdog import BEAT_S, Watchdog
 
 log = logging.getLogger(__name__)

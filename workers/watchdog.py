@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from braid.config import Config
-from braid.workers.link import Heartbeat
 from braid.workers.nvml import Reading
+from braid.workers.transport import Heartbeat
 
 BEAT_S = 0.25
 MISSED_BEATS = 4  # A rank that has missed this many is the suspect when the replica stalls.

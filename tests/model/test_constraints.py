@@ -65,7 +65,7 @@ def test_an_idle_engine_does_not_sleep_while_a_grammar_compiles(tiny):
     constraint, runner.grammars.compile = runner.grammars.compile(request).result(), lambda _: compiling
     waits, tokens = [], []
 
-    class Link:
+    class Transport:
         def receive(self, wait):
             waits.append(wait)
             if len(waits) == 4:
@@ -75,6 +75,6 @@ def test_an_idle_engine_does_not_sleep_while_a_grammar_compiles(tiny):
         def send(self, update):
             tokens.extend(token for output in update.outputs for token in output.tokens)
 
-    lead(runner, Link())
+    lead(runner, Transport())
     assert waits[0] and waits[-1] and not any(waits[1:-1])
     assert Tokenizer.from_file(str(tiny / "tokenizer.json")).decode(tokens) == "ok"

@@ -44,14 +44,14 @@ PROMPTS = [random_ids(length) for length in (1, 2, 3, 65, 300, 700)]
 DEFAULT_ROUTER = "ray.serve._private.request_router:PowerOfTwoChoicesRequestRouter"
 POISON = """
 import os
-from braid.workers.link import Link
-receive = Link.receive
+from braid.workers.transport import ZmqTransport
+receive = ZmqTransport.receive
 def poisoned(self, wait):
     commands = receive(self, wait)
     if any(list(getattr(command, "prompt", ())) == [13] for command in commands or ()):
         os.abort()
     return commands
-Link.receive = poisoned
+ZmqTransport.receive = poisoned
 """
 
 

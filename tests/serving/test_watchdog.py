@@ -1,5 +1,5 @@
 from braid.config import Config
-from braid.workers.link import Heartbeat
+from braid.workers.transport import Heartbeat
 from braid.workers.watchdog import BEAT_S, Watchdog
 
 LIMIT_S = 5

@@ -85,6 +85,6 @@ def test_a_turn_behind_a_long_prompt_waits_for_one_step_and_the_device_stays_bus
 
 
 def test_an_unknown_command_is_not_taken_for_a_reset():
-    leader = loop.Leader(TimedRunner(graphs=True), link=None)
+    leader = loop.Leader(TimedRunner(graphs=True), transport=None)
     with pytest.raises(AssertionError, match="novel"):
         leader.tick(["novel"])

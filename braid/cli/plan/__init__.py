@@ -18,16 +18,14 @@ if TYPE_CHECKING:
 
 SERVE_FILE = """\
 # From `braid plan`. Before opening the host to others, set api_key_file.
-http_options: {host: 127.0.0.1, port: 8000}
+http_options: {{host: 127.0.0.1, port: 8000}}
 controller_options:
   runtime_env:
     env_vars:
-      RAY_SERVE_ENABLE_HA_PROXY: "1"
-      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
-      RAY_SERVE_LOG_TO_STDERR: "1"
+{variables}
 applications:
-- name: braid
-  import_path: braid.deployments:build_app
+- name: {name}
+  import_path: {import_path}
   args:
 """
 COLUMNS = "", "Replicas", "TP", "DCP", "KV dtype", "Weights", "Scratch", "Other", "KV", "Tokens", "Agents", "Floor, ms"
@@ -129,11 +127,15 @@ def _for_agents(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _serve_file(settings: dict[str, Any], layout: "Layout") -> str:
+    from braid.cli.serve.serve_config import APPLICATION, IMPORT_PATH, SERVE_VARIABLES
+
     args = settings | layout.settings | settings
     scaling = settings.get("autoscaling", {})
     if layout.replicas > 1:
         args["autoscaling"] = dict.fromkeys(("min_replicas", "max_replicas"), layout.replicas) | scaling
-    return SERVE_FILE + textwrap.indent(yaml.safe_dump(args, sort_keys=False), "    ")
+    variables = "\n".join(f'      {name}: "{value}"' for name, value in SERVE_VARIABLES.items())
+    head = SERVE_FILE.format(variables=variables, name=APPLICATION, import_path=IMPORT_PATH)
+    return head + textwrap.indent(yaml.safe_dump(args, sort_keys=False), "    ")
 
 
 def _print_layouts(title: str, layouts: list["Layout"], best: "Layout | None", margin: str) -> None:

@@ -15,12 +15,13 @@ from braid.config import Config, ConfigError
 ServeFile = dict[str, Any]
 
 APPLICATION = "braid"
-SERVE_VARIABLES = {  # As in serve_config.yaml. docs/deployment.md explains them.
+IMPORT_PATH = "braid.deployments:build_app"
+SERVE_VARIABLES = {  # docs/deployment.md explains them.
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_LOG_TO_STDERR": "1",
-    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
 }
+STOP_AT_ONCE = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}  # Serve's default waits for a load balancer.
 
 
 class Endpoint(NamedTuple):
@@ -43,13 +44,13 @@ class Endpoint(NamedTuple):
 def build(config: Config, host: str, port: int) -> ServeFile:
     application = {
         "name": APPLICATION,
-        "import_path": "braid.deployments:build_app",
+        "import_path": IMPORT_PATH,
         "args": config.model_dump(mode="json", exclude_unset=True),
     }
     return {
         "proxy_location": "HeadOnly",
         "http_options": {"host": host, "port": port},
-        "controller_options": {"runtime_env": {"env_vars": SERVE_VARIABLES}},
+        "controller_options": {"runtime_env": {"env_vars": SERVE_VARIABLES | STOP_AT_ONCE}},
         "applications": [application],
     }
 

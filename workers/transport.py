@@ -56,7 +56,7 @@ class Stop(Struct, frozen=True, tag=True):
 Report = Heartbeat | Rendezvous | FindRendezvous | Ready | Failed | Update
 
 
-class Link:
+class ZmqTransport:
     """Commands in and updates out on rank 0, and rank 0's orders to the others. For one thread only."""
 
     def __init__(self, context: "zmq.Context[Any]", placement: RankPlacement, supervisor: ChannelAddress) -> None:

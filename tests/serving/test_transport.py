@@ -10,7 +10,7 @@ import zmq
 from braid.config import Config
 from braid.placement.ranks import Location, assign_ranks
 from braid.workers.channel import connect, listen, lossless
-from braid.workers.link import Link
+from braid.workers.transport import ZmqTransport
 from tests.serving.strays import SCRAPE
 
 
@@ -21,15 +21,15 @@ def context():
         context.destroy(linger=0)
 
 
-def links_on(context, nodes):
+def transports_on(context, nodes):
     locations = [Location(node, "127.0.0.1", 2) for node in nodes]
     supervisor = listen(context.socket(zmq.ROUTER), nodes[0], "127.0.0.1")
-    return [Link(context, placement, supervisor) for placement in assign_ranks(Config(model="m"), locations)]
+    return [ZmqTransport(context, placement, supervisor) for placement in assign_ranks(Config(model="m"), locations)]
 
 
 @pytest.mark.parametrize("nodes", ["aaa", "aab"])
 def test_followers_that_lag_still_get_every_order_in_order(context, nodes):
-    lead, *followers = links_on(context, nodes)
+    lead, *followers = transports_on(context, nodes)
     endpoint = lead.open_orders()
     assert bool(endpoint.network_address) == ("b" in nodes)
     for follower in followers:
