@@ -175,7 +175,8 @@ class FlashInferBackend:
         backend = importlib.import_module("flashinfer.comm.comm_backend").TorchDistBackend(peers)
         self._workspace = self._api.create_allreduce_fusion_workspace("trtllm", *sizes, comm_backend=backend)
         for addresses, size in zip(self._workspace.ipc_handles[1:], ("flag_size", "lamport_buffer_size"), strict=True):
-            shape, data = (self._workspace.metadata[size] // 4,), (addresses[self._rank], False)
+            shape = (self._workspace.metadata[size] // 4,)
+            data = addresses[self._rank], False
             view = SimpleNamespace(__cuda_array_interface__=dict(shape=shape, typestr="<i4", data=data, version=2))
             self._awaited.append(torch.as_tensor(view))
 

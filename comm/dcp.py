@@ -1,7 +1,6 @@
 """Attention over keys that are shared out between the ranks of a DCP group. Here the queries travel, not the keys."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -108,7 +107,6 @@ def _in_slices(ops: Ops, batch: Batch, row_bytes: int, work: Callable[[Batch, sl
         if end - first > 1 and (rows.stop - rows.start) * row_bytes > SLICE_BYTES:
             middle = (first + end) // 2
             return ops.join_rows(groups_from(first, middle), groups_from(middle, end))
-        by_row = {name: getattr(batch, name)[rows] for name in ("positions", "visible", "write_at", "rotation")}
-        return work(replace(batch, slots=batch.slots[first:end], **by_row), rows)
+        return work(batch.groups(first, end), rows)
 
     return groups_from(0, len(batch.slots))

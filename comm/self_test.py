@@ -92,8 +92,8 @@ class SelfTest:
 
     def _all_to_alls(self, route: Route, size: int) -> Iterator[Case]:
         most = route.limit // (4 * size)
-        for shapes in [(1, size, most)], [(1, 1, most)], [(1, size, 1)], [(2, size, min(8, most // 4)), (2, size, 1)]:
-            parts = [self._integers(self._own, *shape, bound=2**31 - 1).expand(-1, size, -1) for shape in shapes]
+        for shapes in [(size, most)], [(1, most)], [(size, 1)], [(size, 2 * min(8, most // 4)), (size, 2)]:
+            parts = [self._integers(self._own, *shape, bound=2**31 - 1).expand(size, -1) for shape in shapes]
             yield partial(_all_to_all, parts)
 
     def _heads(self, route: Route, size: int) -> Iterator[Case]:
@@ -119,10 +119,10 @@ def _update_streams(streams: Tensor, terms: Tensor, mix: Mix, group: Group) -> l
 
 
 def _all_to_all(parts: list[Tensor], group: Group) -> list[Tensor]:
-    """Parts are [rows, ranks, width]. Those that are expanded over the ranks are gathered."""
-    if parts[0].stride(1) == 0:
-        return group.all_gather_many(*(part[:, 0] for part in parts))
-    return group.all_to_all_many(*(part.transpose(0, 1) for part in parts))
+    """Parts are [ranks, width]. Those that are expanded over the ranks are gathered."""
+    if parts[0].stride(0) == 0:
+        return group.all_gather_many(*(part[0] for part in parts))
+    return group.all_to_all_many(*parts)
 
 
 def _exchange_heads(terms: Tensor, attended: Attended, group: Group) -> list[Tensor]:

@@ -19,7 +19,8 @@ def end_if_frozen(name: str, limit_s: float = FROZEN_S) -> None:
     import subprocess
 
     command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), name, str(limit_s)]
-    watcher, loop = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0), asyncio.get_running_loop()
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+    loop = asyncio.get_running_loop()
 
     def beat() -> None:
         assert watcher.stdin is not None

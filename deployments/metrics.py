@@ -130,7 +130,8 @@ class Meter:
         self.finished[reason] += 1
         if timeline.first is None:
             return
-        admitted, decode_s = timeline.arrived + timeline.queued_s, timeline.last - timeline.first
+        admitted = timeline.arrived + timeline.queued_s
+        decode_s = timeline.last - timeline.first
         self._observe("e2e_request_latency_seconds", timeline.last - timeline.arrived)
         self._observe("request_queue_time_seconds", timeline.queued_s)
         self._observe("request_prefill_time_seconds", timeline.first - admitted)

@@ -258,7 +258,8 @@ def _deepseek_stack(
         scale=c["routed_scaling_factor"],
         groups=(c.get("n_group") or 1, c.get("topk_group") or 1),
     )
-    (groups, kept), size = moe.groups, moe.experts // moe.groups[0]
+    groups, kept = moe.groups
+    size = moe.experts // moe.groups[0]
     if moe.experts % groups or size < 2 or not moe.top_k <= kept * size <= moe.experts:
         raise ConfigError(
             f"config.json's n_group ({groups}) and topk_group ({kept}) do not fit its {moe.experts} experts"

@@ -26,14 +26,20 @@ class WidthShare(NamedTuple):
     parts: int
 
 
-def _matrices(context: BuildContext, name: str, width: int, share: WidthShare) -> list[Matrix]:
-    """A share of the gate, up and down projections of one stored MLP."""
+class Projections(NamedTuple):
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+def _matrices(context: BuildContext, name: str, width: int, share: WidthShare) -> Projections:
+    """A share of one stored MLP."""
     hidden = context.spec.hidden
-    return [
-        Matrix.whole(f"{name}.gate_proj", width, hidden).row_share(*share),
-        Matrix.whole(f"{name}.up_proj", width, hidden).row_share(*share),
-        Matrix.whole(f"{name}.down_proj", hidden, width).column_share(*share),
-    ]
+    return Projections(
+        gate=Matrix.whole(f"{name}.gate_proj", width, hidden).row_share(*share),
+        up=Matrix.whole(f"{name}.up_proj", width, hidden).row_share(*share),
+        down=Matrix.whole(f"{name}.down_proj", hidden, width).column_share(*share),
+    )
 
 
 class MLP:
@@ -108,8 +114,9 @@ class MoE:
         for expert in range(spec.shared):  # They are stored as one wide MLP.
             share = WidthShare(expert * group_size + place, spec.shared * group_size)
             mlps.append(_matrices(context, _shared(name, spec), spec.shared * spec.width, share))
-        gate_up = load.stacked([mlp[:2] for mlp in mlps])
-        self.experts = Experts(gate_up, load.stacked([mlp[2:] for mlp in mlps]), context.spec.swiglu_limit)
+        gate_up = load.stacked([[mlp.gate, mlp.up] for mlp in mlps])
+        down = load.stacked([[mlp.down] for mlp in mlps])
+        self.experts = Experts(gate_up, down, context.spec.swiglu_limit)
         self.shared = spec.shared
         self.fp8 = self.experts.gate_up.quantized
         if self.experts.down.quantized != self.fp8:
@@ -142,8 +149,8 @@ class PackedMoE:
             raise ConfigError(f"expert_parallel_size must be 1 or auto for NVFP4 experts, such as those of {name}")
         share = WidthShare(context.tp.rank, context.tp.size)
         mlps = [_matrices(context, f"{name}.experts.{expert}", spec.width, share) for expert in range(spec.experts)]
-        self.gate_up = load.packed([mlp[:2] for mlp in mlps])
-        self.down = load.packed([mlp[2:] for mlp in mlps])
+        self.gate_up = load.packed([[mlp.gate, mlp.up] for mlp in mlps])
+        self.down = load.packed([[mlp.down] for mlp in mlps])
         self.shared = MLP(context, _shared(name, spec), MLPSpec(spec.shared * spec.width)) if spec.shared else None
         self.fp8 = self.shared is not None and self.shared.fp8
 

@@ -1,6 +1,5 @@
 """The indexer, which picks the keys of sparse attention."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -30,7 +29,7 @@ class IndexInputs(NamedTuple):
 
 
 class Indexer:
-    """Its weights are replicated, and its scoring is shared out. Its projections ride in the attention's own."""
+    """Its weights are replicated, and its scoring is shared out. Its projections are fused with the attention's."""
 
     def __init__(self, context: BuildContext, name: str, spec: IndexerSpec) -> None:
         self.context, self.spec, load = context, spec, context.load
@@ -79,8 +78,7 @@ class RowShare:
         self.overlap = (holder * each - first) % each * batch.group  # Its first rows, which an earlier share has too.
         self._total = groups * batch.group
         self.rows = slice(first * batch.group, (first + each) * batch.group)
-        by_row = {name: getattr(batch, name)[self.rows] for name in ("positions", "visible", "write_at", "rotation")}
-        self.batch = replace(batch, slots=batch.slots[first : first + each], **by_row)
+        self.batch = batch.groups(first, first + each)
 
     def join(self, shares: Tensor) -> Tensor:
         """From [holders, rows of a share, ...] to a view of [all rows, ...]. Each share has put its `overlap` last."""

@@ -13,7 +13,7 @@ from braid.ops.streams import Mix, MixWeights
 from braid.ops.tensors import Activation, Norm
 
 
-class Connection:
+class HyperConnection:
     """The weights with which one sublayer reads the streams and writes to them. Every rank holds them whole."""
 
     def __init__(self, context: BuildContext, name: str, spec: StreamsSpec) -> None:
@@ -32,7 +32,7 @@ class Connection:
 class StreamResidual(Residual):
     """Every rank holds all of the streams, so only a sublayer's update is summed across the ranks."""
 
-    def __init__(self, context: BuildContext, embedded: Partial, connections: Iterable[Connection]) -> None:
+    def __init__(self, context: BuildContext, embedded: Partial, connections: Iterable[HyperConnection]) -> None:
         """`connections` has one for each sublayer, in their order."""
         super().__init__(context, embedded)
         self._connections = iter(connections)

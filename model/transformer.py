@@ -20,7 +20,7 @@ from braid.model.residual import Residual
 from braid.model.spec import DeltaNetSpec, DraftSpec, KDASpec, LayerSpec, MLASpec, MoESpec, PooledMLASpec
 from braid.model.split import SplitPass, workspace_bytes
 from braid.model.storage import Storage
-from braid.model.streams import Connection, StreamResidual
+from braid.model.streams import HyperConnection, StreamResidual
 from braid.ops.deltanet import Recurrent
 from braid.ops.tensors import Activation, Batch, Norm, Weight
 
@@ -44,9 +44,9 @@ class DecoderLayer:
         self.ffn = build_ffn(context, f"{name}.mlp", spec.ffn)
         self.attention_norm = _norm(context, f"{name}.input_layernorm")
         self.ffn_norm = _norm(context, f"{name}.post_attention_layernorm")
-        self.connections: list[Connection] = []
+        self.connections: list[HyperConnection] = []
         if spec.streams:
-            self.connections = [Connection(context, f"{name}.hc_{part}", spec.streams) for part in ("attn", "ffn")]
+            self.connections = [HyperConnection(context, f"{name}.hc_{part}", spec.streams) for part in ("attn", "ffn")]
 
     def __call__(self, residual: Residual, forward: ForwardContext, rows: Tensor | None = None) -> None:
         """With `rows`, the others stop once they have filled the cache, and leave the residual."""
@@ -121,7 +121,8 @@ class Drafter:
 
     def fill_cache(self, embedded: Partial, state: Tensor, batch: Batch) -> None:
         """With one layer, a row's keys depend on its inputs alone."""
-        [layer], [attention] = self.stack.layers, self.stack.attentions
+        [layer] = self.stack.layers
+        [attention] = self.stack.attentions
         residual = Residual(self.context, self._mixed(embedded, state))
         attention.fill_cache(residual.normed(layer.attention_norm, attention.fp8), batch)
 

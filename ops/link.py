@@ -31,7 +31,8 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.state = torch.zeros(5, dtype=torch.int64, device=device)  # link.cu's `Link`.
-        self._instant, self._counters = self.state[:1], self.state[2:]
+        self._instant = self.state[:1]
+        self._counters = self.state[2:]
 
     def set_instant(self, instant: bool) -> None:
         """While it is instant, transfers do their local work and are counted, but wait for nothing."""

@@ -49,7 +49,8 @@ def _tables(back: bool, device: torch.device) -> Tensor:
 
 
 def _move_bits(x: Tensor, back: bool) -> Tensor:
-    words, (low, high) = x.view(torch.int32), _tables(back, x.device)
+    words = x.view(torch.int32)
+    low, high = _tables(back, x.device)
     return (low[words & 0xFFFF] | high[words >> 16]).view(torch.uint8)
 
 

@@ -32,7 +32,7 @@ RECENT = 20  # The last WORD_TOKENS generated tokens, oldest first, with -1 for 
 WORD_TOKENS = MAX_BAD_WORD_TOKENS
 SETTINGS = RECENT + WORD_TOKENS
 
-IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4  # A token's mark is the sum of these, with GENERATED once for each time.
+IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4  # A token's flags are the sum of these, with GENERATED once for each time.
 BARRED = -1e30  # Finite, so that min_tokens and bad words give way where a grammar or allow-list leaves nothing else.
 EMPTY = -(2**31)  # Below every key.
 
@@ -52,7 +52,8 @@ MASS_KEPT, MASS_PAST_CELLS, RAW_MASS = range(2 * FRONT, 2 * FRONT + 3)
 UNIT = 2.0**40
 
 RECORD = 2 + 2 * MAX_TOP_LOGPROBS  # A token's logprob and rank, the likeliest ids, their logprobs; floats as bits.
-RANK, NO_TOKEN = 1, -1  # The rank's column holds this, asked for or not, if every value of the row was NaN or masked.
+RANK = 1  # The record's column for the token's rank.
+NO_TOKEN = -1  # That column holds this, asked for or not, if every value of the row was NaN or masked.
 
 GOLDEN, MIX_1, MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15  # SplitMix64's, signed.
 
@@ -81,17 +82,20 @@ def find_candidates(
     logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, state: SamplerState
 ) -> tuple[SampleRounds, Tensor]:
     """Start the rounds, and give the candidates [rows, splits, FIELDS * FRONT] of some splits of this rank's ids."""
-    group, names = ids.shape[1], _own_ids(logits, state)
+    group = ids.shape[1]
+    own_ids = _own_ids(logits, state)
     slots = slots.repeat_interleave(group) * (positions >= 0)
     rounds = SampleRounds(logits, torch.zeros_like(logits), slots, slots.new_zeros(ROUNDS, len(slots), MESSAGE))
     candidates = []
     for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
-        values, settings, raw = rounds.values[row], state.settings[slot], to_key(logits[row])
+        values = rounds.values[row]
+        settings = state.settings[slot]
+        raw = to_key(logits[row])
         if slot:
             adjusted = _adjust(logits[row], ids[row // group, 1 : row % group + 1], position, slot, state)
             values.copy_(adjusted.nan_to_num(-torch.inf, neginf=-torch.inf).clamp(max=-BARRED))
         noisy = _perturb(values[None], positions[row, None], settings[None], state)[0]
-        candidates.append(_select([to_key(noisy), to_key(values), names, raw, raw, names], settings))
+        candidates.append(_select([to_key(noisy), to_key(values), own_ids, raw, raw, own_ids], settings))
     return rounds, torch.stack(candidates)[:, None]
 
 
@@ -122,11 +126,9 @@ def top_k_histogram(turn: int, received: Tensor, rounds: SampleRounds, state: Sa
 def sum_masses(candidates: Tensor, rounds: SampleRounds, state: SamplerState) -> None:
     """Write the last round's payload, after its histogram. candidates: [rows, FIELDS * FRONT], of all ranks."""
     for row, settings in enumerate(state.settings[rounds.slots]):
-        reals, fields, message = (
-            settings.view(torch.float32),
-            candidates[row].view(FIELDS, FRONT),
-            rounds.messages[-1, row],
-        )
+        reals = settings.view(torch.float32)
+        fields = candidates[row].view(FIELDS, FRONT)
+        message = rounds.messages[-1, row]
         front, sums = fields[:, fields[VALUE] != EMPTY], message[PAYLOAD:].view(torch.int64)
         if settings[FILTERED] and reals[TOP_P] < 1:
             values, peak = rounds.values[row], from_key(front[VALUE, -1])
@@ -254,7 +256,9 @@ def _mass(values: Tensor, peak: Tensor, temperature: Tensor | float) -> Tensor:
 
 def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerState) -> Tensor:
     """One row's values. `drafts` are the tokens between the slot's history and this row's sample."""
-    settings, reals, ids = state.settings[slot], state.settings[slot].view(torch.float32), _own_ids(x, state)
+    settings = state.settings[slot]
+    reals = state.settings[slot].view(torch.float32)
+    ids = _own_ids(x, state)
     if count_down(settings.tolist(), drafts.tolist()) == 1:
         return torch.where(ids == settings[THINK_END], 0.0, -torch.inf)
     if settings[TABLES]:
@@ -268,7 +272,8 @@ def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerS
         )
         x = torch.where((token_flags & IS_STOP > 0) & (position < settings[STOPS_FROM]), x.clamp(max=BARRED), x)
     if settings[WORDS]:
-        words, recent = state.bad_words[slot, : int(settings[WORDS])], torch.cat([settings[RECENT:], drafts])
+        words = state.bad_words[slot, : int(settings[WORDS])]
+        recent = torch.cat([settings[RECENT:], drafts])
         begun = ((words[:, :-1] < 0) | (words[:, :-1] == recent[1 - WORD_TOKENS :])).all(1)
         x = torch.where(torch.isin(ids, words[begun, -1]), x.clamp(max=BARRED), x)
     if settings[GRAMMAR]:
@@ -305,7 +310,9 @@ def _descend(received: Tensor) -> tuple[int, int]:
 
 def _passes(keys: Tensor, received: Tensor, sums: Tensor, settings: Tensor) -> Tensor:
     """Which of the front's values the filters keep."""
-    reals, peak, kept = settings.view(torch.float32), from_key(keys.max()), sums[MASS_KEPT]
+    reals = settings.view(torch.float32)
+    peak = from_key(keys.max())
+    kept = sums[MASS_KEPT]
     passes = from_key(keys) >= peak + reals[MIN_GAP]
     if settings[TOP_K]:
         kth, _ = _descend(received)

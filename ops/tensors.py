@@ -57,7 +57,9 @@ class Weight(NamedTuple):
 
     def select(self, expert: int | list[int]) -> "Weight":
         """From a stack of experts' weights."""
-        return Weight(self.values[expert], *(None if scales is None else scales[expert] for scales in self[1:]))
+        scales = None if self.scales is None else self.scales[expert]
+        channel_scales = None if self.channel_scales is None else self.channel_scales[expert]
+        return Weight(self.values[expert], scales, channel_scales)
 
 
 class Norm(NamedTuple):
@@ -88,6 +90,18 @@ class Batch:
     shard: int = 0
     shards: int = 1
     page_keys: int = PAGE_TOKENS  # Fewer where a key stands for several tokens. Only the indexer's scores allow that.
+
+    def groups(self, first: int, end: int) -> "Batch":
+        """A view of some consecutive groups."""
+        rows = slice(first * self.group, end * self.group)
+        return replace(
+            self,
+            slots=self.slots[first:end],
+            positions=self.positions[rows],
+            visible=self.visible[rows],
+            write_at=self.write_at[rows],
+            rotation=self.rotation[rows],
+        )
 
 
 class Attended(NamedTuple):

@@ -70,11 +70,13 @@ def _verdict(interval: list[float], slack: float, faster: int) -> str:
 def _cells(row: Report) -> list[str]:
     if row["verdict"] is None:
         return [shown(row["a"]), shown(row["b"]), "", "", "", ""]
-    change, *ends = (
-        f"{value / row['a']:+.1%}" if row["a"] else f"{value:+.2f}"
-        for value in (row["change"], *row["interval"], *row["control"])
-    )
-    return [shown(row["a"]), shown(row["b"]), change, " to ".join(ends[:2]), " to ".join(ends[2:]), row["verdict"]]
+
+    def relative(value: float) -> str:
+        return f"{value / row['a']:+.1%}" if row["a"] else f"{value:+.2f}"
+
+    interval = " to ".join(map(relative, row["interval"]))
+    control = " to ".join(map(relative, row["control"]))
+    return [shown(row["a"]), shown(row["b"]), relative(row["change"]), interval, control, row["verdict"]]
 
 
 def _draw(report: Report, path: Path) -> None:
@@ -128,7 +130,9 @@ def command(
     from braid.cli.client import connect
 
     async def measure(planned: list[Turn]) -> Report:
-        order, runs = [0, 1] + [0, 1, 1, 0] * rounds, list[Report]()  # The first two only warm up.
+        warm_up = [0, 1]
+        order = warm_up + [0, 1, 1, 0] * rounds
+        runs = list[Report]()
         async with connect([a, b], model, api_key) as servers:
             benches = [Bench(server, planned, body, seed) for server in servers]
             for bench in benches:
@@ -138,8 +142,9 @@ def command(
                     runs.append({"server": "ab"[side]} | await benches[side].run(advance))
                     if runs[-1]["failed"]:
                         raise ConfigError(f"a request failed: {runs[-1]['first_error']}")
-        figures = judge([run["figures"] for run in runs[2:]], tolerance)
-        return {"a": servers[0].about, "b": servers[1].about, "figures": figures, "runs": runs[2:]}
+        timed = runs[len(warm_up) :]
+        figures = judge([run["figures"] for run in timed], tolerance)
+        return {"a": servers[0].about, "b": servers[1].about, "figures": figures, "runs": timed}
 
     with refusing():
         if plot and not find_spec("matplotlib"):

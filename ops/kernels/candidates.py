@@ -216,10 +216,11 @@ def find_candidates(
     rounds = SampleRounds(logits, logits.new_empty(rows, width), slots.new_empty(rows), messages)
     out = slots.new_empty(rows, splits, sampling.FIELDS * sampling.FRONT)
     strides = (logits.stride(0), state.bad_words.stride(0), *state.masks.stride()[:2])
-    inputs = (logits, ids.contiguous(), positions, slots, *state[:5])
-    launch(
-        _find_candidates, (rows, splits), *inputs, *rounds[1:], out, *strides, ids.shape[1], state.first_id, **options
-    )
+    inputs = logits, ids.contiguous(), positions, slots
+    tables = state.settings, state.token_flags, state.bias, state.bad_words, state.masks
+    outputs = rounds.values, rounds.slots, rounds.messages, out
+    group = ids.shape[1]
+    launch(_find_candidates, (rows, splits), *inputs, *tables, *outputs, *strides, group, state.first_id, **options)
     return rounds, out
 
 

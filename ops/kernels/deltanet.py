@@ -311,7 +311,8 @@ def _finish(
 
 
 def _decode(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, result: Activation) -> None:
-    (taps, channels), (_, _, heads, dim) = weights.taps.shape, state.keys.shape
+    taps, channels = weights.taps.shape
+    _, _, heads, dim = state.keys.shape
     key_heads, group = (channels // dim - heads) // 2, batch.group
     macros = dict(GROUP=group, KEPT=KEPT.value, TAPS=taps, HEADS=heads, KEY_HEADS=key_heads)
     macros |= terms_macros("X", qkvz) | terms_macros("AB", ab)
@@ -321,17 +322,24 @@ def _decode(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, bat
 
 
 def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
-    (rows, parts, _), (taps, channels), (_, _, heads, dim) = qkvz.shape, weights.taps.shape, state.keys.shape
+    rows, parts, _ = qkvz.shape
+    taps, channels = weights.taps.shape
+    _, _, heads, dim = state.keys.shape
     check_dim(dim)
     key_heads, group, groups = (channels // dim - heads) // 2, batch.group, len(batch.slots)
-    result, prefill = empty_activation(rows, heads * dim, weights.taps.dtype, qkvz.device, fp8), group == PREFILL_GROUP
+    result = empty_activation(rows, heads * dim, weights.taps.dtype, qkvz.device, fp8)
+    prefill = group == PREFILL_GROUP
     if dim == 128 and group <= 8 and gpu().hopper_kernels:
         _decode(qkvz, ab, weights, state, batch, result)
         return result
 
-    x, where, tile = (qkvz, *qkvz.stride()[:2]), (batch.slots, batch.positions), triton.next_power_of_2(group)
-    mixed, out = weights.taps.new_empty(rows, channels), weights.taps.new_empty(rows, heads * dim)
-    couplings, counts = mixed.new_empty(groups, heads, 2, KEPT.value, KEPT.value), torch.empty_like(batch.slots)
+    x = qkvz, *qkvz.stride()[:2]
+    where = batch.slots, batch.positions
+    tile = triton.next_power_of_2(group)
+    mixed = weights.taps.new_empty(rows, channels)
+    out = weights.taps.new_empty(rows, heads * dim)
+    couplings = mixed.new_empty(groups, heads, 2, KEPT.value, KEPT.value)
+    counts = torch.empty_like(batch.slots)
     decays = mixed.new_empty(groups, heads, KEPT.value, dtype=torch.float32)
 
     arguments = *x, weights.taps, state.inputs, state.start, *where, mixed, counts, group, parts, taps, key_heads
@@ -345,7 +353,8 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
     arguments = mixed, couplings, decays, counts, state.matrix, *pending, *where, out, group, groups, key_heads, heads
     launch(_recur, (dim // values, heads, groups), *arguments, dim, values, prefill, num_stages=3 if prefill else 1)
 
-    norm, kept = (weights.norm.weight, weights.norm.eps), (state.start, state.keys, state.decays, state.inputs)
+    norm = weights.norm.weight, weights.norm.eps
+    kept = state.start, state.keys, state.decays, state.inputs
     arguments = *x, mixed, decays, counts, out, *norm, *kept, *where, *result, group, rows
     launch(_finish, (rows, triton.cdiv(channels, SPAN.value)), *arguments, parts, key_heads * dim, heads, dim)
     return result

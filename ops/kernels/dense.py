@@ -145,7 +145,8 @@ def add_norm(update: Terms, residual: Tensor | None, norm: Norm, fp8: bool) -> t
     rows, parts, width = update.shape
     out = empty_activation(rows, width, norm.weight.dtype, update.device, fp8)
     if rows >= WHOLE_ROWS:
-        stream, blocks = torch.empty_like(out.values), triton.next_power_of_2(triton.cdiv(width, BLOCK.value))
+        stream = torch.empty_like(out.values)
+        blocks = triton.next_power_of_2(triton.cdiv(width, BLOCK.value))
         arguments = update, *update.stride()[:2], residual, stream, norm.weight, *out, norm.eps, rows, parts, width
         launch(_add_norm, (rows,), *arguments, blocks, num_warps=min(16, triton.cdiv(blocks, 4)), maxnreg=64)
         return out, stream

@@ -233,14 +233,15 @@ def _down(
 
 
 def _describe(weight: Weight, tiling: ExpertTiling) -> TensorDescriptor | None:
-    """The weight for the copy engine, which cannot stack a narrow program's two sets of channels."""
+    """The weight for TMA, which cannot stack a narrow program's two sets of channels."""
     values = weight.values.flatten(0, 1)
     return TensorDescriptor.from_tensor(values, [64, 128 // values.element_size()]) if tiling.channels == 64 else None
 
 
 def gate_up(x: Activation, experts: Experts, visits: Visits, tiling: ExpertTiling) -> Tensor:
     """Each visit's SiLU(gate) * up: [visits, width]."""
-    (rows, slots), (count, hidden, width) = visits.shares.shape, experts.down.values.shape
+    rows, slots = visits.shares.shape
+    count, hidden, width = experts.down.values.shape
     weight = experts.gate_up
     out = x.values.new_empty(rows * slots, width)
     grid = triton.cdiv(width, tiling.channels), visits.tiles
@@ -254,7 +255,8 @@ def gate_up(x: Activation, experts: Experts, visits: Visits, tiling: ExpertTilin
 
 def down(inner: Tensor, experts: Experts, visits: Visits, tiling: ExpertTiling, out: Terms) -> None:
     """Write each visit's weighted output into its parts of `out`. This must directly follow `gate_up`."""
-    rows, (count, hidden, width) = len(visits.shares), experts.down.values.shape
+    rows = len(visits.shares)
+    count, hidden, width = experts.down.values.shape
     weight, parts = experts.down, down_parts(experts)
     span = triton.cdiv(hidden, tiling.down_splits * CHANNELS.value) * CHANNELS.value
     grid = triton.cdiv(hidden, span), visits.tiles, parts

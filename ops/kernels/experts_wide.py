@@ -74,7 +74,8 @@ def run(x: Activation, visits: Visits, experts: Experts, out: Terms) -> None:
     """Write each listed visit's weighted output into `out` [rows, slots, hidden]."""
     assert x.codes is not None and x.scales is not None and x.codes.is_contiguous() and x.scales.is_contiguous()
     assert out.dtype == torch.bfloat16 and out.is_contiguous()
-    (rows, slots), width = visits.shares.shape, experts.down.values.shape[2]
+    rows, slots = visits.shares.shape
+    width = experts.down.values.shape[2]
     inner = x.codes.new_empty(visits.tiles * TILE, width, dtype=FP8)
     inner_scales = x.scales.new_empty(len(inner), _in_quads(width // BLOCK))
     maps = _tensor_map(experts.gate_up.values), _tensor_map(experts.down.values)

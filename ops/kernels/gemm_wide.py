@@ -45,7 +45,7 @@ def _producer(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple) -> None:
         mbarrier.expect(full.index(i), BYTES)
         tma.async_copy_global_to_shared(sources[2], [first, (start + i) * BLOCK], full.index(i), ws.index(i))
     wait()  # For the warpgroups too, which write nothing until they are fed.
-    gl.inline_asm_elementwise("fence.proxy.async;", "=r", [], gl.int32, False, 1)  # The copy engine sees x too.
+    gl.inline_asm_elementwise("fence.proxy.async;", "=r", [], gl.int32, False, 1)  # TMA sees x too.
     n = 0
     for tile in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
         top, first, _, start, stop = _place(tile, sizes, ROWS)
@@ -160,8 +160,9 @@ def _cut(rows: int, width: int, blocks: int, max_parts: int) -> tuple[int, int]:
     """The rows of a tile and the parts that should finish soonest."""
 
     def microseconds(cut: tuple[int, int]) -> float:
-        (_, _, block_us), parts = TILES[cut[0]], cut[1]
-        waves = triton.cdiv(triton.cdiv(rows, cut[0]) * triton.cdiv(width, BLOCK.value) * parts, SMS)
+        height, parts = cut
+        _, _, block_us = TILES[height]
+        waves = triton.cdiv(triton.cdiv(rows, height) * triton.cdiv(width, BLOCK.value) * parts, SMS)
         # Storing a tile takes as long as 1.7 blocks, and each part is written here and read by the next kernel.
         return waves * (triton.cdiv(blocks, parts) + 1.7) * block_us + parts * rows * width * 1e-6
 
@@ -169,13 +170,15 @@ def _cut(rows: int, width: int, blocks: int, max_parts: int) -> tuple[int, int]:
 
 
 def wide_gemm(codes: Tensor, scales: Tensor, weight: Weight, dtype: torch.dtype, max_parts: int) -> Terms:
-    """The copy engine needs rows in fours and channels in eights."""
+    """TMA needs rows in fours and channels in eights."""
     rows, width, block = len(codes), len(weight.values), BLOCK.value
     height, parts = _cut(rows, width, len(scales), max_parts)
-    (stages, registers, _), across = TILES[height], triton.cdiv(width, block)
-    out, tiles = codes.new_empty(rows, parts, width, dtype=dtype), triton.cdiv(rows, height) * across * parts
+    stages, registers, _ = TILES[height]
+    across = triton.cdiv(width, block)
+    out = codes.new_empty(rows, parts, width, dtype=dtype)
+    tiles = triton.cdiv(rows, height) * across * parts
     operands = _tiled(codes, height, block), _tiled(scales.view(-1), height), _tiled(weight.values, block, block)
     arguments = *operands, weight.scales, _tiled(out, STRIP.value, 1, block), tiles, across, parts, len(scales), rows
-    consumer_registers = (3 * registers - 40) // 16 * 8  # The feeding warp's group gives up all but 40.
+    consumer_registers = (3 * registers - 40) // 16 * 8  # The producer's warpgroup gives up all but 40.
     launch(_wide_gemm, (min(tiles, SMS),), *arguments, stages, consumer_registers, maxnreg=registers)
     return out

@@ -15,7 +15,9 @@ from braid.ops.tensors import FP8, Batch, Norm, Terms
 def index_query(
     q: Terms, k: Terms, weights: Terms, k_norm: Norm, cache: Store, batch: Batch, interleaved: bool
 ) -> IndexQuery:
-    rows, heads, dim = len(q), weights.shape[-1], k.shape[-1]
+    rows = len(q)
+    heads = weights.shape[-1]
+    dim = k.shape[-1]
     assert cache.scales is not None, "the kernels keep the indexer's keys in FP8"
     if heads > 64 or dim > 128 or dim % 16:
         raise ConfigError(f"the GPU indexer takes up to 64 heads of 16, 32, ... 128 channels, not {heads} of {dim}")

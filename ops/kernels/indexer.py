@@ -86,7 +86,8 @@ def scored_pieces(query: IndexQuery, cache: Store, batch: Batch, skip: int) -> I
 
 def _top_k(kernel: str, rows: int, top_k: int, *arguments: Tensor | int) -> None:
     # Few rows would leave multiprocessors idle. With many, two small blocks on each hide one another's barriers.
-    cluster, threads = (8, 512) if 8 * rows <= SMS else (1, 1024) if rows <= SMS else (1, 512)
+    cluster = 8 if 8 * rows <= SMS else 1
+    threads = 1024 if cluster == 1 and rows <= SMS else 512
     _program(top_k, cluster, threads).launch(kernel, rows * cluster, *arguments)
 
 

@@ -318,7 +318,7 @@ def _macros(qkv: Terms, gates: Terms, weights: KDAWeights, **more: int) -> tuple
 
 
 def _requests_per_block(requests: int, heads: int, group: int) -> int:
-    """For kda_decode.cu: as few as leave one wave, with two blocks on each multiprocessor."""
+    """For kda_decode.cu: the fewest for which all blocks fit in one wave, with two blocks on each multiprocessor."""
     most = min(8, 20 // group)  # For two blocks' shared memory.
     return min(most, triton.cdiv(requests, max(1, 2 * SMS // heads)))
 

@@ -1,5 +1,5 @@
 // A decode pass of KDA in one launch: a block takes REQUESTS requests of GROUP rows through one head of 128, from the
-// convolution and the gates' up projections to the gated norm. Its plan is that of deltanet.cu.
+// convolution and the gates' up projections to the gated norm. It works like deltanet.cu.
 //
 // The requests share one read of the projections' weights, which are as large as a matrix. All that needs no matrix is
 // done first, for all of them. Each warp then streams its part of the matrices through its registers, with no barrier.

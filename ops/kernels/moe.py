@@ -108,7 +108,8 @@ def _route(
 
 
 def _choose(logits: Terms, router: Router, positions: Tensor, shares: Tensor, **outputs: Tensor | int | None) -> None:
-    (rows, slots), routed = shares.shape, len(router.bias)
+    rows, slots = shares.shape
+    routed = len(router.bias)
     launch(
         _route,
         (rows,),
@@ -139,7 +140,8 @@ def select_experts(
 ) -> Routing:
     """Also zeroes `counters`."""
     shape = len(x), router.top_k + shared
-    ids, weights = x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
+    ids = x.new_empty(shape, dtype=torch.int32)
+    weights = x.new_empty(shape, dtype=torch.float32)
     logits = gemm(Activation(x), Weight(router.weight), torch.float32, NARROW_PARTS, counters)
     _choose(logits, router, positions, weights, ids=ids, counts=None, members=None, out=None, out_stride=0)
     return Routing(ids, weights)
@@ -160,7 +162,8 @@ def _check_width(experts: Experts) -> None:
 
 def run_experts(x: Activation, routing: Routing, experts: Experts, shard: ExpertShard = EVERY_EXPERT) -> Terms:
     _check_width(experts)
-    (rows, slots), (count, hidden, _) = routing.ids.shape, experts.down.values.shape
+    rows, slots = routing.ids.shape
+    count, hidden, _ = experts.down.values.shape
     load = rows * slots / shard.size / count
     if experts_wide.suits(load, experts):
         terms = x.values.new_empty(rows, slots, hidden)
@@ -176,7 +179,8 @@ def run_experts(x: Activation, routing: Routing, experts: Experts, shard: Expert
 
 def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> Terms:
     _check_width(experts)
-    rows, (count, hidden, _) = len(positions), experts.down.values.shape
+    rows = len(positions)
+    count, hidden, _ = experts.down.values.shape
     shared = count - len(router.bias)
     slots = router.top_k + shared
     load = rows * slots / count

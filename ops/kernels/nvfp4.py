@@ -64,7 +64,9 @@ def _place_shared(
 
 def _gemm(x: Tensor, weight: Packed, visits: Visits, out: Tensor, tiling: ExpertTiling, producers: int = 0) -> int:
     """Launch one GEMM, and return how many blocks share a tile. Those of gate and up are down's `producers`."""
-    (rows, slots), (experts, matrices), depth = visits.shares.shape, weight.factors.shape, x.shape[1]
+    rows, slots = visits.shares.shape
+    experts, matrices = weight.factors.shape
+    depth = x.shape[1]
     wide, turns = min(tiling.wide, (depth & -depth) // STEP), 4 if producers else 1
     size = tiling.stages * (WARPS * tiling.tall * wide * 576 + tiling.rows * (128 * wide + 16)) + 8 * tiling.rows
     macros = dict(GATED=matrices - 1, CHANNELS=out.shape[-1], DEPTH=depth, EXPERTS=experts, SLOTS=slots)
@@ -104,7 +106,8 @@ def _gemms(
 
 
 def run_experts_nvfp4(x: Activation, routing: Routing, gate_up: Packed, down: Packed, shared: Terms | None) -> Terms:
-    values, (rows, hidden) = x.values, x.values.shape
+    values = x.values
+    rows, hidden = x.values.shape
     if x.codes is not None:
         values = values.new_empty(rows, hidden)
         launch(_dequantize, (rows, triton.cdiv(hidden, SPAN.value)), x.codes, x.scales, values, rows, hidden)
@@ -119,7 +122,8 @@ def run_experts_nvfp4(x: Activation, routing: Routing, gate_up: Packed, down: Pa
 def moe_nvfp4(
     x: Tensor, router: Router, gate_up: Packed, down: Packed, shared: Terms | None, positions: Tensor
 ) -> Terms:
-    (rows, hidden), experts = x.shape, len(down.words)
+    rows, hidden = x.shape
+    experts = len(down.words)
     slots = router.top_k + (shared is not None)
     tiling = _tiling_for(rows * router.top_k, experts, 4 * down.words.shape[2])
     visits = visits_for(rows, slots, experts + 1, tiling.rows, x.device)  # The shared slot has a list too.

@@ -89,7 +89,9 @@ def _gemm(
 
 
 def gemm(x: Tensor, weight: Packed, visits: Visits, out: Tensor, height: int) -> None:
-    (rows, slots), (experts, matrices), channels = visits.shares.shape, weight.factors.shape, out.shape[-1]
+    rows, slots = visits.shares.shape
+    experts, matrices = weight.factors.shape
+    channels = out.shape[-1]
     tensors = x, weight.words.view(torch.int32), weight.scales, weight.factors, *visits, out
     sizes = matrices, channels, x.shape[1], experts, triton.next_power_of_2(experts), slots, height
     launch(_gemm, (channels // STEP.value, visits.tiles), *tensors, rows, *sizes)

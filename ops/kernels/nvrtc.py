@@ -62,7 +62,8 @@ def _cubin(program: Program) -> bytes:
     """The machine code, kept in Triton's cache folder."""
     sources = [path.read_text() for path in sorted(program.path.parent.glob("*.cu"))]  # It may include any of them.
     identity = sources, program.file, program.flags, torch.version.cuda
-    cache, name = get_cache_manager(hashlib.sha256(repr(identity).encode()).hexdigest()), f"{program.path.stem}.cubin"
+    cache = get_cache_manager(hashlib.sha256(repr(identity).encode()).hexdigest())
+    name = f"{program.path.stem}.cubin"
     return Path(cache.get_file(name) or cache.put(_compile(program), name)).read_bytes()
 
 

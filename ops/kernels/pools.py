@@ -182,7 +182,9 @@ def _pool_query(
 def pool_query(
     q: Terms, k: Terms, gates: Terms, head_weights: Terms, weights: PoolWeights, pools: Pools, batch: Batch
 ) -> IndexQuery:
-    rows, queries, heads = len(k), len(q), head_weights.shape[-1]
+    rows = len(k)
+    queries = len(q)
+    heads = head_weights.shape[-1]
     size, dim = weights.offsets.shape
     assert pools.keys.scales is not None, "the kernels keep the indexer's keys in FP8"
     if heads > 64 or dim not in (16, 32, 64, 128):

@@ -44,7 +44,8 @@ class PeerWorkspace:
             width *= transfer.target.itemsize
             parts, part_stride = 1, 0
             if transfer.is_sum:
-                parts, part_stride = transfer.source.shape[3], transfer.source.stride(3) * transfer.source.itemsize
+                parts = transfer.source.shape[3]
+                part_stride = transfer.source.stride(3) * transfer.source.itemsize
             source_strides = _strides(transfer.source)
             target_strides = _strides(transfer.target)
             source, target = _address(transfer.source), self._offset(transfer.target)

@@ -124,9 +124,8 @@ def sum_masses(candidates: Tensor, rounds: SampleRounds, state: SamplerState) ->
     rows, width = rounds.values.shape
     splits, options = split_row(width)
     strides = (candidates.stride(0), rounds.logits.stride(0))
-    launch(
-        _sum_masses, (rows, splits), candidates, *rounds[:3], state.settings, rounds.messages[-1], *strides, **options
-    )
+    inputs = candidates, rounds.logits, rounds.values, rounds.slots, state.settings
+    launch(_sum_masses, (rows, splits), *inputs, rounds.messages[-1], *strides, **options)
 
 
 @triton.jit(do_not_specialize=["rank_stride"])

@@ -47,7 +47,9 @@ def _locate(
 
 def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Batch:
     table, frequencies, shard, shards, amplitude = paging
-    rows, group, pairs = len(positions), len(positions) // len(slots), len(frequencies)
+    rows = len(positions)
+    group = len(positions) // len(slots)
+    pairs = len(frequencies)
     moved, visible, write_at = (torch.empty_like(positions) for _ in range(3))
     rotation = frequencies.new_empty(rows, 2, pairs)
     launch(

@@ -1,8 +1,8 @@
 // `read_streams` in one launch, for few rows and four streams. A cluster takes ROWS rows, and each of its blocks 512
 // channels of every stream. Those stay in registers from the projection until they are mixed.
 //
-// The blocks add up only once: beside the projections they sum the products of each two streams, from which the size of
-// any mix follows. A ninth warp runs Sinkhorn's iterations while the others mix.
+// The cluster reduces only once: beside the projections it sums the dot product of each pair of streams, from which the
+// norm of any mix follows. A ninth warp runs Sinkhorn's iterations while the others mix.
 //
 // The host defines ROWS (8 or 16), CLUSTER, ITERATIONS, THREADS and SHARED_BYTES.
 //

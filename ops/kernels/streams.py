@@ -154,7 +154,8 @@ def _read_streams(
 
 
 def _projections(streams: Tensor, projection: Tensor) -> Terms:
-    rows, (outputs, width) = len(streams), projection.shape
+    rows = len(streams)
+    outputs, width = projection.shape
     tiling = _tiling(rows)
     steps = triton.cdiv(width, tiling.depth * tiling.splits)
     splits = triton.cdiv(width, tiling.depth * steps)

@@ -1,4 +1,4 @@
-"""Tensor maps, through which the copy engine (TMA) brings tiles of FP8 weights to kernels in CUDA C++."""
+"""Tensor maps, through which TMA brings tiles of FP8 weights to kernels in CUDA C++."""
 
 import ctypes
 import functools

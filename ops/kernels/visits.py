@@ -139,7 +139,8 @@ def close_visits(terms: Terms, routing: Routing, shard: ExpertShard) -> Terms:
     """A rank with every expert has written all of `terms`, and leaves the sum to the next kernel. Others sum theirs."""
     if shard.size == 1:
         return terms
-    (rows, slots), hidden = routing.ids.shape, terms.shape[2]
+    rows, slots = routing.ids.shape
+    hidden = terms.shape[2]
     out = terms.new_empty(rows, 1, hidden)
     sizes = slots, terms.shape[1] // slots, hidden
     grid = (rows * triton.cdiv(hidden, SPAN.value),)

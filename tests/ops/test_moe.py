@@ -30,6 +30,21 @@ def close(got, want, bound):
     return bool(((got - want).norm(dim=-1) <= bound * want.norm(dim=-1)).all())
 
 
+def check_chained(run, x, layers):
+    """Experts and norms in turn give the same bits when their kernels overlap."""
+    norm = Norm(normal(x.values.shape[1]), 1e-5)
+
+    def chain(first, pause):
+        for _ in range(layers):
+            terms = run(first)
+            pause()
+            first, _ = add_norm(terms, x.values, norm, fp8=True)
+            pause()
+        return first.values
+
+    check_overlapped(chain, x)
+
+
 def check(rows, router, experts):
     """Each GEMM is held to rounding error on its own input, row by row.
 
@@ -181,17 +196,7 @@ def test_the_kernel_for_many_rows(rows, hidden, width, routed, top_k, groups, li
     assert run.called and error(total(got), total(want)) < 0.008
     assert close(total(got), total(want), 2**-4)  # Half a step of FP8, in which the inner values are held.
     assert not kernels.run_experts(x, routing._replace(ids=torch.full_like(routing.ids, -1)), experts, shard).any()
-
-    def chain(first, pause):
-        for _ in range(2):
-            terms = kernels.run_experts(first, routing, experts, shard)
-            pause()
-            first, _ = add_norm(terms, x.values, norm, fp8=True)
-            pause()
-        return first.values
-
-    norm = Norm(normal(hidden), 1e-5)
-    check_overlapped(chain, x)
+    check_chained(lambda first: kernels.run_experts(first, routing, experts, shard), x, layers=2)
 
 
 @pytest.mark.gpu
@@ -215,17 +220,7 @@ def test_the_kernel_for_few_rows(hidden, width, routed, shared, top_k, limit):
         got, want = total(kernels.moe(x, router, experts, positions)), total(moe(x, router, experts, positions))
         assert error(got, want) < 0.008 and close(got, want, 2**-4)
         assert not kernels.moe(x, router, experts, torch.full_like(positions, -1)).any()
-
-    def chain(first, pause):
-        for _ in range(3):
-            terms = kernels.moe(first, router, experts, positions)
-            pause()
-            first, _ = add_norm(terms, x.values, norm, fp8=True)
-            pause()
-        return first.values
-
-    norm = Norm(normal(hidden), 1e-5)
-    check_overlapped(chain, x)
+    check_chained(lambda first: kernels.moe(first, router, experts, positions), x, layers=3)
 
 
 @pytest.mark.parametrize(

@@ -35,14 +35,9 @@ from braid.workers.sampler import Sampled, Sampler
 CLOSE = 2**-6  # Two steps of BF16.
 COARSE = 2**-4  # Half a step of FP8: for its codes, and for ops that quantise between two GEMMs.
 REQUANTIZING = ("mlp", "moe", "run_experts")
-SAMPLING_OPS = (
-    "find_candidates",
-    "merge_candidates",
-    "top_k_histogram",
-    "sum_masses",
-    "pick_tokens",
-    "argmax_tokens",
-)  # Only their outcome is specified.
+GREEDY_OPS = ("find_candidates", "merge_candidates", "argmax_tokens")
+FILTERING_OPS = ("find_candidates", "merge_candidates", "top_k_histogram", "sum_masses", "pick_tokens")
+SAMPLING_OPS = (*FILTERING_OPS, "argmax_tokens")  # Only their outcome is specified.
 WRITTEN = (paged.Store, LatentCache, KVCache, Recurrent, Pools, sampling.SamplerState)
 WRITTEN_ARGUMENTS = {("save_rows", 0), ("scatter_rows", 1), ("sparse_mla", 4)}
 
@@ -140,7 +135,8 @@ def _run_both(comparisons: Comparisons, name: str, kernel: Callable[..., Any], *
     if not comparisons.wants(name, (args, options)):
         return kernel(*args, **options)
     if name in ("index_select", "index_candidates"):
-        args = *_exactly_scored(*args[:2]), *args[2:]
+        query, keys, *others = args
+        args = *_exactly_scored(query, keys), *others
     written = [at for at, arg in enumerate(args) if isinstance(arg, WRITTEN) or (name, at) in WRITTEN_ARGUMENTS]
     copies = [copy.deepcopy(arg) if at in written else arg for at, arg in enumerate(args)]
     want = getattr(Ops, name)(*copies, **options)
@@ -157,7 +153,8 @@ def _run_both(comparisons: Comparisons, name: str, kernel: Callable[..., Any], *
     elif name == "draft_candidates":
         got = sampling.best_pair(got)[1]
         want = sampling.best_pair(want)[1]
-        live = args[3] > 0
+        _logits, _positions, _offset, slots, _state = args
+        live = slots > 0
     elif name == "save_rows":  # Padding rows race for slot 0.
         args = (args[0][1:],)
         copies = [copies[0][1:]]
@@ -294,9 +291,7 @@ def compare_sampler(sampler: Sampler, comparisons: Comparisons) -> None:
                 [x.tokens, None if greedy else x.records[:, 0].view(torch.float32).exp().where(live, 0)]
                 for x in (got, plain.sample(logits, ids, positions, slots, greedy))
             )
-            comparisons.compare(
-                ", ".join((*SAMPLING_OPS[:2], SAMPLING_OPS[-1]) if greedy else SAMPLING_OPS[:-1]), ours, theirs, live
-            )
+            comparisons.compare(", ".join(GREEDY_OPS if greedy else FILTERING_OPS), ours, theirs, live)
         return got
 
     sampler.sample = both  # type: ignore[method-assign]

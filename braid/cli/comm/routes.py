@@ -53,7 +53,8 @@ def _time_routes(
         if world.tp.rank == 0:
             print("".join(f"{cell:>14}" for cell in cells), flush=True)
 
-    routes, times = {route.name: route for route in world.tp.routes}, {name: list[float]() for name in (*names, "nccl")}
+    routes = {route.name: route for route in world.tp.routes}
+    times = {name: list[float]() for name in (*names, "nccl")}
     show("KiB", *(f"{name} us" for name in times))
     for size in sizes:
         for name, column in times.items():

@@ -61,10 +61,12 @@ def _flashinfer(q: Tensor, cache: LatentCache, tables: list[Tensor], page: int) 
     """Its MLA, with a request for each line of a table. Pages of one key make it sparse."""
     from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 
-    (requests, pages), scratch = tables[0].shape, torch.empty(128 << 20, dtype=torch.uint8)
+    requests, pages = tables[0].shape
+    scratch = torch.empty(128 << 20, dtype=torch.uint8)
     starts = torch.arange(requests + 1, dtype=torch.int32)
     lengths = torch.full_like(starts[1:], pages * page)
-    query, stores = tuple(q.split([512, 64], -1)), tuple(part.values.unflatten(0, (-1, page)) for part in cache)
+    query = tuple(q.split([512, 64], -1))
+    stores = tuple(part.values.unflatten(0, (-1, page)) for part in cache)
     sizes = dict(num_heads=q.shape[1], head_dim_ckv=512, head_dim_kpe=64, page_size=page, sm_scale=SCALE)
     forms = dict(q_data_type=q.dtype, kv_data_type=q.dtype, query_layout="split", kv_cache_layout="split")
     calls = []
@@ -149,9 +151,12 @@ def dense_mla() -> Iterator[KernelCase]:
     for kind, dtype in KINDS.items():
         cache = LatentCache(store(dtype, 512), store(torch.bfloat16, 64))
         for requests, rows in (1, 4), (16, 1), (16, 4):
-            q, every, keys = normal(requests * rows, 16, 576), batches(requests, rows, 32768)[:8], requests * 32768
+            q = normal(requests * rows, 16, 576)
+            every = batches(requests, rows, 32768)[:8]
+            keys = requests * 32768
             library = {"FlashInfer": partial(_flashinfer, q, cache, [b.page_table[1:] for b in every], PAGE_TOKENS)}
-            name, calls = f"{label(requests, rows, 32768)}, {kind}", [partial(attend, q, cache, b) for b in every]
+            name = f"{label(requests, rows, 32768)}, {kind}"
+            calls = [partial(attend, q, cache, b) for b in every]
             work = keys * _entry_bytes(cache), 4 * keys * rows * 16 * 1088
             yield KernelCase("dense_mla", name, calls, *work, {} if dtype == FP8 else library)
 
@@ -169,9 +174,11 @@ def gqa() -> Iterator[KernelCase]:
         paged.merge_heads(grouped.gqa(q, cache, batch, SCALE), q.dtype, True)
 
     for (heads, kv_heads), (kind, dtype) in product([(16, 4), (12, 1)], KINDS.items()):
-        cache, keys = KVCache(store(dtype, kv_heads, 128), store(dtype, kv_heads, 128)), 16 * 32768
+        cache = KVCache(store(dtype, kv_heads, 128), store(dtype, kv_heads, 128))
+        keys = 16 * 32768
         for rows in 1, 4:
-            q, name = normal(16 * rows, heads, 128), f"{label(16, rows, 32768)}, {heads} heads on {kv_heads}, {kind}"
+            q = normal(16 * rows, heads, 128)
+            name = f"{label(16, rows, 32768)}, {heads} heads on {kv_heads}, {kind}"
             calls = [partial(attend, q, cache, batch) for batch in batches(16, rows, 32768) * 2]
             library = {} if dtype == FP8 else {"torch's SDPA, unpaged": partial(_sdpa, q, kv_heads)}
             yield KernelCase("gqa", name, calls, keys * _entry_bytes(cache), 4 * keys * rows * heads * 256, library)

@@ -1,4 +1,4 @@
-"""Norms, matrix products and the MoE."""
+"""Norms, GEMMs and the MoE."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -35,7 +35,7 @@ def _deep_gemm(x: Activation, weights: list[Weight]) -> Calls:
 
     deep_gemm.set_pdl(True)
     out = x.values.new_empty(len(x.values), len(weights[0].values))
-    return [partial(deep_gemm.fp8_gemm_nt, _operand(x), w[:2], out, compiled_dims="nk") for w in weights]
+    return [partial(deep_gemm.fp8_gemm_nt, _operand(x), (w.values, w.scales), out, compiled_dims="nk") for w in weights]
 
 
 def _cublas(x: Tensor, weights: list[Weight], dtype: torch.dtype) -> Calls:
@@ -72,7 +72,8 @@ def add_norm() -> Iterator[KernelCase]:
     """On a token's experts, which in decode are still in L2."""
     for rows in ROWS:
         operands = normal(rows, TOP_K + 1, HIDDEN), normal(rows, HIDDEN), Norm(normal(HIDDEN), 1e-5)
-        calls, size = [partial(dense.add_norm, *operands, True)] * 16, operands[0].nbytes + 3.5 * operands[1].nbytes
+        calls = [partial(dense.add_norm, *operands, True)] * 16
+        size = operands[0].nbytes + 3.5 * operands[1].nbytes
         libraries = {"torch, not quantising": partial(_torch_norm, *operands)}
         yield KernelCase("add_norm", f"{rows} rows", calls, size, 0, libraries)
 
@@ -81,23 +82,25 @@ def _grouped(ids: Tensor, layers: list[Experts]) -> Calls:
     """A bound on any MoE built from deep_gemm: no routing, gathering, SiLU or quantising."""
     import deep_gemm
 
-    tile, count = deep_gemm.get_mk_alignment_for_contiguous_layout(), len(layers[0].down.values)
+    tile = deep_gemm.get_mk_alignment_for_contiguous_layout()
+    count = len(layers[0].down.values)
     visits = torch.cat([ids.flatten().bincount(minlength=count - 1), torch.tensor([len(ids)])])
     owners = torch.arange(count, dtype=torch.int32).repeat_interleave(-(-visits // tile) * tile)
     shapes = [w.values.shape[1:] for w in (layers[0].gate_up, layers[0].down)]
     operands = [(_operand(inputs(len(owners), k)), normal(len(owners), n)) for n, k in shapes]
 
-    def products(experts: Experts) -> None:
+    def gemms(experts: Experts) -> None:
         for (x, out), w in zip(operands, (experts.gate_up, experts.down), strict=True):
-            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x, w[:2], out, owners)
+            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x, (w.values, w.scales), out, owners)
 
-    return [partial(products, experts) for experts in layers]
+    return [partial(gemms, experts) for experts in layers]
 
 
 def _moe_cases(routed: int) -> Iterator[KernelCase]:
     gate_up, down = (routed + 1, 2 * WIDTH, HIDDEN), (routed + 1, HIDDEN, WIDTH)
     layers = [Experts(weight(*gate_up, fp8=True), weight(*down, fp8=True)) for _ in range(2)]
-    gates, expert = [weight(routed, HIDDEN, fp8=False).values for _ in range(12)], 3 * WIDTH * HIDDEN
+    gates = [weight(routed, HIDDEN, fp8=False).values for _ in range(12)]
+    expert = 3 * WIDTH * HIDDEN
     for routing, skew in ("even", 0.0), ("skewed", 0.1):
         every = [Router(gate, torch.randn(routed) * skew, TOP_K, 2.5) for gate in gates]
         for rows in MOE_ROWS:

@@ -28,8 +28,10 @@ def _deep_gemm(every: list[Batch], cache: Store, context: int) -> Calls:
 
     assert cache.scales is not None
     pages = [part.view(torch.uint8).view(len(part) // PAGE_TOKENS, -1) for part in (cache.values, cache.scales)]
-    keys, lengths = torch.cat(pages, 1).view(-1, PAGE_TOKENS, 1, DIM + 4), every[0].visible.view(-1, 2)
-    q, weights = normal(len(lengths), 2, HEADS, DIM, dtype=FP8), torch.randn(2 * len(lengths), HEADS)
+    keys = torch.cat(pages, 1).view(-1, PAGE_TOKENS, 1, DIM + 4)
+    lengths = every[0].visible.view(-1, 2)
+    q = normal(len(lengths), 2, HEADS, DIM, dtype=FP8)
+    weights = torch.randn(2 * len(lengths), HEADS)
     plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_TOKENS, deep_gemm.get_num_sms())
 
     def select(table: Tensor) -> None:

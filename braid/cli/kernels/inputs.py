@@ -11,7 +11,7 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0)
 
 
 def weight(*shape: int, fp8: bool) -> Weight:
-    """Its products keep their input's size. Blocks differ in scale, so that one from the wrong place shows."""
+    """Its outputs are as large as its inputs. Blocks differ in scale, so that one from the wrong place shows."""
     if not fp8:
         return Weight(normal(*shape, scale=shape[-1] ** -0.5))
     scales = 0.5 + torch.rand(*shape[:-2], -(-shape[-2] // BLOCK), shape[-1] // BLOCK)

@@ -34,7 +34,9 @@ def moe_nvfp4(experts: int = 168, hidden: int = 6144, width: int = 512) -> Itera
     router = Router(normal(experts, hidden, scale=0.01), torch.zeros(experts), 8, 2.5)
     layers = [(packed(2 * width, hidden, 2), packed(hidden, width, 1)) for _ in range(2)] * 2
     for rows in NVFP4_ROWS:
-        x, positions, each = normal(rows, hidden), torch.zeros(rows, dtype=torch.int32), 3 * hidden * width
+        x = normal(rows, hidden)
+        positions = torch.zeros(rows, dtype=torch.int32)
+        each = 3 * hidden * width
         size = len(route(x, router)[0].unique()) * each * 4.5 / 8 + router.weight.nbytes
         calls = [partial(nvfp4.moe_nvfp4, x, router, *layer, None, positions) for layer in layers]
         yield KernelCase("moe_nvfp4", f"{rows} rows", calls, size, 4 * rows * router.top_k * each)
@@ -69,7 +71,8 @@ def delta_net(key_heads: int = 16, heads: int = 32) -> Iterator[KernelCase]:
     channels, rate = (2 * key_heads + heads) * 128, torch.full((heads,), -0.1)
     weights = DeltaWeights(normal(4, channels), rate, rate, Norm(normal(128), 1e-6))
     for requests, rows in RECURRENT_BATCHES:
-        qkvz, ab = normal(requests * rows, 1, channels + heads * 128), normal(requests * rows, 1, 2 * heads).float()
+        qkvz = normal(requests * rows, 1, channels + heads * 128)
+        ab = normal(requests * rows, 1, 2 * heads).float()
         states = Recurrent.allocate((LAYERS, requests + 1), key_heads, heads, 128, qkvz)
         yield _recurrent_case(deltanet.delta_net, qkvz, states, ab, weights)
 
@@ -80,7 +83,8 @@ def kimi_delta(heads: int = 16) -> Iterator[KernelCase]:
     taps, up = normal(4, 3 * width), normal(2 * width, 128, scale=0.05)
     weights = KDAWeights(taps, up, torch.ones(heads), torch.zeros(width), -5.0, Norm(normal(128), 1e-5))
     for requests, rows in RECURRENT_BATCHES:
-        qkv, gates = normal(requests * rows, 1, 3 * width), normal(requests * rows, 1, 2 * 128 + heads)
+        qkv = normal(requests * rows, 1, 3 * width)
+        gates = normal(requests * rows, 1, 2 * 128 + heads)
         states = Recurrent.allocate((LAYERS, requests + 1), heads, heads, 128, qkv, channel_decays=True)
         yield _recurrent_case(kda.kimi_delta, qkv, states, gates, weights)
 

@@ -32,7 +32,8 @@ def _sorting(logits: Tensor) -> Calls:
 
 def sample() -> Iterator[KernelCase]:
     for requests in 1, 16, 64:
-        logits, positions = 2 * torch.randn(requests * GROUP, VOCAB), torch.arange(requests * GROUP, dtype=torch.int32)
+        logits = 2 * torch.randn(requests * GROUP, VOCAB)
+        positions = torch.arange(requests * GROUP, dtype=torch.int32)
         ids, slots = positions.view(requests, GROUP), positions[:requests] + 1
         for name, settings in SETTINGS.items():
             with torch.device("cpu"):  # Admission stages its uploads on the host.

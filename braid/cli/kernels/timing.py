@@ -13,7 +13,7 @@ from braid.ops.table import select_ops
 
 # Beside this one. Each has OPS: for each op's name, a generator of its cases.
 MODULES = "dense", "attention", "indexer", "models", "sampling"
-FP8_RATE = 1.5e15  # FLOP a second: about what a large FP8 product reaches on either card. BF16 has half.
+FP8_RATE = 1.5e15  # FLOP a second: about what a large FP8 GEMM reaches on either card. BF16 has half.
 
 Calls = Sequence[Callable[[], object]]
 """One op on enough distinct weights or keys that L2 cannot hold them."""
@@ -99,5 +99,6 @@ def floor_us(size: float, flop: float = 0) -> float:
 
 
 def measure(case: KernelCase) -> Result:
-    us, libraries = replay_us(case.calls), {name: _library_us(make) for name, make in case.libraries.items()}
+    us = replay_us(case.calls)
+    libraries = {name: _library_us(make) for name, make in case.libraries.items()}
     return Result(case.op, case.shape, us, floor_us(case.size, case.flop), libraries)
