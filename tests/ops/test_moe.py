@@ -10,6 +10,7 @@ from braid.ops.dense import linear
 from braid.ops.kernels import experts_stream, experts_wide
 from braid.ops.kernels import moe as kernels
 from braid.ops.kernels.dense import add_norm
+from braid.ops.kernels.launch import on_hopper
 from braid.ops.moe import Experts, ExpertShard, Router, moe, route, run_experts, select_experts
 from braid.ops.tensors import Norm, activation, total
 from tests.ops.harness import DEVICE, DTYPE, check_overlapped, error, normal
@@ -86,10 +87,12 @@ def check(rows, router, experts):
         (4, 256, 256, 5, 1, 2, True),
         (1, 128, 640, 2, 1, 1, True),
         (26, 128, 128, 8, 1, 1, True),
+        (12, 128, 512, 2, 1, 1, True),
         (84, 256, 256, 2, 1, 1, True),
     ],
 )
-def test_moe(rows, hidden, width, routed, shared, top_k, fp8):
+def test_moe(monkeypatch, rows, hidden, width, routed, shared, top_k, fp8):
+    monkeypatch.setattr(experts_wide, "MIN_LOAD", math.inf)
     check(rows, *layer(hidden, width, routed, shared, top_k, fp8))
 
 
@@ -158,6 +161,7 @@ def test_an_expert_width_that_splits_an_fp8_block_is_refused_by_name():
         (6144, 256, 256, 8, True, 0.01),
         (6144, 512, 168, 8, True, 0.2),
         (6144, 512, 168, 8, False, 0.01),
+        (4096, 512, 288, 8, True, 0.01),
         (4096, 128, 512, 10, False, 0.01),
     ],
 )
@@ -193,7 +197,8 @@ def test_the_kernel_for_many_rows(rows, hidden, width, routed, top_k, groups, li
     with mock.patch.object(experts_wide, "run", wraps=experts_wide.run) as run:
         got = kernels.run_experts(x, routing, experts, shard)
     want = run_experts(x, routing, experts, shard)
-    assert run.called and error(total(got), total(want)) < 0.008
+    assert run.called == on_hopper()
+    assert error(total(got), total(want)) < 0.008
     assert close(total(got), total(want), 2**-4)  # Half a step of FP8, in which the inner values are held.
     assert not kernels.run_experts(x, routing._replace(ids=torch.full_like(routing.ids, -1)), experts, shard).any()
     check_chained(lambda first: kernels.run_experts(first, routing, experts, shard), x, layers=2)

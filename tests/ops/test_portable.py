@@ -153,4 +153,5 @@ def test_many_heads_attend_to_fp8_keys(ops, rows, size):
     chosen = torch.rand(rows, 300, device=DEVICE).argsort()[:, :192].int()
     selection = Selection(chosen, ints([0, 70, *[192] * (rows - 2)]))
     arguments = normal(rows, 64, 576), cache, selection, 1 / 16
-    assert error(merge(ops.sparse_mla(*arguments)).out, REFERENCE.sparse_mla(*arguments).out) < ROUNDING
+    got, want = (merge(each.sparse_mla(*arguments)).out for each in (ops, REFERENCE))
+    assert error(got, want) < ROUNDING and not got[0].any()
