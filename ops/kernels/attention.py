@@ -150,6 +150,7 @@ class Pipeline(NamedTuple):
     stages: int
     resident: int
     least_tiles: int = 1  # Of a selection's keys, for one block.
+    warps: int = 4  # Of the Triton kernel.
 
 
 def _always(stages: int, resident: int) -> list[Pipeline]:
@@ -205,9 +206,11 @@ def _triton_tiles(shape: Shape) -> list[int]:
     return [16, 32] if shape.dim > 128 and gpu().little_shared_memory else [16, 32, 64]
 
 
-def _triton_pipeline(shape: Shape) -> list[Pipeline]:
+def _triton_pipeline(shape: Shape, tile: int) -> list[Pipeline]:
+    if shape.latent and shape.fp8 and tile == 16 and shape.dim <= 512 and gpu().capability[0] == 9:
+        return [Pipeline(4, 1, 1, warps=8), *_always(1, 2)]
     if shape.latent:  # FP8 keys take a second buffer, in which they are widened.
-        return _always(1 if shape.fp8 and gpu().little_shared_memory else 2, 1)
+        return [Pipeline(math.inf, 1 if shape.fp8 and gpu().little_shared_memory else 2, 1, warps=8)]
     return _always(5 if shape.dim <= 128 else 3, 2)
 
 
@@ -215,7 +218,7 @@ def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
     choices = shape.cuda_tiles or _triton_tiles(shape)
     tile = next((choice for choice in choices if choice >= shape.queries), choices[-1])
     units = shape.units(tile)
-    pipelines = TUNED[shape.dim, shape.rope, shape.fp8, tile] if shape.cuda_tiles else _triton_pipeline(shape)
+    pipelines = TUNED[shape.dim, shape.rope, shape.fp8, tile] if shape.cuda_tiles else _triton_pipeline(shape, tile)
     pipeline = next(each for each in pipelines if units <= each.most_units)
     blocks = pipeline.resident * SMS
     if isinstance(keys, Selection):
@@ -225,7 +228,7 @@ def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
     else:
         most = min(64 if shape.latent else 128, triton.cdiv(keys.page_table.shape[1], 2))
         splits = count_splits(units, blocks, most)
-    return Tiling(tile, pipeline.stages, pipeline.resident, splits, warps=8 if shape.latent else 4)
+    return Tiling(tile, pipeline.stages, pipeline.resident, splits, pipeline.warps)
 
 
 def attend(

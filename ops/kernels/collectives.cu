@@ -61,8 +61,9 @@ struct AllReduce {
   }
   __device__ long long hop_bytes() const { return 16ll * rows * (RANKS - 1) * STRIDE; }
 
-  // Everything that this rank sends. `residual` may be null.
-  __device__ __forceinline__ void send(const Vector* terms, int parts, const Vector* residual) {
+  // Everything that this rank sends. `residual` may be null. `meanwhile` runs while the first hop travels.
+  template <class Work>
+  __device__ __forceinline__ void send(const Vector* terms, int parts, const Vector* residual, Work meanwhile) {
     turn = turns[blockIdx.x];
     half = turn * half_bytes + sums_at;
     Nanoseconds began = 0;
@@ -73,6 +74,7 @@ struct AllReduce {
       if (row == first_row) began = start_hop();
     }
     if (SHOTS == 2) sync_cluster();
+    meanwhile();
     simulate_hop(mesh, began, hop_bytes());
     if (SHOTS == 2) send_slices(residual, began);
   }
@@ -127,7 +129,7 @@ __device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, 
 
   const bool adds_residual = residual && live && !AllReduce<SHOTS>::ADDS_RESIDUAL;
   const Vector first_residual = adds_residual ? residual[first_row * VECTORS + column] : Vector{};
-  reduce.send(terms, parts, residual);
+  reduce.send(terms, parts, residual, [] {});
 
   // Several rows share the latency of their loads, and one barrier.
   for (int top = first_row, side = 0; top < rows; top += ROWS_AT_ONCE * row_step, side ^= 1) {
@@ -203,7 +205,14 @@ __device__ __forceinline__ void update_streams(const Mesh* mesh, const Vector* t
 
   StreamsRow next = {};
   if (reduce.live) next.load(streams, posts, carries, reduce.first_row, column);
-  reduce.send(terms, parts, nullptr);
+  reduce.send(terms, parts, nullptr, [&] {  // The experts' weights have pushed the later rows out of L2.
+    for (int row = reduce.first_row + reduce.row_step; row < rows && reduce.live; row += reduce.row_step) {
+      prefetch_l2(posts + row);
+      prefetch_l2(carries + row * STREAMS);
+#pragma unroll
+      for (int i = 0; i < STREAMS; ++i) prefetch_l2(streams + (row * STREAMS + i) * VECTORS + column);
+    }
+  });
   for (int row = reduce.first_row; row < rows && reduce.live; row += reduce.row_step) {
     const StreamsRow current = next;
     if (row + reduce.row_step < rows) next.load(streams, posts, carries, row + reduce.row_step, column);

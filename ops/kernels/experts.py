@@ -19,7 +19,6 @@ from braid.ops.kernels.visits import Visits
 from braid.ops.moe import Experts
 from braid.ops.tensors import Activation, Terms, Weight
 
-DOWN_BYTES = 512  # How much of a weight row the down kernel takes at once. Wider experts give more parts.
 CHANNELS = tl.constexpr(64)  # Output channels in one step of the down kernel.
 
 
@@ -30,6 +29,7 @@ class ExpertTiling(NamedTuple):
     gate_stages: int
     down_stages: int
     down_splits: int  # Programs that divide the channels of a tile's down GEMM.
+    down_bytes: int = 512  # How much of a weight row the down kernel takes at once. Wider experts give more parts.
 
 
 # By the most visits to the average expert. From timings on an H200, with even and skewed routing.
@@ -38,18 +38,22 @@ TILINGS = {
     20: ExpertTiling(32, 64, 1, 5, 3, 6),
     math.inf: ExpertTiling(64, 64, 1, 3, 3, 4),
 }
+# For FP8 experts of 512 channels in a model of up to 4,096, where halving the depth gains more than its parts cost.
+WIDE_TILINGS = TILINGS | {20: ExpertTiling(32, 64, 1, 5, 3, 4, down_bytes=256)}
 
 
-def tiling_for(rows: int, load: float) -> ExpertTiling:
+def tiling_for(rows: int, load: float, experts: Experts) -> ExpertTiling:
     """`load` is the visits to the average expert."""
     if rows <= 4:
         # Few experts need narrow programs to fill the card. A deep pipeline keeps two from sharing a multiprocessor.
         return ExpertTiling(16, 32, 2, 6 if rows == 1 else 4, 3, 12)
-    return next(tiling for most, tiling in TILINGS.items() if load <= most)
+    _, hidden, width = experts.down.values.shape
+    tilings = WIDE_TILINGS if experts.down.quantized and width == 512 and hidden <= 4096 else TILINGS
+    return next(tiling for most, tiling in tilings.items() if load <= most)
 
 
-def down_parts(experts: Experts) -> int:
-    return triton.cdiv(experts.down.values.shape[2] * experts.down.values.element_size(), DOWN_BYTES)
+def down_parts(experts: Experts, tiling: ExpertTiling) -> int:
+    return triton.cdiv(experts.down.values.shape[2] * experts.down.values.element_size(), tiling.down_bytes)
 
 
 @triton.jit
@@ -257,7 +261,7 @@ def down(inner: Tensor, experts: Experts, visits: Visits, tiling: ExpertTiling, 
     """Write each visit's weighted output into its parts of `out`. This must directly follow `gate_up`."""
     rows = len(visits.shares)
     count, hidden, width = experts.down.values.shape
-    weight, parts = experts.down, down_parts(experts)
+    weight, parts = experts.down, down_parts(experts, tiling)
     span = triton.cdiv(hidden, tiling.down_splits * CHANNELS.value) * CHANNELS.value
     grid = triton.cdiv(hidden, span), visits.tiles, parts
     arguments = inner, *weight, _describe(weight, tiling), *visits, out, rows, triton.cdiv(width, tiling.channels), span

@@ -189,7 +189,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     for (int i = 0; i < 2; ++i) prefetch_l2(updates + old_key(slot, i));
     if (lane == 0) cp_async_bulk_prefetch_l2(matrix_row(slot, 16 * warp), 16 * DIM * 4);
   };
-  prefetch_matrix(of(0, each_slot));
+  bool few_blocks = requests * HEADS <= 128;  // The matrices of more would hold up the loads that are needed first.
+  if (few_blocks) prefetch_matrix(of(0, each_slot));
   griddepcontrol_wait();
 
   each_slot = __ldcg(slots + lane_request);
@@ -228,6 +229,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   auto live = [&](int row) { return live_rows >> row & 1; };
   int each_start = starts[each_slot * HEADS + head];
   load_state(next, 0);
+  if (!few_blocks) prefetch_matrix(of(0, each_slot));
   __syncthreads();
 
   // The gates' up projections. A thread gets rows 2t and 2t + 1 of every eight, for its two channels.
@@ -248,7 +250,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   Float4 pieces[DIM / 16][2];  // These take the registers of `up_weights`.
   unsigned old_updates[4];
   auto load_matrix = [&](int request) {
-    unsigned slot = of(request, each_slot), next_slot = of(request + 1, each_slot);
+    unsigned slot = of(request, each_slot);
     int count = of(request, each_count);
 #pragma unroll
     for (int i = 0; i < 4; ++i) old_updates[i] = 4 * t + i < count ? updates[pending(slot, 4 * t + i)].at[pair] : 0;
@@ -260,7 +262,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
       for (int i = 0; i < DIM / 8; ++i) pieces[i / 2][i % 2] = {};
     }
-    if (request + 1 < REQUESTS) prefetch_matrix(next_slot);
   };
   if (REQUESTS == 1) load_matrix(0);  // With more, `next` needs the registers.
 

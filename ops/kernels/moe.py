@@ -170,8 +170,8 @@ def run_experts(x: Activation, routing: Routing, experts: Experts, shard: Expert
         visits = list_visits(routing, shard, count, experts_wide.TILE, terms)
         experts_wide.run(x, visits, experts, terms)
     else:
-        tiling = tiling_for(rows, load)
-        terms = x.values.new_empty(rows, slots * down_parts(experts), hidden)
+        tiling = tiling_for(rows, load, experts)
+        terms = x.values.new_empty(rows, slots * down_parts(experts, tiling), hidden)
         visits = list_visits(routing, shard, count, tiling.rows, terms)
         down(gate_up(x, experts, visits, tiling), experts, visits, tiling, terms)
     return close_visits(terms, routing, shard)
@@ -190,9 +190,9 @@ def moe(x: Activation, router: Router, experts: Experts, positions: Tensor) -> T
         return experts_stream.run(x, routing, experts, shared, counters)
     if experts_wide.suits(load, experts):
         return run_experts(x, select_experts(x.values, router, shared, positions), experts)
-    tiling = tiling_for(rows, load)
+    tiling = tiling_for(rows, load, experts)
     visits = visits_for(rows, slots, count, tiling.rows, positions.device)
-    terms = x.values.new_empty(rows, slots * down_parts(experts), hidden)
+    terms = x.values.new_empty(rows, slots * down_parts(experts, tiling), hidden)
     group(x.values, router, positions, visits, terms)
     down(gate_up(x, experts, visits, tiling), experts, visits, tiling, terms)
     return terms

@@ -4,7 +4,7 @@
 // The cluster reduces only once: beside the projections it sums the dot product of each pair of streams, from which the
 // norm of any mix follows. A ninth warp runs Sinkhorn's iterations while the others mix.
 //
-// The host defines ROWS (8 or 16), CLUSTER, ITERATIONS, THREADS and SHARED_BYTES.
+// The host defines ROWS (8 or 16), CLUSTER, RESIDENT (blocks on a multiprocessor), ITERATIONS, THREADS and SHARED_BYTES.
 //
 // Before it waits, it reads its weights.
 
@@ -182,7 +182,7 @@ __device__ unsigned long long quantized(Vector x, float factor) {
 }
 
 // `codes` and `code_scales` may be null.
-extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 2)
+extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, RESIDENT)
     read_streams(const Vector* streams, const Vector* projection, const float* bases, const float* scales, const Vector* gain,
                  Vector* values, unsigned long long* codes, float* code_scales, float* posts, float* carries, int rows,
                  float mix_eps, float norm_eps) {

@@ -167,16 +167,19 @@ def _projections(streams: Tensor, projection: Tensor) -> Terms:
 
 
 def _rows_per_cluster(rows: int) -> int:
-    return 8 if rows <= 112 else 16
+    return 8 if rows <= 192 else 16
 
 
 def _read_in_one_launch(streams: Tensor, weights: MixWeights, norm: Norm, result: Activation, mix: Mix) -> None:
     rows, _, hidden = streams.shape
     tile, cluster = _rows_per_cluster(rows), hidden // 512
-    macros = ("ROWS", tile), ("CLUSTER", cluster), ("ITERATIONS", weights.iterations)
+    # A few clusters are faster spread out, which more than half of a multiprocessor's shared memory forces.
+    resident, shared_bytes = (1, 120000) if tile < rows <= 64 else (2, 104640)
+    macros = ("ROWS", tile), ("CLUSTER", cluster), ("RESIDENT", resident), ("ITERATIONS", weights.iterations)
     inputs = streams, weights.projection, weights.base, weights.scale, norm.weight
     arguments = *inputs, *result, *mix, rows, float(weights.eps), float(norm.eps)
-    Program("streams.cu", 288, 104640, macros).launch("read_streams", triton.cdiv(rows, tile) * cluster, *arguments)
+    program = Program("streams.cu", 288, shared_bytes, macros)
+    program.launch("read_streams", triton.cdiv(rows, tile) * cluster, *arguments)
 
 
 def read_streams(streams: Tensor, weights: MixWeights, norm: Norm, fp8: bool) -> tuple[Activation, Mix]:

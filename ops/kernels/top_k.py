@@ -26,6 +26,7 @@ LAST_POSITION = tl.constexpr(2**31 - 1)
 NO_KEY = tl.constexpr(-(2**63))
 NO_SCORE = tl.constexpr(-(2**23))  # The bits of -inf.
 WARPS = 16
+SELECT_WARPS = 8
 
 
 @triton.jit
@@ -304,7 +305,7 @@ def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int, lead
     for rows, piece, scores in scored_pieces(query, cache, batch, skip=top_k):
         tensors = scores, _scratch_for(scores), piece.visible, piece.slots, batch.page_table, *selection
         scalars = batch.group, batch.page_table.shape[1], (rows.start - lead) % total, total
-        launch(_select, (len(scores),), *tensors, *scalars, top_k, num_warps=WARPS)
+        launch(_select, (len(scores),), *tensors, *scalars, top_k, num_warps=SELECT_WARPS)
     return selection
 
 

@@ -5,6 +5,7 @@
 float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
+void prefetch_l2(const void*) {}
 void idle() { usleep(20); }
 void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 

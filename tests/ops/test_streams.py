@@ -18,8 +18,8 @@ EPS = torch.finfo(DTYPE).eps
         (2, 4, 4352, True),
         (11, 4, 1024, True),
         (3, 4, 4096, False),
-        (123, 4, 1024, True),
-        *(pytest.param(rows, 4, 4096, True, marks=pytest.mark.gpu) for rows in (4, 64, 256, 500, 600, 2000)),
+        (195, 4, 1024, True),
+        *(pytest.param(rows, 4, 4096, True, marks=pytest.mark.gpu) for rows in (4, 64, 192, 256, 500, 600, 2000)),
     ],
 )
 def test_a_sublayer_reads_the_streams_and_updates_them(rows, count, hidden, fp8):
