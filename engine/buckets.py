@@ -3,6 +3,10 @@
 from braid.config import PREFILL_GROUP
 from braid.protocol import EngineInfo
 
+# A mixed step is padded to at least one decoding request for so many prompt rows, whose time dwarfs the padding's.
+ROWS_PER_REQUEST = 128
+SLOW_ROWS_PER_REQUEST = 32
+
 
 def padded(tokens: int) -> int:
     """The rows that a chunk of so many tokens takes."""
@@ -29,9 +33,10 @@ def mixed_rows(info: EngineInfo) -> list[int]:
     return _ladder(256, info.max_num_batched_tokens, doubling_from=2048)
 
 
-def mixed_requests(info: EngineInfo) -> list[int]:
-    """The decoding requests of a mixed step."""
-    return _ladder(16, info.max_num_seqs, doubling_from=64)
+def mixed_requests(info: EngineInfo, rows: int, *, slow_rows: bool) -> list[int]:
+    """The decoding requests of a mixed step with so many prompt rows."""
+    least = min(info.max_num_seqs, rows // (SLOW_ROWS_PER_REQUEST if slow_rows else ROWS_PER_REQUEST))
+    return [requests for requests in _ladder(16, info.max_num_seqs, doubling_from=64) if requests >= least]
 
 
 def most_rows(info: EngineInfo) -> int:

@@ -23,12 +23,12 @@ class Buckets:
 
     def __init__(self, sizes: EngineInfo, layout: PrefillLayout, *, fine: bool = False) -> None:
         """With `fine`, mixed steps are padded as little as the others. That suits a CPU, which prepares no shape."""
-        self._drafts = sizes.drafts
+        self._sizes = sizes
+        self._fine = fine
         self._layout = layout
         self._rows = buckets.prefill_rows(sizes)
         self._requests = buckets.decode_requests(sizes)
         self._mixed_rows = self._rows if fine else buckets.mixed_rows(sizes)
-        self._mixed_requests = self._requests if fine else buckets.mixed_requests(sizes)
         self.prefill = [
             GraphKey(prefill_rows=rows, drafts=sizes.drafts, gather_keys=gather_keys)
             for rows in self._rows
@@ -41,7 +41,7 @@ class Buckets:
             GraphKey(prefill_rows=rows, requests=requests, drafts=sizes.mixed_drafts, gather_keys=gather_keys)
             for rows in self._mixed_rows
             for gather_keys in self._ways(rows)
-            for requests in self._mixed_requests
+            for requests in self._mixed_requests(rows, gather_keys)
         ]
 
     def __iter__(self) -> Iterator[GraphKey]:
@@ -55,9 +55,15 @@ class Buckets:
         rows = round_up(rows, self._mixed_rows if requests else self._rows)
         gather_keys = self._layout.gathers_keys(rows, (chunk.start + len(chunk.tokens) for chunk in plan.chunks))
         if not requests:
-            return GraphKey(prefill_rows=rows, drafts=self._drafts, gather_keys=gather_keys)
-        requests = round_up(requests, self._mixed_requests)
+            return GraphKey(prefill_rows=rows, drafts=self._sizes.drafts, gather_keys=gather_keys)
+        requests = round_up(requests, self._mixed_requests(rows, gather_keys))
         return GraphKey(prefill_rows=rows, requests=requests, drafts=plan.drafts, gather_keys=gather_keys)
+
+    def _mixed_requests(self, rows: int, gather_keys: bool) -> list[int]:
+        if self._fine:
+            return self._requests
+        too_deep_to_gather = bool(self._layout.pieces(rows)) and not gather_keys
+        return buckets.mixed_requests(self._sizes, rows, slow_rows=too_deep_to_gather)
 
     def _ways(self, rows: int) -> tuple[bool, ...]:
         return (False, True) if self._layout.pieces(rows) else (False,)
@@ -66,6 +72,14 @@ class Buckets:
 def largest_first(keys: Iterable[GraphKey]) -> list[GraphKey]:
     """Each key once, in the order in which the rest fit in the memory that the first leaves."""
     return sorted(dict.fromkeys(keys), key=attrgetter("rows"), reverse=True)
+
+
+def largest_of_each_kind(keys: Iterable[GraphKey]) -> list[GraphKey]:
+    """Of the steps that have the same segments and move their keys alike."""
+    largest: dict[tuple[bool, bool, bool], GraphKey] = {}
+    for key in largest_first(keys):
+        largest.setdefault((key.prefill_rows > 0, key.requests > 0, key.gather_keys), key)
+    return list(largest.values())
 
 
 class Eager:

@@ -32,7 +32,8 @@ from braid.ops.tensors import FP8
 from braid.protocol import EngineInfo
 from braid.workers.auto_dcp import RankCard, dcp_choices, least_dcp, wanted_tokens
 from braid.workers.comm_setup import open_fast_routes
-from braid.workers.graphs import Buckets, Graphs, largest_first
+from braid.workers.first_layers import first_layers, layers_with_every_kernel
+from braid.workers.graphs import Buckets, Graphs, largest_first, largest_of_each_kind
 from braid.workers.memory import CONTEXT_TOKENS, MemoryPlan, choose_sizes, spare_gpu_bytes
 from braid.workers.offload import staging_bytes
 from braid.workers.step import GraphKey, StepProgram
@@ -168,13 +169,23 @@ def warm_up(step: StepProgram, keys: Iterable[GraphKey], progress: Callable[[str
 
 def measure_scratch(
     step: StepProgram,
-    keys: Iterable[GraphKey],
+    keys: Sequence[GraphKey],
     progress: Callable[[str], None],
     peak: Callable[[Callable[[], object]], int],
+    layers: int | None = None,
 ) -> int:
-    """`peak` gives the most memory that some work reserves. Scoring a prompt runs outside the graphs' pool."""
-    steps = peak(lambda: warm_up(step, keys, progress))
-    return steps + peak(lambda: step.score(0, 1))
+    """`peak` gives the most memory that some work reserves. Scoring a prompt runs outside the graphs' pool.
+
+    With `layers`, only the largest key of each kind runs through more than so many.
+    """
+
+    def run_every_key() -> None:
+        whole = largest_of_each_kind(keys) if layers else keys
+        warm_up(step, whole, progress)
+        if layers:
+            warm_up(first_layers(step, layers), [key for key in keys if key not in whole], progress)
+
+    return peak(run_every_key) + peak(lambda: step.score(0, 1))
 
 
 @dataclass(frozen=True)
@@ -202,10 +213,10 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
     keys = largest_first(map(buckets.fit, plans) if plans else buckets)
     weights = list[int]()
     outline = plan.build(META, weights.append)
+    layers = max(world.poll(layers_with_every_kernel(outline.model)))
     with compiling(plan.ops):  # Kernels compile on the meta device while the weights load.
         if plan.ops.kernels:
-            typical = range(plan.spec.typical_layers)  # The rest repeat their kernels.
-            warm_up(plan.build(META, lambda _: None, typical), keys, progress)
+            warm_up(first_layers(outline, layers), keys, progress)
         step = _load(plan, sum(weights), progress)
         loaded = time.monotonic()
         progress("compiling kernels")
@@ -216,7 +227,7 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
     graphs = Graphs(step, keys, plan.sizes.mixed_drafts) if plan.ops.kernels and not config.enforce_eager else None
     scratch, room = 0, None
     if world.device.type == "cuda":
-        scratch = measure_scratch(step, keys, progress, _peak_bytes)
+        scratch = measure_scratch(step, keys, progress, _peak_bytes, layers if graphs else None)
         world.poll(None)  # Ranks that share a card must all have let go of their scratch.
         spare = min(world.poll(spare_gpu_bytes(config, *torch.cuda.mem_get_info())))
         if graphs:

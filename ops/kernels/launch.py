@@ -31,7 +31,7 @@ from braid.ops.tensors import FP8
 SMS = 132  # An H100's or H200's multiprocessors. It shapes grids; no result depends on it being right.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-_compiled: ContextVar[set[Any] | None] = ContextVar("compiled", default=None)
+_compiled: ContextVar[dict[Any, Any] | None] = ContextVar("compiled", default=None)
 _dry = ContextVar("dry", default=False)
 _gpu = ContextVar("gpu", default=H200)
 _parsing = threading.Lock()
@@ -96,9 +96,23 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     if not gpu().hopper_kernels:
         args, options = _adapt(kernel, args, options)
     chained = gpu().has_dependent_launch
-    variant = kernel.run(*args, grid=grid, warmup=compiled is not None, launch_pdl=chained, **options)
-    if compiled is not None and isinstance(variant, triton.FutureKernel):
-        compiled.add(variant)
+    if compiled is None:
+        kernel.run(*args, grid=grid, warmup=False, launch_pdl=chained, **options)
+    elif not INTERPRETED:
+        _compile_once(kernel, grid, args, options | {"launch_pdl": chained}, compiled)
+
+
+def _compile_once(
+    kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], compiled: dict[Any, Any]
+) -> None:
+    """Until a variant has compiled, Triton takes ten launches' time to find that it has begun on it already."""
+    *_, bind = kernel.device_caches[triton.runtime.driver.active.get_current_device()]
+    _, specialization, settings = bind(*args, **options)
+    key = id(kernel), tuple(specialization), str(settings)
+    if key not in compiled:
+        variant = kernel.run(*args, grid=grid, warmup=True, **options)
+        if isinstance(variant, triton.FutureKernel):
+            compiled[key] = variant
 
 
 def compile_only() -> bool:
@@ -118,7 +132,7 @@ def dry_run() -> Iterator[None]:
 @contextmanager
 def compiling() -> Iterator[None]:
     """Compile, side by side, the kernels that the body launches, and run none: their outputs stay unwritten."""
-    variants: set[Any] = set()
+    variants: dict[Any, Any] = {}
     token = _compiled.set(variants)
     try:
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
@@ -126,7 +140,9 @@ def compiling() -> Iterator[None]:
                 yield
             if variants:  # Each also needs a C stub, which its first launch would otherwise wait for.
                 stub = triton.runtime.driver.active.launcher_cls
-                list(pool.map(lambda variant: stub(variant.kernel.src, variant.kernel.metadata), variants))
+                list(
+                    pool.map(lambda variant: stub(variant.kernel.src, variant.kernel.metadata), set(variants.values()))
+                )
     finally:
         _compiled.reset(token)
 

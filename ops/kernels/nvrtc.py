@@ -97,7 +97,8 @@ def _function(program: Program, name: str, device: int) -> Any:
     return function
 
 
-def _run(program: Program, name: str, blocks: int, values: list[Any]) -> None:
+@functools.cache
+def _config(program: Program, blocks: int, stream: int) -> Any:
     from cuda.bindings import driver
 
     chained = driver.CUlaunchAttribute()
@@ -107,8 +108,16 @@ def _run(program: Program, name: str, blocks: int, values: list[Any]) -> None:
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = program.threads, 1, 1
     config.sharedMemBytes = program.shared_bytes
-    config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+    config.hStream = driver.CUstream(stream)
     config.attrs, config.numAttrs = [chained], 1
+    return config
+
+
+def _run(program: Program, name: str, blocks: int, values: list[Any]) -> None:
+    from cuda.bindings import driver
+
+    device = torch.cuda.current_device()
+    config = _config(program, blocks, torch.cuda.current_stream(device).cuda_stream)
     addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    function = _function(program, name, torch.cuda.current_device())
+    function = _function(program, name, device)
     _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0))

@@ -1,13 +1,16 @@
 """Which graphs are captured and replayed, on a CPU. A stand-in for a CUDA graph records calls and makes them later."""
 
 from contextlib import nullcontext
+from itertools import product
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
-from braid.protocol import Request, Sampling
-from braid.workers.graphs import Graphs
+from braid.engine.plan import Chunk, StepPlan
+from braid.model.prefill import PrefillLayout
+from braid.protocol import EngineInfo, Request, Sampling
+from braid.workers.graphs import Buckets, Graphs
 from tests.ranks import on_ranks
 
 SIZES = dict(max_num_seqs=2, max_num_batched_tokens=16, kv_cache_tokens=1024, enable_prefix_caching=False)
@@ -73,3 +76,15 @@ def test_a_decode_step_is_one_graph_unless_it_waits_for_masks(tiny):
     for (eager, captured, launched), graphs in zip(on_ranks(2, eager_and_captured, tiny), wanted, strict=True):
         assert captured == eager and all(len(tokens) == 6 for tokens in eager)
         assert launched == graphs
+
+
+def test_every_mixed_step_has_a_graph_and_every_graph_a_step():
+    limits = dict(max_model_len=1 << 22, max_num_seqs=100, max_num_batched_tokens=8192)
+    sizes = EngineInfo(vocab_size=256, block_tokens=512, blocks=1 << 13, drafts=3, **limits)
+    buckets = Buckets(sizes, PrefillLayout(8, 512, keys_per_row=435, piece_keys=1 << 19, max_pieces=4))
+    taken = set()
+    for rows, requests, depth in product(range(256, 8193, 256), (1, 17, 33, 49, 100), (0, 3 << 20)):
+        key = buckets.fit(StepPlan(chunks=[Chunk(1, depth, [0] * rows, None)], decoding=[2] * requests, drafts=3))
+        assert key.prefill_rows >= rows and key.requests >= requests
+        taken.add(key)
+    assert taken == set(buckets.mixed)
