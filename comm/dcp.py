@@ -100,13 +100,15 @@ def _gather(dcp: Group, ops: Ops, query: Tensor) -> Tensor:
 
 
 def _in_slices(ops: Ops, batch: Batch, row_bytes: int, work: Callable[[Batch, slice], Activation]) -> Activation:
-    """Halve the batch's groups until their rows fit in a slice."""
+    return _by_halves(ops, batch, range(len(batch.slots)), SLICE_BYTES // (batch.group * row_bytes), work)
 
-    def groups_from(first: int, end: int) -> Activation:
-        rows = slice(first * batch.group, end * batch.group)
-        if end - first > 1 and (rows.stop - rows.start) * row_bytes > SLICE_BYTES:
-            middle = (first + end) // 2
-            return ops.join_rows(groups_from(first, middle), groups_from(middle, end))
-        return work(batch.groups(first, end), rows)
 
-    return groups_from(0, len(batch.slots))
+def _by_halves(
+    ops: Ops, batch: Batch, groups: range, most: int, work: Callable[[Batch, slice], Activation]
+) -> Activation:
+    """Halve the batch's `groups` until at most so many are left, or one."""
+    if len(groups) <= max(1, most):
+        rows = slice(groups.start * batch.group, groups.stop * batch.group)
+        return work(batch.groups(groups.start, groups.stop), rows)
+    middle = len(groups) // 2
+    return ops.join_rows(*(_by_halves(ops, batch, half, most, work) for half in (groups[:middle], groups[middle:])))

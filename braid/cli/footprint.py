@@ -22,7 +22,7 @@ from braid.ops.table import Ops
 from braid.ops.tensors import Attended
 from braid.ops.tracing import traced
 from braid.workers.allocator import MIB, Allocator, peak_bytes
-from braid.workers.graphs import Buckets
+from braid.workers.graphs import Buckets, largest_of_each_kind
 from braid.workers.memory import MemoryPlan, spare_gpu_bytes
 from braid.workers.offload import staging_bytes
 from braid.workers.startup import META, ModelPlan, measure_scratch, plan_model
@@ -88,7 +88,7 @@ class Footprint:
         self.other = self._held.used - self.weights + CONTEXT_BYTES + groups * GROUP_BYTES
         buckets = self._buckets
         with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
-            largest = buckets.mixed[-1], buckets.prefill[-1], buckets.decode[-1]
+            largest = largest_of_each_kind(buckets)
             scratch = measure_scratch(plan.step(self._first_layers), largest, lambda _: None, peak_bytes)
         if not config.enforce_eager:
             passes = len(list(buckets)) + len(buckets.decode) // len(plan.sizes.draft_counts)  # With the grammars'.

@@ -1,5 +1,6 @@
 """Between a step's kernels and its exchanges, torch only allocates and takes views. The kernels run dry."""
 
+import gc
 import re
 import traceback
 from pathlib import Path
@@ -14,6 +15,7 @@ from braid.ops.gpu import H200
 from braid.ops.kernels.launch import dry_run
 from braid.ops.link import Link
 from braid.ops.table import Ops
+from braid.workers.allocator import Allocator
 from braid.workers.startup import META, warm_up
 from braid.workers.step import GraphKey
 from tests.make_checkpoint import glm_config
@@ -64,6 +66,25 @@ def test_torch_copies_no_message(model, dcp, backend):
         warm_up(step, keys, str)
     assert not work.found
     assert bool(context.tp.traffic.hops) == (backend == "symm_mem")
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_step_frees_its_tensors_without_the_garbage_collector(model):
+    """A cycle would make the scratch memory that start-up measures, and so the KV pool, depend on when that runs."""
+    step, _ = build(Ops().use_kernels(), MODELS[model], 8, 4)
+    drafts = 3 if step.model.drafter else 0
+    keys = [GraphKey(prefill_rows=1024, requests=9, drafts=drafts), GraphKey(requests=1, drafts=drafts)]
+    if model != "pooled":
+        keys.append(GraphKey(prefill_rows=1024, requests=9, drafts=drafts, gather_keys=True))
+    with dry_run(), Allocator():  # The first use of a dispatch mode imports modules, which leaves cycles of its own.
+        warm_up(step, keys[1:2], str)
+    gc.disable()
+    try:
+        with dry_run(), Allocator() as allocator:
+            warm_up(step, keys, str)
+        assert allocator.reserved > allocator.used == 0
+    finally:
+        gc.enable()
 
 
 def test_a_copy_is_noticed():
