@@ -4,6 +4,8 @@ One producer warp fills a ring of tiles in shared memory. Two consumer warpgroup
 so that one scales its last block while the other has the tensor cores.
 """
 
+import functools
+
 import torch
 import triton
 import triton.experimental.gluon.language as gl
@@ -156,6 +158,7 @@ def _tiled(x: Tensor, *tile: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(x, list(tile), layout)
 
 
+@functools.cache
 def _cut(rows: int, width: int, blocks: int, max_parts: int) -> tuple[int, int]:
     """The rows of a tile and the parts that should finish soonest."""
 
