@@ -160,7 +160,7 @@ def _always(stages: int, resident: int) -> list[Pipeline]:
 # For `attention.cu`, by (dim, rope, FP8, queries in a block). Four resident blocks leave registers for `mla_output` to
 # fetch its weights.
 TUNED: dict[tuple[int, int, bool, int], list[Pipeline]] = {
-    (512, 64, True, 8): [Pipeline(2, 3, 1), Pipeline(4, 1, 4), Pipeline(32, 3, 1), *_always(2, 2)],
+    (512, 64, True, 8): [Pipeline(2, 3, 1), Pipeline(32, 3, 1, least_tiles=2), *_always(2, 2)],
     (512, 64, True, 16): _always(2, 2),
     (512, 64, True, 32): _always(1, 2),
     (512, 64, False, 8): [Pipeline(2, 2, 1), Pipeline(4, 1, 4), Pipeline(SMS, 2, 1), *_always(1, 2)],

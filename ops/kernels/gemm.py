@@ -152,6 +152,9 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
     if rows <= 32 or (width <= NARROW and rows <= 64):
         height = 16 if rows <= 16 or width <= NARROW else 32
         steps = max(triton.cdiv(blocks, max_parts), min(blocks, 4 // size))
+        if rows <= 4 and triton.cdiv(width, 64) * triton.cdiv(blocks, steps) > 2 * SMS:
+            # So many programs would not all fit beside the kernels before them, and the last would start late.
+            steps = max(steps, PRELOAD_BYTES // (tensors.BLOCK * 64 * size))
         if steps * tensors.BLOCK * 64 * size <= PRELOAD_BYTES and width * depth * size <= PRELOAD_TOTAL:
             return Tiling(height, 64, triton.cdiv(blocks, steps), 0)
         tiling = Tiling(height, 64, 1, 3) if max_parts > 1 else Tiling(height, 64, 1, 4, depth=64)
