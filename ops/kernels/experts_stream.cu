@@ -3,8 +3,8 @@
 //
 // There is a block on each multiprocessor. Every visited expert multiplies all rows, which costs no more than one would.
 // A gate task makes 8 channels of SiLU(gate) * up, and a down task 128 output channels. A block knows all of its tasks
-// at the start, so its reads never pause: each of 8 consumer warps keeps STAGES tiles of weights in flight, from its
-// first gate task to its last down task.
+// at the start, so its reads never pause: each of two consumer warpgroups keeps STAGES tiles of weights in flight, from
+// its first gate task to its last down task.
 //
 // Gate tasks are dealt out in turn, so the experts finish one after another. A block then takes a run of the early
 // experts' down tasks, and a run of the late ones'. Its other 4 warps fetch and quantise the inputs of those runs
@@ -16,31 +16,29 @@
 
 constexpr int BLOCK = 128;  // Channels that share a scale, and the depth of a tile.
 constexpr int ROWS = 8;
-constexpr int TILE_BYTES = 16 * BLOCK;
-constexpr int CONSUMERS = 8, QUANTIZERS = 4;
+constexpr int TILE_BYTES = 64 * BLOCK;
+constexpr int CONSUMERS = 8, QUANTIZERS = 4;  // Warps.
 constexpr int HIDDEN_BLOCKS = HIDDEN / BLOCK, WIDTH_BLOCKS = WIDTH / BLOCK;
 constexpr int GATE_TASKS = WIDTH / 8, DOWN_TASKS = HIDDEN_BLOCKS;  // Of one expert.
 constexpr int GATE_STEPS = HIDDEN_BLOCKS / CONSUMERS;  // A gate task's depth is split among the consumers.
 constexpr int MAX_VISITS = ROWS * SLOTS, EXPERT_WORDS = (EXPERTS + 31) / 32;
-constexpr int SUM_BARRIER = 1, SUM_THREADS = 32 * (CONSUMERS + 1);
+constexpr int SUM_BARRIER = 1, SUM_THREADS = 32 * (CONSUMERS + 1), WARPGROUP_BARRIERS = 2;
 
-// One block of all rows' inputs. Lane 4g + t has channels 32t to 32t + 31 of row g.
-struct Operand {
-  Vector codes[2][32];
-  float scales[ROWS];
-};
+// An operand is one block of all rows. The inputs' come first, and then those that each quantiser makes.
+constexpr int OPERANDS = HIDDEN_BLOCKS + QUANTIZERS * WIDTH_BLOCKS;
+__device__ int inner_operand(int quantizer, int block) { return HIDDEN_BLOCKS + quantizer * WIDTH_BLOCKS + block; }
 
-struct alignas(16) Fragment {  // As the `total` of `mma_m16n8k16`: 16 channels by 8 rows.
+struct alignas(16) Fragment {  // A lane's part of 16 channels by 8 rows, as the `total` of `mma_m16n8k16`.
   float x[4];
 };
 
 struct Shared {
-  char tiles[CONSUMERS][STAGES][TILE_BYTES];
-  Operand inputs[HIDDEN_BLOCKS];
-  Operand inner[QUANTIZERS][WIDTH_BLOCKS];  // Their scales include the visits' shares.
+  char tiles[2][STAGES][TILE_BYTES];
+  char codes[OPERANDS][ROWS * BLOCK];
+  float scales[OPERANDS][ROWS];  // The quantisers' include the visits' shares.
   Fragment partial_sums[2][CONSUMERS][32];
   float tile_scales[CONSUMERS][2][32][2];  // For each of 32 steps, and the 32 after them.
-  Mbarrier landed[CONSUMERS][STAGES], quantized[QUANTIZERS];
+  Mbarrier landed[2][STAGES], quantized[QUANTIZERS];
   unsigned visited[EXPERT_WORDS];  // A bit for each expert.
   int experts[MAX_VISITS];         // The visited ones, from the highest id down. Tasks refer to places in this list.
   short visits[MAX_VISITS][ROWS];  // Each row's visit to each of them, or -1.
@@ -51,7 +49,7 @@ static_assert(HIDDEN_BLOCKS % CONSUMERS == 0 && WIDTH % BLOCK == 0 && EXPERT_WOR
 extern __shared__ __align__(1024) Shared shared[];
 
 struct Arguments {
-  const TensorMap &gate_up, &down;  // Boxes of 8 gate rows and their 8 up rows, and of 16 rows.
+  const TensorMap &gate_up, &down;
   const float* gate_up_scales;      // [EXPERTS, 2 * WIDTH_BLOCKS, HIDDEN_BLOCKS]
   const float* down_scales;         // [EXPERTS, HIDDEN_BLOCKS, WIDTH_BLOCKS]
   const char* codes;                // [rows, HIDDEN]
@@ -106,19 +104,23 @@ struct Schedule {
 
 __device__ unsigned short to_bfloat16(float x) { return cvt_bf16x2(x, 0); }
 
-// A tile of weights, 16 rows by one block, at its coordinates in a tensor map.
+// Indexing an array would move it from registers to memory.
+__device__ float one_of(int which, float a, float b, float c, float d) { return which & 2 ? (which & 1 ? d : c) : (which & 1 ? b : a); }
+
+// A tile of weights, at its coordinates in a tensor map. Each warp of a warpgroup has 16 of its rows: in a gate task,
+// the same 8 channels of the gate and the up projection, at a depth of its own.
 struct Tile {
-  const TensorMap* map;  // Null past a consumer's last tile.
+  const TensorMap* map;  // Null past a warpgroup's last tile.
   int column, row, matrix;
-  const float *upper_scale, *lower_scale;  // Of its first 8 rows, and its last.
+  const float *upper_scale, *lower_scale;  // Of this warp's first 8 rows, and its last.
 };
 
-// A step multiplies one tile. A consumer's steps are numbered through its gate tasks and then its down tasks. Its lanes
+// A step multiplies one tile. A warpgroup's steps are numbered through its gate tasks and then its down tasks. Lanes
 // look up the tiles of 32 steps at once, which keeps that work out of the steps.
 struct Consumer {
   const Arguments& arguments;
   const Schedule schedule;
-  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0), warpgroup = warp / 4, lane = threadIdx.x % 32;
   const unsigned long long policy = createpolicy_evict_first();
   unsigned step = 0;
   Tile refill;  // What this lane's step will fetch into the stage that it frees.
@@ -147,62 +149,72 @@ struct Consumer {
     cp_async_ca<4>(shared_address(scales + 1), tile.lower_scale);
   }
 
+  // The first warp fetches for all four.
   __device__ __forceinline__ void fetch(const Tile& tile, int stage) const {
-    if (!tile.map) return;
-    Mbarrier& barrier = shared->landed[warp][stage];
+    if (warp % 4 != 0 || !tile.map) return;
+    Mbarrier& barrier = shared->landed[warpgroup][stage];
     mbarrier_expect_tx(barrier, TILE_BYTES);
-    cp_async_bulk_tensor_3d(shared->tiles[warp][stage], *tile.map, tile.column, tile.row, tile.matrix, barrier, policy);
+    cp_async_bulk_tensor_4d(shared->tiles[warpgroup][stage], *tile.map, tile.column, tile.row, tile.matrix, 0, barrier, policy);
   }
 
-  // Copy the blocks of the inputs that this warp alone will read, and fill the stages.
+  __device__ void sync_warpgroup() const { bar_sync<128>(WARPGROUP_BARRIERS + warpgroup); }
+
+  // Fill the stages, and copy the blocks of the inputs that this warp's rows will meet.
   __device__ __forceinline__ void start() {
     const int row = min(lane / 4, arguments.rows - 1);
     const Tile first = tile_of(lane);
-    fetch_scales(first, 0);
     if (lane < STAGES) fetch(first, lane);
     __syncwarp();
+    fetch_scales(first, 0);
 #pragma unroll 1
     for (int block = warp; block < HIDDEN_BLOCKS; block += CONSUMERS) {
-      Operand& operand = shared->inputs[block];
-      const char* source = arguments.codes + row * HIDDEN + block * BLOCK + lane % 4 * 32;
-      cp_async<16>(shared_address(&operand.codes[0][lane]), source, row == lane / 4);
-      cp_async<16>(shared_address(&operand.codes[1][lane]), source + 16, row == lane / 4);
-      if (lane % 4 == 0) cp_async_ca<4>(shared_address(&operand.scales[lane / 4]), arguments.scales + block * arguments.rows + row);
+#pragma unroll
+      for (int chunk = lane % 4 * 2; chunk < lane % 4 * 2 + 2; ++chunk) {
+        const char* source = arguments.codes + row * HIDDEN + block * BLOCK + 16 * chunk;
+        cp_async<16>(shared_address(shared->codes[block] + swizzled(lane / 4, chunk)), source, row == lane / 4);
+      }
+      if (lane % 4 == 0) cp_async_ca<4>(shared_address(&shared->scales[block][lane / 4]), arguments.scales + block * arguments.rows + row);
     }
+    cp_async_wait_all();
+    fence_proxy_async();
+    sync_warpgroup();
   }
 
-  // Add the next tile times `operand` to `total`, and refill its stage.
-  __device__ __forceinline__ void multiply(const Operand& operand, Fragment& total) {
+  // Add the next tile times an operand to `total`, and refill its stage. In a gate task the four warps have four
+  // neighbouring operands. They go side by side into one GEMM, of which each warp keeps its own 8 columns.
+  template <bool GATE>
+  __device__ __forceinline__ void multiply(int operand, Fragment& total) {
     if (step % 32 == 0) {
       refill = tile_of(step + STAGES + lane);
       cp_async_wait_all();
       __syncwarp();
       fetch_scales(tile_of(step + 32 + lane), (step / 32 + 1) % 2);
     }
-    const int stage = step % STAGES, g = lane / 4, t = lane % 4;
-    const char* tile = shared->tiles[warp][stage];
+    const int stage = step % STAGES;
+    const unsigned long long a = wgmma_descriptor(shared_address(shared->tiles[warpgroup][stage]));
+    const unsigned long long b = wgmma_descriptor(shared_address(shared->codes[GATE ? operand / 4 * 4 : operand]));
     const float* tile_scales = shared->tile_scales[warp][step / 32 % 2][step % 32];
-    mbarrier_wait(shared->landed[warp][stage], step / STAGES % 2);
-    float sums[2][4] = {};  // Two chains, which do not wait for each other.
+    float scales[4], sums[GATE ? 16 : 4] = {};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Vector upper = *(const Vector*)(tile + swizzled(g, 2 * t + half));
-      const Vector lower = *(const Vector*)(tile + swizzled(g + 8, 2 * t + half));
-      const Vector codes = operand.codes[half][lane];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        unsigned a[4], b0, b1;
-        cvt_f16x2_e4m3x2(upper.words[i], a[0], a[2]);
-        cvt_f16x2_e4m3x2(lower.words[i], a[1], a[3]);
-        cvt_f16x2_e4m3x2(codes.words[i], b0, b1);
-        mma_m16n8k16_f16(sums[half], a, b0, b1);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) total.x[i] += (sums[0][i] + sums[1][i]) * (tile_scales[i / 2] * operand.scales[2 * t + i % 2]);
+    for (int i = 0; i < 4; ++i) scales[i] = tile_scales[i / 2] * shared->scales[operand][lane % 4 * 2 + i % 2];
+    mbarrier_wait(shared->landed[warpgroup][stage], step / STAGES % 2);
     __syncwarp();
+    fence_operands(sums);
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < BLOCK / 32; ++k) wgmma_m64k32_e4m3(sums, a + 2 * k, b + 2 * k);
+    wgmma_commit_group();
+    wgmma_wait_group<0>();
+    fence_operands(sums);
+    sync_warpgroup();
     if (lane == step % 32) fetch(refill, stage);
     __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float own = sums[i];
+      if constexpr (GATE) own = one_of(warp % 4, sums[i], sums[4 + i], sums[8 + i], sums[12 + i]);
+      total.x[i] += own * scales[i];
+    }
     ++step;
   }
 
@@ -212,7 +224,7 @@ struct Consumer {
     for (int i = 0; i < schedule.gate_tasks; ++i) {
       Fragment total = {};
 #pragma unroll 1
-      for (int block = warp; block < HIDDEN_BLOCKS; block += CONSUMERS) multiply(shared->inputs[block], total);
+      for (int turn = 0; turn < GATE_STEPS; ++turn) multiply<true>(turn * CONSUMERS + warp, total);
       shared->partial_sums[i % 2][warp][lane] = total;
       bar_sync<SUM_BARRIER, SUM_THREADS>();
     }
@@ -223,7 +235,7 @@ struct Consumer {
       mbarrier_wait(shared->quantized[quantizer], 0);
       Fragment total = {};
 #pragma unroll 1
-      for (int block = 0; block < WIDTH_BLOCKS; ++block) multiply(shared->inner[quantizer][block], total);
+      for (int block = 0; block < WIDTH_BLOCKS; ++block) multiply<false>(inner_operand(quantizer, block), total);
       unsigned short* out = arguments.out + task % DOWN_TASKS * BLOCK + 16 * warp + lane / 4;
 #pragma unroll
       for (int j = 0; j < 4; ++j)
@@ -288,11 +300,12 @@ __device__ void quantize_inner(const Arguments& arguments, int expert, int quant
     const float scale = peak * (1.0f / 448), inverse = __fdividef(1.0f, scale);
     auto pair = [&](int i) { return cvt_e4m3x2(value(i) * inverse, value(i + 1) * inverse); };
     auto word = [&](int i) { return pair(4 * i) | pair(4 * i + 2) << 16; };
-    Operand& operand = shared->inner[quantizer][block];
-    operand.codes[0][lane] = {{word(0), word(1), word(2), word(3)}};
-    operand.codes[1][lane] = {{word(4), word(5), word(6), word(7)}};
-    if (lane % 4 == 0) operand.scales[lane / 4] = visit >= 0 ? scale * shared->shares[visit] : 0;
+    const int operand = inner_operand(quantizer, block);
+    *(Vector*)(shared->codes[operand] + swizzled(lane / 4, lane % 4 * 2)) = {{word(0), word(1), word(2), word(3)}};
+    *(Vector*)(shared->codes[operand] + swizzled(lane / 4, lane % 4 * 2 + 1)) = {{word(4), word(5), word(6), word(7)}};
+    if (lane % 4 == 0) shared->scales[operand][lane / 4] = visit >= 0 ? scale * shared->shares[visit] : 0;
   }
+  fence_proxy_async();
   mbarrier_arrive(shared->quantized[quantizer], true);
 }
 
@@ -330,7 +343,7 @@ extern "C" __global__ void __maxnreg__(112)
                    unsigned short* out, int rows, float limit) {
   const int thread = threadIdx.x, warp = __shfl_sync(WARP, thread / 32, 0), visits = rows * SLOTS;
   griddepcontrol_launch_dependents();
-  if (thread < CONSUMERS * STAGES) mbarrier_init(shared->landed[thread / STAGES][thread % STAGES], 1);
+  if (thread < 2 * STAGES) mbarrier_init(shared->landed[thread / STAGES][thread % STAGES], 1);
   if (thread < QUANTIZERS) mbarrier_init(shared->quantized[thread], 32);
   fence_proxy_async();
   if (thread < EXPERT_WORDS) shared->visited[thread] = 0;

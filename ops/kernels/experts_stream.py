@@ -11,9 +11,9 @@ from braid.ops.tensors import BLOCK, Activation, Terms
 MAX_ROWS = 8
 MAX_HIDDEN, MAX_WIDTH, MAX_EXPERTS = 7168, 512, 1024  # For shared memory and registers.
 CONSUMERS, QUANTIZERS = 8, 4  # Warps.
-STAGES = 8
+STAGES = 5
 LATE_BYTES = 24 << 20  # The experts whose gate weights are the last so many bytes have their down tasks last.
-TILE_BYTES, OPERAND_BYTES, OTHER_BYTES = 2048, 1056, 16 << 10  # The parts of its shared memory.
+TILE_BYTES, OPERAND_BYTES, OTHER_BYTES = 8192, 1056, 16 << 10  # The parts of its shared memory.
 
 
 def suits(rows: int, slots: int, experts: Experts) -> bool:
@@ -29,7 +29,7 @@ def _program(slots: int, shared: int, experts: Experts) -> Program:
     macros |= dict(LATE_EXPERTS=LATE_BYTES // (2 * width * hidden), CLAMPED=int(experts.limit is not None))
     macros |= dict(BLOCKS=gpu().multiprocessors)
     operands = (hidden + QUANTIZERS * width) // BLOCK
-    shared_bytes = CONSUMERS * STAGES * TILE_BYTES + operands * OPERAND_BYTES + OTHER_BYTES
+    shared_bytes = 2 * STAGES * TILE_BYTES + operands * OPERAND_BYTES + OTHER_BYTES
     return Program("experts_stream.cu", 32 * (CONSUMERS + QUANTIZERS), shared_bytes, tuple(macros.items()))
 
 
@@ -39,8 +39,10 @@ def run(x: Activation, routing: Routing, experts: Experts, shared: int, counters
     (rows, slots), (count, hidden, width) = routing.ids.shape, experts.down.values.shape
     inner = x.values.new_empty(rows, slots, width)
     out = x.values.new_empty(rows, slots, hidden)
-    gate_up = tensor_map(experts.gate_up.values, Axis(width, 1, 8), Axis(2 * count, width, 2))
-    down = tensor_map(experts.down.values, Axis(hidden, 1, 16), Axis(count, hidden, 1))
+    # A gate tile is 8 rows, of the gate and the up projection, at 4 depths. A down tile is 64 rows.
+    matrix = width * hidden
+    gate_up = tensor_map(experts.gate_up.values, Axis(width, hidden, 8), Axis(2 * count, matrix, 2), Axis(4, BLOCK, 4))
+    down = tensor_map(experts.down.values, Axis(hidden, width, 64), Axis(count, matrix, 1), Axis(1, BLOCK, 1))
     weights = gate_up, down, experts.gate_up.values, experts.gate_up.scales, experts.down.scales
     arguments = *weights, x.codes, x.scales, *routing, counters, inner, out, rows, float(experts.limit or 0)
     _program(slots, shared, experts).launch("stream_experts", gpu().multiprocessors, *arguments)

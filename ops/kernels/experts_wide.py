@@ -30,8 +30,9 @@ def suits(load: float, experts: Experts) -> bool:
 
 def _tensor_map(weight: Tensor) -> bytes | None:
     """For boxes of 64 rows, in which row 8t + 2j + e of every 32 lands at 8j + 2t + e."""
-    count, rows, _ = weight.shape
-    return tensor_map(weight, Axis(2, 1, 2), Axis(4, 8, 4), Axis(4, 2, 4), Axis(count * rows // 32, 32, 2))
+    count, rows, depth = weight.shape
+    axes = Axis(2, depth, 2), Axis(4, 8 * depth, 4), Axis(4, 2 * depth, 4), Axis(count * rows // 32, 32 * depth, 2)
+    return tensor_map(weight, *axes)
 
 
 @triton.jit(do_not_specialize=["rows"])

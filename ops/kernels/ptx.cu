@@ -273,12 +273,12 @@ __device__ unsigned long long createpolicy_evict_first() {
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
-// Starts to copy the box at (x, y, z) into shared memory. Its bytes count towards `barrier`.
-__device__ void cp_async_bulk_tensor_3d(void* to, const TensorMap& map, int x, int y, int z, Mbarrier& barrier,
+// Starts to copy the box at (x, y, z, w) into shared memory. Its bytes count towards `barrier`.
+__device__ void cp_async_bulk_tensor_4d(void* to, const TensorMap& map, int x, int y, int z, int w, Mbarrier& barrier,
                                         unsigned long long policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z),
-               "r"(shared_address(&barrier)), "l"(policy) : "memory");
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z),
+               "r"(w), "r"(shared_address(&barrier)), "l"(policy) : "memory");
 }
 
 // ---- Registers ----
@@ -292,14 +292,6 @@ template <int REGISTERS> __device__ void setmaxnreg_dec() { asm volatile("setmax
 // b, and columns 2t and 2t + 1 of total. The depth may be in any order in which a[0, 1] match b0, and a[2, 3] b1.
 __device__ void mma_m16n8k16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(total[0]), "+f"(total[1]), "+f"(total[2]), "+f"(total[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// The same in float16.
-__device__ void mma_m16n8k16_f16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(total[0]), "+f"(total[1]), "+f"(total[2]), "+f"(total[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
@@ -344,6 +336,17 @@ __device__ void wgmma_m64n64k16(float* sums, const unsigned* a, unsigned long lo
 __device__ void wgmma_m64n64k16(float* sums, unsigned long long a, unsigned long long b, bool accumulate = true) {
   if (accumulate) WGMMA_M64N64K16("bf16", "+f", "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b));
   else WGMMA_M64N64K16("bf16", "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b));
+}
+
+// A warpgroup starts to add a [64, 32] times the transpose of b, [8, 32] or [32, 32]. Both are FP8, in slabs.
+__device__ void wgmma_m64k32_e4m3(float (&sums)[4], unsigned long long a, unsigned long long b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%0, %1, %2, %3}, %4, %5, 1, 1, 1;"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "l"(a), "l"(b) : "memory");
+}
+__device__ void wgmma_m64k32_e4m3(float (&sums)[16], unsigned long long a, unsigned long long b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 "
+               "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1;"
+               : WGMMA_SUMS_8("+f", 0), WGMMA_SUMS_8("+f", 8) : "l"(a), "l"(b) : "memory");
 }
 #endif
 #endif

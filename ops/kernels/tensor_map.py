@@ -12,12 +12,12 @@ from braid.ops.tensors import BLOCK
 
 class Axis(NamedTuple):
     size: int
-    stride: int  # In rows of the weights.
+    stride: int  # In bytes.
     box: int  # How many of `size` a tile takes.
 
 
 def tensor_map(weight: Tensor, *axes: Axis) -> bytes | None:
-    """For tiles one BLOCK deep, swizzled as `swizzled` in ptx.cu says. `axes` split up the rows, innermost first."""
+    """For tiles one BLOCK deep, swizzled as `swizzled` in ptx.cu says. `axes` are the others, innermost first."""
     return None if compile_only() else _encode(weight.data_ptr(), weight.shape[-1], axes)
 
 
@@ -31,7 +31,7 @@ def _encode(address: int, depth: int, axes: tuple[Axis, ...]) -> bytes:
         1 + len(axes),
         address,
         [driver.cuuint64_t(size) for size in (depth, *sizes)],
-        [driver.cuuint64_t(stride * depth) for stride in strides],
+        [driver.cuuint64_t(stride) for stride in strides],
         [driver.cuuint32_t(size) for size in (BLOCK, *box)],
         [driver.cuuint32_t(1)] * (1 + len(axes)),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
