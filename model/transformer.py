@@ -61,12 +61,12 @@ class DecoderLayer:
 
 
 class Stack:
-    """Decoder layers, by their names on disk, and the norm that follows them."""
+    """Decoder layers, and the norm that follows them."""
 
-    def __init__(self, context: BuildContext, layers: dict[str, LayerSpec], final_norm: str) -> None:
+    def __init__(self, context: BuildContext, layers: list[DecoderLayer], final_norm: Norm) -> None:
         self.context = context
-        self.layers = [DecoderLayer(context, name, spec) for name, spec in layers.items()]
-        self.final_norm = _norm(context, final_norm)
+        self.layers = layers
+        self.final_norm = final_norm
         self.connections = [connection for layer in self.layers for connection in layer.connections]
         mixers = [layer.attention for layer in self.layers]
         self.attentions = [mixer for mixer in mixers if not isinstance(mixer, DeltaNet | KDA)]
@@ -113,7 +113,8 @@ class Drafter:
         router = context.load.checkpoint.get(f"{spec.name}.mlp.gate.weight")
         if router and isinstance(layer.ffn, MoESpec):  # Pruning may have spared this layer's experts.
             layer = replace(layer, ffn=replace(layer.ffn, experts=router.shape[0]))
-        self.stack = Stack(context, {spec.name: layer}, f"{root}.{spec.final_norm}")
+        layers = [DecoderLayer(context, spec.name, layer)]
+        self.stack = Stack(context, layers, _norm(context, f"{root}.{spec.final_norm}"))
         context.load.skip(f"{root}.embed_tokens.", f"{root}.shared_head.head.")  # Copies of the target's.
 
     def __call__(self, embedded: Partial, state: Tensor, forward: ForwardContext, rows: Tensor | None) -> Tensor:
@@ -135,8 +136,7 @@ class Drafter:
 
 
 class Transformer:
-    def __init__(self, context: BuildContext, drafting: bool, layers: range | None = None) -> None:
-        """`layers` builds only those, for runs that need each kind of kernel and no right answer."""
+    def __init__(self, context: BuildContext, drafting: bool) -> None:
         self.context, spec, load = context, context.spec, context.load
         root = "model"
         if spec.multimodal or "model.language_model.embed_tokens.weight" in load.checkpoint:  # It runs on text alone.
@@ -148,13 +148,12 @@ class Transformer:
         if spec.tied:
             load.skip("lm_head.")
         self.head = self.table if spec.tied else load.dense(table._replace(name="lm_head"))
-        numbers = range(len(spec.layers)) if layers is None else layers
-        self.stack = Stack(context, {f"{root}.layers.{i}": spec.layers[i] for i in numbers}, f"{root}.norm")
+        layers = [DecoderLayer(context, f"{root}.layers.{i}", layer) for i, layer in enumerate(spec.layers)]
+        self.stack = Stack(context, layers, _norm(context, f"{root}.norm"))
         self.drafter = Drafter(context, spec.draft) if spec.draft and drafting else None
         if spec.draft and not drafting:
             load.skip(f"{spec.draft.root}.")
-        if layers is None:
-            load.finish()
+        load.finish()
         self.attentions = self.stack.attentions + (self.drafter.stack.attentions if self.drafter else [])
         self._layout = PrefillLayout()
         self._split_workspace: Workspace | None = None

@@ -6,7 +6,7 @@ from itertools import pairwise
 from torch import Tensor
 
 from braid.model.context import BuildContext
-from braid.model.transformer import Transformer
+from braid.model.transformer import Stack, Transformer
 from braid.ops.table import Ops
 from braid.workers.step import StepProgram
 
@@ -24,15 +24,10 @@ def layers_with_every_kernel(model: Transformer) -> int:
 
 def first_layers(step: StepProgram, count: int) -> StepProgram:
     """It shares the weights, caches and buffers of `step`. Its outputs mean nothing."""
-    stack = copy(step.model.stack)
-    stack.layers = stack.layers[:count]
-    mixers = [layer.attention for layer in stack.layers]
-    stack.attentions = [mixer for mixer in stack.attentions if mixer in mixers]
-    stack.recurrents = [mixer for mixer in stack.recurrents if mixer in mixers]
-    stack.connections = [connection for layer in stack.layers for connection in layer.connections]
+    whole = step.model.stack
     short = copy(step)
     short.model = copy(step.model)
-    short.model.stack = stack
+    short.model.stack = Stack(whole.context, whole.layers[:count], whole.final_norm)
     return short
 
 

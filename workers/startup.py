@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -33,7 +33,7 @@ from braid.protocol import EngineInfo
 from braid.workers.auto_dcp import RankCard, dcp_choices, least_dcp, wanted_tokens
 from braid.workers.comm_setup import open_fast_routes
 from braid.workers.first_layers import first_layers, layers_with_every_kernel
-from braid.workers.graphs import Buckets, Graphs, largest_first, largest_of_each_kind
+from braid.workers.graphs import Buckets, GraphMemory, Graphs, largest_first, largest_of_each_kind
 from braid.workers.memory import CONTEXT_TOKENS, MemoryPlan, choose_sizes, spare_gpu_bytes
 from braid.workers.offload import staging_bytes
 from braid.workers.step import GraphKey, StepProgram
@@ -59,11 +59,11 @@ class ModelPlan:
     expert_parallel_size: int | Literal["auto"] = "auto"
     prefill: PrefillLayout = field(default_factory=PrefillLayout)
 
-    def build(self, device: torch.device, loaded: Callable[[int], None], layers: range | None = None) -> StepProgram:
+    def build(self, device: torch.device, loaded: Callable[[int], None]) -> StepProgram:
         """The model and its step, with a cache of one block. Off the meta device, all ranks build together."""
         loader = Loader(self.checkpoint, self.dtype, device, self.to_fp8)
         context = BuildContext(self.spec, self.ops, self.world.tp, self.world.dcp, loader, self.expert_parallel_size)
-        model = Transformer(context, drafting=self.sizes.drafts > 0, layers=layers)
+        model = Transformer(context, drafting=self.sizes.drafts > 0)
         loader.fill(self.world.poll, loaded)
         return self.step(model)
 
@@ -167,14 +167,29 @@ def warm_up(step: StepProgram, keys: Iterable[GraphKey], progress: Callable[[str
         del forwarded
 
 
+class Scratch(NamedTuple):
+    """Bytes, as measured without graphs."""
+
+    steps: int
+    scoring: int
+
+    @property
+    def total(self) -> int:
+        return self.steps + self.scoring
+
+    def with_graphs(self, graphs: GraphMemory) -> int:
+        """Steps run in the graphs' pool, and a prompt is scored outside it."""
+        return max(self.steps, graphs.pool) + self.scoring + graphs.driver
+
+
 def measure_scratch(
     step: StepProgram,
     keys: Sequence[GraphKey],
     progress: Callable[[str], None],
     peak: Callable[[Callable[[], object]], int],
     layers: int | None = None,
-) -> int:
-    """`peak` gives the most memory that some work reserves. Scoring a prompt runs outside the graphs' pool.
+) -> Scratch:
+    """`peak` gives the most memory that some work reserves.
 
     With `layers`, only the largest key of each kind runs through more than so many.
     """
@@ -185,7 +200,7 @@ def measure_scratch(
         if layers:
             warm_up(first_layers(step, layers), [key for key in keys if key not in whole], progress)
 
-    return peak(run_every_key) + peak(lambda: step.score(0, 1))
+    return Scratch(steps=peak(run_every_key), scoring=peak(lambda: step.score(0, 1)))
 
 
 @dataclass(frozen=True)
@@ -227,14 +242,15 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
     graphs = Graphs(step, keys, plan.sizes.mixed_drafts) if plan.ops.kernels and not config.enforce_eager else None
     scratch, room = 0, None
     if world.device.type == "cuda":
-        scratch = measure_scratch(step, keys, progress, _peak_bytes, layers if graphs else None)
+        eager = measure_scratch(step, keys, progress, _peak_bytes, layers if graphs else None)
+        scratch = eager.total
         world.poll(None)  # Ranks that share a card must all have let go of their scratch.
         spare = min(world.poll(spare_gpu_bytes(config, *torch.cuda.mem_get_info())))
         if graphs:
             measured = graphs.measure(progress)
             sizes_mib = measured.pool >> 20, measured.driver >> 20
             log.debug("The graphs of %d shapes will take %d MiB, and %d MiB in the driver", len(keys), *sizes_mib)
-            scratch = max(scratch, measured.pool) + measured.driver
+            scratch = eager.with_graphs(measured)
         scratch += staging_bytes(config, step.model, plan.sizes)
         room = min(world.poll(spare - scratch))
     memory = MemoryPlan(sum(weights), scratch, plan.allocate(outline.model, blocks=1), room)

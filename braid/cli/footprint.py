@@ -22,6 +22,7 @@ from braid.ops.table import Ops
 from braid.ops.tensors import Attended
 from braid.ops.tracing import traced
 from braid.workers.allocator import MIB, Allocator, peak_bytes
+from braid.workers.first_layers import first_layers, layers_with_every_kernel
 from braid.workers.graphs import Buckets, largest_of_each_kind
 from braid.workers.memory import MemoryPlan, spare_gpu_bytes
 from braid.workers.offload import staging_bytes
@@ -63,8 +64,7 @@ class Footprint:
         with self._held:
             self._step = plan.build(META, weights.append)
         self.weights = sum(weights)
-        layers = range(min(len(outline.spec.layers), 2 * outline.spec.typical_layers))
-        self._first_layers = plan.build(META, lambda _: None, layers).model
+        self._layers = layers_with_every_kernel(self._step.model)
 
     def _plan_model(self, config: Config) -> ModelPlan:
         dcp = self._world.dcp  # The built model holds this group, so it is changed in place.
@@ -89,7 +89,8 @@ class Footprint:
         buckets = self._buckets
         with self._dry_run():  # Further layers, and the other buckets, fit in what these leave.
             largest = largest_of_each_kind(buckets)
-            scratch = measure_scratch(plan.step(self._first_layers), largest, lambda _: None, peak_bytes)
+            short = first_layers(self._step, self._layers)
+            scratch = measure_scratch(short, largest, lambda _: None, peak_bytes).total
         if not config.enforce_eager:
             passes = len(list(buckets)) + len(buckets.decode) // len(plan.sizes.draft_counts)  # With the grammars'.
             passes += len(buckets.decode) if config.layout.tp > 1 else 0  # And the greedy ones.

@@ -10,7 +10,8 @@ import torch
 from braid.engine.plan import Chunk, StepPlan
 from braid.model.prefill import PrefillLayout
 from braid.protocol import EngineInfo, Request, Sampling
-from braid.workers.graphs import Buckets, Graphs
+from braid.workers.graphs import Buckets, GraphMemory, Graphs
+from braid.workers.startup import Scratch
 from tests.ranks import on_ranks
 
 SIZES = dict(max_num_seqs=2, max_num_batched_tokens=16, kv_cache_tokens=1024, enable_prefix_caching=False)
@@ -88,3 +89,9 @@ def test_every_mixed_step_has_a_graph_and_every_graph_a_step():
         assert key.prefill_rows >= rows and key.requests >= requests
         taken.add(key)
     assert taken == set(buckets.mixed)
+
+
+def test_scoring_keeps_its_room_however_large_the_graphs_pool_is():
+    scratch = Scratch(steps=1000, scoring=30)
+    assert scratch.with_graphs(GraphMemory(pool=900, driver=4)) == 1034
+    assert scratch.with_graphs(GraphMemory(pool=2000, driver=4)) == 2034
