@@ -26,10 +26,11 @@ def layer(heads, dim):
     )
 
 
-def check(history, heads, dim, spread=1.0, fp8=False, gpu=H200):
+def check(history, heads, dim, spread=1.0, fp8=False, gpu=H200, shift=0):
     """The states start as rubbish, which position 0 must ignore. With a low `spread` all keys are nearly the same."""
     emulate_cuda()
     weights, width = layer(heads, dim), heads * dim
+    weights.shift.add_(shift)
     slots = 1 + max(len(spans) for _, spans in history)
     states = [Recurrent.allocate((slots,), heads, heads, dim, weights.taps, channel_decays=True) for _ in range(2)]
     for tensor in (tensor for state in states for tensor in state):
@@ -76,6 +77,13 @@ def test_requests_that_share_a_block_of_decode(group, monkeypatch):
 def test_prefill_and_decode_take_over_from_each_other():
     history = [(16, [(0, 18), (0, 0), (0, 3)]), (7, [(18, 7), (0, 0), (3, 6)]), (16, [(22, 17), (0, 0), (9, 1)])]
     check([*history, (1, [(39, 1), (0, 1), (10, 1)])], heads=1, dim=128, fp8=True)
+
+
+@pytest.mark.parametrize("dim", [16, 128])
+def test_every_decay_at_its_bound_through_a_whole_group(dim):
+    """Decode fills all the pending rows, and a prefill follows them. Then a new sequence takes the slot."""
+    history = [(16, [(0, 32)]), (8, [(32, 8)]), (8, [(40, 8)]), (16, [(48, 16)]), (2, [(0, 2)]), (1, [(1, 1)])]
+    check(history, heads=1, dim=dim, shift=100)
 
 
 def test_a_long_chunk_and_requests_that_share_blocks():

@@ -85,6 +85,8 @@ LONG_ROWS = {
     "normal": lambda n: torch.randn(n, device=DEVICE),
     "negative with ties": lambda n: integers(-3, -1, n),
     "equal": lambda n: torch.zeros(n, device=DEVICE),
+    "ascending": lambda n: torch.arange(n, device=DEVICE) - 3000.0,
+    "some NaN": lambda n: torch.randn(n, device=DEVICE).where(torch.arange(n, device=DEVICE) % 5 > 0, torch.nan),
     "too many for a shortlist": lambda n: torch.rand(n, device=DEVICE) + (torch.arange(n, device=DEVICE) % 4096 < 2000),
 }
 
@@ -101,7 +103,7 @@ def test_the_top_k_of_long_rows_is_exact(kind):
     for row, n, (got_bits, positions) in zip(scores, lengths, got, strict=True):
         want = row[:n].argsort(descending=True, stable=True)[:2048].sort().values
         assert positions.tolist() == want.tolist()
-        assert torch.equal(got_bits.view(torch.float32), row[want])
+        assert torch.equal(got_bits, row[want].view(torch.int32))
 
 
 @pytest.mark.parametrize("rows", [3, pytest.param(200, marks=pytest.mark.gpu)])
