@@ -111,7 +111,7 @@ __device__ float one_of(int which, float a, float b, float c, float d) { return 
 // the same 8 channels of the gate and the up projection, at a depth of its own.
 struct Tile {
   const TensorMap* map;  // Null past a warpgroup's last tile.
-  int column, row, matrix;
+  int row, matrix, block;
   const float *upper_scale, *lower_scale;  // Of this warp's first 8 rows, and its last.
 };
 
@@ -132,14 +132,14 @@ struct Consumer {
       const unsigned row = task % GATE_TASKS * 8, block = number % GATE_STEPS * CONSUMERS + warp;
       const int matrix = 2 * shared->experts[task / GATE_TASKS];
       const float* scale = arguments.gate_up_scales + (matrix * WIDTH_BLOCKS + row / BLOCK) * HIDDEN_BLOCKS + block;
-      return {&arguments.gate_up, int(block * BLOCK), int(row), matrix, scale, scale + WIDTH_BLOCKS * HIDDEN_BLOCKS};
+      return {&arguments.gate_up, int(row), matrix, int(block), scale, scale + WIDTH_BLOCKS * HIDDEN_BLOCKS};
     }
     if (down_step >= schedule.down_tasks() * WIDTH_BLOCKS) return {};
     const unsigned task = schedule.down_task(down_step / WIDTH_BLOCKS);
     const unsigned row = task % DOWN_TASKS * BLOCK + 16 * warp, block = down_step % WIDTH_BLOCKS;
     const int matrix = shared->experts[task / DOWN_TASKS];
     const float* scale = arguments.down_scales + (matrix * HIDDEN_BLOCKS + row / BLOCK) * WIDTH_BLOCKS + block;
-    return {&arguments.down, int(block * BLOCK), int(row), matrix, scale, scale};
+    return {&arguments.down, int(row), matrix, int(block), scale, scale};
   }
 
   __device__ __forceinline__ void fetch_scales(const Tile& tile, int buffer) const {
@@ -154,7 +154,7 @@ struct Consumer {
     if (warp % 4 != 0 || !tile.map) return;
     Mbarrier& barrier = shared->landed[warpgroup][stage];
     mbarrier_expect_tx(barrier, TILE_BYTES);
-    cp_async_bulk_tensor_4d(shared->tiles[warpgroup][stage], *tile.map, tile.column, tile.row, tile.matrix, 0, barrier, policy);
+    cp_async_bulk_tensor_4d(shared->tiles[warpgroup][stage], *tile.map, 0, tile.row, tile.matrix, tile.block, barrier, policy);
   }
 
   __device__ void sync_warpgroup() const { bar_sync<128>(WARPGROUP_BARRIERS + warpgroup); }

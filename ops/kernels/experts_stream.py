@@ -33,16 +33,21 @@ def _program(slots: int, shared: int, experts: Experts) -> Program:
     return Program("experts_stream.cu", 32 * (CONSUMERS + QUANTIZERS), shared_bytes, tuple(macros.items()))
 
 
+def _tiles(weight: Tensor, rows: int, matrices: int, blocks: int) -> bytes | None:
+    """The tensor map of a stack of matrices, for tiles that take so many of each."""
+    count, height, depth = weight.shape
+    axes = Axis(height, depth, rows), Axis(count, height * depth, matrices), Axis(depth // BLOCK, BLOCK, blocks)
+    return tensor_map(weight.view(-1, BLOCK), *axes)
+
+
 def run(x: Activation, routing: Routing, experts: Experts, shared: int, counters: Tensor) -> Terms:
     """As `run_experts`. The last `shared` experts are the shared ones, and `counters` has a zero for each visit."""
     assert x.codes is not None and x.scales is not None and x.codes.is_contiguous() and x.scales.is_contiguous()
     (rows, slots), (count, hidden, width) = routing.ids.shape, experts.down.values.shape
     inner = x.values.new_empty(rows, slots, width)
     out = x.values.new_empty(rows, slots, hidden)
-    # A gate tile is 8 rows, of the gate and the up projection, at 4 depths. A down tile is 64 rows.
-    matrix = width * hidden
-    gate_up = tensor_map(experts.gate_up.values, Axis(width, hidden, 8), Axis(2 * count, matrix, 2), Axis(4, BLOCK, 4))
-    down = tensor_map(experts.down.values, Axis(hidden, width, 64), Axis(count, matrix, 1), Axis(1, BLOCK, 1))
+    gate_up = _tiles(experts.gate_up.values.view(2 * count, width, hidden), rows=8, matrices=2, blocks=4)
+    down = _tiles(experts.down.values, rows=64, matrices=1, blocks=1)
     weights = gate_up, down, experts.gate_up.values, experts.gate_up.scales, experts.down.scales
     arguments = *weights, x.codes, x.scales, *routing, counters, inner, out, rows, float(experts.limit or 0)
     _program(slots, shared, experts).launch("stream_experts", gpu().multiprocessors, *arguments)
