@@ -39,7 +39,7 @@ TILINGS = {
     math.inf: ExpertTiling(64, 64, 1, 3, 3, 4),
 }
 # For FP8 experts of 512 channels in a model of up to 4,096, where halving the depth gains more than its parts cost.
-WIDE_TILINGS = TILINGS | {20: ExpertTiling(32, 64, 1, 5, 3, 4, down_bytes=256)}
+WIDE_TILINGS = TILINGS | {20: ExpertTiling(32, 64, 1, 5, 3, 2, down_bytes=256)}
 
 
 def tiling_for(rows: int, load: float, experts: Experts) -> ExpertTiling:
