@@ -30,7 +30,8 @@ from braid.workers.startup import META, ModelPlan, measure_scratch, plan_model
 from braid.workers.step import GraphKey
 
 CONTEXT_BYTES = 700 * MIB  # CUDA's context, with the kernels loaded.
-GRAPH_LAYER_BYTES = 72 << 10  # What the driver keeps for one layer of one shape of step, as GLM-5.2's took on an H200.
+# What the driver keeps for one layer of one segment of a graph, as GLM-5.2's took on an H200. DCP adds launches.
+GRAPH_LAYER_BYTES, DCP_GRAPH_LAYER_BYTES = 64 << 10, 106 << 10
 GROUP_BYTES = 768 * MIB  # An allowance for one group's NCCL and symmetric buffers. Not measured on several GPUs.
 # These two are fitted to GLM-5.2's steps on a simulated node of H200s.
 FLOPS = 400e12  # Of BF16, with the traffic of the activations folded in.
@@ -92,9 +93,11 @@ class Footprint:
             short = first_layers(self._step, self._layers)
             scratch = measure_scratch(short, largest, lambda _: None, peak_bytes).total
         if not config.enforce_eager:
-            passes = len(list(buckets)) + len(buckets.decode) // len(plan.sizes.draft_counts)  # With the grammars'.
+            passes = len(buckets.prefill) + len(buckets.decode) + 2 * len(buckets.mixed)  # One for each segment.
+            passes += len(buckets.decode) // len(plan.sizes.draft_counts)  # With the grammars'.
             passes += len(buckets.decode) if config.layout.tp > 1 else 0  # And the greedy ones.
-            scratch += GRAPH_LAYER_BYTES * passes * (len(model.stack.layers) + 1)
+            layer_bytes = DCP_GRAPH_LAYER_BYTES if config.layout.dcp > 1 else GRAPH_LAYER_BYTES
+            scratch += layer_bytes * passes * (len(model.stack.layers) + 1)
         scratch += staging_bytes(config, model, plan.sizes)
         room = spare_gpu_bytes(config, total, total) - self.weights - self.other - scratch
         self._block_bytes = plan.allocate(model, blocks=1)
