@@ -33,7 +33,7 @@ from braid.workers.host_memory import AUTO_SHARE, GIB
 RESULTS = Path(__file__).parent / "results/node.jsonl"
 RANKS = 8
 TOKEN_BYTES = 79 * (512 + 4 + 128) + 22 * (128 + 4)  # Every layer's latent, scale and rotary key; indexers' keys.
-POOL_TOKENS = 4_490_752  # By `braid plan`, at TP8 x DCP8 and the default `max_model_len`.
+POOL_TOKENS = 4_256_256  # By `braid plan`, at TP8 x DCP8 and the default `max_model_len`.
 DRAFTS = 3
 THREE_TOKENS = StepResult([0, 0, 0])
 ONE_TOKEN = StepResult([0])
