@@ -192,7 +192,7 @@ class Shape(NamedTuple):
         """The numbers of queries in a block for which `attention.cu` is tuned, if it can run."""
         if not on_hopper() or self.latent != (self.dim == 512):  # That width is tuned for MLA, and the rest for GQA.
             return []
-        return sorted(key[3] for key in TUNED if key[:3] == (self.dim, self.rope, self.fp8))
+        return sorted(queries for *widths, queries in TUNED if widths == [self.dim, self.rope, self.fp8])
 
     def units(self, tile: int) -> int:
         return self.groups * triton.cdiv(self.queries, tile) * self.kv_heads

@@ -37,6 +37,8 @@ def _place(tile: gl.tensor, sizes: gl.tuple, ROWS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _producer(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple) -> None:
+    x, x_scales, w = sources
+    tiles, _, _, _, rows = sizes
     xs, scales, ws, full, free = ring
     STAGES: gl.constexpr = xs.shape[0]
     ROWS: gl.constexpr = xs.shape[1]
@@ -45,25 +47,26 @@ def _producer(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple) -> None:
     early = gl.minimum(stop - start, STAGES)
     for i in range(early):
         mbarrier.expect(full.index(i), BYTES)
-        tma.async_copy_global_to_shared(sources[2], [first, (start + i) * BLOCK], full.index(i), ws.index(i))
+        tma.async_copy_global_to_shared(w, [first, (start + i) * BLOCK], full.index(i), ws.index(i))
     wait()  # For the warpgroups too, which write nothing until they are fed.
     gl.inline_asm_elementwise("fence.proxy.async;", "=r", [], gl.int32, False, 1)  # TMA sees x too.
     n = 0
-    for tile in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         top, first, _, start, stop = _place(tile, sizes, ROWS)
         for k in range(start, stop):
             stage = n % STAGES
             mbarrier.wait(free.index(stage), n // STAGES & 1 ^ 1)
             done = full.index(stage)
             mbarrier.expect(done, BYTES, n >= early)
-            tma.async_copy_global_to_shared(sources[2], [first, k * BLOCK], done, ws.index(stage), n >= early)
-            tma.async_copy_global_to_shared(sources[0], [top, k * BLOCK], done, xs.index(stage))
-            tma.async_copy_global_to_shared(sources[1], [k * sizes[4] + top], done, scales.index(n % (2 * STAGES)))
+            tma.async_copy_global_to_shared(w, [first, k * BLOCK], done, ws.index(stage), n >= early)
+            tma.async_copy_global_to_shared(x, [top, k * BLOCK], done, xs.index(stage))
+            tma.async_copy_global_to_shared(x_scales, [k * rows + top], done, scales.index(n % (2 * STAGES)))
             n += 1
 
 
 @gluon.jit
 def _consumer(w_scales: gl.tensor, out: gl.tensor, ring: gl.tuple, sizes: gl.tuple, WARPGROUP: gl.constexpr) -> None:
+    tiles, _, _, blocks, _ = sizes
     xs, scales, ws, full, free = ring
     STAGES: gl.constexpr = xs.shape[0]
     ROWS: gl.constexpr = xs.shape[1]
@@ -71,10 +74,10 @@ def _consumer(w_scales: gl.tensor, out: gl.tensor, ring: gl.tuple, sizes: gl.tup
     zero = gl.zeros([STRIP, BLOCK], gl.float32, MMA)
     staged = gl.allocate_shared_memory(out.dtype, out.block_shape, out.layout)
     n = 0
-    for tile in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         top, first, part, start, stop = _place(tile, sizes, ROWS)
         totals: gl.tuple = (zero,) * STRIPS
-        factors = w_scales + first // BLOCK * sizes[3]
+        factors = w_scales + first // BLOCK * blocks
         factor = gl.load(factors + start)
         later = factors + gl.minimum(start + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), stop - 1)
         gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [later.to(gl.int64)], gl.int32, False, 1)
@@ -112,7 +115,7 @@ def _consumer(w_scales: gl.tensor, out: gl.tensor, ring: gl.tuple, sizes: gl.tup
 
 
 @gluon.jit
-def _places(source: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def _buffers(source: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_shape, source.layout)  # noqa: RUF005
 
 
@@ -136,7 +139,7 @@ def _wide_gemm(
     ring: gl.tuple = ()
     for i in gl.static_range(3):
         # A load of scales may still be queued when its stage is freed, so scales get twice as many buffers.
-        ring += (_places(sources[i], STAGES * (1 + i % 2)),)
+        ring += (_buffers(sources[i], STAGES * (1 + i % 2)),)
     for i in gl.static_range(2):  # A stage is full once its copies land, and free once both warpgroups are done.
         ring += (gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),)
         for stage in gl.static_range(STAGES):

@@ -137,8 +137,10 @@ def _copy_row(
         tl.store(target[part] + target_row * WIDTH + channel, x, inside)
     if len(source) > 2:
         block = tl.program_id(1) * (SPAN // SCALE_BLOCK) + tl.arange(0, SPAN // SCALE_BLOCK)
-        scales = tl.load(source[2] + block * rows + row, block < WIDTH // SCALE_BLOCK)
-        tl.store(target[2] + block * target_rows + target_row, scales, block < WIDTH // SCALE_BLOCK)
+        _, _, source_scales = source
+        _, _, target_scales = target
+        scales = tl.load(source_scales + block * rows + row, block < WIDTH // SCALE_BLOCK)
+        tl.store(target_scales + block * target_rows + target_row, scales, block < WIDTH // SCALE_BLOCK)
 
 
 @triton.jit(do_not_specialize=["first_rows", "second_rows"])
