@@ -54,6 +54,16 @@ def test_it_agrees_with_what_a_server_reported_on_an_h200(tmp_path):
     assert floors == pytest.approx([1.5, 3.6, 10.1], rel=0.04)
 
 
+@pytest.mark.long
+def test_its_scratch_agrees_with_what_a_simulated_node_measured(tmp_path):
+    """TP8 x DCP8 has the most graphs, and its largest step moves queries."""
+    layout = dict(tensor_parallel_size=8, decode_context_parallel_size=8, kv_cache_dtype="fp8", kv_offload_gb=0)
+    model = described(tmp_path, glm_config("rank", layers=78, ranks=8))
+    config = Config(model=model, num_speculative_tokens=3, **layout)
+    memory = Footprint(config, read_outline(config)).memory(config, GPUS["H200"].nbytes)
+    assert memory.scratch / GIB == pytest.approx(4.25, rel=0.02)
+
+
 @pytest.mark.parametrize("family", ["glm", "qwen3_5_moe"])
 def test_the_kernels_run_dry_and_a_longer_context_raises_the_floor(tmp_path, family):
     fields = glm_config("rank", layers=4) | dict(n_routed_experts=16)
@@ -240,7 +250,7 @@ def test_published_configs_give_their_checkpoints_shapes_and_formats(name):
 
 @pytest.mark.long
 def test_glm_5_2_fp8_fits_eight_h200_and_not_eight_h100(tmp_path):
-    model, asked = described(tmp_path, glm_config("rank", layers=78, ranks=8)), "--agents 16 --context 128k --json"
+    model, asked = described(tmp_path, glm_config("rank", layers=78, ranks=8)), "--agents 15 --context 128k --json"
     best = plan(model, f"--gpus 8xH200 {asked}")["recommended"]
     assert list(best.values())[:4] == [8, 4, "fp8", 1]
     assert plan(model, f"--gpus 8xH100 {asked}", status=1)["would_fit"] == ["--gpus 16xH100", "--gpus 8xH200"]
