@@ -164,7 +164,7 @@ def test_agents_stay_on_their_cache(shallow, router):
 
 
 def test_a_turn_says_whether_another_replica_or_an_eviction_cost_it_the_cache(shallow, tmp_path):
-    (keys := tmp_path / "keys").write_text("none\nother")
+    (keys := tmp_path / "keys").write_text("none  # team\nother  # team\n")  # Keys of one name share a cache.
     sizes = {"max_num_seqs": 1, "max_model_len": 1024, "kv_cache_tokens": 1152, "num_speculative_tokens": 0}
     with serve_run(model=str(shallow), api_key_file=str(keys), **TINY | sizes, **replicas(2)) as server:
         await_engines(server, 2)
