@@ -5,7 +5,7 @@ from braid.protocol import EngineInfo
 
 # A mixed step is padded to at least one decoding request for so many prompt rows, whose time dwarfs the padding's.
 ROWS_PER_REQUEST = 128
-SLOW_ROWS_PER_REQUEST = 32
+SLOW_ROWS_PER_REQUEST = 32  # For rows that move their queries between DCP ranks, where others gather keys.
 
 
 def padded(tokens: int) -> int:

@@ -31,7 +31,8 @@ from braid.workers.step import GraphKey
 
 CONTEXT_BYTES = 700 * MIB  # CUDA's context, with the kernels loaded.
 # What the driver keeps for one layer of one segment of a graph, as GLM-5.2's took on an H200. DCP adds launches.
-GRAPH_LAYER_BYTES, DCP_GRAPH_LAYER_BYTES = 64 << 10, 106 << 10
+GRAPH_LAYER_BYTES = 64 << 10
+DCP_GRAPH_LAYER_BYTES = 106 << 10
 GROUP_BYTES = 768 * MIB  # An allowance for one group's NCCL and symmetric buffers. Not measured on several GPUs.
 # These two are fitted to GLM-5.2's steps on a simulated node of H200s.
 FLOPS = 400e12  # Of BF16, with the traffic of the activations folded in.
