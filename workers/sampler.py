@@ -129,19 +129,28 @@ class Sampler:
     def score(self, logits: Tensor, tokens: Tensor) -> Tensor:
         """Full records [rows, RECORD] for the given tokens [rows]."""
         own = tokens.long()[:, None] - self._state.first_id
+        elsewhere = (own < 0) | (own >= self._width)
+        own_value = logits.gather(1, own.clamp(0, self._width - 1)).masked_fill(elsewhere, -math.inf)
+        values, log_totals = self._tp.all_gather_many(own_value, logits.logsumexp(1, keepdim=True))
+        value = values.amax(0)
+        log_total = log_totals.logsumexp(0)
+        rank = 1 + self._tp.all_gather((logits > value).sum(1, dtype=torch.int32)).sum(0)
+        top_values, top_ids = self._top_logits(logits)
+        return sampling.pack_record((value - log_total)[:, 0], rank, top_ids, top_values - log_total)
+
+    def _top_logits(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's MAX_TOP_LOGPROBS greatest values on any rank, and their ids.
+
+        They travel with the rows last, so that the ranks' lists arrive as one.
+        """
         listed = min(MAX_TOP_LOGPROBS, self._width)
-        value = logits.gather(1, own.clamp(0, self._width - 1)).masked_fill((own < 0) | (own >= self._width), -math.inf)
-        top = logits.topk(listed)
-        top_ids = (top.indices + self._state.first_id).float()  # Exact: ids are far below 2**24.
-        received = self._tp.all_gather(torch.cat([value, logits.logsumexp(1, keepdim=True), top.values, top_ids], 1))
-        value = received[..., 0].amax(0)
-        log_total = received[..., 1].logsumexp(0)
-        values, ids = (part.transpose(0, 1).flatten(1) for part in received[..., 2:].chunk(2, -1))
+        own_values = logits.new_empty(listed, len(logits))
+        own_ids = torch.empty_like(own_values, dtype=torch.int64)
+        torch.topk(logits, listed, out=(own_values.T, own_ids.T))
+        own_ids += self._state.first_id
+        values, ids = (x.flatten(0, 1).T for x in self._tp.all_gather_many(own_values, own_ids))
         best = values.topk(MAX_TOP_LOGPROBS)
-        rank = 1 + self._tp.all_gather((logits > value[:, None]).sum(1, dtype=torch.int32)).sum(0)
-        return sampling.pack_record(
-            value - log_total, rank, ids.gather(1, best.indices), best.values - log_total[:, None]
-        )
+        return best.values, ids.gather(1, best.indices)
 
     def _own(self, ids: Iterable[int]) -> NDArray[np.int64]:
         """The columns of those ids that this rank holds."""

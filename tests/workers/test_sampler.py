@@ -40,6 +40,9 @@ class ThreadGroup(Group):
             self.turn.acquire()
         return received
 
+    def all_gather_many(self, *xs):
+        return [self.all_gather(x) for x in xs]
+
 
 def on_ranks(size, kernels, vocab, requests, work):
     """What `work(sampler, shard)` returns, which must be the same on every rank. Request i is in slot i + 1."""
