@@ -141,17 +141,16 @@ class KeyGather:
         return attended
 
     def attend_dense(self, attend: Callable[[Sequence[Store], Batch], Attended]) -> Attended:
-        """Attention over every visible key, a piece at a time."""
-        attended = None
+        """Attention over every visible key, a piece at a time. Each piece's result is one split of the last merge."""
+        if self._pieces == 1:
+            return attend(self._room.piece, self._piece_batches[0])
         for piece in self._each_piece():
-            more = attend(self._room.piece, self._piece_batches[piece])
-            if attended is None:
-                attended = more
-            else:
-                both = Attended(*(torch.cat([a, b.to(a.dtype)], 1) for a, b in zip(attended, more, strict=True)))
-                attended = self._ops.merge(both)
-        assert attended is not None
-        return attended
+            attended = attend(self._room.piece, self._piece_batches[piece])
+            if piece == 0:
+                outs, lses = (x.new_empty(self._pieces, *x[:, :1].shape) for x in attended)
+            self._ops.merge(attended, target=Attended(outs[piece], lses[piece]))
+            del attended  # The next piece's can take its memory.
+        return self._ops.merge(Attended(outs.squeeze(2).transpose(0, 1), lses.squeeze(2).transpose(0, 1)))
 
     def _each_piece(self) -> Iterator[int]:
         yield 0

@@ -48,15 +48,20 @@ def contexts(batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
             yield rows, at, keys < visible[:, None]
 
 
-def merge(attended: Attended, ranks: int = 1) -> Attended:
+def merge(attended: Attended, ranks: int = 1, target: Attended | None = None) -> Attended:
     """All the splits as one, in float32. Where no split has a key, the output is 0 and the LSE -inf.
 
     The heads are dealt out to `ranks`, one rank's rows after another's: [ranks * rows, 1, heads / ranks, dim].
+    `target`, which is contiguous, receives the result.
     """
     weight = attended.lse.softmax(1)[..., None]  # NaN where every split is empty
     out = torch.where(weight > 0, weight * attended.out, 0.0).sum(1, keepdim=True)
     lse = attended.lse.logsumexp(1, keepdim=True)
-    return Attended(torch.cat(out.chunk(ranks, 2)), torch.cat(lse.chunk(ranks, 2)))
+    merged = Attended(torch.cat(out.chunk(ranks, 2)), torch.cat(lse.chunk(ranks, 2)))
+    if target is not None:
+        target.out.copy_(merged.out)
+        target.lse.copy_(merged.lse)
+    return merged
 
 
 def merge_heads(attended: Attended, dtype: torch.dtype, fp8: bool, lse: Tensor | None = None) -> Activation:

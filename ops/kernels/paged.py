@@ -155,11 +155,11 @@ def _merge_into(attended: Attended, result: Activation, lse: Tensor | None, rank
     launch(_merge, grid, *attended, *result, lse, rows, splits, *strides, *sizes, num_warps=max(1, split_tile // 16))
 
 
-def merge(attended: Attended, ranks: int = 1) -> Attended:
+def merge(attended: Attended, ranks: int = 1, target: Attended | None = None) -> Attended:
     """In the splits' own dtype, since this is what a DCP group exchanges."""
     rows, _, heads, dim = attended.out.shape
     shape = ranks * rows, 1, heads // ranks
-    merged = Attended(attended.out.new_empty(*shape, dim), attended.lse.new_empty(shape))
+    merged = target or Attended(attended.out.new_empty(*shape, dim), attended.lse.new_empty(shape))
     _merge_into(attended, Activation(merged.out), merged.lse, ranks)
     return merged
 
