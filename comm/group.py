@@ -146,14 +146,17 @@ class Group:
             received = route.all_to_all(parts, contents)
             return [out.view(self.size, *x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(self.size, *x.shape) for x in xs]
-        if library := self._library(xs[0], _nbytes(outs)):
-            library.all_gather(list(map(Message, outs, xs, contents)))
+        self.all_gather_into(list(map(Message, outs, xs, contents)))
         return outs
 
+    def all_gather_into(self, messages: Sequence[Message]) -> None:
+        """As `Collectives.all_gather`: one call of the library, which allocates nothing."""
+        if library := self._library(messages[0].x, _nbytes([message.out for message in messages])):
+            library.all_gather(messages)
+
     def all_gather_in_place(self, *xs: Tensor) -> None:
-        """Fill each x[r] from rank r, in one call of the library. Nothing is allocated."""
-        if library := self._library(xs[0], _nbytes(xs)):
-            library.all_gather([Message(x, x[self.rank]) for x in xs])
+        """Fill each x[r] from rank r."""
+        self.all_gather_into([Message(x, x[self.rank]) for x in xs])
 
     def all_to_all(self, x: Tensor, content: Content = ANYTHING) -> Tensor:
         """Send x[r] to rank r. Returns what each rank sent here, in rank order."""
@@ -169,9 +172,13 @@ class Group:
             received = route.all_to_all(parts, [content] * len(xs))
             return [out.view(x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(x.shape) for x in xs]
-        if library := self._library(xs[0], _nbytes(outs)):
-            library.all_to_all([Message(out, x, content) for out, x in zip(outs, xs, strict=True)])
+        self.all_to_all_into([Message(out, x, content) for out, x in zip(outs, xs, strict=True)])
         return outs
+
+    def all_to_all_into(self, messages: Sequence[Message]) -> None:
+        """As `Collectives.all_to_all`: one call of the library, which allocates nothing."""
+        if library := self._library(messages[0].x, _nbytes([message.out for message in messages])):
+            library.all_to_all(messages)
 
     def gather_heads(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
         """Each rank's sum of its own terms, side by side in rank order: [rows, size * width]."""

@@ -131,11 +131,11 @@ class RowSplit:
         return codes_alone(codes, scales, query.values.dtype), all_keys
 
     def _sendable(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
-        """Terms stay open where the exchange's kernel can sum them on the way, which hides the sum behind the link."""
+        """Terms stay open where the kernel that sends or packs them can sum them too, which saves a pass over them."""
         _, parts, width = terms.shape
         if terms.dtype == dtype and parts == 1:
             return terms[:, 0]
-        if terms.dtype == dtype == torch.bfloat16 and width % 8 == 0 and self._workspace.group.maps_peers:
+        if terms.dtype == dtype == torch.bfloat16 and width % 8 == 0:
             return terms
         return ops.sum_terms(terms, dtype)
 

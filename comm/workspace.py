@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from braid.comm.collectives import Message
 from braid.comm.group import Group
 from braid.config import PAGE_TOKENS
 from braid.ops.gather import Chunks, PageCopy, Transfer
+from braid.ops.table import Ops
 
 FLAG_BYTES = 4096  # The kernels' flags come first.
 ALIGNMENT = 1024
@@ -36,9 +38,13 @@ def aligned(nbytes: int) -> int:
 class Workspace:
     """Where the ranks have mapped each other's memory, an exchange is one kernel. Elsewhere the library stands in."""
 
-    def __init__(self, group: Group, nbytes: int, device: torch.device) -> None:
-        """All ranks of the group must make theirs within a minute of one another."""
+    def __init__(self, group: Group, nbytes: int, device: torch.device, ops: Ops | None = None) -> None:
+        """All ranks of the group must make theirs within a minute of one another.
+
+        `ops` pack and unpack the transfers that the library carries. By default the torch references do.
+        """
         self.group = group
+        self._ops = ops or Ops()
         self.nbytes = FLAG_BYTES + nbytes
         self._buffer = None if device.type == "meta" else group.symmetric_buffer(self.nbytes)
         self._peers = None
@@ -53,25 +59,41 @@ class Workspace:
 
     def exchange(self, transfers: Sequence[Transfer]) -> None:
         """Carry out the transfers in one hop. No rank may still be reading their targets, which lie in `memory`."""
-        if self._peers or self.memory.is_meta:
-            self.group.add_traffic(1, sum(transfer.target.nbytes for transfer in transfers if not transfer.local))
-        if self._peers:
-            self.group.calls["push"] += 1
-            self._peers.exchange(transfers)
-        elif not self.memory.is_meta:
-            remote = [transfer for transfer in transfers if not transfer.local]
-            for transfer, received in zip(remote, self._send_plainly(remote), strict=True):
-                _copy(transfer.target, received)
+        if not self.group.maps_peers:
+            self._send_through_library([transfer for transfer in transfers if not transfer.local])
             for transfer in transfers:
                 if transfer.local:
-                    _copy(transfer.target, transfer.source)
+                    self._ops.copy_strided(transfer.source, transfer.target)
+            return
+        self.group.add_traffic(1, sum(transfer.target.nbytes for transfer in transfers if not transfer.local))
+        if self._peers:  # On the meta device there are none.
+            self.group.calls["push"] += 1
+            self._peers.exchange(transfers)
 
-    def _send_plainly(self, transfers: Sequence[Transfer]) -> list[Tensor]:
-        payloads = [_payload(transfer) for transfer in transfers]
-        if all(payload.stride(0) == 0 for payload in payloads):
-            contents = [transfer.content for transfer in transfers]
-            return self.group.all_gather_many(*(payload[0] for payload in payloads), contents=contents)
-        return self.group.all_to_all_many(*(_copy(payload.new_empty(payload.shape), payload) for payload in payloads))
+    def _send_through_library(self, transfers: Sequence[Transfer]) -> None:
+        """The library takes contiguous tensors, so an end that is not goes through a staging tensor."""
+        same_for_all = all(transfer.source.stride(0) == 0 for transfer in transfers)
+        messages = []
+        for source, target, _, content in transfers:
+            sent = self._packed(source[:1])[0] if same_for_all else self._packed(source)
+            received = target if target.is_contiguous() else target.new_empty(target.shape)
+            messages.append(Message(received, sent, content))
+        if same_for_all:
+            self.group.all_gather_into(messages)
+        else:
+            self.group.all_to_all_into(messages)
+        for transfer, message in zip(transfers, messages, strict=True):
+            if message.out is not transfer.target:
+                self._ops.copy_strided(message.out, transfer.target)
+
+    def _packed(self, source: Tensor) -> Tensor:
+        """A transfer's source as it travels: contiguous, with its parts summed."""
+        shape = (*source.shape[:3], source.shape[-1])
+        if source.shape == shape and source.is_contiguous():
+            return source
+        packed = source.new_empty(shape)
+        self._ops.copy_strided(source, packed)
+        return packed
 
     def gather_pages(
         self, copies: Sequence[PageCopy], chunks: Chunks, page_table: Tensor, *, cached: bool, fresh: bool
@@ -103,19 +125,3 @@ class Workspace:
         held = (places >= 0) & (places < len(target))
         if held.any():
             target[places[held]] = self.group.all_gather(own[pages[held]]).permute(1, 2, 0, 3)
-
-
-def _payload(transfer: Transfer) -> Tensor:
-    source = transfer.source
-    return source.sum(3, dtype=torch.float32).to(source.dtype) if transfer.is_sum else source
-
-
-def _copy(target: Tensor, source: Tensor) -> Tensor:
-    """torch copies strided tensors an element at a time, so the elements are as wide as the layouts allow."""
-    words = torch.int64 if _has_whole_words(target) and _has_whole_words(source) else target.dtype
-    target.view(words).copy_(source.view(words))
-    return target
-
-
-def _has_whole_words(x: Tensor) -> bool:
-    return x.stride(-1) == 1 and math.gcd(x.shape[-1], x.storage_offset(), *x.stride()[:-1]) * x.itemsize % 8 == 0

@@ -24,8 +24,9 @@ class Chunks(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """source[r] goes to rank r, as its target[this rank]. Both are [ranks, outer, inner, width], with any strides.
+    """source[r] goes to rank r, as its target[this rank]. Both are [ranks, outer, inner, width], of one dtype.
 
+    The last dimension is contiguous, and the others have any strides.
     A source may also be [ranks, outer, inner, parts, width], in BF16 and whole 16-byte units. Its sums then travel.
     """
 
@@ -78,6 +79,11 @@ def _first_written_blocks(batch: Batch, blocks: Tensor) -> Tensor:
     pages = batch.page_table[batch.slots[:, None], blocks.clamp(min=0)]  # [a group's request, the group that writes]
     written = (pages == pages.diagonal()) & (blocks >= 0)
     return torch.where(written, blocks, batch.page_table.shape[1]).amin(1)
+
+
+def copy_strided(source: Tensor, target: Tensor) -> None:
+    """Copy between two tensors that are laid out as a `Transfer`'s. A source's parts are summed in float32."""
+    target.copy_(source.sum(3, dtype=torch.float32) if source.dim() > target.dim() else source)
 
 
 def scatter_rows(sources: Sequence[Tensor], targets: Sequence[Tensor], rows: Tensor) -> None:

@@ -64,6 +64,7 @@ class Ops:
     index_quotas = staticmethod(indexer.index_quotas)
     index_keep = staticmethod(indexer.index_keep)
     index_select = staticmethod(indexer.index_select)
+    copy_strided = staticmethod(gather.copy_strided)
     scatter_rows = staticmethod(gather.scatter_rows)
     cut_selection = staticmethod(gather.cut_selection)
     kimi_delta = staticmethod(kda.kimi_delta)

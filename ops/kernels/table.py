@@ -62,6 +62,7 @@ KERNELS: Backend = {
     "index_quotas": indexer.index_quotas,
     "index_keep": indexer.index_keep,
     "index_select": indexer.index_select,
+    "copy_strided": gather.copy_strided,
     "scatter_rows": gather.scatter_rows,
     "cut_selection": gather.cut_selection,
     "kimi_delta": kda.kimi_delta,

@@ -11,10 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from braid.comm.crossovers import look_up
 from braid.comm.simulated import with_simulated_routes
+from braid.model import prefill
 from braid.ops.gpu import H200
 from braid.ops.kernels.launch import dry_run
 from braid.ops.link import Link
 from braid.ops.table import Ops
+from braid.ops.tracing import traced
 from braid.workers.allocator import Allocator
 from braid.workers.startup import META, warm_up
 from braid.workers.step import GraphKey
@@ -30,7 +32,12 @@ MODELS = {
         max_position_embeddings=262144,
     ),
 }  # fmt: skip
-EXCHANGING = {"group.py", "dcp.py", "indexer.py", "mla.py", "pooled_mla.py", "gqa.py", "sampler.py"}
+EXCHANGING = {
+    "group.py", "workspace.py", "split.py", "keys.py", "dcp.py", "indexer.py", "mla.py", "pooled_mla.py", "gqa.py",
+    "sampler.py",
+}  # fmt: skip
+# Once a pass, torch works out where its rows and keys are. It also puts a scored prompt's results together.
+EXEMPT = {"OwnRows.of", "KeyGather.__init__", "pack_record"}
 
 
 class TorchWork(TorchDispatchMode):
@@ -42,8 +49,10 @@ class TorchWork(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if not op.is_view and not re.search("empty|zeros", op.name()):
-            frames = ((Path(frame.f_code.co_filename).name, line) for frame, line in traceback.walk_stack(None))
-            if place := next((f"{file}:{line}" for file, line in frames if file in EXCHANGING), None):
+            stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
+            lines = ((Path(code.co_filename).name, line) for code, line in stack)
+            place = next((f"{file}:{line}" for file, line in lines if file in EXCHANGING), None)
+            if place and not any(code.co_qualname in EXEMPT for code, _ in stack):
                 self.found.add(f"{op} at {place}")
         return op(*args, **kwargs or {})
 
@@ -62,10 +71,32 @@ def test_torch_copies_no_message(model, dcp, backend):
     drafts = 3 if step.model.drafter else 0
     keys = [GraphKey(requests=requests, drafts=drafts) for requests in (1, 9, 57)]
     keys.append(GraphKey(prefill_rows=144, requests=9, drafts=drafts))
+    if backend == "symm_mem":
+        keys.append(GraphKey(prefill_rows=1024, requests=9, drafts=drafts))
+    if backend == "symm_mem" and dcp > 1 and model != "pooled":
+        keys.append(GraphKey(prefill_rows=8192, requests=9, drafts=drafts, gather_keys=True))
     with dry_run(), TorchWork() as work:
         warm_up(step, keys, str)
     assert not work.found
     assert bool(context.tp.traffic.hops) == (backend == "symm_mem")
+
+
+def test_dense_attention_merges_its_pieces_of_keys_without_torch(monkeypatch):
+    monkeypatch.setattr(prefill, "PIECE_KEYS", 1024)
+    ops, merges = Ops().use_kernels(), []
+    step, _ = build(ops, MODELS["gqa"], 8, 4)
+    with dry_run(), TorchWork() as work, traced(ops, lambda name, _, call: merges.append(name == "merge") or call()):
+        step.forward(GraphKey(prefill_rows=1024, gather_keys=True))
+    assert not work.found
+    assert sum(merges) == prefill.MAX_PIECES + 1
+
+
+def test_scoring_a_prompt_computes_in_torch_but_copies_no_message():
+    step, _ = build(Ops().use_kernels(), MODELS["gqa"], 8, 4)
+    with dry_run(), TorchWork() as work:
+        step.score(0, 5)
+    ops = {found.split(".")[1] for found in work.found}
+    assert "topk" in ops and not ops & {"cat", "stack", "clone", "copy_"}
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -13,7 +13,7 @@ from braid.comm.split import Rows, RowSplit
 from braid.comm.workspace import Workspace
 from braid.comm.world import poll
 from braid.config import PAGE_TOKENS
-from braid.ops.gather import find_chunks
+from braid.ops.gather import Transfer, find_chunks
 from braid.ops.kernels import nvrtc, push
 from braid.ops.link import Link, Traffic
 from braid.ops.paged import Store
@@ -47,10 +47,10 @@ def prefill_batch(rank):
     return locate(positions, 0, slots, Paging(page_table, torch.ones(2), rank, RANKS))
 
 
-def split_exchanges(group):
+def split_exchanges(group, copies=None):
     """What each kind of exchange gives, in the order in which a layer has them."""
     torch.manual_seed(group.rank)
-    ops, split = Ops(), RowSplit(Workspace(group, 1 << 19, CPU), prefill_batch(group.rank))
+    ops, split = Ops(), RowSplit(Workspace(group, 1 << 19, CPU, copies), prefill_batch(group.rank))
     own = split.own_rows
     yield split.scatter_terms(ops, torch.randint(-99, 99, (RANKS * own, 11, 520)).bfloat16(), torch.bfloat16)
     x, decode = (activation(torch.randn(rows, 256), fp8=True) for rows in (own, 3))
@@ -123,6 +123,23 @@ def real(tmp_path_factory):
 @pytest.mark.parametrize("work", ["split_exchanges", "key_gathers"])
 def test_every_rank_gets_the_bits_that_the_library_gives(real, work):
     assert real[work][0]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the workspace is on the CPU")
+def test_the_library_gets_and_delivers_the_same_bits_through_the_copy_kernel():
+    group = simulated_group(RANKS, Link(CPU))
+    _, *got = bits(split_exchanges(group, Ops().use_kernels()))  # The interpreter cannot sum the first's BF16.
+    _, *want = bits(split_exchanges(group))
+    assert len(got) == 7 and all(map(torch.equal, got, want))
+
+
+def test_the_library_sends_from_and_delivers_to_a_contiguous_end_in_place():
+    workspace = Workspace(simulated_group(RANKS, Link(CPU)), 0, CPU, ops := Ops())
+    ops.fill({"copy_strided": lambda *_: pytest.fail("it copied")})
+    rows, target = torch.randn(RANKS, 2, 3, 8), torch.zeros(RANKS, 2, 3, 8)
+    for source in (rows, rows[1].expand_as(rows)):
+        workspace.exchange([Transfer(source, target)])
+        assert torch.equal(target, source)
 
 
 def test_a_block_that_another_chunk_writes_is_not_sent_as_cached():
