@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from braid.config import ConfigError
 from braid.ops import tensors
-from braid.ops.kernels.gemm_wide import TILES, wide_gemm
+from braid.ops.kernels.gemm_wide import wide_gemm
 from braid.ops.kernels.launch import INTERPRETED, SMS, compile_only, launch, on_hopper, release, wait
 from braid.ops.kernels.tiles import BLOCK, dot_fp8
 from braid.ops.tensors import Activation, Terms, Weight
@@ -21,6 +21,8 @@ PRELOAD_BYTES = 64 << 10  # The weights that one program can keep on chip while 
 PRELOAD_TOTAL = 32 << 20  # About what all the multiprocessors can.
 NARROW = 256  # Outputs this narrow are scores, which stay in float32.
 NARROW_PARTS = 12
+FEW_CHANNELS = 512  # A weight with no more, such as a router's, needs small tiles to fill the card.
+FEW_ROWS = 32  # Up to here a program can hold its rows and all of its weights.
 CUBLAS_ROWS, CUBLAS_OUTPUTS = 64, 3 << 19  # Past both, cuBLAS is faster with plain weights.
 
 
@@ -149,8 +151,9 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
     width, depth = weight.values.shape
     size = weight.values.element_size()
     blocks = triton.cdiv(depth, tensors.BLOCK)
-    if rows <= 32 or (width <= NARROW and rows <= 64):
-        height = 16 if rows <= 16 or width <= NARROW else 32
+    few_channels = width <= FEW_CHANNELS
+    if rows <= FEW_ROWS or (few_channels and rows <= 64):
+        height = 16 if rows <= 16 or few_channels else 32
         steps = max(triton.cdiv(blocks, max_parts), min(blocks, 4 // size))
         if rows <= 4 and triton.cdiv(width, 64) * triton.cdiv(blocks, steps) > 2 * SMS:
             # So many programs would not all fit beside the kernels before them, and the last would start late.
@@ -158,8 +161,10 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
         if steps * tensors.BLOCK * 64 * size <= PRELOAD_BYTES and width * depth * size <= PRELOAD_TOTAL:
             return Tiling(height, 64, triton.cdiv(blocks, steps), 0)
         tiling = Tiling(height, 64, 1, 3) if max_parts > 1 else Tiling(height, 64, 1, 4, depth=64)
-    elif width <= NARROW and rows <= 1024:
-        tiling, max_parts = Tiling(64, 64, 1, 4), min(max_parts, MAX_PARTS)
+    elif few_channels and rows <= 1024:
+        tiling = Tiling(64, 64, 1, 4)
+        in_one_wave = SMS // (triton.cdiv(rows, tiling.rows) * triton.cdiv(width, tiling.channels))
+        max_parts = min(max_parts, MAX_PARTS, max(4, in_one_wave))
     elif weight.quantized:
         tiling = Tiling(64, 128, 1, 4 if rows <= 64 else 3)
     else:
@@ -194,10 +199,10 @@ def gemm(x: Activation, weight: Weight, dtype: torch.dtype, max_parts: int, coun
 
 
 def is_wide(rows: int, weight: Weight) -> bool:
-    """Whether `wide_gemm` can take it, and would spend little on padding its tiles."""
+    """Whether `wide_gemm` can take it, and is the faster."""
     width = len(weight.values)
     fits = weight.quantized and width > NARROW and rows % 4 == width % 8 == 0
-    return fits and -rows % min(TILES) <= rows // 8 and on_hopper()
+    return fits and rows > FEW_ROWS and on_hopper()
 
 
 def _cublas(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

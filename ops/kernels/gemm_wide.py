@@ -1,10 +1,12 @@
-"""The block-FP8 GEMM for many rows, in Gluon, which has no interpreter.
+"""The block-FP8 GEMM for more than 32 rows, in Gluon, which has no interpreter.
 
 One producer warp fills a ring of tiles in shared memory. Two consumer warpgroups multiply them, each at its own pace,
-so that one scales its last block while the other has the tensor cores.
+so that one scales its last block while the other has the tensor cores. They divide a tile's rows between them, or its
+channels if it has only the rows of one `wgmma`.
 """
 
 import functools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,11 +21,17 @@ from braid.ops.kernels.launch import SMS, launch, release, wait
 from braid.ops.kernels.tiles import BLOCK
 from braid.ops.tensors import Terms, Weight
 
-STRIP = gl.constexpr(64)  # The rows of one `wgmma`.
-MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK.value, 32]))
+MMA_ROWS = gl.constexpr(64)  # The rows of one `wgmma`.
 
-# For a tile's rows: its stages, its registers, and an H200's microseconds for one block.
-TILES = {128: (4, 120, 0.43), 256: (3, 168, 0.74)}
+
+class Tile(NamedTuple):
+    stages: int
+    registers: int  # For each thread, before the producer gives most of its own to the consumers.
+    block_us: float  # What an H200 takes for one block of the inner dimension.
+
+
+# By a tile's rows. The shortest has few stages, so that it fits beside its predecessor and can fetch weights early.
+TILES = {64: Tile(4, 80, 0.3), 128: Tile(4, 120, 0.43), 256: Tile(3, 168, 0.74)}
 
 
 @gluon.jit
@@ -37,6 +45,7 @@ def _place(tile: gl.tensor, sizes: gl.tuple, ROWS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _producer(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple) -> None:
+    """Before it waits, it reads the first stages' weights."""
     x, x_scales, w = sources
     tiles, _, _, _, rows = sizes
     xs, scales, ws, full, free = ring
@@ -70,13 +79,18 @@ def _consumer(w_scales: gl.tensor, out: gl.tensor, ring: gl.tuple, sizes: gl.tup
     xs, scales, ws, full, free = ring
     STAGES: gl.constexpr = xs.shape[0]
     ROWS: gl.constexpr = xs.shape[1]
-    STRIPS: gl.constexpr = ROWS // STRIP // 2
-    zero = gl.zeros([STRIP, BLOCK], gl.float32, MMA)
+    # This warpgroup's share of a tile is MMAS times MMA_ROWS rows, by CHANNELS.
+    CHANNELS: gl.constexpr = out.block_shape[2]
+    MMAS: gl.constexpr = ROWS * BLOCK // 2 // (MMA_ROWS * CHANNELS)
+    OWN_ROW: gl.constexpr = WARPGROUP * MMAS * MMA_ROWS % ROWS
+    OWN_CHANNEL: gl.constexpr = WARPGROUP * CHANNELS % BLOCK
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHANNELS, 32])
+    zero = gl.zeros([MMA_ROWS, CHANNELS], gl.float32, LAYOUT)
     staged = gl.allocate_shared_memory(out.dtype, out.block_shape, out.layout)
     n = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         top, first, part, start, stop = _place(tile, sizes, ROWS)
-        totals: gl.tuple = (zero,) * STRIPS
+        totals: gl.tuple = (zero,) * MMAS
         factors = w_scales + first // BLOCK * blocks
         factor = gl.load(factors + start)
         later = factors + gl.minimum(start + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), stop - 1)
@@ -84,32 +98,33 @@ def _consumer(w_scales: gl.tensor, out: gl.tensor, ring: gl.tuple, sizes: gl.tup
         for k in range(start, stop):
             stage = n % STAGES
             sums: gl.tuple = ()
-            for i in gl.static_range(STRIPS):
-                # A second wait, and the empty asm, keep ptxas from overlapping two strips, which would spill.
+            for i in gl.static_range(MMAS):
+                # A second wait, and the empty asm, keep ptxas from overlapping two MMAs, which would spill.
                 mbarrier.wait(full.index(stage), n // STAGES & 1)
-                x, w = xs.index(stage).slice((WARPGROUP * STRIPS + i) * STRIP, STRIP), ws.index(stage).permute((1, 0))
+                x = xs.index(stage).slice(OWN_ROW + i * MMA_ROWS, MMA_ROWS)
+                w = ws.index(stage).slice(OWN_CHANNEL, CHANNELS).permute((1, 0))
                 partial = hopper.warpgroup_mma(x, w, zero, use_acc=False, is_async=True)
-                own = scales.index(n % (2 * STAGES)).slice((WARPGROUP * STRIPS + i) * STRIP, STRIP)
-                scale = own.load(gl.SliceLayout(1, MMA)) * factor
+                own = scales.index(n % (2 * STAGES)).slice(OWN_ROW + i * MMA_ROWS, MMA_ROWS)
+                scale = own.load(gl.SliceLayout(1, LAYOUT)) * factor
                 partial = hopper.warpgroup_mma_wait(0, [partial])
-                if i == STRIPS - 1:
+                if i == MMAS - 1:
                     gl.thread_barrier()
                     mbarrier.arrive(free.index(stage))
                     factor = gl.load(factors + gl.minimum(k + 1, stop - 1))
                 total = totals[i] + partial * scale[:, None]
-                if i < STRIPS - 1:
+                if i < MMAS - 1:
                     total = gl.inline_asm_elementwise("", "=f,0", [total], gl.float32, False, 1)
                 sums += (total,)
             totals = sums
             n += 1
-        for i in gl.static_range(STRIPS):
-            result = totals[i].to(out.dtype).reshape(STRIP, 1, BLOCK)
+        for i in gl.static_range(MMAS):
+            result = totals[i].to(out.dtype).reshape(MMA_ROWS, 1, CHANNELS)
             tma.store_wait(0)
             gl.thread_barrier()
             staged.store(result)
             hopper.fence_async_shared()
             gl.thread_barrier()
-            tma.async_copy_shared_to_global(out, [top + (WARPGROUP * STRIPS + i) * STRIP, part, first], staged)
+            tma.async_copy_shared_to_global(out, [top + OWN_ROW + i * MMA_ROWS, part, first + OWN_CHANNEL], staged)
     # `store_wait` says only that the copies have been read. The successor needs them written.
     gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)
 
@@ -167,10 +182,9 @@ def _cut(rows: int, width: int, blocks: int, max_parts: int) -> tuple[int, int]:
 
     def microseconds(cut: tuple[int, int]) -> float:
         height, parts = cut
-        _, _, block_us = TILES[height]
         waves = triton.cdiv(triton.cdiv(rows, height) * triton.cdiv(width, BLOCK.value) * parts, SMS)
         # Storing a tile takes as long as 1.7 blocks, and each part is written here and read by the next kernel.
-        return waves * (triton.cdiv(blocks, parts) + 1.7) * block_us + parts * rows * width * 1e-6
+        return waves * (triton.cdiv(blocks, parts) + 1.7) * TILES[height].block_us + parts * rows * width * 1e-6
 
     return min(((h, parts) for h in TILES for parts in range(1, min(max_parts, blocks) + 1)), key=microseconds)
 
@@ -179,12 +193,13 @@ def wide_gemm(codes: Tensor, scales: Tensor, weight: Weight, dtype: torch.dtype,
     """TMA needs rows in fours and channels in eights."""
     rows, width, block = len(codes), len(weight.values), BLOCK.value
     height, parts = _cut(rows, width, len(scales), max_parts)
-    stages, registers, _ = TILES[height]
+    tile = TILES[height]
     across = triton.cdiv(width, block)
     out = codes.new_empty(rows, parts, width, dtype=dtype)
     tiles = triton.cdiv(rows, height) * across * parts
     operands = _tiled(codes, height, block), _tiled(scales.view(-1), height), _tiled(weight.values, block, block)
-    arguments = *operands, weight.scales, _tiled(out, STRIP.value, 1, block), tiles, across, parts, len(scales), rows
-    consumer_registers = (3 * registers - 40) // 16 * 8  # The producer's warpgroup gives up all but 40.
-    launch(_wide_gemm, (min(tiles, SMS),), *arguments, stages, consumer_registers, maxnreg=registers)
+    out_tiles = _tiled(out, MMA_ROWS.value, 1, block // 2 if height == MMA_ROWS.value else block)
+    arguments = *operands, weight.scales, out_tiles, tiles, across, parts, len(scales), rows
+    consumer_registers = (3 * tile.registers - 40) // 16 * 8  # The producer's warpgroup gives up all but 40.
+    launch(_wide_gemm, (min(tiles, SMS),), *arguments, tile.stages, consumer_registers, maxnreg=tile.registers)
     return out
