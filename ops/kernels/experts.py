@@ -34,7 +34,7 @@ class ExpertTiling(NamedTuple):
 
 # By the most visits to the average expert. From timings on an H200, with even and skewed routing.
 TILINGS = {
-    5: ExpertTiling(16, 64, 2, 2, 3, 12),
+    5: ExpertTiling(16, 64, 2, 3, 3, 12),
     20: ExpertTiling(32, 64, 1, 5, 3, 6),
     math.inf: ExpertTiling(64, 64, 1, 3, 3, 4),
 }

@@ -86,6 +86,7 @@ def test_add_norm(monkeypatch, whole_rows, rows, width, parts, first, fp8):
         (4, 72, 9216, True),
         *on_gpu(*[(rows, 2624, 6144, True) for rows in (4, 24, 64, 75, 116, 192, 256, 2000)]),
         *on_gpu((120, 264, 128, True), (8196, 6144, 384, True), (4100, 2048, 2048, True), (256, 256, 6144, False)),
+        *on_gpu((36, 264, 1152, True), (48, 328, 1152, True), (64, 288, 4096, False), (256, 288, 4096, False)),
         *on_gpu(*[(rows, *shape, True) for rows in (16, 256) for shape in [(6144, 2048), (4096, 2048), (6144, 4096)]]),
         *on_gpu(*[(rows, width, 6144, False) for rows in (4, 600) for width in (32, 6144)]),
     ],
