@@ -1,9 +1,9 @@
-// Sums and swaps over a group's mapped buffers, which mesh.cu describes. The host also defines WIDTH and STREAMS.
+// Sums and swaps over a group's mapped buffers, which lamport.cu describes. The host also defines WIDTH and STREAMS.
 //
-// Before it waits, it reads the mesh and the norm's weights. It releases only after its wait, so that the next GEMM
-// fetches its weights while the ranks exchange, when memory has nothing else to do.
+// Before it waits, it reads the buffer table and the norm's weights. It releases only after its wait, so that the next
+// GEMM fetches its weights while the ranks exchange, when memory has nothing else to do.
 
-#include "mesh.cu"
+#include "lamport.cu"
 
 constexpr int VECTORS = WIDTH / 8, SLICE = (VECTORS + RANKS - 1) / RANKS;
 
@@ -32,28 +32,28 @@ __device__ void sum_cluster(float (&x)[ROWS_AT_ONCE], int count, int side) {
 
 // One thread's part in a sum over the ranks: one vector of each row of its cluster. It adds a row's terms, and then all
 // ranks' sums in rank order. A cluster sends all its rows before it waits for any. In one shot, every rank hears every
-// sum. In two, each adds up a slice of the row and tells the others, which takes a second hop but 2 / RANKS of the bytes.
-// Both give the same bits.
+// sum. In two, each adds up a slice of the row and tells the others, which takes a second hop but 2 / RANKS of the
+// bytes. Both give the same bits.
 template <int SHOTS>
 struct AllReduce {
   static constexpr int STRIDE = SHOTS == 1 ? VECTORS : SLICE;  // Between two ranks' shares of a row.
   static constexpr bool ADDS_RESIDUAL = SHOTS == 2 && !SIMULATED;  // Otherwise that is left to the caller.
 
-  const Mesh* const mesh;
+  const BufferTable* const table;
   const int rows;
   const int column = blockIdx.x % CLUSTER * THREADS + threadIdx.x;
   const int first_row = blockIdx.x / CLUSTER, row_step = gridDim.x / CLUSTER;
   const bool live = column < VECTORS;
-  const long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
-  int* const turns = mesh->turns;
-  const Mailboxes boxes{mesh};
+  const long long half_bytes = table->half_bytes, sums_at = table->sums_at;
+  int* const turns = table->turns;
+  const LamportBuffers buffers{table};
   const int owner = live ? column / SLICE : 0;
-  char* const owners_buffer = shared->peers[boxes.place_of(owner)];
+  char* const owners_buffer = shared->peers[buffers.place_of(owner)];
   int turn;
   long long half;
 
   // Every thread of the block makes one, before it waits.
-  __device__ __forceinline__ AllReduce(const Mesh* mesh, int rows) : mesh(mesh), rows(rows) {}
+  __device__ __forceinline__ AllReduce(const BufferTable* table, int rows) : table(table), rows(rows) {}
 
   __device__ long long shares(int row, int offset) const { return half + 16ll * (row * RANKS * STRIDE + offset); }
   __device__ long long result(int row, int offset) const {
@@ -69,13 +69,13 @@ struct AllReduce {
     Nanoseconds began = 0;
     for (int row = first_row; row < rows && live; row += row_step) {
       Vector mine = sum_terms(terms + 1ll * row * parts * VECTORS + column, parts, VECTORS);
-      if (SHOTS == 1) boxes.send_to_all(shares(row, column), STRIDE, mine);
-      else boxes.send(owners_buffer, owner, shares(row, column % SLICE), STRIDE, mine);
+      if (SHOTS == 1) buffers.send_to_all(shares(row, column), STRIDE, mine);
+      else buffers.send(owners_buffer, owner, shares(row, column % SLICE), STRIDE, mine);
       if (row == first_row) began = start_hop();
     }
     if (SHOTS == 2) sync_cluster();
     meanwhile();
-    simulate_hop(mesh, began, hop_bytes());
+    simulate_hop(table, began, hop_bytes());
     if (SHOTS == 2) send_slices(residual, began);
   }
 
@@ -83,44 +83,46 @@ struct AllReduce {
   __device__ __forceinline__ void send_slices(const Vector* residual, Nanoseconds began) const {
     for (int i = column; first_row + i / SLICE * row_step < rows; i += CLUSTER * THREADS) {
       int row = first_row + i / SLICE * row_step, offset = i % SLICE;
-      if (boxes.rank * SLICE + offset >= VECTORS) continue;
-      Vector earlier = residual && ADDS_RESIDUAL ? residual[row * VECTORS + boxes.rank * SLICE + offset] : Vector{};
-      Received<RANKS> received = receive<RANKS>(boxes.at(shares(row, offset)), SLICE);
+      if (buffers.rank * SLICE + offset >= VECTORS) continue;
+      Vector earlier = residual && ADDS_RESIDUAL ? residual[row * VECTORS + buffers.rank * SLICE + offset] : Vector{};
+      Received<RANKS> received = receive<RANKS>(buffers.at(shares(row, offset)), SLICE);
       if (SIMULATED) {
 #pragma unroll
-        for (int peer = 0; peer < RANKS; ++peer) boxes.send(0, peer, result(row, offset), SLICE, received.from[peer]);
+        for (int peer = 0; peer < RANKS; ++peer) buffers.send(0, peer, result(row, offset), SLICE, received.from[peer]);
       } else {
-        boxes.send_to_all(result(row, offset), SLICE, received.sum().add(earlier).rounded());
+        buffers.send_to_all(result(row, offset), SLICE, received.sum().add(earlier).rounded());
       }
       if (i == column) began = start_hop();
-      empty(boxes.at(shares(row, offset)), RANKS, SLICE);
+      empty(buffers.at(shares(row, offset)), RANKS, SLICE);
     }
     if (first_row + column / SLICE * row_step >= rows) began = start_hop();
     sync_cluster();
-    simulate_hop(mesh, began, hop_bytes());
+    simulate_hop(table, began, hop_bytes());
   }
 
   // A first try at a row's sum, which does not wait, so that several rows can share the latency.
-  __device__ Vector peek(int row) const { return SHOTS == 2 ? ld_relaxed_sys(boxes.at(result(row, column))) : Vector{}; }
+  __device__ Vector peek(int row) const {
+    return SHOTS == 2 ? ld_relaxed_sys(buffers.at(result(row, column))) : Vector{};
+  }
 
   __device__ __forceinline__ Floats sum(int row, Vector peeked) const {
-    if (SHOTS == 1) return receive<RANKS>(boxes.at(shares(row, column)), STRIDE).sum();
-    return Floats().add(missing(peeked) ? receive<1>(boxes.at(result(row, column)), 0).from[0] : peeked);
+    if (SHOTS == 1) return receive<RANKS>(buffers.at(shares(row, column)), STRIDE).sum();
+    return Floats().add(missing(peeked) ? receive<1>(buffers.at(result(row, column)), 0).from[0] : peeked);
   }
 
   __device__ void empty_row(int row) const {
-    if (SHOTS == 1) empty(boxes.at(shares(row, column)), RANKS, STRIDE);
-    else empty(boxes.at(result(row, column)), 1, 0);
+    if (SHOTS == 1) empty(buffers.at(shares(row, column)), RANKS, STRIDE);
+    else empty(buffers.at(result(row, column)), 1, 0);
   }
 };
 
 // Sum over the ranks, add the residual, norm and quantise. `residual` and `codes` may be null.
 template <int SHOTS>
-__device__ __forceinline__ void add_norm(const Mesh* mesh, const Vector* terms, const Vector* residual,
+__device__ __forceinline__ void add_norm(const BufferTable* table, const Vector* terms, const Vector* residual,
                                          const Vector* weight, Vector* stream, Vector* values,
                                          unsigned long long* codes, float* scales, int rows, int parts, float eps) {
   constexpr int ROWS_AT_ONCE = SHOTS == 1 ? 1 : MAX_ROWS_AT_ONCE;
-  AllReduce<SHOTS> reduce(mesh, rows);
+  AllReduce<SHOTS> reduce(table, rows);
   const int column = reduce.column, first_row = reduce.first_row, row_step = reduce.row_step;
   const bool live = reduce.live;
   const Vector gain = live ? weight[column] : Vector{};
@@ -195,10 +197,10 @@ struct StreamsRow {
 
 // Sum over the ranks, and mix the sum into the streams. Each row is loaded while the one before it is awaited.
 template <int SHOTS>
-__device__ __forceinline__ void update_streams(const Mesh* mesh, const Vector* terms, const Vector* streams,
+__device__ __forceinline__ void update_streams(const BufferTable* table, const Vector* terms, const Vector* streams,
                                                const StreamWeights* posts, const StreamWeights* carries, Vector* out,
                                                int rows, int parts) {
-  AllReduce<SHOTS> reduce(mesh, rows);
+  AllReduce<SHOTS> reduce(table, rows);
   const int column = reduce.column;
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
@@ -227,21 +229,22 @@ __device__ __forceinline__ void update_streams(const Mesh* mesh, const Vector* t
 
 #define SUM_KERNELS(name, SHOTS)                                                                                      \
   extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, THREADS <= 256 ? 4 : 1)       \
-      name(const Mesh* mesh, const Vector* terms, const Vector* residual, const Vector* weight, Vector* stream,       \
-           Vector* values, unsigned long long* codes, float* scales, int rows, int parts, int eps_bits) {             \
-    add_norm<SHOTS>(mesh, terms, residual, weight, stream, values, codes, scales, rows, parts,                        \
+      name(const BufferTable* table, const Vector* terms, const Vector* residual, const Vector* weight,               \
+           Vector* stream, Vector* values, unsigned long long* codes, float* scales, int rows, int parts,             \
+           int eps_bits) {                                                                                            \
+    add_norm<SHOTS>(table, terms, residual, weight, stream, values, codes, scales, rows, parts,                       \
                     __uint_as_float(eps_bits));                                                                       \
   }                                                                                                                   \
   extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, THREADS <= 256 ? 3 : 1)       \
-      name##_streams(const Mesh* mesh, const Vector* terms, const Vector* streams, const StreamWeights* posts,        \
-                     const StreamWeights* carries, Vector* out, int rows, int parts) {                                \
-    update_streams<SHOTS>(mesh, terms, streams, posts, carries, out, rows, parts);                                    \
+      name##_streams(const BufferTable* table, const Vector* terms, const Vector* streams,                            \
+                     const StreamWeights* posts, const StreamWeights* carries, Vector* out, int rows, int parts) {    \
+    update_streams<SHOTS>(table, terms, streams, posts, carries, out, rows, parts);                                   \
   }
 SUM_KERNELS(one_shot, 1)
 SUM_KERNELS(two_shot, 2)
 
 // One tensor of a swap: `bytes` for each peer, `peer_stride` bytes apart.
-struct Part {
+struct SwapTensor {
   const char* in;
   char* out;
   int bytes, peer_stride;
@@ -275,17 +278,18 @@ __device__ void copy(char* to, const char* from, int bytes, PeerContent content 
 // For a and b, each [RANKS, bytes]: out[r] becomes rank r's in[this rank]. A block trades one share of the bytes with
 // one peer. Any bits may travel, so a flag follows them.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    swap(const Mesh* mesh, const char* a_in, char* a_out, int a_bytes, int a_peer_stride, unsigned a_signs,
+    swap(const BufferTable* table, const char* a_in, char* a_out, int a_bytes, int a_peer_stride, unsigned a_signs,
          unsigned a_experts, const char* b_in, char* b_out, int b_bytes, int b_peer_stride, unsigned b_signs,
          unsigned b_experts) {
-  const Part a = {a_in, a_out, a_bytes, a_peer_stride, {a_signs, a_experts}};
-  const Part b = {b_in, b_out, b_bytes, b_peer_stride, {b_signs, b_experts}};
-  const int rank = mesh->rank, peer = blockIdx.x % RANKS, sender = SIMULATED ? peer : rank;
+  const SwapTensor a = {a_in, a_out, a_bytes, a_peer_stride, {a_signs, a_experts}};
+  const SwapTensor b = {b_in, b_out, b_bytes, b_peer_stride, {b_signs, b_experts}};
+  const int rank = table->rank, peer = blockIdx.x % RANKS, sender = SIMULATED ? peer : rank;
   const int b_at = (a.bytes + 15) / 16 * 16;
-  char *own = mesh->buffers[rank], *theirs = mesh->buffers[peer];
-  const long long half_bytes = mesh->half_bytes;
-  const long long sent = mesh->slots_at + sender * mesh->slot_bytes, heard = mesh->slots_at + peer * mesh->slot_bytes;
-  int* const turns = mesh->turns;
+  char *own = table->buffers[rank], *theirs = table->buffers[peer];
+  const long long half_bytes = table->half_bytes;
+  const long long sent = table->slots_at + sender * table->slot_bytes;
+  const long long heard = table->slots_at + peer * table->slot_bytes;
+  int* const turns = table->turns;
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
 
@@ -297,7 +301,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   copy(theirs + sent + b_at, b.in + 1ll * peer * b.peer_stride, b.bytes, b.content);
   __syncthreads();
   if (threadIdx.x == 0) st_release_sys((unsigned*)theirs + blockIdx.x - peer + sender, 0);
-  simulate_hop(mesh, began, 1ll * (RANKS - 1) * (a.bytes + b.bytes));
+  simulate_hop(table, began, 1ll * (RANKS - 1) * (a.bytes + b.bytes));
   if (threadIdx.x == 0) {
     while (ld_acquire_sys((unsigned*)own + blockIdx.x) == EMPTY) idle();
     ((unsigned*)own)[blockIdx.x] = EMPTY;

@@ -1,10 +1,11 @@
-"""Launching the collectives of collectives.cu and heads.cu. mesh.cu explains how they work.
+"""Launching the collectives of collectives.cu and heads.cu. lamport.cu explains how they work.
 
 Their references are in comm/group.py.
 """
 
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,15 @@ HEAD_THREADS = 256
 SHARED_BYTES = 2048
 
 
+class Layout(NamedTuple):
+    """Of each half of a buffer, in bytes: flags, then a slot of `swap` for each rank, then sums."""
+
+    half_bytes: int
+    slots_at: int
+    slot_bytes: int
+    sums_at: int
+
+
 class PeerBuffers:
     """One rank's end of a group's buffers, which are laid out for messages up to the given bytes."""
 
@@ -31,26 +41,32 @@ class PeerBuffers:
     ) -> None:
         """With a `link`, the peers are simulated, and every address given to `attach` is this rank's own."""
         self._link = link
-        self.rank, self.ranks, vectors = rank, ranks, width // 8
+        self.rank = rank
+        self.ranks = ranks
+        vectors = width // 8
         self._cluster = 4 if width % 1024 == 0 else 1
         threads = _round_up(vectors // self._cluster, 32)
         macros = ("RANKS", ranks), ("MAX_BLOCKS", MAX_BLOCKS), ("SIMULATED", int(link is not None))
         sizes = ("WIDTH", width), ("STREAMS", FUSED_STREAMS), ("CLUSTER", self._cluster)
         self.program = Program("collectives.cu", threads, SHARED_BYTES, (*macros, *sizes))
         self.heads_program = Program("heads.cu", HEAD_THREADS, SHARED_BYTES, (*macros, ("CLUSTER", 1)))
-        slots_at, slot_bytes = 4 * MAX_BLOCKS, _round_up(swap // ranks + 16, 128)
-        sums = max(ranks * one_shot, two_shot // (2 * width) * 16 * (_round_up(vectors, ranks) + vectors))
-        sums = max(sums, swap + swap // 64)  # Heads travel there too, and each block of them with an LSE.
+
+        two_shot_rows = two_shot // (2 * width)
+        two_shot_bytes = two_shot_rows * 16 * (_round_up(vectors, ranks) + vectors)  # The shares, then the results.
+        heads_bytes = swap + swap // 64  # Heads travel where the sums do, each block of them with an LSE.
+        sums_bytes = max(ranks * one_shot, two_shot_bytes, heads_bytes)
+        slots_at = 4 * MAX_BLOCKS
+        slot_bytes = _round_up(swap // ranks + 16, 128)
         sums_at = slots_at + ranks * slot_bytes
-        half_bytes = _round_up(sums_at + sums, 128)
-        self.nbytes, self._layout = 2 * half_bytes, (half_bytes, slots_at, slot_bytes, sums_at)
+        self._layout = Layout(_round_up(sums_at + sums_bytes, 128), slots_at, slot_bytes, sums_at)
+        self.nbytes = 2 * self._layout.half_bytes
 
     def attach(self, buffers: Sequence[int], multicast: int, device: torch.device) -> None:
         """Take the address of each rank's buffer of `nbytes`. All must be filled with EMPTY before the first call."""
         self._turns = torch.zeros(MAX_BLOCKS, dtype=torch.int32, device=device)
         link = 0 if self._link is None else self._link.data_ptr()
-        mesh = [self.rank, *self._layout, self._turns.data_ptr(), multicast, *buffers, link]
-        self._table = torch.tensor(mesh).to(device)
+        fields = [self.rank, *self._layout, self._turns.data_ptr(), multicast, *buffers, link]  # A `BufferTable`.
+        self._table = torch.tensor(fields).to(device)
         self._null = self._turns.new_empty(0)
         # Blocks wait for their peers, so there are no more than the card runs at once.
         self._sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else SMS
@@ -75,31 +91,22 @@ class PeerBuffers:
         assert terms.dtype == streams.dtype == torch.bfloat16 and streams.shape == (rows, FUSED_STREAMS, width)
         out = torch.empty_like(streams)
         kernel = "one_shot_streams" if shots == 1 else "two_shot_streams"
-        self.program.launch(
-            kernel,
-            self._sum_blocks(rows),
-            self._table,
-            terms.contiguous(),
-            streams,
-            *mix,
-            out,
-            rows,
-            parts,
-        )
+        tensors = terms.contiguous(), streams, *mix, out
+        self.program.launch(kernel, self._sum_blocks(rows), self._table, *tensors, rows, parts)
         return out
 
     def _sum_blocks(self, rows: int) -> int:
         """Two a multiprocessor. At any size, three or more fit."""
         return min(rows, self._sms // 2) * self._cluster
 
-    def all_to_all(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
-        """As `AllToAll.all_to_all` of one or two parts, each of whole 4-byte words."""
-        outs = [part.new_empty(part.shape) for part in parts]
+    def all_to_all(self, xs: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
+        """As `AllToAll.all_to_all` of one or two tensors, each of whole 4-byte words."""
+        outs = [x.new_empty(x.shape) for x in xs]
         arguments: list[Tensor | int] = []
-        for part, out, content in zip(map(_aligned, parts), outs, contents, strict=True):
-            arguments += [part, out, part.itemsize * part.shape[1], part.itemsize * part.stride(0)]
-            arguments += peer_content(content, part, self.ranks)
-        if len(parts) == 1:
+        for x, out, content in zip(map(_aligned, xs), outs, contents, strict=True):
+            arguments += [x, out, x.itemsize * x.shape[1], x.itemsize * x.stride(0)]
+            arguments += peer_content(content, x, self.ranks)
+        if len(xs) == 1:
             arguments += [self._null, self._null, 0, 0, 0, 0]
         peer_bytes = sum(out.nbytes for out in outs) // self.ranks
         blocks_per_peer = min(-(-peer_bytes // SWAP_BLOCK_BYTES), self._sms // self.ranks)
@@ -122,20 +129,21 @@ class PeerBuffers:
         assert attended.out.stride()[2:] == (dim, 1) and attended.lse.is_contiguous()
         merged = empty_activation(rows, heads * dim, attended.out.dtype, attended.out.device, fp8)
         lse = attended.lse.new_empty(rows, heads)
-        tiles, at_once = rows * heads * dim // BLOCK, HEAD_THREADS // (16 * self.ranks)
+        tiles = rows * heads * dim // BLOCK
+        at_once = HEAD_THREADS // (16 * self.ranks)
         blocks = min(-(-tiles // at_once), 2 * self._sms)
         sizes = rows, splits, heads, dim // BLOCK, attended.out.stride(0) // 8, attended.out.stride(1) // 8
         self.heads_program.launch("reduce_heads", blocks, self._table, *attended, *merged, lse, *sizes)
         return merged, lse
 
 
-def _aligned(part: Tensor) -> Tensor:
+def _aligned(x: Tensor) -> Tensor:
     """The kernel moves 16 bytes at a time where the width allows, and otherwise 4."""
-    unit = 4 if part.shape[1] * part.itemsize % 16 else 16
-    offsets = part.storage_offset(), part.stride(0)
-    if (part.stride(1) == 1 or part.shape[1] == 1) and not any(n * part.itemsize % unit for n in offsets):
-        return part
-    return part.clone(memory_format=torch.contiguous_format)
+    unit = 4 if x.shape[1] * x.itemsize % 16 else 16
+    offsets = x.storage_offset(), x.stride(0)
+    if (x.stride(1) == 1 or x.shape[1] == 1) and not any(n * x.itemsize % unit for n in offsets):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _round_up(count: int, unit: int) -> int:

@@ -1,18 +1,18 @@
-// The two exchanges of attention under DCP, over a group's mapped buffers, which mesh.cu describes.
+// The two exchanges of attention under DCP, over a group's mapped buffers, which lamport.cu describes.
 // Each does the work on both sides of its hop, so a layer needs no other kernel for them.
 //
-// Before it waits, it reads only the mesh.
+// Before it waits, it reads only the buffer table.
 
-#include "mesh.cu"
+#include "lamport.cu"
 
 // Sum this rank's terms, [rows, parts, width], and put every rank's sum side by side in `out`. Sizes are in vectors.
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
-    gather_heads(const Mesh* mesh, const Vector* terms, Vector* out, int rows, int parts, int width, int row_stride,
-                 int part_stride) {
+    gather_heads(const BufferTable* table, const Vector* terms, Vector* out, int rows, int parts, int width,
+                 int row_stride, int part_stride) {
   const int items = rows * width, first = blockIdx.x * THREADS + threadIdx.x, step = gridDim.x * THREADS;
-  const long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
-  int* const turns = mesh->turns;
-  const Mailboxes boxes(mesh);
+  const long long half_bytes = table->half_bytes, sums_at = table->sums_at;
+  int* const turns = table->turns;
+  const LamportBuffers buffers(table);
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
 
@@ -21,16 +21,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   Nanoseconds began = 0;
   for (int i = first; i < items; i += step) {
     Vector mine = sum_terms(terms + 1ll * (i / width) * row_stride + i % width, parts, part_stride);
-    boxes.send_to_all(half + 16ll * i, items, mine);
+    buffers.send_to_all(half + 16ll * i, items, mine);
     if (i == first) began = start_hop();
   }
-  simulate_hop(mesh, began, 16ll * items * (RANKS - 1));
+  simulate_hop(table, began, 16ll * items * (RANKS - 1));
 
   for (int i = first; i < items; i += step) {
-    Received<RANKS> received = receive<RANKS>(boxes.at(half + 16ll * i), items);
+    Received<RANKS> received = receive<RANKS>(buffers.at(half + 16ll * i), items);
 #pragma unroll
     for (int peer = 0; peer < RANKS; ++peer) out[(i / width * RANKS + peer) * width + i % width] = received.from[peer];
-    empty(boxes.at(half + 16ll * i), RANKS, items);
+    empty(buffers.at(half + 16ll * i), RANKS, items);
   }
   __syncthreads();
   pass_turn(turns, turn);
@@ -81,15 +81,15 @@ __device__ Merged merge_splits(const Vector* out, int out_stride, const float* l
 // rank its own. Then merge what the ranks have sent, into an `Activation` whose `codes` may be null, and `merged_lse`.
 // A block sends and receives the same tiles of the result. Strides are in vectors.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
-    reduce_heads(const Mesh* mesh, const Vector* out, const float* lse, Vector* values, unsigned long long* codes,
-                 float* scales, float* merged_lse, int rows, int splits, int heads, int head_tiles, int row_stride,
-                 int split_stride) {
+    reduce_heads(const BufferTable* table, const Vector* out, const float* lse, Vector* values,
+                 unsigned long long* codes, float* scales, float* merged_lse, int rows, int splits, int heads,
+                 int head_tiles, int row_stride, int split_stride) {
   const int row_tiles = heads * head_tiles, tiles = rows * row_tiles;
   const int own_tiles = (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x;
   const int lane = threadIdx.x % TILE, first = threadIdx.x / TILE;
-  const long long half_bytes = mesh->half_bytes, sums_at = mesh->sums_at;
-  int* const turns = mesh->turns;
-  const Mailboxes boxes(mesh);
+  const long long half_bytes = table->half_bytes, sums_at = table->sums_at;
+  int* const turns = table->turns;
+  const LamportBuffers buffers(table);
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
 
@@ -99,27 +99,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   auto lse_at = [&](int tile, int sender) { return half + 16ll * tiles * RANKS * TILE + 4 * (tile * RANKS + sender); };
   Nanoseconds began = 0;
   for (int i = first; i < own_tiles * RANKS; i += TILES_AT_ONCE) {
-    int tile = blockIdx.x + i / RANKS * gridDim.x, peer = (boxes.rank + 1 + i) % RANKS;
+    int tile = blockIdx.x + i / RANKS * gridDim.x, peer = (buffers.rank + 1 + i) % RANKS;
     int row = tile / row_tiles, place = peer * row_tiles + tile % row_tiles;
     const Vector* vectors = out + 1ll * row * row_stride + place * TILE + lane;
     const float* sums = lse + 1ll * row * splits * RANKS * heads + place / head_tiles;
     Merged merged = merge_splits(vectors, split_stride, sums, RANKS * heads, splits);
     char* buffer = shared->peers[i % RANKS];
-    boxes.send(buffer, peer, values_at(tile), TILE, merged.values);
+    buffers.send(buffer, peer, values_at(tile), TILE, merged.values);
     unsigned bits = merged.lse == merged.lse ? __float_as_uint(merged.lse) : NOT_A_NUMBER;  // Never EMPTY.
-    if (lane == 0) st_relaxed_sys(buffer + lse_at(tile, SIMULATED ? peer : boxes.rank), bits);
+    if (lane == 0) st_relaxed_sys(buffer + lse_at(tile, SIMULATED ? peer : buffers.rank), bits);
     if (i == first) began = start_hop();
   }
   __syncthreads();
   pass_turn(turns, turn);
-  simulate_hop(mesh, began, (16ll * TILE + 4) * tiles * (RANKS - 1));
+  simulate_hop(table, began, (16ll * TILE + 4) * tiles * (RANKS - 1));
 
   for (int done = 0; done < own_tiles; done += TILES_AT_ONCE) {  // Lane r of a tile receives rank r's LSE.
     const int tile = blockIdx.x + (done + first) * gridDim.x, row = tile / row_tiles;
     const bool live = tile < tiles, hears_lse = live && lane < RANKS;
-    unsigned* word = (unsigned*)boxes.at(lse_at(tile, lane));
+    unsigned* word = (unsigned*)buffers.at(lse_at(tile, lane));
     unsigned bits = hears_lse ? ld_relaxed_sys(word) : NEGATIVE_INFINITY;
-    Received<RANKS> received = live ? receive<RANKS>(boxes.at(values_at(tile)), TILE) : Received<RANKS>{};
+    Received<RANKS> received = live ? receive<RANKS>(buffers.at(values_at(tile)), TILE) : Received<RANKS>{};
     for (; bits == EMPTY; idle()) bits = ld_relaxed_sys(word);
 
     float top = fmaxf(__uint_as_float(bits), NO_SCORE);
@@ -137,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     if (live) values[at] = merged;
     if (live && at % (head_tiles * TILE) == 0) merged_lse[tile / head_tiles] = top + logf(mass);
     if (codes) quantize(Floats().add(merged), live, codes + at, scales + tile % row_tiles * rows + row);
-    if (live) empty(boxes.at(values_at(tile)), RANKS, TILE);
+    if (live) empty(buffers.at(values_at(tile)), RANKS, TILE);
     if (hears_lse) st_relaxed_sys(word, EMPTY);
   }
 }

@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Each block holds a multiprocessor for the whole call, as NCCL's do. Its first warp keeps the time, and the rest copy.
 extern "C" __global__ void __launch_bounds__(THREADS)
     nccl_call(Link* link, char* out, const char* x, unsigned high, unsigned low, int copies, unsigned signs,
-         unsigned experts, unsigned sent_high, unsigned sent_low) {
+              unsigned experts, unsigned sent_high, unsigned sent_low) {
   bool instant = link->instant;
   griddepcontrol_wait();
   if (threadIdx.x == 0) {

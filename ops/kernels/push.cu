@@ -17,7 +17,7 @@
 #define PARAMETERS(Type) const Type&
 #endif
 
-constexpr int MAX_TRANSFERS = 10, MAX_STORES = 6;
+constexpr int MAX_TRANSFERS = 10, MAX_COPIES = 6;
 constexpr int COPYING_WARPS = THREADS / 32 - 1;
 constexpr int UNITS_PER_LANE = 4;  // Loads in flight for each thread.
 constexpr int PARTS_AT_ONCE = 9;  // A token's experts, loaded side by side.
@@ -32,7 +32,7 @@ struct Peers {
 
 #ifdef __CUDACC__
 __device__ unsigned cvt_rn_bf16x2(float low, float high) { return cvt_bf16x2(low, high); }
-__device__ void spin() {}
+__device__ void idle() {}
 #endif
 
 // The rank that `peer` takes a message to be from. A simulated peer answers with what it was sent.
@@ -44,7 +44,7 @@ __device__ unsigned* flag(const Peers& peers, int owner, int row, int column) {
 }
 
 __device__ void await(const unsigned* flag, unsigned count) {
-  while (int(ld_acquire_sys(flag) - count) < 0) spin();  // The counts may wrap around.
+  while (int(ld_acquire_sys(flag) - count) < 0) idle();  // The counts may wrap around.
 }
 
 // ---- Strided tensors ----
@@ -64,7 +64,7 @@ struct Transfer {  // Both ends are [RANKS, outer, inner, width].
   int parts, part_stride;  // With more than one part, a source's rows are sums of BF16 terms, so many bytes apart.
 };
 
-struct Message {
+struct Exchange {
   Peers peers;
   long long link_bytes, count;
   Transfer transfers[MAX_TRANSFERS];
@@ -111,7 +111,8 @@ __device__ void push_sum(const Transfer& transfer, const char* source, char* tar
     Vector terms[PARTS_AT_ONCE] = {};
 #pragma unroll
     for (int i = 0; i < PARTS_AT_ONCE; ++i)
-      if (done + i < transfer.parts) terms[i] = *(const Vector*)(source + place.source + (done + i) * transfer.part_stride);
+      if (done + i < transfer.parts)
+        terms[i] = *(const Vector*)(source + place.source + (done + i) * transfer.part_stride);
 #pragma unroll
     for (int i = 0; i < 8 * PARTS_AT_ONCE; ++i) {
       unsigned pair = terms[i / 8].words[i % 8 / 2];
@@ -126,8 +127,8 @@ __device__ void push_sum(const Transfer& transfer, const char* source, char* tar
 
 // Each transfer's source[r] becomes rank r's target[this rank]. A block serves one peer. The caller must know that
 // the peers have finished reading their targets: see comm/split.py.
-extern "C" __global__ void __launch_bounds__(THREADS) push(PARAMETERS(Message) message) {
-  const Peers& peers = message.peers;
+extern "C" __global__ void __launch_bounds__(THREADS) push(PARAMETERS(Exchange) exchange) {
+  const Peers& peers = exchange.peers;
   int peer = blockIdx.x % RANKS, row = blockIdx.x / RANKS, warp = threadIdx.x / 32;
   bool signals = threadIdx.x == 32 * COPYING_WARPS;
   char* workspace = peers.workspaces[peer];
@@ -135,18 +136,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) push(PARAMETERS(Message) m
   griddepcontrol_launch_dependents();
 
   unsigned count = signals ? ++peers.signals[blockIdx.x] : 0;
-  if (signals && blockIdx.x == 0) link_hop(peers.link, message.link_bytes);
-  int tasks = warp < COPYING_WARPS ? message.transfers[message.count - 1].tasks_end : 0;
+  if (signals && blockIdx.x == 0) link_hop(peers.link, exchange.link_bytes);
+  int tasks = warp < COPYING_WARPS ? exchange.transfers[exchange.count - 1].tasks_end : 0;
   int number = 0, tasks_before = 0;
   for (int task = row * COPYING_WARPS + warp; task < tasks; task += gridDim.x / RANKS * COPYING_WARPS) {
-    while (task >= message.transfers[number].tasks_end) tasks_before = message.transfers[number++].tasks_end;
-    const Transfer& transfer = message.transfers[number];
+    while (task >= exchange.transfers[number].tasks_end) tasks_before = exchange.transfers[number++].tasks_end;
+    const Transfer& transfer = exchange.transfers[number];
     if (transfer.local && peer != peers.rank) continue;
     const char* source = transfer.source + peer * transfer.source_strides.rank;
     char* target = workspace + transfer.target + sender(peers, peer) * transfer.target_strides.rank;
     int simulated_peer = peers.link ? peer ^ peers.rank : 0;
     if (transfer.parts > 1) push_sum(transfer, source, target, task - tasks_before);
-    else if (transfer.unit_bytes == 16) push_task<Vector>(transfer, source, target, task - tasks_before, simulated_peer);
+    else if (transfer.unit_bytes == 16)
+      push_task<Vector>(transfer, source, target, task - tasks_before, simulated_peer);
     else push_task<unsigned>(transfer, source, target, task - tasks_before, simulated_peer);
   }
   __syncthreads();
@@ -162,12 +164,12 @@ struct Chunk {  // See `Chunks` in ops/gather.py.
   int slot, cached_blocks, blocks, first_block;
 };
 
-struct Store {
+struct PageCopy {
   const char* pages;     // This rank's cache.
   long long target;      // From the start of a workspace.
   int first_block, end_block;  // Among the blocks of all chunks, those that the target holds.
   int key_bytes, unit_bytes;
-  int tasks_end;  // For one page, counted through all stores.
+  int tasks_end;  // For one page, counted through all copies.
   int unused;
 };
 
@@ -178,7 +180,7 @@ struct Gather {
   int max_chunks, table_width;
   int cached, fresh;  // Which of each chunk's blocks to send.
   long long count;
-  Store stores[MAX_STORES];
+  PageCopy copies[MAX_COPIES];
 };
 
 struct Span {
@@ -197,9 +199,9 @@ __device__ long long count_bytes(const Gather& gather) {
   for (int number = 0; number < gather.max_chunks && gather.chunks[number].blocks; ++number) {
     Span span = blocks_to_send(gather, gather.chunks[number]);
     for (int i = 0; i < gather.count; ++i) {
-      const Store& store = gather.stores[i];
-      int blocks = min(span.end, store.end_block) - max(span.begin, store.first_block);
-      bytes += 1ll * max(blocks, 0) * PAGE * store.key_bytes;
+      const PageCopy& copy = gather.copies[i];
+      int blocks = min(span.end, copy.end_block) - max(span.begin, copy.first_block);
+      bytes += 1ll * max(blocks, 0) * PAGE * copy.key_bytes;
     }
   }
   return bytes;
@@ -208,15 +210,15 @@ __device__ long long count_bytes(const Gather& gather) {
 // Write part of a page to every rank. There a block's keys stand in the order of their positions, so this rank's are
 // every RANKS-th.
 template <class Unit>
-__device__ void gather_task(const Peers& peers, char* const* workspaces, const Store& store, int page, int block,
+__device__ void gather_task(const Peers& peers, char* const* workspaces, const PageCopy& copy, int page, int block,
                             int task) {
-  unsigned key_units = store.key_bytes / sizeof(Unit), first = task * TASK_UNITS + threadIdx.x % 32;
-  const Unit* source = (const Unit*)(store.pages + 1ll * page * PAGE * store.key_bytes);
+  unsigned key_units = copy.key_bytes / sizeof(Unit), first = task * TASK_UNITS + threadIdx.x % 32;
+  const Unit* source = (const Unit*)(copy.pages + 1ll * page * PAGE * copy.key_bytes);
   Unit loaded[UNITS_PER_LANE];
 #pragma unroll
   for (int i = 0; i < UNITS_PER_LANE; ++i)
     if (first + 32 * i < PAGE * key_units) loaded[i] = source[first + 32 * i];
-  long long target = store.target + 1ll * (block - store.first_block) * PAGE * RANKS * store.key_bytes;
+  long long target = copy.target + 1ll * (block - copy.first_block) * PAGE * RANKS * copy.key_bytes;
 #pragma unroll
   for (int i = 0; i < UNITS_PER_LANE; ++i) {
     unsigned unit = first + 32 * i;
@@ -271,7 +273,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather_pages(PARAMETERS(Ga
   if (!bytes && gather.cached && gather.fresh) return;  // A piece past the last key, which all ranks skip.
   if (gather.cached) meet_all(peers, ++count, 0);
 
-  int page_tasks = gather.stores[gather.count - 1].tasks_end, warp = threadIdx.x / 32;
+  int page_tasks = gather.copies[gather.count - 1].tasks_end, warp = threadIdx.x / 32;
   for (int number = 0; warp < COPYING_WARPS && number < gather.max_chunks; ++number) {
     Chunk chunk = gather.chunks[number];
     if (!chunk.blocks) break;
@@ -279,13 +281,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather_pages(PARAMETERS(Ga
     int tasks = (span.end - span.begin) * page_tasks;
     for (int task = blockIdx.x * COPYING_WARPS + warp; task < tasks; task += gridDim.x * COPYING_WARPS) {
       int block = span.begin + task / page_tasks, part = task % page_tasks, i = 0;
-      while (part >= gather.stores[i].tasks_end) ++i;
-      const Store& store = gather.stores[i];
-      if (block < store.first_block || block >= store.end_block) continue;
+      while (part >= gather.copies[i].tasks_end) ++i;
+      const PageCopy& copy = gather.copies[i];
+      if (block < copy.first_block || block >= copy.end_block) continue;
       int page = gather.page_table[chunk.slot * gather.table_width + block - chunk.first_block];
-      part -= i ? gather.stores[i - 1].tasks_end : 0;
-      if (store.unit_bytes == 16) gather_task<Vector>(peers, shared->workspaces, store, page, block, part);
-      else gather_task<unsigned>(peers, shared->workspaces, store, page, block, part);
+      part -= i ? gather.copies[i - 1].tasks_end : 0;
+      if (copy.unit_bytes == 16) gather_task<Vector>(peers, shared->workspaces, copy, page, block, part);
+      else gather_task<unsigned>(peers, shared->workspaces, copy, page, block, part);
     }
   }
   meet_all(peers, ++count, bytes * (RANKS - 1));

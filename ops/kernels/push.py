@@ -13,7 +13,7 @@ from braid.ops.kernels.nvrtc import Program
 from braid.ops.link import peer_content
 
 MAX_TRANSFERS = 10
-MAX_STORES = 6
+MAX_COPIES = 6
 TASK_UNITS = 128
 MAX_BLOCKS = 128  # Blocks wait for their peers, so there are no more than the card runs at once.
 PUSH_WARPS = 16
@@ -23,7 +23,7 @@ GATHER_WARPS = 8
 # The structs of push.cu.
 PEERS = struct.Struct("3Pq")
 TRANSFER = struct.Struct("P7q6i2I2i")
-STORE = struct.Struct("Pq6i")
+PAGE_COPY = struct.Struct("Pq6i")
 
 
 class PeerWorkspace:
@@ -60,9 +60,9 @@ class PeerWorkspace:
             )
         link_bytes = sum(transfer.link_bytes for transfer in transfers)
         table = _table(packed, TRANSFER.size * MAX_TRANSFERS)
-        message = self._peers + struct.pack("2q", link_bytes, len(packed)) + table
+        exchange = self._peers + struct.pack("2q", link_bytes, len(packed)) + table
         blocks_per_peer = min(math.ceil(tasks / PUSH_WARPS), MAX_BLOCKS // self._ranks)
-        program(self._ranks, PUSH_WARPS).launch("push", blocks_per_peer * self._ranks, message)
+        program(self._ranks, PUSH_WARPS).launch("push", blocks_per_peer * self._ranks, exchange)
 
     def gather_pages(
         self, copies: Sequence[PageCopy], chunks: Chunks, page_table: Tensor, *, cached: bool, fresh: bool
@@ -75,10 +75,10 @@ class PeerWorkspace:
             tasks += math.ceil(PAGE_TOKENS * key_bytes / (unit * TASK_UNITS))
             end_block = copy.first_block + len(copy.target) // (PAGE_TOKENS * self._ranks)
             sizes = copy.first_block, end_block, key_bytes, unit, tasks, 0
-            packed.append(STORE.pack(_address(copy.cache), self._offset(copy.target), *sizes))
+            packed.append(PAGE_COPY.pack(_address(copy.cache), self._offset(copy.target), *sizes))
         addresses = _address(chunks.table), _address(page_table)
         header = struct.pack("2P4iq", *addresses, len(chunks.table), page_table.shape[1], cached, fresh, len(packed))
-        gather = self._peers + header + _table(packed, STORE.size * MAX_STORES)
+        gather = self._peers + header + _table(packed, PAGE_COPY.size * MAX_COPIES)
         program(self._ranks, GATHER_WARPS).launch("gather_pages", GATHER_BLOCKS, gather)
 
     def _offset(self, view: Tensor) -> int:

@@ -19,13 +19,13 @@ struct Words {
 long bytes_posted_to_peers;
 template <class Vector = Words>
 void st_relaxed_sys(void* at, Vector v) {
-  const long *mesh = (const long*)emulator::args[0], rank = mesh[0], half_bytes = mesh[1], own = mesh[7 + rank];
+  const long *table = (const long*)emulator::args[0], rank = table[0], half_bytes = table[1], own = table[7 + rank];
   if ((long)at < own || (long)at >= own + 2 * half_bytes) bytes_posted_to_peers += sizeof v;
   memcpy(at, &v, sizeof v), fence();
 }
 template <class Vector>
 void multimem_st(void* at, Vector v) {
-  const long *mesh = (const long*)emulator::args[0], multicast = mesh[6], *buffers = mesh + 7;
+  const long *table = (const long*)emulator::args[0], multicast = table[6], *buffers = table + 7;
   if (multicast == 1) return;  // The address of a broken fabric, which loses every store.
   for (int rank = 0; rank < RANKS; ++rank) st_relaxed_sys((void*)(buffers[rank] + (long)at - multicast), v);
 }

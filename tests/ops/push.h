@@ -4,7 +4,7 @@
 
 void st_release_sys(unsigned* flag, unsigned count) { ((std::atomic<unsigned>*)flag)->store(count); }
 unsigned ld_acquire_sys(const unsigned* flag) { return ((const std::atomic<unsigned>*)flag)->load(); }
-void spin() { usleep(20); }
+void idle() { usleep(20); }
 
 // Unlike the pairs of ptx.h, these are BF16 here too.
 float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -44,7 +44,7 @@ def test_the_cuda_kernels_compile_and_fit_in_shared_memory(monkeypatch, tmp_path
         launch_cuda_kernels(Ops().use_kernels())
     sources = {path.name for path in programs[0].path.parent.glob("*.cu")}
     others = sources - {program.file for program in programs}
-    assert others == {"ptx.cu", "delta_rule.cu", "link.cu", "mesh.cu", "top_k.cu"}
+    assert others == {"ptx.cu", "delta_rule.cu", "lamport.cu", "link.cu", "top_k.cu"}
     for program in programs:
         assert program.shared_bytes <= TARGETS["sm_90"].shared_bytes
         command = ["nvcc", "-cubin", "-arch=sm_90a", "-o", tmp_path / "out", *program.flags, program.path]
