@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from braid.comm.collectives import Content
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import AllReduce, AllToAll, Group, Route, SymmetricBuffer
+from braid.ops.link import Content
 from braid.ops.streams import Mix
 from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Norm, Terms
@@ -119,9 +119,9 @@ class SymmMemBackend:
         pointers = torch.tensor(handle.buffer_ptrs).to(self._device)
         return SymmetricBuffer(words.view(torch.uint8)[:nbytes], pointers, None, (words, handle))
 
-    def _all_to_all(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
+    def _all_to_all(self, xs: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
         """Bound to the backend, not its `PeerBuffers`, so that the route keeps the buffer alive."""
-        return self._peers.all_to_all(parts, contents)
+        return self._peers.all_to_all(xs, contents)
 
 
 def symmetric_words(count: int, device: torch.device) -> Tensor:

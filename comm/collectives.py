@@ -13,8 +13,8 @@ from braid.ops.link import Content
 
 __all__ = ["Collectives", "Content", "Message", "TorchCollectives"]
 
-# torch 2.13 renames two calls. Braid keeps the old names while it runs on 2.11.
-warnings.filterwarnings("ignore", r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is dep", FutureWarning)
+# torch 2.13 renames this call. Braid keeps the old name while it runs on 2.11.
+warnings.filterwarnings("ignore", r"`torch.distributed.all_gather_into_tensor` is dep", FutureWarning)
 
 
 class Message(NamedTuple):
@@ -33,9 +33,6 @@ class Collectives(Protocol):
     def all_reduce(self, x: Tensor) -> None:
         """Replace x with the sum of all ranks' x."""
 
-    def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
-        """x is [ranks, ...], and out becomes the sum of all ranks' x[this rank]."""
-
     def all_gather(self, messages: Sequence[Message]) -> None:
         """out is [ranks, *x.shape], and out[r] becomes rank r's x. x may be out[this rank]."""
 
@@ -50,9 +47,6 @@ class TorchCollectives:
 
     def all_reduce(self, x: Tensor) -> None:
         dist.all_reduce(x, group=self._group)
-
-    def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
-        dist.reduce_scatter_tensor(out.view(-1), x.view(-1), group=self._group)
 
     def all_gather(self, messages: Sequence[Message]) -> None:
         with self._as_one_call(messages):

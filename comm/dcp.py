@@ -83,14 +83,15 @@ def mla_across(
 def select_across(dcp: Group, ops: Ops, query: IndexQuery, keys: Store, batch: Batch, top_k: int) -> Selection:
     """This rank's keys among the best of all ranks' candidates.
 
-    With many rows, each rank judges a share of them, and tells the others how many of their candidates to keep.
+    With many rows, each rank takes the top-k for a share of them, and tells the others how many of their
+    candidates to keep.
     """
     rows = len(batch.visible)
     if rows < MIN_SHARED_ROWS:
         return ops.index_merge(dcp.all_gather(ops.index_candidates(query, keys, batch, top_k)), batch)
     candidates = ops.index_candidates(query, keys, batch, top_k, -rows % dcp.size)
-    judged = dcp.all_to_all(candidates.unflatten(0, (dcp.size, -1)), Content(by_row=True))
-    quotas = dcp.all_to_all(ops.index_quotas(judged))
+    own_share = dcp.all_to_all(candidates.unflatten(0, (dcp.size, -1)), Content(by_row=True))
+    quotas = dcp.all_to_all(ops.index_quotas(own_share))
     return ops.index_keep(candidates[:rows], quotas.flatten()[:rows], batch)
 
 
@@ -100,7 +101,8 @@ def _gather(dcp: Group, ops: Ops, query: Tensor) -> Tensor:
 
 
 def _in_slices(ops: Ops, batch: Batch, row_bytes: int, work: Callable[[Batch, slice], Activation]) -> Activation:
-    return _by_halves(ops, batch, range(len(batch.slots)), SLICE_BYTES // (batch.group * row_bytes), work)
+    most_groups = SLICE_BYTES // (batch.group * row_bytes)
+    return _by_halves(ops, batch, range(len(batch.slots)), most_groups, work)
 
 
 def _by_halves(

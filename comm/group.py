@@ -8,14 +8,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from braid.comm.collectives import Collectives, Content, Message
-from braid.ops.link import Traffic
+from braid.comm.collectives import Collectives, Message
+from braid.ops.link import Content, Traffic
 from braid.ops.streams import FUSED_STREAMS, Mix
 from braid.ops.table import Ops
 from braid.ops.tensors import BLOCK, Activation, Attended, Norm, Terms
 
 OPEN_ROWS = 128  # Up to this many rows, saving the launch that sums the terms outweighs any other difference.
-MAX_PARTS = 2  # Tensors in one message of a fast route.
+MAX_TENSORS = 2  # In one call of a fast all-to-all.
 ANYTHING = Content()
 
 
@@ -55,7 +55,7 @@ class HeadKernels(Protocol):
 class AllToAll(NamedTuple):
     name: str
     limit: int  # Bytes that one rank receives.
-    # For parts [size, any width], it sends part[r] to rank r. Each result's [r] came from rank r.
+    # Of each tensor x [size, any width], it sends x[r] to rank r. Each result's [r] came from rank r.
     all_to_all: Callable[[Sequence[Tensor], Sequence[Content]], list[Tensor]]
     allocate: Callable[[int], SymmetricBuffer] | None = None
     heads: HeadKernels | None = None
@@ -76,7 +76,7 @@ class Group:
         self, rank: int = 0, size: int = 1, collectives: Collectives | None = None, routes: Sequence[Route] = ()
     ) -> None:
         self.rank, self.size, self.collectives, self.routes = rank, size, collectives, routes
-        self.plain = collectives.name if collectives else "none"
+        self.plain = collectives.name if collectives else "none"  # The library, named as a route.
         self.calls = Counter[str]()  # By route. A graph's count once, when it is captured.
         self.traffic = Traffic()  # Counted likewise, and on meta tensors too.
 
@@ -122,15 +122,6 @@ class Group:
         if library := self._library(x, 2 * x.nbytes):
             library.all_reduce(x)
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        """The sum of all ranks' x[this rank]. x: [size, ...], contiguous."""
-        if self.size == 1:
-            return x[0]
-        out = x.new_empty(x.shape[1:])
-        if library := self._library(x, x.nbytes):
-            library.reduce_scatter(out, x)
-        return out
-
     def all_gather(self, x: Tensor, content: Content = ANYTHING) -> Tensor:
         """Every rank's x, in rank order: [size, *x.shape]."""
         return self.all_gather_many(x, contents=[content])[0]
@@ -141,9 +132,9 @@ class Group:
             return [x[None] for x in xs]
         contents = contents or [ANYTHING] * len(xs)
         xs = tuple(x.contiguous() for x in xs)
-        parts = [x.view(1, -1).expand(self.size, -1) for x in xs]
-        if route := self._route_for(parts):
-            received = route.all_to_all(parts, contents)
+        by_rank = [x.view(1, -1).expand(self.size, -1) for x in xs]
+        if route := self._route_for_all_to_all(by_rank):
+            received = route.all_to_all(by_rank, contents)
             return [out.view(self.size, *x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(self.size, *x.shape) for x in xs]
         self.all_gather_into(list(map(Message, outs, xs, contents)))
@@ -167,9 +158,9 @@ class Group:
         if self.size == 1:
             return list(xs)
         xs = tuple(x.contiguous() for x in xs)
-        parts = [x.view(self.size, -1) for x in xs]
-        if route := self._route_for(parts):
-            received = route.all_to_all(parts, [content] * len(xs))
+        by_rank = [x.view(self.size, -1) for x in xs]
+        if route := self._route_for_all_to_all(by_rank):
+            received = route.all_to_all(by_rank, [content] * len(xs))
             return [out.view(x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(x.shape) for x in xs]
         self.all_to_all_into([Message(out, x, content) for out, x in zip(outs, xs, strict=True)])
@@ -208,7 +199,8 @@ class Group:
         """The kernels that will bring this rank so many values like x's, whose call this counts."""
         for route in self.routes:
             if isinstance(route, AllToAll) and route.heads and x.dtype == torch.bfloat16 and 2 * values <= route.limit:
-                self._count("heads", x, 1, 2 * values + lse * 4 * values // BLOCK)
+                lse_bytes = 4 * values // BLOCK if lse else 0
+                self._count("heads", x, hops=1, nbytes=2 * values + lse_bytes)
                 return route.heads
         return None
 
@@ -222,7 +214,8 @@ class Group:
         if prefer_fused:
             fitting.sort(key=lambda route: not route.fused)
         route = fitting[0]
-        self._count(route.name, terms, route.shots, self.size * nbytes if route.shots == 1 else 2 * nbytes)
+        copies = self.size if route.shots == 1 else 2
+        self._count(route.name, terms, hops=route.shots, nbytes=copies * nbytes)
         return route
 
     def _library_sum(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Terms:
@@ -231,14 +224,14 @@ class Group:
         self.all_reduce(terms)
         return terms
 
-    def _route_for(self, parts: Sequence[Tensor]) -> AllToAll | None:
-        """The fast route that will carry these parts, whose call this counts."""
-        if len(parts) > MAX_PARTS or any(part.shape[1] * part.itemsize % 4 for part in parts):
+    def _route_for_all_to_all(self, xs: Sequence[Tensor]) -> AllToAll | None:
+        """The fast route that will carry these tensors [size, any width], whose call this counts."""
+        if len(xs) > MAX_TENSORS or any(x.shape[1] * x.itemsize % 4 for x in xs):
             return None
-        size = _nbytes(parts)
+        nbytes = _nbytes(xs)
         for route in self.routes:
-            if isinstance(route, AllToAll) and 0 < size <= route.limit:
-                self._count(route.name, parts[0], 1, size)
+            if isinstance(route, AllToAll) and 0 < nbytes <= route.limit:
+                self._count(route.name, xs[0], hops=1, nbytes=nbytes)
                 return route
         return None
 
@@ -246,7 +239,7 @@ class Group:
         """The library, whose call this counts, or None if there is nothing to move."""
         if self.size == 1:
             return None
-        self._count(self.plain, message, 0, nbytes)
+        self._count(self.plain, message, hops=0, nbytes=nbytes)
         if message.is_meta:
             return None
         assert self.collectives is not None
@@ -259,7 +252,8 @@ class Group:
 
     def add_traffic(self, hops: int, nbytes: int) -> None:
         """No hops is a call of the library. `nbytes` come from all ranks alike, and this rank's own cross no link."""
-        self.traffic = self.traffic.plus(Traffic(hops, int(not hops), nbytes * (self.size - 1) // self.size))
+        from_peers = nbytes * (self.size - 1) // self.size
+        self.traffic = self.traffic.plus(Traffic(hops=hops, calls=0 if hops else 1, bytes=from_peers))
 
 
 def _terms_for(route: AllReduce, ops: Ops, terms: Terms, dtype: torch.dtype) -> Terms:

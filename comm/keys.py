@@ -71,26 +71,33 @@ class KeyGather:
     """The keys of one pass's chunks, layer after layer. They must fit in `pieces`; those past the last cost little."""
 
     def __init__(
-        self, ops: Ops, room: KeyWorkspace, batch: Batch, layers: Sequence[LayerKeys], pieces: int, split: bool = False
+        self,
+        ops: Ops,
+        buffers: KeyWorkspace,
+        batch: Batch,
+        layers: Sequence[LayerKeys],
+        pieces: int,
+        split: bool = False,
     ) -> None:
         """A pass that is `split` by token locates its own rows."""
         self._ops = ops
-        self._room = room
+        self._buffers = buffers
         self._batch = batch
         self._pieces = pieces
         self._block_tokens = PAGE_TOKENS * batch.shards
         self._chunks = find_chunks(batch, self._block_tokens)
         self._coming = deque(layers)
         self._prefetched = False
-        self._cut: tuple[Selection, list[Selection]] | None = None
+        self._selection: Selection | None = None
+        self._by_piece: list[Selection] = []  # The same, cut.
         # Dense attention and the indexer read their batch before they wait for earlier kernels, so it is made early.
         self._piece_batches = [] if layers[0].indexer else list(map(self._piece_batch, range(pieces)))
         self._index_batch = self.locate() if layers[0].indexer and not split else None
 
     @property
     def index(self) -> Store:
-        assert self._room.index is not None
-        return self._room.index
+        assert self._buffers.index is not None
+        return self._buffers.index
 
     @property
     def index_batch(self) -> Batch:
@@ -103,7 +110,7 @@ class KeyGather:
         if self._prefetched or not self._coming:
             return
         self._prefetched = True
-        stream = self._room.stream
+        stream = self._buffers.stream
         if stream:
             stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream) if stream else nullcontext():
@@ -113,8 +120,8 @@ class KeyGather:
         """Once a layer has cached this pass's keys, bring its first piece and its indexer's keys to hand."""
         self.prefetch()
         self._prefetched = False
-        if self._room.stream:
-            torch.cuda.current_stream().wait_stream(self._room.stream)
+        if self._buffers.stream:
+            torch.cuda.current_stream().wait_stream(self._buffers.stream)
         self._layer = self._coming.popleft()
         self._gather(self._layer, piece=0, cached=False, fresh=True)
 
@@ -123,29 +130,30 @@ class KeyGather:
         groups = torch.arange(len(self._batch.slots), dtype=torch.int32, device=self._batch.slots.device)
         batch = rows(replace(self._batch, slots=groups))
         first_pages = self._chunks.first_blocks[batch.slots] * batch.shards
-        pages = self._pieces * self._room.piece_keys // PAGE_TOKENS
+        pages = self._pieces * self._buffers.piece_keys // PAGE_TOKENS
         return self._view(batch, first_pages, batch.positions + 1, pages)
 
     def attend_sparse(
         self, selection: Selection, attend: Callable[[Sequence[Store], Selection, Attended | None], Attended]
     ) -> Attended:
         """`selection` counts keys through all pieces. `attend` merges a piece into the result so far."""
-        if self._cut is None or self._cut[0] is not selection:  # Several layers share one selection.
-            whole = self._pieces == 1
-            cut = [selection] if whole else self._ops.cut_selection(selection, self._room.piece_keys, self._pieces)
-            self._cut = selection, cut
+        if selection is not self._selection:  # Several layers share one selection.
+            self._selection = selection
+            self._by_piece = [selection]
+            if self._pieces > 1:
+                self._by_piece = self._ops.cut_selection(selection, self._buffers.piece_keys, self._pieces)
         attended = None
         for piece in self._each_piece():
-            attended = attend(self._room.piece, self._cut[1][piece], attended)
+            attended = attend(self._buffers.piece, self._by_piece[piece], attended)
         assert attended is not None
         return attended
 
     def attend_dense(self, attend: Callable[[Sequence[Store], Batch], Attended]) -> Attended:
         """Attention over every visible key, a piece at a time. Each piece's result is one split of the last merge."""
         if self._pieces == 1:
-            return attend(self._room.piece, self._piece_batches[0])
+            return attend(self._buffers.piece, self._piece_batches[0])
         for piece in self._each_piece():
-            attended = attend(self._room.piece, self._piece_batches[piece])
+            attended = attend(self._buffers.piece, self._piece_batches[piece])
             if piece == 0:
                 outs, lses = (x.new_empty(self._pieces, *x[:, :1].shape) for x in attended)
             self._ops.merge(attended, target=Attended(outs[piece], lses[piece]))
@@ -159,24 +167,24 @@ class KeyGather:
             yield piece
 
     def _gather(self, layer: LayerKeys, piece: int, *, cached: bool, fresh: bool) -> None:
-        room = self._room
-        first_block = piece * room.piece_keys // self._block_tokens
-        pairs = zip(_tensors(*layer.cache), _tensors(*room.piece), strict=True)
+        buffers = self._buffers
+        first_block = piece * buffers.piece_keys // self._block_tokens
+        pairs = zip(_tensors(*layer.cache), _tensors(*buffers.piece), strict=True)
         copies = [PageCopy(cache, target, first_block) for cache, target in pairs]
         if layer.indexer and piece == 0:
             pairs = zip(_tensors(layer.indexer), _tensors(self.index), strict=True)
             copies += [PageCopy(cache, target, 0) for cache, target in pairs]
-        room.workspace.gather_pages(copies, self._chunks, self._batch.page_table, cached=cached, fresh=fresh)
+        buffers.workspace.gather_pages(copies, self._chunks, self._batch.page_table, cached=cached, fresh=fresh)
 
     def _piece_batch(self, piece: int) -> Batch:
         """All rows, as they see one piece. A request's keys in earlier pieces are left out."""
         batch = self._batch
-        pages = self._room.piece_keys // PAGE_TOKENS
+        pages = self._buffers.piece_keys // PAGE_TOKENS
         first_pages = self._chunks.first_blocks * batch.shards - piece * pages
         passed = (-first_pages).clamp(min=0).repeat_interleave(batch.group) * PAGE_TOKENS
         first_pages = first_pages.clamp(0, pages)
-        room = (pages - first_pages).repeat_interleave(batch.group) * PAGE_TOKENS
-        visible = (batch.positions + 1 - passed).clamp(min=0).minimum(room)
+        capacity = (pages - first_pages).repeat_interleave(batch.group) * PAGE_TOKENS
+        visible = (batch.positions + 1 - passed).clamp(min=0).minimum(capacity)
         return self._view(batch, first_pages, visible, pages)
 
     def _view(self, batch: Batch, first_pages: Tensor, visible: Tensor, pages: int) -> Batch:

@@ -58,8 +58,8 @@ def open_routes(
     for backend in ("flashinfer", "symm_mem"):
         if info.backend in ("auto", backend) and _wanted(backend, info):
             found, reasons = selector.open(backend)
-            routes = routes + found
-            refusals = refusals + reasons
+            routes += found
+            refusals += reasons
     if info.backend != "auto" and not (routes or refusals) and plain.size == world.tp.size:
         refusals.append("communication_crossovers turns all its routes off")
     errors = world.poll(refusals[-1] if info.backend != "auto" and refusals and not routes else None)
@@ -111,7 +111,8 @@ class BackendSelector:
             raise RuntimeError(f"it does not take groups of {size}")
         if backend == "symm_mem":
             return (torch.__version__,)
-        if not (version := metadata.version("flashinfer-python")).startswith(FLASHINFER_VERSION):
+        version = metadata.version("flashinfer-python")
+        if not version.startswith(FLASHINFER_VERSION):
             raise RuntimeError(f"flashinfer-python is {version}, not {FLASHINFER_VERSION}")
         return torch.__version__, version
 
@@ -134,10 +135,9 @@ class BackendSelector:
         poll(self._votes, None)  # Deadlines start together.
         for stage, work in (candidate.stages(self._spare.pop()) | {"trial": trial.run}).items():
             task = Task(work, device)
+            seconds = COMPILE_S if stage == "compiling" else STAGE_S
             with self._store_timeout():
-                task.finish(
-                    COMPILE_S if stage == "compiling" else STAGE_S, f"{candidate.name}: {stage}", self._progress
-                )
+                task.finish(seconds, f"{candidate.name}: {stage}", self._progress)
             if failure := self._verdict(task):
                 trial.abandon()
                 Task(partial(_wind_up, candidate, task), device).finish(STAGE_S, "falling back", self._progress)
@@ -196,9 +196,11 @@ class Task(threading.Thread):
             self.outcome = "done", result
         except Exception as error:
             log.debug("a stage failed", exc_info=True)
-            self.outcome = "failed", f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            first_line, _, _ = str(error).partition("\n")
+            self.outcome = "failed", f"{type(error).__name__}: {first_line}"
 
     def finish(self, seconds: float, stage: str, progress: Callable[[str], None]) -> None:
+        """Start the work, and wait for it at most so long."""
         self.start()
         deadline = time.monotonic() + seconds
         while self.is_alive() and (left := deadline - time.monotonic()) > 0:

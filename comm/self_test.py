@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,14 @@ Case = Callable[[Group], Sequence[Tensor]]  # Its first result must be exact, an
 
 LARGE_CASES = 2  # A route's first cases are at its limit, and the rest are small.
 ROUNDS = 8
+TOLERANCES = 0, 2**-6, 2**-2  # For a case's results in turn: exact, two steps of BF16, two steps of FP8.
 HOLD_CYCLES = 100_000_000  # About 50 ms, in which the host queues every round.
+
+
+class Call(NamedTuple):
+    group: Group  # With one route.
+    case: Case
+    wanted: Sequence[Tensor]
 
 
 class SelfTest:
@@ -28,13 +36,13 @@ class SelfTest:
         self._device = device
         self._own = torch.Generator(device).manual_seed(plain.rank)
         self._shared = torch.Generator(device).manual_seed(plain.size)
-        self._singly: list[tuple[Group, Case, Sequence[Tensor]]] = []
+        self._singly: list[Call] = []
         small = []
         for route in routes:
             cases = self._sums(route, width) if isinstance(route, AllReduce) else self._all_to_alls(route, plain.size)
             if isinstance(route, AllToAll) and route.heads:
                 cases = chain(cases, self._heads(route, plain.size))
-            calls = [(plain.with_routes([route]), case, case(plain)) for case in cases]
+            calls = [Call(plain.with_routes([route]), case, wanted=case(plain)) for case in cases]
             self._singly += calls
             small += calls[LARGE_CASES:]
         self._queued = random.Random(0).sample(small * ROUNDS, len(small) * ROUNDS)  # The same order on every rank.
@@ -61,7 +69,7 @@ class SelfTest:
         for (group, _, wanted), results in zip(calls, outputs, strict=True):
             [route] = group.routes
             for number, (got, want) in enumerate(zip(results, wanted, strict=True)):
-                slack = (0, 2**-6, 2**-2)[number] if got.is_floating_point() else 0  # Two steps of BF16, or of FP8.
+                slack = TOLERANCES[number] if got.is_floating_point() else 0
                 if not (torch.allclose(got, want, rtol=slack, atol=slack / 16) if slack else torch.equal(got, want)):
                     raise RuntimeError(f"{route.name} and {group.plain} disagree on {list(got.shape)} values")
                 if isinstance(route, AllReduce):
@@ -93,8 +101,8 @@ class SelfTest:
     def _all_to_alls(self, route: Route, size: int) -> Iterator[Case]:
         most = route.limit // (4 * size)
         for shapes in [(size, most)], [(1, most)], [(size, 1)], [(size, 2 * min(8, most // 4)), (size, 2)]:
-            parts = [self._integers(self._own, *shape, bound=2**31 - 1).expand(size, -1) for shape in shapes]
-            yield partial(_all_to_all, parts)
+            xs = [self._integers(self._own, *shape, bound=2**31 - 1).expand(size, -1) for shape in shapes]
+            yield partial(_all_to_all, xs)
 
     def _heads(self, route: Route, size: int) -> Iterator[Case]:
         for rows in (1, 3):
@@ -118,11 +126,11 @@ def _update_streams(streams: Tensor, terms: Tensor, mix: Mix, group: Group) -> l
     return [group.update_streams(Ops(), streams, Partial(terms), mix)]
 
 
-def _all_to_all(parts: list[Tensor], group: Group) -> list[Tensor]:
-    """Parts are [ranks, width]. Those that are expanded over the ranks are gathered."""
-    if parts[0].stride(0) == 0:
-        return group.all_gather_many(*(part[0] for part in parts))
-    return group.all_to_all_many(*parts)
+def _all_to_all(xs: list[Tensor], group: Group) -> list[Tensor]:
+    """Each is [ranks, width]. Those that are expanded over the ranks are gathered."""
+    if xs[0].stride(0) == 0:
+        return group.all_gather_many(*(x[0] for x in xs))
+    return group.all_to_all_many(*xs)
 
 
 def _exchange_heads(terms: Tensor, attended: Attended, group: Group) -> list[Tensor]:

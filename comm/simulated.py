@@ -30,9 +30,6 @@ class SimulatedCollectives:
     def all_reduce(self, x: Tensor) -> None:
         self._call([Message(x, x)], 2 * x.nbytes)
 
-    def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
-        self._call([Message(out, x[0])], x.nbytes)
-
     def all_gather(self, messages: Sequence[Message]) -> None:
         self._call(messages, sum(message.out.nbytes for message in messages))
 
@@ -68,8 +65,8 @@ class SimulatedSymmMemBackend(SymmMemBackend):
         self._buffer = torch.full((self.nbytes // 4,), EMPTY, dtype=torch.int32, device=device)
         self._peers.attach([self._buffer.data_ptr()] * group.size, 0, device)
 
-    def _all_to_all(self, parts: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
-        pairs = zip(parts, contents, strict=True)
+    def _all_to_all(self, xs: Sequence[Tensor], contents: Sequence[Content]) -> list[Tensor]:
+        pairs = zip(xs, contents, strict=True)
         return super()._all_to_all([x[:1].expand_as(x) if kind.by_row else x for x, kind in pairs], contents)
 
     def _allocate_more(self, nbytes: int) -> SymmetricBuffer:

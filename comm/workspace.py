@@ -36,7 +36,7 @@ def aligned(nbytes: int) -> int:
 
 
 class Workspace:
-    """Where the ranks have mapped each other's memory, an exchange is one kernel. Elsewhere the library stands in."""
+    """Where the ranks have mapped each other's memory, an exchange is one kernel. Elsewhere NCCL or gloo carries it."""
 
     def __init__(self, group: Group, nbytes: int, device: torch.device, ops: Ops | None = None) -> None:
         """All ranks of the group must make theirs within a minute of one another.
@@ -59,13 +59,14 @@ class Workspace:
 
     def exchange(self, transfers: Sequence[Transfer]) -> None:
         """Carry out the transfers in one hop. No rank may still be reading their targets, which lie in `memory`."""
+        remote = [transfer for transfer in transfers if not transfer.local]
         if not self.group.maps_peers:
-            self._send_through_library([transfer for transfer in transfers if not transfer.local])
+            self._send_through_library(remote)
             for transfer in transfers:
                 if transfer.local:
                     self._ops.copy_strided(transfer.source, transfer.target)
             return
-        self.group.add_traffic(1, sum(transfer.target.nbytes for transfer in transfers if not transfer.local))
+        self.group.add_traffic(hops=1, nbytes=sum(transfer.target.nbytes for transfer in remote))
         if self._peers:  # On the meta device there are none.
             self.group.calls["push"] += 1
             self._peers.exchange(transfers)
@@ -116,9 +117,10 @@ class Workspace:
             places += range(first_block + span.start, first_block + span.stop)
             pages += page_table[slot, span].tolist()
         for copy in copies:
-            self._gather_plainly(copy, torch.tensor(places) - copy.first_block, torch.tensor(pages))
+            self._gather_through_library(copy, torch.tensor(places) - copy.first_block, torch.tensor(pages))
 
-    def _gather_plainly(self, copy: PageCopy, places: Tensor, pages: Tensor) -> None:
+    def _gather_through_library(self, copy: PageCopy, places: Tensor, pages: Tensor) -> None:
+        """The CPU's path, and the kernel's reference. No graph could hold it, since the host chooses the pages."""
         key_bytes = copy.cache[0].nbytes
         own = copy.cache.view(torch.uint8).view(-1, PAGE_TOKENS, key_bytes)
         target = copy.target.view(torch.uint8).view(-1, PAGE_TOKENS, self.group.size, key_bytes)

@@ -30,6 +30,6 @@ def recorded():
 
         return call
 
-    kinds = "all_reduce", "reduce_scatter", "all_gather", "all_to_all"
+    kinds = "all_reduce", "all_gather", "all_to_all"
     with patch.multiple(TorchCollectives, **{kind: spy(kind) for kind in kinds}):
         yield calls

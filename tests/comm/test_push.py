@@ -72,13 +72,13 @@ def cached_keys(rank):
 def key_gathers(group):
     """The blocks in use, of the indexer's keys and of each piece."""
     keys = cached_keys(group.rank)
-    room = KeyWorkspace(group, keys, PIECE_KEYS, PIECES)
-    gather = KeyGather(Ops(), room, prefill_batch(group.rank), [keys], PIECES)
+    buffers = KeyWorkspace(group, keys, PIECE_KEYS, PIECES)
+    gather = KeyGather(Ops(), buffers, prefill_batch(group.rank), [keys], PIECES)
     gather.next_layer()
     yield from (x[: 3 * PIECE_KEYS] for x in gather.index)
     for piece in gather._each_piece():
         if piece < 3:
-            yield from LayerKeys(room.piece).tensors
+            yield from LayerKeys(buffers.piece).tensors
 
 
 def bits(tensors, rank=0):

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import braid
-from braid.comm.collectives import Content
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import Partial
 from braid.comm.simulated import simulated_group, with_simulated_routes
@@ -19,7 +18,7 @@ from braid.ops.cost import MeasuredLoad, cost
 from braid.ops.gpu import H200
 from braid.ops.kernels import nvrtc
 from braid.ops.kernels.mirror import mirror
-from braid.ops.link import Link, Traffic, as_sent_by
+from braid.ops.link import Content, Link, Traffic, as_sent_by
 from braid.ops.table import Ops
 from braid.ops.tensors import Attended, Norm
 from braid.ops.tracing import traced
@@ -50,8 +49,8 @@ def requests():
 
 def received(call):
     """What a ring brings each rank."""
-    pieces = {"all_reduce": 2 / call.ranks, "reduce_scatter": 1 / call.ranks, "all_to_all": 1 / call.ranks}
-    return round(call.nbytes * pieces.get(call.kind, 1) * (call.ranks - 1))
+    shares = {"all_reduce": 2 / call.ranks, "all_to_all": 1 / call.ranks}
+    return round(call.nbytes * shares.get(call.kind, 1) * (call.ranks - 1))
 
 
 def real_traffic(rank, model, prefills):
