@@ -18,9 +18,9 @@ KEPT = PREFILL_GROUP  # Recent rows that a slot keeps: a whole group, and more t
 
 
 class DeltaWeights(NamedTuple):
-    taps: Tensor  # [taps, channels], oldest first. The channels are all queries, then all keys, then all values.
-    rate: Tensor  # [heads], float32, negative
-    shift: Tensor  # [heads], float32
+    taps: Tensor  # [taps, channels], conv1d's weight, oldest first. The channels are all queries, keys, then values.
+    rate: Tensor  # [heads], float32: -exp(A_log)
+    shift: Tensor  # [heads], float32: dt_bias
     norm: Norm  # Over one head's output.
 
 
@@ -53,7 +53,7 @@ class Recurrent(NamedTuple):
 def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
     """The gated, normed heads, ready for the output projection. A request's groups must be neighbours.
 
-    qkvz holds the convolution's channels, then the output gate. ab holds each head's decay, then each one's step size.
+    qkvz holds the convolution's channels, then the output gate. ab holds each head's decay, then each one's beta.
     """
     heads, dim = state.keys.shape[2:]
     inputs, gate = total(qkvz).tensor_split([-heads * dim], -1)
@@ -63,7 +63,7 @@ def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, b
     return activation((rms_norm(out, weights.norm).flatten(1) * functional.silu(gate)).to(weights.taps.dtype), fp8)
 
 
-def delta_rule(inputs: Tensor, taps: Tensor, decays: Tensor, steps: Tensor, state: Recurrent, batch: Batch) -> Tensor:
+def delta_rule(inputs: Tensor, taps: Tensor, decays: Tensor, betas: Tensor, state: Recurrent, batch: Batch) -> Tensor:
     """The heads before their norm, [rows, heads, dim], from the convolution's inputs.
 
     `decays` holds logarithms, as [rows, heads, 1], or as [rows, heads, dim] with one for each key channel.
@@ -83,7 +83,7 @@ def delta_rule(inputs: Tensor, taps: Tensor, decays: Tensor, steps: Tensor, stat
         qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         q, k = qk.repeat_interleave(2 * heads // qk.shape[1], 1).chunk(2, 1)
         matrix, pending = _apply_pending(own, first, batch.group)
-        out[rows], updates = _recur(q * dim**-0.5, k, v, decays[rows], steps[rows], matrix)
+        out[rows], updates = _recur(q * dim**-0.5, k, v, decays[rows], betas[rows], matrix)
         new = slice(pending, pending + batch.group)
         for kept, fresh in ((own.keys, k), (own.updates, updates), (own.decays, decays[rows])):
             kept[new] = 0  # Padding changes nothing.
@@ -101,7 +101,8 @@ def _convolve(x: Tensor, taps: Tensor, kept: Tensor, first: int) -> Tensor:
 
 def _apply_pending(own: Recurrent, position: int, group: int) -> tuple[Tensor, int]:
     """One slot's matrix before `position`, and how many of its rows stay pending: all, if a group fits after them."""
-    matrix, count = (own.matrix, position - int(own.start[0])) if position else (torch.zeros_like(own.matrix), 0)
+    matrix = own.matrix if position else torch.zeros_like(own.matrix)
+    count = position - int(own.start[0]) if position else 0
     if count:
         whole = own.decays[count - 1]
         keys = own.keys[:count] * (whole - own.decays[:count]).exp()
@@ -113,13 +114,13 @@ def _apply_pending(own: Recurrent, position: int, group: int) -> tuple[Tensor, i
     return matrix, 0
 
 
-def _recur(q: Tensor, k: Tensor, v: Tensor, decays: Tensor, steps: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+def _recur(q: Tensor, k: Tensor, v: Tensor, decays: Tensor, betas: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
     """One group's outputs and updates."""
     q, k = q[:, :, None], k[:, :, None]
     out, updates = torch.empty_like(v), torch.empty_like(v)
     for row in range(len(v)):
         matrix = matrix * decays[row, :, None].exp()
-        updates[row] = steps[row, :, None] * (v[row] - (matrix * k[row]).sum(-1))
+        updates[row] = betas[row, :, None] * (v[row] - (matrix * k[row]).sum(-1))
         matrix += updates[row, :, :, None] * k[row]
         out[row] = (matrix * q[row]).sum(-1)
     return out, updates

@@ -12,10 +12,10 @@ LOWEST_DECAY = -5  # With a lower bound on the logarithm, a group's decays would
 
 
 class KDAWeights(NamedTuple):
-    taps: Tensor  # [taps, channels], oldest first. The channels are all queries, then all keys, then all values.
+    taps: Tensor  # As in `DeltaWeights`.
     up: Tensor  # [2 * heads * dim, dim]: the forget gate's up projection, then the output gate's
-    rate: Tensor  # [heads], float32, positive
-    shift: Tensor  # [heads * dim], float32
+    rate: Tensor  # [heads], float32: exp(A_log)
+    shift: Tensor  # [heads * dim], float32: dt_bias
     lower_bound: float  # Of a decay's logarithm.
     norm: Norm  # Over one head's output.
 
@@ -23,7 +23,7 @@ class KDAWeights(NamedTuple):
 def kimi_delta(qkv: Terms, gates: Terms, weights: KDAWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
     """The gated, normed heads, ready for the output projection. A request's groups must be neighbours.
 
-    `gates` holds `dim` low-rank channels of the forget gate, as many of the output gate, and each head's step size.
+    `gates` holds `dim` low-rank channels of the forget gate, as many of the output gate, and each head's beta.
     Channels after those are ignored. The strides of both terms are multiples of 4.
     """
     dtype = weights.taps.dtype

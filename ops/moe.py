@@ -15,7 +15,7 @@ class Router(NamedTuple):
     top_k: int
     scale: float
     softmax: bool = False  # The scores are a softmax over the experts, not sigmoids. The bias is then zero.
-    groups: tuple[int, int] = (1, 1)  # Runs of experts, and how many a row keeps: those whose best two score most.
+    groups: tuple[int, int] = (1, 1)  # n_group and topk_group. A row keeps the groups whose best two score most.
 
 
 class Experts(NamedTuple):
@@ -68,8 +68,10 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Each row's experts and their float32 weights, both [rows, top_k]. A tie goes to the lower id."""
     scores = logits(x, router.weight[: len(router.bias)])
     scores = scores.softmax(-1) if router.softmax else scores.sigmoid()
-    biased = (scores + router.bias).unflatten(1, (router.groups[0], -1))
-    dropped = biased.topk(2).values.sum(-1).argsort(dim=-1, descending=True, stable=True)[:, router.groups[1] :]
+    groups, kept_groups = router.groups
+    biased = (scores + router.bias).unflatten(1, (groups, -1))
+    group_scores = biased.topk(2).values.sum(-1)
+    dropped = group_scores.argsort(dim=-1, descending=True, stable=True)[:, kept_groups:]
     biased.scatter_(1, dropped[..., None].expand(-1, -1, biased.shape[2]), -torch.inf)
     ids = biased.flatten(1).argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
     weights = scores.gather(1, ids)

@@ -28,8 +28,9 @@ class Packed(NamedTuple):
 
     def dense(self, expert: int) -> Tensor:
         factors = self.factors[expert].repeat_interleave(self.words.shape[1] // self.factors.shape[1])
-        stored = _move_bits(self.words[expert], True), self.scales[expert]
-        codes, scales = (_patched(x, self.scales.shape[2], True) for x in stored)
+        groups = self.scales.shape[2]
+        codes = _patched(_move_bits(self.words[expert], back=True), groups, back=True)
+        scales = _patched(self.scales[expert], groups, back=True)
         return dequantize(codes, scales, factors[:, None])
 
 
@@ -56,7 +57,8 @@ def _move_bits(x: Tensor, back: bool) -> Tensor:
 
 def _patched(x: Tensor, groups: int, back: bool) -> Tensor:
     """Move the bytes of each channel's `groups` into the order of the kernel's patches and lanes, or back."""
-    sizes, order = (len(x) // 16, 8, 2, groups // 4, 4, -1), (0, 3, 1, 4, 2, 5)
+    sizes = len(x) // 16, 8, 2, groups // 4, 4, -1
+    order = 0, 3, 1, 4, 2, 5
     if back:
         return x.reshape([sizes[axis] for axis in order]).movedim(tuple(range(6)), order).reshape(x.shape)
     return x.reshape(sizes).permute(order).reshape(x.shape)
@@ -65,7 +67,8 @@ def _patched(x: Tensor, groups: int, back: bool) -> Tensor:
 def pack(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """One matrix's words and scales, from its codes and scales on disk."""
     groups = scales.shape[1]
-    return _move_bits(_patched(codes, groups, False), False).view(torch.int16), _patched(scales, groups, False)
+    words = _move_bits(_patched(codes, groups, back=False), back=False).view(torch.int16)
+    return words, _patched(scales, groups, back=False)
 
 
 def _weighted_sum(x: Tensor, routing: Routing, gate_up: Packed, down: Packed, shared: Terms | None) -> Terms:

@@ -1,12 +1,12 @@
 """Exact sampling over a sharded vocabulary, with messages of a fixed size.
 
 A sample is the token with the greatest `value + temperature * noise` among those that the filters keep (Gumbel-max).
-Every filter keeps the tokens at or above some value, ties included. So the sample lies on the front: the overall
-winner, then the winner among tokens of a greater value than that one, and so on up to the peak. The front holds
-about ln(vocabulary) tokens, and the sample is the first of them that passes:
+Every filter keeps the tokens at or above some value, ties included. So the sample lies on the Pareto front of
+value and noisy value: the overall winner, then the winner among tokens of a greater value than that one, and so on up
+to the peak. The front holds about ln(vocabulary) tokens, and the sample is the first of them that passes:
 
 - min_p compares it with the peak;
-- top_k compares it with the k-th greatest value, found one byte a round from summed histograms;
+- top_k compares it with the k-th greatest value, which a radix select finds one byte a round from summed histograms;
 - top_p compares the summed mass above it with the mass that the other two leave.
 
 Floats travel as keys: int32s that sort as the floats do.
@@ -41,7 +41,7 @@ FRONT = 32  # A longer front, under one row in a million of the flattest logits,
 NOISY, VALUE, ID, RAW, TOP_RAW, TOP_ID = range(6)
 FIELDS = 6
 
-# A round's message, in int32 columns: a histogram, where its cells begin, the rank sought in them, then a payload.
+# A round's message, in int32 columns: a histogram's cells (bins), where they begin, the rank sought, then a payload.
 ROUNDS, CELLS = 4, 256
 BASE, SOUGHT, PAYLOAD = CELLS, CELLS + 1, CELLS + 4
 MESSAGE = PAYLOAD + FIELDS * FRONT
@@ -109,16 +109,16 @@ def merge_candidates(candidates: Tensor, rounds: SampleRounds, state: SamplerSta
     return out[:, [VALUE * FRONT, ID * FRONT]]
 
 
-def top_k_histogram(turn: int, received: Tensor, rounds: SampleRounds, state: SamplerState) -> None:
-    """Write round `turn`'s histogram. received: [ranks, rows, MESSAGE], the round before; round 0 ignores it."""
+def top_k_histogram(round_index: int, received: Tensor, rounds: SampleRounds, state: SamplerState) -> None:
+    """Write one round's histogram. received: [ranks, rows, MESSAGE], the round before; round 0 ignores it."""
     top_k = state.settings[rounds.slots, TOP_K]
     for row in top_k.nonzero().flatten().tolist():
         base, sought = -CELLS // 2, int(top_k[row])
-        if turn:
-            cell, sought = _descend(received[:, row])
+        if round_index:
+            cell, sought = _find_cell(received[:, row])
             base = cell * CELLS
-        cells = (to_key(rounds.values[row]).long() >> 8 * (ROUNDS - 1 - turn)) - base
-        message = rounds.messages[turn, row]
+        cells = (to_key(rounds.values[row]).long() >> 8 * (ROUNDS - 1 - round_index)) - base
+        message = rounds.messages[round_index, row]
         message[:CELLS] = cells[(cells >= 0) & (cells < CELLS)].bincount(minlength=CELLS)
         message[BASE], message[SOUGHT] = base, sought
 
@@ -129,10 +129,13 @@ def sum_masses(candidates: Tensor, rounds: SampleRounds, state: SamplerState) ->
         reals = settings.view(torch.float32)
         fields = candidates[row].view(FIELDS, FRONT)
         message = rounds.messages[-1, row]
-        front, sums = fields[:, fields[VALUE] != EMPTY], message[PAYLOAD:].view(torch.int64)
+        front = fields[:, fields[VALUE] != EMPTY]
+        sums = message[PAYLOAD:].view(torch.int64)
         if settings[FILTERED] and reals[TOP_P] < 1:
-            values, peak = rounds.values[row], from_key(front[VALUE, -1])
-            keys, mass = to_key(values), _mass(values, peak, reals[TEMPERATURE])
+            values = rounds.values[row]
+            keys = to_key(values)
+            peak = from_key(front[VALUE, -1])
+            mass = _mass(values, peak, reals[TEMPERATURE])
             sums[MASS_ABOVE:][: front.shape[1]] = torch.stack([((keys > key) * mass).sum() for key in front[VALUE]])
             sums[MASS_KEPT] = (mass * (values >= peak + reals[MIN_GAP])).sum()
             sums[MASS_PAST_CELLS] = (mass * (keys > message[BASE] + CELLS - 1)).sum()
@@ -146,9 +149,11 @@ def pick_tokens(
 ) -> tuple[Tensor, Tensor]:
     """Tokens [rows] and records [rows, RECORD], from the last round. A record is filled only as far as was asked."""
     fields = candidates.unflatten(1, (FIELDS, FRONT))
-    tokens, records = fields[:, ID, 0].clone(), candidates.new_zeros(len(candidates), RECORD)
+    tokens = fields[:, ID, 0].clone()
+    records = candidates.new_zeros(len(candidates), RECORD)
     for row, settings in enumerate(state.settings[rounds.slots]):
-        place, sums = 0, received[:, row, PAYLOAD:].view(torch.int64).sum(0)
+        place = 0
+        sums = received[:, row, PAYLOAD:].view(torch.int64).sum(0)
         if settings[FILTERED]:
             place = int(_passes(fields[row, VALUE], received[:, row], sums, settings).int().argmax())
             tokens[row] = fields[row, ID, place]
@@ -263,13 +268,11 @@ def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerS
         return torch.where(ids == settings[THINK_END], 0.0, -torch.inf)
     if settings[TABLES]:
         token_flags = state.token_flags[slot] + GENERATED * (drafts[:, None] == ids).sum(0)
-        x, times = x + state.bias[slot], token_flags // GENERATED
+        times = token_flags // GENERATED
+        x = x + state.bias[slot]
         repeated = torch.where(x > 0, x / reals[REPETITION], x * reals[REPETITION])
-        x = (
-            torch.where(token_flags & ~IS_STOP > 0, repeated, x)
-            - reals[FREQUENCY] * times
-            - reals[PRESENCE] * (times > 0)
-        )
+        x = torch.where(token_flags & ~IS_STOP > 0, repeated, x)
+        x = x - reals[FREQUENCY] * times - reals[PRESENCE] * (times > 0)
         x = torch.where((token_flags & IS_STOP > 0) & (position < settings[STOPS_FROM]), x.clamp(max=BARRED), x)
     if settings[WORDS]:
         words = state.bad_words[slot, : int(settings[WORDS])]
@@ -284,7 +287,8 @@ def _adjust(x: Tensor, drafts: Tensor, position: int, slot: int, state: SamplerS
 
 def _select(fields: list[Tensor], settings: Tensor) -> Tensor:
     """One row's candidates, from the fields of several splits. An unfiltered row's front stops at its winner."""
-    out, front = settings.new_full((FIELDS, FRONT), EMPTY), []
+    out = settings.new_full((FIELDS, FRONT), EMPTY)
+    front = []
     noisy, value = fields[NOISY], fields[VALUE]
     while (best := noisy.max()) != EMPTY:
         tied = (noisy == best).nonzero()[:, 0]
@@ -301,9 +305,10 @@ def _select(fields: list[Tensor], settings: Tensor) -> Tensor:
     return out.flatten()
 
 
-def _descend(received: Tensor) -> tuple[int, int]:
+def _find_cell(received: Tensor) -> tuple[int, int]:
     """The cell that holds the sought value, and its rank within that cell. received: [ranks, MESSAGE]."""
-    counts, sought = received[:, :CELLS].sum(0), int(received[0, SOUGHT])
+    counts = received[:, :CELLS].sum(0)
+    sought = int(received[0, SOUGHT])
     cell = int((counts.flip(0).cumsum(0) >= sought).sum()) - 1
     return int(received[0, BASE]) + cell, sought - int(counts[cell + 1 :].sum())
 
@@ -315,7 +320,7 @@ def _passes(keys: Tensor, received: Tensor, sums: Tensor, settings: Tensor) -> T
     kept = sums[MASS_KEPT]
     passes = from_key(keys) >= peak + reals[MIN_GAP]
     if settings[TOP_K]:
-        kth, _ = _descend(received)
+        kth, _ = _find_cell(received)
         cells = received[0, BASE] + torch.arange(CELLS, dtype=torch.int32, device=keys.device)
         inside = received[:, :CELLS].sum(0) * (cells >= kth) * _mass(from_key(cells), peak, reals[TEMPERATURE])
         kept = kept.minimum(sums[MASS_PAST_CELLS] + inside.sum())

@@ -72,7 +72,7 @@ class Norm(NamedTuple):
 class Batch:
     """Where the rows of one pass sit in their sequences and in this rank's cache. All indices are int32.
 
-    Rows come in groups of `group` consecutive positions of one request: a token and its drafts, or a piece
+    Rows come in groups of `group` consecutive positions of one request: a token and its drafts, or part
     of a prefill chunk. Any row may be padding, but within a group padding comes last. Ops must stay in
     bounds and give finite values for padding rows, and should spend no time on them.
 

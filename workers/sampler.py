@@ -106,12 +106,12 @@ class Sampler:
         pairs = ops.merge_candidates(splits, rounds, state, candidates)
         if greedy:
             return Sampled(*ops.argmax_tokens(self._tp.all_gather(pairs)))
-        for turn in range(ROUNDS):
-            ops.top_k_histogram(turn, received, rounds, state)
-            if turn == ROUNDS - 1:
+        for round_index in range(ROUNDS):
+            ops.top_k_histogram(round_index, received, rounds, state)
+            if round_index == ROUNDS - 1:
                 ops.sum_masses(candidates, rounds, state)
-            received = self._tp.all_gather(rounds.messages[turn])
-            if turn == 0 and self._tp.size > 1:
+            received = self._tp.all_gather(rounds.messages[round_index])
+            if round_index == 0 and self._tp.size > 1:
                 ops.merge_candidates(received[:, :, PAYLOAD:].transpose(0, 1), rounds, state, candidates)
         return Sampled(*ops.pick_tokens(candidates, received, rounds, state))
 
@@ -158,9 +158,8 @@ class Sampler:
         return columns[(columns >= 0) & (columns < self._width)]
 
     def _token_flags(self, request: Request) -> NDArray[np.int32]:
-        token_flags = (
-            np.bincount(self._own(request.generated), minlength=self._width).astype(np.int32) * sampling.GENERATED
-        )
+        times = np.bincount(self._own(request.generated), minlength=self._width)
+        token_flags = times.astype(np.int32) * sampling.GENERATED
         token_flags[self._own(request.stop_token_ids)] |= sampling.IS_STOP
         if request.sampling.repetition_penalty != 1:
             token_flags[self._own(request.prompt)] |= sampling.IN_PROMPT

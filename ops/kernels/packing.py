@@ -9,14 +9,18 @@ from braid.ops.packing import Packing
 BLOCK = tl.constexpr(2048)
 
 
-@triton.jit(do_not_specialize=["table", "rows", "packed", "pieces", "share_stride", "width"])
+@triton.jit(do_not_specialize=["table", "rows", "packed", "ranges", "share_stride", "width"])
 def _move_rows(
-    table: tl.tensor, rows: tl.tensor, packed: tl.tensor, pieces: int, share_stride: int, width: int,
+    table: tl.tensor, rows: tl.tensor, packed: tl.tensor, ranges: int, share_stride: int, width: int,
     UNPACK: tl.constexpr,
 ) -> None:  # fmt: skip
-    number, entry = (tl.program_id(0) // pieces).to(tl.int64), table + tl.program_id(0) % pieces * 5
-    row = tl.load(entry).to(tl.pointer_type(tl.int32)) + tl.load(rows + number) * tl.load(entry + 1)
-    words, place = tl.load(entry + 2), packed + tl.load(entry + 3) * share_stride + number * width + tl.load(entry + 4)
+    """One `ColumnRange` of one row."""
+    number = (tl.program_id(0) // ranges).to(tl.int64)
+    entry = table + tl.program_id(0) % ranges * 5
+    columns = tl.load(entry).to(tl.pointer_type(tl.int32))
+    row = columns + tl.load(rows + number) * tl.load(entry + 1)
+    words = tl.load(entry + 2)
+    place = packed + tl.load(entry + 3) * share_stride + number * width + tl.load(entry + 4)
     for start in range(0, words, BLOCK):
         word = start + tl.arange(0, BLOCK)
         if UNPACK:
@@ -27,5 +31,5 @@ def _move_rows(
 
 def move_rows(packing: Packing, rows: Tensor, packed: Tensor, unpack: bool) -> None:
     """It runs between steps, outside the chain of dependent launches."""
-    pieces = len(packing.pieces)
-    _move_rows[(len(rows) * pieces,)](packing.table, rows, packed, pieces, *packed.stride()[:2], unpack)
+    ranges = len(packing.ranges)
+    _move_rows[(len(rows) * ranges,)](packing.table, rows, packed, ranges, *packed.stride()[:2], unpack)
