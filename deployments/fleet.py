@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from braid.deployments.prefixes import Prefixes, prompt_hashes, session_hashes
+from braid.deployments.prefixes import PrefixIndex, prompt_hashes, session_hashes
 from braid.deployments.wire import STATUS_S, Status
 from braid.engine.policy import LONG_PROMPT_TOKENS
 from braid.protocol import Request
@@ -13,9 +13,9 @@ MAX_FORK_POINTS = 1 << 16
 
 
 @dataclass
-class Member:
+class ReplicaState:
     status: Status
-    prefixes: Prefixes
+    prefixes: PrefixIndex
     silent_s: float = 0.0
     sent: int = 0  # Requests sent from here since that status.
 
@@ -40,20 +40,21 @@ class ForkPoint:
 
 class Fleet:
     def __init__(self) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, ReplicaState] = {}
         self.idle_s = float("inf")  # Since a status last showed a new step.
         self._forks: dict[int, ForkPoint] = {}  # By prefix hash.
 
     @property
-    def live(self) -> dict[str, Member]:
+    def live(self) -> dict[str, ReplicaState]:
         return {name: member for name, member in self.members.items() if member.silent_s < STALE_S}
 
-    def hear(self, status: Status) -> None:
+    def update(self, status: Status) -> None:
         known = self.members.get(status.replica)
         if known and status.stats.steps > known.status.stats.steps:
             self.idle_s = 0.0
-        member = self.members[status.replica] = Member(status, known.prefixes if known else Prefixes(status.info))
-        member.prefixes.add(status.prefix_hashes)
+        prefixes = known.prefixes if known else PrefixIndex(status.info)
+        prefixes.add(status.prefix_hashes)
+        self.members[status.replica] = ReplicaState(status, prefixes)
 
     def suspend(self, name: str) -> None:
         """Send it nothing until its next status. What it has cached is remembered, in case it lives after all."""
@@ -77,7 +78,7 @@ class Fleet:
             return True
         return sum(status.stats.waiting for status in statuses) >= max_queued
 
-    def rank(self, request: Request) -> list[str]:
+    def preferred(self, request: Request) -> list[str]:
         """The live replicas, best first: not full, then by cached prefix, session and load.
 
         A conversation's match ends at a new place on every turn, whereas the matches of all newcomers end where the
@@ -90,26 +91,30 @@ class Fleet:
         block_tokens = {name: member.status.info.block_tokens for name, member in members.items()}
         hashes = {size: prompt_hashes(request, size) for size in set(block_tokens.values())}
         session = session_hashes(request)
-        blocks = {name: member.prefixes.depth(hashes[block_tokens[name]]) for name, member in members.items()}
+        blocks = {name: member.prefixes.matched_blocks(hashes[block_tokens[name]]) for name, member in members.items()}
         depths = {name: blocks[name] * block_tokens[name] for name in members}
         deepest = max(depths, key=depths.__getitem__)
         matched = hashes[block_tokens[deepest]][: blocks[deepest]]
-        popular = bool(matched) and self._fork(matched[-1], len(request.prompt)) > POPULAR_FORKS
+        popular = bool(matched) and self._count_forks(matched[-1], len(request.prompt)) > POPULAR_FORKS
 
         def cost(name: str) -> tuple[int, ...]:
-            member, depth = members[name], depths[name]
+            member = members[name]
+            depth = depths[name]
             uncached = len(request.prompt) - depth
             if member.full(long=uncached > LONG_PROMPT_TOKENS):
-                return 1, member.load > 2 * min(each.load for each in members.values()), -depth, member.load
-            held = member.prefixes
-            return 0, 0 if popular else -depth, -held.depth(session), member.load, len(held.prefix_hashes)
+                far_busier = member.load > 2 * min(each.load for each in members.values())
+                return 1, far_busier, -depth, member.load
+            attraction = 0 if popular else depth
+            served_session = member.prefixes.matched_blocks(session)
+            cached_blocks = len(member.prefixes.prefix_hashes)
+            return 0, -attraction, -served_session, member.load, cached_blocks
 
         ranked = sorted(members, key=cost)
         members[ranked[0]].sent += 1
         members[ranked[0]].prefixes.add(reversed(session + hashes[block_tokens[ranked[0]]]))
         return ranked
 
-    def _fork(self, prefix_hash: int, length: int) -> int:
+    def _count_forks(self, prefix_hash: int, length: int) -> int:
         """Short turns of one conversation also end their matches at one block, but each is longer than the last."""
         if len(self._forks) > MAX_FORK_POINTS:
             self._forks.clear()

@@ -49,7 +49,7 @@ class IngressCounts:
 
 
 @dataclass
-class RequestCollector:
+class RequestMetrics:
     """A Prometheus collector."""
 
     model: str

@@ -17,7 +17,7 @@ from braid.deployments.http_metrics import IngressCounts
 from braid.deployments.liveness import end_if_frozen
 from braid.deployments.replica_client import ReplicaClient
 from braid.deployments.streams import Streams
-from braid.deployments.wire import pool_of
+from braid.deployments.wire import model_version_of
 from braid.logs import log_to_stderr
 from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache
 from braid.recording import Recorder
@@ -36,7 +36,7 @@ class Ingress:
         self._ingresses = IngressCounts(self._request_log.counts)
         self._config = config
         self._recorder = Recorder(config.recording_dir, recording_key) if config.recording_dir else None
-        self._client = ReplicaClient(config, replicas, pool_of(serve.get_replica_context().app_name, config))
+        self._client = ReplicaClient(config, replicas, model_version_of(serve.get_replica_context().app_name, config))
         self._streams = Streams(config, self._client)
         await haproxy.configure_proxies()
         self._proxy_task = asyncio.create_task(haproxy.keep_proxies_configured())

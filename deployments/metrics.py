@@ -12,7 +12,7 @@ from prometheus_client import Metric, generate_latest
 from ray.serve.metrics import Gauge
 
 from braid.api.observability.request_log import RequestCounts
-from braid.deployments.http_metrics import RequestCollector
+from braid.deployments.http_metrics import RequestMetrics
 from braid.deployments.wire import Histogram, Status
 from braid.protocol import Finish, Output, Stats
 from braid.workers.nvml import Reading
@@ -118,7 +118,8 @@ class Meter:
         if timeline.first is not None:
             self._observe("inter_token_latency_seconds", now - timeline.last)
         elif output.finish != "error":
-            timeline.first, timeline.cached_tokens = now, output.cached_tokens
+            timeline.first = now
+            timeline.cached_tokens = output.cached_tokens
             timeline.queued_s += output.queued_s
             self._observe("time_to_first_token_seconds", now - timeline.arrived)
         timeline.last = now
@@ -150,7 +151,7 @@ class Meter:
 
 
 @dataclass
-class _Snapshot:
+class _ReplicaMetrics:
     """A Prometheus collector."""
 
     model: str
@@ -170,7 +171,7 @@ class _Snapshot:
 
 
 def render(model: str, statuses: Sequence[Status], counts: Mapping[str, RequestCounts], reader: str | None) -> bytes:
-    return generate_latest(_Snapshot(model, statuses)) + generate_latest(RequestCollector(model, counts, reader))
+    return generate_latest(_ReplicaMetrics(model, statuses)) + generate_latest(RequestMetrics(model, counts, reader))
 
 
 class RayExporter:
@@ -184,7 +185,7 @@ class RayExporter:
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + RAY_EXPORT_S
-        for family in _Snapshot(self._model, [status]).collect():
+        for family in _ReplicaMetrics(self._model, [status]).collect():
             for sample in family.samples:
                 if sample.name not in self._gauges:
                     name = sample.name.replace(":", "_")

@@ -10,7 +10,8 @@ from braid.protocol import EngineInfo, Request
 def prompt_hashes(request: Request, block_tokens: int) -> list[int]:
     """A hash of the prompt up to the end of each whole block. It is the same in every process."""
     data = memoryview(request.prompt)
-    running, prefix_hashes = blake2b(request.cache_salt.encode() + b"\0", digest_size=7), []
+    running = blake2b(request.cache_salt.encode() + b"\0", digest_size=7)
+    prefix_hashes = []
     for end in range(block_tokens, len(data) + 1, block_tokens):
         running.update(data[end - block_tokens : end])
         prefix_hashes.append(int.from_bytes(running.digest()))
@@ -23,7 +24,7 @@ def session_hashes(request: Request) -> list[int]:
     return [int.from_bytes(blake2b(request.session_id.encode(), digest_size=7, person=b"session").digest())]
 
 
-class Prefixes:
+class PrefixIndex:
     """The hashes of the most recent prompts, as many as the replica has blocks on its devices or in host memory."""
 
     def __init__(self, info: EngineInfo) -> None:
@@ -38,7 +39,7 @@ class Prefixes:
         while len(self.prefix_hashes) > self._capacity:
             self.prefix_hashes.popitem(last=False)
 
-    def depth(self, prefix_hashes: list[int]) -> int:
+    def matched_blocks(self, prefix_hashes: list[int]) -> int:
         """How many of a prompt's leading blocks are held."""
         for index, prefix_hash in enumerate(prefix_hashes):
             if prefix_hash not in self.prefix_hashes:

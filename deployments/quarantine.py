@@ -1,4 +1,4 @@
-"""Lets a request that may be poisonous start alone on a replica, so that a loss can be laid at its door."""
+"""Starts a request that may crash engines alone on a replica, so that the next crash shows whether it is the cause."""
 
 import asyncio
 from typing import NamedTuple
@@ -23,8 +23,8 @@ class Quarantine:
     """
 
     def __init__(self) -> None:
-        self._on_trial: str | None = None
-        self._starting: set[str] = set()
+        self._isolated: str | None = None  # The id of the suspect that is starting.
+        self._starting: set[str] = set()  # Those that the engine has, and that have made fewer than STARTING_TOKENS.
         self._held: dict[str, _Held] = {}
 
     async def enter(self, request: Request, suspect: bool) -> None:
@@ -33,29 +33,29 @@ class Quarantine:
         self._admit()
         await held.turn.wait()
 
-    def leave(self, name: str) -> None:
+    def leave(self, request_id: str) -> None:
         """It is under way, or has ended. Saying so again does nothing."""
-        if self._held.pop(name, None) or name in self._starting:
-            self._starting.discard(name)
-            if name == self._on_trial:
-                self._on_trial = None
+        if self._held.pop(request_id, None) or request_id in self._starting:
+            self._starting.discard(request_id)
+            if request_id == self._isolated:
+                self._isolated = None
             self._admit()
 
     def culprit(self, engine: Stats) -> str | None:
         """Who is blamed if the engine is lost now. A suspect that may still be in its queue has done nothing."""
-        return None if engine.waiting else self._on_trial
+        return None if engine.waiting else self._isolated
 
-    def counted(self, engine: Stats) -> Stats:
-        """With the held requests among those that wait."""
+    def with_held_requests(self, engine: Stats) -> Stats:
+        """The engine's stats, with the held requests among those that wait."""
         tokens = sum(len(held.request.prompt) + len(held.request.generated) for held in self._held.values())
         return replace(engine, waiting=engine.waiting + len(self._held), waiting_tokens=engine.waiting_tokens + tokens)
 
     def _admit(self) -> None:
-        while self._held and not self._on_trial:
+        while self._held and not self._isolated:
             request, suspect, turn = min(self._held.values(), key=lambda held: held.request.priority)
             if suspect and self._starting:
                 return
             del self._held[request.id]
-            self._on_trial = request.id if suspect else None
+            self._isolated = request.id if suspect else None
             self._starting.add(request.id)
             turn.set()

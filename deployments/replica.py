@@ -16,10 +16,10 @@ from ray import serve
 from braid.config import Config
 from braid.deployments.liveness import end_if_frozen
 from braid.deployments.metrics import Meter, RayExporter, Timeline
-from braid.deployments.prefixes import Prefixes, prompt_hashes, session_hashes
+from braid.deployments.prefixes import PrefixIndex, prompt_hashes, session_hashes
 from braid.deployments.quarantine import STARTING_TOKENS, Quarantine
 from braid.deployments.scaling import demand
-from braid.deployments.wire import STATUS_S, VERSION, Delivery, Farewell, Lost, Push, Status, pool_of
+from braid.deployments.wire import STATUS_S, Delivery, Lost, Push, Status, Unsubscribed, model_version_of
 from braid.logs import log_to_stderr
 from braid.placement import cluster
 from braid.protocol import Abort, Finish, Output, Profile, Request, ResetPrefixCache, Stats, Update, decoder_of
@@ -47,7 +47,7 @@ class _Subscriber:
 
 
 @dataclass
-class _Job:
+class _OpenRequest:
     ingress: ChannelAddress
     timeline: Timeline
     done: asyncio.Future[Lost | None]
@@ -62,30 +62,32 @@ class Replica:
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
-        self._pool = pool_of(context.app_name, config)
+        self._model_version = model_version_of(context.app_name, config)
         end_if_frozen(f"replica {self._name}")
         log_to_stderr(f"replica {self._name}", config.log_level)
-        self._config, self._stats, self._meter = config, Stats(), Meter()
-        self._jobs: dict[str, _Job] = {}
+        self._config = config
+        self._stats = Stats()
+        self._meter = Meter()
+        self._requests: dict[str, _OpenRequest] = {}
         self._quarantine = Quarantine()
         self._subscribers: dict[ChannelAddress, _Subscriber] = {}
         self._lost: Lost | None = None
-        self._busy = False
+        self._busy = False  # Whether it has had a request since Serve last asked for its demand.
         self._tasks: list[asyncio.Task[None]] = []
         self._engine = Supervisor(config, self._relay)
         try:
-            self._info = await self._engine.start(*await spawn(config, self._name, self._pool))
+            self._info = await self._engine.start(*await spawn(config, self._name, self._model_version))
         except Exception as error:
             log.error("cannot start: %s", error)
             raise
-        self._prefixes = Prefixes(self._info)
-        self._tasks = [asyncio.create_task(job) for job in (self._exit_with_engine(), self._report())]
+        self._prefixes = PrefixIndex(self._info)
+        self._tasks = [asyncio.create_task(loop) for loop in (self._exit_with_engine(), self._report())]
 
     async def generate(
-        self, payload: bytes, ingress: ChannelAddress, pool: str, prefer: list[str], suspect: bool = False
+        self, payload: bytes, ingress: ChannelAddress, model_version: str, prefer: list[str], suspect: bool = False
     ) -> Lost | None:
         """Run an encoded `Request` to its end, pushing its outputs to that ingress. `prefer` is for the router."""
-        if pool != self._pool:
+        if model_version != self._model_version:
             return Lost("the replica holds other weights", started=False)
         try:
             request: Request = _REQUESTS.decode(payload)
@@ -93,17 +95,18 @@ class Replica:
             refusal = Output(msgpack.decode(payload)["id"], finish="error", error=str(error))
             self._subscriber(ingress).push(Delivery(self._name, [(0, refusal)]))
             return None
-        job = _Job(ingress, Timeline(len(request.prompt)), asyncio.get_running_loop().create_future())
+        opened = _OpenRequest(ingress, Timeline(len(request.prompt)), asyncio.get_running_loop().create_future())
         try:
             await self._quarantine.enter(request, suspect)
-            job.timeline.queued_s = time.monotonic() - job.timeline.arrived
+            opened.timeline.queued_s = time.monotonic() - opened.timeline.arrived
             if self._lost:
                 return replace(self._lost, started=False)
             self._engine.send(request)
             self._subscriber(ingress)
-            self._jobs[request.id], self._busy = job, True
+            self._requests[request.id] = opened
+            self._busy = True
             self._remember(request)
-            return await job.done
+            return await opened.done
         finally:
             self._quarantine.leave(request.id)
             self._end(request.id, "abort")
@@ -112,21 +115,20 @@ class Replica:
         """For what only the ingress can see: the text has reached a stop string, or a cancellation was lost."""
         self._end(request_id, reason)
 
-    async def report_to(self, ingress: ChannelAddress, pool: str) -> bool:
+    async def report_to(self, ingress: ChannelAddress, model_version: str) -> bool:
         """Returns whether that ingress may use this replica."""
-        if pool == self._pool:
+        if model_version == self._model_version:
             self._subscriber(ingress)
-        return pool == self._pool
+        return model_version == self._model_version
 
     async def control(self, command: ResetPrefixCache | Profile) -> None:
         self._engine.send(command)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         least = self._busy / self._info.max_num_seqs  # Short requests come and go between two samples.
-        self._busy = bool(self._jobs)
-        return {
-            "demand": max(demand(self._quarantine.counted(self._stats), self._info, self._config.autoscaling), least)
-        }
+        self._busy = bool(self._requests)
+        stats = self._quarantine.with_held_requests(self._stats)
+        return {"demand": max(demand(stats, self._info, self._config.autoscaling), least)}
 
     async def reconfigure(self, user_config: object) -> None:
         """Without this, Serve would stop every replica of a config that has a `user_config`."""
@@ -141,14 +143,14 @@ class Replica:
         for task in self._tasks:
             task.cancel()
         for subscriber in self._subscribers.values():
-            subscriber.push(Farewell(self._name))
+            subscriber.push(Unsubscribed(self._name))
         await self._engine.close()
 
     def _end(self, request_id: str, reason: Finish) -> None:
-        if job := self._jobs.pop(request_id, None):
+        if opened := self._requests.pop(request_id, None):
             self._engine.send(Abort(request_id))
-            self._meter.finish(job.timeline, reason)
-            job.resolve(None)
+            self._meter.finish(opened.timeline, reason)
+            opened.resolve(None)
 
     def _subscriber(self, ingress: ChannelAddress) -> _Subscriber:
         if ingress not in self._subscribers:
@@ -171,14 +173,14 @@ class Replica:
     def _relay(self, update: Update) -> None:
         batches: dict[ChannelAddress, list[tuple[int, Output]]] = defaultdict(list)
         for output in update.outputs:
-            if job := self._jobs.get(output.id):
-                batches[job.ingress].append((job.outputs, output))
-                job.outputs += 1
-                self._meter.output(job.timeline, output)
-                if job.timeline.tokens >= STARTING_TOKENS:
+            if opened := self._requests.get(output.id):
+                batches[opened.ingress].append((opened.outputs, output))
+                opened.outputs += 1
+                self._meter.output(opened.timeline, output)
+                if opened.timeline.tokens >= STARTING_TOKENS:
                     self._quarantine.leave(output.id)
                 if output.finish:
-                    self._jobs.pop(output.id).resolve(None)
+                    self._requests.pop(output.id).resolve(None)
         for ingress, outputs in batches.items():
             self._subscribers[ingress].push(Delivery(self._name, outputs))
         self._meter.step(self._stats, update.stats)
@@ -187,16 +189,22 @@ class Replica:
     async def _report(self) -> None:
         exporter = RayExporter(self._config.model_names[0])
         while not self._lost:
-            stats, meter, gpus = self._quarantine.counted(self._stats), self._meter, self._engine.watchdog.gpus
-            status = Status(self._name, self._info, stats, meter.finished, meter.histograms, [], gpus, VERSION)
-            in_use = {job.ingress for job in self._jobs.values()}
+            status = Status(
+                replica=self._name,
+                info=self._info,
+                stats=self._quarantine.with_held_requests(self._stats),
+                finished=self._meter.finished,
+                histograms=self._meter.histograms,
+                gpus=self._engine.watchdog.gpus,
+            )
+            in_use = {opened.ingress for opened in self._requests.values()}
             for ingress, subscriber in list(self._subscribers.items()):
                 subscriber.push(replace(status, prefix_hashes=subscriber.prefix_hashes))
                 subscriber.prefix_hashes = []
                 if ingress in in_use:
                     subscriber.asked_at = time.monotonic()
                 elif time.monotonic() - subscriber.asked_at > LEASE_S:
-                    subscriber.push(Farewell(self._name))
+                    subscriber.push(Unsubscribed(self._name))
                     self._subscribers.pop(ingress).socket.close(linger=1000)
             exporter.export(status)
             await asyncio.sleep(STATUS_S)
@@ -206,11 +214,12 @@ class Replica:
         try:
             await self._engine.wait()
         except Exception as error:
-            log.error("%s; ending the replica, with %d requests open", error, len(self._jobs))
+            log.error("%s; ending the replica, with %d requests open", error, len(self._requests))
             self._lost = Lost(str(error))
         for subscriber in self._subscribers.values():
-            subscriber.push(Farewell(self._name))
-        for name, job in self._jobs.items():
-            job.resolve(self._lost and replace(self._lost, on_trial=name == self._quarantine.culprit(self._stats)))
+            subscriber.push(Unsubscribed(self._name))
+        culprit = self._quarantine.culprit(self._stats)
+        for request_id, opened in self._requests.items():
+            opened.resolve(self._lost and replace(self._lost, isolated=request_id == culprit))
         await asyncio.sleep(EXIT_S)
         os._exit(1)

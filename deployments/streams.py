@@ -14,47 +14,47 @@ from msgspec.structs import replace
 
 from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
-from braid.deployments.mailbox import Mailbox
+from braid.deployments.output_collector import OutputCollector
 from braid.deployments.replica_client import ReplicaClient
 from braid.deployments.wire import STATUS_S
 from braid.protocol import Output, Request, packed
 
 log = logging.getLogger(__name__)
 
-SUSPECT_STRIKES = 2  # From here on a request starts alone; see `quarantine`.
-REFUSED_STRIKES = 6  # Reached at once by a request that is lost while it starts alone.
-MAX_LOSSES = 4  # For one try of the client's.
+SUSPECT_LOSSES = 2  # From here on a request starts alone; see `quarantine`.
+REFUSED_LOSSES = 6  # Reached at once by a request that is lost while it starts alone.
+MAX_LOSSES_A_TRY = 4  # Then the client gets a 503, and may try again.
 REMEMBERED_S = 3600.0
 
 
-class _Record(NamedTuple):
-    strikes: int
-    lapses_at: float
+class _Losses(NamedTuple):
+    total: int
+    expires_at: float
 
 
-class Strikes:
+class LossHistory:
     """The losses that unfinished requests were caught in. A client's retry, with any id and seed, inherits them."""
 
     def __init__(self) -> None:
-        self._held: dict[bytes, _Record] = {}  # Oldest first.
+        self._known: dict[bytes, _Losses] = {}  # Oldest first.
 
     def of(self, request: Request) -> int:
         now = time.monotonic()
-        for digest in list(takewhile(lambda digest: self._held[digest].lapses_at <= now, self._held)):
-            del self._held[digest]
-        if not self._held:  # As nearly always, which spares hashing the prompt.
+        for digest in list(takewhile(lambda digest: self._known[digest].expires_at <= now, self._known)):
+            del self._known[digest]
+        if not self._known:  # As nearly always, which spares hashing the prompt.
             return 0
-        record = self._held.get(_digest(request))
-        return record.strikes if record else 0
+        record = self._known.get(_digest(request))
+        return record.total if record else 0
 
-    def raise_to(self, request: Request, strikes: int) -> None:
+    def raise_to(self, request: Request, losses: int) -> None:
         digest = _digest(request)
-        if earlier := self._held.pop(digest, None):
-            strikes = max(strikes, earlier.strikes)
-        self._held[digest] = _Record(strikes, time.monotonic() + REMEMBERED_S)
+        if earlier := self._known.pop(digest, None):
+            losses = max(losses, earlier.total)
+        self._known[digest] = _Losses(losses, time.monotonic() + REMEMBERED_S)
 
-    def forgive(self, request: Request) -> None:
-        self._held.pop(_digest(request), None)
+    def clear(self, request: Request) -> None:
+        self._known.pop(_digest(request), None)
 
 
 def _digest(request: Request) -> bytes:
@@ -66,7 +66,7 @@ class Streams:
     def __init__(self, config: Config, client: ReplicaClient) -> None:
         self._config, self._client = config, client
         self._admitted = 0
-        self._strikes = Strikes()
+        self._history = LossHistory()
 
     @contextmanager
     def admission(self, sequences: int) -> Iterator[Callable[[], None]]:
@@ -90,36 +90,38 @@ class Streams:
         seed = request.sampling.seed
         sampling = replace(request.sampling, seed=secrets.randbits(63) if seed is None else seed)
         attempt = replace(request, sampling=sampling, generated=list(request.generated))
-        cached_tokens, losses, strikes = None, 0, 0
-        while (strikes := max(strikes, self._strikes.of(request))) < REFUSED_STRIKES:
+        cached_tokens = None
+        losses = 0  # With those of the client's earlier tries.
+        losses_this_try = 0
+        while (losses := max(losses, self._history.of(request))) < REFUSED_LOSSES:
             if not self._client.fleet.live:
                 await self._client.await_replica()
                 continue  # A copy of it may have been lost meanwhile.
-            with self._dispatch(request, attempt, strikes) as mailbox:
-                while output := await mailbox.take():
+            with self._dispatch(request, attempt, losses) as collector:
+                while output := await collector.get():
                     if cached_tokens is None:
                         cached_tokens = output.cached_tokens
                         attempt = replace(attempt, prompt_logprobs=None)  # They came with this output.
                     output.id = request.id
                     output.cached_tokens = cached_tokens
-                    output.replica = mailbox.replica
+                    output.replica = collector.replica
                     attempt.generated.extend(output.tokens)
                     last = output.finish is not None
-                    if last and strikes:
-                        self._strikes.forgive(request)
+                    if last and losses:
+                        self._history.clear(request)
                     yield output
                     if last:
                         return
-            lost = mailbox.lost
+            lost = collector.lost
             assert lost is not None
             if not lost.started:
                 await asyncio.sleep(STATUS_S)
                 continue
-            losses += 1
-            strikes = REFUSED_STRIKES if lost.on_trial else strikes + 1
-            self._strikes.raise_to(request, strikes)
-            log.warning("request %r lost its replica (loss %d): %s", request.id, losses, lost.reason)
-            if strikes < REFUSED_STRIKES and (losses == MAX_LOSSES or self._config.resume_timeout_s == 0):
+            losses_this_try += 1
+            losses = REFUSED_LOSSES if lost.isolated else losses + 1
+            self._history.raise_to(request, losses)
+            log.warning("request %r lost its replica (loss %d): %s", request.id, losses_this_try, lost.reason)
+            if losses < REFUSED_LOSSES and (losses_this_try == MAX_LOSSES_A_TRY or self._config.resume_timeout_s == 0):
                 cause = lost.reason.partition(":")[0]  # The rest may quote another client's request.
                 raise Unavailable(f"The engine that ran this request was lost: {cause}.")
         yield Output(
@@ -127,12 +129,12 @@ class Streams:
         )
 
     @contextmanager
-    def _dispatch(self, request: Request, attempt: Request, strikes: int) -> Iterator[Mailbox]:
+    def _dispatch(self, request: Request, attempt: Request, losses: int) -> Iterator[OutputCollector]:
         """A request that reaches a stop string has finished too, though it ends by being cancelled."""
         try:
-            with self._client.dispatch(attempt, suspect=strikes >= SUSPECT_STRIKES) as mailbox:
-                yield mailbox
+            with self._client.dispatch(attempt, suspect=losses >= SUSPECT_LOSSES) as collector:
+                yield collector
         except asyncio.CancelledError as error:
-            if strikes and error.args == (STOPPED,):
-                self._strikes.forgive(request)
+            if losses and error.args == (STOPPED,):
+                self._history.clear(request)
             raise

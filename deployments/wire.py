@@ -6,13 +6,15 @@ from braid.config import Config
 from braid.protocol import EngineInfo, Output, Stats
 from braid.workers.nvml import Reading
 
-VERSION = 2  # Of a request's encoding. During an upgrade, an ingress passes over replicas that read only older ones.
 STATUS_S = 0.2  # Between statuses: the most by which /metrics trails an engine.
 SUBSCRIBE_S = 1.0  # Between an ingress's calls for statuses: how soon it finds a new replica.
 
 
-def pool_of(application: str, config: Config) -> str:
-    """Names the replicas that an ingress may use. During an update, others may hold other weights."""
+def model_version_of(application: str, config: Config) -> str:
+    """An ingress uses only replicas for which this is the same, since during an update others may hold other weights.
+
+    A release that changes these messages, or `Request`, must change it too.
+    """
     return f"braid {application} {config.model} {config.revision} {config.hf_overrides or ''}"
 
 
@@ -29,6 +31,8 @@ class Histogram(Struct, array_like=True):
 
 
 class Status(Struct, frozen=True, tag=True):
+    """A replica's heartbeat, with all that routing and `/metrics` need."""
+
     replica: str
     info: EngineInfo
     stats: Stats
@@ -36,14 +40,15 @@ class Status(Struct, frozen=True, tag=True):
     histograms: dict[str, Histogram]
     prefix_hashes: list[int] = []  # Of the prompts taken since the last status to this ingress; see `prefixes`.
     gpus: dict[int, Reading] = {}  # By rank.
-    version: int = 1
 
 
-class Farewell(Struct, frozen=True, tag=True):
+class Unsubscribed(Struct, frozen=True, tag=True):
+    """No more statuses will come: the replica is ending, or the ingress has stopped asking for them."""
+
     replica: str
 
 
-Push = Delivery | Status | Farewell
+Push = Delivery | Status | Unsubscribed
 
 
 class Lost(Struct, frozen=True):
@@ -51,4 +56,4 @@ class Lost(Struct, frozen=True):
 
     reason: str
     started: bool = True  # Whether the request could be the cause. If not, the loss is not counted against it.
-    on_trial: bool = False  # Whether it was the only one starting there; see `quarantine`.
+    isolated: bool = False  # Whether it was starting alone there, and so is to blame; see `quarantine`.

@@ -60,7 +60,8 @@ def assign_ranks(config: Config, locations: Sequence[Location]) -> list[RankPlac
 
     def position(index: int) -> tuple[int, int, int, str]:
         location = locations[index]
-        return nodes.index(location.node), ordinal(location), len(location.gpu or ""), location.gpu or ""
+        gpu = location.gpu or ""  # Under Ray's masking every ordinal is 0. By length first, "9" comes before "10".
+        return nodes.index(location.node), ordinal(location), len(gpu), gpu
 
     order = sorted(range(len(locations)), key=position)
     placements = []

@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,14 +36,14 @@ def read_card(uuid: str, name: str, ordinal: int) -> GpuInfo:
 
         pynvml.nvmlInit()
         try:
-            return GpuInfo(node, uuid, name, ordinal, *_survey(pynvml, uuid))
+            return _with_nvml_facts(GpuInfo(node, uuid, name, ordinal), pynvml)
         finally:
             pynvml.nvmlShutdown()
     except Exception as error:
         return GpuInfo(node, uuid, name, ordinal, unknown=f"{type(error).__name__}: {error}")
 
 
-def _survey(nvml: Any, uuid: str) -> tuple[int, frozenset[str], bool, frozenset[int]]:
+def _with_nvml_facts(info: GpuInfo, nvml: Any) -> GpuInfo:
     def ask(question: Callable[..., T], *arguments: object) -> T | None:
         """Cards lack some links, and containers hide some cards."""
         try:
@@ -51,7 +51,7 @@ def _survey(nvml: Any, uuid: str) -> tuple[int, frozenset[str], bool, frozenset[
         except nvml.NVMLError:
             return None
 
-    card = nvml.nvmlDeviceGetHandleByUUID(uuid)
+    card = nvml.nvmlDeviceGetHandleByUUID(info.uuid)
     others = (ask(nvml.nvmlDeviceGetHandleByIndex, index) for index in range(nvml.nvmlDeviceGetCount()))
     abilities = nvml.NVML_P2P_CAPS_INDEX_WRITE, nvml.NVML_P2P_CAPS_INDEX_NVLINK
     peers = frozenset(
@@ -67,7 +67,8 @@ def _survey(nvml: Any, uuid: str) -> tuple[int, frozenset[str], bool, frozenset[
     )
     words = ask(nvml.nvmlDeviceGetCpuAffinity, card, -(-(os.cpu_count() or 1) // 64)) or ()
     cores = frozenset(64 * index + bit for index, word in enumerate(words) for bit in range(64) if word >> bit & 1)
-    return nvml.nvmlDeviceGetMemoryInfo(card).free, peers, switched, cores
+    free_bytes = nvml.nvmlDeviceGetMemoryInfo(card).free
+    return replace(info, free_bytes=free_bytes, peers=peers, switched=switched, cores=cores)
 
 
 def obstacle(cards: Sequence[GpuInfo], ranks_per_gpu: int) -> str | None:

@@ -17,7 +17,7 @@ from braid.comm.world import World
 from braid.config import Config, ConfigError
 from braid.deployments import app as serve_app
 from braid.deployments import update
-from braid.deployments.wire import pool_of
+from braid.deployments.wire import model_version_of
 from braid.files import checkpoint_folder, pin_revision
 from braid.placement.ranks import assign_ranks, local_locations
 from braid.workers import preflight
@@ -66,7 +66,7 @@ def test_weights_that_are_overwritten_after_deployment_reach_no_process_of_it(tm
         find(deployed)
     updated = pin_revision(Config(model=str(folder), revision="second"))
     find(updated)
-    assert pool_of("braid", updated) != pool_of("braid", deployed)
+    assert model_version_of("braid", updated) != model_version_of("braid", deployed)
 
 
 def test_a_node_without_the_weights_can_deploy_a_folder(tmp_path):

@@ -1,4 +1,4 @@
-"""The ingress's lines to the replicas, over a stand-in for Serve's handle."""
+"""The ingress's connections to the replicas, over a stand-in for Serve's handle."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -48,11 +48,11 @@ def test_a_request_whose_cancellation_was_lost_is_told_to_end():
 
     async def scenario():
         async with client_of(Mock(**{"stop.remote": stop})) as client:
-            client._mailboxes["awaited"] = Mock()
+            client._collectors["awaited"] = Mock()
             for number in range(ORPHAN_OUTPUTS + 1):
                 client._deliver(Delivery("a", [(number, Output(name, [1])) for name in ("awaited", "orphan")]))
             client._deliver(Delivery("a", [(0, Output("ended", [1], finish="length"))]))
-            await asyncio.gather(*client._chores)
+            await asyncio.gather(*client._short_tasks)
 
     asyncio.run(scenario())
     assert stop.await_args_list == [(("orphan", "abort"), {"prefer": ["a"]})] * 2
@@ -62,12 +62,12 @@ def test_a_request_whose_cancellation_was_lost_is_told_to_end():
 def test_only_a_death_counts_as_a_loss_and_no_failed_call_costs_the_prefix_map(error, dead):
     async def scenario():
         async with client_of(Mock(**{"generate.remote": failing(error)})) as client:
-            client.fleet.hear(STATUS)
-            with client.dispatch(Request("r", packed([1]), 1), suspect=False) as mailbox:
-                output = await mailbox.take()
-            assert (bool(mailbox.lost), bool(client.fleet.live)) == (dead, not dead)
+            client.fleet.update(STATUS)
+            with client.dispatch(Request("r", packed([1]), 1), suspect=False) as collector:
+                output = await collector.get()
+            assert (bool(collector.lost), bool(client.fleet.live)) == (dead, not dead)
             assert output is None if dead else output.finish == "abort" and "RuntimeError" in output.error
-            assert client.fleet.members["a"].prefixes.depth([1, 2, 3]) == 3
+            assert client.fleet.members["a"].prefixes.matched_blocks([1, 2, 3]) == 3
 
     asyncio.run(scenario())
 
@@ -76,12 +76,12 @@ def test_a_stream_whose_call_breaks_off_is_resumed_and_not_blamed():
     async def scenario():
         call = asyncio.get_running_loop().create_future()
         async with client_of(Mock(**{"generate.remote.return_value": call})) as client:
-            client.fleet.hear(STATUS)
-            with client.dispatch(Request("r", packed([1]), 9), suspect=False) as mailbox:
-                mailbox.put(0, Output("r", [7]))
+            client.fleet.update(STATUS)
+            with client.dispatch(Request("r", packed([1]), 9), suspect=False) as collector:
+                collector.put(0, Output("r", [7]))
                 call.set_exception(RuntimeError("RST_STREAM"))
-                assert (await mailbox.take()).tokens == [7] and await mailbox.take() is None
-            assert not mailbox.lost.started and client.fleet.live
+                assert (await collector.get()).tokens == [7] and await collector.get() is None
+            assert not collector.lost.started and client.fleet.live
 
     asyncio.run(scenario())
 
@@ -90,7 +90,7 @@ def test_a_stream_whose_call_breaks_off_is_resumed_and_not_blamed():
 def test_a_prompt_that_grpc_would_refuse_goes_by_rays_own_calls(tokens, by_reference):
     async def scenario():
         async with client_of(handle) as client:
-            client.fleet.hear(STATUS)
+            client.fleet.update(STATUS)
             with client.dispatch(Request("r", packed(bytes(4 * tokens)), 1), suspect=False):
                 pass
 
@@ -108,8 +108,8 @@ def test_a_request_waits_for_as_long_as_a_replica_is_starting(monkeypatch, start
         async with client_of(Mock(), **settings) as client:
             waiting = asyncio.create_task(client.await_replica())
             await asyncio.wait([waiting], timeout=1)
-            client.fleet.hear(STATUS)
-            client._heard.set()
+            client.fleet.update(STATUS)
+            client._fleet_changed.set()
             return await asyncio.gather(waiting, return_exceptions=True)
 
     monkeypatch.setattr(replica_client, "NO_REPLACEMENT_S", 0.5)
@@ -145,7 +145,7 @@ def test_an_ingress_that_only_other_weights_are_left_to_refuses_at_once():
             answers.return_value = [False]
             with pytest.raises(Unavailable, match="being replaced"):
                 await waiting
-            client.fleet.hear(STATUS)  # From one that is draining, and takes nothing new.
+            client.fleet.update(STATUS)  # From one that is draining, and takes nothing new.
             with (
                 pytest.raises(Unavailable, match="being replaced"),
                 client.dispatch(Request("r", packed([1]), 1), False),

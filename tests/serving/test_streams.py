@@ -12,9 +12,9 @@ from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
 from braid.deployments import streams as resuming
 from braid.deployments.fleet import Fleet
-from braid.deployments.mailbox import Mailbox
+from braid.deployments.output_collector import OutputCollector
 from braid.deployments.quarantine import STARTING_TOKENS, Quarantine
-from braid.deployments.streams import REFUSED_STRIKES, Streams
+from braid.deployments.streams import REFUSED_LOSSES, Streams
 from braid.deployments.wire import Lost
 from braid.protocol import Output, Request, Sampling, Stats, packed
 
@@ -49,39 +49,35 @@ class OneReplica:
             await quarantine.enter(replace(request, id=name), suspect)
             if quarantine is self.quarantine:
                 self.attempts.append(request)
-                self.running[name] = mailbox, request, enumerate(range(len(request.generated), TOKENS))
+                self.running[name] = collector, request, enumerate(range(len(request.generated), TOKENS))
             else:
-                mailbox.lose(Lost("", started=False))
+                collector.mark_lost(Lost("", started=False))
                 quarantine.leave(name)
 
-        name, mailbox = next(self.names), Mailbox("a")
+        name, collector = next(self.names), OutputCollector("a")
         call = asyncio.create_task(start(self.quarantine))
-        yield mailbox
+        yield collector
         call.result()
 
     def step(self, step):
         self.fleet.live = step >= self.back_at
-        quarantine, dies = (
-            self.quarantine,
-            self.fatal(step, [request.prompt[0] for _, request, _ in self.running.values()]),
-        )
+        quarantine = self.quarantine
+        dies = self.fatal(step, [request.prompt[0] for _, request, _ in self.running.values()])
         if dies:
-            self.deaths, self.back_at, self.quarantine, self.fleet.live = (
-                self.deaths + 1,
-                step + self.down,
-                Quarantine(),
-                False,
-            )
-        for name, (mailbox, _, tokens) in list(self.running.items()):
+            self.deaths += 1
+            self.back_at = step + self.down
+            self.quarantine = Quarantine()
+            self.fleet.live = False
+        for name, (collector, _, tokens) in list(self.running.items()):
             number, token = next(tokens)
             if dies:
-                mailbox.lose(
-                    Lost("rank 0 died: SECRET", on_trial=self.verdicts and name == quarantine.culprit(Stats()))
+                collector.mark_lost(
+                    Lost("rank 0 died: SECRET", isolated=self.verdicts and name == quarantine.culprit(Stats()))
                 )
             finish = "length" if token == TOKENS - 1 else None
-            mailbox.put(number, Output("key", [token], cached_tokens=step, finish=finish))
-            mailbox.wake()
-            if mailbox.lost or mailbox.finished:
+            collector.put(number, Output("key", [token], cached_tokens=step, finish=finish))
+            collector.wake()
+            if collector.lost or collector.finished:
                 del self.running[name]
             if name not in self.running or number + 1 == STARTING_TOKENS:
                 quarantine.leave(name)
@@ -160,7 +156,7 @@ def test_copies_of_a_poisonous_request_share_its_fate():
 
 def test_a_request_whose_replicas_die_without_a_verdict_is_refused_in_the_end():
     replica = OneReplica(poisoned, verdicts=False)
-    assert refused(run(replica, [POISON], tries=5)[0]) and replica.deaths == REFUSED_STRIKES
+    assert refused(run(replica, [POISON], tries=5)[0]) and replica.deaths == REFUSED_LOSSES
 
 
 def test_a_refused_request_starts_afresh_once_its_time_is_up(monkeypatch):
@@ -210,7 +206,7 @@ def test_held_requests_count_as_waiting_and_keep_their_priority_and_a_queued_sus
             return calls[name].done()
 
         assert [await arrive(*each) for each in (("a",), ("B",), ("c",), ("d", -1))] == [True, False, False, True]
-        assert quarantine.counted(Stats(waiting=1, waiting_tokens=10, steps=4)) == Stats(
+        assert quarantine.with_held_requests(Stats(waiting=1, waiting_tokens=10, steps=4)) == Stats(
             waiting=3, waiting_tokens=16, steps=4
         )
         quarantine.leave("a")
@@ -219,7 +215,7 @@ def test_held_requests_count_as_waiting_and_keep_their_priority_and_a_queued_sus
         assert not await arrive("e", -1)
         quarantine.leave("B")
         await asyncio.gather(*calls.values())
-        assert quarantine.counted(Stats()) == Stats()
+        assert quarantine.with_held_requests(Stats()) == Stats()
 
     asyncio.run(scenario())
 
@@ -231,10 +227,10 @@ def test_a_stop_string_clears_a_requests_losses_and_a_hang_up_does_not(reason, s
     @contextmanager
     def dispatch(request, suspect):
         suspects.append(suspect)
-        mailbox = Mailbox("a")
+        collector = OutputCollector("a")
         if len(suspects) <= 2:
-            mailbox.lose(Lost("rank 0 died"))
-        yield mailbox
+            collector.mark_lost(Lost("rank 0 died"))
+        yield collector
 
     async def scenario():
         streams = Streams(Config(model="m"), SimpleNamespace(fleet=SimpleNamespace(live=True), dispatch=dispatch))
