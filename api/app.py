@@ -20,7 +20,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from braid.api.backend import Backend, Unavailable
-from braid.api.budget import Budget
 from braid.api.cache_misses import CacheMisses
 from braid.api.constraints.compiler import GrammarCompiler
 from braid.api.dialects import reply
@@ -34,10 +33,11 @@ from braid.api.dialects.reply import Writer, json_list, json_response
 from braid.api.dialects.responses import ResponsesRequest, responses_as_chat
 from braid.api.dialects.responses_writer import ResponsesWriter
 from braid.api.dialects.schema import CompletionRequest, Count, Json, RequestOptions, refuse_unserved
-from braid.api.errors import ApiError, Overflow
-from braid.api.exchange import Endpoint, Exchange, Handler, RequestIds, error_response
+from braid.api.endpoint import Endpoint, Handler, HttpContext, RequestIds, error_response
+from braid.api.errors import ApiError, ContextOverflow
 from braid.api.generation import Generation
 from braid.api.keys import Keys
+from braid.api.memory_budget import MemoryBudget
 from braid.api.observability.request_log import LoggedRequests, RequestLog
 from braid.api.prompt.processor import InputProcessor, Job, check_ids
 from braid.api.threads import WorkerThreads
@@ -56,12 +56,12 @@ CONTROLS: dict[str, ResetPrefixCache | Profile] = {
 }
 
 
-class _Tokens(Struct):
+class _DetokenizeRequest(Struct):
     tokens: list[Count]
     model: str | None = None
 
 
-class _Spelled(Struct):
+class _TokenizeOptions(Struct):
     """What /tokenize reads beyond a chat or a completion."""
 
     return_token_strs: bool = False
@@ -77,7 +77,7 @@ def create_app(
     gc.set_threshold(YOUNG_OBJECTS)
     keys = Keys(config)
     routes = _Routes(config, backend)
-    budget = Budget()
+    budget = MemoryBudget()
     app = FastAPI(openapi_url=None)
     if config.allowed_origins:
         app.add_middleware(
@@ -129,49 +129,49 @@ class _Routes:
         self._probed = -PROOF_S
         self._probing = asyncio.Lock()
 
-    async def chat(self, exchange: Exchange) -> Response | None:
-        chat = await self._in_thread(lambda: chat_completion_as_chat(self._read(exchange, ChatCompletionRequest)))
+    async def chat(self, http: HttpContext) -> Response | None:
+        chat = await self._in_thread(lambda: chat_completion_as_chat(self._read(http, ChatCompletionRequest)))
         job = await self._in_thread(self._processor.chat, chat, await self._backend.info())
         return await self._answer(
-            exchange, job, lambda generation: ChatWriter(generation, chat, self._config.reasoning_field)
+            http, job, lambda generation: ChatWriter(generation, chat, self._config.reasoning_field)
         )
 
-    async def completions(self, exchange: Exchange) -> Response | None:
-        body = await self._in_thread(self._read, exchange, CompletionRequest)
+    async def completions(self, http: HttpContext) -> Response | None:
+        body = await self._in_thread(self._read, http, CompletionRequest)
         job = await self._in_thread(self._processor.completion, body, await self._backend.info())
-        return await self._answer(exchange, job, lambda generation: CompletionWriter(generation, body))
+        return await self._answer(http, job, lambda generation: CompletionWriter(generation, body))
 
-    async def messages(self, exchange: Exchange) -> Response | None:
-        body = await self._in_thread(self._read, exchange, MessagesRequest)
+    async def messages(self, http: HttpContext) -> Response | None:
+        body = await self._in_thread(self._read, http, MessagesRequest)
         chat = await self._in_thread(messages_as_chat, body)
         job = await self._in_thread(self._processor.chat, chat, await self._backend.info())
-        return await self._answer(exchange, job, partial(MessagesWriter, body, chat))
+        return await self._answer(http, job, partial(MessagesWriter, body, chat))
 
-    async def count_tokens(self, exchange: Exchange) -> Response:
-        chat = await self._in_thread(lambda: messages_as_chat(self._read(exchange, MessagesRequest)))
+    async def count_tokens(self, http: HttpContext) -> Response:
+        chat = await self._in_thread(lambda: messages_as_chat(self._read(http, MessagesRequest)))
         _, tokens = await self._in_thread(self._processor.prompt, chat)
         return json_response({"input_tokens": len(tokens)})
 
-    async def responses(self, exchange: Exchange) -> Response | None:
-        body = await self._in_thread(self._read, exchange, ResponsesRequest)
+    async def responses(self, http: HttpContext) -> Response | None:
+        body = await self._in_thread(self._read, http, ResponsesRequest)
         chat, tools = await self._in_thread(responses_as_chat, body)
-        writer = partial(ResponsesWriter, body, chat, tools, exchange.id, self._model(chat))
+        writer = partial(ResponsesWriter, body, chat, tools, http.id, self._model(chat))
         try:
             job = await self._in_thread(self._processor.chat, chat, await self._backend.info())
-        except Overflow as error:
+        except ContextOverflow as error:
             if not body.stream:
                 raise
             return Response(writer(None).failure(error), media_type="text/event-stream")  # As Codex expects it.
-        return await self._answer(exchange, job, writer)
+        return await self._answer(http, job, writer)
 
-    async def models(self, _: Exchange) -> Response:
+    async def models(self, _: HttpContext) -> Response:
         return json_response({"object": "list", "data": await self._model_cards()})
 
-    async def model(self, exchange: Exchange) -> Response:
-        name = exchange.path_params["name"]
+    async def model(self, http: HttpContext) -> Response:
+        name = http.path_params["name"]
         self._check_model(name)
         if not name:
-            return await self.models(exchange)
+            return await self.models(http)
         return json_response(next(card for card in await self._model_cards() if card["id"] == name))
 
     async def _model_cards(self) -> list[Json]:
@@ -183,16 +183,16 @@ class _Routes:
             shared["benchmark_simulated_node"] = True
         return [{"id": name, **shared, "max_model_len": info.max_model_len} for name in self._config.model_names]
 
-    async def tokenize(self, exchange: Exchange) -> Response:
+    async def tokenize(self, http: HttpContext) -> Response:
         info = await self._backend.info()
 
         def answer() -> Response:
-            fields = parse(exchange.body, ChatCompletionRequest, CompletionRequest, _Spelled)
+            fields = parse(http.body, ChatCompletionRequest, CompletionRequest, _TokenizeOptions)
             body: Chat | CompletionRequest
             if "messages" in fields:
-                body = chat_completion_as_chat(self._typed(exchange, fields, ChatCompletionRequest))
+                body = chat_completion_as_chat(self._typed(http, fields, ChatCompletionRequest))
                 _, tokens = self._processor.prompt(body)
-            elif isinstance((body := self._typed(exchange, fields, CompletionRequest)).prompt, str):
+            elif isinstance((body := self._typed(http, fields, CompletionRequest)).prompt, str):
                 tokens = self._processor.encode(body.prompt, body)
             else:
                 raise ApiError("prompt must be a string", "prompt")
@@ -205,23 +205,23 @@ class _Routes:
 
         return await self._in_thread(answer)
 
-    async def detokenize(self, exchange: Exchange) -> Response:
+    async def detokenize(self, http: HttpContext) -> Response:
         info = await self._backend.info()
 
         def answer() -> Response:
-            body = convert(parse(exchange.body, _Tokens), _Tokens)
+            body = convert(parse(http.body, _DetokenizeRequest), _DetokenizeRequest)
             self._check_model(body.model)
             return json_response({"prompt": self._processor.tokenizer.decode(check_ids(body.tokens, info, "tokens"))})
 
         return await self._in_thread(answer)
 
-    async def health(self, _: Exchange) -> Response:
+    async def health(self, _: HttpContext) -> Response:
         if not await self._backend.healthy():
             raise ApiError("No replica is ready", status=503)
         return Response()
 
-    async def health_generate(self, exchange: Exchange) -> Response:
-        await self.health(exchange)
+    async def health_generate(self, http: HttpContext) -> Response:
+        await self.health(http)
         with suppress(TimeoutError):
             async with asyncio.timeout(PROBE_TIMEOUT_S), self._probing:
                 if min(time.monotonic() - self._probed, self._backend.idle_s()) > PROOF_S:
@@ -234,40 +234,38 @@ class _Routes:
                 return Response()
         raise Unavailable(f"The model generated nothing in {PROBE_TIMEOUT_S:g} s")
 
-    async def metrics(self, exchange: Exchange) -> Response:
-        text = await self._backend.metrics(exchange.entry.key_name)
+    async def metrics(self, http: HttpContext) -> Response:
+        text = await self._backend.metrics(http.entry.key_name)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
-    async def version(self, _: Exchange) -> Response:
+    async def version(self, _: HttpContext) -> Response:
         try:
             return json_response({"version": version("braid-serve")})
         except PackageNotFoundError:  # Run from a checkout that was never installed.
             return json_response({"version": "unknown"})
 
-    async def control(self, command: ResetPrefixCache | Profile, _: Exchange) -> Response:
+    async def control(self, command: ResetPrefixCache | Profile, _: HttpContext) -> Response:
         await self._backend.control(command)
         return Response()
 
-    async def _answer(self, exchange: Exchange, job: Job, make: Callable[[Generation], Writer]) -> Response | None:
+    async def _answer(self, http: HttpContext, job: Job, make: Callable[[Generation], Writer]) -> Response | None:
         grammar = await self._compiler.grammar(job.requirements) if job.requirements else None
-        job = job.with_id_and_grammar(exchange.id, grammar)
-        generation = Generation(
-            job, self._processor.tokenizer, exchange.entry, self._model(job.options), exchange.account
-        )
+        job = job.with_id_and_grammar(http.id, grammar)
+        generation = Generation(job, self._processor.tokenizer, http.entry, self._model(job.options), http.account)
         with self._backend.admission(len(job.requests)) as free:
-            generate = self._cache_misses.watching(generation, exchange.headers)
+            generate = self._cache_misses.watching(generation, http.headers)
             async with aclosing(generation.deltas(generate, free)) as deltas:
                 if not job.options.stream:
                     return await reply.whole(deltas, make(generation))
-                await reply.stream(deltas, make(generation), exchange.send, generation)
+                await reply.stream(deltas, make(generation), http.send, generation)
         return None
 
-    def _read(self, exchange: Exchange, kind: type[Body]) -> Body:
-        return self._typed(exchange, parse(exchange.body, kind), kind)
+    def _read(self, http: HttpContext, kind: type[Body]) -> Body:
+        return self._typed(http, parse(http.body, kind), kind)
 
-    def _typed(self, exchange: Exchange, fields: Json, kind: type[Body]) -> Body:
+    def _typed(self, http: HttpContext, fields: Json, kind: type[Body]) -> Body:
         """The body, over the fields that may also come as headers."""
-        headers = exchange.headers
+        headers = http.headers
         hints = Json()
         agent = [headers.get(f"x-claude-code-{name}-id") for name in ("session", "agent")]
         if session := headers.get("x-session-id") or "/".join(filter(None, agent)):
@@ -278,8 +276,8 @@ class _Routes:
             except ValueError:
                 raise ApiError("X-Vllm-Priority must be an integer", "priority") from None
         body = convert(hints | fields, kind)
-        exchange.entry.session = body.session_id
-        if key_name := exchange.entry.key_name:  # A cache hit would tell one caller what another has sent.
+        http.entry.session = body.session_id
+        if key_name := http.entry.key_name:  # A cache hit would tell one caller what another has sent.
             body.cache_salt = json.encode([key_name, body.cache_salt]).decode()
         refuse_unserved(body)
         self._check_model(body.model)

@@ -19,7 +19,7 @@ from starlette.datastructures import Headers
 from braid.api.backend import Backend
 from braid.api.dialects.conversation import Chat
 from braid.api.generation import Generation
-from braid.api.keys import offered
+from braid.api.keys import key_digests
 from braid.api.prompt.processor import InputProcessor
 from braid.api.prompt.template import Template
 from braid.api.prompt.tokenizer import Tokenizer
@@ -93,7 +93,7 @@ class CacheMisses:
             generation.extras["cache_explanation"] = UNKNOWN if cacheable else NOT_CACHED
         if not (cacheable and chat.session_id):
             return self._backend.generate
-        session = sha256(json.encode([offered(headers), chat.cache_salt, chat.session_id])).digest()
+        session = sha256(json.encode([key_digests(headers), chat.cache_salt, chat.session_id])).digest()
         first = generation.job.requests[0]
 
         async def compare(earlier: _Turn | None, output: Output) -> None:

@@ -41,7 +41,7 @@ class ApiError(Exception):
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
 
-class Overflow(ApiError):
+class ContextOverflow(ApiError):
     """The prompt leaves no room for an answer. Agents compact their history when they see these exact words."""
 
     def __init__(self, message: str, short: str) -> None:

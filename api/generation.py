@@ -6,11 +6,12 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
+from braid.api import limits
 from braid.api.backend import STOPPED, Unavailable
-from braid.api.budget import Account
 from braid.api.dialects.events import Delta, Usage
 from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
+from braid.api.memory_budget import MemoryAccount
 from braid.api.observability.entry import LogEntry, SequenceTimes
 from braid.api.parsing.choice import ChoiceParser
 from braid.api.prompt.processor import Job
@@ -18,7 +19,6 @@ from braid.api.prompt.tokenizer import Tokenizer
 from braid.protocol import Logprob, Output, Request, Sampling
 
 log = logging.getLogger("braid.api")
-KEEP_ALIVE_S = 15.0
 
 
 def _size_of(output: Output) -> int:
@@ -31,7 +31,7 @@ def _size_of(output: Output) -> int:
 
 
 class Generation:
-    def __init__(self, job: Job, tokenizer: Tokenizer, entry: LogEntry, model: str, account: Account) -> None:
+    def __init__(self, job: Job, tokenizer: Tokenizer, entry: LogEntry, model: str, account: MemoryAccount) -> None:
         self.job, self.tokenizer, self.id, self.model = job, tokenizer, entry.id, model
         self.created = int(time.time())
         self.usage = Usage(prompt=sum(map(len, job.prompts)))  # Up to the latest delta.
@@ -77,13 +77,13 @@ class Generation:
             self._entry.sequences.append(times[index])
             pumps[index] = loop.create_task(pump(index))
 
-        timer = loop.call_later(KEEP_ALIVE_S, inbox.put_nowait, None)
+        timer = loop.call_later(limits.KEEP_ALIVE_S, inbox.put_nowait, None)
         try:
             for index in sorted(unanswered):
                 start(index)
             while live:
                 if (item := await inbox.get()) is None:
-                    timer = loop.call_later(KEEP_ALIVE_S, inbox.put_nowait, None)
+                    timer = loop.call_later(limits.KEEP_ALIVE_S, inbox.put_nowait, None)
                     yield None
                     continue
                 index, output = item

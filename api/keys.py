@@ -35,7 +35,7 @@ class Key:
         return any([hmac.compare_digest(own, digest) for digest in digests])
 
 
-def offered(headers: Headers) -> list[bytes]:
+def key_digests(headers: Headers) -> list[bytes]:
     """The caller's keys as digests. Those have one length, so a comparison's time tells nothing of a key's."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     keys = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
@@ -91,7 +91,7 @@ class Keys:
         """The name of the caller's key, or None if the server needs no key. Raises for any other caller."""
         if self._file is None:
             return None
-        digests = offered(headers)
+        digests = key_digests(headers)
         key = self._find(self._file, digests)
         if key is None and time.monotonic() < self._settled_at:  # The rest of the file may be on its way.
             await asyncio.sleep(SETTLE_S)

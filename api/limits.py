@@ -26,6 +26,7 @@ LOGIT_BIASES = 1024
 BODY_S = 30.0  # For a body to arrive, plus a second for each BODY_BYTES_PER_S that has.
 BODY_BYTES_PER_S = 16 << 10
 UNREAD_S = 300.0  # A client that takes nothing for this long is cut off.
+KEEP_ALIVE_S = 15.0  # The longest that a stream stays silent.
 LARGE_BODY_BYTES = 2 << 20
 ALL_BODIES_BYTES = 1 << 30  # Of the requests that are open.
 ALL_UNREAD_BYTES = 512 << 20

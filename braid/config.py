@@ -20,8 +20,8 @@ PAGE_TOKENS = 64  # Positions in one rank's page. A scheduler block spans this m
 PREFILL_GROUP = 16  # A prefill chunk is padded to a multiple of this many rows.
 MAX_DRAFTS = 7
 TARGET_STEP_MS = 135
-DEFAULTED = "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
-GENERATION_KEYS = *DEFAULTED, "max_new_tokens"  # Those of generation_config.json that count.
+SAMPLING_KEYS = "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
+GENERATION_KEYS = *SAMPLING_KEYS, "max_new_tokens"  # Those of generation_config.json that count.
 
 
 class ConfigError(ValueError):
@@ -31,7 +31,10 @@ class ConfigError(ValueError):
 def count_tokens(value: object) -> object:
     """`128k` is 131,072, and `1m` is 1,048,576. Anything else is left for pydantic to judge."""
     found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([km])\s*", value, re.IGNORECASE) if isinstance(value, str) else None
-    return int(float(found[1]) * 1024 ** (1 + (found[2] in "mM"))) if found else value
+    if not found:
+        return value
+    number, unit = found.groups()
+    return int(float(number) * (1 << 20 if unit in "mM" else 1 << 10))
 
 
 Tokens = Annotated[int, BeforeValidator(count_tokens)]
@@ -42,7 +45,7 @@ class _Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_switch(cls, value: object, field: ValidationInfo) -> object:
+    def _not_a_boolean(cls, value: object, field: ValidationInfo) -> object:
         """YAML reads `on` as true, which pydantic would take for the number 1."""
         if value is True and cls.model_fields[str(field.field_name)].annotation is not bool:
             raise ValueError("it is not a switch, so it cannot be true, on or yes")

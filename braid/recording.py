@@ -54,7 +54,7 @@ class Recorder:
 
     async def watch(self, request: Request, outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Output, None]:
         """`outputs`, unchanged. A request that reached an engine is recorded when it ends, however it ends."""
-        record = Record(1, round(time.time(), 4), 0, len(request.prompt))
+        record = Record(version=1, at=round(time.time(), 4), duration_s=0, prompt_tokens=len(request.prompt))
         start = time.monotonic()
         wanted = len(request.prompt) > 1  # A health probe has one token.
         try:

@@ -8,7 +8,7 @@ from braid.api.constraints.grammar import Grammar, Strictness, parse_schema
 from braid.api.constraints.requirements import Requirements
 from braid.api.constraints.strings import regex
 from braid.api.constraints.tags import structural_tag
-from braid.api.constraints.trial import BadGrammar, Trials
+from braid.api.constraints.trial import BadGrammar, TrialCompiler
 from braid.api.dialects.schema import StructuredOutputs
 from braid.api.errors import ApiError
 from braid.api.json_schema.bundle import Unenforceable
@@ -38,13 +38,13 @@ class GrammarCompiler:
         """`in_thread` runs a function off the event loop."""
         self._tokenizer = tokenizer
         self._in_thread = in_thread
-        self._trials = Trials(tokenizer.opaque)
+        self._trial = TrialCompiler(tokenizer.opaque)
 
     async def grammar(self, wanted: Requirements) -> str:
         """A schema that is not strict gives way as far as it must. One that is strict gets a 400 that names it."""
         if wanted.form and wanted.constraint and (choices := wanted.constraint.choice):
             try:
-                await self._trials.check_texts(await self.grammar(replace(wanted, constraint=None)), choices)
+                await self._trial.check_texts(await self.grammar(replace(wanted, constraint=None)), choices)
             except BadGrammar as problem:
                 raise ApiError(f"A choice does not fit the strict or allowed tools: {problem}", "tools") from None
             wanted = Requirements(wanted.constraint)
@@ -90,7 +90,7 @@ class GrammarCompiler:
             grammar = await self._in_thread(_grammar_text, Grammar(self._tokenizer), wanted, levels)
         except Unenforceable as problem:
             raise BadGrammar(str(problem)) from None
-        return await self._trials.passed(grammar)
+        return await self._trial.compile(grammar)
 
 
 def _candidates(wanted: Requirements) -> list[_Candidate]:

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from braid.api import limits
-from braid.api.constraints.gaps import has_open_object, narrowed
+from braid.api.constraints.narrowing import has_open_object, narrowed
 from braid.api.constraints.strings import ANY_TEXT, bare_string, mistakable
 from braid.api.dialects.body import too_deep
 from braid.api.dialects.schema import Json
@@ -56,8 +56,8 @@ class Grammar:
         )
         body = self.rule(f"{named} {self.literal(form.after_arguments)}")
         more = f"({self.literal(form.between + form.before_name)} {body})*" if parallel else ""
-        head = (form.section[0] + form.before_name).removeprefix(form.opener)
-        return self.rule(f"{self.literal(head)} {body} {more} {self.literal(form.section[1])}")
+        head = (form.section_start + form.before_name).removeprefix(form.opener)
+        return self.rule(f"{self.literal(head)} {body} {more} {self.literal(form.section_end)}")
 
     def arguments(self, tags: Tagged | None, schema: Json, strictness: Strictness) -> str:
         bundle = _bundled(schema, strictness)

@@ -77,7 +77,12 @@ def _constraint_of(options: RequestOptions) -> tuple[StructuredOutputs | None, b
             raise ApiError.unsupported(f"structured_outputs.{name}")
     given = [
         structured,
-        StructuredOutputs(options.guided_json, options.guided_regex, options.guided_choice, options.guided_grammar),
+        StructuredOutputs(
+            json=options.guided_json,
+            regex=options.guided_regex,
+            choice=options.guided_choice,
+            grammar=options.guided_grammar,
+        ),
         StructuredOutputs(json=options.json_schema, regex=options.regex, grammar=options.ebnf),
     ]
     strict = True
@@ -102,6 +107,6 @@ def _constraint_of(options: RequestOptions) -> tuple[StructuredOutputs | None, b
         return None, strict
     [(name, value)] = fields
     checked_size(value, "The schema or grammar", "structured_outputs")
-    return StructuredOutputs(json={"type": "object"}) if name == "json_object" else StructuredOutputs(
-        **{name: value}
-    ), strict
+    if name == "json_object":
+        return StructuredOutputs(json={"type": "object"}), strict
+    return StructuredOutputs(**{name: value}), strict

@@ -1,7 +1,7 @@
 """`structural_tag`: an answer's shape as a tree of formats, under xgrammar's names.
 
 llguidance's lexer is greedy, so free text must know the fixed text that ends it. Hence a format is built from the back:
-it takes the ways in which the answer may go on after it, and gives those in which it may go on before it.
+it takes the continuations that may follow it, and gives those that start with it.
 """
 
 from typing import Annotated, Literal, NamedTuple
@@ -17,7 +17,7 @@ from braid.api.errors import ApiError
 from braid.api.parsing.formats import DEEPSEEK_V3_2, GLM, QWEN_3_5
 
 _STYLES = {"glm_xml": GLM.tagged, "qwen_xml": QWEN_3_5.tagged, "deepseek_xml": DEEPSEEK_V3_2.tagged}
-MAX_WAYS = 256  # More are joined, so that building takes linear time.
+MAX_CONTINUATIONS = 256  # More are joined, so that building takes linear time.
 _SOME = Meta(min_length=1)
 Markers = Annotated[list[str], Meta(max_length=limits.TOOLS)]
 
@@ -101,14 +101,14 @@ class _Root(Struct):
     triggers: Markers = []
 
 
-class Way(NamedTuple):
+class Continuation(NamedTuple):
     """How an answer goes on: fixed text, then an expression. With neither, it ends."""
 
     text: str = ""
     rest: str = ""
 
 
-_ELSEWHERE = [Way("", '""')]  # After one round of a loop, whose caller writes what follows.
+_ELSEWHERE = [Continuation("", '""')]  # After one round of a loop, whose caller writes what follows.
 
 
 def structural_tag(grammar: Grammar, given: Json) -> str:
@@ -117,82 +117,86 @@ def structural_tag(grammar: Grammar, given: Json) -> str:
         root.format = Triggered([Tag(s.begin, Schema(s.schema), s.end) for s in root.structures], root.triggers)
     elif root.structures is not None or root.format is None:
         raise ApiError("A structural_tag needs either format, or structures and triggers", "structural_tag")
-    return _Builder(grammar).rule(root.format, [Way()])
+    return _Builder(grammar).rule(root.format, [Continuation()])
 
 
 class _Builder:
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
 
-    def rule(self, shape: Format, after: list[Way]) -> str:
-        return self._joined(self._ways(shape, after))
+    def rule(self, shape: Format, after: list[Continuation]) -> str:
+        return self._joined(self._continuations(shape, after))
 
-    def _joined(self, ways: list[Way]) -> str:
+    def _joined(self, ways: list[Continuation]) -> str:
         options = (f"{self._grammar.literal(text)} {rest}".strip() or '""' for text, rest in ways)
         return self._grammar.rule(" | ".join(options))
 
-    def _ways(self, shape: Format, after: list[Way]) -> list[Way]:
+    def _continuations(self, shape: Format, after: list[Continuation]) -> list[Continuation]:
         grammar = self._grammar
         match shape:
             case Const(value):
-                return [Way(value, self._joined(after))] if value else after
+                return [Continuation(value, self._joined(after))] if value else after
             case Schema(schema, style):
                 schema = schema if isinstance(schema, dict) else {} if schema else {"enum": []}
                 tags = _STYLES.get(style)
                 value = grammar.arguments(tags, schema, "strict") if tags else grammar.json(schema, "strict")
-                return [Way("", f"{value} {self._joined(after)}")]
+                return [Continuation("", f"{value} {self._joined(after)}")]
             case Text(excludes):
                 return self._free(excludes, after)
             case Regex(pattern):
-                return [Way("", f"{grammar.ended(regex(pattern), text)} {rest}") for text, rest in after]
+                return [Continuation("", f"{grammar.ended(regex(pattern), text)} {rest}") for text, rest in after]
             case Or(elements):
-                return [way for element in elements for way in self._ways(element, after)]
+                return [way for element in elements for way in self._continuations(element, after)]
             case Sequence(elements):
                 for element in reversed(elements):
-                    after = list(dict.fromkeys(self._ways(element, after)))
-                    after = after if len(after) <= MAX_WAYS else [Way("", self._joined(after))]
+                    after = list(dict.fromkeys(self._continuations(element, after)))
+                    after = after if len(after) <= MAX_CONTINUATIONS else [Continuation("", self._joined(after))]
                 return after
             case Repeat(content, least, most):
                 if 0 <= most < least:
                     raise ApiError("A repeat's min exceeds its max", "structural_tag")
                 counts = f"{{{least},{'' if most < 0 else most}}}"
-                return [Way("", f"{self.rule(content, _ELSEWHERE)}{counts} {self._joined(after)}")] if most else after
+                return (
+                    [Continuation("", f"{self.rule(content, _ELSEWHERE)}{counts} {self._joined(after)}")]
+                    if most
+                    else after
+                )
             case Tag(begin, content, end):
                 ends = Or([Const(text) for text in ([end] if isinstance(end, str) else end)])
-                return self._ways(Sequence([Const(begin), content, ends]), after)
+                return self._continuations(Sequence([Const(begin), content, ends]), after)
             case Separated(tags, separator, at_least_one, stop_after_first):
-                one = self._ways(Or([*tags]), _ELSEWHERE)
+                one = self._continuations(Or([*tags]), _ELSEWHERE)
                 more = "" if stop_after_first else f"({grammar.literal(separator)} {self._joined(one)})*"
-                ways = [Way(text, f"{rest} {more} {self._joined(after)}") for text, rest in one]
+                ways = [Continuation(text, f"{rest} {more} {self._joined(after)}") for text, rest in one]
                 return ways if at_least_one else ways + after
             case Triggered():
                 return self._triggered(shape, after)
 
-    def _triggered(self, shape: Triggered, after: list[Way]) -> list[Way]:
+    def _triggered(self, shape: Triggered, after: list[Continuation]) -> list[Continuation]:
         grammar = self._grammar
         barred = [*shape.triggers, *shape.excludes]
-        at_once = list[Way]()
-        in_text = list[Way]()
+        at_once = list[Continuation]()
+        in_text = list[Continuation]()
         for tag in shape.tags:
             trigger = next((trigger for trigger in shape.triggers if trigger and tag.begin.startswith(trigger)), None)
             if trigger is None:
                 raise ApiError("Each tag must begin with one of the triggers", "structural_tag")
-            [whole] = self._ways(tag, _ELSEWHERE)
+            [whole] = self._continuations(tag, _ELSEWHERE)
             lead = grammar.ended(ANY_TEXT, trigger, *barred, *(way.text for way in after))
             at_once.append(whole)
-            in_text.append(Way("", f"{lead} {grammar.literal(tag.begin[len(trigger) :])} {whole.rest}"))
+            in_text.append(Continuation("", f"{lead} {grammar.literal(tag.begin[len(trigger) :])} {whole.rest}"))
         if shape.stop_after_first:
             then = self._joined(after)
         else:
             then = f"{self._joined(in_text)}* {self._joined(self._free(barred, after))}"
         if shape.at_least_one:
-            return [Way(text, f"{rest} {then}") for text, rest in at_once]
+            return [Continuation(text, f"{rest} {then}") for text, rest in at_once]
         if shape.stop_after_first:
-            return [Way("", f"{self._joined(in_text)} {then}"), *self._free(barred, after)]
-        return [Way("", then)]
+            return [Continuation("", f"{self._joined(in_text)} {then}"), *self._free(barred, after)]
+        return [Continuation("", then)]
 
-    def _free(self, barred: list[str], after: list[Way]) -> list[Way]:
+    def _free(self, barred: list[str], after: list[Continuation]) -> list[Continuation]:
         if any(rest and not text for text, rest in after):
             raise ApiError("Free text must come last, or before fixed text", "structural_tag")
         barred = [*barred, *(way.text for way in after)]
-        return [Way("", f"{self._grammar.ended(ANY_TEXT, text, *barred)} {rest}") for text, rest in after]
+        return [Continuation("", f"{self._grammar.ended(ANY_TEXT, text, *barred)} {rest}") for text, rest in after]

@@ -41,18 +41,27 @@ class BadGrammar(Exception):
     pass
 
 
+class Trial(NamedTuple):
+    """What a child is asked."""
+
+    special: str  # The special tokens, as JSON.
+    grammar: str
+    cpu_s: float
+    texts: tuple[str, ...]  # Each must fit the grammar.
+
+
 class Verdict(NamedTuple):
     problem: str = ""  # Empty if the grammar compiles.
     converted: str = ""  # Its Lark, if it was GBNF.
 
 
-class Trials:
+class TrialCompiler:
     def __init__(self, special: dict[str, int]) -> None:
         """`special`: the tokens that a grammar may name."""
         self._special = json.dumps(special)
         self._known = LRUCache[bytes, Verdict](REMEMBERED_CHARS, lambda verdict: ENTRY_CHARS + len(verdict.converted))
 
-    async def passed(self, grammar: str) -> str:
+    async def compile(self, grammar: str) -> str:
         """A Lark or GBNF grammar as Lark that compiles. Raises `BadGrammar`."""
         key = sha256(grammar.encode()).digest()
         verdict = self._known.get(key)
@@ -71,15 +80,14 @@ class Trials:
 
     async def _tried(self, grammar: str, *texts: str) -> Verdict:
         loop = asyncio.get_running_loop()
-        for threads, seconds in ((_quick, min(QUICK_S, CPU_S)), (_slow, CPU_S)):
-            verdict = Verdict(*await loop.run_in_executor(threads, _ask, [self._special, grammar, seconds, *texts]))
+        for threads, cpu_s in ((_quick, min(QUICK_S, CPU_S)), (_slow, CPU_S)):
+            verdict = await loop.run_in_executor(threads, _ask, Trial(self._special, grammar, cpu_s, texts))
             if verdict.problem != TOO_COMPLEX:
                 return verdict
         raise BadGrammar(TOO_COMPLEX)  # Not remembered, since a busy machine may be the cause.
 
 
-def _ask(job: object) -> tuple[str, str]:
-    """What is wrong with a grammar, and its Lark if it was GBNF. Either may be empty."""
+def _ask(trial: Trial) -> Verdict:
     child: subprocess.Popen[bytes] | None = getattr(_own, "child", None)
     if child is None or child.poll() is not None:
         pipe = subprocess.PIPE
@@ -87,14 +95,14 @@ def _ask(job: object) -> tuple[str, str]:
         child = _own.child = subprocess.Popen(command, stdin=pipe, stdout=pipe)
     assert child.stdin and child.stdout
     with suppress(BrokenPipeError):
-        child.stdin.write(json.dumps(job).encode() + b"\n")
+        child.stdin.write(json.dumps(trial).encode() + b"\n")
         child.stdin.flush()
     if answer := child.stdout.readline():
-        return json.loads(answer)
+        return Verdict(*json.loads(answer))
     child.communicate()
     if child.returncode >= 0:  # Not a signal, so not the grammar's doing.
         raise ChildProcessError
-    return TOO_COMPLEX, ""
+    return Verdict(TOO_COMPLEX)
 
 
 class _Bytes:
@@ -132,28 +140,30 @@ def _tokenizer(special: str) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_vocabulary(special)), slices=[])
 
 
-def _compile(grammar: str, tokenizer: LLTokenizer, texts: list[list[int]]) -> tuple[str, str]:
+def _compile(grammar: str, tokenizer: LLTokenizer, texts: list[list[int]]) -> Verdict:
     try:
         lark = any_to_lark(grammar)
     except Exception:  # The GBNF reader raises many kinds.
-        return "it is neither Lark nor GBNF", ""
+        return Verdict("it is neither Lark nor GBNF")
     matcher = LLMatcher(tokenizer, lark + NO_FORCING, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
     for number, tokens in enumerate(texts):
         reader = matcher.deep_copy()
         if not (reader.consume_tokens(tokens) and reader.is_accepting()):
-            return f"number {number + 1} is not allowed", ""
-    return matcher.get_error().partition("\n")[0][:300], "" if lark is grammar else lark
+            return Verdict(f"number {number + 1} is not allowed")
+    problem = matcher.get_error().partition("\n")[0][:300]
+    return Verdict(problem, converted="" if lark is grammar else lark)
 
 
 def _serve() -> None:
     for line in sys.stdin.buffer:
-        special, grammar, seconds, *texts = json.loads(line)
-        tokenizer = _tokenizer(special)
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
-        answer = _compile(grammar, tokenizer, [_vocabulary(special).encode(text) for text in texts])
+        trial = Trial(*json.loads(line))
+        tokenizer = _tokenizer(trial.special)
+        signal.setitimer(signal.ITIMER_PROF, trial.cpu_s)  # Its signal ends the process.
+        texts = [_vocabulary(trial.special).encode(text) for text in trial.texts]
+        verdict = _compile(trial.grammar, tokenizer, texts)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(answer), flush=True)
+        print(json.dumps(verdict), flush=True)
 
 
 if __name__ == "__main__":

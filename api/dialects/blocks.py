@@ -12,7 +12,7 @@ _EXACT = msgspec.json.Decoder(Json, float_hook=msgspec.Raw)
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: Kind  # A call's arguments belong to its block.
     name: str = ""  # Of the tool.
     texts: list[str] = field(default_factory=list)
@@ -34,7 +34,7 @@ class BlockWriter(ABC):
     """Turns deltas into the opening, growing and closing of blocks. Each method returns server-sent events."""
 
     def __init__(self) -> None:
-        self._block: Block | None = None
+        self._block: ContentBlock | None = None
         self._last = Delta(0)
         self._begun = False
 
@@ -45,7 +45,7 @@ class BlockWriter(ABC):
             if self._block is None or kind == "call" or kind not in (self._block.kind, "arguments"):
                 if self._block:
                     events.append(self._close(self._block, last=False))
-                self._block = Block(kind, text if kind == "call" else "")
+                self._block = ContentBlock(kind, text if kind == "call" else "")
                 events.append(self._open(self._block))
             if kind != "call":
                 self._block.texts.append(text)
@@ -62,8 +62,8 @@ class BlockWriter(ABC):
     @abstractmethod
     def _begin(self) -> bytes: ...
     @abstractmethod
-    def _open(self, block: Block) -> bytes: ...
+    def _open(self, block: ContentBlock) -> bytes: ...
     @abstractmethod
-    def _grow(self, block: Block, text: str) -> bytes: ...
+    def _grow(self, block: ContentBlock, text: str) -> bytes: ...
     @abstractmethod
-    def _close(self, block: Block, *, last: bool) -> bytes: ...
+    def _close(self, block: ContentBlock, *, last: bool) -> bytes: ...

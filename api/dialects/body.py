@@ -40,10 +40,10 @@ def parse(body: bytes, *kinds: type[Struct]) -> Json:
     flat = "prompt" in fields and body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH  # Spares long lists of ids.
     if not flat and too_deep(fields):
         raise ApiError(f"The body nests deeper than {limits.JSON_DEPTH} levels")
-    return {key: _whole(item) for key, item in fields.items() if item is not None}
+    return {key: _as_int_if_whole(item) for key, item in fields.items() if item is not None}
 
 
-def _whole(value: Any) -> Any:
+def _as_int_if_whole(value: Any) -> Any:
     """JSON has one kind of number, so a client may write a count as 40.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -116,8 +116,9 @@ def convert(value: Any, kind: type[T], path: str = "") -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        problem, at, place = str(error).rpartition(" - at `$")
-        problem, place = (problem, place.rstrip("`")) if at else (place, "")
+        problem, place = str(error), ""
+        if " - at `$" in problem:
+            problem, _, place = problem.rstrip("`").rpartition(" - at `$")
         param = (path + place).lstrip(".") or None
         problem = re.sub(r"^(Invalid (?:enum )?value) .*", r"\1", problem, flags=re.S)  # It may be any text.
         raise ApiError(f"{param}: {problem}" if param else problem, param) from None

@@ -82,10 +82,15 @@ APPLY_PATCH = Function(
     strict=True,
 )
 COMPUTER = Function(
-    "computer", "Uses the mouse and keyboard. Positions are in pixels.", _object({"actions": _array(_ACTION)}), True
+    "computer",
+    "Uses the mouse and keyboard. Positions are in pixels.",
+    _object({"actions": _array(_ACTION)}),
+    strict=True,
 )
 COMPUTER_PREVIEW = Function("computer", COMPUTER.description, _object({"action": _ACTION}), strict=True)
-VIDEO_METADATA = Function("video_metadata", "Gives a video's length and size.", _object({"video_id": STRING}), True)
+VIDEO_METADATA = Function(
+    "video_metadata", "Gives a video's length and size.", _object({"video_id": STRING}), strict=True
+)
 VIDEO_READ = Function(
     "video_read",
     "Reads a part of a video.",

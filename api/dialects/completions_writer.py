@@ -198,14 +198,14 @@ class ChatWriter(_Writer):
         return {"token": self._spelled(token), "logprob": _floored(value), "bytes": spelling}
 
     def _about_prompt(self) -> Json:
-        about: Json = (
-            {"prompt_token_ids": self._generation.job.prompts[0].tolist()} if self._chat.return_token_ids else {}
-        )
-        return (
-            about
-            | self._generation.extras
-            | ({"prompt_text": self._generation.job.prompt_text} if self._chat.return_prompt_text else {})
-        )
+        job = self._generation.job
+        about: Json = {}
+        if self._chat.return_token_ids:
+            about["prompt_token_ids"] = job.prompts[0].tolist()
+        about |= self._generation.extras
+        if self._chat.return_prompt_text:
+            about["prompt_text"] = job.prompt_text
+        return about
 
 
 class CompletionWriter(_Writer):

@@ -58,13 +58,13 @@ def as_chat(body: ConversationOptions, messages: list[Message], **translated: An
         shared |= {"stream_options": None, "prompt_logprobs": None}
     translated = {name: value for name, value in translated.items() if value is not None}
     chat = Chat(messages=_in_call_order(messages), **shared | translated)
-    _say_hints(chat)
+    _add_hints(chat)
     if chat.tool_choice.mode == "required" and not chat.callable_functions():
         raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
     return chat
 
 
-def _say_hints(chat: Chat) -> None:
+def _add_hints(chat: Chat) -> None:
     """Puts the fields that only advise the model into words, after the opening system messages."""
     form = (chat.response_format or {}).get("json_schema")
     purpose = form.get("description") if isinstance(form, dict) else None

@@ -2,7 +2,7 @@
 
 import secrets
 
-from braid.api.dialects.blocks import Block, BlockWriter
+from braid.api.dialects.blocks import BlockWriter, ContentBlock
 from braid.api.dialects.conversation import Chat
 from braid.api.dialects.events import Delta
 from braid.api.dialects.messages import MessagesRequest
@@ -39,7 +39,7 @@ class MessagesWriter(BlockWriter):
     def _begin(self) -> bytes:
         return named_event({"type": "message_start", "message": self._message()})
 
-    def _open(self, block: Block) -> bytes:
+    def _open(self, block: ContentBlock) -> bytes:
         if block.kind == "call":
             content: Json = {
                 "type": "tool_use",
@@ -56,13 +56,13 @@ class MessagesWriter(BlockWriter):
         self._content.append(content)
         return self._event("start", content_block=content)
 
-    def _grow(self, block: Block, text: str) -> bytes:
+    def _grow(self, block: ContentBlock, text: str) -> bytes:
         if block.kind == "call":
             return self._event("delta", delta={"type": "input_json_delta", "partial_json": text})
         name = self._content[-1]["type"]
         return self._event("delta", delta={"type": f"{name}_delta", name: text})
 
-    def _close(self, block: Block, *, last: bool) -> bytes:
+    def _close(self, block: ContentBlock, *, last: bool) -> bytes:
         content = self._content[-1]
         signed = b""
         if block.kind == "call":

@@ -44,7 +44,7 @@ _MEDIA: dict[str, MediaKind] = {
 }
 # Fields that mean nothing to a model.
 _OPAQUE = re.compile(r"id|call_id|tool_use_id|cache_control|caller|signature|fingerprint|encrypted_\w+")
-_TOOL_S_OWN = ("input", "arguments", "output")  # Within these, any name may mean something.
+_TOOL_DATA = ("input", "arguments", "output")  # Within these, any name may mean something.
 _ENCODED = re.compile(r"data:[\w.+/-]*;base64,.*|[\w+/=-]{200,}|gAAAA[\w=-]+", re.S | re.A)
 
 
@@ -110,7 +110,7 @@ def _readable(value: Any, *, every_field: bool = False) -> Any:
         if value.get("type") == "base64":
             return "(binary data)"
         return {
-            key: _readable(item, every_field=every_field or key in _TOOL_S_OWN)
+            key: _readable(item, every_field=every_field or key in _TOOL_DATA)
             for key, item in value.items()
             if every_field or not (item is None or _OPAQUE.fullmatch(key))
         }

@@ -13,11 +13,12 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Send
 
-from braid.api import generation as running
+from braid.api import limits
 from braid.api.backend import Unavailable
 from braid.api.dialects.events import Delta, merged
 from braid.api.dialects.schema import Json
 from braid.api.errors import ApiError
+from braid.api.generation import Generation
 
 log = logging.getLogger("braid.api")
 LIST_BATCH = 1 << 16
@@ -83,17 +84,19 @@ async def whole(deltas: AsyncIterator[Delta | None], writer: Writer) -> Response
     )
 
 
-async def stream(deltas: AsyncIterator[Delta | None], writer: Writer, send: Send, run: running.Generation) -> None:
+async def stream(deltas: AsyncIterator[Delta | None], writer: Writer, send: Send, generation: Generation) -> None:
     """Headers wait for the first delta or keep-alive, so that a refusal before then has a real status."""
     sent: float | None = None
-    bulky = set(range(len(run.job.requests)) if run.job.options.repeats_prompt else ())  # Choices yet to open.
+    job = generation.job
+    # A choice's first chunk may repeat the whole prompt, and is then written off the event loop.
+    bulky = set(range(len(job.requests)) if job.options.repeats_prompt else ())
     try:
         async for delta in deltas:
             if sent is None:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 sent = 0.0
             if delta is None:
-                data = writer.ping() if time.monotonic() - sent > running.KEEP_ALIVE_S / 4 else b""
+                data = writer.ping() if time.monotonic() - sent > limits.KEEP_ALIVE_S / 4 else b""
             elif delta.index in bulky:
                 bulky.remove(delta.index)
                 data = await asyncio.to_thread(writer.delta, delta)
@@ -106,5 +109,5 @@ async def stream(deltas: AsyncIterator[Delta | None], writer: Writer, send: Send
     except Exception as error:
         if sent is None:
             raise
-        last = writer.failure(as_api_error(error, run.id))
+        last = writer.failure(as_api_error(error, generation.id))
     await send({"type": "http.response.body", "body": last})

@@ -3,7 +3,7 @@
 import secrets
 import time
 
-from braid.api.dialects.blocks import Block, BlockWriter
+from braid.api.dialects.blocks import BlockWriter, ContentBlock
 from braid.api.dialects.conversation import Chat
 from braid.api.dialects.custom_input import CustomInput
 from braid.api.dialects.events import Delta, Usage
@@ -12,7 +12,7 @@ from braid.api.dialects.responses import ResponsesRequest
 from braid.api.dialects.responses_tools import CALL_ITEMS
 from braid.api.dialects.schema import Function, Json
 from braid.api.dialects.tools import Tool
-from braid.api.errors import ApiError, Overflow
+from braid.api.errors import ApiError, ContextOverflow
 from braid.api.generation import Generation
 from braid.protocol import Sampling
 
@@ -37,9 +37,8 @@ class ResponsesWriter(BlockWriter):
         self._sequence = 0
         self._custom = CustomInput()
         self._head = {"id": f"resp_{request_id}", "object": "response", "model": model, "created_at": int(time.time())}
-        self._head |= _settings(body, chat, generation.job.requests[0].sampling if generation else Sampling()) | {
-            "tools": tools
-        }
+        sampling = generation.job.requests[0].sampling if generation else Sampling()
+        self._head |= _settings(body, chat, sampling) | {"tools": tools}
 
     def ping(self) -> bytes:
         return self._begin_once() or self._event("in_progress", response=self._response("in_progress"))
@@ -49,7 +48,10 @@ class ResponsesWriter(BlockWriter):
 
     def failure(self, error: ApiError) -> bytes:
         code = "server_error" if error.status >= 500 else "invalid_prompt"
-        details = {"code": "context_length_exceeded" if isinstance(error, Overflow) else code, "message": str(error)}
+        details = {
+            "code": "context_length_exceeded" if isinstance(error, ContextOverflow) else code,
+            "message": str(error),
+        }
         return self._begin_once() + self._event("failed", response=self._response("failed") | {"error": details})
 
     def whole(self, choices: list[Delta]) -> Json:
@@ -61,7 +63,7 @@ class ResponsesWriter(BlockWriter):
             self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")
         )
 
-    def _open(self, block: Block) -> bytes:
+    def _open(self, block: ContentBlock) -> bytes:
         if block.kind == "reasoning":
             added = self._add({"type": "reasoning", "summary": [], "content": []})
         elif block.kind == "content":
@@ -79,7 +81,7 @@ class ResponsesWriter(BlockWriter):
             return self._add({"type": "custom_tool_call", "input": "", **call})
         return self._add({"type": "function_call", "arguments": "", **call})
 
-    def _grow(self, block: Block, text: str) -> bytes:
+    def _grow(self, block: ContentBlock, text: str) -> bytes:
         if block.kind == "content":
             return self._in_item("output_text.delta", content_index=0, delta=text, logprobs=[])
         if block.kind == "reasoning":
@@ -89,7 +91,7 @@ class ResponsesWriter(BlockWriter):
             return self._in_item("function_call_arguments.delta", delta=text)
         return self._custom_delta(self._custom.feed(text)) if kind == "custom" else b""
 
-    def _close(self, block: Block, *, last: bool) -> bytes:
+    def _close(self, block: ContentBlock, *, last: bool) -> bytes:
         status = self._status() if last else "completed"
         kind = self._tool(block).kind if block.kind == "call" else block.kind
         if kind in CALL_ITEMS:
@@ -115,7 +117,7 @@ class ResponsesWriter(BlockWriter):
         self._items[-1]["status"] = status
         return events + self._event("output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
 
-    def _tool(self, call: Block) -> Tool:
+    def _tool(self, call: ContentBlock) -> Tool:
         """A name that no tool has goes back as a function's, for the client to correct the model."""
         return self._chat.tools.known.get(call.name) or Tool(Function(call.name))
 
@@ -200,7 +202,7 @@ def _new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
-def _part(block: Block, text: str) -> Json:
+def _part(block: ContentBlock, text: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}

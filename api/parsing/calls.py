@@ -102,7 +102,7 @@ class CallParser:
                     return
                 closed = yield from self._call(head["name"])
                 head = None
-                if closed and form.section[1]:
+                if closed and form.section_end:
                     head = yield from self._expect(form.name_pattern, rf"\s*{form.closer}")
                     closed = head is not None
                 if not closed and not (yield from self._until((form.closer,), lambda _: None)):
@@ -114,7 +114,7 @@ class CallParser:
     def _rewritten(self) -> Reading[bool]:
         """Respells a call in JSON whose name comes last, or whose arguments are a string. Returns whether it did."""
         form = self._form
-        if form.tagged or form.section[1] or not self._text[:MARKUP_CHARS].lstrip().startswith("{"):
+        if form.tagged or form.section_end or not self._text[:MARKUP_CHARS].lstrip().startswith("{"):
             return False
         while form.closer not in self._text and not self._ended:
             yield

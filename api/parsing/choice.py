@@ -62,21 +62,29 @@ class ChoiceParser:
         delta.tokens = tokens[:used]
         delta.logprobs = output.logprobs[:used]
         if halted or output.finish:
-            length = not halted and (output.finish == "length" or self._options.max_tokens == 0)
-            own_end = end_token in self._tokenizer.end_ids and not self._options.ignore_eos
-            asked = end_token if not halted and not own_end and end_token in self._options.stop_token_ids else None
-            called = self._flush(cut=length or asked is not None or self._matched is not None)
-            delta.stop_reason = self._matched or asked
-            by_itself = called and delta.stop_reason is None
-            # A model that ends inside a call has made half of one, just as if it had run out of tokens.
-            length |= by_itself and bool(self._calls and self._calls.broken)
-            delta.finish = "length" if length else "tool_calls" if by_itself else "stop"
+            at_limit = not halted and (output.finish == "length" or self._options.max_tokens == 0)
+            self._finish(delta, None if halted else end_token, at_limit=at_limit)
         pieces = self._pieces
         self._pieces = []
         if not self._parsing.show_reasoning:
             pieces = [piece for piece in pieces if piece.kind != "reasoning"]
         delta.pieces = joined(pieces) if len(pieces) > 1 else pieces
         return delta
+
+    def _finish(self, delta: Delta, end_token: int | None, *, at_limit: bool) -> None:
+        """Flushes what was held, and says in `delta` why the choice has ended."""
+        is_eos = end_token in self._tokenizer.end_ids and not self._options.ignore_eos
+        stop_token = end_token if not is_eos and end_token in self._options.stop_token_ids else None
+        called = self._flush(cut=at_limit or stop_token is not None or self._matched is not None)
+        delta.stop_reason = self._matched or stop_token
+        if at_limit:
+            delta.finish = "length"
+        elif not called or delta.stop_reason is not None:
+            delta.finish = "stop"
+        elif self._calls and self._calls.broken:  # Half a call, just as if it had run out of tokens.
+            delta.finish = "length"
+        else:
+            delta.finish = "tool_calls"
 
     def _token(self, token: int) -> None:
         thinking = self._parsing.thinking

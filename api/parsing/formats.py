@@ -54,7 +54,8 @@ class CallFormat:
     end_pattern: str
     tagged: Tagged | None = None  # None: the arguments are one JSON object.
     between: str = ""
-    section: tuple[str, str] = ("", "")  # Around all of a turn's calls.
+    section_start: str = ""  # Before all of a turn's calls,
+    section_end: str = ""  # and after them.
     last_pattern: str = r"\s*"  # All that a turn's last call needs of `end_pattern`.
     loose: LooseStart | None = None
 
@@ -76,9 +77,19 @@ class CallFormat:
         arguments = '{"KEY": "VALUE"}'
         if tags := self.tagged:
             arguments = f"{tags.before_key}KEY{tags.after_key.format(string='true')}VALUE{tags.after_value}"
-        return self.written("NAME", arguments).join(self.section)
+        return self.section_start + self.written("NAME", arguments) + self.section_end
 
 
+_GLM_TAGS = Tagged(
+    before_key="<arg_key>",
+    after_key="</arg_key><arg_value>",
+    after_value="</arg_value>",
+    key_pattern=r"\s*<arg_key>(?P<key>(?:(?!</?arg_).)*)</arg_key>\s*<arg_value>",
+    value_ends=("</arg_value>",),
+    after_open_value=("<arg_key>", "</tool_call>"),
+    damaged_key_pattern=r"\s*(?:<arg_key>|(?=[\w.-]+</arg_key>\s*<arg_value>))(?P<key>[\w.-]+)"
+    r"(?:</arg_key>\s*<arg_value>|<arg_value>|</arg_key>(?=\s*[^\s<]))",
+)
 GLM = CallFormat(
     opener="<tool_call>",
     closer="</tool_call>",
@@ -87,18 +98,7 @@ GLM = CallFormat(
     after_arguments="</tool_call>",
     name_pattern=rf"\s*{NAME}\s*(?=<arg_key>|</tool_call>)",
     end_pattern=r"\s*(?:</tool_call>|(?=<tool_call>))",
-    tagged=(
-        _GLM_TAGS := Tagged(
-            before_key="<arg_key>",
-            after_key="</arg_key><arg_value>",
-            after_value="</arg_value>",
-            key_pattern=r"\s*<arg_key>(?P<key>(?:(?!</?arg_).)*)</arg_key>\s*<arg_value>",
-            value_ends=("</arg_value>",),
-            after_open_value=("<arg_key>", "</tool_call>"),
-            damaged_key_pattern=r"\s*(?:<arg_key>|(?=[\w.-]+</arg_key>\s*<arg_value>))(?P<key>[\w.-]+)"
-            r"(?:</arg_key>\s*<arg_value>|<arg_value>|</arg_key>(?=\s*[^\s<]))",
-        )
-    ),
+    tagged=_GLM_TAGS,
 )
 GLM_4_5 = replace(
     GLM,
@@ -165,7 +165,8 @@ DEEPSEEK_V3_1 = CallFormat(
     after_arguments="<｜tool▁call▁end｜>",
     name_pattern=rf"\s*<｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>\s*(?=\S)",
     end_pattern=r"\s*<｜tool▁call▁end｜>",
-    section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
+    section_start="<｜tool▁calls▁begin｜>",
+    section_end="<｜tool▁calls▁end｜>",
 )
 DEEPSEEK_V3 = replace(
     DEEPSEEK_V3_1,
@@ -184,7 +185,8 @@ DEEPSEEK_V3_2 = CallFormat(
     after_arguments="</｜DSML｜invoke>\n",
     name_pattern=rf'\s*<｜DSML｜invoke name="{NAME}">',
     end_pattern=r"\s*</｜DSML｜invoke>",
-    section=("<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"),
+    section_start="<｜DSML｜function_calls>\n",
+    section_end="</｜DSML｜function_calls>",
     tagged=Tagged(
         before_key='<｜DSML｜parameter name="',
         after_key='" string="{string}">',

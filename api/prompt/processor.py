@@ -13,7 +13,7 @@ from braid.api.constraints.requirements import Requirements, requirements_of
 from braid.api.dialects.body import convert
 from braid.api.dialects.conversation import Chat
 from braid.api.dialects.schema import CompletionRequest, Json, RequestOptions
-from braid.api.errors import ApiError, Overflow
+from braid.api.errors import ApiError, ContextOverflow
 from braid.api.parsing.arguments import ArgumentTypes
 from braid.api.parsing.calls import CallOptions
 from braid.api.parsing.choice import ParseOptions
@@ -22,7 +22,7 @@ from braid.api.prompt.checkpoint import read_json, special_tokens, template_sour
 from braid.api.prompt.escape import unescaped
 from braid.api.prompt.template import Template
 from braid.api.prompt.tokenizer import WORD_CHARS, Tokenizer
-from braid.config import DEFAULTED, GENERATION_KEYS, Config, ConfigError
+from braid.config import GENERATION_KEYS, SAMPLING_KEYS, Config, ConfigError
 from braid.files import checkpoint_folder
 from braid.protocol import MAX_BAD_WORD_TOKENS, EngineInfo, Ids, Request, Sampling, Thinking, packed
 
@@ -94,6 +94,7 @@ class InputProcessor:
         form = self.template.call_format
         wanted = requirements_of(chat, form, strict_tools=self._config.strict_tools)
         constraint = wanted.constraint if wanted else None
+        wants_json = constraint is not None and constraint.json is not None
         calling = _calling(chat, form, wanted)
         markup = calling.form.example if calling else ""
         thinking = self._thinking(chat, text)
@@ -103,9 +104,7 @@ class InputProcessor:
             calling=calling,
             markers=frozenset(token for marker, token in self.tokenizer.added.items() if marker in markup),
             verbatim=constraint is not None,
-            json_or_calls=constraint is not None
-            and constraint.json is not None
-            and chat.tool_choice.mode != "required",
+            json_or_calls=wants_json and chat.tool_choice.mode != "required",
         )
         sampling = replace(self._sampling(chat, info), thinking=thinking)
         logprobs = (chat.top_logprobs or 0) if chat.logprobs else None
@@ -167,7 +166,8 @@ class InputProcessor:
             most = min(max(max_tokens, 1), info.max_model_len - len(prompt))
             for sample in range(options.n):
                 seed = secrets.randbits(64) if options.seed is None else options.seed + sample * SEED_STRIDE
-                own = replace(sampling, seed=(seed + 2**63) % 2**64 - 2**63, min_tokens=min(options.min_tokens, most))
+                signed_seed = (seed + 2**63) % 2**64 - 2**63
+                own = replace(sampling, seed=signed_seed, min_tokens=min(options.min_tokens, most))
                 request = Request(
                     id="",
                     prompt=prompt,
@@ -189,7 +189,7 @@ class InputProcessor:
         values = {
             name: value
             for source in (self._defaults, options)
-            for name in DEFAULTED
+            for name in SAMPLING_KEYS
             if (value := getattr(source, name)) is not None
         }
         if 0 < values.get("temperature", 1) < 0.01:
@@ -263,7 +263,7 @@ def _fitting(prompt: Ids, max_model_len: int) -> Ids:
     if not prompt:
         raise ApiError("The prompt is empty", "prompt")
     if len(prompt) >= max_model_len:
-        raise Overflow.of_tokens(len(prompt), max_model_len)
+        raise ContextOverflow.of_tokens(len(prompt), max_model_len)
     return prompt
 
 

@@ -76,7 +76,7 @@ class Template:
             raise ConfigError(f"the chat template is not valid Jinja: line {error.lineno}: {error}") from error
         self.sandbox = sandbox
         self.source = source
-        self._defaults = special_tokens | _switched(defaults)
+        self._defaults = special_tokens | _with_both_names(defaults)
 
         user = {"role": "user", "content": "probe_user"}
         reply = {"role": "assistant", "content": "probe_reply"}
@@ -87,7 +87,7 @@ class Template:
         tool = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": {}}}
         rule = {"role": "system", "content": "probe_rule"}
         self._needs_user = bool(self._try(user, tools=[tool])) and not self._try(rule, tools=[tool])
-        unthinking = self._try(user, add_generation_prompt=True, **_switched({"enable_thinking": False}))
+        unthinking = self._try(user, add_generation_prompt=True, **_with_both_names({"enable_thinking": False}))
         self._always_thinks = unthinking.rstrip().endswith(THINK)
         self._media_notes = {kind: self._media_note(kind) for kind in get_args(MediaKind)}
 
@@ -105,7 +105,7 @@ class Template:
         self._escape = Escaper(markup)
         # The model's own text keeps the markers that it writes, so that a replay or a prefill has its tokens.
         written = THINK + END_THINK + (self.call_format.example if self.call_format else "")
-        self._escape_said = Escaper(spelling for spelling in markup if spelling not in written)
+        self._escape_assistant = Escaper(spelling for spelling in markup if spelling not in written)
 
     def render(self, chat: Chat) -> str:
         """The caller's text comes out escaped."""
@@ -142,9 +142,9 @@ class Template:
         tools = [{"type": "function", "function": _definition(function)} for function in listed]
         variables = (
             self._defaults
-            | _switched({"reasoning_effort": effort, "enable_thinking": effort and effort != "none"})
-            | _switched({"enable_thinking": chat.enable_thinking, "clear_thinking": chat.clear_thinking})
-            | _switched(self._escape.value(chat.chat_template_kwargs))
+            | _with_both_names({"reasoning_effort": effort, "enable_thinking": effort and effort != "none"})
+            | _with_both_names({"enable_thinking": chat.enable_thinking, "clear_thinking": chat.clear_thinking})
+            | _with_both_names(self._escape.value(chat.chat_template_kwargs))
             | {
                 "messages": messages,
                 "tools": self._escape.value(tools) or None,
@@ -195,7 +195,7 @@ class Template:
         entry: Json = {"role": role, "content": content}
         if role == "assistant":
             thoughts = [part.text for part in message.parts if isinstance(part, Reasoning)]
-            thought = self._escape_said.text("\n".join(thoughts))
+            thought = self._escape_assistant.text("\n".join(thoughts))
             # Without the field, templates cut the content at any end marker. That is right only after a start marker.
             if thought or not content.lstrip().startswith(THINK):
                 entry |= {"reasoning_content": thought, "reasoning": thought}
@@ -209,18 +209,18 @@ class Template:
 
     def _content(self, message: Message) -> str:
         """Its parts, escaped and on lines of their own. Tools that are loaded together share one list."""
-        said = message.role == "assistant"
+        by_assistant = message.role == "assistant"
         lines = []
         for loading, parts in groupby(message.parts, lambda part: isinstance(part, Loaded)):
             texts = []
             for part in parts:
                 if isinstance(part, str):
-                    texts.append((self._escape_said if said else self._escape).text(part))
+                    texts.append((self._escape_assistant if by_assistant else self._escape).text(part))
                 elif isinstance(part, Media):
                     texts.append(self._media_notes[part.kind])
                 elif isinstance(part, Loaded):
                     texts.append(self._escape.text(_to_json(_definition(part.function))))
-                elif isinstance(part, Note) or not said:
+                elif isinstance(part, Note) or not by_assistant:
                     texts.append(self._escape.text(part.text))
             lines += ["<tools>", *texts, "</tools>"] if loading else texts
         return "\n".join(lines)
@@ -278,7 +278,7 @@ def _as_plain_text(message: Json) -> Json:
     return message
 
 
-def _switched(variables: Json) -> Json:
+def _with_both_names(variables: Json) -> Json:
     """Families name their two switches for thinking differently. Either name of one sets both."""
     variables = {name: value for name, value in variables.items() if value is not None}
     if (switch := variables.get("enable_thinking", variables.get("thinking"))) is not None:

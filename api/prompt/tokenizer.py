@@ -16,7 +16,7 @@ from cachetools import LRUCache
 from llguidance import LLTokenizer
 
 from braid.api import limits
-from braid.api.errors import Overflow
+from braid.api.errors import ContextOverflow
 from braid.api.prompt.checkpoint import end_tokens, read_tokenizer, special_tokens
 from braid.api.prompt.escape import BREAK, unescaped
 from braid.api.threads import stop_if_abandoned
@@ -32,7 +32,7 @@ WORD_CHARS = 6  # Text with fewer characters than this for each token of room se
 LETTERS_AS_A = bytes.maketrans(string.ascii_letters.encode(), b"a" * 52)
 
 
-class _Gap(NamedTuple):
+class _Boundary(NamedTuple):
     """A kind of place where text might be cut. A pattern starts with its rarest character, which is faster to find."""
 
     pattern: str
@@ -40,12 +40,12 @@ class _Gap(NamedTuple):
 
 
 # Before the space between two words, in any script.
-WORD_GAP = _Gap(
+WORD_BOUNDARY = _Boundary(
     r" (?<=[^\W\d_] )[^\W\d_]",
     [("one", " two"), ("It's", " A"), ("X", " y.\n"), ("1 a", " B2"), ("да", " нет"), ("中", " 文")],
 )
 # Before the punctuation that ends a clause of Chinese or Japanese.
-CLAUSE_GAP = _Gap(
+CLAUSE_BOUNDARY = _Boundary(
     r"[，。、](?<=[\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5].)",
     [("中文", "，好"), ("です", "。\n"), ("1中", "、a"), ("ア", "。。 ")],
 )
@@ -88,8 +88,10 @@ class Tokenizer:
         self._bytes = [guidance.decode_bytes([number]) for number in range(guidance.vocab_size)]
         if last_byte := self._inner.token_to_id("<0xFF>") or self._inner.token_to_id("ÿ"):
             self._bytes[last_byte] = b"\xff"  # llguidance hides it, since it marks special tokens with that byte.
-        self._gaps = [gap for gap in (WORD_GAP, CLAUSE_GAP) if self._always_splits_at(gap)]
-        cuts = _safe_markers(list(added.values())) + [gap.pattern for gap in self._gaps]
+        self._boundaries = [
+            boundary for boundary in (WORD_BOUNDARY, CLAUSE_BOUNDARY) if self._always_splits_at(boundary)
+        ]
+        cuts = _safe_markers(list(added.values())) + [boundary.pattern for boundary in self._boundaries]
         self._cut = re.compile("|".join(cuts) or "(?!)")
         self._cache = LRUCache[tuple[str, str], _Cached](CACHE_CHARS, lambda entry: entry.chars)  # By salt and text.
         self._lock = threading.Lock()
@@ -105,7 +107,7 @@ class Tokenizer:
     ) -> Ids:
         """Requests with different salts share nothing, so that timing tells one nothing of another's text.
 
-        Raises `Overflow` as soon as the text is far beyond `max_model_len`, without tokenising the rest.
+        Raises `ContextOverflow` as soon as the text is far beyond `max_model_len`, without tokenising the rest.
         """
         tokens = packed()
         done_chars = 0
@@ -115,7 +117,7 @@ class Tokenizer:
         def give_up_if_hopeless(count: int, chars: int) -> None:
             stop_if_abandoned()
             if max_model_len and chars and max(count, fewest) > most:
-                raise Overflow.of_tokens(max(count * len(text) // chars, fewest), max_model_len, estimated=True)
+                raise ContextOverflow.of_tokens(max(count * len(text) // chars, fewest), max_model_len, estimated=True)
 
         for batch in _batches(self._pieces(text)):
             give_up_if_hopeless(len(tokens), done_chars)
@@ -165,7 +167,7 @@ class Tokenizer:
 
     def _count_words(self, text: str) -> int:
         """No more than the text has tokens, and found a hundred times faster."""
-        if WORD_GAP not in self._gaps:
+        if WORD_BOUNDARY not in self._boundaries:
             return 0
         windows = (text[start : start + BATCH_CHARS] for start in range(0, len(text), BATCH_CHARS))
         return sum(window.encode("ascii", "replace").translate(LETTERS_AS_A).count(b"a a") for window in windows)
@@ -184,15 +186,15 @@ class Tokenizer:
             cut = self._cut.search(text, start + PIECE_CHARS, start + most)
             piece = text[start : cut.start() if cut else start + most + 1]
             if 4 * len(piece) > most and len(piece.encode(errors="surrogatepass")) > most:
-                raise Overflow.of_unbroken_text(most)
+                raise ContextOverflow.of_unbroken_text(most)
             yield piece
             start += len(piece)
 
-    def _always_splits_at(self, gap: _Gap) -> bool:
+    def _always_splits_at(self, boundary: _Boundary) -> bool:
         """Whether the pre-tokenizer splits there whatever stands around, as the GPT family's do."""
         splitter, normalizer = self._inner.pre_tokenizer, self._inner.normalizer
-        letter = gap.probes[0][0][-1]
-        if splitter is None or any(re.search(gap.pattern, letter + text + letter) for text in self.added):
+        letter = boundary.probes[0][0][-1]
+        if splitter is None or any(re.search(boundary.pattern, letter + text + letter) for text in self.added):
             return False
 
         def words(text: str) -> list[str]:
@@ -201,7 +203,7 @@ class Tokenizer:
             ]
 
         strips = any(token.rstrip for token in self._inner.get_added_tokens_decoder().values())
-        return not strips and all(words(left + right) == words(left) + words(right) for left, right in gap.probes)
+        return not strips and all(words(left + right) == words(left) + words(right) for left, right in boundary.probes)
 
 
 def _batches(pieces: Iterable[str]) -> Iterator[list[str]]:

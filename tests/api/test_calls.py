@@ -60,7 +60,7 @@ def test_any_split_of_any_output_parses_as_the_whole_does(name):
         else []
     )
     ends = [tags.after_value, *tags.value_ends] if tags else ['{"s": "', '"}', "{}"]
-    heads = [form.section[0] + form.before_name + "f" + form.after_name, form.before_name + "g" + form.after_name]
+    heads = [form.section_start + form.before_name + "f" + form.after_name, form.before_name + "g" + form.after_name]
     markup = [*heads, *heads, *keys, *ends, *ends, form.after_arguments, *form.openers, form.closer]
     markup += tags.after_open_value if tags else ()
     markup += [tags.before_key + "n", "n</arg_key>"] if tags else ['{"arguments": {}, "name": "f"}']

@@ -9,7 +9,7 @@ import tracemalloc
 
 import pytest
 
-from braid.api import generation, limits
+from braid.api import limits
 from braid.api.backend import Unavailable
 from braid.api.constraints import trial
 from braid.api.dialects.chat import ChatCompletionRequest
@@ -288,7 +288,7 @@ def test_a_failure_never_looks_like_a_finish(api, caplog, path, fault, status):
     ],
 )
 def test_a_quiet_stream_is_kept_alive(api, monkeypatch, path, ping):
-    monkeypatch.setattr(generation, "KEEP_ALIVE_S", 0.005)
+    monkeypatch.setattr(limits, "KEEP_ALIVE_S", 0.005)
 
     async def main():
         reply, gate = Reply(), asyncio.Event()
@@ -327,7 +327,7 @@ def test_clients_that_hang_up_leave_no_work_behind(api, said):
 def test_slow_grammars_delay_no_other_request(api, monkeypatch):
     known, entered, release = BODIES[CHAT] | {"guided_regex": "known"}, threading.Event(), threading.Event()
     api.send(CHAT, known)
-    monkeypatch.setattr(trial, "_ask", lambda job: (entered.set(), release.wait(60), ("", ""))[2])
+    monkeypatch.setattr(trial, "_ask", lambda job: (entered.set(), release.wait(60), trial.Verdict())[2])
 
     async def main():
         slow = [asyncio.create_task(api.call(CHAT, BODIES[CHAT] | {"guided_regex": f"{i}"})) for i in range(20)]
@@ -344,13 +344,12 @@ def test_a_small_new_grammar_passes_slow_ones(api, monkeypatch):
     waiting, release = [], threading.Event()
 
     def ask(job):
-        _, grammar, seconds = job
-        if "slow" in grammar and seconds < trial.CPU_S:
-            return trial.TOO_COMPLEX, ""
-        if "slow" in grammar:
-            waiting.append(grammar)
+        if "slow" in job.grammar and job.cpu_s < trial.CPU_S:
+            return trial.Verdict(trial.TOO_COMPLEX)
+        if "slow" in job.grammar:
+            waiting.append(job.grammar)
             release.wait(60)
-        return "", ""
+        return trial.Verdict()
 
     async def main():
         slow = [asyncio.create_task(api.call(CHAT, BODIES[CHAT] | {"guided_regex": f"slow{i}"})) for i in range(20)]

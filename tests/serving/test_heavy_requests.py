@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from braid.api import exchange, limits
+from braid.api import endpoint, limits
 from braid.api.dialects import reply
 from braid.api.dialects.body import parse, replace_lone_surrogates
 from braid.api.dialects.chat import ChatCompletionRequest
@@ -239,5 +239,5 @@ def test_a_client_that_reads_nothing_for_too_long_is_cut_off(api, monkeypatch, s
 
 def test_a_large_answer_arrives_whole_in_slices(api, monkeypatch):
     whole = api.send("/tokenize", {"prompt": words(100)}).body
-    monkeypatch.setattr(exchange, "SLICE_BYTES", 100)
+    monkeypatch.setattr(endpoint, "SLICE_BYTES", 100)
     assert api.send("/tokenize", {"prompt": words(100)}).body == whole

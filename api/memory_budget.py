@@ -8,15 +8,15 @@ from braid.api import limits
 from braid.api.backend import Unavailable
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self) -> None:
         self.body_bytes = 0
         self.unread_bytes = 0
-        self.blocked: set[Account] = set()  # Those whose client is not taking what is sent.
+        self.blocked: set[MemoryAccount] = set()  # Those whose client is not taking what is sent.
 
     @contextmanager
-    def account(self) -> Iterator["Account"]:
-        account = Account(self)
+    def account(self) -> Iterator["MemoryAccount"]:
+        account = MemoryAccount(self)
         try:
             yield account
         finally:
@@ -24,10 +24,10 @@ class Budget:
             account.close()
 
 
-class Account:
+class MemoryAccount:
     """One HTTP request's share."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget
         self._closed = False
         self._sending_since = 0.0

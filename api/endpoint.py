@@ -14,10 +14,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from braid.api import limits
-from braid.api.budget import Account, Budget
 from braid.api.dialects.reply import as_api_error, json_response
 from braid.api.errors import ApiError
 from braid.api.keys import Keys
+from braid.api.memory_budget import MemoryAccount, MemoryBudget
 from braid.api.observability.entry import LogEntry
 from braid.api.observability.request_log import ENTRY
 from braid.api.threads import has_large_body
@@ -26,17 +26,19 @@ SLICE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
-class Exchange:
+class HttpContext:
+    """One HTTP request as its handler gets it, with the body read and the key checked."""
+
     id: str
     headers: Headers
     body: bytes
     send: Send
     entry: LogEntry
-    account: Account
+    account: MemoryAccount
     path_params: dict[str, str]
 
 
-Handler = Callable[[Exchange], Awaitable[Response | None]]  # None: it has sent a stream itself.
+Handler = Callable[[HttpContext], Awaitable[Response | None]]  # None: it has sent a stream itself.
 
 
 def error_response(error: ApiError, path: str) -> Response:
@@ -70,7 +72,7 @@ class RequestIds:
 class Endpoint:
     """An ASGI application around one handler, which is cancelled if the client hangs up or stops reading."""
 
-    def __init__(self, route: str, handler: Handler, keys: Keys | None, budget: Budget) -> None:
+    def __init__(self, route: str, handler: Handler, keys: Keys | None, budget: MemoryBudget) -> None:
         self._route, self._handler, self._keys, self._budget = route, handler, keys, budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,24 +90,24 @@ class Endpoint:
             except Exception as error:
                 await error_response(as_api_error(error, request_id), scope["path"])(scope, receive, sender)
                 return
-            exchange = Exchange(request_id, request.headers, body, sender, entry, account, request.path_params)
-            await _while_connected(asyncio.create_task(self._answer(exchange, scope, receive)), receive, sender)
+            http = HttpContext(request_id, request.headers, body, sender, entry, account, request.path_params)
+            await _while_connected(asyncio.create_task(self._answer(http, scope, receive)), receive, sender)
 
-    async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive) -> None:
-        has_large_body.set(exchange.account.large)
+    async def _answer(self, http: HttpContext, scope: Scope, receive: Receive) -> None:
+        has_large_body.set(http.account.large)
         try:
-            response = await self._handler(exchange)
+            response = await self._handler(http)
         except Exception as error:
-            response = error_response(as_api_error(error, exchange.id), scope["path"])
+            response = error_response(as_api_error(error, http.id), scope["path"])
             traceback.clear_frames(error.__traceback__)  # They hold the prompt, in a cycle that is collected late.
         if response:
-            await response(scope, receive, exchange.send)
+            await response(scope, receive, http.send)
 
 
 class _Sender:
     """ASGI's `send`, which keeps count of what the client has not taken."""
 
-    def __init__(self, send: Send, account: Account) -> None:
+    def __init__(self, send: Send, account: MemoryAccount) -> None:
         self._send = send
         self.account = account
         self.answered = False
@@ -153,12 +155,13 @@ async def _while_connected(work: asyncio.Task[None], receive: Receive, sender: _
         work.result()
 
 
-async def _read(request: Request, account: Account) -> bytes:
+async def _read(request: Request, account: MemoryAccount) -> bytes:
     too_large = f"The body exceeds {limits.BODY_BYTES} bytes"
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared[:20]) > limits.BODY_BYTES:
         raise ApiError(too_large, status=413)
-    body, began = io.BytesIO(), asyncio.get_running_loop().time()
+    body = io.BytesIO()
+    began = asyncio.get_running_loop().time()
     try:
         async with asyncio.timeout(limits.BODY_S) as timeout:
             async for chunk in request.stream():
