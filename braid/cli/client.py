@@ -28,12 +28,12 @@ class Server:
         self._http, self.model = http, model
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self.max_model_len: int | None = None
-        self.pinned: int | None = None
+        self.pinned_accepted_length: int | None = None
         self.simulated = False
 
     @property
     def about(self) -> dict[str, Any]:
-        about = {"url": self.url, "model": self.model, "benchmark_accepted_length": self.pinned}
+        about = {"url": self.url, "model": self.model, "benchmark_accepted_length": self.pinned_accepted_length}
         return about | ({"benchmark_simulated_node": True} if self.simulated else {})
 
     @asynccontextmanager
@@ -66,7 +66,7 @@ class Server:
                             sums[sample.name.removeprefix("vllm:").removesuffix("_total")] += int(sample.value)
         return sums
 
-    async def introduce(self) -> None:
+    async def read_model_card(self) -> None:
         try:
             async with self.call("/v1/models") as reply:
                 cards = {card["id"]: card for card in json.loads(await reply.read())["data"]}
@@ -79,11 +79,11 @@ class Server:
         self.model = self.model or next(iter(cards))
         card = cards.get(self.model, {})
         self.max_model_len = card.get("max_model_len")
-        self.pinned = card.get("benchmark_accepted_length")
+        self.pinned_accepted_length = card.get("benchmark_accepted_length")
         self.simulated = bool(card.get("benchmark_simulated_node"))
         if self.simulated:
             typer.secho(f"WARNING: {self.url} is a simulated node, so its outputs are wrong.", fg="red", err=True)
-        if self.pinned:
+        if self.pinned_accepted_length:
             typer.secho(f"WARNING: {self.url} pins its accepted length, so its outputs are wrong.", fg="red", err=True)
 
 
@@ -97,5 +97,5 @@ async def connect(urls: list[str], model: str | None, api_key: str | None) -> As
     ) as http:
         servers = [Server(http, url, model) for url in urls]
         for server in servers:
-            await server.introduce()
+            await server.read_model_card()
         yield servers

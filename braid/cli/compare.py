@@ -44,20 +44,20 @@ def judge(runs: list[Figures], tolerance: float) -> dict[str, Report]:
     changes = intervals(b - a)
     controls = intervals(np.vstack([a[1::2] - a[::2], b[1::2] - b[::2]]))
     rows = {}
-    for index, (name, (_, faster)) in enumerate(FIGURES.items()):
+    for index, (name, figure) in enumerate(FIGURES.items()):
         row: Report = {"a": mean(a[:, index]), "b": mean(b[:, index])}
         row |= dict.fromkeys(("change", "interval", "control", "verdict"))
         if known[index]:
             row["change"] = row["b"] - row["a"]
             row["interval"] = changes[index]
             row["control"] = controls[index]
-            row["verdict"] = _verdict(changes[index], row["a"] * tolerance / 100, faster)
+            row["verdict"] = _verdict(changes[index], row["a"] * tolerance / 100, figure.faster)
         rows[name] = row
     return rows
 
 
 def _verdict(interval: list[float], slack: float, faster: int) -> str:
-    """`faster` is the figure's direction, as in `FIGURES`."""
+    """`faster` is the figure's direction, as in `Figure`."""
     low, high = interval
     if low <= slack and high >= -slack:
         return "unproven"
@@ -80,10 +80,10 @@ def _cells(row: Report) -> list[str]:
 
 
 def _draw(report: Report, path: Path) -> None:
-    from matplotlib.figure import Figure
+    import matplotlib.figure
 
-    rows = {FIGURES[name][0]: row for name, row in report["figures"].items() if row["verdict"] and row["a"]}
-    figure = Figure(figsize=(9, 1.8 + 0.45 * len(rows)), layout="constrained")
+    rows = {FIGURES[name].label: row for name, row in report["figures"].items() if row["verdict"] and row["a"]}
+    figure = matplotlib.figure.Figure(figsize=(9, 1.8 + 0.45 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for key, label, colour, shift in (
         ("interval", "B against A", "C0", -0.12),
@@ -152,7 +152,7 @@ def command(
         if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK)):
             raise ConfigError(f"--plot needs a .png, .svg or .pdf file in a folder that can be written, not {plot}")
         report = asyncio.run(measure(load.workload(given)))
-        rows = {FIGURES[name][0]: row for name, row in report["figures"].items()}
+        rows = {FIGURES[name].label: row for name, row in report["figures"].items()}
         if as_json:
             print_json(report)
         else:

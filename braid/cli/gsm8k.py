@@ -44,7 +44,7 @@ def command(
     from braid.cli.client import connect
     from braid.cli.intervals import share, share_change
 
-    async def introduce() -> list[Report]:
+    async def probe_servers() -> list[Report]:
         async with connect([a, b] if b else [a], model, api_key) as servers:
             for server in servers:  # lm-eval would take long to say the same, and less clearly.
                 hello = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
@@ -54,7 +54,7 @@ def command(
 
     with refusing():
         problems = read_problems(data, shots) if data else []
-        report: Report = dict(zip("ab", asyncio.run(introduce()), strict=False))
+        report: Report = dict(zip("ab", asyncio.run(probe_servers()), strict=False))
         settings = {"num_fewshot": shots, "limit": limit, "gen_kwargs": {"max_gen_toks": max_tokens} | body}
         graded = [_lm_eval(about, settings, concurrency, problems, api_key) for about in report.values()]
     total = len(graded[0][FILTERS[0]])

@@ -181,7 +181,7 @@ def failures(monkeypatch, config, wrong):
     select = startup.select_ops
     monkeypatch.setattr(startup, "select_ops", lambda *args, **named: wrong(ops := select(*args, **named)) or ops)
     monkeypatch.setattr(node, "on_ranks", lambda config, work: work(World(torch.device(config.device))))
-    report = node.Report()
+    report = node.CheckReport()
     with patch("braid.cli.check.exercise.faulthandler") as timer:
         passed = report.attempt("ops", partial(node._compare, config, read_outline(config), report))
     assert timer.mock_calls[-1] == call.cancel_dump_traceback_later()  # Left running, it would end the process.

@@ -73,7 +73,7 @@ def test_the_command_interleaves_draws_and_gates(tmp_path, monkeypatch):
         runs, calls = simulated(np.random.default_rng(0), 5, slower), count(-2)
 
         async def run(self, advance):
-            sizes = dict(prompt_tokens=100, output_tokens=10 + (self._server.pinned or 0))
+            sizes = dict(prompt_tokens=100, output_tokens=10 + (self._server.pinned_accepted_length or 0))
             return dict(figures=runs[next(calls)] | dict(preemptions=None), failed=0, **sizes)
 
         monkeypatch.setattr(Bench, "run", run)

@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 from braid.cli import app
 from braid.cli.serve import loopback, main, serve_config, vllm
 from braid.cli.serve.flags import flag_of, parse_flags
-from braid.cli.serve.launcher import Transcript
+from braid.cli.serve.launcher import LogRelay
 from braid.cli.serve.session import session_members
 from braid.config import Config
 from braid.deployments.haproxy import HEADERS_TIMEOUT_S
@@ -248,12 +248,12 @@ def test_only_braid_s_lines_reach_the_terminal_and_a_client_cannot_imitate_one(t
         f"(ProxyActor pid=1) INFO 2026-01-01 00:00:00,000 proxy -- GET /(a pid=1) {forged}",
         f"\x1b[36m(ServeReplica:braid:Ingress pid=2, ip=10.0.0.1)\x1b[0m {request}",
     ]
-    transcript = Transcript(tmp_path / "log")
-    transcript.relay(io.StringIO("\n".join(lines)))
-    assert capsys.readouterr().err == request + "\n" and not transcript.failed
+    log_relay = LogRelay(tmp_path / "log")
+    log_relay.relay(io.StringIO("\n".join(lines)))
+    assert capsys.readouterr().err == request + "\n" and not log_relay.failed
     assert (tmp_path / "log").read_text().splitlines() == lines
-    transcript.relay(io.StringIO(f"(ServeReplica:braid:Replica pid=3) {forged}\n"))
-    assert transcript.failed
+    log_relay.relay(io.StringIO(f"(ServeReplica:braid:Replica pid=3) {forged}\n"))
+    assert log_relay.failed
 
 
 def test_the_examples_can_be_written_out_but_never_over_a_folder(tmp_path):

@@ -2,7 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -22,16 +22,23 @@ OUTPUT = 256
 PAUSE = 0.5
 
 SLACK_TOKENS = 16
-FIGURES = {  # Each one's label, and which way is faster: up, down, or 0 for one that only explains the others.
-    "ttft_p50_ms": ("First token, median, ms", -1),
-    "ttft_p95_ms": ("First token, p95, ms", -1),
-    "tpot_p50_ms": ("Time per token, median, ms", -1),
-    "tpot_p95_ms": ("Time per token, p95, ms", -1),
-    "output_tok_s": ("Steady output, tokens/s", 1),
-    "cold_prefill_tok_s": ("Cold prefill, tokens/s", 1),
-    "cache_hit_percent": ("Cache hit rate, %", 0),
-    "accepted_length": ("Accepted length", 0),
-    "preemptions": ("Preemptions", 0),
+
+
+class Figure(NamedTuple):
+    label: str
+    faster: int  # 1 if a higher value is faster, -1 if a lower one is, and 0 if it only explains the others.
+
+
+FIGURES = {
+    "ttft_p50_ms": Figure("First token, median, ms", faster=-1),
+    "ttft_p95_ms": Figure("First token, p95, ms", faster=-1),
+    "tpot_p50_ms": Figure("Time per token, median, ms", faster=-1),
+    "tpot_p95_ms": Figure("Time per token, p95, ms", faster=-1),
+    "output_tok_s": Figure("Steady output, tokens/s", faster=1),
+    "cold_prefill_tok_s": Figure("Cold prefill, tokens/s", faster=1),
+    "cache_hit_percent": Figure("Cache hit rate, %", faster=0),
+    "accepted_length": Figure("Accepted length", faster=0),
+    "preemptions": Figure("Preemptions", faster=0),
 }
 
 
@@ -84,7 +91,7 @@ def workload(given: typer.Context) -> list[Turn]:
             options["shared"] = options["context"] // 4
         if options["shared"] > options["context"]:
             raise typer.BadParameter("--shared is part of --context, and cannot exceed it")
-        return generated(*(options[name] for name in ("agents", *GENERATED, "seed")))
+        return generated(**{name: options[name] for name in ("agents", *GENERATED, "seed")})
     if sessions.holds_sessions(Path(options["replay"])):
         raise ConfigError(f"{options['replay']} holds sessions, which only `braid bench agents` replays")
     _refuse_options(given, ("agents", *GENERATED), "shapes generated sessions, and cannot change a recording")
@@ -159,7 +166,7 @@ def command(
 
 
 def _show_turns(report: Report) -> None:
-    rows = [(label, shown(report["figures"][name])) for name, (label, _) in FIGURES.items()]
+    rows = [(figure.label, shown(report["figures"][name])) for name, figure in FIGURES.items()]
     for kind in ("prompt", "output"):
         got = report[f"{kind}_tokens"]
         planned = report[f"planned_{kind}_tokens"]

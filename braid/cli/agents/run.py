@@ -31,10 +31,11 @@ class Bench:
     async def run(self, advance: Callable[[], None]) -> dict[str, Any]:
         turns = self._turns
         texts = conversations(self._turns, self._chat.costs, self._seed)
-        sent, ended = ([asyncio.Event() for _ in turns] for _ in range(2))
+        sent = [asyncio.Event() for _ in turns]
+        ended = [asyncio.Event() for _ in turns]
         errors: list[str] = []
 
-        async def take(index: int) -> Reply | None:
+        async def send_turn(index: int) -> Reply | None:
             turn = turns[index]
             if turn.parent is not None:
                 await (sent if turn.overlaps else ended)[turn.parent].wait()
@@ -51,7 +52,7 @@ class Bench:
 
         async def phase(opening: bool) -> tuple[list[Reply], float, Counter[str]]:
             start = perf_counter()
-            replies = await asyncio.gather(*(take(i) for i, turn in enumerate(turns) if turn.opening == opening))
+            replies = await asyncio.gather(*(send_turn(i) for i, turn in enumerate(turns) if turn.opening == opening))
             seconds = perf_counter() - start
             await asyncio.sleep(SETTLE_S)
             return list(filter(None, replies)), seconds, await self._server.counters()

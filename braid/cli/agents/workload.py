@@ -45,7 +45,7 @@ class TokenCosts:
 
 
 def generated(
-    agents: int, turns: int, context: int, shared: int, new: int, output: int, pause_s: float, seed: int
+    agents: int, turns: int, context: int, shared: int, new: int, output: int, pause: float, seed: int
 ) -> list[Turn]:
     """Agents in mid-session. New tokens, output and pauses are each from half to one and a half times their mean."""
     rng = random.Random(seed)
@@ -53,7 +53,7 @@ def generated(
     made += [Turn(context, 1, 0 if shared else None, shared, opening=True)] * agents
     for _ in range(turns):
         for parent, last in enumerate(made[-agents:], len(made) - agents):
-            added, asked, delay_s = (mean * rng.uniform(0.5, 1.5) for mean in (new, output, pause_s))
+            added, asked, delay_s = (mean * rng.uniform(0.5, 1.5) for mean in (new, output, pause))
             prompt_tokens = last.prompt_tokens + last.output_tokens + round(added)
             made.append(Turn(prompt_tokens, max(round(asked), 1), parent, last.prompt_tokens, delay_s))
     return made

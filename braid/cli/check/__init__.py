@@ -29,7 +29,12 @@ def command(
         _print_rows("Software", [{"name": name, "version": version} for name, version in libraries.items()])
         _print_rows("GPUs", cards)
     reports = {name: node.check(settings, run=not config_only) for name, settings in configs.items()}
-    failed = [f"{name}, {x['name']}: {x['detail']}" for name in reports for x in reports[name].steps if not x["ok"]]
+    failed = [
+        f"{name}, {step['name']}: {step['detail']}"
+        for name, report in reports.items()
+        for step in report.steps
+        if not step["ok"]
+    ]
     if as_json:
         applications = {name: asdict(report) for name, report in reports.items()}
         print_json({"ok": not failed, "libraries": libraries, "gpus": cards, "applications": applications})
@@ -50,4 +55,5 @@ def _print_rows(title: str, rows: list[dict[str, Any]]) -> None:
         return f"{value:.4g}" if isinstance(value, float) else "-" if value is None else value
 
     if rows:
-        print_table(title, [name.replace("_", " ") for name in rows[0]], (list(map(cell, x, x.values())) for x in rows))
+        columns = [name.replace("_", " ") for name in rows[0]]
+        print_table(title, columns, ([cell(column, value) for column, value in row.items()] for row in rows))

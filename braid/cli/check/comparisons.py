@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from braid.comm.collectives import Content
 from braid.comm.group import ANYTHING, Group, Partial
@@ -89,9 +89,8 @@ def _comparable(value: Any) -> Iterator[Tensor]:
             out, lse = paged.merge(value)
             yield from (out, lse.exp())
         case Selection(cache_rows, counts):
-            yield cache_rows.where(
-                torch.arange(cache_rows.shape[1], device=counts.device) < counts[:, None], -1
-            ).sort()[0]
+            selected = torch.arange(cache_rows.shape[1], device=counts.device) < counts[:, None]
+            yield cache_rows.where(selected, -1).sort().values
         case Accepted(counts, last_rows):
             yield from (counts, last_rows * (counts > 0))
         case Batch():
@@ -121,6 +120,11 @@ def _error(got: Tensor, want: Tensor, live: Tensor | None) -> float:
     if live is not None and len(live) == len(errors):
         errors = errors.where(live | ~got.isfinite().all(1), 0)
     return float(errors.nan_to_num(1).clamp(max=1).max())
+
+
+def _bits(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each as one row of bytes, so that any difference is an error of 1."""
+    return [tensor.cpu().flatten().view(torch.uint8)[None] for tensor in tensors]
 
 
 def compared_ops(chosen: Ops, comparisons: Comparisons) -> Ops:
@@ -188,26 +192,26 @@ class ComparedGroup(Group):
 
     def __init__(self, name: str, group: Group, host: Group, comparisons: Comparisons) -> None:
         super().__init__(group.rank, group.size, group.collectives, group.routes)
-        self.name, self.host, self._ledger = name, host, comparisons
+        self.name, self.host, self._comparisons = name, host, comparisons
 
     def add_norm(
         self, ops: Ops, update: Partial, residual: Tensor | None, norm: Norm, fp8: bool
     ) -> tuple[Activation, Tensor]:
-        if self.size == 1 or not self._ledger.wants(f"{self.name} sum", (update.terms, residual, fp8)):
+        if self.size == 1 or not self._comparisons.wants(f"{self.name} sum", (update.terms, residual, fp8)):
             return super().add_norm(ops, update, residual, norm, fp8)
         before = self.calls.copy()
         want = Ops.add_norm(self._sum_on_host(update), residual, norm, fp8)
         got = super().add_norm(ops, update, residual, norm, fp8)
-        self._ledger.compare(f"{self.name} sum by {', '.join(self.calls - before)}", got, want)
+        self._comparisons.compare(f"{self.name} sum by {', '.join(self.calls - before)}", got, want)
         return got
 
     def update_streams(self, ops: Ops, streams: Tensor, update: Partial, mix: Mix) -> Tensor:
-        if self.size == 1 or not self._ledger.wants(f"{self.name} sum into streams", update.terms):
+        if self.size == 1 or not self._comparisons.wants(f"{self.name} sum into streams", update.terms):
             return super().update_streams(ops, streams, update, mix)
         before = self.calls.copy()
         want = Ops.update_streams(streams, self._sum_on_host(update), mix)
         got = super().update_streams(ops, streams, update, mix)
-        self._ledger.compare(f"{self.name} sum into streams by {', '.join(self.calls - before)}", got, want)
+        self._comparisons.compare(f"{self.name} sum into streams by {', '.join(self.calls - before)}", got, want)
         return got
 
     def all_gather_many(self, *xs: Tensor, contents: Sequence[Content] = ()) -> list[Tensor]:
@@ -217,19 +221,19 @@ class ComparedGroup(Group):
         return self._exchange(Group.all_to_all_many, xs)
 
     def gather_heads(self, ops: Ops, terms: Terms, dtype: torch.dtype) -> Tensor:
-        if not self._ledger.wants(f"{self.name} queries", terms):
+        if not self._comparisons.wants(f"{self.name} queries", terms):
             return super().gather_heads(ops, terms, dtype)
         want = self.host.gather_heads(Ops(), terms.cpu(), dtype)
         got = super().gather_heads(ops, terms, dtype)
-        self._ledger.compare(f"{self.name} gather of queries", got.cpu(), want)
+        self._comparisons.compare(f"{self.name} gather of queries", got.cpu(), want)
         return got
 
     def reduce_heads(self, ops: Ops, attended: Attended, dtype: torch.dtype, fp8: bool) -> tuple[Activation, Tensor]:
-        if not self._ledger.wants(f"{self.name} outputs", (attended, fp8)):
+        if not self._comparisons.wants(f"{self.name} outputs", (attended, fp8)):
             return super().reduce_heads(ops, attended, dtype, fp8)
         want, _ = self.host.reduce_heads(Ops(), Attended(*(x.cpu() for x in attended)), dtype, fp8)
         got, lse = super().reduce_heads(ops, attended, dtype, fp8)
-        self._ledger.compare(f"{self.name} merge of outputs", got.values.cpu(), want.values)
+        self._comparisons.compare(f"{self.name} merge of outputs", got.values.cpu(), want.values)
         return got, lse
 
     def _sum_on_host(self, update: Partial) -> Terms:
@@ -238,25 +242,25 @@ class ComparedGroup(Group):
         return closed.to(update.terms.device)[:, None]
 
     def _exchange(self, call: Callable[..., list[Tensor]], parts: Sequence[Tensor]) -> list[Tensor]:
-        if self.size == 1 or not self._ledger.wants(f"{self.name} exchange", parts):
+        if self.size == 1 or not self._comparisons.wants(f"{self.name} exchange", parts):
             return call(self, *parts)
         want = call(self.host, *(part.cpu() for part in parts))
         before = self.calls.copy()
         got = call(self, *parts)
-        bits = tree_map(lambda x: x.cpu().flatten().view(torch.uint8)[None], (got, want))
-        self._ledger.compare(f"{self.name} exchange by {', '.join(self.calls - before)}", *bits)
+        self._comparisons.compare(f"{self.name} exchange by {', '.join(self.calls - before)}", _bits(got), _bits(want))
         return got
 
 
 def compare_workspace(workspace: Workspace, comparisons: Comparisons) -> None:
     """Holds its exchanges to gloo's on the host, to the bit. Its group is a `ComparedGroup`."""
-    group, exchange, gather_pages = workspace.group, workspace.exchange, workspace.gather_pages
+    group = workspace.group
+    exchange = workspace.exchange
+    gather_pages = workspace.gather_pages
     assert isinstance(group, ComparedGroup)
     plain = Workspace(group.host, 0, torch.device("cpu"))
 
     def compare(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
-        bits = tree_map(lambda x: x.cpu().flatten().view(torch.uint8)[None], (got, want))
-        comparisons.compare(f"{group.name} {name}", *bits)
+        comparisons.compare(f"{group.name} {name}", _bits(got), _bits(want))
 
     def both_exchanges(transfers: Sequence[Transfer]) -> None:
         exchange(transfers)
@@ -280,7 +284,8 @@ def compare_workspace(workspace: Workspace, comparisons: Comparisons) -> None:
 
 
 def compare_sampler(sampler: Sampler, comparisons: Comparisons) -> None:
-    plain, sample = copy.copy(sampler), sampler.sample  # They share the requests' state, which sampling only reads.
+    sample = sampler.sample
+    plain = copy.copy(sampler)  # They share the requests' state, which sampling only reads.
     plain._ops = Ops()
 
     def both(logits: Tensor, ids: Tensor, positions: Tensor, slots: Tensor, greedy: bool = False) -> Sampled:

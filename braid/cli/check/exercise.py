@@ -93,7 +93,8 @@ def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str
     log = logging.getLogger("braid.workers.comm_setup")
     handler.emit = lambda record: choices.append(record.getMessage())  # type: ignore[method-assign]
     log.addHandler(handler)
-    log.propagate, stage = False, ""
+    log.propagate = False
+    stage = ""
     tqdm.set_lock(threading.RLock())  # Its own would outlive the rank's abrupt exit.
     bar = tqdm(desc="Checking", bar_format="{desc}: {elapsed}{postfix}", leave=False, disable=world.tp.rank > 0 or None)
 
@@ -111,12 +112,12 @@ def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str
         cpu = torch.device("cpu")
         findings = exercise(config, plan, connect(plain, world.store or HashStore(), world.tp.rank, cpu), progress)
         received = world.poll((choices, findings))
-        worst = dict[str, Finding]()
     except RuntimeError as error:
         raise ConfigError(f"rank {world.tp.rank} failed in '{stage}': {error}") from error
     finally:
         faulthandler.cancel_dump_traceback_later()
     bar.close()
+    worst = dict[str, Finding]()
     for name, finding in (item for _, own in received for item in own.items()):
         worst[name] = max(worst.get(name, finding), finding, key=lambda each: each.error / each.limit)
     return [f"Ops: {plan.ops.reason}", *(line for lines, _ in received for line in lines)], worst
@@ -150,25 +151,25 @@ def exercise(config: Config, plan: ModelPlan, host: World, progress: Callable[[s
     for workspace in step.model.workspaces:
         compare_workspace(workspace, comparisons)
     _admit(step, pages)
-    for number, (shape, chunks) in enumerate(prefills):
+    for number, (key, chunks) in enumerate(prefills):
         comparisons.enabled = number >= len(warming)
         step.prefill_buffer.copy_(lay_out(chunks, sizes.max_num_batched_tokens))
-        progress(f"running {shape}")
-        step.run(shape)
-    for shape in mixed:  # Slot 1's prompt goes on, and the others decode.
-        tokens = random.Random(0).choices(range(sizes.vocab_size), k=shape.prefill_rows - 1)
+        progress(f"running {key}")
+        step.run(key)
+    for key in mixed:  # Slot 1's prompt goes on, and the others decode.
+        tokens = random.Random(0).choices(range(sizes.vocab_size), k=key.prefill_rows - 1)
         chunk = Chunk(1, int(step.state[1, 0]), tokens, None)
         step.prefill_buffer.copy_(lay_out([chunk], sizes.max_num_batched_tokens))
         step.decode_slots.copy_(torch.arange(2, sizes.max_num_seqs + 2))
-        step.decode_slots[shape.requests - 1 :] = 0
-        progress(f"running {shape}")
-        step.run(shape)
-    for shape in buckets.decode:
+        step.decode_slots[key.requests - 1 :] = 0
+        progress(f"running {key}")
+        step.run(key)
+    for key in buckets.decode:
         step.decode_slots.copy_(torch.arange(1, sizes.max_num_seqs + 1))
-        step.decode_slots[max(2, shape.requests - 1) :] = 0  # The last of three or more is padding.
-        for greedy in step.greedy_forms(shape):
-            progress(f"running {shape}")
-            step.run(shape, greedy)
+        step.decode_slots[max(2, key.requests - 1) :] = 0  # The last of three or more is padding.
+        for greedy in step.greedy_forms(key):
+            progress(f"running {key}")
+            step.run(key, greedy)
     step.score(0, 1)
     for layout in row_layouts(config, step.model, sizes, on_gpu=world.device.type == "cuda").values():
         compare_move_rows(plan.ops, layout.tensors, comparisons)
@@ -185,14 +186,14 @@ def _diagonal(mixed: list[GraphKey]) -> list[GraphKey]:
     return [keys[number % len(keys)] for number, keys in enumerate(by_rows)]
 
 
-def _prompts(shapes: list[GraphKey], seqs: int, vocab: int) -> tuple[list[tuple[GraphKey, list[Chunk]]], list[int]]:
+def _prompts(keys: list[GraphKey], seqs: int, vocab: int) -> tuple[list[tuple[GraphKey, list[Chunk]]], list[int]]:
     """Each step's chunks, and each slot's final length. Slot 1 gets half of every step, and the rest take turns."""
     rng = random.Random(0)
     lengths = [0] * (seqs + 1)
     others = itertools.cycle(range(2, seqs + 1))
     steps = []
-    for shape in shapes:
-        groups = shape.prefill_rows // PREFILL_GROUP
+    for key in keys:
+        groups = key.prefill_rows // PREFILL_GROUP
         chunks = []
         count = min(seqs - 1, groups // 2, 7)
         shares = {next(others): groups // 2 // count for _ in range(count)}
@@ -200,7 +201,7 @@ def _prompts(shapes: list[GraphKey], seqs: int, vocab: int) -> tuple[list[tuple[
             tokens = rng.choices(range(vocab), k=share * PREFILL_GROUP - rng.randrange(PREFILL_GROUP))
             chunks.append(Chunk(slot, lengths[slot], tokens, None))
             lengths[slot] += len(tokens)
-        steps.append((shape, chunks))
+        steps.append((key, chunks))
     return steps, lengths
 
 

@@ -74,7 +74,7 @@ def cards() -> list[dict[str, Any]]:
 
 
 @dataclass
-class Report:
+class CheckReport:
     steps: list[dict[str, Any]] = field(default_factory=list)
     choices: list[str] = field(default_factory=list)
     comparisons: list[dict[str, Any]] = field(default_factory=list)
@@ -92,20 +92,21 @@ class Report:
         return ok
 
 
-def check(config: Config, run: bool) -> Report:
+def check(config: Config, run: bool) -> CheckReport:
     """Without `run`, only what holds on any machine."""
     if config.device == "auto":
         gpus = torch.cuda.device_count() or config.communication_backend != "auto"
         config = config.model_copy(update={"device": "cuda" if gpus else "cpu"})
-    report, outlines = Report(), list[Outline]()
+    report = CheckReport()
+    outlines = list[Outline]()
 
     def checkpoint() -> str:
         nonlocal config
         generation_defaults({}, config.override_generation_config)
         outlines.append(outline := read_outline(config))
         if run and config.device == "cuda" and torch.cuda.is_available():
-            cards = [RankCard("local", _smallest_card_bytes())] * config.layout.world_size
-            config = resolve_dcp(config, outline.spec, outline.checkpoint, cards)
+            rank_cards = [RankCard("local", _smallest_card_bytes())] * config.layout.world_size
+            config = resolve_dcp(config, outline.spec, outline.checkpoint, rank_cards)
         weights = list[int]()
         world = last_rank(config.layout, torch.device(config.device))
         plan = plan_model(config, outline.spec, outline.checkpoint, world)
@@ -134,7 +135,8 @@ def _files(config: Config, outline: Outline) -> str:
 
 
 def check_files(config: Config) -> None:
-    Keys(config, strict=True), InputProcessor(config)
+    Keys(config, strict=True)  # Each raises for a file that it cannot use.
+    InputProcessor(config)
     if config.communication_crossovers:
         read_table(config.communication_crossovers)
     for name in ("kernel_cache_dir", "profile_dir", "recording_dir"):
@@ -162,7 +164,7 @@ def _smallest_card_bytes() -> int:
     return min(torch.cuda.get_device_properties(ordinal).total_memory for ordinal in range(torch.cuda.device_count()))
 
 
-def _compare(config: Config, outline: Outline, report: Report) -> str:
+def _compare(config: Config, outline: Outline, report: CheckReport) -> str:
     report.choices, findings = on_ranks(config, partial(check_rank, config, outline))
     for name, finding in findings.items():
         report.comparisons.append({"name": name, "ok": finding.error <= finding.limit, **vars(finding)})

@@ -5,6 +5,7 @@ import os
 import statistics
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -34,7 +35,8 @@ def measure(config: Config, width: int, max_rows: int, output: Path) -> None:
 
 
 def _crossovers(config: Config, width: int, max_rows: int, world: World) -> Crossovers | None:
-    ops, cards = select_ops(world.device, torch.bfloat16), world.poll(own_card(world.device))
+    ops = select_ops(world.device, torch.bfloat16)
+    cards = world.poll(own_card(world.device))
     widest = Crossovers(gpu=cards[0].name, ranks=world.tp.size, **WIDEST)
     world = choose_routes(config, world, cards, ops.why_not_hopper, [widest], width, max_rows, lambda _: None)
     if not world.tp.routes:
@@ -88,4 +90,5 @@ def _time_us(world: World, call: Callable[[], object]) -> float:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    return max(world.poll(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))) * 1e3 / CALLS
+    replay_ms = statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+    return max(world.poll(replay_ms)) * 1e3 / CALLS

@@ -61,7 +61,8 @@ def command(
         if all(layout.refusal for layout in layouts):
             raise ConfigError(layouts[0].refusal)
         best = best_layout(layouts)
-        advice, text = ([], _serve_file(settings, best)) if best else (search.advice(cards, layouts), None)
+        text = _serve_file(settings, best) if best else None
+        advice = [] if best else search.advice(cards, layouts)
         if output and text:
             try:
                 output.write_text(text, "utf-8")
@@ -76,7 +77,10 @@ def command(
         _print_layouts(title, layouts, best, "# " if text and not output else "")
         if best and (idle := cards.number - best.replicas * best.tensor_parallel_size):
             typer.echo(f"# The best layout leaves {idle} of the GPUs idle.")
-        typer.echo(f"Wrote {output}." if output and text else text or "", nl=bool(output and text))
+        if text and output:
+            typer.echo(f"Wrote {output}.")
+        elif text:
+            typer.echo(text, nl=False)
     if not best:
         hint = f" It would with {', or with '.join(advice)}." if advice else ""
         typer.echo(f"Error: {agents:,} x {length:,} tokens does not fit {cards}.{hint}", err=True)
@@ -129,7 +133,7 @@ def _for_agents(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
 def _serve_file(settings: dict[str, Any], layout: "Layout") -> str:
     from braid.cli.serve.serve_config import APPLICATION, IMPORT_PATH, SERVE_VARIABLES
 
-    args = settings | layout.settings | settings
+    args = settings | layout.settings | settings  # The user's keys come first, and their values win.
     scaling = settings.get("autoscaling", {})
     if layout.replicas > 1:
         args["autoscaling"] = dict.fromkeys(("min_replicas", "max_replicas"), layout.replicas) | scaling
@@ -142,17 +146,19 @@ def _print_layouts(title: str, layouts: list["Layout"], best: "Layout | None", m
     """With a margin of `# `, the table is a comment in the config that follows it."""
     rows = []
     refusals = dict[str, str]()
-    for x in sorted(layouts, key=lambda layout: layout.tensor_parallel_size):
-        if x.refusal:
-            refusals.setdefault(x.refusal, f"Not TP {x.tensor_parallel_size} x DCP {x.decode_context_parallel_size}")
+    for layout in sorted(layouts, key=lambda layout: layout.tensor_parallel_size):
+        if layout.refusal:
+            refusals.setdefault(
+                layout.refusal, f"Not TP {layout.tensor_parallel_size} x DCP {layout.decode_context_parallel_size}"
+            )
             continue
-        sizes = x.weights_bytes, x.scratch_bytes, x.other_bytes, x.kv_bytes
-        cells = *(f"{n / 2**30:.2f}" if n else "-" for n in sizes), f"{x.kv_tokens:,}", f"{x.agents:,}"
-        mark = "best" if x is best else "fits" if x.fits else ""
-        split = x.tensor_parallel_size, x.decode_context_parallel_size
-        speeds = x.floor_ms, x.step_ms, x.link_ms, x.prefill_tokens_per_s, x.ms_per_token
+        sizes = layout.weights_bytes, layout.scratch_bytes, layout.other_bytes, layout.kv_bytes
+        cells = *(f"{n / 2**30:.2f}" if n else "-" for n in sizes), f"{layout.kv_tokens:,}", f"{layout.agents:,}"
+        mark = "best" if layout is best else "fits" if layout.fits else ""
+        split = layout.tensor_parallel_size, layout.decode_context_parallel_size
+        speeds = layout.floor_ms, layout.step_ms, layout.link_ms, layout.prefill_tokens_per_s, layout.ms_per_token
         shown = ("-" if speed is None else f"{round(speed, 1):,}" for speed in speeds)
-        rows.append([mark, x.replicas, *split, x.kv_cache_dtype, *cells, *shown])
+        rows.append([mark, layout.replicas, *split, layout.kv_cache_dtype, *cells, *shown])
     print_table(title, (*COLUMNS, *ESTIMATES), rows, margin)
     for refusal, refused in refusals.items():
         typer.echo(f"# {refused}: {refusal}")

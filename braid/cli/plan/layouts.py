@@ -141,7 +141,9 @@ class LayoutSearch:
             layout.max_num_seqs = each
             config = config.model_copy(update={"max_num_seqs": each})
         memory = footprint.memory(config, card.nbytes)
-        layout.scratch_bytes, layout.other_bytes, sizes = memory.scratch, footprint.other, footprint.sizes
+        layout.scratch_bytes = memory.scratch
+        layout.other_bytes = footprint.other
+        sizes = footprint.sizes
         blocks = memory.blocks(config, sizes)
         layout.kv_bytes = blocks * memory.block
         layout.kv_tokens = blocks * sizes.block_tokens
@@ -170,16 +172,20 @@ class LayoutSearch:
         quick = replace(self, estimates=False)
         if most := quick._most_agents(gpus, layouts):
             advice.append(f"--agents {most}")
-        shares = [(x.kv_tokens, -(-self.agents // x.replicas)) for x in layouts]
-        rooms = (tokens // each for tokens, each in shares if each <= (self.settings.get("max_num_seqs") or each))
-        if 1 < (room := max(rooms, default=0) >> 10) <= self.context >> 10:
-            advice.append(f"--context {room - 1}k")  # The rest is for part-filled blocks.
+        longest_k = max(map(self._longest_context, layouts), default=0) // 1024
+        if 1 < longest_k <= self.context // 1024:
+            advice.append(f"--context {longest_k - 1}k")  # The rest is for part-filled blocks.
         for name in MEASURED if gpus.name in MEASURED else [gpus.name]:
             choices = (Gpus(1 << power, name) for power in range(MOST_GPUS.bit_length()))
             larger = (each for each in choices if each.number * each.card.nbytes > gpus.number * gpus.card.nbytes)
             if found := next((more for more in larger if any(x.fits for x in quick.layouts(more))), None):
                 advice.append(f"--gpus {found}")
         return advice
+
+    def _longest_context(self, layout: Layout) -> int:
+        """That this layout could hold for all the agents."""
+        each = -(-self.agents // layout.replicas)
+        return layout.kv_tokens // each if each <= (self.settings.get("max_num_seqs") or each) else 0
 
     def _most_agents(self, gpus: Gpus, layouts: list[Layout]) -> int:
         """Each sequence has state of its own, so planning for too many can leave room for none."""

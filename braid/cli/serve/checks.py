@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from subprocess import CalledProcessError
 
-from braid.cli.serve.serve_config import Endpoint
+from braid.cli.serve.serve_config import HttpAddress
 from braid.config import Config, ConfigError
 from braid.files import checkpoint_folder
 from braid.workers.preflight import check_driver
@@ -17,15 +17,17 @@ from braid.workers.preflight import check_driver
 log = logging.getLogger("braid")
 
 
-def check_port(endpoint: Endpoint) -> None:
+def check_port(http_address: HttpAddress) -> None:
     """HAProxy would share a port with another HAProxy, and each server would get half of the requests."""
-    family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+    family = socket.AF_INET6 if ":" in http_address.host else socket.AF_INET
     try:
-        socket.create_server(endpoint, family=family).close()
+        socket.create_server(http_address, family=family).close()
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise ConfigError(f"port {endpoint.port} is in use. Stop what listens there, or choose another") from None
-        raise ConfigError(f"cannot listen on {endpoint.host}, port {endpoint.port}: {error.strerror}") from None
+            raise ConfigError(
+                f"port {http_address.port} is in use. Stop what listens there, or choose another"
+            ) from None
+        raise ConfigError(f"cannot listen on {http_address.host}, port {http_address.port}: {error.strerror}") from None
 
 
 def prepare_model(config: Config) -> None:

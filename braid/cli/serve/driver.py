@@ -39,7 +39,7 @@ class Driver:
         self._address = address
         self._own_cluster = address == "local"
         serve_file = serve_config.load(file)
-        self._endpoint = serve_config.endpoint_of(serve_file)
+        self._http_address = serve_config.http_address_of(serve_file)
         self._applications = {each.get("name", "default"): each for each in serve_file["applications"]}
         self._deployed = False
 
@@ -98,7 +98,7 @@ class Driver:
     def _url(self, name: str) -> str:
         head = ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]")
         prefix = self._applications[name].get("route_prefix") or ""
-        return self._endpoint.url(head) + prefix.rstrip("/")
+        return self._http_address.url(head) + prefix.rstrip("/")
 
     def _describe(self, name: str) -> str:
         args = self._applications[name]["args"]

@@ -18,7 +18,7 @@ import yaml
 
 from braid.cli.serve import loopback
 from braid.cli.serve.flags import KEY_VARIABLE, Options
-from braid.cli.serve.serve_config import ServeFile, endpoint_of
+from braid.cli.serve.serve_config import ServeFile, http_address_of
 from braid.cli.serve.session import kill_session
 from braid.config import ConfigError
 from braid.logs import LINE
@@ -34,7 +34,7 @@ LOG_FILE_BYTES = 64 << 20
 SHORT_FOLDER = "/tmp"  # The path of a Unix socket has about 100 characters at most, which TMPDIR could use up.
 
 
-class Transcript:
+class LogRelay:
     """All output goes to a file, and Braid's own lines to the terminal too."""
 
     def __init__(self, path: Path) -> None:
@@ -67,26 +67,26 @@ class Transcript:
 
 def run_server(serve_file: ServeFile, options: Options) -> int:
     """Until a signal asks for the end, which gives 0, or the server fails, which gives 1."""
-    default_log = loopback.cache_home() / f"braid/logs/serve-{endpoint_of(serve_file).port}.log"
-    transcript = Transcript(options.log_file or default_log)
+    default_log = loopback.cache_home() / f"braid/logs/serve-{http_address_of(serve_file).port}.log"
+    log_relay = LogRelay(options.log_file or default_log)
     signals: list[int] = []
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup leaves it.
             signal.signal(number, lambda received, _: signals.append(received))
 
-    log.info("%s Ray, whose own output goes to %s", "Joining" if options.address else "Starting", transcript.path)
+    log.info("%s Ray, whose own output goes to %s", "Joining" if options.address else "Starting", log_relay.path)
     with tempfile.TemporaryDirectory(prefix="braid-", dir=SHORT_FOLDER) as folder:
         driver = _start_driver(serve_file, options, Path(folder))
         assert driver.stdin and driver.stdout
-        reader = threading.Thread(target=transcript.relay, args=(driver.stdout,), daemon=True)
+        reader = threading.Thread(target=log_relay.relay, args=(driver.stdout,), daemon=True)
         reader.start()
         try:
-            while not (signals or transcript.failed or _has_ended(driver)):
+            while not (signals or log_relay.failed or _has_ended(driver)):
                 time.sleep(POLL_S)
             asked_to_stop = bool(signals)
             if asked_to_stop:
                 log.info("Stopping")
-            if transcript.ready or options.address:  # Otherwise there is no stream to end and nothing to undo.
+            if log_relay.ready or options.address:  # Otherwise there is no stream to end and nothing to undo.
                 driver.stdin.close()
                 deadline = time.monotonic() + STOP_S
                 while not _has_ended(driver) and len(signals) < 2 and time.monotonic() < deadline:
@@ -96,8 +96,8 @@ def run_server(serve_file: ServeFile, options: Options) -> int:
             driver.wait()
             reader.join(timeout=1)
     if not asked_to_stop:
-        what = "stopped by itself" if transcript.ready else "could not start"
-        print(f"Error: the server {what}. The whole log is in {transcript.path}", file=sys.stderr)
+        what = "stopped by itself" if log_relay.ready else "could not start"
+        print(f"Error: the server {what}. The whole log is in {log_relay.path}", file=sys.stderr)
     return 0 if asked_to_stop else 1
 
 

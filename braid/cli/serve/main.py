@@ -29,14 +29,16 @@ def serve(arguments: list[str]) -> int:
         if options.print_config:
             typer.echo(yaml.safe_dump(serve_file, sort_keys=False), nl=False)
             return 0
-        endpoint = serve_config.endpoint_of(serve_file)
+        http_address = serve_config.http_address_of(serve_file)
         if not options.address:  # On a cluster the port, the GPUs and the files are those of other machines.
-            checks.check_port(endpoint)
+            checks.check_port(http_address)
             for config in configs.values():
                 checks.prepare_model(config)
             serve_config.expand_home(serve_file)
-        if not endpoint.is_loopback and not all(config.api_key_file for config in configs.values()):
-            log.warning("Anyone who can reach %s can use this server. Set --api-key or --api-key-file", endpoint.host)
+        if not http_address.is_loopback and not all(config.api_key_file for config in configs.values()):
+            log.warning(
+                "Anyone who can reach %s can use this server. Set --api-key or --api-key-file", http_address.host
+            )
         return run_server(serve_file, options)
 
 

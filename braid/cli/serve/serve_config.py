@@ -24,7 +24,7 @@ SERVE_VARIABLES = {  # docs/deployment.md explains them.
 STOP_AT_ONCE = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}  # Serve's default waits for a load balancer.
 
 
-class Endpoint(NamedTuple):
+class HttpAddress(NamedTuple):
     host: str
     port: int
 
@@ -63,10 +63,10 @@ def load(path: Path) -> ServeFile:
     return first
 
 
-def endpoint_of(serve_file: ServeFile) -> Endpoint:
+def http_address_of(serve_file: ServeFile) -> HttpAddress:
     """With Serve's defaults."""
     options = serve_file.get("http_options") or {}
-    return Endpoint(options.get("host", "0.0.0.0"), int(options.get("port", 8000)))
+    return HttpAddress(options.get("host", "0.0.0.0"), int(options.get("port", 8000)))
 
 
 def expand_home(serve_file: ServeFile) -> None:
