@@ -172,6 +172,15 @@ def test_a_lone_surrogate_becomes_a_replacement_character(api):
     assert api.chat(messages=messages).status == 200 and api.prompt.count(replace_lone_surrogates) == 2
 
 
+def test_a_prompt_of_ids_may_hold_any_in_the_vocabulary_and_nothing_else(api):
+    last = asyncio.run(api.backend.info()).vocab_size - 1
+    assert api.send(TEXT, {"prompt": [0, last]}).status == 200 and api.request.prompt == [0, last]
+    for wrong, cause in [(last + 1, "outside"), (2**32, "outside"), ("a", "mixes"), ([1], "mixes")]:
+        reply = api.send(TEXT, {"prompt": [0, wrong]})
+        assert reply.status == 400 and cause in reply.json["error"]["message"]
+    assert len(api.backend.requests) == 1
+
+
 def test_a_small_request_cannot_ask_for_a_huge_answer(api):
     body = {"prompt": [1] * 2000, "n": 128, "logprobs": 20, "max_tokens": 1}
     assert api.send(TEXT, body | {"echo": True}).status == 400 and not api.backend.requests
