@@ -39,7 +39,7 @@ class ChoiceParser:
         self._reasoning = bool(parsing.thinking and parsing.thinking.open)
         self._may_open = parsing.thinking is not None  # Until the first visible text.
         self._trim = parsing.thinking is not None and not parsing.verbatim  # Newlines that frame the markers.
-        self._held = ""  # In reasoning, a call that may be a draft; after it, the start of a stop string.
+        self._held = ""  # In reasoning, a call that may be only a thought; after it, the start of a stop string.
         self._matched: str | None = None
         self._count = 0
         self._pieces: list[Piece] = []
@@ -115,7 +115,7 @@ class ChoiceParser:
             self._answer(self._before_stop(text) if self._stops else text)
 
     def _think(self, text: str) -> None:
-        """From a call's opener on, reasoning is held: only its end tells a draft from a real call."""
+        """From a call's opener on, reasoning is held: only its end shows whether the call is a real one."""
         self._held += text
         cut = len(self._held)
         if calling := self._parsing.calling:
