@@ -1,7 +1,8 @@
 """The waiting requests, and which of them may start.
 
 Three rules keep a fleet of agents moving. Short turns pass whatever does not fit yet. Long prompts leave room for the
-agents that are between turns. And whatever is passed over claims its room, or becomes overdue, so that it starts too.
+agents that are between turns. And whatever is passed over starts in the end: it first reserves the blocks that come
+free, which leaves the others only a little room to backfill, and once it counts as starved it goes before them all.
 """
 
 from dataclasses import dataclass
@@ -22,9 +23,9 @@ class _Round:
 
     now: float
     owed_blocks: int  # The running requests' headroom.
-    passing_blocks: int  # Held by running requests that passed a claim.
+    backfilled_blocks: int  # Held by running requests that started ahead of a reservation.
     agents_priority: int | None  # The most urgent among the conversations that are running.
-    claimant: Sequence | None = None
+    reserved_for: Sequence | None = None  # The most urgent request that reserves the blocks that come free.
     short_only: bool = False
 
 
@@ -34,18 +35,18 @@ class WaitingQueue:
         self._cache, self._policy, self._lookahead = cache, policy, lookahead
         self._oldest: Sequence | None = None
         self._oldest_since = 0.0
-        self._round = _Round(0.0, 0, 0, None)
+        self._round = _Round(now=0.0, owed_blocks=0, backfilled_blocks=0, agents_priority=None)
 
     @property
     def crowded(self) -> bool:
         """Whether the agents that are between turns have little room left to come back to."""
-        return self._cache.pool.free < self._policy.crowded * self._cache.pool.size
+        return self._cache.free_blocks < self._policy.crowded * self._cache.total_blocks
 
     @property
-    def overdue(self) -> list[Sequence]:
-        """The requests that go before all others. The one that has been the oldest leads, so none can starve it."""
-        overdue = [sequence for sequence in self.sequences if sequence.overdue]
-        return sorted(overdue, key=lambda sequence: sequence is not self._oldest)
+    def starved(self) -> list[Sequence]:
+        """The requests that go before all others. The one that has been the oldest leads, so it always starts."""
+        starved = [sequence for sequence in self.sequences if sequence.starved]
+        return sorted(starved, key=lambda sequence: sequence is not self._oldest)
 
     def add(self, sequence: Sequence, now: float, delay_s: float = 0.0) -> None:
         """It takes its place in the order as if it came `delay_s` from now."""
@@ -66,18 +67,18 @@ class WaitingQueue:
         if self._oldest not in self.sequences:  # An older one that is preempted meanwhile does not take its place.
             self._oldest = next(iter(self.sequences), None)
             self._oldest_since = now
-        elif self._oldest and now - self._oldest_since >= self._policy.overdue_s:
-            self._oldest.overdue = True
+        elif self._oldest and now - self._oldest_since >= self._policy.starved_s:
+            self._oldest.starved = True
         for sequence in self.sequences:
-            if sequence.answering and now - sequence.queued_at >= self._policy.overdue_s:
-                sequence.overdue = True
+            if sequence.answering and now - sequence.queued_at >= self._policy.starved_s:
+                sequence.starved = True
 
         running = self._cache.allocations
         agents = [each.sequence.request.priority for each in running if each.reuse == Reuse.CONVERSATION]
         self._round = _Round(
             now,
             owed_blocks=sum(self._headroom(each) for each in running),
-            passing_blocks=sum(len(each.blocks) for each in running if each.sequence.passed_a_claim),
+            backfilled_blocks=sum(len(each.blocks) for each in running if each.sequence.backfilled),
             agents_priority=min(agents, default=None),
         )
 
@@ -88,23 +89,23 @@ class WaitingQueue:
             return None
         # The last match spares a new one for most of the requests that do not fit.
         match = self._match(sequence, this_round.now) if self._fits(sequence) else None
-        if match and match.pending:
+        if match and match.pending:  # It waits, so that their common prefix is computed once.
             return None
         sequence.blocked = not (match and self._fits(sequence))
         waited_s = this_round.now - sequence.queued_at
-        sequence.claiming = sequence.blocked and (sequence.overdue or waited_s >= self._policy.claim_s)
+        sequence.reserving = sequence.blocked and (sequence.starved or waited_s >= self._policy.claim_s)
         if match is None or sequence.blocked:
             this_round.short_only = True
-            if sequence.claiming:
-                this_round.claimant = this_round.claimant or sequence
+            if sequence.reserving:
+                this_round.reserved_for = this_round.reserved_for or sequence
             return None
 
         self.sequences.remove(sequence)
         allocation = self._cache.allocate(sequence, match, len(sequence.tokens) + self._lookahead)
         this_round.owed_blocks += self._headroom(allocation)
-        sequence.passed_a_claim = this_round.claimant is not None
-        if sequence.passed_a_claim:
-            this_round.passing_blocks += len(allocation.blocks)
+        sequence.backfilled = this_round.reserved_for is not None
+        if sequence.backfilled:
+            this_round.backfilled_blocks += len(allocation.blocks)
         return allocation
 
     def first_without_room(self, now: float) -> Sequence | None:
@@ -112,7 +113,7 @@ class WaitingQueue:
         returning = [each for each in self.sequences if each.returning and not each.long and each.queued_at <= now]
         if not returning or not self._cache.free_slots:
             return None
-        room = self._cache.pool.free - sum(map(self._headroom, self._cache.allocations))
+        room = self._cache.free_blocks - sum(map(self._headroom, self._cache.allocations))
         for sequence in sorted(returning, key=attrgetter("request.priority")):
             room -= sequence.needed_blocks
             if room < 0:
@@ -136,20 +137,21 @@ class WaitingQueue:
         sequence.uncomputed = len(sequence.tokens) - match.tokens
         sequence.long = sequence.uncomputed > self._policy.long_tokens
         sequence.needed_blocks = self._blocks_with_headroom(sequence) - match.shared_blocks
-        sequence.returning = 2 * (len(match.blocks) - match.shared_blocks) >= sequence.needed_blocks
+        own_cached_blocks = len(match.blocks) - match.shared_blocks
+        sequence.returning = 2 * own_cached_blocks >= sequence.needed_blocks
         return match
 
     def _fits(self, sequence: Sequence) -> bool:
         """Whether all of its prompt fits, and nobody is likely to be preempted, evicted or starved for it."""
         cache, policy, this_round = self._cache, self._policy, self._round
-        room = cache.pool.free - this_round.owed_blocks
-        if this_round.claimant:
-            beside_claimant = cache.pool.size - self._blocks_with_headroom(this_round.claimant)
-            allowed = min(policy.passing_share * cache.pool.size, beside_claimant) - this_round.passing_blocks
+        room = cache.free_blocks - this_round.owed_blocks
+        if this_round.reserved_for:
+            unreserved = cache.total_blocks - self._blocks_with_headroom(this_round.reserved_for)
+            allowed = min(policy.backfill_share * cache.total_blocks, unreserved) - this_round.backfilled_blocks
             if self._blocks_with_headroom(sequence) > allowed:
                 return False
-        if self.yields_to_agents(sequence) and not sequence.overdue:
-            room -= min(cache.awaited_blocks, int(policy.reserve * cache.pool.size))
+        if self.yields_to_agents(sequence) and not sequence.starved:
+            room -= min(cache.awaited_blocks, int(policy.agents_share * cache.total_blocks))
             if cache.blocks_for(sequence.uncomputed) > cache.spare_blocks:
                 return False
         return sequence.needed_blocks <= room

@@ -19,8 +19,10 @@ class Constraint:
     """One request's place in its grammar. Both methods raise ValueError if the matcher fails."""
 
     def __init__(self, matcher: LLMatcher, rewinds: bool, tokenizer: LLTokenizer, request: Request) -> None:
-        self._matcher, self._rewinds, self._eos = matcher, rewinds, tokenizer.eos_token
-        self._size = -(-tokenizer.vocab_size // 32) * 4
+        self._matcher = matcher
+        self._rewinds = rewinds
+        self._eos = tokenizer.eos_token
+        self._size = -(-tokenizer.vocab_size // 32) * 4  # A mask's bytes.
         self._ends = request.stop_token_ids or (self._eos,)  # A request that ignores its end pads with it.
         self._thinking = thinking = request.sampling.thinking
         self._phase: Phase = "matching"
@@ -30,7 +32,7 @@ class Constraint:
         self._reasoning_mask = bytearray(b"\xff" * self._size)
         if thinking:
             for token in {self._eos, *self._ends} - {thinking.end_token}:
-                self._reasoning_mask[token // 8] &= ~(1 << token % 8)
+                _forbid(self._reasoning_mask, token)
         self.advance(request.generated)
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -41,13 +43,15 @@ class Constraint:
         """What may come next, and after each draft: a bit an id, in whole int32s. The state stays as it is."""
         # Rolling back takes microseconds, whereas a copy grows with the text: 4 ms at 10,000 tokens.
         matcher = self._matcher if self._rewinds or not drafts else self._matcher.deep_copy()
-        phase, consumed = self._phase, 0
+        phase = self._phase
+        consumed = 0  # Drafts that the matcher has taken.
         masks = [self._mask(matcher, phase)]
         for draft in drafts:
-            if masks[-1][draft // 8] >> draft % 8 & 1:
+            if _allows(masks[-1], draft):
                 before = phase
                 phase = self._take(matcher, phase, draft)
-                consumed += phase == "matching" and before != "reasoning"
+                if phase == "matching" and before != "reasoning":
+                    consumed += 1
             else:  # It cannot be sampled, so the rows behind it are never used.
                 phase = "ended"
             masks.append(self._mask(matcher, phase))
@@ -72,12 +76,12 @@ class Constraint:
             return self._reasoning_mask
         mask = bytearray(self._size if phase == "ended" else matcher.compute_bitmask()[: self._size])
         _check(matcher)
-        mask[self._eos // 8] &= ~(1 << self._eos % 8)  # The request's own ends take its place.
+        _forbid(mask, self._eos)  # The request's own ends take its place.
         extra = list(self._ends) if phase == "ended" or matcher.is_accepting() else []
         if self._thinking and phase == "may_reason":
             extra.append(self._thinking.start_token)
         for token in extra:
-            mask[token // 8] |= 1 << token % 8
+            _allow(mask, token)
         return mask
 
 
@@ -111,7 +115,8 @@ class Grammars:
         first = int.from_bytes(matcher.compute_bitmask(), "little")  # A grammar that matches nothing fails only here.
         _check(matcher)
         probe = matcher.deep_copy()
-        return matcher, probe.consume_token(first.bit_length() - 1) and probe.rollback(1)
+        allowed_token = first.bit_length() - 1
+        return matcher, probe.consume_token(allowed_token) and probe.rollback(1)
 
     def _load(self) -> LLTokenizer:
         with self._loading:
@@ -124,6 +129,18 @@ class Grammars:
                     raise ValueError("grammars need an end-of-text token, and none was found in tokenizer.json")
                 self._tokenizer = tokenizer
             return self._tokenizer
+
+
+def _allows(mask: bytes | bytearray, token: int) -> bool:
+    return bool(mask[token // 8] & (1 << token % 8))
+
+
+def _allow(mask: bytearray, token: int) -> None:
+    mask[token // 8] |= 1 << token % 8
+
+
+def _forbid(mask: bytearray, token: int) -> None:
+    mask[token // 8] &= ~(1 << token % 8)
 
 
 def _cause(error: OSError | ValueError) -> object:

@@ -31,6 +31,7 @@ class HostPool(BlockPool):
     """The host's slots for one kind of row."""
 
     def __init__(self, kind: RowKind, slots: int, ids: Iterator[int], due: list[KVTransfer]) -> None:
+        """Transfers take their ids from `ids` and join `due`. All pools share both."""
         super().__init__(slots)
         self.saved = self.loaded = 0  # Rows, since the start.
         self._kind, self._ids, self._due = kind, ids, due

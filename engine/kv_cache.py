@@ -59,7 +59,8 @@ class KVCacheManager:
         self._prefix_caching = prefix_caching
         self._slots = list(range(info.max_num_seqs, 0, -1))  # Slot 0 is padding.
         self._has_state = info.saved_states > 0
-        self._states = SavedStates(range(info.max_num_seqs + 1, info.max_num_seqs + 1 + info.saved_states))
+        first_spare_slot = info.max_num_seqs + 1
+        self._states = SavedStates(range(first_spare_slot, first_spare_slot + info.saved_states))
         self._host = HostCache(info)
         # The host also has what the device has, so the larger tier decides how many contexts are kept.
         self._largest_tier = max(self.pool, self._host.blocks, key=lambda tier: tier.size)
@@ -73,6 +74,20 @@ class KVCacheManager:
     @property
     def free_slots(self) -> int:
         return len(self._slots)
+
+    @property
+    def total_blocks(self) -> int:
+        return self.pool.size
+
+    @property
+    def free_blocks(self) -> int:
+        """Those that no sequence uses, cached or not."""
+        return self.pool.free
+
+    @property
+    def usage(self) -> float:
+        """The share of the device's blocks that sequences use."""
+        return 1 - self.pool.free / self.pool.size
 
     @property
     def awaited_blocks(self) -> int:
@@ -105,13 +120,13 @@ class KVCacheManager:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_tokens)
 
-    def can_park(self, allocation: Allocation) -> bool:
+    def can_swap_out(self, allocation: Allocation) -> bool:
         """Whether it could be freed and its blocks reused, and later resume at little cost."""
         keeps_it = allocation.cacheable and self._largest_tier is not self.pool
         return keeps_it and not self._has_state and self.spare_blocks >= len(allocation.blocks)
 
     def match(self, sequence: Sequence) -> Match:
-        if not self._prefix_caching or sequence.scores is not None:
+        if not self._prefix_caching or sequence.prompt_logprobs is not None:
             return Match()
         block_hashes = self._block_hashes(sequence)
         blocks: list[int | None] = []
@@ -123,7 +138,7 @@ class KVCacheManager:
 
         checkpoints: frozenset[int] = frozenset()
         if self._has_state:
-            # One serves the conversation's next turn, and one others that will part from the cached text at that place.
+            # In blocks: the prompt's end, for the next turn, and where it parts from the cached text, as others may.
             worth_saving = len(block_hashes), len(blocks)
             while blocks and not self._knows_state(block_hashes[len(blocks) - 1]):
                 blocks.pop()
@@ -181,7 +196,7 @@ class KVCacheManager:
             allocation.blocks += self.pool.take(needed)
         return True
 
-    def open_chunk(self, allocation: Allocation, start: int, end: int) -> int:
+    def begin_chunk(self, allocation: Allocation, start: int, end: int) -> int:
         """Prepare for a chunk in the step that is being planned. Returns where it must end, which may be sooner."""
         if start in allocation.checkpoints:
             allocation.checkpoints.remove(start)
@@ -234,7 +249,8 @@ class KVCacheManager:
         self._unsaved.clear()
         for block_hash in self._unsaved_states:
             if (slot := self._states.find(block_hash)) is not None:
-                self._host.states.release(self._host.states.save([block_hash], [slot]), Reuse.CONVERSATION)
+                host_slots = self._host.states.save([block_hash], [slot])
+                self._host.states.release(host_slots, Reuse.CONVERSATION)
         self._unsaved_states.clear()
 
     def take_copies(self) -> list[StateCopy]:

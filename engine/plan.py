@@ -8,6 +8,8 @@ from braid.protocol import Logprob, Request
 
 
 class Admission(Struct, frozen=True, array_like=True):
+    """A request that takes over a slot in this step."""
+
     slot: int
     request: Request
 
@@ -59,5 +61,5 @@ class StepResult(Struct):
     tokens: list[int]  # The accepted drafts and one more; none for a chunk that is not the last.
     drafts: list[int] = []  # What the next step will verify.
     logprobs: list[Logprob] = []
-    scores: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []  # For a chunk with `score`.
     error: str | None = None  # The tokens mean nothing, and the request must end.

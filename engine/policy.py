@@ -15,10 +15,10 @@ class Policy:
     token_s: float = 0.0003  # In the order of prompts, each token to compute counts as arriving this much later.
     oldest_first_every: int = 4  # The oldest prompt in prefill goes first in at least one of so many steps.
     headroom: int = 512  # Admission leaves every running request room for this many more tokens.
-    reserve: float = 0.25  # The most of the pool that long prompts leave to agents between turns.
+    agents_share: float = 0.25  # The most of the pool that long prompts leave to agents between turns.
     crowded: float = 0.15  # With less of the pool free than this, long prompts get only their assured steps.
-    time_slice: int = 512  # After so many tokens in one run, an answer may be parked for an agent that comes back.
-    parked_s: float = 2.0  # It then counts as coming back itself after this long.
-    claim_s: float = 2.0  # A request that has waited this long and does not fit claims the blocks that come free.
-    passing_share: float = 1 / 16  # Those that pass such a claim may hold this much of the pool between them.
-    overdue_s: float = 20.0  # After this long as the oldest in the queue, or paused in an answer, a request goes first.
+    time_slice: int = 512  # After so many tokens in one run, an answer may be swapped out for a returning agent.
+    swapped_out_s: float = 2.0  # It then counts as returning itself after this long.
+    claim_s: float = 2.0  # A request that has waited this long and does not fit reserves the blocks that come free.
+    backfill_share: float = 1 / 16  # Those that start ahead of it may hold this much of the pool between them.
+    starved_s: float = 20.0  # After this long as the oldest in the queue, or paused in an answer, a request goes first.

@@ -42,7 +42,7 @@ class RunningSequence:
     allocation: Allocation
     blocks_sent: int = 0  # Blocks that the ranks have been told of. They learn of the run with its first chunk.
     decoding: bool = False  # Its last chunk has been planned.
-    generated: int = 0
+    generated: int = 0  # Tokens, in this run.
     inflight_steps: int = 0  # Steps in flight that will each give it at least one token.
 
     @property
@@ -65,7 +65,7 @@ class Scheduler:
         self._inflight: deque[tuple[StepPlan, list[RunningSequence]]] = deque()
         self._arrivals = itertools.count()
         self._oldest_passed = 0  # Steps in a row in which the oldest prompt in prefill did not go first.
-        self._backlog = False  # Since there last was no prompt, a whole step's worth has waited beside the longest.
+        self._backlog = False  # A full step of prompt tokens has queued behind the longest, and not drained yet.
         self._counters = Stats(accepted_by_position=[0] * info.drafts)
 
     def __contains__(self, request_id: str) -> bool:
@@ -100,7 +100,7 @@ class Scheduler:
         """The next step. With or without one, the ranks must first start `cache.take_transfers()`."""
         assert len(self._inflight) < 2, "`lookahead` covers one step in flight"
         self.cache.begin_step(now)
-        self._park_long_answers(now)
+        self._swap_out_long_answers(now)
         decoders = self._make_room_to_decode(now)
         chunks = self._plan_chunks(len(decoders), now)
         runs = decoders + list(chunks)
@@ -109,7 +109,8 @@ class Scheduler:
         admissions = [self._admission(run, chunk.start, now) for run, chunk in chunks.items() if not run.blocks_sent]
         new_blocks = []
         for run in runs:
-            run.inflight_steps += run.decoding
+            if run.decoding:
+                run.inflight_steps += 1
             if run.blocks_sent < len(run.allocation.blocks):
                 new_blocks.append(NewBlocks(run.slot, run.blocks_sent, run.allocation.blocks[run.blocks_sent :]))
                 run.blocks_sent = len(run.allocation.blocks)
@@ -137,8 +138,8 @@ class Scheduler:
             sequence = run.sequence
             if self.running.get(sequence.request.id) is not run:
                 continue
-            if sequence.scores is not None:
-                sequence.scores += result.scores
+            if sequence.prompt_logprobs is not None:
+                sequence.prompt_logprobs += result.prompt_logprobs
             if not result.tokens:
                 continue
             if plan.drafts and index < len(plan.decoding):
@@ -168,15 +169,15 @@ class Scheduler:
             waiting=len(waiting),
             waiting_tokens=sum(sequence.uncomputed for sequence in waiting + behind_the_oldest),
             blocked=sum(sequence.blocked for sequence in waiting),
-            blocked_short=sum(sequence.claiming and not sequence.long for sequence in waiting),
-            kv_usage=1 - self.cache.pool.free / self.cache.pool.size,
+            blocked_short=sum(sequence.reserving and not sequence.long for sequence in waiting),
+            kv_usage=self.cache.usage,
             context_usage=self.cache.context_usage,
             offloaded_tokens=self.cache.offloaded_tokens,
             restored_tokens=self.cache.restored_tokens,
             accepted_by_position=list(self._counters.accepted_by_position),
         )
 
-    def _park_long_answers(self, now: float) -> None:
+    def _swap_out_long_answers(self, now: float) -> None:
         """In a full pool, long answers take turns at waiting, since a moment matters less to them than to a turn."""
         while returning := self._waiting.first_without_room(now):
             candidates = [
@@ -184,12 +185,12 @@ class Scheduler:
                 for run in self.running.values()
                 if run.generated >= self.policy.time_slice
                 and run.sequence.request.priority >= returning.request.priority
-                and not run.sequence.overdue
-                and self.cache.can_park(run.allocation)
+                and not run.sequence.starved
+                and self.cache.can_swap_out(run.allocation)
             ]
             if not candidates:
                 return
-            self._preempt(max(candidates, key=attrgetter("generated")), now, self.policy.parked_s)
+            self._preempt(max(candidates, key=attrgetter("generated")), now, self.policy.swapped_out_s)
 
     def _make_room_to_decode(self, now: float) -> list[RunningSequence]:
         """The runs that decode in this step. If the pool runs out, the least important is preempted."""
@@ -200,11 +201,11 @@ class Scheduler:
         ]
         preempted: list[RunningSequence] = []
         for run in decoders:
-            while run not in preempted and not self.cache.grow(
-                run.allocation, len(run.sequence.tokens) + self._lookahead
-            ):
-                preempted.append(max(self.running.values(), key=attrgetter("sequence.preemption_key")))
-                self._preempt(preempted[-1], now)
+            tokens = len(run.sequence.tokens) + self._lookahead
+            while run not in preempted and not self.cache.grow(run.allocation, tokens):
+                victim = max(self.running.values(), key=attrgetter("sequence.preemption_key"))
+                self._preempt(victim, now)
+                preempted.append(victim)
         return [run for run in decoders if run not in preempted]
 
     def _plan_chunks(self, decoding_requests: int, now: float) -> dict[RunningSequence, Chunk]:
@@ -212,7 +213,8 @@ class Scheduler:
         if not (prefilling or self._waiting.sequences):
             return {}
         tokens = [sequence.uncomputed for sequence in prefilling + self._waiting.sequences]
-        self._backlog |= sum(tokens) - max(tokens) >= self.info.max_num_batched_tokens
+        if sum(tokens) - max(tokens) >= self.info.max_num_batched_tokens:
+            self._backlog = True
         self._waiting.begin_round(now)
         prompts = self._prompts_by_urgency(prefilling, decoding_requests)
         budget = self._budget(decoding_requests)
@@ -246,8 +248,9 @@ class Scheduler:
         prompts = sorted(prefilling + self._waiting.sequences, key=urgency)
         if decoding_requests and self._waiting.crowded:  # Quick steps end turns, and so free blocks.
             prompts = [sequence for sequence in prompts if not self._waiting.yields_to_agents(sequence)]
-        promoted = self._waiting.overdue
-        passed = bool(prefilling) and prefilling[:1] != (promoted + prompts)[:1]
+        promoted = self._waiting.starved
+        first = next(iter(promoted + prompts), None)
+        passed = bool(prefilling) and prefilling[0] is not first
         self._oldest_passed = self._oldest_passed + 1 if passed else 0
         if self._oldest_passed == self.policy.oldest_first_every:
             self._oldest_passed = 0
@@ -280,7 +283,7 @@ class Scheduler:
         rows = min(sequence.uncomputed, budget.rows_at(start))
         if not rows:
             return None
-        end = self.cache.open_chunk(run.allocation, start, start + rows)
+        end = self.cache.begin_chunk(run.allocation, start, start + rows)
         self.cache.commit(run.allocation, end)
         budget.spend(start, end - start)
         sequence.uncomputed -= end - start
@@ -290,7 +293,7 @@ class Scheduler:
             start,
             sequence.tokens[start:end].tolist(),
             next_token=None if run.decoding else sequence.tokens[end],
-            score=None if sequence.scores is None else sequence.request.prompt_logprobs,
+            score=None if sequence.prompt_logprobs is None else sequence.request.prompt_logprobs,
         )
 
     def _admission(self, run: RunningSequence, start: int, now: float) -> Admission:
@@ -329,8 +332,8 @@ class Scheduler:
 
     def _preempt(self, run: RunningSequence, now: float, delay_s: float = 0.0) -> None:
         self._release(run)
-        if run.sequence.scores:
-            run.sequence.scores.clear()
+        if run.sequence.prompt_logprobs:
+            run.sequence.prompt_logprobs.clear()
         self._waiting.add(run.sequence, now, delay_s)
         self._counters.preemptions += 1
 

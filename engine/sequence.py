@@ -16,29 +16,29 @@ class Sequence:
     tokens: Ids
     block_hashes: list[bytes] = field(default_factory=list)  # Of its whole blocks, for the prefix cache.
     drafts: list[int] = field(default_factory=list)
-    scores: list[Logprob] | None = None  # A list while its prompt is still being scored.
+    prompt_logprobs: list[Logprob] | None = None  # A list while they are being computed.
     cached_tokens: int | None = None  # None until its first chunk.
-    queued_s: float = 0.0
+    queued_s: float = 0.0  # From its arrival to its first chunk. Only its first output reports it.
 
     # While it waits, these are as of its last match against the cache.
     uncomputed: int = 0  # Tokens that its prefill has yet to compute.
-    long: bool = False
+    long: bool = False  # See `Policy.long_tokens`.
     returning: bool = False  # Most of the blocks that it needs hold a cached context that nobody is using.
     needed_blocks: int = 0
     matched_at: float = 0.0
 
-    queued_at: float = 0.0
+    queued_at: float = 0.0  # When it last joined the queue.
     blocked: bool = False  # When it last tried to start, it did not fit.
-    claiming: bool = False  # It is blocked, and has waited long enough to claim the blocks that come free.
-    overdue: bool = False  # It has waited too long, and is never passed over again.
-    passed_a_claim: bool = False
+    reserving: bool = False  # It is blocked, and has waited long enough to reserve the blocks that come free.
+    starved: bool = False  # It has waited too long, and is never passed over again.
+    backfilled: bool = False  # It started ahead of a request that is reserving.
 
     @classmethod
     def of(cls, request: Request, arrival_order: int, arrived: float, max_model_len: int) -> Self:
         max_len = min(len(request.prompt) + request.max_tokens, max_model_len)
         sequence = cls(request, arrival_order, arrived, max_len, packed(request.prompt) + packed(request.generated))
         if request.prompt_logprobs is not None and not request.generated:
-            sequence.scores = []
+            sequence.prompt_logprobs = []
         return sequence
 
     @property
@@ -49,7 +49,7 @@ class Sequence:
     @property
     def preemption_key(self) -> tuple[bool, int, int]:
         """The highest is preempted first."""
-        return not self.overdue, self.request.priority, self.arrival_order
+        return not self.starved, self.request.priority, self.arrival_order
 
     def extend(self, result: StepResult) -> Output:
         """Take a step's tokens, as far as a stop token or the limit."""
@@ -66,6 +66,8 @@ class Sequence:
             if output.finish:
                 break
         output.logprobs = result.logprobs[: len(output.tokens)]
-        output.prompt_logprobs = self.scores or []
-        self.drafts, self.scores, self.queued_s = result.drafts, None, 0.0
+        output.prompt_logprobs = self.prompt_logprobs or []
+        self.drafts = result.drafts
+        self.prompt_logprobs = None
+        self.queued_s = 0.0
         return output

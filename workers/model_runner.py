@@ -127,7 +127,7 @@ class ModelRunner:
         for chunk, result in zip(plan.chunks, prefilled, strict=True):
             if chunk.score is not None:
                 records = (record for piece in inflight.scores[chunk.slot] for record in piece.tolist())
-                result.scores = [read_logprob(record, chunk.score) for record in records]
+                result.prompt_logprobs = [read_logprob(record, chunk.score) for record in records]
         results = decoded + prefilled
         for result, drafts in zip(results, outputs.drafts[plan.slots].tolist(), strict=True):
             result.drafts = drafts

@@ -19,7 +19,7 @@ def random_engine(rng, layers, with_host):
     blocks = rng.choice([30, 45, 60 if with_host else 200])
     info = sizes(blocks, drafts=rng.choice([0, 1, 3]), rows=rng.choice([16, 48]), saved=saved, **host)
     chosen = dict(headroom=rng.choice([0, 8]), long_tokens=rng.choice([12, 30]), time_slice=rng.choice([1, 8]))
-    policy = Policy(passing_share=0.25, overdue_s=3, **chosen)
+    policy = Policy(backfill_share=0.25, starved_s=3, **chosen)
     return Engine(
         info,
         layers,
@@ -88,14 +88,14 @@ def test_any_history_gives_every_request_its_own_tokens_and_frees_everything(mod
 @pytest.mark.parametrize("seed", range(12))
 def test_a_request_ends_within_a_bound_under_an_endless_flood_of_urgent_turns(seed):
     rng = random.Random(seed)
-    policy = Policy(headroom=0, long_tokens=30, overdue_s=2)
+    policy = Policy(headroom=0, long_tokens=30, starved_s=2)
     info = sizes(rng.choice([28, 40]), seqs=rng.choice([2, 8]), rows=16, host_blocks=rng.choice([0, 200]))
     engine = Engine(info, seed=seed, policy=policy)
     prompts = [rng.choices(range(VOCAB), k=rng.choice([5, 60, 90])) for _ in range(3)]
     patient = {f"patient {number}": prompt for number, prompt in enumerate(prompts)}
     stem, flood_tokens, own_tokens = [1] * 12, 10, 8
-    # Each in turn: becomes overdue, waits for those that run, prefills in every fourth step, and decodes.
-    each = policy.overdue_s / engine.tick_s + 3 * flood_tokens + policy.oldest_first_every * 6 + own_tokens
+    # Each in turn: becomes starved, waits for those that run, prefills in every fourth step, and decodes.
+    each = policy.starved_s / engine.tick_s + 3 * flood_tokens + policy.oldest_first_every * 6 + own_tokens
     for tick in range(20 + int(len(patient) * each)):
         while engine.scheduler.stats().waiting < 3 + len(patient) * (tick > 20):
             prompt = stem + rng.choices(range(VOCAB), k=rng.randint(1, 16))

@@ -114,7 +114,7 @@ def test_a_higher_priority_passes_the_queue_and_a_prompt_that_has_begun(priority
     assert finishing_order(engine.serve(Request("late", [3] * 40, 1, priority=priority))) == order
 
 
-@pytest.mark.parametrize("waited_s", [0, 5, 25], ids=["fresh", "claiming", "overdue"])
+@pytest.mark.parametrize("waited_s", [0, 5, 25], ids=["fresh", "reserving", "starved"])
 def test_a_small_request_passes_one_that_does_not_fit_however_long_that_has_waited(waited_s):
     engine = Engine(sizes(blocks=100, length=390), tick_s=1, policy=Policy(headroom=0))
     engine.submit(Request("running", [1] * 200, 100))
@@ -126,7 +126,7 @@ def test_a_small_request_passes_one_that_does_not_fit_however_long_that_has_wait
     assert finishing_order(engine.ticks(2)) == ["small"]
 
 
-def test_a_request_that_has_waited_claims_the_blocks_that_come_free():
+def test_a_request_that_has_waited_reserves_the_blocks_that_come_free():
     engine = Engine(sizes(blocks=100, length=390), tick_s=1, policy=Policy(headroom=0))
     engine.submit(Request("running", [1] * 200, 20))
     engine.ticks(8)
@@ -166,12 +166,12 @@ def test_in_a_crowded_pool_a_long_prompt_gets_only_its_share_so_that_turns_end_s
 
 
 @pytest.mark.parametrize(
-    ("host_blocks", "time_slice", "priority", "parks"),
+    ("host_blocks", "time_slice", "priority", "swaps"),
     [(1000, 20, 0, True), (0, 20, 0, False), (1000, 80, 0, False), (1000, 20, -1, False)],
-    ids=["parks", "no host cache", "within its slice", "more urgent"],
+    ids=["swaps", "no host cache", "within its slice", "more urgent"],
 )
 def test_in_a_full_pool_a_long_answer_waits_in_host_memory_for_an_agent_that_comes_back(
-    host_blocks, time_slice, priority, parks
+    host_blocks, time_slice, priority, swaps
 ):
     info = sizes(blocks=100, rows=256, length=390, host_blocks=host_blocks)
     engine = Engine(info, policy=Policy(headroom=0, time_slice=time_slice))
@@ -180,12 +180,12 @@ def test_in_a_full_pool_a_long_answer_waits_in_host_memory_for_an_agent_that_com
     engine.submit(answer)
     outputs = engine.ticks(30)
     outputs += engine.serve(Request("agent", [1] * 210, 5))
-    assert finishing_order(outputs)[0] == ("agent" if parks else "answer")
+    assert finishing_order(outputs)[0] == ("agent" if swaps else "answer")
     assert [token for each in outputs if each.id == "answer" for token in each.tokens] == expected(answer, length=390)
     assert max(rows(plan)[0] for plan in engine.plans[2:] if plan.chunks) <= 10 or not host_blocks
 
 
-def test_an_answer_is_not_parked_for_a_less_urgent_agent_that_comes_back_beside_an_urgent_one():
+def test_an_answer_is_not_swapped_out_for_a_less_urgent_agent_that_comes_back_beside_an_urgent_one():
     engine = Engine(sizes(blocks=100, rows=256, length=390, host_blocks=1000), policy=Policy(headroom=0, time_slice=5))
     engine.serve(Request("large", [1] * 201, 1), Request("small", [3] * 41, 1))
     engine.submit(Request("answer", [2] * 220, 60))
@@ -195,7 +195,7 @@ def test_an_answer_is_not_parked_for_a_less_urgent_agent_that_comes_back_beside_
     assert engine.scheduler.stats().preemptions == 0
 
 
-def test_a_parked_answer_does_not_wait_for_each_older_request_to_become_overdue():
+def test_a_swapped_out_answer_does_not_wait_for_each_older_request_to_starve():
     policy = Policy(headroom=0, time_slice=5)
     engine = Engine(sizes(blocks=100, rows=256, length=390, host_blocks=5000), tick_s=1, policy=policy)
     engine.serve(Request("agent", [1] * 201, 1))
@@ -207,7 +207,7 @@ def test_a_parked_answer_does_not_wait_for_each_older_request_to_become_overdue(
             engine.submit(Request(f"urgent {engine.now}", [1] * 210, 4))
         heard_at += [engine.now for output in engine.tick() if output.id == "answer"]
     longest_pause = max(later - earlier for earlier, later in pairwise(heard_at))
-    assert policy.overdue_s < longest_pause < 2 * policy.overdue_s
+    assert policy.starved_s < longest_pause < 2 * policy.starved_s
 
 
 def test_conversations_between_turns_count_as_using_the_cache_until_they_stay_away():

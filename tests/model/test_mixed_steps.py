@@ -34,8 +34,10 @@ def test_a_mixed_step_gives_the_tokens_drafts_and_logprobs_of_two_steps(draftabl
             assert (got.tokens, got.error) == (want.tokens, None)
             assert not got.tokens or got.drafts == want.drafts
             assert len(got.logprobs) == len(got.tokens)
-            assert values(got.logprobs + got.scores) == pytest.approx(values(want.logprobs + want.scores), abs=1e-4)
+            assert values(got.logprobs + got.prompt_logprobs) == pytest.approx(
+                values(want.logprobs + want.prompt_logprobs), abs=1e-4
+            )
             assert slot not in CONSTRAINED or all(token % 2 == 0 for token in got.tokens)
-            scores += len(got.scores)
+            scores += len(got.prompt_logprobs)
     assert scores == PROMPT_TOKENS[SCORED] - 1
     assert any(len(result.tokens) > 1 for step in mixed[1:-1] for result in step), "no draft was accepted"
