@@ -1,7 +1,7 @@
 """What every part of a model is built with, and what it is given in a pass."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Literal, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -32,18 +32,13 @@ class BuildContext:
         stored = self.load.tensor(f"{name}.weight", width, dtype=torch.float32)
         return Norm(self.load.derived(lambda stored: (stored + 1).to(self.load.dtype), stored), self.spec.eps)
 
-    def by_rows(self, name: str, rows: int, columns: int) -> Matrix:
-        """This rank's share of the outputs."""
-        return Matrix.whole(name, rows, columns).row_share(self.tp.rank, self.tp.size)
+    def column_parallel(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """This rank's share of the outputs, which are the stored matrix's rows."""
+        return Matrix.whole(name, outputs, inputs).row_share(self.tp.rank, self.tp.size)
 
-    def by_columns(self, name: str, rows: int, columns: int) -> Matrix:
-        """This rank's share of the inputs, so that the GEMM's output is a `Partial`."""
-        return Matrix.whole(name, rows, columns).column_share(self.tp.rank, self.tp.size)
-
-
-class CachePlan(NamedTuple):
-    rows: int  # Positions that this rank holds.
-    dtype: torch.dtype  # The model's, or FP8.
+    def row_parallel(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """This rank's share of the inputs, which are the stored matrix's columns. The GEMM gives a `Partial`."""
+        return Matrix.whole(name, outputs, inputs).column_share(self.tp.rank, self.tp.size)
 
 
 @dataclass
@@ -82,7 +77,7 @@ class ForwardContext:
     batch: Batch  # All rows, for the ops that treat each row alone, such as writing to the cache.
     prefill: Segment | None = None
     decode: Segment | None = None
-    keep_selection: bool = False  # Indexers stand aside, and each segment's `selection` serves every layer.
+    keep_selection: bool = False  # Indexers do not run, and each segment's `selection` serves every layer.
 
     @classmethod
     def of(cls, *, prefill: Batch | None = None, decode: Batch | None = None) -> Self:
@@ -112,8 +107,8 @@ class Sublayer(Protocol):
 
 
 class Attention(Sublayer, Protocol):
-    def allocate(self, plan: CachePlan) -> list[Store]:
-        """Replace the cache with an empty one, and return all of it."""
+    def allocate(self, tokens: int, dtype: torch.dtype) -> list[Store]:
+        """Replace the cache with an empty one for so many of this rank's tokens, and return all of it."""
 
     def storage(self) -> list[Storage]: ...
 

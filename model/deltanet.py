@@ -17,15 +17,16 @@ class DeltaNet:
     state: Recurrent  # Given by `Transformer.allocate_states`.
 
     def __init__(self, context: BuildContext, name: str, spec: DeltaNetSpec) -> None:
-        self.ops, self.spec, load, tp, hidden = context.ops, spec, context.load, context.tp, context.spec.hidden
+        self.ops, self.spec = context.ops, spec
+        load, tp, hidden = context.load, context.tp, context.spec.hidden
         self._ranks = tp.size
         keys = spec.key_heads * spec.dim
         width = spec.heads * spec.dim
         stored = Matrix.whole(f"{name}.in_proj_qkv", 2 * keys + width, hidden)
         sections = slice(0, keys), slice(keys, 2 * keys), slice(2 * keys, 2 * keys + width)
         qkv = [stored._replace(rows=rows).row_share(tp.rank, tp.size) for rows in sections]
-        a, b = (context.by_rows(f"{name}.in_proj_{part}", spec.heads, hidden) for part in "ab")
-        self.qkvz = load.fused(*qkv, context.by_rows(f"{name}.in_proj_z", width, hidden))
+        a, b = (context.column_parallel(f"{name}.in_proj_{part}", spec.heads, hidden) for part in "ab")
+        self.qkvz = load.fused(*qkv, context.column_parallel(f"{name}.in_proj_z", width, hidden))
         self.ab = Weight(load.dense(a, b))
         taps = load.tensor(f"{name}.conv1d.weight", 2 * keys + width, 1, spec.taps)
         log_rate = load.tensor(f"{name}.A_log", spec.heads, dtype=torch.float32)[a.rows]
@@ -36,7 +37,7 @@ class DeltaNet:
             shift=load.derived(torch.clone, shift),
             norm=load.norm(f"{name}.norm", spec.dim, context.spec.eps),
         )
-        self.out = load.fused(context.by_columns(f"{name}.out_proj", hidden, width))
+        self.out = load.fused(context.row_parallel(f"{name}.out_proj", hidden, width))
         self.fp8 = self.qkvz.quantized
 
     def empty_states(self, *lead: int) -> Recurrent:

@@ -1,4 +1,4 @@
-"""From a publisher's config.json to a `Spec`. A family is one function here."""
+"""From a publisher's config.json to a `Spec`. A family is one function here, and `c` is that file's fields."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +11,7 @@ from braid.model.spec import (
     DeltaNetSpec,
     DraftSpec,
     GQASpec,
+    HyperConnectionSpec,
     IndexerSpec,
     KDASpec,
     LayerSpec,
@@ -19,7 +20,6 @@ from braid.model.spec import (
     MoESpec,
     PooledMLASpec,
     Spec,
-    StreamsSpec,
 )
 from braid.ops.kda import LOWEST_DECAY
 
@@ -71,7 +71,15 @@ def qwen3_5(c: Fields, ffn: MoESpec | None = None) -> Spec:
     if len(kinds) != count or set(kinds) - {"linear_attention"} != {"full_attention"}:
         raise ConfigError("config.json's layer_types must call each layer linear or full, and at least one full")
     spec = _decoder(c, rope, [full if kind == "full_attention" else linear for kind in kinds])
-    draft = DraftSpec(full, "mtp.layers.0", "mtp", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+    draft = DraftSpec(
+        layer=full,
+        name="mtp.layers.0",
+        root="mtp",
+        token_norm="pre_fc_norm_embedding",
+        hidden_norm="pre_fc_norm_hidden",
+        input_proj="fc",
+        final_norm="norm",
+    )
     return replace(spec, draft=draft if c.get("mtp_num_hidden_layers") else None, norms_add_one=True)
 
 
@@ -121,7 +129,7 @@ def glm5_next(c: Fields) -> Spec:
     require(c, mlp_layer_types=["dense"] * dense + ["sparse"] * (count - dense), mhc=True)
     if c["hc_mult"] not in (2, 4, 8):
         raise ConfigError(f"config.json has hc_mult {c['hc_mult']}, and only 2, 4 and 8 are supported")
-    streams = StreamsSpec(c["hc_mult"], c["hc_eps"], c["hc_sinkhorn_iters"])
+    connections = HyperConnectionSpec(c["hc_mult"], c["hc_eps"], c["hc_sinkhorn_iters"])
     sparse = _pooled_mla(c)
     linear = _kda(c)
     spec = _deepseek_stack(
@@ -132,7 +140,7 @@ def glm5_next(c: Fields) -> Spec:
     draft_name = f"model.language_model.layers.{count}"
     return replace(
         spec,
-        layers=tuple(replace(layer, streams=streams) for layer in spec.layers),
+        layers=tuple(replace(layer, hyper_connections=connections) for layer in spec.layers),
         draft=replace(spec.draft, name=draft_name, root=draft_name) if spec.draft else None,
         drafts_share_keys=c.get("index_share_for_mtp_iteration", False),
         swiglu_limit=float(c["swiglu_limit"]),
@@ -175,18 +183,30 @@ def _gqa(c: Fields, qk_norm: bool) -> tuple[GQASpec, Rope]:
     heads = c["num_attention_heads"]
     dim = c.get("head_dim") or c["hidden_size"] // heads
     rope = read_rope(c, dim)
-    return GQASpec(heads, c.get("num_key_value_heads") or heads, dim, dim**-0.5, qk_norm), rope
+    kv_heads = c.get("num_key_value_heads") or heads
+    return GQASpec(heads, kv_heads, dim, scale=dim**-0.5, qk_norm=qk_norm), rope
 
 
 def _mla(c: Fields) -> tuple[MLASpec, Rope]:
     require(c, rope_interleave=True, attention_bias=False)
+    rope_dim = c["qk_rope_head_dim"]  # `head_dim` is something else here.
+    rope = read_rope(c, rope_dim, latent=True)
+    return _mla_sizes(c, rope_dim, rope.gain), rope
+
+
+def _mla_sizes(c: Fields, rope_dim: int, gain: float = 1.0) -> MLASpec:
     if not c.get("q_lora_rank"):
         raise ConfigError("config.json asks for MLA without a query latent ('q_lora_rank'), which is not supported")
-    nope_dim, rope_dim = c["qk_nope_head_dim"], c["qk_rope_head_dim"]  # `head_dim` is something else here.
-    rope = read_rope(c, rope_dim, latent=True)
-    scale = rope.gain * (nope_dim + rope_dim) ** -0.5
-    sizes = c["num_attention_heads"], c["q_lora_rank"], c["kv_lora_rank"], nope_dim, rope_dim, c["v_head_dim"]
-    return MLASpec(*sizes, scale), rope
+    nope_dim = c["qk_nope_head_dim"]
+    return MLASpec(
+        heads=c["num_attention_heads"],
+        q_rank=c["q_lora_rank"],
+        kv_rank=c["kv_lora_rank"],
+        nope_dim=nope_dim,
+        rope_dim=rope_dim,
+        v_dim=c["v_head_dim"],
+        scale=gain * (nope_dim + rope_dim) ** -0.5,
+    )
 
 
 def _pooled_mla(c: Fields) -> PooledMLASpec:
@@ -195,21 +215,10 @@ def _pooled_mla(c: Fields) -> PooledMLASpec:
     require(c, indexer_types=["full"] * c["num_hidden_layers"])
     pool = c["index_kpool"]
     top_k = c["index_topk"]
-    nope_dim = c["qk_nope_head_dim"]
     if pool not in (2, 4, 8) or top_k % pool:
         raise ConfigError(f"config.json has index_kpool {pool}, which must be 2, 4 or 8 and divide index_topk")
-    if not c.get("q_lora_rank"):
-        raise ConfigError("config.json asks for MLA without a query latent ('q_lora_rank'), which is not supported")
-    mla = MLASpec(
-        heads=c["num_attention_heads"],
-        q_rank=c["q_lora_rank"],
-        kv_rank=c["kv_lora_rank"],
-        nope_dim=nope_dim,
-        rope_dim=0,
-        v_dim=c["v_head_dim"],
-        scale=nope_dim**-0.5,
-    )
-    return PooledMLASpec(mla, IndexerSpec(c["index_n_heads"], c["index_head_dim"], top_k, interleaved=True), pool)
+    indexer = IndexerSpec(c["index_n_heads"], c["index_head_dim"], top_k, interleaved=True)
+    return PooledMLASpec(_mla_sizes(c, rope_dim=0), indexer, pool)
 
 
 def _kda(c: Fields) -> KDASpec:
@@ -225,6 +234,7 @@ def _kda(c: Fields) -> KDASpec:
 
 
 def _indexer_of(c: Fields, layer: int, indexer: IndexerSpec) -> IndexerSpec | None:
+    """None if the layer reuses the selection of one below. The MTP layer counts as the one after the last."""
     count = c["num_hidden_layers"]
     kinds = c.get("indexer_types") or c.get("index_topk_pattern")
     if kinds and (len(kinds) < count or kinds[0] not in ("full", "F")):
@@ -234,7 +244,8 @@ def _indexer_of(c: Fields, layer: int, indexer: IndexerSpec) -> IndexerSpec | No
     if kinds:
         return indexer if kinds[layer] in ("full", "F") else None
     if period := c.get("index_topk_freq"):
-        return None if max(layer - c.get("index_skip_topk_offset", 2) + 1, 0) % period else indexer
+        past_offset = max(0, layer + 1 - c.get("index_skip_topk_offset", 2))
+        return indexer if past_offset % period == 0 else None
     return replace(indexer, optional=c["model_type"] == "glm_moe_dsa")
 
 
@@ -256,18 +267,27 @@ def _deepseek_stack(
         top_k=c["num_experts_per_tok"],
         shared=c.get("n_shared_experts", 0),
         scale=c["routed_scaling_factor"],
-        groups=(c.get("n_group") or 1, c.get("topk_group") or 1),
+        groups=c.get("n_group") or 1,
+        top_groups=c.get("topk_group") or 1,
     )
-    groups, kept = moe.groups
-    size = moe.experts // moe.groups[0]
-    if moe.experts % groups or size < 2 or not moe.top_k <= kept * size <= moe.experts:
+    group_size = moe.experts // moe.groups
+    if moe.experts % moe.groups or group_size < 2 or not moe.top_k <= moe.top_groups * group_size <= moe.experts:
         raise ConfigError(
-            f"config.json's n_group ({groups}) and topk_group ({kept}) do not fit its {moe.experts} experts"
+            f"config.json's n_group ({moe.groups}) and topk_group ({moe.top_groups}) "
+            f"do not fit its {moe.experts} experts"
         )
     count = c["num_hidden_layers"]
     dense = MLPSpec(c["intermediate_size"])
     layers = [LayerSpec(attention(i), dense if i < c["first_k_dense_replace"] else moe) for i in range(count)]
     name = f"model.layers.{count}"
-    draft = DraftSpec(LayerSpec(attention(count), moe), name, name, "enorm", "hnorm", "eh_proj", "shared_head.norm")
+    draft = DraftSpec(
+        layer=LayerSpec(attention(count), moe),
+        name=name,
+        root=name,
+        token_norm="enorm",
+        hidden_norm="hnorm",
+        input_proj="eh_proj",
+        final_norm="shared_head.norm",
+    )
     drafting = c.get("num_nextn_predict_layers") or c.get("num_mtp_layers")
     return replace(_decoder(c, rope, layers), draft=draft if drafting else None)

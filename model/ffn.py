@@ -1,7 +1,7 @@
 """The gated MLP and the mixture of experts.
 
 The ranks form `expert_parallel_size` groups of neighbours. Each group holds a run of the routed experts, and each of
-its ranks a slice of their width. Every rank sees every row, so one sum across the ranks closes either split.
+its ranks a slice of their width. Every rank sees every row, so one all-reduce serves both splits.
 """
 
 from typing import NamedTuple
@@ -63,7 +63,7 @@ def _router(context: BuildContext, name: str, spec: MoESpec) -> Router:
         bias = torch.zeros(spec.experts, dtype=torch.float32, device=load.device)
     else:
         bias = load.tensor(f"{name}.gate.e_score_correction_bias", spec.experts, dtype=torch.float32)
-    return Router(weight, bias, spec.top_k, spec.scale, spec.softmax, spec.groups)
+    return Router(weight, bias, spec.top_k, spec.scale, spec.softmax, (spec.groups, spec.top_groups))
 
 
 def _first_gate(context: BuildContext, name: str, spec: MoESpec) -> Matrix:
@@ -110,7 +110,7 @@ class MoE:
             if expert // self.shard.routed == group:
                 mlps.append(_matrices(context, f"{name}.experts.{expert}", spec.width, WidthShare(place, group_size)))
             else:
-                load.leave(*_matrices(context, f"{name}.experts.{expert}", spec.width, WidthShare(0, 1)))
+                load.check_only(*_matrices(context, f"{name}.experts.{expert}", spec.width, WidthShare(0, 1)))
         for expert in range(spec.shared):  # They are stored as one wide MLP.
             share = WidthShare(expert * group_size + place, spec.shared * group_size)
             mlps.append(_matrices(context, _shared(name, spec), spec.shared * spec.width, share))

@@ -2,12 +2,13 @@
 
 from functools import reduce
 
+import torch
 from torch import Tensor
 
 from braid.comm.dcp import attend_across
 from braid.comm.group import Partial
 from braid.comm.keys import LayerKeys
-from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
+from braid.model.context import BuildContext, ForwardContext, Segment
 from braid.model.loader import Matrix
 from braid.model.spec import GQASpec
 from braid.model.storage import Storage, paged
@@ -24,24 +25,25 @@ class GQA:
         stored = (Matrix.whole(f"{name}.{part}_proj", spec.kv_heads * spec.dim, hidden) for part in "kv")
         keys, values = (matrix.row_share(tp.rank * shares // tp.size, shares) for matrix in stored)
         self.kv_heads = spec.kv_heads // shares
-        queries = context.by_rows(f"{name}.q_proj", spec.heads * spec.dim * (1 + spec.gated), hidden)
+        queries = context.column_parallel(f"{name}.q_proj", spec.heads * spec.dim * (1 + spec.gated), hidden)
         inputs = [queries, keys, values]
         heads = spec.heads // tp.size
-        if spec.gated:  # The gates go last.
+        if spec.gated:  # Each head's query is stored before its gate. Here the gates go last.
             halves = [queries.row_share(half, 2 * heads) for half in range(2 * heads)]
-            inputs = [*halves[0::2], keys, values, *halves[1::2]]
+            head_queries, head_gates = halves[0::2], halves[1::2]
+            inputs = [*head_queries, keys, values, *head_gates]
         self.qkv_width = (heads + 2 * self.kv_heads) * spec.dim
         self.qkv = load.fused(*inputs)
         self.bias = load.bias(*inputs) if spec.bias else None
         self.norms = None
         if spec.qk_norm:
             self.norms = context.norm(f"{name}.q_norm", spec.dim), context.norm(f"{name}.k_norm", spec.dim)
-        self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, spec.heads * spec.dim))
+        self.out = load.fused(context.row_parallel(f"{name}.o_proj", hidden, spec.heads * spec.dim))
         self.fp8 = self.qkv.quantized
 
-    def allocate(self, plan: CachePlan) -> list[Store]:
-        shape = (plan.rows, self.kv_heads, self.spec.dim)
-        self.cache = KVCache(*(Store.allocate(shape, plan.dtype, self.context.load.device) for _ in range(2)))
+    def allocate(self, tokens: int, dtype: torch.dtype) -> list[Store]:
+        shape = (tokens, self.kv_heads, self.spec.dim)
+        self.cache = KVCache(*(Store.allocate(shape, dtype, self.context.load.device) for _ in range(2)))
         return list(self.cache)
 
     def storage(self) -> list[Storage]:

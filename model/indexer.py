@@ -1,6 +1,6 @@
 """The indexer, which picks the keys of sparse attention."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -28,18 +28,23 @@ class IndexInputs(NamedTuple):
         return IndexInputs(*(x[rows] for x in self))
 
 
+def allocate_index_keys(context: BuildContext, keys: int, dim: int) -> Store:
+    """They are FP8 whatever the KV cache is, unless the model runs in float32."""
+    load = context.load
+    return Store.allocate((keys, dim), torch.float32 if load.dtype == torch.float32 else FP8, load.device)
+
+
 class Indexer:
     """Its weights are replicated, and its scoring is shared out. Its projections are fused with the attention's."""
 
     def __init__(self, context: BuildContext, name: str, spec: IndexerSpec) -> None:
-        self.context, self.spec, load = context, spec, context.load
+        self.context, self.spec = context, spec
+        load = context.load
         self.key_norm = load.norm(f"{name}.k_norm", spec.dim, eps=1e-6, bias=True)
         self.head_weights = Weight(load.dense(Matrix.whole(f"{name}.weights_proj", spec.heads, context.spec.hidden)))
 
-    def allocate(self, rows: int) -> Store:
-        load = self.context.load
-        dtype = load.dtype if load.dtype == torch.float32 else FP8
-        self.cache = Store.allocate((rows, self.spec.dim), dtype, load.device)
+    def allocate(self, tokens: int) -> Store:
+        self.cache = allocate_index_keys(self.context, tokens, self.spec.dim)
         return self.cache
 
     def query(self, inputs: IndexInputs, cache: Store, batch: Batch) -> IndexQuery:
@@ -54,14 +59,16 @@ class Indexer:
             keys = segment.keys.index
             batch = segment.keys.index_batch
             dcp = Group()
-        share = RowShare(batch, tp.rank // dcp.size, tp.size // dcp.size)
-        arguments = IndexQuery(*(x[share.rows] for x in query)), keys, share.batch, self.spec.top_k
+        share = RowShare.of(batch, tp, dcp)
+        query = IndexQuery(*(x[share.rows] for x in query))
+        top_k = self.spec.top_k
         if dcp.size == 1:
-            selection = ops.index_select(*arguments, share.overlap)
+            selection = ops.index_select(query, keys, share.batch, top_k, share.overlap)
             return selection if share.whole else Selection(*map(share.join, tp.all_gather_many(*selection)))
         if share.whole:
-            return select_across(dcp, ops, *arguments)
-        return ops.index_merge(tp.all_gather(ops.index_candidates(*arguments)).unflatten(0, (-1, dcp.size)), batch)
+            return select_across(dcp, ops, query, keys, share.batch, top_k)
+        candidates = tp.all_gather(ops.index_candidates(query, keys, share.batch, top_k))
+        return ops.index_merge(candidates.unflatten(0, (-1, dcp.size)), batch)
 
 
 class RowShare:
@@ -74,11 +81,16 @@ class RowShare:
         groups = len(batch.slots)
         each = -(-groups // holders) if groups >= MIN_SHARED_GROUPS else groups
         first = min(holder * each, groups - each)
-        self.whole = each == groups
+        self.whole = each == groups  # Nothing is shared out: every holder scores every row.
         self.overlap = (holder * each - first) % each * batch.group  # Its first rows, which an earlier share has too.
         self._total = groups * batch.group
         self.rows = slice(first * batch.group, (first + each) * batch.group)
         self.batch = batch.groups(first, first + each)
+
+    @classmethod
+    def of(cls, batch: Batch, tp: Group, dcp: Group) -> Self:
+        """This rank's share. Every DCP group holds all of the keys."""
+        return cls(batch, holder=tp.rank // dcp.size, holders=tp.size // dcp.size)
 
     def join(self, shares: Tensor) -> Tensor:
         """From [holders, rows of a share, ...] to a view of [all rows, ...]. Each share has put its `overlap` last."""

@@ -26,8 +26,8 @@ class KDA:
         load = context.load
         hidden = context.spec.hidden
         width = spec.heads * spec.dim
-        qkv = [context.by_rows(f"{name}.{part}_proj", width, hidden) for part in "qkv"]
-        beta = context.by_rows(f"{name}.b_proj", spec.heads, hidden)
+        qkv = [context.column_parallel(f"{name}.{part}_proj", width, hidden) for part in "qkv"]
+        beta = context.column_parallel(f"{name}.b_proj", spec.heads, hidden)
 
         # The forget gate and the output gate each pass through `dim` channels, which every rank computes.
         forget, gate = (Matrix.whole(f"{name}.{part}_a_proj", spec.dim, hidden) for part in "fg")
@@ -43,13 +43,13 @@ class KDA:
         shift = load.tensor(f"{name}.dt_bias", width, dtype=torch.float32)[channels]
         self.weights = KDAWeights(
             taps=load.derived(lambda *taps: torch.cat(taps).T.contiguous(), *taps),
-            up=load.dense(*(context.by_rows(f"{name}.{part}_b_proj", width, spec.dim) for part in "fg")),
+            up=load.dense(*(context.column_parallel(f"{name}.{part}_b_proj", width, spec.dim) for part in "fg")),
             rate=load.derived(torch.exp, log_rate),
             shift=load.derived(torch.clone, shift),
             lower_bound=spec.lower_bound,
             norm=load.norm(f"{name}.o_norm", spec.dim, context.spec.eps),
         )
-        self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, width))
+        self.out = load.fused(context.row_parallel(f"{name}.o_proj", hidden, width))
 
     def empty_states(self, *lead: int) -> Recurrent:
         heads = self._own_heads

@@ -67,6 +67,14 @@ class Fill(NamedTuple):
     nbytes: int
 
 
+class WeightKind(NamedTuple):
+    """All that decides which kernel multiplies by a weight."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    channel_scales: bool = False
+
+
 class Loader:
     def __init__(
         self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, to_fp8: str | None = None
@@ -78,9 +86,10 @@ class Loader:
         self.dtype = dtype
         self.device = torch.empty(0, device=device).device  # With its index: the copying threads have no current one.
         self.nbytes = 0  # Of the weights declared so far, without their block scales.
+        self.kinds: list[WeightKind] = []  # Of the GEMMs' weights declared so far, in order.
         self._to_fp8 = to_fp8
-        self._matched = False
-        self._unclaimed = set(checkpoint)
+        self._matched = False  # Whether `to_fp8` has matched a projection.
+        self._unexpected = set(checkpoint)
         self._missing: set[str] = set()
         self._fills = defaultdict[Band, list[Fill]](list)
         self._derivations: list[Callable[[], object]] = []
@@ -97,7 +106,7 @@ class Loader:
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         out = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-        self._claim(name, shape, PLAIN)
+        self._require(name, shape, PLAIN)
         self.nbytes += out.nbytes
         if self._will_fill:
             whole = Band(name, 0, self.checkpoint[name].rows)
@@ -128,31 +137,31 @@ class Loader:
 
     def dense_into(self, out: Tensor, matrix: Matrix) -> None:
         """As `dense`, into a view of the caller's tensor, which may lay the values out in any order."""
-        self._claim_matrix(matrix)
+        self._require_matrix(matrix)
         self.nbytes += out.nbytes
         if self._will_fill:
             self._add_fills(Weight(out), matrix)
 
     def fused(self, *matrices: Matrix) -> Weight:
-        """The matrices' rows, one after another."""
+        """One weight with the matrices' rows, one after another."""
         return self.stacked([matrices]).select(0)
 
     def stacked(self, experts: Sequence[Sequence[Matrix]]) -> Weight:
         """One fused weight for each expert, in one tensor. FP8 stays FP8, unless the model runs in float32."""
         fp8 = {matrix.name: self.becomes_fp8(matrix) for expert in experts for matrix in expert}
-        if any(fp8.values()) and (
-            rest := [name for name in fp8 if not fp8[name] and f"{name}.weight" in self.checkpoint]
-        ):
+        quantized = [name for name in fp8 if fp8[name]]
+        rest = [name for name in fp8 if not fp8[name] and f"{name}.weight" in self.checkpoint]
+        if quantized and rest:
             raise ConfigError(
-                f"{_name_some(rest)} must be FP8, like {max(fp8, key=fp8.__getitem__)}, which is in the same GEMM. "
+                f"{_name_some(rest)} must be FP8, like {quantized[0]}, which is in the same GEMM. "
                 "Set quantization: fp8, with quantized_modules that match them"
             )
-        return self._stack(experts, any(fp8.values()))
+        return self._stack(experts, fp8=bool(quantized))
 
     def packed(self, experts: Sequence[Sequence[Matrix]]) -> nvfp4.Packed:
         """As `stacked`, for matrices of one size that are stored as NVFP4 and stay so."""
         for matrix in (matrix for expert in experts for matrix in expert):
-            self._claim_matrix(matrix)
+            self._require_matrix(matrix)
             if (stored := self.format(matrix)) is not Format.NVFP4 and f"{matrix.name}.weight" in self.checkpoint:
                 raise ConfigError(f"{matrix.name} is {stored.value}, but other experts of its layer are NVFP4")
         first = experts[0][0]
@@ -168,6 +177,7 @@ class Loader:
         factors = words.new_empty(count, parts, dtype=torch.float32)
 
         self.nbytes += words.nbytes + scales.nbytes
+        self.kinds.append(WeightKind(words.shape, words.dtype))
 
         def copy(matrix: Matrix, place: tuple[int, int], read: Read) -> None:
             codes, scale, factor = self._reader(matrix, read).nvfp4(matrix.rows, matrix.columns)
@@ -184,17 +194,18 @@ class Loader:
     def format(self, matrix: Matrix) -> Format:
         return self._stored(matrix).format
 
-    def leave(self, *matrices: Matrix) -> None:
+    def check_only(self, *matrices: Matrix) -> None:
         """Check matrices that only other ranks hold."""
         for matrix in matrices:
-            self._claim_matrix(matrix)
+            self._require_matrix(matrix)
 
     def skip(self, *prefixes: str) -> None:
-        self._unclaimed = {name for name in self._unclaimed if not name.startswith(prefixes)}
+        """The checkpoint may have tensors whose names start so, though the model does not use them."""
+        self._unexpected = {name for name in self._unexpected if not name.startswith(prefixes)}
 
     def finish(self) -> None:
         """Once a whole model is declared, it must match the checkpoint."""
-        unexpected = {name for name in self._unclaimed if not name.endswith(UNUSED)}
+        unexpected = {name for name in self._unexpected if not name.endswith(UNUSED)}
         faults = {"lacks these tensors": self._missing, "has tensors that the model does not use": unexpected}
         if found := [f"{fault}: {_name_some(names)}" for fault, names in faults.items() if names]:
             raise ConfigError("the checkpoint " + "; and it ".join(found))
@@ -245,8 +256,8 @@ class Loader:
             return False  # Its input cannot be quantised in whole blocks, so it is widened.
         return self.dtype != torch.float32 and (asked or self.format(matrix).fp8)
 
-    def _claim(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
-        self._unclaimed.discard(name)
+    def _require(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
+        self._unexpected.discard(name)
         self.checkpoint.declare(name, shape, dtypes)
         stored = self.checkpoint.get(name)
         if stored is None:
@@ -256,13 +267,13 @@ class Loader:
         elif (stored.shape or (1,)) != (shape or (1,)):  # Exporters differ on the shape of a scalar.
             raise ConfigError(f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}")
 
-    def _claim_matrix(self, matrix: Matrix) -> None:
+    def _require_matrix(self, matrix: Matrix) -> None:
         for tensor, (shape, dtypes) in self._stored(matrix).layout(*matrix.shape).items():
-            self._claim(f"{matrix.name}.{tensor}", shape, dtypes)
+            self._require(f"{matrix.name}.{tensor}", shape, dtypes)
 
     def _stack(self, experts: Sequence[Sequence[Matrix]], fp8: bool) -> Weight:
         for matrix in (matrix for expert in experts for matrix in expert):
-            self._claim_matrix(matrix)
+            self._require_matrix(matrix)
         rows = sum(matrix.size[0] for matrix in experts[0])
         columns = experts[0][0].size[1]
         values = self.empty(len(experts), rows, columns, dtype=FP8 if fp8 else self.dtype)
@@ -276,6 +287,7 @@ class Loader:
             scales = values.new_ones(len(experts), -(-rows // BLOCK), columns // BLOCK, dtype=torch.float32)
 
         self.nbytes += values.nbytes
+        self.kinds.append(WeightKind(values.shape, values.dtype, channel_scales is not None))
         stack = Weight(values, scales, channel_scales)
         for number, expert in enumerate(self._experts_to_read(experts, *stack)):
             weight = stack.select(number)
@@ -325,7 +337,8 @@ class Loader:
             _copy_codes(weight.values[rows], source.codes(matrix.rows, matrix.columns))
             weight.channel_scales[rows] = source.channel_scales(matrix.rows)
         else:
-            codes, weight.scales[blocks(rows, BLOCK)] = source.fp8(matrix.rows, matrix.columns)
+            codes, scales = source.fp8(matrix.rows, matrix.columns)
+            weight.scales[blocks(rows, BLOCK)] = scales
             _copy_codes(weight.values[rows], codes)
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import reduce
 
+import torch
 from torch import Tensor
 
 from braid.comm.dcp import LatentWeights, mla_across
 from braid.comm.group import Partial
 from braid.comm.keys import LayerKeys
-from braid.model.context import BuildContext, CachePlan, ForwardContext, OwnRows, Segment
+from braid.model.context import BuildContext, ForwardContext, OwnRows, Segment
 from braid.model.indexer import Indexer, IndexInputs
 from braid.model.loader import Matrix
 from braid.model.prefill import is_sparse
@@ -21,7 +22,10 @@ from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms
 
 
 def head_projections(context: BuildContext, name: str, spec: MLASpec, heads: range) -> tuple[Tensor, Tensor]:
-    """[heads, kv_rank, nope_dim] for keys, and [heads, v_dim, kv_rank] for values."""
+    """W_UK, which queries absorb, and W_UV, which expands outputs.
+
+    They are [heads, kv_rank, nope_dim] and [heads, v_dim, kv_rank].
+    """
     load = context.load
     per_head = spec.nope_dim + spec.v_dim
     stored = Matrix.whole(name, spec.heads * per_head, spec.kv_rank)
@@ -43,7 +47,7 @@ class MLA:
             Matrix.whole(f"{name}.q_a_proj", spec.q_rank, hidden),
             Matrix.whole(f"{name}.kv_a_proj_with_mqa", spec.kv_rank + spec.rope_dim, hidden),
         ]
-        up = [context.by_rows(f"{name}.q_b_proj", spec.heads * (spec.nope_dim + spec.rope_dim), spec.q_rank)]
+        up = [context.column_parallel(f"{name}.q_b_proj", spec.heads * (spec.nope_dim + spec.rope_dim), spec.q_rank)]
         self.indexer = None
         index = spec.indexer
         if index and (not index.optional or f"{name}.indexer.wk.weight" in load.checkpoint):
@@ -63,21 +67,26 @@ class MLA:
         self.absorb = self.absorb_all[own.start - held.start : own.stop - held.start]
         self.expand = self.expand_all[own.start - held.start : own.stop - held.start]
         self.query_width = own_heads * (spec.nope_dim + spec.rope_dim)
-        self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, spec.heads * spec.v_dim))
+        self.out = load.fused(context.row_parallel(f"{name}.o_proj", hidden, spec.heads * spec.v_dim))
         self.fp8 = self.down.quantized
 
-    def allocate(self, plan: CachePlan) -> list[Store]:
+    def allocate(self, tokens: int, dtype: torch.dtype) -> list[Store]:
         load = self.context.load
         self.cache = LatentCache(
-            Store.allocate((plan.rows, self.spec.kv_rank), plan.dtype, load.device),
-            Store.allocate((plan.rows, self.spec.rope_dim), load.dtype, load.device),
+            Store.allocate((tokens, self.spec.kv_rank), dtype, load.device),
+            Store.allocate((tokens, self.spec.rope_dim), load.dtype, load.device),
         )
-        return [*self.cache, self.indexer.allocate(plan.rows)] if self.indexer else list(self.cache)
+        if self.indexer:
+            self.indexer.allocate(tokens)
+        return self._stores
 
     def storage(self) -> list[Storage]:
         """Every head shares the latents, so each DCP group has all of them."""
-        stores = [*self.cache, self.indexer.cache] if self.indexer else list(self.cache)
-        return paged(stores, holders=self.context.tp.size // self.context.dcp.size)
+        return paged(self._stores, holders=self.context.tp.size // self.context.dcp.size)
+
+    @property
+    def _stores(self) -> list[Store]:
+        return [*self.cache, self.indexer.cache] if self.indexer else list(self.cache)
 
     @property
     def keys(self) -> LayerKeys:

@@ -1,4 +1,7 @@
-"""MLA without RoPE, over the pools of tokens that its own indexer picks. ops/pools.py explains the pools."""
+"""MLA without RoPE, over the tokens that its own indexer picks.
+
+That indexer keeps one key for each pool: a few consecutive tokens, as in average pooling. See `ops/pools.py`.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -9,8 +12,8 @@ from torch import Tensor
 
 from braid.comm.dcp import LatentWeights, mla_across
 from braid.comm.group import Partial
-from braid.model.context import BuildContext, CachePlan, ForwardContext, Segment
-from braid.model.indexer import RowShare
+from braid.model.context import BuildContext, ForwardContext, Segment
+from braid.model.indexer import RowShare, allocate_index_keys
 from braid.model.loader import Matrix
 from braid.model.mla import head_projections
 from braid.model.spec import PooledMLASpec
@@ -19,7 +22,7 @@ from braid.ops.indexer import IndexQuery
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store
 from braid.ops.pools import RECENT, Pools, PoolWeights
-from braid.ops.tensors import FP8, Activation, Attended, Batch, Selection, Terms, Weight
+from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms, Weight
 
 
 class PoolInputs(NamedTuple):
@@ -51,9 +54,7 @@ class PooledIndexer:
         )
 
     def allocate(self, tokens: int) -> Store:
-        load = self.context.load
-        dtype = load.dtype if load.dtype == torch.float32 else FP8
-        self.cache = Store.allocate((tokens // self.pool, self.spec.dim), dtype, load.device)
+        self.cache = allocate_index_keys(self.context, tokens // self.pool, self.spec.dim)
         return self.cache
 
     def allocate_slots(self, slots: int) -> None:
@@ -82,7 +83,7 @@ class PooledIndexer:
     def select(self, inputs: PoolInputs, q_latent: Tensor, batch: Batch) -> Selection:
         """Cache one segment's pools, and pick the tokens that each of its rows attends to."""
         ops, tp, dcp = self.context.ops, self.context.tp, self.context.dcp
-        share = RowShare(inputs.pools, tp.rank // dcp.size, tp.size // dcp.size)
+        share = RowShare.of(inputs.pools, tp, dcp)
         query = self.cache_pools(inputs, ops.linear(Activation(q_latent[share.rows]), self.query), share.rows)
         own = ops.index_candidates(query, self.cache, share.batch, self.spec.top_k // self.pool)
         candidates = dcp.all_gather(own) if share.whole else tp.all_gather(own).unflatten(0, (-1, dcp.size))
@@ -98,23 +99,23 @@ class PooledMLA:
             Matrix.whole(f"{name}.q_a_proj", mla.q_rank, hidden),
             Matrix.whole(f"{name}.kv_a_proj_with_mqa", mla.kv_rank, hidden),
         )
-        self.up = load.fused(context.by_rows(f"{name}.q_b_proj", mla.heads * mla.nope_dim, mla.q_rank))
+        self.up = load.fused(context.column_parallel(f"{name}.q_b_proj", mla.heads * mla.nope_dim, mla.q_rank))
         self.q_norm = load.norm(f"{name}.q_a_layernorm", mla.q_rank, eps)
         self.kv_norm = load.norm(f"{name}.kv_a_layernorm", mla.kv_rank, eps)
         count = mla.heads // context.tp.size
         own_heads = range(context.tp.rank * count, (context.tp.rank + 1) * count)
         self.absorb, self.expand = head_projections(context, f"{name}.kv_b_proj", mla, own_heads)
-        self.out = load.fused(context.by_columns(f"{name}.o_proj", hidden, mla.heads * mla.v_dim))
+        self.out = load.fused(context.row_parallel(f"{name}.o_proj", hidden, mla.heads * mla.v_dim))
         self.indexer = PooledIndexer(context, f"{name}.indexer", spec)
         self.fp8 = self.down.quantized
 
-    def allocate(self, plan: CachePlan) -> list[Store]:
+    def allocate(self, tokens: int, dtype: torch.dtype) -> list[Store]:
         load = self.context.load
         self.cache = LatentCache(
-            latent=Store.allocate((plan.rows, self.spec.kv_rank), plan.dtype, load.device),
-            rope=Store.allocate((plan.rows, 0), load.dtype, load.device),
+            latent=Store.allocate((tokens, self.spec.kv_rank), dtype, load.device),
+            rope=Store.allocate((tokens, 0), load.dtype, load.device),
         )
-        return [self.cache.latent, self.indexer.allocate(plan.rows)]
+        return [self.cache.latent, self.indexer.allocate(tokens)]
 
     def storage(self) -> list[Storage]:
         holders = self.context.tp.size // self.context.dcp.size

@@ -59,16 +59,16 @@ class Window:
             for start in range(run.start, run.stop, READ_BYTES):
                 yield Extent(run.file, start, min(start + READ_BYTES, run.stop))
 
-    def bytes_of(self, extent: Extent, slot: memoryview) -> memoryview:
+    def bytes_of(self, extent: Extent, buffer: memoryview) -> memoryview:
         index = bisect_right(self.runs, (extent.file, extent.start, math.inf)) - 1
         run = self.runs[index]
         assert run.file == extent.file and run.start <= extent.start and extent.stop <= run.stop, "it was not declared"
         position = self.positions[index] + extent.start - run.start
-        return slot[position : position + extent.size]
+        return buffer[position : position + extent.size]
 
-    def read(self, checkpoint: Checkpoint, slot: memoryview, name: str, part: tuple[slice, ...]) -> Tensor:
+    def read(self, checkpoint: Checkpoint, buffer: memoryview, name: str, part: tuple[slice, ...]) -> Tensor:
         stored = checkpoint[name]
-        return stored.view(self.bytes_of(stored.extent(part), slot), part)
+        return stored.view(self.bytes_of(stored.extent(part), buffer), part)
 
 
 def _join_neighbours(extents: Iterable[Extent]) -> list[Extent]:
@@ -126,8 +126,9 @@ def read_windows(checkpoint: Checkpoint, bands: Collection[Band], poll: Poll) ->
         own = Offer(f"/proc/{os.getpid()}/fd/{own_memory.fileno()}", token, [(*band,) for band in bands])
         neighbours = [offer for offer in poll(own) if offer.is_on_this_node()]
         own_place = [offer.token for offer in neighbours].index(token)
-        windows = plan_windows(checkpoint, map(Band._make, set().union(*(offer.bands for offer in neighbours))))
-        slots = _open_ring(neighbours[0].memory, windows)
+        wanted = {band for offer in neighbours for band in offer.bands}
+        windows = plan_windows(checkpoint, map(Band._make, wanted))
+        buffers = _open_ring(neighbours[0].memory, windows)
         rounds = max(poll(len(windows)))  # Nodes may differ. After this, all have opened their ring.
 
     with ThreadPoolExecutor(-(-READS_IN_FLIGHT // len(neighbours)), "braid-read") as readers:
@@ -137,28 +138,29 @@ def read_windows(checkpoint: Checkpoint, bands: Collection[Band], poll: Poll) ->
             if number >= len(windows):
                 return
             window = windows[number]
-            slot = slots[number % RING_WINDOWS]
-            share = list(window.reads())[(own_place + number) % len(neighbours) :: len(neighbours)]
-            pending.append([readers.submit(extent.read_into, window.bytes_of(extent, slot)) for extent in share])
+            buffer = buffers[number % RING_WINDOWS]
+            first = (own_place + number) % len(neighbours)  # Ranks take turns, since the first may get one more.
+            share = list(window.reads())[first :: len(neighbours)]
+            pending.append([readers.submit(extent.read_into, window.bytes_of(extent, buffer)) for extent in share])
 
         for number in range(RING_WINDOWS - 1):
             start_reading(number)
         for number in range(rounds):
             for read in pending.popleft() if pending else ():
                 read.result()
-            poll(None)  # All have read their share of this window, and are done with the last, whose slot is now free.
+            poll(None)  # All have read their share of this window, and are done with the last one's buffer.
             start_reading(number + RING_WINDOWS - 1)
             if number < len(windows):
                 window = windows[number]
-                yield window.bands, partial(window.read, checkpoint, slots[number % RING_WINDOWS])
+                yield window.bands, partial(window.read, checkpoint, buffers[number % RING_WINDOWS])
 
 
 def _open_ring(path: str, windows: list[Window]) -> list[memoryview]:
     """Its pages are mapped at once, so that no copy to a GPU meets a page fault."""
-    slot_size = max((window.size for window in windows), default=1)
-    slot_size += -slot_size % mmap.PAGESIZE
-    size = slot_size * min(RING_WINDOWS, max(len(windows), 1))
+    buffer_size = max((window.size for window in windows), default=1)
+    buffer_size += -buffer_size % mmap.PAGESIZE
+    size = buffer_size * min(RING_WINDOWS, max(len(windows), 1))
     with open(path, "r+b") as file:
         file.truncate(size)
         ring = memoryview(mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
-    return [ring[start : start + slot_size] for start in range(0, size, slot_size)]
+    return [ring[start : start + buffer_size] for start in range(0, size, buffer_size)]

@@ -1,4 +1,4 @@
-"""The residual stream. Each sublayer adds a `Partial` to it, and the next norm closes that sum across the ranks."""
+"""The residual stream. Each sublayer adds a `Partial` to it, and the next norm all-reduces that."""
 
 from torch import Tensor
 

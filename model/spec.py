@@ -43,19 +43,21 @@ class DeltaNetSpec:
     heads: int  # Of values. Neighbours share a head of queries and keys.
     key_heads: int
     dim: int
-    taps: int
+    taps: int  # The short convolution's kernel size.
 
 
 @dataclass(frozen=True)
 class KDASpec:
     heads: int
     dim: int
-    taps: int
+    taps: int  # The short convolution's kernel size.
     lower_bound: float  # Of a decay's logarithm.
 
 
 @dataclass(frozen=True)
 class PooledMLASpec:
+    """Sparse MLA whose indexer scores pools of consecutive tokens (`index_kpool`) rather than single ones."""
+
     mla: MLASpec  # With no RoPE and no indexer.
     indexer: IndexerSpec  # Its `top_k` counts tokens.
     pool: int  # Tokens that share one of the indexer's keys.
@@ -66,10 +68,8 @@ class PooledMLASpec:
 
 
 @dataclass(frozen=True)
-class StreamsSpec:
-    """Hyper-connections."""
-
-    count: int
+class HyperConnectionSpec:
+    streams: int  # Of the residual.
     eps: float
     iterations: int  # Of Sinkhorn's algorithm.
 
@@ -87,7 +87,8 @@ class MoESpec:
     shared: int = 0
     scale: float = 1.0
     softmax: bool = False  # Otherwise the scores are sigmoids, and a stored bias moves the choice.
-    groups: tuple[int, int] = (1, 1)  # How many groups the experts form, and from how many of them a token chooses.
+    groups: int = 1  # The experts form so many groups,
+    top_groups: int = 1  # and a token chooses from the best so many.
     shared_gate: bool = False  # A sigmoid weighs the shared expert.
 
 
@@ -95,7 +96,7 @@ class MoESpec:
 class LayerSpec:
     attention: MLASpec | PooledMLASpec | GQASpec | DeltaNetSpec | KDASpec
     ffn: MLPSpec | MoESpec
-    streams: StreamsSpec | None = None  # None is the plain residual.
+    hyper_connections: HyperConnectionSpec | None = None  # None is the plain residual.
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,8 @@ class DraftSpec:
     name: str
     root: str
     token_norm: str
-    state_norm: str
-    mix: str
+    hidden_norm: str
+    input_proj: str
     final_norm: str
 
 
@@ -130,13 +131,14 @@ class Spec:
     @property
     def state_bytes(self) -> int:
         """One sequence's recurrent matrices, over all ranks."""
-        mixers = (layer.attention for layer in self.layers)
-        return sum(4 * mixer.heads * mixer.dim**2 for mixer in mixers if isinstance(mixer, DeltaNetSpec | KDASpec))
+        recurrent = (layer.attention for layer in self.layers if isinstance(layer.attention, DeltaNetSpec | KDASpec))
+        return sum(4 * each.heads * each.dim**2 for each in recurrent)  # They are float32.
 
     @property
     def typical_layers(self) -> int:
-        """How many of the first layers it takes to have one of each kind."""
-        return min(len(self.layers), 1 + max(1, *map(self.layers.index, set(self.layers))))
+        """How many of the first layers it takes to have one of each kind. At least two, so that one follows another."""
+        last_new_kind = max(map(self.layers.index, set(self.layers)))
+        return min(len(self.layers), max(2, last_new_kind + 1))
 
     def check_split(self, layout: ParallelLayout) -> None:
         tp, dcp = layout.tp, layout.dcp

@@ -7,6 +7,8 @@ ranks becomes two exchanges with the work of one rank between them, and the seco
 Decoding rows are few. Every rank keeps them all, as in any other pass, and they join the prompt's for the experts.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -31,10 +33,18 @@ def workspace_bytes(spec: Spec, ranks: int, rows: int, dtype: torch.dtype) -> in
         heads = mla.heads // ranks * max(mla.nope_dim + mla.rope_dim, mla.v_dim)
         latents = mla.q_rank + mla.kv_rank + mla.rope_dim + (mla.indexer.dim if mla.indexer else 0)
         row_bytes = max(row_bytes, max(heads, latents) * dtype.itemsize + 8)  # Two of the keys have a scale.
-    routing = max((8 * (x.ffn.top_k + x.ffn.shared) for x in spec.layers if isinstance(x.ffn, MoESpec)), default=0)
+    moes = [layer.ffn for layer in spec.layers if isinstance(layer.ffn, MoESpec)]
+    routing = 8 * max((moe.top_k + moe.shared for moe in moes), default=0)  # An id and a weight for each expert.
     codes = spec.hidden + spec.hidden // 32  # Packed experts read values, and the shared ones beside them codes.
     half = rows * (row_bytes + routing + codes) + 8 * ALIGNMENT
     return 2 * (half + -half % ALIGNMENT)
+
+
+class DecodePass(NamedTuple):
+    """The decoding rows of a split pass, which go through the layers as in a pass of their own."""
+
+    residual: Residual
+    forward: ForwardContext
 
 
 class SplitPass:
@@ -48,10 +58,10 @@ class SplitPass:
         self._own = OwnRows.of(self._split, self._prompt)
         self._pending: Terms | None = embedded.terms[self._prompt.rows]
         self._sum: Tensor | None = None
-        self._decode: tuple[Residual, ForwardContext] | None = None
+        self._decode: DecodePass | None = None
         if forward.decode:
             residual = Residual(context, Partial(embedded.terms[forward.decode.rows]))
-            self._decode = residual, ForwardContext.of(decode=forward.decode.batch)
+            self._decode = DecodePass(residual, ForwardContext.of(decode=forward.decode.batch))
 
     def attend(self, attention: MLA, norm: Norm) -> None:
         self._pending = attention.attend_split(self._normed(norm, attention.fp8), self._prompt, self._own).terms
@@ -61,7 +71,7 @@ class SplitPass:
 
     def feed_forward(self, ffn: Sublayer, norm: Norm) -> None:
         own = self._normed(norm, ffn.fp8)
-        decode = self._decode[0].normed(norm, ffn.fp8) if self._decode else None
+        decode = self._decode.residual.normed(norm, ffn.fp8) if self._decode else None
         inputs = _activation_rows(own, decode, values=not ffn.fp8 or isinstance(ffn, PackedMoE))
         if isinstance(ffn, MoE | PackedMoE):
             inputs |= self._routing_rows(ffn, own, decode)
@@ -80,12 +90,12 @@ class SplitPass:
             terms = ffn(x, self._forward).terms
         self._pending = terms[self._prompt.rows]
         if self._decode:
-            self._decode[0].defer(Partial(terms[self._prompt.rows.stop :]))
+            self._decode.residual.defer(Partial(terms[self._prompt.rows.stop :]))
 
-    def states(self, norm: Norm) -> Tensor:
-        """Every row's state after the final norm. It lies in the workspace, so the next split pass overwrites it."""
+    def hidden_states(self, norm: Norm) -> Tensor:
+        """Every row's, after the final norm. They lie in the workspace, so the next split pass overwrites them."""
         own = self._normed(norm, fp8=False).values
-        decode = self._decode[0].normed(norm).values if self._decode else None
+        decode = self._decode.residual.normed(norm).values if self._decode else None
         return self._split.all_gather([Rows(own, decode, states=True)])[0]
 
     def _normed(self, norm: Norm, fp8: bool) -> Activation:

@@ -32,7 +32,8 @@ def open_fast_routes(
     if world.tp.size == 1 or world.device.type != "cuda":
         return world
     cards = world.poll(own_card(world.device))
-    return choose_routes(config, world, cards, ops.why_not_hopper, world.poll(measured)[0], width, rows, progress)
+    measured = world.poll(measured)[0]  # Rank 0's, in case the nodes' files differ.
+    return choose_routes(config, world, cards, ops.why_not_hopper, measured, width, rows, progress)
 
 
 def choose_routes(
@@ -51,21 +52,24 @@ def choose_routes(
     def with_fast_routes(name: str, group: Group, sum_rows: int) -> Group:
         first = world.tp.rank - group.rank
         own = cards[first : first + group.size]
-        limits = fit_limits(row := look_up(measured, own[0].name, group.size), backend, 2 * width, sum_rows)
-        if measured and row not in measured and group.rank == 0 and group.size > 1:
+        logs = group.rank == 0 and group.size > 1
+        crossovers = look_up(measured, own[0].name, group.size)
+        limits = fit_limits(crossovers, backend, 2 * width, sum_rows)
+        if logs and measured and crossovers not in measured:
             log.warning("communication_crossovers has no row for %d ranks of %r", group.size, own[0].name)
         free = min(card.free_bytes for card in own)
         blocked = obstacle(own, config.ranks_per_gpu)
-        info = GroupInfo(backend, width, limits, free, can_multicast(own) and sum_rows > 0, blocked or unfit)
+        multicast = can_multicast(own) and sum_rows > 0
+        info = GroupInfo(backend, width, limits, free, multicast, blocked or unfit)
         group, refusals = open_routes(world, group, info, progress)
-        if group.rank == 0 and group.size > 1:
+        if logs:
             routes = "".join(f"{route.name} to {route.limit >> 10:,} KiB, " for route in group.routes)
             reasons = "".join(f". Not {refusal}" for refusal in refusals)
             level = logging.WARNING if any(refusal.startswith("symm_mem") for refusal in refusals) else logging.INFO
-            log.log(
-                level, "%s ranks %d to %d use %s%s%s", name, first, first + group.size - 1, routes, group.plain, reasons
-            )
+            last = first + group.size - 1
+            log.log(level, "%s ranks %d to %d use %s%s%s", name, first, last, routes, group.plain, reasons)
         return group
 
     tp = with_fast_routes("TP", world.tp, rows)
-    return replace(world, tp=tp, dcp=tp if world.dcp.size == tp.size else with_fast_routes("DCP", world.dcp, 0))
+    dcp = tp if world.dcp.size == tp.size else with_fast_routes("DCP", world.dcp, sum_rows=0)
+    return replace(world, tp=tp, dcp=dcp)

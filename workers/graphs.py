@@ -12,7 +12,7 @@ from braid.engine.buckets import padded, round_up
 from braid.engine.plan import StepPlan
 from braid.model.prefill import PrefillLayout
 from braid.protocol import EngineInfo
-from braid.workers.step import Forwarded, GraphKey, StepProgram
+from braid.workers.step import ForwardOutputs, GraphKey, StepProgram
 
 TRIAL_KEYS = 8  # About so many are captured twice, to measure their memory.
 DRIVER_PAGE_BYTES = 2 << 20  # The driver takes memory in these steps, so a reading may be low by about half of one.
@@ -24,11 +24,15 @@ class Buckets:
     def __init__(self, sizes: EngineInfo, layout: PrefillLayout, *, fine: bool = False) -> None:
         """With `fine`, mixed steps are padded as little as the others. That suits a CPU, which prepares no shape."""
         self._sizes = sizes
-        self._fine = fine
         self._layout = layout
         self._rows = buckets.prefill_rows(sizes)
         self._requests = buckets.decode_requests(sizes)
         self._mixed_rows = self._rows if fine else buckets.mixed_rows(sizes)
+        self._mixed_requests = {
+            (rows, gather_keys): self._requests if fine else self._coarse_requests(rows, gather_keys)
+            for rows in self._mixed_rows
+            for gather_keys in self._ways(rows)
+        }
         self.prefill = [
             GraphKey(prefill_rows=rows, drafts=sizes.drafts, gather_keys=gather_keys)
             for rows in self._rows
@@ -39,15 +43,15 @@ class Buckets:
         ]
         self.mixed = [
             GraphKey(prefill_rows=rows, requests=requests, drafts=sizes.mixed_drafts, gather_keys=gather_keys)
-            for rows in self._mixed_rows
-            for gather_keys in self._ways(rows)
-            for requests in self._mixed_requests(rows, gather_keys)
+            for (rows, gather_keys), counts in self._mixed_requests.items()
+            for requests in counts
         ]
 
     def __iter__(self) -> Iterator[GraphKey]:
         return iter(largest_first(self.mixed + self.prefill + self.decode))
 
     def fit(self, plan: StepPlan) -> GraphKey:
+        """The smallest that holds the plan."""
         rows = sum(padded(len(chunk.tokens)) for chunk in plan.chunks)
         requests = len(plan.decoding)
         if not rows:
@@ -56,16 +60,15 @@ class Buckets:
         gather_keys = self._layout.gathers_keys(rows, (chunk.start + len(chunk.tokens) for chunk in plan.chunks))
         if not requests:
             return GraphKey(prefill_rows=rows, drafts=self._sizes.drafts, gather_keys=gather_keys)
-        requests = round_up(requests, self._mixed_requests(rows, gather_keys))
+        requests = round_up(requests, self._mixed_requests[rows, gather_keys])
         return GraphKey(prefill_rows=rows, requests=requests, drafts=plan.drafts, gather_keys=gather_keys)
 
-    def _mixed_requests(self, rows: int, gather_keys: bool) -> list[int]:
-        if self._fine:
-            return self._requests
+    def _coarse_requests(self, rows: int, gather_keys: bool) -> list[int]:
         too_deep_to_gather = bool(self._layout.pieces(rows)) and not gather_keys
         return buckets.mixed_requests(self._sizes, rows, slow_rows=too_deep_to_gather)
 
     def _ways(self, rows: int) -> tuple[bool, ...]:
+        """The values of `gather_keys` that a step with so many prompt rows may have."""
         return (False, True) if self._layout.pieces(rows) else (False,)
 
 
@@ -87,7 +90,7 @@ class Eager:
 
     def __init__(self, step: StepProgram) -> None:
         self._step = step
-        self._forwarded: dict[GraphKey, Forwarded] = {}
+        self._forwarded: dict[GraphKey, ForwardOutputs] = {}
 
     def run(self, key: GraphKey, greedy: bool) -> None:
         self.forward(key)

@@ -11,6 +11,8 @@ from braid.model.spec import Spec
 from braid.protocol import EngineInfo
 
 AUTO_DRAFTS = (1, 3, 5)  # Each count has its own graphs.
+GPU_SEQS, CPU_SEQS = 128, 16  # The defaults of `max_num_seqs`,
+GPU_BATCHED_TOKENS, CPU_BATCHED_TOKENS = 8192, 512  # and of `max_num_batched_tokens`.
 CPU_POOL_BYTES = 1 << 29
 MAX_BLOCKS = 1 << 18  # Only a toy model would reach it.
 GIB = 1 << 30
@@ -21,15 +23,18 @@ STATE_BYTES = 8 * GIB  # A rank's recurrent matrices stay within this, unless `m
 
 def choose_sizes(config: Config, spec: Spec, device: torch.device) -> EngineInfo:
     """`blocks` is what one longest sequence needs, until `MemoryPlan.fit` has seen the memory."""
-    asked = config.num_speculative_tokens
-    auto = AUTO_DRAFTS if spec.draft else (0,)
-    *fewer, drafts = auto if asked == "auto" else (asked,)
+    if config.num_speculative_tokens == "auto":
+        draft_counts = AUTO_DRAFTS if spec.draft else (0,)
+    else:
+        draft_counts = (config.num_speculative_tokens,)
+    *fewer, drafts = draft_counts
     if drafts and not spec.draft:
         raise ConfigError(f"num_speculative_tokens is {drafts}, but the checkpoint has no MTP layer")
     length = config.max_model_len or spec.max_positions
     if length > spec.max_positions:
         raise ConfigError(f"max_model_len ({length}) exceeds the model's {spec.max_positions} positions")
-    seqs, rows = (128, 8192) if device.type == "cuda" else (16, 512)
+    seqs = GPU_SEQS if device.type == "cuda" else CPU_SEQS
+    rows = GPU_BATCHED_TOKENS if device.type == "cuda" else CPU_BATCHED_TOKENS
     if state := spec.state_bytes // config.layout.tp:
         seqs = min(seqs, STATE_BYTES // (state * (1 + SAVED_STATES)))
     seqs = config.max_num_seqs or seqs
@@ -58,7 +63,8 @@ class MemoryPlan:
     room: int | None  # What is left for the pool on a GPU.
 
     def blocks(self, config: Config, sizes: EngineInfo) -> int:
-        blocks = min(MAX_BLOCKS, (CPU_POOL_BYTES if self.room is None else max(0, self.room)) // self.block)
+        pool_bytes = CPU_POOL_BYTES if self.room is None else max(0, self.room)
+        blocks = min(MAX_BLOCKS, pool_bytes // self.block)
         if config.kv_cache_tokens:
             wanted = config.kv_cache_tokens // sizes.block_tokens
             if self.room is not None and wanted * self.block > self.room:
@@ -69,6 +75,7 @@ class MemoryPlan:
         return blocks
 
     def fit(self, config: Config, sizes: EngineInfo) -> EngineInfo:
+        """`sizes` with the pool's blocks, and a default `max_model_len` cut to what they hold."""
         blocks = self.blocks(config, sizes)
         longest = blocks * sizes.block_tokens - lookahead(sizes.drafts)
         if longest < (config.max_model_len or 2):

@@ -32,7 +32,7 @@ class InflightStep:
     key: GraphKey
     logprobs: dict[int, int | None]  # By slot, the request's `logprobs`.
     outputs: Tensor
-    scores: dict[int, list[Tensor]]  # By slot, the logprob records of a chunk's own tokens.
+    prompt_records: dict[int, list[Tensor]]  # By slot, the logprob records of a chunk's own tokens.
     done: torch.cuda.Event | None
 
 
@@ -106,7 +106,7 @@ class ModelRunner:
             key,
             logprobs={slot: self._logprobs[slot] for slot in plan.slots},
             outputs=self._download(self.step.outputs[: self.step.output_layout(key).size]),
-            scores=self._score_chunks(plan),
+            prompt_records=self._score_chunks(plan),
             done=torch.cuda.current_stream().record_event() if self._cuda else None,
         )
         self._inflight.append(inflight)
@@ -126,7 +126,7 @@ class ModelRunner:
         prefilled = _read_results(outputs.prefill, [inflight.logprobs[chunk.slot] for chunk in plan.chunks])
         for chunk, result in zip(plan.chunks, prefilled, strict=True):
             if chunk.score is not None:
-                records = (record for piece in inflight.scores[chunk.slot] for record in piece.tolist())
+                records = (record for piece in inflight.prompt_records[chunk.slot] for record in piece.tolist())
                 result.prompt_logprobs = [read_logprob(record, chunk.score) for record in records]
         results = decoded + prefilled
         for result, drafts in zip(results, outputs.drafts[plan.slots].tolist(), strict=True):

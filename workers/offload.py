@@ -1,5 +1,7 @@
 """Carries out transfers between the KV pool and pinned host memory, beside the steps.
 
+A row here is one block of the pool, or one slot's state, in all layers together.
+
 A save is packed into a buffer on the steps' own stream, so the next step may overwrite its rows, and a side stream
 copies the buffer out. A load runs on side streams alone, a piece at a time, and no step waits for it.
 
@@ -82,7 +84,8 @@ def row_layouts(config: Config, model: Transformer, sizes: EngineInfo, on_gpu: b
         usual_save=-(-sizes.max_num_batched_tokens // sizes.block_tokens),
     )
     if states := [x.tensor.view(len(x.tensor), -1) for x in storage if not x.paged]:
-        layouts["state"] = lay_out(states, min(x.holders for x in storage if not x.paged), 1, 1)
+        holders = min(x.holders for x in storage if not x.paged)
+        layouts["state"] = lay_out(states, holders, longest_load=1, usual_save=1)
     return layouts
 
 
@@ -100,7 +103,8 @@ class Offloader:
         check_host_memory(config, world)  # It was checked before loading too, but that takes minutes.
         layouts = row_layouts(config, model, sizes, on_gpu=world.device.type == "cuda")
         slots = _count_slots(config, world, layouts, sizes)
-        hosts = _pin_all(config, world, {kind: (count, layouts[kind].width) for kind, count in slots.items()}, progress)
+        shapes = {kind: (count, layouts[kind].width) for kind, count in slots.items()}
+        hosts = _pin_all(config, world, shapes, progress)
         context = model.context
         self.copiers = {
             kind: KVCopier(layouts[kind], host, context.ops, context.tp, context.dcp) for kind, host in hosts.items()

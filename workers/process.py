@@ -31,7 +31,9 @@ async def run_in_process(config: Config, placement: RankPlacement, supervisor: C
             process.kill()
         await process.wait()
         process.stdin.close()
-    return signal.strsignal(-code) or f"signal {-code}" if code < 0 else f"exit status {code}"
+    if code < 0:
+        return signal.strsignal(-code) or f"signal {-code}"
+    return f"exit status {code}"
 
 
 def _end_with_parent() -> None:

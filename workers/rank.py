@@ -56,7 +56,7 @@ def _serve(config: Config, placement: RankPlacement, transport: ZmqTransport, he
     from braid.workers.model_runner import ModelRunner
 
     heartbeat.progress("waiting for the other ranks")
-    store = _meet(config, placement, transport)
+    store = _rendezvous(config, placement, transport)
     runner = ModelRunner(config, world.connect(config, store, placement.rank, device), heartbeat.progress)
     gc.collect()
     gc.freeze()  # A full collection of everything that start-up made would stall many steps.
@@ -101,7 +101,7 @@ def open_monitor(device: "torch.device") -> GpuMonitor | None:
     return GpuMonitor(f"GPU-{torch.cuda.get_device_properties(device).uuid}") if device.type == "cuda" else None
 
 
-def _meet(config: Config, placement: RankPlacement, transport: ZmqTransport) -> "Store":
+def _rendezvous(config: Config, placement: RankPlacement, transport: ZmqTransport) -> "Store":
     """Join the ranks' key-value store, and the channel for rank 0's orders."""
     from torch.distributed import HashStore, TCPStore
 
@@ -112,12 +112,14 @@ def _meet(config: Config, placement: RankPlacement, transport: ZmqTransport) -> 
     if placement.rank:
         rendezvous = transport.find_rendezvous()
         transport.follow_orders(rendezvous.orders)
-        return TCPStore(rendezvous.host, rendezvous.port, ranks, False, timeout)
+        return TCPStore(rendezvous.host, rendezvous.port, ranks, is_master=False, timeout=timeout)
     # Given no socket, the store would listen on every interface.
     host = placement.host if placement.spans_nodes else "127.0.0.1"
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    store = TCPStore(host, port, ranks, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = TCPStore(
+        host, port, ranks, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
     transport.send(Rendezvous(host, port, transport.open_orders()))
     transport.await_followers(ranks - 1)
     return store

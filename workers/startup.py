@@ -19,7 +19,7 @@ from braid.engine.plan import StepPlan
 from braid.files import check_revision, checkpoint_folder
 from braid.logs import logging_stages
 from braid.model.checkpoint import Checkpoint
-from braid.model.context import BuildContext, CachePlan
+from braid.model.context import BuildContext
 from braid.model.families import read_spec
 from braid.model.loader import Loader
 from braid.model.outline import assumed_checkpoint
@@ -58,12 +58,13 @@ class ModelPlan:
     accepted_length: int | None = None
     expert_parallel_size: int | Literal["auto"] = "auto"
     prefill: PrefillLayout = field(default_factory=PrefillLayout)
+    layers: range | None = None  # The decoder layers to build, if not all.
 
     def build(self, device: torch.device, loaded: Callable[[int], None]) -> StepProgram:
         """The model and its step, with a cache of one block. Off the meta device, all ranks build together."""
         loader = Loader(self.checkpoint, self.dtype, device, self.to_fp8)
         context = BuildContext(self.spec, self.ops, self.world.tp, self.world.dcp, loader, self.expert_parallel_size)
-        model = Transformer(context, drafting=self.sizes.drafts > 0)
+        model = Transformer(context, drafting=self.sizes.drafts > 0, layers=self.layers)
         loader.fill(self.world.poll, loaded)
         return self.step(model)
 
@@ -75,7 +76,8 @@ class ModelPlan:
         return StepProgram(model, self.sizes, self.sizes.blocks, self.accepted_length)
 
     def allocate(self, model: Transformer, blocks: int) -> int:
-        return model.allocate(CachePlan(blocks * PAGE_TOKENS, self.cache_dtype))
+        """Replace the model's KV cache with one of so many blocks. Returns its bytes on this rank."""
+        return model.allocate(blocks * PAGE_TOKENS, self.cache_dtype)
 
 
 def plan_model(config: Config, spec: Spec, checkpoint: Checkpoint, world: World) -> ModelPlan:
@@ -143,11 +145,10 @@ def resolve_dcp(config: Config, spec: Spec, checkpoint: Checkpoint, cards: Seque
     size = 1
     if len(choices) > 1:
         plan = plan_model(config, spec, checkpoint, last_rank(config.layout, torch.device("cuda")))
-        weights = list[int]()
-        model = plan.build(META, weights.append).model
-        states = sum(tensor.nbytes for layer in model.stack.recurrents for tensor in layer.state)
+        model = plan.build(META, lambda _: None).model
+        states = sum(storage.tensor.nbytes for storage in model.storage() if not storage.paged)
         total = min(card.total_bytes for card in cards)
-        room = spare_gpu_bytes(config, total, total) - sum(weights) - states
+        room = spare_gpu_bytes(config, total, total) - model.context.load.nbytes - states
         size = least_dcp(choices, wanted_tokens(config, plan.sizes), room, plan.allocate(model, blocks=1))
     return config.model_copy(update={"decode_context_parallel_size": size})
 
@@ -195,10 +196,11 @@ def measure_scratch(
     """
 
     def run_every_key() -> None:
-        whole = largest_of_each_kind(keys) if layers else keys
-        warm_up(step, whole, progress)
-        if layers:
-            warm_up(first_layers(step, layers), [key for key in keys if key not in whole], progress)
+        if layers is None:
+            return warm_up(step, keys, progress)
+        largest = largest_of_each_kind(keys)
+        warm_up(step, largest, progress)
+        warm_up(first_layers(step, layers), [key for key in keys if key not in largest], progress)
 
     return Scratch(steps=peak(run_every_key), scoring=peak(lambda: step.score(0, 1)))
 
@@ -214,7 +216,7 @@ class Started:
 
 
 def start(config: Config, world: World, progress: Callable[[str], None], plans: Sequence[StepPlan] = ()) -> Started:
-    """With `plans`, only steps of their shapes are prepared."""
+    """All of one rank's start-up, in step with the others. With `plans`, only steps of their shapes are prepared."""
     began = time.monotonic()
     progress = logging_stages(progress)
     progress("finding the checkpoint")
@@ -226,13 +228,13 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
     plan = select_backends(config, plan_model(config, spec, checkpoint, world), progress)
     buckets = Buckets(plan.sizes, plan.prefill, fine=world.device.type == "cpu")
     keys = largest_first(map(buckets.fit, plans) if plans else buckets)
-    weights = list[int]()
-    outline = plan.build(META, weights.append)
-    layers = max(world.poll(layers_with_every_kernel(outline.model)))
+    meta_step = plan.build(META, lambda _: None)
+    weight_bytes = meta_step.model.context.load.nbytes
+    layers = max(world.poll(layers_with_every_kernel(meta_step.model)))
     with compiling(plan.ops):  # Kernels compile on the meta device while the weights load.
         if plan.ops.kernels:
-            warm_up(first_layers(outline, layers), keys, progress)
-        step = _load(plan, sum(weights), progress)
+            warm_up(first_layers(meta_step, layers), keys, progress)
+        step = _load(plan, weight_bytes, progress)
         loaded = time.monotonic()
         progress("compiling kernels")
         if plan.ops.kernels:
@@ -253,7 +255,8 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
             scratch = eager.with_graphs(measured)
         scratch += staging_bytes(config, step.model, plan.sizes)
         room = min(world.poll(spare - scratch))
-    memory = MemoryPlan(sum(weights), scratch, plan.allocate(outline.model, blocks=1), room)
+    block_bytes = plan.allocate(meta_step.model, blocks=1)
+    memory = MemoryPlan(weights=weight_bytes, scratch=scratch, block=block_bytes, room=room)
     info = memory.fit(config, plan.sizes)
     plan.allocate(step.model, info.blocks)
     if graphs:

@@ -20,7 +20,7 @@ from braid.protocol import EngineInfo
 from braid.workers.buffers import FIRST_DRAFT, OutputLayout, PrefillInputs, lay_out
 from braid.workers.sampler import Sampled, Sampler
 
-SCORE_ROWS = 128  # A prompt is scored in pieces of this many rows, which bounds its logits.
+SCORE_ROWS = 128  # Prompt logprobs are computed so many rows at a time, which bounds their logits.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,12 +62,12 @@ class SegmentLogits:
 
 
 @dataclass(frozen=True)
-class Forwarded:
+class ForwardOutputs:
     """What the forward phase leaves for the sample phase."""
 
     key: GraphKey
     context: ForwardContext
-    states: Tensor  # [rows, hidden], after the final norm
+    hidden_states: Tensor  # [rows, hidden], after the final norm
     prefill: SegmentLogits | None
     decode: SegmentLogits | None
 
@@ -103,10 +103,10 @@ class StepProgram:
         self.paging = Paging(
             buffer(slots, pages), frequencies, context.dcp.rank, context.dcp.size, context.spec.rope_amplitude
         )
-        self.state = buffer(slots, FIRST_DRAFT + sizes.drafts)
+        self.state = buffer(slots, FIRST_DRAFT + sizes.drafts)  # Each slot's next position, token and drafts.
         self.decode_slots = buffer(sizes.max_num_seqs)
         self.prefill_buffer = lay_out([], most_rows).to(device)
-        self.prefill_states = model.table.new_zeros(most_rows, context.spec.hidden)  # For scoring.
+        self.prefill_states = model.embedding.new_zeros(most_rows, context.spec.hidden)  # Hidden states, for `score`.
         largest = GraphKey(prefill_rows=most_rows, requests=sizes.max_num_seqs, drafts=sizes.drafts)
         self.outputs = buffer(self.output_layout(largest).size)
         self._fixed_acceptance: tuple[Tensor, Tensor] | None = None
@@ -115,35 +115,35 @@ class StepProgram:
             samples[:, accepted_length - 1 :] = 1
             self._fixed_acceptance = torch.zeros_like(samples), samples
 
-    def forward(self, key: GraphKey) -> Forwarded:
+    def forward(self, key: GraphKey) -> ForwardOutputs:
         """The first phase: one pass of the model over both segments, as far as the logits. It needs no masks."""
-        prefill = self._open_prefill(key) if key.prefill_rows else None
-        decode = self._open_decode(key) if key.requests else None
+        prefill = self._prepare_prefill(key) if key.prefill_rows else None
+        decode = self._prepare_decode(key) if key.requests else None
         context = ForwardContext.of(
             prefill=prefill.batch if prefill else None,
             decode=decode.batch if decode else None,
         )
         ids = _join([segment.ids for segment in (prefill, decode) if segment])
-        states = self.model(ids, context, key.gather_keys)
+        hidden_states = self.model(ids, context, key.gather_keys)
 
         sampled_states = []
         if prefill:
-            prompt_states = self.prefill_states[: key.prefill_rows].copy_(states[: key.prefill_rows])
+            prompt_states = self.prefill_states[: key.prefill_rows].copy_(hidden_states[: key.prefill_rows])
             last_rows = self._prefill_inputs(key).last_rows
             last_ids, last_states = self.ops.take_rows(last_rows, [prefill.ids, prompt_states])
             sampled_states.append(last_states)
         if decode:
-            sampled_states.append(states[key.prefill_rows :])
+            sampled_states.append(hidden_states[key.prefill_rows :])
         prefill_logits, decode_logits = self.model.logits(_join(sampled_states)).tensor_split([self.most_chunks(key)])
-        return Forwarded(
+        return ForwardOutputs(
             key,
             context,
-            states,
+            hidden_states,
             prefill=SegmentLogits(prefill, last_ids[:, None], prefill_logits) if prefill else None,
             decode=SegmentLogits(decode, decode.ids.view(key.requests, -1), decode_logits) if decode else None,
         )
 
-    def sample(self, forwarded: Forwarded, greedy: bool = False) -> None:
+    def sample(self, forwarded: ForwardOutputs, greedy: bool = False) -> None:
         """The second phase: sample, accept, draft, and fill `outputs`. With `greedy`, every request `is_greedy`."""
         segments = []
         if forwarded.prefill:
@@ -173,20 +173,20 @@ class StepProgram:
         """Logprob records for the tokens that follow `count` of the last step's prompt rows, up to SCORE_ROWS."""
         rows = slice(first_row, first_row + count)
         tokens = PrefillInputs.view(self.prefill_buffer, rows.stop, chunks=0).next_ids[rows]
-        states = self.prefill_states.new_zeros(SCORE_ROWS, self.prefill_states.shape[1])
-        states[:count] = self.prefill_states[rows]
-        records = self.sampler.score(self.model.logits(states), functional.pad(tokens, (0, SCORE_ROWS - count)))
+        hidden_states = self.prefill_states.new_zeros(SCORE_ROWS, self.prefill_states.shape[1])
+        hidden_states[:count] = self.prefill_states[rows]
+        records = self.sampler.score(self.model.logits(hidden_states), functional.pad(tokens, (0, SCORE_ROWS - count)))
         return records[:count]
 
     def _prefill_inputs(self, key: GraphKey) -> PrefillInputs:
         return PrefillInputs.view(self.prefill_buffer, key.prefill_rows, self.most_chunks(key))
 
-    def _open_prefill(self, key: GraphKey) -> SegmentInputs:
+    def _prepare_prefill(self, key: GraphKey) -> SegmentInputs:
         inputs = self._prefill_inputs(key)
         batch = self.ops.locate(inputs.positions, 0, inputs.group_slots, self.paging)
         return SegmentInputs(inputs.ids, batch, inputs.slots, inputs.last_positions)
 
-    def _open_decode(self, key: GraphKey) -> SegmentInputs:
+    def _prepare_decode(self, key: GraphKey) -> SegmentInputs:
         slots = self.decode_slots[: key.requests]
         ids, positions = self.ops.open_decode(slots, self.state[:, : FIRST_DRAFT + key.drafts])
         return SegmentInputs(ids, self.ops.locate(positions, 0, slots, self.paging), slots, positions)
@@ -214,10 +214,10 @@ class StepProgram:
         self.sampler.commit(slots, tokens, accepted.counts)
         return SegmentTokens(slots, accepted.counts, sampled, sampled.tokens, accepted.last_rows)
 
-    def _draft(self, forwarded: Forwarded, gains: Sequence[SegmentTokens]) -> None:
+    def _draft(self, forwarded: ForwardOutputs, gains: Sequence[SegmentTokens]) -> None:
         """Leave each slot's new token and its drafts for the next step.
 
-        Every row fills the draft layer's cache from the target's own states. Rows after a rejected draft leave
+        Every row fills the draft layer's cache from the target's hidden states. Rows after a rejected draft leave
         wrong entries, as they do in the target, and later steps overwrite them. A decode step fills the cache in
         its first pass. Prompt rows are too many to attend for, so with them the cache is filled beforehand.
         All other passes take one row for each request, whichever segment it came from.
@@ -234,14 +234,16 @@ class StepProgram:
         if not drafts:
             token, positions = self.ops.take_rows(last_rows, [next_ids, batch.positions])
         elif forwarded.prefill:
-            self.model.fill_draft_cache(next_ids, forwarded.states, batch)
-            token, positions, state = self.ops.take_rows(last_rows, [next_ids, batch.positions, forwarded.states])
+            self.model.fill_draft_cache(next_ids, forwarded.hidden_states, batch)
+            token, positions, hidden_states = self.ops.take_rows(
+                last_rows, [next_ids, batch.positions, forwarded.hidden_states]
+            )
             first_pass = ForwardContext.of(decode=self.ops.locate(positions, 0, slots, self.paging))
-            state = self.model.draft(token, state, first_pass)
+            hidden_states = self.model.draft(token, hidden_states, first_pass)
             selection = first_pass.segments[0].selection if shares_keys else None
         else:
             first_pass = ForwardContext.of(decode=batch)
-            state = self.model.draft(next_ids, forwarded.states, first_pass, last_rows)
+            hidden_states = self.model.draft(next_ids, forwarded.hidden_states, first_pass, last_rows)
             shared = first_pass.segments[0].selection if shares_keys else None
             token, positions, *keys = self.ops.take_rows(last_rows, [next_ids, batch.positions, *(shared or ())])
             selection = Selection(*keys) if keys else None
@@ -252,8 +254,8 @@ class StepProgram:
                 later_pass = ForwardContext.of(decode=self.ops.locate(positions, ahead, slots, self.paging))
                 later_pass.keep_selection = selection is not None
                 later_pass.segments[0].selection = selection
-                state = self.model.draft(tokens[-1], state, later_pass)
-            tokens.append(self.sampler.draft(self.model.logits(state), positions, ahead + 1, slots))
+                hidden_states = self.model.draft(tokens[-1], hidden_states, later_pass)
+            tokens.append(self.sampler.draft(self.model.logits(hidden_states), positions, ahead + 1, slots))
         self.ops.save_rows(self.state, slots, positions, tokens)
 
 

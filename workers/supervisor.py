@@ -66,8 +66,10 @@ class Supervisor:
             await self._kill()
             raise
         pids = self.watchdog.pids
-        placements = sorted(placements, key=lambda placement: placement.rank)
-        log.info("ready: %s", ", ".join(f"rank {s.rank} is process {pids[s.rank]} on {s.host}" for s in placements))
+        hosts = {placement.rank: placement.host for placement in placements}
+        log.info(
+            "ready: %s", ", ".join(f"rank {rank} is process {pids[rank]} on {hosts[rank]}" for rank in sorted(hosts))
+        )
         return self._infos[0]
 
     def send(self, command: Command | Stop) -> None:

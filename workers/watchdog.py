@@ -56,8 +56,11 @@ class Watchdog:
         """A value that changes as long as the replica advances."""
         if not self._serving:  # Ranks wait for each other, so the progress of any counts.
             return [rank.beat and rank.beat.progress for rank in self._ranks]
-        lead = self._ranks[0].beat
-        return lead and (lead.collected, lead.polls if lead.launched <= lead.collected else None)
+        leader = self._ranks[0].beat
+        if leader is None:
+            return None
+        idle = leader.launched <= leader.collected  # Only then is looking for commands a sign of health.
+        return leader.collected, leader.polls if idle else None
 
     def _suspect(self) -> str:
         number, quietest = max(enumerate(self._ranks), key=lambda pair: pair[1].silent_s)

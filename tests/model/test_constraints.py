@@ -39,7 +39,7 @@ def test_constraints_give_the_same_valid_text_with_drafts(draftable):
 def test_a_row_with_no_possible_token_fails_its_request_alone(tiny):
     def run(rank):
         runner = rank.runner(tiny, num_speculative_tokens=0, kv_cache_tokens=512)
-        runner.step.model.table[7] = float("nan")
+        runner.step.model.embedding[7] = float("nan")
         clash = Sampling(grammar='start: "a"', allowed_token_ids=(300,))
         greedy = Sampling(temperature=0)
         requests = [Request("nan", [7], 3), Request("clash", [1], 3, clash), Request("fine", [1], 3, greedy)]

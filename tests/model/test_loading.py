@@ -1,16 +1,19 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from braid.config import ConfigError
+from braid.comm.world import World
+from braid.config import Config, ConfigError
 from braid.model.checkpoint import Checkpoint
 from braid.model.families import read_spec
 from braid.model.loader import Matrix
 from braid.ops.tensors import FP8, Weight
 from braid.parallel import ParallelLayout
+from braid.workers.startup import plan_model
 from tests.checkpoints import EXPERTS, SIZES, YARN, tiny_model
 from tests.model.eager_loader import EagerLoader
 from tests.model.edited import edit_config, start
@@ -154,3 +157,13 @@ def test_hf_overrides_act_as_an_edit_of_config_json(tiny, tmp_path):
     assert read_spec(tmp_path, {"text_config": {"rope_scaling": None}}) == read_spec(tiny)
     with pytest.raises(ConfigError, match="hidden_size 'wide'"):
         read_spec(tiny, {"hidden_size": "wide"})
+
+
+def test_a_range_of_layers_loads_those_layers_alone(tiny):
+    config, cpu = Config(model=str(tiny)), torch.device("cpu")
+    plan = plan_model(config, read_spec(tiny), Checkpoint.open(tiny), World(cpu))
+    whole = plan.build(cpu, int).model
+    some = replace(plan, layers=range(1, 3)).build(cpu, int).model
+    assert len(whole.stack.layers) > 3 and some.context.load.nbytes < whole.context.load.nbytes
+    for built, wanted in zip(some.stack.layers, whole.stack.layers[1:3], strict=True):
+        assert torch.equal(built.attention.out.values, wanted.attention.out.values)

@@ -8,7 +8,7 @@ from torch import Tensor
 from braid.comm.group import Partial
 from braid.model.context import BuildContext
 from braid.model.residual import Residual
-from braid.model.spec import StreamsSpec
+from braid.model.spec import HyperConnectionSpec
 from braid.ops.streams import Mix, MixWeights
 from braid.ops.tensors import Activation, Norm
 
@@ -16,12 +16,12 @@ from braid.ops.tensors import Activation, Norm
 class HyperConnection:
     """The weights with which one sublayer reads the streams and writes to them. Every rank holds them whole."""
 
-    def __init__(self, context: BuildContext, name: str, spec: StreamsSpec) -> None:
+    def __init__(self, context: BuildContext, name: str, spec: HyperConnectionSpec) -> None:
         load = context.load
-        self.streams = spec.count
-        outputs = spec.count * (2 + spec.count)
+        self.streams = spec.streams
+        outputs = spec.streams * (2 + spec.streams)
         self.weights = MixWeights(
-            projection=load.tensor(f"{name}_fn", outputs, spec.count * context.spec.hidden),
+            projection=load.tensor(f"{name}_fn", outputs, spec.streams * context.spec.hidden),
             base=load.tensor(f"{name}_base", outputs, dtype=torch.float32),
             scale=load.tensor(f"{name}_scale", 3, dtype=torch.float32),
             eps=spec.eps,
@@ -29,7 +29,7 @@ class HyperConnection:
         )
 
 
-class StreamResidual(Residual):
+class HyperResidual(Residual):
     """Every rank holds all of the streams, so only a sublayer's update is summed across the ranks."""
 
     def __init__(self, context: BuildContext, embedded: Partial, connections: Iterable[HyperConnection]) -> None:
