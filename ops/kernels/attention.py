@@ -1,6 +1,7 @@
 """Attention over pages or over selected keys, for MLA and GQA. The queries that share a key read it once.
 
-Published widths with few queries run `attention.cu`. The Triton kernel here takes any widths, and GQA's prefill.
+On Hopper, the widths in `TUNED` run `attention.cu`. The Triton kernel here takes any widths, on any GPU.
+Both take `k_cache` and `aux_cache`: GQA's keys and values, or MLA's latents and their RoPE channels.
 """
 
 import math
@@ -35,9 +36,9 @@ REGISTER_QUERIES = tl.constexpr(64 * 256)  # The most channels of queries that f
 
 @triton.jit
 def _widen_once(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """FP8 latents as `dtype`, for both of their products.
+    """FP8 latents as `dtype`, for both of their GEMMs.
 
-    Triton would widen them for each, and transpose them a byte at a time, but for an instruction that it cannot move.
+    The `mov` is opaque to Triton, which would otherwise widen them for each GEMM, and transpose them a byte at a time.
     """
     wide = widen_fp8(codes).to(tl.float16)
     if dtype != tl.float16:
@@ -50,10 +51,10 @@ def _widen_once(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["group", "width"])
 def _attend(
     q: tl.tensor,
-    firsts: tl.tensor,
-    first_scales: tl.tensor,
-    seconds: tl.tensor,
-    second_scales: tl.tensor,
+    k_cache: tl.tensor,
+    k_scales: tl.tensor,
+    aux_cache: tl.tensor,
+    aux_scales: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
     visible: tl.tensor,
@@ -63,7 +64,7 @@ def _attend(
     group: tl.tensor,
     width: tl.tensor,
     KV_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
+    HEADS_PER_KV: tl.constexpr,
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -71,26 +72,32 @@ def _attend(
     ROPE_TILE: tl.constexpr,
     INTO: tl.constexpr,
 ) -> None:
-    """QUERIES of the `group * SHARING` queries that one group has for one KV head, over one split of its keys."""
-    tiles, kv_head = tl.cdiv(group * SHARING, QUERIES), tl.program_id(0) % KV_HEADS
-    tile, split, splits = tl.program_id(0) // KV_HEADS, tl.program_id(1), tl.num_programs(1)
-    query, channel = tile % tiles * QUERIES + tl.arange(0, QUERIES), tl.arange(0, DIM_TILE)[None, :]
-    row, head = (tile // tiles * group + query // SHARING).to(tl.int64), kv_head * SHARING + query % SHARING
-    live, turned = query < group * SHARING, tl.arange(0, ROPE_TILE)[None, :]
-    q += (row * KV_HEADS * SHARING + head)[:, None] * (DIM + ROPE)
+    """QUERIES of the `group * HEADS_PER_KV` queries that one group has for one KV head, over one split of its keys."""
+    query_tiles = tl.cdiv(group * HEADS_PER_KV, QUERIES)
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = tl.program_id(0) // KV_HEADS
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    query = tile % query_tiles * QUERIES + tl.arange(0, QUERIES)
+    channel = tl.arange(0, DIM_TILE)[None, :]
+    row = (tile // query_tiles * group + query // HEADS_PER_KV).to(tl.int64)
+    head = kv_head * HEADS_PER_KV + query % HEADS_PER_KV
+    live = query < group * HEADS_PER_KV
+    rope_channel = tl.arange(0, ROPE_TILE)[None, :]
+    q += (row * KV_HEADS * HEADS_PER_KV + head)[:, None] * (DIM + ROPE)
     wait()
     release()
-    table += (tile // tiles if slots is None else tl.load(slots + tile // tiles)) * width
+    table += (tile // query_tiles if slots is None else tl.load(slots + tile // query_tiles)) * width
     seen = tl.load(visible + row, live, other=0)
-    x = tl.load(q + channel, live[:, None] & (channel < DIM), other=0.0)
+    queries = tl.load(q + channel, live[:, None] & (channel < DIM), other=0.0)
     if ROPE:
-        x_rope = tl.load(q + DIM + turned, live[:, None] & (turned < ROPE), other=0.0)
+        queries_rope = tl.load(q + DIM + rope_channel, live[:, None] & (rope_channel < ROPE), other=0.0)
     # FP8 widens to float16 in one instruction, and to bfloat16 in several. But converted queries stay in registers.
-    if first_scales is not None and (QUERIES * DIM_TILE <= REGISTER_QUERIES or x.dtype != tl.bfloat16):
-        x = tl.clamp(x.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
+    if k_scales is not None and (QUERIES * DIM_TILE <= REGISTER_QUERIES or queries.dtype != tl.bfloat16):
+        queries = tl.clamp(queries.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
     start, end = split_range(tl.max(seen), split, splits, KEYS)
-    top = tl.full((QUERIES,), NO_SCORE, tl.float32)
-    mass = tl.zeros((QUERIES, KEYS), tl.float32)
+    running_max = tl.full((QUERIES,), NO_SCORE, tl.float32)
+    exp_sum = tl.zeros((QUERIES, KEYS), tl.float32)
     total = tl.zeros((QUERIES, DIM_TILE), tl.float32)
     for first in range(start, end, KEYS):
         key = first + tl.arange(0, KEYS)
@@ -98,42 +105,44 @@ def _attend(
             at = tl.load(table + key, key < end, other=0).to(tl.int64)
         else:
             at = (tl.load(table + first // KEYS).to(tl.int64) * KEYS + tl.arange(0, KEYS)) * KV_HEADS + kv_head
-        held = (key < end)[:, None] & (channel < DIM)
-        stored = tl.load(firsts + at[:, None] * DIM + channel, held, other=0.0)
-        if ROPE or seconds is None:
-            k = stored.to(x.dtype) if first_scales is None else _widen_once(stored, x.dtype)
+        mask = (key < end)[:, None] & (channel < DIM)
+        stored = tl.load(k_cache + at[:, None] * DIM + channel, mask, other=0.0)
+        if ROPE or aux_cache is None:
+            k = stored.to(queries.dtype) if k_scales is None else _widen_once(stored, queries.dtype)
             v = k
         else:
-            k = widen_fp8(stored).to(x.dtype)
-            v = widen_fp8(tl.load(seconds + at[:, None] * DIM + channel, held, other=0.0)).to(x.dtype)
-        scores, v_scales = tl.dot(x, tl.trans(k)), None
-        if first_scales is not None:
-            scores *= tl.load(first_scales + at, key < end, other=0.0)[None, :]
-            value_scales = first_scales if second_scales is None else second_scales
+            k = widen_fp8(stored).to(queries.dtype)
+            v = widen_fp8(tl.load(aux_cache + at[:, None] * DIM + channel, mask, other=0.0)).to(queries.dtype)
+        scores, v_scales = tl.dot(queries, tl.trans(k)), None
+        if k_scales is not None:
+            scores *= tl.load(k_scales + at, key < end, other=0.0)[None, :]
+            value_scales = k_scales if aux_scales is None else aux_scales
             v_scales = tl.load(value_scales + at, key < end, other=0.0)[None, :]
         if ROPE:
-            rope = tl.load(seconds + at[:, None] * ROPE + turned, (key < end)[:, None] & (turned < ROPE), other=0.0)
-            scores = tl.dot(x_rope, tl.trans(rope), scores)
+            rope = tl.load(
+                aux_cache + at[:, None] * ROPE + rope_channel, (key < end)[:, None] & (rope_channel < ROPE), other=0.0
+            )
+            scores = tl.dot(queries_rope, tl.trans(rope), scores)
         scores = tl.where(key[None, :] < seen[:, None], scores * (scale * LOG2E), -float("inf"))
-        if v_scales is not None and x.dtype == tl.bfloat16:  # It has the range for weights times scales.
-            weights, decay, top, mass = softmax_step(scores, None, top, mass, 1)
+        if v_scales is not None and queries.dtype == tl.bfloat16:  # It has the range for weights times scales.
+            weights, correction, running_max, exp_sum = softmax_step(scores, None, running_max, exp_sum, 1)
             weights *= v_scales
         else:
-            weights, decay, top, mass = softmax_step(scores, v_scales, top, mass, 1)
-        total = tl.dot(weights.to(x.dtype), v, total * decay[:, None])
-    factor, sums = softmax_end(top, mass, 1)
-    place = (row * splits + split) * (KV_HEADS * SHARING) + head
+            weights, correction, running_max, exp_sum = softmax_step(scores, v_scales, running_max, exp_sum, 1)
+        total = tl.dot(weights.to(queries.dtype), v, total * correction[:, None])
+    factor, merged_lse = softmax_end(running_max, exp_sum, 1)
+    place = (row * splits + split) * (KV_HEADS * HEADS_PER_KV) + head
     out += place[:, None] * DIM + channel
     total *= factor[:, None]
     if INTO:
         live &= start < end
-        earlier_sums = tl.load(lse + place, live, other=-float("inf"))
-        earlier = tl.load(out, (earlier_sums > -float("inf"))[:, None] & (channel < DIM), other=0.0)
-        shares, sums = split_weights(tl.join(earlier_sums, sums))
+        earlier_lse = tl.load(lse + place, live, other=-float("inf"))
+        earlier = tl.load(out, (earlier_lse > -float("inf"))[:, None] & (channel < DIM), other=0.0)
+        shares, merged_lse = split_weights(tl.join(earlier_lse, merged_lse))
         earlier_share, share = tl.split(shares)
         total = earlier * earlier_share[:, None] + total * share[:, None]
         tl.debug_barrier()  # Several threads read each LSE, and one writes it.
-    tl.store(lse + place, sums, live)
+    tl.store(lse + place, merged_lse, live)
     tl.store(out, total, live[:, None] & (channel < DIM))
 
 
@@ -146,7 +155,7 @@ class Tiling(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    most_units: float  # It serves up to this many units of work.
+    most_units: float  # It serves up to this many of `Shape.units`.
     stages: int
     resident: int
     least_tiles: int = 1  # Of a selection's keys, for one block.
@@ -175,7 +184,7 @@ TUNED: dict[tuple[int, int, bool, int], list[Pipeline]] = {
 }
 
 
-WIDE_UNITS = 32  # From so many blocks of 64 latent queries, the Triton kernel takes those in place of 16.
+WIDE_UNITS = 32  # The Triton kernel takes 64 of MLA's queries to a block, not 16, if that leaves so many blocks.
 
 
 class Shape(NamedTuple):
@@ -195,6 +204,7 @@ class Shape(NamedTuple):
         return sorted(queries for *widths, queries in TUNED if widths == [self.dim, self.rope, self.fp8])
 
     def units(self, tile: int) -> int:
+        """The blocks for each split of the keys, if each takes `tile` queries."""
         return self.groups * triton.cdiv(self.queries, tile) * self.kv_heads
 
 
@@ -239,30 +249,40 @@ def attend(
     into: Attended | None = None,
     tiling: Tiling | None = None,
 ) -> Attended:
-    """`cache` holds GQA's keys and values, or MLA's latents and their rotated part, which may have no channels.
+    """`cache` holds GQA's keys and values, or MLA's latents and their RoPE part, which may have no channels.
 
     With `into`, which only a `Selection` may have, each split of the keys is merged into the same split of it.
     """
     rows, heads, width = q.shape
-    first, second = cache
-    dim, vectors = first.values.shape[-1], first.values.shape[:-1].numel()
-    kv_heads, rope, fp8 = vectors // len(first.values), width - dim, first.scales is not None
+    k_store, aux_store = cache
+    dim = k_store.values.shape[-1]
+    vectors = k_store.values.shape[:-1].numel()
+    kv_heads = vectors // len(k_store.values)
+    rope = width - dim
+    fp8 = k_store.scales is not None
     if isinstance(keys, Selection):
         table, slots, visible, group = keys.cache_rows, None, keys.counts, 1
     else:
         table, slots, visible, group = keys.page_table, keys.slots, keys.visible, keys.group
-    bare = second.values.shape[-1] == 0
-    shape = Shape(dim, rope, fp8, kv_heads, rows // group, group * heads // kv_heads, latent=bare or rope > 0)
+    no_aux = aux_store.values.shape[-1] == 0
+    shape = Shape(dim, rope, fp8, kv_heads, rows // group, group * heads // kv_heads, latent=no_aux or rope > 0)
     tiling = tiling or _choose_tiling(shape, keys)
     attended = empty_attended(q, tiling.splits, dim) if into is None else into
     units, splits = shape.units(tiling.queries), attended.lse.shape[1]
 
-    stores = *first, *((None, None) if bare else second)
+    stores = *k_store, *((None, None) if no_aux else aux_store)
     arguments = q, *stores, table, slots, visible, *attended, scale, group, table.shape[1]
-    sizes = {"KV_HEADS": kv_heads, "SHARING": heads // kv_heads, "DIM": dim, "ROPE": rope, "QUERIES": tiling.queries}
+    sizes = {
+        "KV_HEADS": kv_heads,
+        "HEADS_PER_KV": heads // kv_heads,
+        "DIM": dim,
+        "ROPE": rope,
+        "QUERIES": tiling.queries,
+    }
     sizes["INTO"] = int(into is not None)
     if shape.cuda_tiles:
         key_bytes = sum(store.values.shape[-1] * store.values.element_size() for store in cache)
+        # The source asserts that its `Shared` fits.
         shared_bytes = tiling.stages * KEYS.value * (key_bytes + 12) + tiling.queries * (2 * width + 152)
         macros = sizes | {"SPARSE": int(slots is None), "FP8": int(fp8), "LATENT": int(shape.latent)}
         macros |= {"STAGES": tiling.stages, "RESIDENT": tiling.resident}

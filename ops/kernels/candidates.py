@@ -1,6 +1,9 @@
 """Sampling's pass over the logits: masks, penalties, noise, and the tokens that could still win.
 
 A program takes one split of one row. It skips whatever the row's request does not use.
+
+The tokens that could still win are the Pareto front of (value, value + noise), which `ops/sampling.py` explains.
+`K` holds that module's constants.
 """
 
 from types import SimpleNamespace
@@ -28,6 +31,7 @@ def split_row(width: int) -> tuple[int, dict[str, int]]:
 
 @triton.jit
 def to_key(x: tl.tensor) -> tl.tensor:
+    """An int32 that sorts as the float32 does. The two zeros are equal."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
@@ -39,19 +43,21 @@ def from_key(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def real(address: tl.tensor) -> tl.tensor:
+    """Load a float32 setting from its int32 column."""
     return tl.load(address).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def count_down(left: tl.tensor, token: tl.tensor, settings: tl.tensor) -> tl.tensor:
-    inside = tl.where(token == tl.load(settings + K.THINK_END), 0, tl.maximum(left - 1, 1))
-    opens = (left < 0) & (token == tl.load(settings + K.THINK_START))
-    return tl.where(left > 0, inside, tl.where(opens, tl.load(settings + K.BUDGET) + 1, left))
+def count_down(countdown: tl.tensor, token: tl.tensor, settings: tl.tensor) -> tl.tensor:
+    """The thinking budget's COUNTDOWN after `token`, if it was `countdown` before."""
+    inside = tl.where(token == tl.load(settings + K.THINK_END), 0, tl.maximum(countdown - 1, 1))
+    opens = (countdown < 0) & (token == tl.load(settings + K.THINK_START))
+    return tl.where(countdown > 0, inside, tl.where(opens, tl.load(settings + K.BUDGET) + 1, countdown))
 
 
 @triton.jit
 def history(settings: tl.tensor, tokens: tl.tensor, count: tl.tensor, skip: tl.constexpr) -> tl.tensor:
-    """RECENT once `count` of `tokens` have followed, less its oldest `skip`. It is padded at the end."""
+    """The slot's RECENT tokens after `count` more `tokens`, without the oldest `skip`, and padded at the end."""
     at = tl.arange(0, K.WORD_TOKENS) + count + skip - K.WORD_TOKENS
     new = tl.load(tokens + at, (at >= 0) & (at < count), other=-1)
     return tl.where(at < 0, tl.load(settings + K.RECENT + K.WORD_TOKENS + at, at < 0), new)
@@ -59,6 +65,7 @@ def history(settings: tl.tensor, tokens: tl.tensor, count: tl.tensor, skip: tl.c
 
 @triton.jit
 def _mix(z: tl.tensor) -> tl.tensor:
+    """SplitMix64's finaliser."""
     z = (z ^ (z.to(tl.uint64) >> 30).to(tl.int64)) * K.MIX_1
     z = (z ^ (z.to(tl.uint64) >> 27).to(tl.int64)) * K.MIX_2
     return z ^ (z.to(tl.uint64) >> 31).to(tl.int64)
@@ -75,7 +82,8 @@ def gumbel(seed: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _perturb(x: tl.tensor, ids: tl.tensor, position: tl.tensor, settings: tl.tensor) -> tl.tensor:
-    temperature, seed = real(settings + K.TEMPERATURE), tl.load((settings + K.SEED).to(tl.pointer_type(tl.int64)))
+    temperature = real(settings + K.TEMPERATURE)
+    seed = tl.load((settings + K.SEED).to(tl.pointer_type(tl.int64)))
     if temperature > 0:
         x += temperature * gumbel(seed, position, ids)
     return x
@@ -83,19 +91,20 @@ def _perturb(x: tl.tensor, ids: tl.tensor, position: tl.tensor, settings: tl.ten
 
 @triton.jit
 def _penalize(
-    x: tl.tensor, ids: tl.tensor, token_flags: tl.tensor, drafts: tl.tensor, depth: tl.tensor, settings: tl.tensor
+    x: tl.tensor, ids: tl.tensor, token_flags: tl.tensor, drafts: tl.tensor, draft_count: tl.tensor, settings: tl.tensor
 ) -> tl.tensor:
-    for draft in range(depth):
+    for draft in range(draft_count):
         token_flags += tl.where(ids == tl.load(drafts + draft), K.GENERATED, 0)
-    times, repetition = token_flags // K.GENERATED, real(settings + K.REPETITION)
+    times = token_flags // K.GENERATED
+    repetition = real(settings + K.REPETITION)
     repeated = tl.where(x > 0, tl.div_rn(x, repetition), x * repetition)
     x = tl.where((times > 0) | (token_flags & K.IN_PROMPT > 0), repeated, x)
     return x - real(settings + K.FREQUENCY) * times - tl.where(times > 0, real(settings + K.PRESENCE), 0.0)
 
 
 @triton.jit
-def _bar_words(x: tl.tensor, ids: tl.tensor, words: tl.tensor, count: tl.tensor, recent: tl.tensor) -> tl.tensor:
-    """Bar the last token of each word whose other tokens match `recent`."""
+def _mask_bad_words(x: tl.tensor, ids: tl.tensor, words: tl.tensor, count: tl.tensor, recent: tl.tensor) -> tl.tensor:
+    """Mask the last token of each bad word whose other tokens match `recent`."""
     column = tl.arange(0, K.WORD_TOKENS)[None, :]
     for start in range(0, count, 16):
         word = start + tl.arange(0, 16)
@@ -111,38 +120,45 @@ def _bar_words(x: tl.tensor, ids: tl.tensor, words: tl.tensor, count: tl.tensor,
 
 
 @triton.jit
-def _front(noisy: tl.tensor, value: tl.tensor, filtered: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The front's noisy keys, value keys and indices. Candidates whose `noisy` is EMPTY do not count."""
+def _pareto_front(noisy: tl.tensor, value: tl.tensor, filtered: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The Pareto front's noisy keys, value keys and indices, from the best noisy key to the best value.
+
+    Unless the row is `filtered`, only the first is needed. Candidates whose `noisy` is EMPTY do not count.
+    """
     index, lane = tl.arange(0, noisy.shape[0]), tl.arange(0, K.FRONT)
-    noisies = tl.full([K.FRONT], K.EMPTY, tl.int32)
-    values, indices = noisies, tl.zeros([K.FRONT], tl.int32)
+    noisy_keys = tl.full([K.FRONT], K.EMPTY, tl.int32)
+    values, indices = noisy_keys, tl.zeros([K.FRONT], tl.int32)
     place, best = 0, tl.max(noisy)
     while best != K.EMPTY:
         tied = tl.where(noisy == best, value, K.EMPTY)
-        floor = tl.max(tied)
+        best_value = tl.max(tied)
         here = lane == tl.minimum(place, K.FRONT - 1)
-        noisies, values = tl.where(here, best, noisies), tl.where(here, floor, values)
-        indices = tl.where(here, tl.min(tl.where(tied == floor, index, noisy.shape[0])), indices)
-        noisy = tl.where((value > floor) & (filtered > 0), noisy, K.EMPTY)
+        noisy_keys = tl.where(here, best, noisy_keys)
+        values = tl.where(here, best_value, values)
+        indices = tl.where(here, tl.min(tl.where(tied == best_value, index, noisy.shape[0])), indices)
+        noisy = tl.where((value > best_value) & (filtered > 0), noisy, K.EMPTY)
         place, best = place + 1, tl.max(noisy)
-    return noisies, values, indices
+    return noisy_keys, values, indices
 
 
 @triton.jit
-def _likeliest(keys: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _top_keys(keys: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The greatest `count` keys, and their indices."""
     index, lane = tl.arange(0, keys.shape[0]), tl.arange(0, K.FRONT)
-    tops, indices = tl.full([K.FRONT], K.EMPTY, tl.int32), tl.zeros([K.FRONT], tl.int32)
+    tops = tl.full([K.FRONT], K.EMPTY, tl.int32)
+    indices = tl.zeros([K.FRONT], tl.int32)
     for place in range(count):
         best = tl.max(keys)
         at = tl.min(tl.where(keys == best, index, keys.shape[0]))
-        tops, indices = tl.where(lane == place, best, tops), tl.where(lane == place, at, indices)
+        tops = tl.where(lane == place, best, tops)
+        indices = tl.where(lane == place, at, indices)
         keys = tl.where(index == at, K.EMPTY, keys)
     return tops, indices
 
 
 @triton.jit
 def _put(candidates: tl.tensor, field: tl.constexpr, entries: tl.tensor) -> None:
+    """Write one field of a split's candidates."""
     tl.store(candidates + field * K.FRONT + tl.arange(0, K.FRONT), entries)
 
 
@@ -155,21 +171,24 @@ def _find_candidates(
     group: tl.tensor, first_id: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, split = tl.program_id(0), tl.program_id(1)
-    column, depth = split * BLOCK + tl.arange(0, BLOCK), row % group
-    ids, inside, drafts = first_id + column, column < WIDTH, inputs + row - depth + 1
+    column, draft_count = split * BLOCK + tl.arange(0, BLOCK), row % group
+    ids = first_id + column
+    inside = column < WIDTH
+    drafts = inputs + row - draft_count + 1
     logits += row.to(tl.int64) * stride
     out += (row * tl.num_programs(1) + split) * (K.FIELDS * K.FRONT)
     release()
     wait()
-    position, raw = tl.load(positions + row), tl.load(logits + column, inside, other=0.0)
+    position = tl.load(positions + row)
+    raw = tl.load(logits + column, inside, other=0.0)
     slot = tl.where(position >= 0, tl.load(slots + row // group), 0)
     settings += slot * K.SETTINGS
-    tables, words, grammar = tl.load(settings + K.TABLES), tl.load(settings + K.WORDS), tl.load(settings + K.GRAMMAR)
-    left, filtered, listed = (
-        tl.load(settings + K.COUNTDOWN),
-        tl.load(settings + K.FILTERED),
-        tl.load(settings + K.LISTED),
-    )
+    tables = tl.load(settings + K.TABLES)
+    words = tl.load(settings + K.WORDS)
+    grammar = tl.load(settings + K.GRAMMAR)
+    countdown = tl.load(settings + K.COUNTDOWN)
+    filtered = tl.load(settings + K.FILTERED)
+    top_logprobs = tl.load(settings + K.LISTED)
     if split == 0:
         tl.store(row_slots + row, slot)
         word = tl.arange(0, 2 * K.CELLS)
@@ -178,31 +197,35 @@ def _find_candidates(
 
     x = tl.where(slot > 0, raw, 0.0)
     if tables:
-        mark = tl.load(token_flags + slot.to(tl.int64) * WIDTH + column, inside, other=0)
+        flags = tl.load(token_flags + slot.to(tl.int64) * WIDTH + column, inside, other=0)
         x += tl.load(bias + slot.to(tl.int64) * WIDTH + column, inside, other=0.0)
-        x = _penalize(x, ids, mark, drafts, depth, settings)
-        x = tl.where((mark & K.IS_STOP > 0) & (position < tl.load(settings + K.STOPS_FROM)), tl.minimum(x, K.BARRED), x)
+        x = _penalize(x, ids, flags, drafts, draft_count, settings)
+        x = tl.where(
+            (flags & K.IS_STOP > 0) & (position < tl.load(settings + K.STOPS_FROM)), tl.minimum(x, K.BARRED), x
+        )
     if words:
-        x = _bar_words(x, ids, bad_words + slot * words_stride, words, history(settings, drafts, depth, 1))
+        x = _mask_bad_words(x, ids, bad_words + slot * words_stride, words, history(settings, drafts, draft_count, 1))
     if grammar:
-        byte = tl.load(masks + slot * masks_stride + depth * mask_bytes - first_id // 8 + ids // 8, inside, other=0)
+        byte = tl.load(
+            masks + slot * masks_stride + draft_count * mask_bytes - first_id // 8 + ids // 8, inside, other=0
+        )
         x = tl.where((byte.to(tl.int32) >> (ids % 8)) & 1 > 0, x, -float("inf"))
-    if left:
-        for draft in range(depth):
-            left = count_down(left, tl.load(drafts + draft), settings)
-        if left == 1:
+    if countdown:
+        for draft in range(draft_count):
+            countdown = count_down(countdown, tl.load(drafts + draft), settings)
+        if countdown == 1:
             x = tl.where(ids == tl.load(settings + K.THINK_END), 0.0, -float("inf"))
     x = tl.where(x == x, tl.minimum(x, -K.BARRED), -float("inf"))
     tl.store(values + row.to(tl.int64) * WIDTH + column, x, inside & (filtered > 0))
 
     noisy = tl.where(inside, to_key(_perturb(x, ids, position, settings)), K.EMPTY)
-    noisies, keys, at = _front(noisy, to_key(x), filtered)
-    _put(out, K.NOISY, noisies)
+    noisy_keys, keys, at = _pareto_front(noisy, to_key(x), filtered)
+    _put(out, K.NOISY, noisy_keys)
     _put(out, K.VALUE, keys)
     _put(out, K.ID, first_id + split * BLOCK + at)
-    if listed:
+    if top_logprobs:
         _put(out, K.RAW, to_key(tl.load(logits + split * BLOCK + at)))
-        keys, at = _likeliest(tl.where(inside, to_key(raw), K.EMPTY), listed)
+        keys, at = _top_keys(tl.where(inside, to_key(raw), K.EMPTY), top_logprobs)
         _put(out, K.TOP_RAW, keys)
         _put(out, K.TOP_ID, first_id + split * BLOCK + at)
 
@@ -232,24 +255,26 @@ def _merge_candidates(
     row, index = tl.program_id(0), tl.arange(0, BLOCK)
     candidates += row * row_stride
     out += row * out_stride
-    entries, inside = candidates + index // K.FRONT * split_stride + index % K.FRONT, index < SPLITS * K.FRONT
+    entries = candidates + index // K.FRONT * split_stride + index % K.FRONT
+    inside = index < SPLITS * K.FRONT
     release()
     wait()
     noisy = tl.load(entries + K.NOISY * K.FRONT, inside, other=K.EMPTY)
     value = tl.load(entries + K.VALUE * K.FRONT, inside, other=K.EMPTY)
     settings += tl.load(slots + row) * K.SETTINGS
-    filtered, listed = tl.load(settings + K.FILTERED), tl.load(settings + K.LISTED)
-    noisies, keys, at = _front(noisy, value, filtered)
+    filtered = tl.load(settings + K.FILTERED)
+    top_logprobs = tl.load(settings + K.LISTED)
+    noisy_keys, keys, at = _pareto_front(noisy, value, filtered)
     chosen = candidates + at // K.FRONT * split_stride + at % K.FRONT
     ids, lane = tl.load(chosen + K.ID * K.FRONT), tl.arange(0, K.FRONT)
-    _put(out, K.NOISY, noisies)
+    _put(out, K.NOISY, noisy_keys)
     _put(out, K.VALUE, keys)
     _put(out, K.ID, ids)
     tl.store(pairs + 2 * row + lane, keys, lane == 0)
     tl.store(pairs + 2 * row + 1 + lane, ids, lane == 0)
-    if listed:
+    if top_logprobs:
         _put(out, K.RAW, tl.load(chosen + K.RAW * K.FRONT))
-        keys, at = _likeliest(tl.load(entries + K.TOP_RAW * K.FRONT, inside, other=K.EMPTY), listed)
+        keys, at = _top_keys(tl.load(entries + K.TOP_RAW * K.FRONT, inside, other=K.EMPTY), top_logprobs)
         _put(out, K.TOP_RAW, keys)
         _put(out, K.TOP_ID, tl.load(candidates + at // K.FRONT * split_stride + at % K.FRONT + K.TOP_ID * K.FRONT))
 

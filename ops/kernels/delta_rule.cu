@@ -1,4 +1,5 @@
 // What the kernels of Gated DeltaNet and KDA share. A warp holds one head's row, with four channels in each lane.
+// deltanet.py explains the algorithm and its terms.
 
 #include "ptx.cu"
 
@@ -69,10 +70,13 @@ struct Terms {
 __device__ void project(float (&sums)[4], const Vector (&weights)[2][DIM / 32], const Vector* low_rank) {
 #pragma unroll
   for (int i = 0; i < DIM / 32; ++i) {
-    Vector even = weights[0][i], odd = weights[1][i], x = low_rank[4 * i + threadIdx.x % 4];
+    Vector even = weights[0][i];
+    Vector odd = weights[1][i];
+    Vector x = low_rank[4 * i + threadIdx.x % 4];
 #pragma unroll
     for (int w = 0; w < 4; w += 2)
-      mma_m16n8k16(sums, {even.words[w], odd.words[w], even.words[w + 1], odd.words[w + 1]}, x.words[w], x.words[w + 1]);
+      mma_m16n8k16(sums, {even.words[w], odd.words[w], even.words[w + 1], odd.words[w + 1]}, x.words[w],
+                   x.words[w + 1]);
   }
 }
 
@@ -90,16 +94,17 @@ __device__ Float4 convolved(const Bf16x4* window, const Bf16x4 (&taps)[COUNT]) {
 }
 
 // Writes one head of one row into an `Activation` of `rows` rows, whose `codes` and `scales` may be null.
-__device__ void store_activation(Bf16x4* values, unsigned* codes, float* scales, Float4 x, int row, int head, int rows) {
+__device__ void store_activation(Bf16x4* values, unsigned* codes, float* scales, Float4 x, int row, int head,
+                                 int rows) {
   int lane = threadIdx.x % 32, at = (row * HEADS + head) * (DIM / 4) + lane;
   x = widened(values[at] = narrowed(x));
   if (!codes) return;
-  float most = 1e-10f;
+  float amax = 1e-10f;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) most = fmaxf(most, fabsf(x.at[i]));
+  for (int i = 0; i < 4; ++i) amax = fmaxf(amax, fabsf(x.at[i]));
 #pragma unroll
-  for (int step = 1; step < 32; step *= 2) most = fmaxf(most, __shfl_xor_sync(WARP, most, step));
-  float scale = most / 448, inverse = 1 / scale, *v = x.at;
+  for (int step = 1; step < 32; step *= 2) amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, step));
+  float scale = amax / 448, inverse = 1 / scale, *v = x.at;
   codes[at] = cvt_e4m3x2(v[0] * inverse, v[1] * inverse) | cvt_e4m3x2(v[2] * inverse, v[3] * inverse) << 16;
   if (lane == 0) scales[head * rows + row] = scale;
 }

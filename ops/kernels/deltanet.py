@@ -1,8 +1,14 @@
-"""Gated DeltaNet. Decode with heads of 128 is deltanet.cu, and all else these four launches: convolve; couple a
-group's rows; run through the groups; gate and remember.
+"""Gated DeltaNet. On Hopper, decode with heads of 128 is deltanet.cu. All else is four launches: convolve, solve,
+recur and finish.
 
-Within a group the delta rule is a triangular system. With its inverse at hand, a group costs the matrix four small
-GEMMs, and only those are sequential.
+This is the chunked delta rule, with one group of rows as a chunk. A head's state is its `matrix` S, to which each row
+adds its key times its update. A group's updates are U = T (V - K S), and its outputs Q S + QK U, both with the decays
+applied. The two chunk matrices need no state, so only four small GEMMs a group are sequential:
+
+- T is the inverse of I + beta A, times beta. A holds the overlaps: each key's dot products with the earlier keys.
+- QK holds each query's dot products with the keys up to its own.
+
+A request's last rows stay pending, outside the matrix, so that rejected drafts need no rollback: see `ops/deltanet.py`.
 """
 
 import torch
@@ -14,10 +20,10 @@ from braid.ops import deltanet
 from braid.ops.deltanet import DeltaWeights, Recurrent
 from braid.ops.kernels.launch import gpu, launch, release, wait
 from braid.ops.kernels.nvrtc import Program
-from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
+from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation, strided
 from braid.ops.tensors import Activation, Batch, Terms
 
-KEPT = tl.constexpr(deltanet.KEPT)
+CHUNK = tl.constexpr(deltanet.KEPT)  # The rows in a prefill's group, and the most that can be pending.
 SPAN = tl.constexpr(1024)  # Channels for one program of `_finish`.
 
 
@@ -35,7 +41,7 @@ def terms_macros(name: str, terms: Terms) -> dict[str, int]:
 @triton.jit
 def count_still_pending(count: tl.tensor, group: tl.tensor) -> tl.tensor:
     """How many of `count` pending rows stay pending: all, if a group fits after them."""
-    return tl.where((count > 0) & (count + group <= KEPT), count, 0)
+    return tl.where((count > 0) & (count + group <= CHUNK), count, 0)
 
 
 @triton.jit
@@ -50,15 +56,16 @@ def count_groups(slots: tl.tensor, slot: tl.tensor, first: tl.tensor, groups: tl
 
 @triton.jit
 def inverted(overlap: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The inverse of I + overlap, which is zero but below the diagonal of its first ROWS rows.
+    """The inverse of I + overlap, where `overlap` is strictly lower triangular and zero past its first ROWS rows.
 
-    It doubles diagonal blocks. A power series would cancel badly when keys repeat.
+    It inverts diagonal blocks of 2 rows, then of 4, 8 and 16. A power series would cancel badly when keys repeat.
     """
-    below, across = tl.arange(0, KEPT)[:, None], tl.arange(0, KEPT)[None, :]
-    inverse = tl.where(below == across, 1.0, tl.where(below ^ across == 1, -overlap, 0.0))
+    i_row = tl.arange(0, CHUNK)[:, None]
+    i_column = tl.arange(0, CHUNK)[None, :]
+    inverse = tl.where(i_row == i_column, 1.0, tl.where(i_row ^ i_column == 1, -overlap, 0.0))
     for level in tl.static_range(1, 4):
         if 1 << level < ROWS:
-            corner = tl.where((below ^ across) >> level == 1, overlap, 0.0)
+            corner = tl.where((i_row ^ i_column) >> level == 1, overlap, 0.0)
             inverse -= tl.dot(tl.dot(inverse, corner), inverse)
     return inverse
 
@@ -69,7 +76,7 @@ def _convolve(
     row_stride: tl.tensor,
     part_stride: tl.tensor,
     taps: tl.tensor,
-    kept: tl.tensor,
+    conv_state: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
@@ -84,30 +91,35 @@ def _convolve(
     ROWS: tl.constexpr,
 ) -> None:
     """One head of queries, keys or values for one group, and the count of pending rows that the group follows."""
-    number, head, i = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)[:, None]
-    row, channel = number.to(tl.int64) * group + i, head * DIM + tl.arange(0, DIM)[None, :]
+    number = tl.program_id(0)
+    head = tl.program_id(1)
+    i = tl.arange(0, ROWS)[:, None]
+    row = number.to(tl.int64) * group + i
+    channel = head * DIM + tl.arange(0, DIM)[None, :]
     wait()
     release()
-    slot, position = tl.load(slots + number), tl.load(positions + row, i < group, -1)
-    continued = tl.load(slots + number - 1, number > 0, -1) == slot
-    first, start = tl.load(positions + number * group), tl.load(starts + slot * (CHANNELS // DIM - 2 * KEY_HEADS))
-    kept += slot.to(tl.int64) * KEPT * CHANNELS + channel
+    slot = tl.load(slots + number)
+    position = tl.load(positions + row, i < group, -1)
+    follows = tl.load(slots + number - 1, number > 0, -1) == slot
+    first = tl.load(positions + number * group)
+    start = tl.load(starts + slot * (CHANNELS // DIM - 2 * KEY_HEADS))
+    conv_state += slot.to(tl.int64) * CHUNK * CHANNELS + channel
     total = tl.zeros((ROWS, DIM), tl.float32)
     for back in tl.static_range(TAPS):
-        here, exists = (i >= back) | continued, position >= back
+        here, exists = (i >= back) | follows, position >= back
         fresh = load_total(x + (row - back) * row_stride + channel, part_stride, exists & here, PARTS)
-        old = tl.load(kept + (position - back) % KEPT * CHANNELS, exists & ~here, 0.0)
+        old = tl.load(conv_state + (position - back) % CHUNK * CHANNELS, exists & ~here, 0.0)
         tap = tl.load(taps + (TAPS - 1 - back) * CHANNELS + channel).to(tl.float32)
         total += tl.where(here, fresh.to(old.dtype), old).to(tl.float32) * tap
     total *= tl.sigmoid(total)
     if head < 2 * KEY_HEADS:
         total *= tl.rsqrt(tl.sum(total * total, 1) + 1e-6)[:, None]
     tl.store(out + row * CHANNELS + channel, total, i < group)
-    tl.store(counts + number, tl.where((first > 0) & ~continued, first - start, 0), head == 0)
+    tl.store(counts + number, tl.where((first > 0) & ~follows, first - start, 0), head == 0)
 
 
 @triton.jit(do_not_specialize=["group"], do_not_specialize_on_alignment=["positions"])
-def _couple(
+def _solve(
     mixed: tl.tensor,
     ab: tl.tensor,
     row_stride: tl.tensor,
@@ -115,7 +127,7 @@ def _couple(
     rate: tl.tensor,
     shift: tl.tensor,
     positions: tl.tensor,
-    couplings: tl.tensor,
+    chunk_matrices: tl.tensor,
     decays: tl.tensor,
     group: tl.tensor,
     PARTS: tl.constexpr,
@@ -124,46 +136,50 @@ def _couple(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """For one group and head: the running decay, the map from errors to updates, and that from updates to outputs.
+    """For one group and head: the cumulative decay, and the chunk matrices T and QK.
 
     Before it waits, it reads its weights.
     """
-    number, head, i = tl.program_id(0), tl.program_id(1), tl.arange(0, KEPT)
-    row, below, across = number * group + i, i[:, None], i[None, :]
+    number = tl.program_id(0)
+    head = tl.program_id(1)
+    i = tl.arange(0, CHUNK)
+    row, i_row, i_column = number * group + i, i[:, None], i[None, :]
     slope, offset = tl.load(rate + head), tl.load(shift + head)
     wait()
     release()
     live = tl.load(positions + row, i < group, -1) >= 0
     mixed += (row[:, None] * (2 * KEY_HEADS + HEADS) + head // (HEADS // KEY_HEADS)) * DIM + tl.arange(0, DIM)[None, :]
-    q, k = tl.load(mixed, (i < group)[:, None], 0.0), tl.load(mixed + KEY_HEADS * DIM, (i < group)[:, None], 0.0)
+    q = tl.load(mixed, (i < group)[:, None], 0.0)
+    k = tl.load(mixed + KEY_HEADS * DIM, (i < group)[:, None], 0.0)
     a = load_total(ab + row * row_stride + head, part_stride, i < group, PARTS) + offset
     b = load_total(ab + row * row_stride + HEADS + head, part_stride, i < group, PARTS)
     small = tl.exp(-tl.abs(a))
     softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
-    decay, step = tl.cumsum(tl.where(live, slope * softplus, 0.0), 0), tl.where(live, tl.sigmoid(b), 0.0)
-    between = tl.where(below >= across, tl.exp(tl.minimum(decay[:, None] - decay[None, :], 0.0)), 0.0)
-    overlap = tl.where(below > across, tl.dot(k, k.T) * between * step[:, None], 0.0)
+    decay = tl.cumsum(tl.where(live, slope * softplus, 0.0), 0)
+    beta = tl.where(live, tl.sigmoid(b), 0.0)
+    between = tl.where(i_row >= i_column, tl.exp(tl.minimum(decay[:, None] - decay[None, :], 0.0)), 0.0)
+    overlap = tl.where(i_row > i_column, tl.dot(k, k.T) * between * beta[:, None], 0.0)
     inverse = inverted(overlap, ROWS)
-    couplings += (number * HEADS + head) * 2 * KEPT * KEPT + below * KEPT + across
-    tl.store(couplings, inverse * step[None, :])
-    tl.store(couplings + KEPT * KEPT, tl.dot(q, k.T) * between)
-    tl.store(decays + (number * HEADS + head) * KEPT + i, decay)
+    chunk_matrices += (number * HEADS + head) * 2 * CHUNK * CHUNK + i_row * CHUNK + i_column
+    tl.store(chunk_matrices, inverse * beta[None, :])
+    tl.store(chunk_matrices + CHUNK * CHUNK, tl.dot(q, k.T) * between)
+    tl.store(decays + (number * HEADS + head) * CHUNK + i, decay)
 
 
 @triton.jit
 def _apply(matrix: tl.tensor, updates: tl.tensor, keys: tl.tensor, decay: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The matrix [values, keys] after the first `count` of a group's updates [values, KEPT]."""
-    i = tl.arange(0, KEPT)
-    whole = tl.sum(tl.where(i == count - 1, decay, 0.0))
-    left = tl.where(i < count, tl.exp(tl.minimum(whole - decay, 0.0)), 0.0)
-    return tl.dot((updates * left[None, :]).to(keys.dtype), keys, matrix * tl.exp(whole))
+    """The matrix [values, keys] after the first `count` of a group's updates [values, CHUNK]."""
+    i = tl.arange(0, CHUNK)
+    last_decay = tl.sum(tl.where(i == count - 1, decay, 0.0))
+    decay_factor = tl.where(i < count, tl.exp(tl.minimum(last_decay - decay, 0.0)), 0.0)
+    return tl.dot((updates * decay_factor[None, :]).to(keys.dtype), keys, matrix * tl.exp(last_decay))
 
 
 @triton.jit
 def _advance(
     matrix: tl.tensor,
     mixed: tl.tensor,
-    couplings: tl.tensor,
+    chunk_matrices: tl.tensor,
     decays: tl.tensor,
     out: tl.tensor,
     number: tl.tensor,
@@ -174,26 +190,28 @@ def _advance(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Write one group's outputs, and return its updates, keys and decay."""
     DIM: tl.constexpr = matrix.shape[1]
-    head, i = tl.program_id(1), tl.arange(0, KEPT)
-    row, held = (i + number * group)[:, None], (i < group)[:, None]
+    head, i = tl.program_id(1), tl.arange(0, CHUNK)
+    row, in_group = (i + number * group)[:, None], (i < group)[:, None]
     mixed += row * (2 * KEY_HEADS + HEADS) * DIM
     query = mixed + head // (HEADS // KEY_HEADS) * DIM + tl.arange(0, DIM)[None, :]
-    q, k = tl.load(query, held, 0.0), tl.load(query + KEY_HEADS * DIM, held, 0.0)
-    v = tl.load(mixed + (2 * KEY_HEADS + head) * DIM + value[None, :], held, 0.0)
-    couplings += (number * HEADS + head) * 2 * KEPT * KEPT + i[:, None] * KEPT + i[None, :]
-    inverse, reading = tl.load(couplings), tl.load(couplings + KEPT * KEPT)
-    decay = tl.load(decays + (number * HEADS + head) * KEPT + i)
-    rounded, left = matrix.to(k.dtype), tl.exp(decay)[None, :]
-    updates = tl.dot((v.T - tl.dot(rounded, k.T) * left).to(k.dtype), inverse.T)
-    result = tl.dot(updates.to(k.dtype), reading.T, tl.dot(rounded, q.T) * left)
-    tl.store(out + (row * HEADS + head) * DIM + value[None, :], result.T * DIM**-0.5, held)
+    q = tl.load(query, in_group, 0.0)
+    k = tl.load(query + KEY_HEADS * DIM, in_group, 0.0)
+    v = tl.load(mixed + (2 * KEY_HEADS + head) * DIM + value[None, :], in_group, 0.0)
+    chunk_matrices += (number * HEADS + head) * 2 * CHUNK * CHUNK + i[:, None] * CHUNK + i[None, :]
+    inverse = tl.load(chunk_matrices)
+    qk = tl.load(chunk_matrices + CHUNK * CHUNK)
+    decay = tl.load(decays + (number * HEADS + head) * CHUNK + i)
+    rounded, decay_factor = matrix.to(k.dtype), tl.exp(decay)[None, :]
+    updates = tl.dot((v.T - tl.dot(rounded, k.T) * decay_factor).to(k.dtype), inverse.T)
+    result = tl.dot(updates.to(k.dtype), qk.T, tl.dot(rounded, q.T) * decay_factor)
+    tl.store(out + (row * HEADS + head) * DIM + value[None, :], result.T * DIM**-0.5, in_group)
     return updates, k, decay
 
 
 @triton.jit(do_not_specialize=["group", "groups"], do_not_specialize_on_alignment=["slots", "positions"])
 def _recur(
     mixed: tl.tensor,
-    couplings: tl.tensor,
+    chunk_matrices: tl.tensor,
     decays: tl.tensor,
     counts: tl.tensor,
     matrices: tl.tensor,
@@ -213,32 +231,40 @@ def _recur(
 ) -> None:
     """VALUES rows of one head's matrix, through all of a request's groups. The programs of its first group do that.
 
-    Before it waits, it reads everything but the results of `_couple`, which releases only after it has waited itself.
+    Before it waits, it reads the batch, the state and `_convolve`'s counts. That is safe because `_solve` releases
+    only after it has waited itself.
     """
     release()
-    value, head, number = tl.program_id(0) * VALUES + tl.arange(0, VALUES), tl.program_id(1), tl.program_id(2)
-    i, key = tl.arange(0, KEPT), tl.arange(0, DIM)[None, :]
-    slot, position = tl.load(slots + number).to(tl.int64), tl.load(positions + number * group)
+    value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    head = tl.program_id(1)
+    number = tl.program_id(2)
+    i, key = tl.arange(0, CHUNK), tl.arange(0, DIM)[None, :]
+    slot = tl.load(slots + number).to(tl.int64)
+    position = tl.load(positions + number * group)
     count = tl.load(counts + number, cache_modifier=".cg")
     if (position >= 0) & (tl.load(slots + number - 1, number > 0, -1) != slot):
-        home = matrices + ((slot * HEADS + head) * DIM + value[:, None]) * DIM + key
-        matrix = tl.load(home, position > 0, 0.0)
-        kept = slot * KEPT + i
-        pending = pending_updates + (kept[:, None] * HEADS + head) * DIM + value[None, :]
-        taken = (i < count)[:, None]
-        keys = tl.load(pending_keys + (kept[:, None] * HEADS + head) * DIM + key, taken, 0.0)
-        decay = tl.load(pending_decays + kept * HEADS + head, i < count, 0.0)
-        matrix = _apply(matrix, tl.load(pending, taken, 0.0).T, keys, decay, count)
+        stored = matrices + ((slot * HEADS + head) * DIM + value[:, None]) * DIM + key
+        matrix = tl.load(stored, position > 0, 0.0)
+        pending_row = slot * CHUNK + i
+        pending = pending_updates + (pending_row[:, None] * HEADS + head) * DIM + value[None, :]
+        is_pending = (i < count)[:, None]
+        keys = tl.load(pending_keys + (pending_row[:, None] * HEADS + head) * DIM + key, is_pending, 0.0)
+        decay = tl.load(pending_decays + pending_row * HEADS + head, i < count, 0.0)
+        matrix = _apply(matrix, tl.load(pending, is_pending, 0.0).T, keys, decay, count)
         wait()
         last = number
         if PREFILL:
             last += count_groups(slots, slot, number + 1, groups)
             for n in range(number, last):
-                updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, n, KEPT, value, KEY_HEADS, HEADS)
-                matrix = _apply(matrix, updates, keys, decay, KEPT)
+                updates, keys, decay = _advance(
+                    matrix, mixed, chunk_matrices, decays, out, n, CHUNK, value, KEY_HEADS, HEADS
+                )
+                matrix = _apply(matrix, updates, keys, decay, CHUNK)
         if count_still_pending(count, group) == 0:
-            tl.store(home, matrix)
-        updates, keys, decay = _advance(matrix, mixed, couplings, decays, out, last, group, value, KEY_HEADS, HEADS)
+            tl.store(stored, matrix)
+        updates, keys, decay = _advance(
+            matrix, mixed, chunk_matrices, decays, out, last, group, value, KEY_HEADS, HEADS
+        )
         tl.store(pending + count_still_pending(count, group) * HEADS * DIM, updates.T, (i < group)[:, None])
     else:
         wait()
@@ -258,7 +284,7 @@ def _finish(
     starts: tl.tensor,
     pending_keys: tl.tensor,
     pending_decays: tl.tensor,
-    kept: tl.tensor,
+    conv_state: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     values: tl.tensor,
@@ -267,35 +293,40 @@ def _finish(
     group: tl.tensor,
     rows: tl.tensor,
     PARTS: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """Norm and gate SPAN of a row's outputs, and write what the kernels before this one were still reading.
+    """Norm and gate SPAN of a row's outputs, and write the state that the kernels before this one were still reading.
 
     Before it waits, it reads its weights, the batch, the pending decays and the counts that `_convolve` wrote.
+    That is safe for the same reason as in `_recur`.
     """
     WIDTH: tl.constexpr = HEADS * DIM
-    CHANNELS: tl.constexpr = 2 * KEYS + WIDTH
+    CHANNELS: tl.constexpr = 2 * KEY_WIDTH + WIDTH
     release()
     row, first = tl.program_id(0), tl.program_id(1) * SPAN
     head, number = first // DIM + tl.arange(0, SPAN // DIM), row // group
     channel = head[:, None] * DIM + tl.arange(0, DIM)[None, :]
     weight = tl.load(gain + tl.arange(0, DIM)[None, :]).to(tl.float32)
     x += row.to(tl.int64) * row_stride + channel
-    slot, position = tl.load(slots + number).to(tl.int64), tl.load(positions + row)
-    stay = count_still_pending(tl.load(counts + number, cache_modifier=".cg"), group)
+    slot = tl.load(slots + number).to(tl.int64)
+    position = tl.load(positions + row)
+    still_pending = count_still_pending(tl.load(counts + number, cache_modifier=".cg"), group)
     last = tl.load(slots + number + 1, (number + 1) * group < rows, -1) != slot
     last &= tl.load(positions + number * group) >= 0
-    overtaken = tl.load(positions + row + KEPT, row + KEPT < rows, -1) == position + KEPT
-    overtaken &= tl.load(slots + (row + KEPT) // group, row + KEPT < rows, -1) == slot
-    recent, place = (position >= 0) & ~overtaken & (channel < CHANNELS), slot * KEPT + stay + row % group
-    before = tl.load(pending_decays + (slot * KEPT + stay - 1) * HEADS + head, (stay > 0) & (head < HEADS), 0.0)
-    wait()  # As in `_recur`, what `_convolve` saw or wrote could be read at once.
+    overtaken = tl.load(positions + row + CHUNK, row + CHUNK < rows, -1) == position + CHUNK
+    overtaken &= tl.load(slots + (row + CHUNK) // group, row + CHUNK < rows, -1) == slot
+    recent = (position >= 0) & ~overtaken & (channel < CHANNELS)
+    place = slot * CHUNK + still_pending + row % group
+    before = tl.load(
+        pending_decays + (slot * CHUNK + still_pending - 1) * HEADS + head, (still_pending > 0) & (head < HEADS), 0.0
+    )
+    wait()
     inputs = load_total(x, part_stride, recent, PARTS)
-    key = head[:, None] // (WIDTH // KEYS) * DIM + tl.arange(0, DIM)[None, :]
-    keys = tl.load(mixed + row * CHANNELS + KEYS + key, last & (channel < WIDTH))
-    decay = tl.load(decays + (number * HEADS + head) * KEPT + row % group, last & (head < HEADS))
+    key = head[:, None] // (WIDTH // KEY_WIDTH) * DIM + tl.arange(0, DIM)[None, :]
+    keys = tl.load(mixed + row * CHANNELS + KEY_WIDTH + key, last & (channel < WIDTH))
+    decay = tl.load(decays + (number * HEADS + head) * CHUNK + row % group, last & (head < HEADS))
     if first < WIDTH:
         out = tl.load(heads + row * WIDTH + channel, (position >= 0) & (channel < WIDTH), 0.0).to(tl.float32)
         gate = load_total(x + CHANNELS, part_stride, channel < WIDTH, PARTS)
@@ -304,57 +335,90 @@ def _finish(
         store_activation(
             values, codes, scales, out.reshape(SPAN // BLOCK, BLOCK), row, block, block * BLOCK < WIDTH, rows, WIDTH
         )
-    tl.store(kept + (slot * KEPT + position % KEPT) * CHANNELS + channel, inputs, recent)
+    tl.store(conv_state + (slot * CHUNK + position % CHUNK) * CHANNELS + channel, inputs, recent)
     tl.store(pending_keys + place * WIDTH + channel, keys, last & (channel < WIDTH))
     tl.store(pending_decays + place * HEADS + head, before + decay, last & (head < HEADS))
-    tl.store(starts + slot * HEADS + head, position, last & (place == slot * KEPT) & (head < HEADS))
+    tl.store(starts + slot * HEADS + head, position, last & (place == slot * CHUNK) & (head < HEADS))
+
+
+def _key_heads(weights: DeltaWeights, state: Recurrent) -> int:
+    heads, dim = state.keys.shape[2:]
+    return (weights.taps.shape[1] // dim - heads) // 2
 
 
 def _decode(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, result: Activation) -> None:
-    taps, channels = weights.taps.shape
-    _, _, heads, dim = state.keys.shape
-    key_heads, group = (channels // dim - heads) // 2, batch.group
-    macros = dict(GROUP=group, KEPT=KEPT.value, TAPS=taps, HEADS=heads, KEY_HEADS=key_heads)
+    heads = state.keys.shape[2]
+    macros = dict(GROUP=batch.group, CHUNK=CHUNK.value, TAPS=len(weights.taps))
+    macros |= dict(HEADS=heads, KEY_HEADS=_key_heads(weights, state))
     macros |= terms_macros("X", qkvz) | terms_macros("AB", ab)
-    inputs = qkvz, ab, weights.taps, weights.rate, weights.shift, weights.norm.weight, float(weights.norm.eps)
-    program = Program("deltanet.cu", 256, 70208 + 864 * group, tuple(macros.items()))
-    program.launch("decode", len(batch.slots) * heads, *inputs, *state, batch.slots, batch.positions, *result)
+    shared_bytes = 70208 + 864 * batch.group  # The source asserts that its `Shared` fits.
+    Program("deltanet.cu", 256, shared_bytes, tuple(macros.items())).launch(
+        "decode",
+        len(batch.slots) * heads,
+        qkvz,
+        ab,
+        weights.taps,
+        weights.rate,
+        weights.shift,
+        weights.norm.weight,
+        float(weights.norm.eps),
+        *state,
+        batch.slots,
+        batch.positions,
+        *result,
+    )
 
 
 def delta_net(qkvz: Terms, ab: Terms, weights: DeltaWeights, state: Recurrent, batch: Batch, fp8: bool) -> Activation:
     rows, parts, _ = qkvz.shape
     taps, channels = weights.taps.shape
-    _, _, heads, dim = state.keys.shape
+    heads, dim = state.keys.shape[2:]
     check_dim(dim)
-    key_heads, group, groups = (channels // dim - heads) // 2, batch.group, len(batch.slots)
+    group, groups = batch.group, len(batch.slots)
     result = empty_activation(rows, heads * dim, weights.taps.dtype, qkvz.device, fp8)
-    prefill = group == PREFILL_GROUP
     if dim == 128 and group <= 8 and gpu().hopper_kernels:
         _decode(qkvz, ab, weights, state, batch, result)
         return result
 
-    x = qkvz, *qkvz.stride()[:2]
-    where = batch.slots, batch.positions
-    tile = triton.next_power_of_2(group)
+    key_heads = _key_heads(weights, state)
+    row_tile = triton.next_power_of_2(group)
     mixed = weights.taps.new_empty(rows, channels)
-    out = weights.taps.new_empty(rows, heads * dim)
-    couplings = mixed.new_empty(groups, heads, 2, KEPT.value, KEPT.value)
+    unnormed = weights.taps.new_empty(rows, heads * dim)
+    chunk_matrices = mixed.new_empty(groups, heads, 2, CHUNK.value, CHUNK.value)
     counts = torch.empty_like(batch.slots)
-    decays = mixed.new_empty(groups, heads, KEPT.value, dtype=torch.float32)
-
-    arguments = *x, weights.taps, state.inputs, state.start, *where, mixed, counts, group, parts, taps, key_heads
-    launch(_convolve, (groups, channels // dim), *arguments, channels, dim, tile, num_warps=min(4, max(1, tile // 2)))
-
-    gates = ab, *ab.stride()[:2], weights.rate, weights.shift
-    sizes = group, ab.shape[1], key_heads, heads, dim, tile
-    launch(_couple, (groups, heads), mixed, *gates, batch.positions, couplings, decays, *sizes, num_warps=1)
-
-    values, pending = min(64, dim), (state.keys, state.updates, state.decays)
-    arguments = mixed, couplings, decays, counts, state.matrix, *pending, *where, out, group, groups, key_heads, heads
-    launch(_recur, (dim // values, heads, groups), *arguments, dim, values, prefill, num_stages=3 if prefill else 1)
-
-    norm = weights.norm.weight, weights.norm.eps
-    kept = state.start, state.keys, state.decays, state.inputs
-    arguments = *x, mixed, decays, counts, out, *norm, *kept, *where, *result, group, rows
-    launch(_finish, (rows, triton.cdiv(channels, SPAN.value)), *arguments, parts, key_heads * dim, heads, dim)
+    decays = mixed.new_empty(groups, heads, CHUNK.value, dtype=torch.float32)
+    launch(
+        _convolve, (groups, channels // dim), *strided(qkvz),
+        taps=weights.taps, conv_state=state.inputs, starts=state.start,
+        slots=batch.slots, positions=batch.positions, group=group,
+        out=mixed, counts=counts,
+        PARTS=parts, TAPS=taps, KEY_HEADS=key_heads, CHANNELS=channels, DIM=dim, ROWS=row_tile,
+        num_warps=min(4, max(1, row_tile // 2)),
+    )  # fmt: skip
+    launch(
+        _solve, (groups, heads), mixed, *strided(ab),
+        rate=weights.rate, shift=weights.shift,
+        positions=batch.positions, group=group,
+        chunk_matrices=chunk_matrices, decays=decays,
+        PARTS=ab.shape[1], KEY_HEADS=key_heads, HEADS=heads, DIM=dim, ROWS=row_tile,
+        num_warps=1,
+    )  # fmt: skip
+    value_tile = min(64, dim)
+    prefill = group == PREFILL_GROUP
+    launch(
+        _recur, (dim // value_tile, heads, groups), mixed, chunk_matrices, decays, counts,
+        matrices=state.matrix, pending_keys=state.keys, pending_updates=state.updates, pending_decays=state.decays,
+        slots=batch.slots, positions=batch.positions, group=group, groups=groups,
+        out=unnormed,
+        KEY_HEADS=key_heads, HEADS=heads, DIM=dim, VALUES=value_tile, PREFILL=prefill,
+        num_stages=3 if prefill else 1,
+    )  # fmt: skip
+    launch(
+        _finish, (rows, triton.cdiv(channels, SPAN.value)), *strided(qkvz), mixed, decays, counts, unnormed,
+        gain=weights.norm.weight, eps=weights.norm.eps,
+        starts=state.start, pending_keys=state.keys, pending_decays=state.decays, conv_state=state.inputs,
+        slots=batch.slots, positions=batch.positions, group=group, rows=rows,
+        values=result.values, codes=result.codes, scales=result.scales,
+        PARTS=parts, KEY_WIDTH=key_heads * dim, HEADS=heads, DIM=dim,
+    )  # fmt: skip
     return result

@@ -9,13 +9,18 @@
 
 typedef unsigned Word;
 typedef unsigned long long Descriptor;
-constexpr int SIDE = 64, ROW_BYTES = 128, SLAB = SIDE * ROW_BYTES, RANK = 512, SLABS = RANK / 64 + 1;
+constexpr int TILE = 64;  // Queries in a block, and keys in a page.
+constexpr int ROW_BYTES = 128;
+constexpr int SLAB = TILE * ROW_BYTES;
+constexpr int RANK = 512;
+constexpr int SLABS = RANK / 64 + 1;
 constexpr float NO_SCORE = -1e30f, LOG2E = 1.44269504f;
 
-// A slab holds 64 channels of 64 vectors, swizzled as `wgmma` wants them. The last has the rotated part.
+// A slab holds 64 channels of 64 queries or keys. The last has their RoPE channels.
 struct Shared {
   char queries[SLABS][SLAB], pages[2][SLABS][SLAB];
-  uint4 weights[4][128];  // These two pass from each thread of the first warpgroup to its twin in the second.
+  // These two pass from each thread of the first warpgroup to the same thread of the second.
+  uint4 weights[4][128];
   float2 factors[128];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 256);
@@ -24,10 +29,14 @@ extern __shared__ __align__(1024) Shared shared[];
 __device__ Descriptor describe(const void* at) { return wgmma_descriptor(shared_address(at)); }
 
 // Start copying the first `count` of 64 vectors, whose two parts have these strides in bytes. The rest become zeros.
-__device__ void fetch(char (*slabs)[SLAB], const char* latents, int stride, const char* ropes, int rope_stride, int count) {
+__device__ void fetch(char (*slabs)[SLAB], const char* latents, int stride, const char* ropes, int rope_stride,
+                      int count) {
 #pragma unroll
   for (int i = 0; i < 4 * SLABS; ++i) {
-    int slab = i % SLABS, row = i / SLABS * 16 + threadIdx.x / 8 % 16, chunk = threadIdx.x % 8, from = min(row, count - 1);
+    int slab = i % SLABS;
+    int row = i / SLABS * 16 + threadIdx.x / 8 % 16;
+    int chunk = threadIdx.x % 8;
+    int from = min(row, count - 1);
     const char* source = slab < SLABS - 1 ? latents + from * stride + slab * ROW_BYTES : ropes + from * rope_stride;
     cp_async<16>(shared_address(slabs[slab]) + swizzled(row, chunk), source + chunk * 16, row < count);
   }
@@ -46,101 +55,122 @@ template <int N, class Issue> __device__ void run_gemms(float (&sums)[N], Issue 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 dense_mla(const char* q, const char* latents, const char* ropes, const int* table, const int* slots, const int* visible,
           uint2* out, float* lse, float scale, int group, int width, int units) {
-  const int lane = threadIdx.x % 32, twin = threadIdx.x % 128, half = __shfl_sync(WARP, threadIdx.x / 128, 0);
-  const int unit = blockIdx.x % units, split = blockIdx.x / units, splits = gridDim.x / units;
-  const int parts = (group * HEADS + SIDE - 1) / SIDE, skipped = unit % parts * SIDE;
-  const int first_query = unit / parts * group * HEADS + skipped, queries = min(SIDE, group * HEADS - skipped);
-  const int row = twin / 32 * 16 + lane / 4;  // A thread has this query and the eighth after it.
+  const int lane = threadIdx.x % 32;
+  const int thread = threadIdx.x % 128;
+  const int warpgroup = __shfl_sync(WARP, threadIdx.x / 128, 0);
+  const int unit = blockIdx.x % units;
+  const int split = blockIdx.x / units;
+  const int splits = gridDim.x / units;
+  const int query_tiles = (group * HEADS + TILE - 1) / TILE;
+  const int query_offset = unit % query_tiles * TILE;
+  const int first_query = unit / query_tiles * group * HEADS + query_offset;
+  const int queries = min(TILE, group * HEADS - query_offset);
+  const int row = thread / 32 * 16 + lane / 4;  // A thread has this query and the eighth after it.
   auto seen_by = [&](int query) { return query < queries ? __ldcg(visible + (first_query + query) / HEADS) : 0; };
-  auto listed = [&](int number) { return __ldcg(table + min(number, width - 1)); };
+  auto page_at = [&](int number) { return __ldcg(table + min(number, width - 1)); };
 
-  // The batch is older than the queries' predecessor, so it can be read ahead of the wait.
-  table += __ldcg(slots + unit / parts) * (long long)width;
-  const int seen[2] = {seen_by(row), seen_by(row + 8)}, count = __reduce_max_sync(WARP, max(seen_by(lane), seen_by(lane + 32)));
-  int page = listed(split), next = listed(split + splits);
-  auto advance = [&](int stage, int number) {
-    size_t key = size_t(page) * SIDE;
-    page = next, next = listed(number + 2 * splits);
-    if (number * SIDE < count) fetch(shared->pages[stage], latents + key * 2 * RANK, 2 * RANK, ropes + key * ROW_BYTES, ROW_BYTES, count - number * SIDE);
+  // The batch was complete before `mla_latents` released, so it can be read ahead of the wait.
+  table += __ldcg(slots + unit / query_tiles) * (long long)width;
+  const int seen[2] = {seen_by(row), seen_by(row + 8)};
+  const int count = __reduce_max_sync(WARP, max(seen_by(lane), seen_by(lane + 32)));
+  int page = page_at(split), next = page_at(split + splits);
+  auto fetch_page = [&](int stage, int number) {  // Fetches the request's page of this number.
+    size_t key = size_t(page) * TILE;
+    page = next;
+    next = page_at(number + 2 * splits);
+    if (number * TILE < count)
+      fetch(shared->pages[stage], latents + key * 2 * RANK, 2 * RANK, ropes + key * ROW_BYTES, ROW_BYTES,
+            count - number * TILE);
   };
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   q += size_t(first_query) * SLABS * ROW_BYTES;
-  if (half) advance(0, split);
-  else if (split * SIDE < count) fetch(shared->queries, q, SLABS * ROW_BYTES, q + 2 * RANK, SLABS * ROW_BYTES, queries);
+  if (warpgroup) fetch_page(0, split);
+  else if (split * TILE < count) fetch(shared->queries, q, SLABS * ROW_BYTES, q + 2 * RANK, SLABS * ROW_BYTES, queries);
 
-  float sums[128] = {}, top[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
-  for (int number = split, stage = 0; number * SIDE < count; number += splits, stage ^= 1) {
+  float sums[128] = {}, running_max[2] = {NO_SCORE, NO_SCORE}, exp_sum[2] = {};
+  for (int number = split, stage = 0; number * TILE < count; number += splits, stage ^= 1) {
     cp_async_wait_all();
     fence_proxy_async();
     __syncthreads();
     const Descriptor keys = describe(shared->pages[stage]);
-    if (half) {
-      advance(stage ^ 1, number + splits);
+    if (warpgroup) {
+      fetch_page(stage ^ 1, number + splits);
     } else {
-      float d[32] = {}, decay[2];
-      run_gemms(d, [&] {
+      float scores[32] = {}, correction[2];
+      run_gemms(scores, [&] {
 #pragma unroll
         for (int step = 0; step < 4 * SLABS; ++step) {
           int at = step / 4 * (SLAB / 16) + step % 4 * 2;
-          wgmma_m64n64k16(d, describe(shared->queries) + at, keys + at);
+          wgmma_m64n64k16(scores, describe(shared->queries) + at, keys + at);
         }
       });
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        int room = seen[i] - number * SIDE - lane % 4 * 2;
-        float highest = top[i];
+        int visible_keys = seen[i] - number * TILE - lane % 4 * 2;
+        float highest = running_max[i];
 #pragma unroll
         for (int j = 0; j < 16; ++j) {
-          float& score = d[j / 2 * 4 + 2 * i + j % 2];
-          score = j / 2 * 8 + j % 2 < room ? score * (scale * LOG2E) : __int_as_float(0xff800000);
+          float& score = scores[j / 2 * 4 + 2 * i + j % 2];
+          score = j / 2 * 8 + j % 2 < visible_keys ? score * (scale * LOG2E) : __int_as_float(0xff800000);
           highest = fmaxf(highest, score);
         }
         for (int lanes = 1; lanes < 4; lanes *= 2) highest = fmaxf(highest, __shfl_xor_sync(WARP, highest, lanes));
-        decay[i] = ex2_approx(top[i] - highest), top[i] = highest, mass[i] *= decay[i];
+        correction[i] = ex2_approx(running_max[i] - highest);
+        running_max[i] = highest;
+        exp_sum[i] *= correction[i];
       }
 #pragma unroll
-      for (int i = 0; i < 32; ++i) d[i] = ex2_approx(d[i] - top[i / 2 % 2]), mass[i / 2 % 2] += d[i];
+      for (int i = 0; i < 32; ++i) {
+        scores[i] = ex2_approx(scores[i] - running_max[i / 2 % 2]);
+        exp_sum[i / 2 % 2] += scores[i];
+      }
 #pragma unroll
       for (int i = 0; i < 32; i += 8)
-        shared->weights[i / 8][twin] = {cvt_bf16x2(d[i], d[i + 1]), cvt_bf16x2(d[i + 2], d[i + 3]), cvt_bf16x2(d[i + 4], d[i + 5]), cvt_bf16x2(d[i + 6], d[i + 7])};
-      shared->factors[twin] = {decay[0], decay[1]};
+        shared->weights[i / 8][thread] = {
+            cvt_bf16x2(scores[i], scores[i + 1]), cvt_bf16x2(scores[i + 2], scores[i + 3]),
+            cvt_bf16x2(scores[i + 4], scores[i + 5]), cvt_bf16x2(scores[i + 6], scores[i + 7])};
+      shared->factors[thread] = {correction[0], correction[1]};
     }
     __syncthreads();
-    const float2 decay = shared->factors[twin];
+    const float2 correction = shared->factors[thread];
     uint4 a[4];
 #pragma unroll
-    for (int step = 0; step < 4; ++step) a[step] = shared->weights[step][twin];
-    if (__any_sync(WARP, decay.x < 1 || decay.y < 1)) {
+    for (int step = 0; step < 4; ++step) a[step] = shared->weights[step][thread];
+    if (__any_sync(WARP, correction.x < 1 || correction.y < 1)) {
 #pragma unroll
-      for (int i = 0; i < 128; ++i) sums[i] *= i / 2 % 2 ? decay.y : decay.x;
+      for (int i = 0; i < 128; ++i) sums[i] *= i / 2 % 2 ? correction.y : correction.x;
     }
     run_gemms(sums, [&] {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const Descriptor values = keys + (4 * half + i % 4) * (SLAB / 16) + i / 4 * ROW_BYTES;
+        const Descriptor values = keys + (4 * warpgroup + i % 4) * (SLAB / 16) + i / 4 * ROW_BYTES;
         const Word weights[4] = {a[i / 4].x, a[i / 4].y, a[i / 4].z, a[i / 4].w};
         wgmma_m64n64k16<false, true>(sums + i % 4 * 32, weights, values);
       }
     });
   }
 
-  for (int i = 0; i < 4; ++i) mass[i % 2] += __shfl_xor_sync(WARP, mass[i % 2], 1 + i / 2);
+  for (int i = 0; i < 4; ++i) exp_sum[i % 2] += __shfl_xor_sync(WARP, exp_sum[i % 2], 1 + i / 2);
   __syncthreads();
-  if (!half) shared->factors[twin] = {1 / fmaxf(mass[0], 1e-30f), 1 / fmaxf(mass[1], 1e-30f)};
+  if (!warpgroup) shared->factors[thread] = {1 / fmaxf(exp_sum[0], 1e-30f), 1 / fmaxf(exp_sum[1], 1e-30f)};
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int query = first_query + row + 8 * i;
     const size_t at = (size_t(query / HEADS) * splits + split) * HEADS + query % HEADS;
-    const float factor = i ? shared->factors[twin].y : shared->factors[twin].x, *d = sums + 2 * i;
+    const float factor = i ? shared->factors[thread].y : shared->factors[thread].x;
+    const float* d = sums + 2 * i;
     const bool live = row + 8 * i < queries, odd = lane % 2;
-    if (live && !half) lse[at] = (top[i] + __log2f(mass[i])) * (1 / LOG2E);
+    if (live && !warpgroup) lse[at] = (running_max[i] + __log2f(exp_sum[i])) * (1 / LOG2E);
 #pragma unroll
     for (int j = 0; j < 128; j += 8) {  // Neighbours trade pairs of channels, so that each store fills whole sectors.
-      Word low = cvt_bf16x2(d[j] * factor, d[j + 1] * factor), high = cvt_bf16x2(d[j + 4] * factor, d[j + 5] * factor);
+      Word low = cvt_bf16x2(d[j] * factor, d[j + 1] * factor);
+      Word high = cvt_bf16x2(d[j + 4] * factor, d[j + 5] * factor);
       Word got = __shfl_xor_sync(WARP, odd ? low : high, 1);
-      if (live) out[at * (RANK / 4) + 64 * half + j / 2 + 2 * odd + lane / 2 % 2] = odd ? uint2{got, high} : uint2{low, got};
+      if (live)
+        out[at * (RANK / 4) + 64 * warpgroup + j / 2 + 2 * odd + lane / 2 % 2] =
+            odd ? uint2{got, high} : uint2{low, got};
     }
   }
 }

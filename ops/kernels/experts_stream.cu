@@ -1,13 +1,13 @@
 // Both GEMMs of block-FP8 experts for up to 8 rows, whose time is that of reading the weights. The host defines BLOCKS,
 // HIDDEN, WIDTH, SLOTS, EXPERTS, SHARED_EXPERTS, LATE_EXPERTS, STAGES and CLAMPED.
 //
-// There is a block on each multiprocessor. Every visited expert multiplies all rows, which costs no more than one would.
-// A gate task makes 8 channels of SiLU(gate) * up, and a down task 128 output channels. A block knows all of its tasks
-// at the start, so its reads never pause: each of two consumer warpgroups keeps STAGES tiles of weights in flight, from
-// its first gate task to its last down task.
+// There is a persistent block on each multiprocessor. Every visited expert multiplies all rows, which costs no more
+// than one would. A gate task makes 8 channels of SiLU(gate) * up, and a down task 128 output channels. A block knows
+// all of its tasks at the start, so its reads never pause: each of two consumer warpgroups keeps STAGES tiles of
+// weights in flight, from its first gate task to its last down task.
 //
-// Gate tasks are dealt out in turn, so the experts finish one after another. A block then takes a run of the early
-// experts' down tasks, and a run of the late ones'. Its other 4 warps fetch and quantise the inputs of those runs
+// Gate tasks are dealt out in turn, so the experts finish one after another. A block then takes a range of the early
+// experts' down tasks, and a range of the late ones'. Its other 4 warps fetch and quantise the inputs of those ranges
 // beforehand. They wait for other blocks, which cannot deadlock, since all blocks run at once and no gate task waits.
 //
 // Before it waits, it reads the shared experts' gate and up weights into L2.
@@ -22,9 +22,11 @@ constexpr int HIDDEN_BLOCKS = HIDDEN / BLOCK, WIDTH_BLOCKS = WIDTH / BLOCK;
 constexpr int GATE_TASKS = WIDTH / 8, DOWN_TASKS = HIDDEN_BLOCKS;  // Of one expert.
 constexpr int GATE_STEPS = HIDDEN_BLOCKS / CONSUMERS;  // A gate task's depth is split among the consumers.
 constexpr int MAX_VISITS = ROWS * SLOTS, EXPERT_WORDS = (EXPERTS + 31) / 32;
-constexpr int SUM_BARRIER = 1, SUM_THREADS = 32 * (CONSUMERS + 1), WARPGROUP_BARRIERS = 2;
+constexpr int SUM_BARRIER = 1;
+constexpr int SUM_THREADS = 32 * (CONSUMERS + 1);
+constexpr int WARPGROUP_BARRIERS = 2;
 
-// An operand is one block of all rows. The inputs' come first, and then those that each quantiser makes.
+// An operand is BLOCK channels of all rows, in FP8. Those of the inputs come first, then those of each quantiser.
 constexpr int OPERANDS = HIDDEN_BLOCKS + QUANTIZERS * WIDTH_BLOCKS;
 __device__ int inner_operand(int quantizer, int block) { return HIDDEN_BLOCKS + quantizer * WIDTH_BLOCKS + block; }
 
@@ -38,14 +40,15 @@ struct Shared {
   float scales[OPERANDS][ROWS];  // The quantisers' include the visits' shares.
   Fragment partial_sums[2][CONSUMERS][32];
   float tile_scales[CONSUMERS][2][32][2];  // For each of 32 steps, and the 32 after them.
-  Mbarrier landed[2][STAGES], quantized[QUANTIZERS];
+  Mbarrier full[2][STAGES], quantized[QUANTIZERS];
   unsigned visited[EXPERT_WORDS];  // A bit for each expert.
   int experts[MAX_VISITS];         // The visited ones, from the highest id down. Tasks refer to places in this list.
   short visits[MAX_VISITS][ROWS];  // Each row's visit to each of them, or -1.
   float shares[MAX_VISITS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 32 * (CONSUMERS + QUANTIZERS) && MAX_VISITS <= THREADS);
-static_assert(HIDDEN_BLOCKS % CONSUMERS == 0 && WIDTH % BLOCK == 0 && EXPERT_WORDS <= 32 && 3 * MAX_VISITS <= 2 * BLOCKS);
+static_assert(HIDDEN_BLOCKS % CONSUMERS == 0 && WIDTH % BLOCK == 0 && EXPERT_WORDS <= 32 &&
+              3 * MAX_VISITS <= 2 * BLOCKS);
 extern __shared__ __align__(1024) Shared shared[];
 
 struct Arguments {
@@ -61,7 +64,7 @@ struct Arguments {
   float limit;
 };
 
-struct Run {  // Down tasks, numbered through all listed experts. With so many blocks, they belong to two at most.
+struct Range {  // Down tasks, numbered through all listed experts. With so many blocks, they belong to two at most.
   int begin, end;
   __device__ int size() const { return end - begin; }
 };
@@ -69,18 +72,20 @@ struct Run {  // Down tasks, numbered through all listed experts. With so many b
 // This block's tasks.
 struct Schedule {
   int gate_tasks;
-  Run early, late;
+  Range early, late;
 
   __device__ explicit Schedule(int experts) {
     const int block = blockIdx.x;
     const int with_one_more = experts * GATE_TASKS % BLOCKS;
     gate_tasks = experts * GATE_TASKS / BLOCKS + (block < with_one_more);
 
-    // A block with one more gate task gets that many bytes fewer of the early down tasks.
+    // A block with one more gate task gets `relief` fewer early down tasks, which hold about as many bytes.
     const int late_tasks = min(LATE_EXPERTS, (experts + 1) / 2) * DOWN_TASKS;
     const int early_tasks = experts * DOWN_TASKS - late_tasks;
     const int relief = min(GATE_STEPS / WIDTH_BLOCKS, early_tasks / BLOCKS);
-    auto early_start = [&](int b) { return b * (early_tasks + with_one_more * relief) / BLOCKS - min(b, with_one_more) * relief; };
+    auto early_start = [&](int b) {
+      return b * (early_tasks + with_one_more * relief) / BLOCKS - min(b, with_one_more) * relief;
+    };
     auto late_start = [&](int b) { return early_tasks + b * late_tasks / BLOCKS; };
     early = {early_start(block), early_start(block + 1)};
     late = {late_start(block), late_start(block + 1)};
@@ -90,22 +95,24 @@ struct Schedule {
   __device__ int gate_task(int i) const { return blockIdx.x + i * BLOCKS; }
   __device__ int down_task(int i) const { return i < early.size() ? early.begin + i : late.begin + i - early.size(); }
 
-  // Each run's first expert and its second have a quantiser each.
+  // Each range's first expert and its second have a quantiser each.
   __device__ int quantizer_of(int i) const {
     const bool is_late = i >= early.size();
     return 2 * is_late + down_task(i) / DOWN_TASKS - (is_late ? late.begin : early.begin) / DOWN_TASKS;
   }
   __device__ int expert_of(int quantizer) const {  // -1 if it has none.
-    const Run run = quantizer < 2 ? early : late;
-    const int expert = run.begin / DOWN_TASKS + quantizer % 2;
-    return run.size() > 0 && expert * DOWN_TASKS < run.end ? expert : -1;
+    const Range range = quantizer < 2 ? early : late;
+    const int expert = range.begin / DOWN_TASKS + quantizer % 2;
+    return range.size() > 0 && expert * DOWN_TASKS < range.end ? expert : -1;
   }
 };
 
 __device__ unsigned short to_bfloat16(float x) { return cvt_bf16x2(x, 0); }
 
 // Indexing an array would move it from registers to memory.
-__device__ float one_of(int which, float a, float b, float c, float d) { return which & 2 ? (which & 1 ? d : c) : (which & 1 ? b : a); }
+__device__ float one_of(int which, float a, float b, float c, float d) {
+  return which & 2 ? (which & 1 ? d : c) : (which & 1 ? b : a);
+}
 
 // A tile of weights, at its coordinates in a tensor map. Each warp of a warpgroup has 16 of its rows: in a gate task,
 // the same 8 channels of the gate and the up projection, at a depth of its own.
@@ -120,23 +127,28 @@ struct Tile {
 struct Consumer {
   const Arguments& arguments;
   const Schedule schedule;
-  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0), warpgroup = warp / 4, lane = threadIdx.x % 32;
+  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
+  const int warpgroup = warp / 4;
+  const int lane = threadIdx.x % 32;
   const unsigned long long policy = createpolicy_evict_first();
   unsigned step = 0;
   Tile refill;  // What this lane's step will fetch into the stage that it frees.
 
   __device__ __forceinline__ Tile tile_of(unsigned number) const {
-    const unsigned gate_steps = schedule.gate_tasks * GATE_STEPS, down_step = number - gate_steps;
+    const unsigned gate_steps = schedule.gate_tasks * GATE_STEPS;
+    const unsigned down_step = number - gate_steps;
     if (number < gate_steps) {
       const unsigned task = schedule.gate_task(number / GATE_STEPS);
-      const unsigned row = task % GATE_TASKS * 8, block = number % GATE_STEPS * CONSUMERS + warp;
+      const unsigned row = task % GATE_TASKS * 8;
+      const unsigned block = number % GATE_STEPS * CONSUMERS + warp;
       const int matrix = 2 * shared->experts[task / GATE_TASKS];
       const float* scale = arguments.gate_up_scales + (matrix * WIDTH_BLOCKS + row / BLOCK) * HIDDEN_BLOCKS + block;
       return {&arguments.gate_up, int(row), matrix, int(block), scale, scale + WIDTH_BLOCKS * HIDDEN_BLOCKS};
     }
     if (down_step >= schedule.down_tasks() * WIDTH_BLOCKS) return {};
     const unsigned task = schedule.down_task(down_step / WIDTH_BLOCKS);
-    const unsigned row = task % DOWN_TASKS * BLOCK + 16 * warp, block = down_step % WIDTH_BLOCKS;
+    const unsigned row = task % DOWN_TASKS * BLOCK + 16 * warp;
+    const unsigned block = down_step % WIDTH_BLOCKS;
     const int matrix = shared->experts[task / DOWN_TASKS];
     const float* scale = arguments.down_scales + (matrix * HIDDEN_BLOCKS + row / BLOCK) * WIDTH_BLOCKS + block;
     return {&arguments.down, int(row), matrix, int(block), scale, scale};
@@ -152,9 +164,10 @@ struct Consumer {
   // The first warp fetches for all four.
   __device__ __forceinline__ void fetch(const Tile& tile, int stage) const {
     if (warp % 4 != 0 || !tile.map) return;
-    Mbarrier& barrier = shared->landed[warpgroup][stage];
-    mbarrier_expect_tx(barrier, TILE_BYTES);
-    cp_async_bulk_tensor_4d(shared->tiles[warpgroup][stage], *tile.map, 0, tile.row, tile.matrix, tile.block, barrier, policy);
+    Mbarrier& barrier = shared->full[warpgroup][stage];
+    mbarrier_arrive_expect_tx(barrier, TILE_BYTES);
+    cp_async_bulk_tensor_4d(shared->tiles[warpgroup][stage], *tile.map, 0, tile.row, tile.matrix, tile.block, barrier,
+                            policy);
   }
 
   __device__ void sync_warpgroup() const { bar_sync<128>(WARPGROUP_BARRIERS + warpgroup); }
@@ -173,7 +186,9 @@ struct Consumer {
         const char* source = arguments.codes + row * HIDDEN + block * BLOCK + 16 * chunk;
         cp_async<16>(shared_address(shared->codes[block] + swizzled(lane / 4, chunk)), source, row == lane / 4);
       }
-      if (lane % 4 == 0) cp_async_ca<4>(shared_address(&shared->scales[block][lane / 4]), arguments.scales + block * arguments.rows + row);
+      if (lane % 4 == 0)
+        cp_async_ca<4>(shared_address(&shared->scales[block][lane / 4]),
+                       arguments.scales + block * arguments.rows + row);
     }
     cp_async_wait_all();
     fence_proxy_async();
@@ -197,7 +212,7 @@ struct Consumer {
     float scales[4], sums[GATE ? 16 : 4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) scales[i] = tile_scales[i / 2] * shared->scales[operand][lane % 4 * 2 + i % 2];
-    mbarrier_wait(shared->landed[warpgroup][stage], step / STAGES % 2);
+    mbarrier_wait(shared->full[warpgroup][stage], step / STAGES % 2);
     __syncwarp();
     fence_operands(sums);
     wgmma_fence();
@@ -230,8 +245,10 @@ struct Consumer {
     }
 #pragma unroll 1
     for (int i = 0; i < schedule.down_tasks(); ++i) {
-      const unsigned task = schedule.down_task(i), quantizer = schedule.quantizer_of(i);
-      const int visits[2] = {shared->visits[task / DOWN_TASKS][lane % 4 * 2], shared->visits[task / DOWN_TASKS][lane % 4 * 2 + 1]};
+      const unsigned task = schedule.down_task(i);
+      const unsigned quantizer = schedule.quantizer_of(i);
+      const int visits[2] = {shared->visits[task / DOWN_TASKS][lane % 4 * 2],
+                             shared->visits[task / DOWN_TASKS][lane % 4 * 2 + 1]};
       mbarrier_wait(shared->quantized[quantizer], 0);
       Fragment total = {};
 #pragma unroll 1
@@ -268,8 +285,10 @@ __device__ void finish_gate_tasks(const Arguments& arguments, const Schedule& sc
     }
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const int visit = shared->visits[expert][lane % 4 * 2 + j], channel = task % GATE_TASKS * 8 + lane / 4;
-      if (visit >= 0) arguments.inner[visit * WIDTH + channel] = to_bfloat16(swiglu(total.x[j], total.x[2 + j], arguments.limit));
+      const int visit = shared->visits[expert][lane % 4 * 2 + j];
+      const int channel = task % GATE_TASKS * 8 + lane / 4;
+      if (visit >= 0)
+        arguments.inner[visit * WIDTH + channel] = to_bfloat16(swiglu(total.x[j], total.x[2 + j], arguments.limit));
     }
     __syncwarp();
     red_release_gpu(arguments.finished + expert, lane == 0);
@@ -278,7 +297,8 @@ __device__ void finish_gate_tasks(const Arguments& arguments, const Schedule& sc
 
 // One warp waits for an expert's gate tasks, and makes the operands of its down tasks.
 __device__ void quantize_inner(const Arguments& arguments, int expert, int quantizer) {
-  const int lane = threadIdx.x % 32, visit = shared->visits[expert][lane / 4];
+  const int lane = threadIdx.x % 32;
+  const int visit = shared->visits[expert][lane / 4];
   for (int tries = 0; ld_acquire_gpu(arguments.finished + expert) < GATE_TASKS; ++tries) {
     if (tries == 1 << 26) __trap();
     __nanosleep(100);
@@ -292,12 +312,13 @@ __device__ void quantize_inner(const Arguments& arguments, int expert, int quant
 #pragma unroll
   for (int block = 0; block < WIDTH_BLOCKS; ++block) {
     auto value = [&](int i) { return half_of(((const unsigned*)loaded[block])[i / 2], i % 2); };
-    float peak = 1e-10f;
+    float amax = 1e-10f;
 #pragma unroll
-    for (int i = 0; i < 32; ++i) peak = fmaxf(peak, fabsf(value(i)));
-    peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, 1));
-    peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, 2));
-    const float scale = peak * (1.0f / 448), inverse = __fdividef(1.0f, scale);
+    for (int i = 0; i < 32; ++i) amax = fmaxf(amax, fabsf(value(i)));
+    amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, 1));
+    amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, 2));
+    const float scale = amax * (1.0f / 448);
+    const float inverse = __fdividef(1.0f, scale);
     auto pair = [&](int i) { return cvt_e4m3x2(value(i) * inverse, value(i + 1) * inverse); };
     auto word = [&](int i) { return pair(4 * i) | pair(4 * i + 2) << 16; };
     const int operand = inner_operand(quantizer, block);
@@ -309,7 +330,8 @@ __device__ void quantize_inner(const Arguments& arguments, int expert, int quant
   mbarrier_arrive(shared->quantized[quantizer], true);
 }
 
-// The whole block lists the visited experts, and counts them. A thread has the visit of its own number, or an `id` of -1.
+// The whole block lists the visited experts, and counts them. A thread has the visit of its own number, or an `id` of
+// -1.
 __device__ int list_experts(int id, float share) {
   if (id >= 0) atomicOr(&shared->visited[id / 32], 1u << id % 32);
   __syncthreads();
@@ -338,17 +360,22 @@ __device__ void prefetch_shared_experts(const char* gate_up_weights) {
 // `ids` and `shares` are a `Routing`.
 extern "C" __global__ void __maxnreg__(112)
     stream_experts(const __grid_constant__ TensorMap gate_up, const __grid_constant__ TensorMap down,
-                   const char* gate_up_weights, const float* gate_up_scales, const float* down_scales, const char* codes,
-                   const float* scales, const int* ids, const float* shares, int* finished, unsigned short* inner,
-                   unsigned short* out, int rows, float limit) {
-  const int thread = threadIdx.x, warp = __shfl_sync(WARP, thread / 32, 0), visits = rows * SLOTS;
+                   const char* gate_up_weights, const float* gate_up_scales, const float* down_scales,
+                   const char* codes, const float* scales, const int* ids, const float* shares, int* finished,
+                   unsigned short* inner, unsigned short* out, int rows, float limit) {
+  const int thread = threadIdx.x;
+  const int warp = __shfl_sync(WARP, thread / 32, 0);
+  const int visits = rows * SLOTS;
   griddepcontrol_launch_dependents();
-  if (thread < 2 * STAGES) mbarrier_init(shared->landed[thread / STAGES][thread % STAGES], 1);
+  if (thread < 2 * STAGES) mbarrier_init(shared->full[thread / STAGES][thread % STAGES], 1);
   if (thread < QUANTIZERS) mbarrier_init(shared->quantized[thread], 32);
   fence_proxy_async();
   if (thread < EXPERT_WORDS) shared->visited[thread] = 0;
   for (int i = thread; i < MAX_VISITS * ROWS; i += THREADS) shared->visits[i / ROWS][i % ROWS] = -1;
-  if (thread == 0) prefetch_tensormap(gate_up), prefetch_tensormap(down);
+  if (thread == 0) {
+    prefetch_tensormap(gate_up);
+    prefetch_tensormap(down);
+  }
   prefetch_shared_experts(gate_up_weights);
   __syncthreads();
   griddepcontrol_wait();
@@ -357,12 +384,14 @@ extern "C" __global__ void __maxnreg__(112)
   const float share = thread < visits ? __ldcg(shares + thread) : 0;
   const bool pads = blockIdx.x < visits && __ldcg(ids + blockIdx.x) < 0;  // Each block zeroes one visit of padding.
   const Schedule schedule(list_experts(id, share));
-  const Arguments arguments = {gate_up, down, gate_up_scales, down_scales, codes, scales, finished, inner, out, rows, limit};
+  const Arguments arguments = {gate_up, down, gate_up_scales, down_scales, codes, scales, finished,
+                               inner,   out,  rows,           limit};
   if (warp < CONSUMERS) {
     Consumer{arguments, schedule}.run();
     return;
   }
-  for (int i = thread - 32 * CONSUMERS; pads && i < HIDDEN / 8; i += 32 * QUANTIZERS) ((Vector*)(out + blockIdx.x * HIDDEN))[i] = {};
+  for (int i = thread - 32 * CONSUMERS; pads && i < HIDDEN / 8; i += 32 * QUANTIZERS)
+    ((Vector*)(out + blockIdx.x * HIDDEN))[i] = {};
   const int quantizer = warp - CONSUMERS;
   if (quantizer == QUANTIZERS - 1) finish_gate_tasks(arguments, schedule);
   if (const int expert = schedule.expert_of(quantizer); expert >= 0) quantize_inner(arguments, expert, quantizer);

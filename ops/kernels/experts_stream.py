@@ -12,7 +12,8 @@ MAX_ROWS = 8
 MAX_HIDDEN, MAX_WIDTH, MAX_EXPERTS = 7168, 512, 1024  # For shared memory and registers.
 CONSUMERS, QUANTIZERS = 8, 4  # Warps.
 STAGES = 4  # More bytes in flight only lengthen the quantisers' waits.
-LATE_BYTES = 36 << 20  # The experts whose gate weights are the last so many bytes have their down tasks last.
+# The experts that own the last LATE_BYTES of gate and up weights are the late ones, whose down tasks come last.
+LATE_BYTES = 36 << 20
 TILE_BYTES, OPERAND_BYTES, OTHER_BYTES = 8192, 1056, 16 << 10  # The parts of its shared memory.
 
 

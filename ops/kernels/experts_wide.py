@@ -13,11 +13,11 @@ from braid.ops.moe import Experts
 from braid.ops.tensors import BLOCK, FP8, Activation, Terms
 
 TILE = 128  # The most visits in a tile.
-RUN = 256  # Output channels in one step of the down GEMM.
+TILE_N = 256  # Output channels that the down GEMM makes at a time.
 RING_BYTES = 216 << 10  # Shared memory, apart from two numbers for each expert.
 MIN_LOAD = 12  # Visits to the average expert, from which this kernel beats those of experts.py on an H200.
 DOWN_BLOCKS = 12  # About how many stages a down task takes.
-GATE_LEAD = 300  # Gate tasks between a tile's own and its down tasks: enough that the first are over.
+GATE_LEAD = 300  # Gate tasks in the queue between a tile's gate and down tasks, so that the latter seldom wait.
 QUAD = 4  # The kernel copies a row's scales for this many blocks at once.
 TRANSPOSED_ROWS = tl.constexpr(32)
 
@@ -25,7 +25,7 @@ TRANSPOSED_ROWS = tl.constexpr(32)
 def suits(load: float, experts: Experts) -> bool:
     """`load` is the visits to the average expert."""
     hidden = experts.down.values.shape[1]
-    return load >= MIN_LOAD and experts.by_blocks and hidden % RUN == 0 and on_hopper()
+    return load >= MIN_LOAD and experts.by_blocks and hidden % TILE_N == 0 and on_hopper()
 
 
 def _tensor_map(weight: Tensor) -> bytes | None:
@@ -62,12 +62,19 @@ def _in_quads(blocks: int) -> int:
 
 def _program(slots: int, experts: Experts) -> Program:
     count, hidden, width = experts.down.values.shape
-    blocks, runs = width // BLOCK, hidden // RUN
-    cluster = 2 if blocks % 2 == runs % 2 == 0 else 1
+    blocks, n_tiles = width // BLOCK, hidden // TILE_N
+    cluster = 2 if blocks % 2 == n_tiles % 2 == 0 else 1
     longest = max(1, DOWN_BLOCKS // blocks)
-    span = max(span for span in range(1, longest + 1) if runs % (span * cluster) == 0)
+    task_n_tiles = max(
+        task_n_tiles for task_n_tiles in range(1, longest + 1) if n_tiles % (task_n_tiles * cluster) == 0
+    )
     macros = dict(HIDDEN=hidden, WIDTH=width, SLOTS=slots, EXPERTS=count)
-    macros |= dict(SPAN=span, LAG=max(1, GATE_LEAD // blocks), CLUSTER=cluster, CLAMPED=int(experts.limit is not None))
+    macros |= dict(
+        TASK_N_TILES=task_n_tiles,
+        LAG=max(1, GATE_LEAD // blocks),
+        CLUSTER=cluster,
+        CLAMPED=int(experts.limit is not None),
+    )
     return Program("experts_wide.cu", 384, RING_BYTES + 8 * count, tuple(macros.items()))
 
 
@@ -80,6 +87,20 @@ def run(x: Activation, visits: Visits, experts: Experts, out: Terms) -> None:
     inner = x.codes.new_empty(visits.tiles * TILE, width, dtype=FP8)
     inner_scales = x.scales.new_empty(len(inner), _in_quads(width // BLOCK))
     maps = _tensor_map(experts.gate_up.values), _tensor_map(experts.down.values)
-    operands = x.codes, _scales_by_row(x.scales), experts.gate_up.scales, experts.down.scales
-    arguments = *maps, *operands, *visits, inner, inner_scales, out, rows, visits.tiles, width // BLOCK
-    _program(slots, experts).launch("experts", SMS, *arguments, float(experts.limit or 0))
+    _program(slots, experts).launch(
+        "experts",
+        SMS,
+        *maps,
+        x.codes,
+        _scales_by_row(x.scales),
+        experts.gate_up.scales,
+        experts.down.scales,
+        *visits,
+        inner,
+        inner_scales,
+        out,
+        rows,
+        visits.tiles,
+        width // BLOCK,
+        float(experts.limit or 0),
+    )

@@ -69,7 +69,8 @@ def _query(
 ) -> None:
     """A tile of one row's query heads, or after the last of those a tile of its keys and values."""
     row, tile = tl.program_id(0), tl.program_id(1)
-    head, channel = tile * HEAD_TILE + tl.arange(0, HEAD_TILE), tl.arange(0, DIM_TILE)[None, :]
+    head = tile * HEAD_TILE + tl.arange(0, HEAD_TILE)
+    channel = tl.arange(0, DIM_TILE)[None, :]
     qkv += row * row_stride
     rotation += row * ROPE
     wait()
@@ -93,8 +94,9 @@ def gqa_query(qkv: Terms, norms: tuple[Norm, Norm] | None, cache: KVCache, batch
     _, kv_heads, dim = cache.keys.values.shape
     heads, head_tile = width // dim - 2 * kv_heads, 4
     out = qkv.new_empty(rows, heads, dim, dtype=dtype)
-    norm = (norms[0].weight, norms[1].weight, norms[0].eps, norms[1].eps) if norms else (None, None, 0.0, 0.0)
-    tensors = qkv, *norm, *cache.keys, *cache.values, batch.write_at, batch.rotation, out
+    gains = [norm.weight for norm in norms] if norms else [None, None]
+    epsilons = [norm.eps for norm in norms] if norms else [0.0, 0.0]
+    tensors = qkv, *gains, *epsilons, *cache.keys, *cache.values, batch.write_at, batch.rotation, out
     sizes = parts, heads, kv_heads, dim, 2 * batch.rotation.shape[2], head_tile, padded(dim)
     grid = rows, triton.cdiv(heads, head_tile) + triton.cdiv(kv_heads, head_tile)
     launch(_query, grid, *tensors, *qkv.stride()[:2], *sizes, num_warps=4 if parts > 1 else 2)

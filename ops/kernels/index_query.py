@@ -117,7 +117,8 @@ def _index_query(
         tl.store(key_scales + at + tl.arange(0, 1), key_scale, at >= 0)
     else:
         head = (job - 1) * BLOCK + tl.arange(0, BLOCK)
-        place, live = head[:, None] * DIM + channel, (head < HEADS)[:, None] & inside
+        place = head[:, None] * DIM + channel
+        live = (head < HEADS)[:, None] & inside
         weight = load_total(weights + row * weight_row + head, weight_part, head < HEADS, WEIGHT_PARTS)
         query = load_total(q + row * q_row + place, q_part, live, Q_PARTS)
         codes, scales = quantize(_rotate(query, cos, sin, PAIRS, INTERLEAVED), 1)

@@ -12,9 +12,9 @@ from braid.ops.paged import Store
 from braid.ops.tensors import Batch
 
 PAGE = tl.constexpr(PAGE_TOKENS)
+# A row tile is the rows of one group that share each read of a key: one or two quads, of four rows each.
+MAX_ROW_TILES = 256  # In one launch.
 SETUP = tl.constexpr(4)  # Starting on a row tile takes about as long as this many pages.
-# In one launch. A row tile is the rows of one group that share each read of a key: one or two quads.
-MAX_ROW_TILES = 256
 
 
 def tile_rows(group: int, heads: int) -> int:
@@ -30,13 +30,15 @@ def score_width(batch: Batch) -> int:
 def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Tensor) -> None:
     """Fill out [rows, score_width], int32, with `sortable` scores, at least as far as each row sees.
 
-    Rows that see at most `skip` keys may stay unwritten. `batch` must be older than the layer's `mla_latents`.
+    Rows that see at most `skip` keys may stay unwritten.
+    The kernel reads `batch` before it waits, so it must have been written before the layer's `mla_latents`.
     """
     _, heads, dim = query.heads.shape
     rows = tile_rows(batch.group, heads)
     programs = 2 if heads > 32 else 3 if rows == 8 else 4  # On a multiprocessor: one sums while another multiplies.
-    parts = triton.cdiv(batch.group, rows)
-    row_tiles, pages = len(batch.slots) * parts, batch.page_table.shape[1]
+    group_tiles = triton.cdiv(batch.group, rows)
+    row_tiles = len(batch.slots) * group_tiles
+    pages = batch.page_table.shape[1]
     assert row_tiles <= MAX_ROW_TILES
     launch(
         _score_keys,
@@ -55,7 +57,7 @@ def score_keys(query: IndexQuery, cache: Store, batch: Batch, skip: int, out: Te
         DIM=dim,
         QUADS=rows // 4,
         ROW_TILES=MAX_ROW_TILES,
-        PARTS=parts,
+        GROUP_TILES=group_tiles,
         PAGE_KEYS=batch.page_keys,
         maxnreg=min(255, 512 // programs // 8 * 8),
     )
@@ -103,12 +105,12 @@ def _score_keys(
     DIM: tl.constexpr,
     QUADS: tl.constexpr,
     ROW_TILES: tl.constexpr,
-    PARTS: tl.constexpr,
+    GROUP_TILES: tl.constexpr,
     PAGE_KEYS: tl.constexpr,
 ) -> None:
     """Lay all row tiles' pages end to end, and take an equal share of them.
 
-    A group has PARTS row tiles. Where a page has fewer than PAGE keys, several count as one here.
+    A group has GROUP_TILES row tiles. Where a page has fewer than PAGE keys, several count as one here.
     Before it waits, it reads the batch, and sends its first keys to L2.
     """
     release()
@@ -116,22 +118,25 @@ def _score_keys(
     JOINED: tl.constexpr = PAGE // PAGE_KEYS
     SPACING: tl.constexpr = 128 // (QUADS * JOINED)
     width = tl.cdiv(pages, JOINED) * PAGE
-    each = tl.arange(0, ROW_TILES)
-    member = each % PARTS * ROWS + tl.arange(0, ROWS)[:, None]
-    seen = tl.max(tl.load(visible + each // PARTS * group + member, (each < row_tiles) & (member < group), 0), 0)
-    slot = tl.load(slots + each // PARTS, each < row_tiles, 0)
+    tile_index = tl.arange(0, ROW_TILES)
+    member = tile_index % GROUP_TILES * ROWS + tl.arange(0, ROWS)[:, None]
+    seen = tl.max(
+        tl.load(visible + tile_index // GROUP_TILES * group + member, (tile_index < row_tiles) & (member < group), 0), 0
+    )
+    slot = tl.load(slots + tile_index // GROUP_TILES, tile_index < row_tiles, 0)
     ends = tl.cumsum(tl.where(seen > skip, SETUP + tl.cdiv(seen, PAGE), 0))
     total = tl.max(ends)
     share = tl.cdiv(total, tl.num_programs(0))
     done = tl.program_id(0) * share
     stop = tl.minimum(done + share, total)
-    key, channel = tl.arange(0, PAGE), tl.arange(0, max(32, triton.next_power_of_2(DIM)))
+    key = tl.arange(0, PAGE)
+    channel = tl.arange(0, max(32, triton.next_power_of_2(DIM)))
     while done < stop:
         row_tile = tl.sum((ends <= done).to(tl.int32))
         begin = tl.max(tl.where(ends <= done, ends, 0)) + SETUP
         end = tl.min(tl.where(ends > done, tl.minimum(ends, stop), stop))
         done = tl.maximum(done, begin)
-        table = page_table + tl.max(tl.where(each == row_tile, slot, 0)) * pages
+        table = page_table + tl.max(tl.where(tile_index == row_tile, slot, 0)) * pages
         if PAGE_KEYS % 4 == 0:
             lane = tl.arange(0, 128)  # One thread prefetches each page of the first QUADS tiles.
             listed = (done - begin) * JOINED + lane // SPACING
@@ -141,11 +146,12 @@ def _score_keys(
             prefetch(key_scales + page * PAGE_KEYS, tl.where(ahead, PAGE_KEYS * 4, 0))
         wait()
 
-        first, last = row_tile // PARTS * group + row_tile % PARTS * ROWS, (row_tile // PARTS + 1) * group
-        quads, places = (), ()
+        first = row_tile // GROUP_TILES * group + row_tile % GROUP_TILES * ROWS
+        last = (row_tile // GROUP_TILES + 1) * group
+        quads, targets = (), ()
         for quad in tl.static_range(QUADS):
             quads += (_load_quad(heads, weights, first + 4 * quad, last, HEADS, DIM),)  # type: ignore[assignment]
-            places += (out + ((first + 4 * quad + tl.arange(0, 4)) * width + key[:, None]),)  # type: ignore[assignment]
+            targets += (out + ((first + 4 * quad + tl.arange(0, 4)) * width + key[:, None]),)  # type: ignore[assignment]
         for number in tl.range(done - begin, end - begin, num_stages=5):
             if PAGE_KEYS == PAGE:
                 start = tl.load(table + number).to(tl.int64) * PAGE
@@ -161,6 +167,6 @@ def _score_keys(
                 terms = tl.maximum(dot_fp8(tile, query), 0.0) * weight
                 score = tl.sum(tl.sum(terms.reshape(PAGE, terms.shape[1] // 8, 4, 2), 1), 2) * scale[:, None]
                 row = first + 4 * quad + tl.arange(0, 4)
-                tl.store(places[quad] + number * PAGE, sortable(score), row < last)
+                tl.store(targets[quad] + number * PAGE, sortable(score), row < last)
         done = end
     wait()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+import triton
 from torch import Tensor
 
 from braid.config import PAGE_TOKENS, ConfigError
@@ -17,14 +18,14 @@ from braid.ops.tensors import Batch, Selection
 
 __all__ = ["index_candidates", "index_keep", "index_merge", "index_query", "index_quotas", "index_select"]
 
-SCORE_BYTES = 1 << 29  # The most scratch memory that scores take. More rows are scored a piece at a time.
+SCORE_BYTES = 1 << 29  # The most scratch memory that scores take. More rows are scored a chunk at a time.
 MAX_TOP_K = 4096
 
 
 def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int, lead: int = 0) -> Selection:
     selection, total = empty_selection(batch, top_k), len(batch.visible)
-    for rows, piece, scores in scored_pieces(query, cache, batch, skip=top_k):
-        tensors = scores, piece.visible, piece.slots, batch.page_table, *selection
+    for rows, chunk, scores in scored_chunks(query, cache, batch, skip=top_k):
+        tensors = scores, chunk.visible, chunk.slots, batch.page_table, *selection
         scalars = batch.group, batch.page_table.shape[1], (rows.start - lead) % total, total
         _top_k("index_select", len(scores), top_k, *tensors, *scalars)
     return selection
@@ -32,10 +33,10 @@ def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int, lead
 
 def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int, padding: int = 0) -> Tensor:
     candidates = batch.visible.new_empty(len(batch.visible) + padding, 2, top_k)
-    for rows, piece, scores in scored_pieces(query, cache, batch, skip=0):
+    for rows, chunk, scores in scored_chunks(query, cache, batch, skip=0):
         out = candidates[rows] if rows.stop < len(batch.visible) else candidates[rows.start :]
         _top_k(
-            "index_candidates", len(out), top_k, scores, piece.visible, out, *scores.shape, batch.shard, batch.shards
+            "index_candidates", len(out), top_k, scores, chunk.visible, out, *scores.shape, batch.shard, batch.shards
         )
     return candidates
 
@@ -43,7 +44,8 @@ def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int, 
 def index_merge(candidates: Tensor, batch: Batch) -> Selection:
     shards, share_rows, _, top_k = candidates.shape[-4:]
     assert shards == batch.shards and candidates.is_contiguous()
-    selection, pages = empty_selection(batch, top_k), batch.page_table.shape[1]
+    selection = empty_selection(batch, top_k)
+    pages = batch.page_table.shape[1]
     arguments = candidates, batch.slots, batch.page_table, *selection, batch.group, pages
     _top_k("index_merge", len(batch.visible), top_k, *arguments, batch.shard, shards, share_rows)
     return selection
@@ -60,7 +62,8 @@ def index_quotas(candidates: Tensor) -> Tensor:
 
 def index_keep(candidates: Tensor, quotas: Tensor, batch: Batch) -> Selection:
     rows, _, top_k = candidates.shape
-    selection, pages = empty_selection(batch, top_k), batch.page_table.shape[1]
+    selection = empty_selection(batch, top_k)
+    pages = batch.page_table.shape[1]
     arguments = candidates, quotas, batch.slots, batch.page_table, *selection, batch.group, pages, batch.shards
     _program(top_k, 1, 512).launch("index_keep", rows, *arguments)
     return selection
@@ -70,18 +73,21 @@ def empty_selection(batch: Batch, top_k: int) -> Selection:
     return Selection(batch.visible.new_empty(len(batch.visible), top_k), torch.empty_like(batch.visible))
 
 
-def scored_pieces(query: IndexQuery, cache: Store, batch: Batch, skip: int) -> Iterator[tuple[slice, Batch, Tensor]]:
-    """Even pieces of whole groups: their rows, their batch, and their scores, which the next piece overwrites."""
-    group, groups, width = batch.group, len(batch.slots), score_width(batch)
-    row_tiles = -(-group // tile_rows(group, query.heads.shape[1]))
+def scored_chunks(query: IndexQuery, cache: Store, batch: Batch, skip: int) -> Iterator[tuple[slice, Batch, Tensor]]:
+    """Even chunks of whole groups: their rows, their batch, and their scores, which the next chunk overwrites."""
+    group = batch.group
+    groups = len(batch.slots)
+    width = score_width(batch)
+    row_tiles = triton.cdiv(group, tile_rows(group, query.heads.shape[1]))
     most = max(1, min(SCORE_BYTES // (4 * group * width), MAX_ROW_TILES // row_tiles))
-    step = -(-groups // -(-groups // most))
+    chunks = triton.cdiv(groups, most)
+    step = triton.cdiv(groups, chunks)
     scores = batch.visible.new_empty(step * group, width)
     for first in range(0, groups, step):
         rows = slice(first * group, (first + step) * group)
-        piece = replace(batch, slots=batch.slots[first : first + step], visible=batch.visible[rows])
-        score_keys(IndexQuery(query.heads[rows], query.weights[rows]), cache, piece, skip, scores)
-        yield rows, piece, scores[: len(piece.visible)]
+        chunk = replace(batch, slots=batch.slots[first : first + step], visible=batch.visible[rows])
+        score_keys(IndexQuery(query.heads[rows], query.weights[rows]), cache, chunk, skip, scores)
+        yield rows, chunk, scores[: len(chunk.visible)]
 
 
 def _top_k(kernel: str, rows: int, top_k: int, *arguments: Tensor | int) -> None:

@@ -18,7 +18,7 @@ DEPTH = gl.constexpr(64)  # The inner dimension is cut into steps of this, whose
 
 
 def published(rank: int, rope: int = PUBLISHED_ROPE) -> bool:
-    """Whether the Gluon kernels can run: they are written for the widths that MLA models publish."""
+    """Whether Hopper's MLA kernels can run. They are written for DeepSeek's widths, which other MLA models share."""
     return on_hopper() and (rank, rope) == (RANK.value, PUBLISHED_ROPE)
 
 
@@ -74,28 +74,33 @@ def query(
     """
     WARPS: gl.constexpr = gl.num_warps()
     release()
-    first, head, top = gl.program_id(0) * 16 * WARPS, gl.program_id(1), gl.program_id(2) * ROWS
+    first = gl.program_id(0) * 16 * WARPS
+    head = gl.program_id(1)
+    first_row = gl.program_id(2) * ROWS
     q += head * (NOPE + ROPE)
     out += head * (RANK + ROPE)
     if ROPE == 0 or first < RANK:
         BY_ROW: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [WARPS, 1], [1, 0])
         fragments = _load_weights(absorb + (head * RANK + first) * NOPE, NOPE)
-        row = top + gl.arange(0, ROWS, gl.SliceLayout(1, BY_ROW))[:, None]
+        row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, BY_ROW))[:, None]
         inner = gl.arange(0, 256, gl.SliceLayout(0, BY_ROW))[None, :]
-        column = top + gl.arange(0, ROWS, gl.SliceLayout(0, _mma(WARPS)))[None, :]
+        column = first_row + gl.arange(0, ROWS, gl.SliceLayout(0, _mma(WARPS)))[None, :]
         channel = first + gl.arange(0, 16 * WARPS, gl.SliceLayout(1, _mma(WARPS)))[:, None]
         wait()
         y = _multiply(fragments, load_total(q + row * q_row + inner, q_part, (row < rows) & (inner < NOPE), PARTS))
         gl.store(out + column * (HEADS * (RANK + ROPE)) + channel, y, column < rows)
     else:
         PAIRS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
-        token = top + gl.arange(0, ROWS, gl.SliceLayout(1, PAIRS))[:, None]
+        token = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, PAIRS))[:, None]
         pair = gl.arange(0, ROPE // 2, gl.SliceLayout(0, PAIRS))[None, :]
-        live, source, angle = token < rows, q + token * q_row + NOPE + 2 * pair, rotation + token * ROPE + pair
+        live = token < rows
+        source = q + token * q_row + NOPE + 2 * pair
+        angle = rotation + token * ROPE + pair
         target = out + token * (HEADS * (RANK + ROPE)) + RANK + 2 * pair
         wait()
         cos, sin = gl.load(angle, live), gl.load(angle + ROPE // 2, live)
-        a, b = load_total(source, q_part, live, PARTS), load_total(source + 1, q_part, live, PARTS)
+        a = load_total(source, q_part, live, PARTS)
+        b = load_total(source + 1, q_part, live, PARTS)
         gl.store(target, a * cos - b * sin, live)
         gl.store(target + 1, a * sin + b * cos, live)
 
@@ -130,10 +135,10 @@ def output(
     SPLITS: gl.constexpr = gl.SliceLayout(2, SPLIT)
     BY_ROW: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [8, 1], [1, 0])
     release()
-    block, top = gl.program_id(0), gl.program_id(1) * ROWS
+    block, first_row = gl.program_id(0), gl.program_id(1) * ROWS
     head = block // (DIM // BLOCK)
     fragments = _load_weights(expand + block * BLOCK * RANK, RANK)
-    row = top + gl.arange(0, ROWS, gl.SliceLayout(1, SPLITS))[:, None]
+    row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SPLITS))[:, None]
     split = gl.arange(0, SPLIT_TILE, gl.SliceLayout(0, SPLITS))[None, :]
     live = (row < rows) & (split < splits)
     inner = gl.arange(0, RANK, gl.SliceLayout(0, gl.SliceLayout(1, SPLIT)))[None, :][:, None, :]
@@ -141,11 +146,13 @@ def output(
     wait()
     # Volatile loads keep their place. Otherwise the assembler holds some back until the first have arrived.
     x = gl.load(out + at, live[:, :, None], volatile=True)
-    sums = gl.load(lse + row * lse_row + split * lse_split + head * lse_head, live, other=-float("inf"), volatile=True)
-    shares = split_weights(sums)[0][:, :, None]
+    split_lse = gl.load(
+        lse + row * lse_row + split * lse_split + head * lse_head, live, other=-float("inf"), volatile=True
+    )
+    shares = split_weights(split_lse)[0][:, :, None]
     merged = gl.sum(gl.where(shares > 0, x, 0.0).to(gl.float32) * shares, 1)
     y = gl.convert_layout(_multiply(fragments, merged).to(values.dtype.element_ty).permute(1, 0), BY_ROW)
-    token = top + gl.arange(0, ROWS, gl.SliceLayout(1, BY_ROW))
+    token = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, BY_ROW))
     place = token[:, None] * (HEADS * DIM) + block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, BY_ROW))[None, :]
     gl.store(values + place, y, token[:, None] < rows)
     if codes is not None:

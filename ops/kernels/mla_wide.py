@@ -1,7 +1,6 @@
 """MLA's absorbed queries for many heads, whose weights are larger than their rows.
 
 A program takes one tile of weights into shared memory while its predecessor runs, and then passes many rows over it.
-Before it waits, it reads only weights.
 """
 
 import triton
@@ -42,7 +41,7 @@ def query(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """CHANNELS of one head's absorbed query, and a like share of its RoPE part, for every n-th tile of ROWS rows.
+    """CHANNELS of one head's absorbed query, and the same share of its RoPE part, for every n-th tile of ROWS rows.
 
     Before it waits, it reads its weights.
     """
@@ -50,18 +49,18 @@ def query(
     tiles = _load_weights(absorb + (head * RANK + part * CHANNELS) * NOPE, CHANNELS, NOPE, DEPTH)
     PAIRS: tl.constexpr = ROPE // 2 * CHANNELS // RANK
     pair = part * PAIRS + tl.arange(0, PAIRS)[None, :]
-    turned = part * 2 * PAIRS + tl.arange(0, 2 * PAIRS)[None, :]
+    rope_channel = part * 2 * PAIRS + tl.arange(0, 2 * PAIRS)[None, :]
     channel = part * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     wait()
     release()
-    for top in range(tl.program_id(2) * ROWS, rows, tl.num_programs(2) * ROWS):
-        row = top + tl.arange(0, ROWS)[:, None]
+    for first_row in range(tl.program_id(2) * ROWS, rows, tl.num_programs(2) * ROWS):
+        row = first_row + tl.arange(0, ROWS)[:, None]
         live = row < rows
         source = q + row * q_row + head * (NOPE + ROPE)
         target = out + (row.to(tl.int64) * HEADS + head) * (RANK + ROPE)
         cos = tl.load(rotation + row * ROPE + pair, live, other=0.0)
         sin = tl.load(rotation + row * ROPE + ROPE // 2 + pair, live, other=0.0)
-        a, b = tl.split(tl.reshape(load_total(source + NOPE + turned, q_part, live, PARTS), (ROWS, PAIRS, 2)))
+        a, b = tl.split(tl.reshape(load_total(source + NOPE + rope_channel, q_part, live, PARTS), (ROWS, PAIRS, 2)))
         y = tl.zeros((ROWS, CHANNELS), tl.float32)
         for step in tl.static_range(NOPE // DEPTH):
             at = source + step * DEPTH + tl.arange(0, DEPTH)[None, :]
@@ -69,4 +68,4 @@ def query(
             y = tl.dot(x.to(absorb.dtype.element_ty), tiles[step], y)
         tl.store(target + channel, y, live)
         rotated = tl.join(a * cos - b * sin, a * sin + b * cos)
-        tl.store(target + RANK + turned, tl.reshape(rotated, (ROWS, 2 * PAIRS)), live)
+        tl.store(target + RANK + rope_channel, tl.reshape(rotated, (ROWS, 2 * PAIRS)), live)

@@ -18,14 +18,15 @@ from braid.ops.tensors import Activation, Terms
 
 SPAN = tl.constexpr(1024)  # Channels for one program of `_place_shared`.
 WARPS = 4
+PATCH_BYTES = 576  # The codes and scales of 16 x 64 weights.
 
 
 class ExpertTiling(NamedTuple):
     """The shape of a block, in the words of nvfp4.cu."""
 
     rows: int
-    tall: int
-    wide: int
+    patches_m: int
+    patches_k: int
     stages: int
     resident: int
 
@@ -55,7 +56,8 @@ def _place_shared(
     """Put the shared experts' weighted output in a row's last slot. A padding row's weight is zero."""
     release()
     wait()
-    row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    row = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     last = row * SLOTS + SLOTS - 1
     live = channel < HIDDEN
     total = load_total(shared + row * PARTS * HIDDEN + channel, HIDDEN, live, PARTS)
@@ -67,13 +69,15 @@ def _gemm(x: Tensor, weight: Packed, visits: Visits, out: Tensor, tiling: Expert
     rows, slots = visits.shares.shape
     experts, matrices = weight.factors.shape
     depth = x.shape[1]
-    wide, turns = min(tiling.wide, (depth & -depth) // STEP), 4 if producers else 1
-    size = tiling.stages * (WARPS * tiling.tall * wide * 576 + tiling.rows * (128 * wide + 16)) + 8 * tiling.rows
+    patches_k = min(tiling.patches_k, (depth & -depth) // STEP)  # A step must divide the depth.
+    turns = 4 if producers else 1
+    stage_bytes = WARPS * tiling.patches_m * patches_k * PATCH_BYTES + tiling.rows * (128 * patches_k + 16)
+    shared_bytes = tiling.stages * stage_bytes + 8 * tiling.rows
     macros = dict(GATED=matrices - 1, CHANNELS=out.shape[-1], DEPTH=depth, EXPERTS=experts, SLOTS=slots)
-    macros |= dict(ROWS=tiling.rows, TALL=tiling.tall, WIDE=wide)
+    macros |= dict(ROWS=tiling.rows, PATCHES_M=tiling.patches_m, PATCHES_K=patches_k)
     macros |= dict(STAGES=tiling.stages, RESIDENT=tiling.resident, TURNS=turns)
-    splits = triton.cdiv(weight.words.shape[1], 16 * tiling.tall * WARPS * turns)
-    program = Program("nvfp4.cu", 32 * WARPS, size, tuple(macros.items()))
+    splits = triton.cdiv(weight.words.shape[1], 16 * tiling.patches_m * WARPS * turns)
+    program = Program("nvfp4.cu", 32 * WARPS, shared_bytes, tuple(macros.items()))
     program.launch("gemm", splits * visits.tiles, x, *weight, *visits, out, rows, producers)
     return splits
 
@@ -82,7 +86,8 @@ def _gemm(x: Tensor, weight: Packed, visits: Visits, out: Tensor, tiling: Expert
 def _dequantize(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.tensor, HIDDEN: tl.constexpr) -> None:
     release()
     wait()
-    row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    row = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     inside = channel < HIDDEN
     scale = tl.load(scales + channel // BLOCK * rows + row, inside)
     values = widen_fp8(tl.load(codes + row * HIDDEN + channel, inside))
@@ -99,7 +104,8 @@ def _gemms(
         launch(_place_shared, grid, shared, visits.shares, out, shared.shape[1], slots, hidden)
     inner = x.new_empty(rows * slots, 4 * down.words.shape[2])
     if gpu().hopper_kernels:
-        _gemm(inner, down, visits, out, tiling, _gemm(x, gate_up, visits, inner, tiling))
+        producers = _gemm(x, gate_up, visits, inner, tiling)
+        _gemm(inner, down, visits, out, tiling, producers)
     else:
         nvfp4_portable.gemm(x, gate_up, visits, inner, tiling.rows)
         nvfp4_portable.gemm(inner, down, visits, out, tiling.rows)

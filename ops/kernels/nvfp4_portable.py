@@ -72,7 +72,8 @@ def _gemm(
         inputs = x + (visit // SLOTS if MATRICES == 2 else visit) * DEPTH + tl.arange(0, STEP)[None, :]
         words += expert.to(tl.int64) * (MATRICES * CHANNELS * DEPTH // 8)
         scales += expert.to(tl.int64) * (MATRICES * CHANNELS * DEPTH // 16)
-        total, up = tl.zeros((ROWS, STEP), tl.float32), tl.zeros((ROWS, STEP), tl.float32)
+        total = tl.zeros((ROWS, STEP), tl.float32)
+        up = tl.zeros((ROWS, STEP), tl.float32)
         for column in range(0, DEPTH, STEP):
             values = tl.load(inputs + column, live[:, None], 0.0)
             total = tl.dot(values, _load_weights(words, scales, first, column, DEPTH).to(values.dtype).T, total)

@@ -1,4 +1,4 @@
-"""What all attention kernels share: cache writes, the running softmax, and merging its splits."""
+"""What all attention kernels share: cache writes, the online softmax, and merging its splits."""
 
 import math
 
@@ -22,7 +22,7 @@ def padded(width: int) -> int:
 
 
 def count_splits(units: int, wanted: int, most: int) -> int:
-    """Into how many splits to cut the keys so that `units` of work become at most `wanted`."""
+    """Into how many splits to cut the keys so that `units` blocks a split make at most `wanted` blocks."""
     splits = max(1, min(wanted // units, most))
     return splits // 32 * 32 or splits  # A few more would double the tile that merges them.
 
@@ -53,42 +53,43 @@ def split_range(count: tl.tensor, split: tl.tensor, splits: tl.tensor, TILE: tl.
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor, scales: tl.tensor, top: tl.tensor, mass: tl.tensor, KEYS: tl.constexpr
+    scores: tl.tensor, scales: tl.tensor, running_max: tl.tensor, exp_sum: tl.tensor, KEY_AXIS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Add a tile of base-2 scores, with keys along axis KEYS, to a running softmax.
+    """Add a tile of base-2 scores, with keys along axis KEY_AXIS, to an online softmax.
 
-    Returns the weights of the tile's stored values, the factor for the sum so far, and the new `top` and `mass`.
-    `mass` has the tile's shape; its sum over keys is the denominator. FP8 values' `scales` (or None) join the
-    scores before the maximum is taken, so that the largest weight is 1 however small the scales are, and float16
-    can hold the weights.
+    Returns the weights of the tile's stored values, the correction for the output so far, and the new
+    `running_max` and `exp_sum`. `exp_sum` has the tile's shape, and its sum over keys is the denominator.
+
+    FP8 values' `scales` (or None) join the scores before the maximum is taken, so that the largest weight is 1
+    however small the scales are, and float16 can hold the weights.
     """
     if scales is not None:
         scales = tl.maximum(scales, 1e-20)
         scores += tl.log2(scales)
-    new_top = tl.maximum(top, tl.max(scores, KEYS))
-    weights = tl.exp2(scores - tl.expand_dims(new_top, KEYS))
-    decay = tl.exp2(top - new_top)
-    mass *= tl.expand_dims(decay, KEYS)
-    mass += weights if scales is None else weights * (1.0 / scales)
-    return weights, decay, new_top, mass
+    new_max = tl.maximum(running_max, tl.max(scores, KEY_AXIS))
+    weights = tl.exp2(scores - tl.expand_dims(new_max, KEY_AXIS))
+    correction = tl.exp2(running_max - new_max)
+    exp_sum *= tl.expand_dims(correction, KEY_AXIS)
+    exp_sum += weights if scales is None else weights * (1.0 / scales)
+    return weights, correction, new_max, exp_sum
 
 
 @triton.jit
-def softmax_end(top: tl.tensor, mass: tl.tensor, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def softmax_end(running_max: tl.tensor, exp_sum: tl.tensor, KEY_AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The factor that normalises the weighted sum, and the natural LSE. With no keys they are finite and -inf."""
-    total = tl.sum(mass, KEYS)
+    total = tl.sum(exp_sum, KEY_AXIS)
     safe = tl.maximum(total, 1e-30)
-    return 1.0 / safe, tl.where(total > 0, (top + tl.log2(safe)) / LOG2E, -float("inf"))
+    return 1.0 / safe, tl.where(total > 0, (running_max + tl.log2(safe)) / LOG2E, -float("inf"))
 
 
 @triton.jit
 def split_weights(lse: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each split's share of its softmax, and the merged LSE. lse: [n, splits]."""
-    top = tl.maximum(tl.max(lse, 1), NO_SCORE)
-    mass = tl.exp(lse - top[:, None])
-    total = tl.sum(mass, 1)
+    max_lse = tl.maximum(tl.max(lse, 1), NO_SCORE)
+    weights = tl.exp(lse - max_lse[:, None])
+    total = tl.sum(weights, 1)
     safe = tl.maximum(total, 1e-30)
-    return mass / safe[:, None], tl.where(total > 0, top + tl.log(safe), -float("inf"))
+    return weights / safe[:, None], tl.where(total > 0, max_lse + tl.log(safe), -float("inf"))
 
 
 @triton.jit(do_not_specialize=["rows", "splits"], do_not_specialize_on_alignment=["lse_row", "lse_split", "lse_head"])
@@ -117,7 +118,9 @@ def _merge(
 
     The grid's last axis is the rank, which gets HEADS heads.
     """
-    row, first, rank = tl.program_id(0), tl.program_id(1) * BLOCKS, tl.program_id(2)
+    row = tl.program_id(0)
+    first = tl.program_id(1) * BLOCKS
+    rank = tl.program_id(2)
     start = first * BLOCK + tl.arange(0, BLOCKS * BLOCK // RUN) * RUN
     head, channel = start // DIM, start // RUN % (DIM // RUN) * RUN
     split = tl.arange(0, SPLIT_TILE).to(tl.int64)[None, :]
@@ -131,9 +134,9 @@ def _merge(
     wait()
     release()
     x = tl.load(out[:, :, None] + tl.arange(0, RUN)[None, None, :], live[:, :, None]).to(tl.float32)
-    sums = tl.load(lse, live, other=-float("inf"))
+    split_lse = tl.load(lse, live, other=-float("inf"))
     # Weighing in x's shape repeats some arithmetic, but otherwise Triton moves all of x through shared memory.
-    spread = tl.broadcast_to(sums[:, :, None], x.shape)
+    spread = tl.broadcast_to(split_lse[:, :, None], x.shape)
     weights = tl.exp(spread - tl.maximum(tl.max(spread, 1, keep_dims=True), NO_SCORE))
     merged = tl.sum(tl.where(weights > 0, x, 0.0) * weights, 1) / tl.maximum(tl.sum(weights, 1), 1e-30)
     block = first + tl.arange(0, BLOCKS)
@@ -141,13 +144,14 @@ def _merge(
     row += rank * rows
     store_activation(values, codes, scales, merged, row, block, block * BLOCK < HEADS * DIM, rows, HEADS * DIM)
     if merged_lse is not None:
-        tl.store(merged_lse + row * HEADS + head, split_weights(sums)[1], (head < HEADS) & (channel == 0))
+        tl.store(merged_lse + row * HEADS + head, split_weights(split_lse)[1], (head < HEADS) & (channel == 0))
 
 
 def _merge_into(attended: Attended, result: Activation, lse: Tensor | None, ranks: int = 1) -> None:
     rows, splits, all_heads, dim = attended.out.shape
     heads = all_heads // ranks
-    split_tile, width = triton.next_power_of_2(splits), triton.cdiv(heads * dim, BLOCK.value)
+    split_tile = triton.next_power_of_2(splits)
+    width = triton.cdiv(heads * dim, BLOCK.value)
     blocks = min(max(1, 16 // split_tile), triton.next_power_of_2(width))
     strides = *attended.out.stride()[:3], *attended.lse.stride()
     sizes = heads, dim, split_tile, blocks, math.gcd(dim, BLOCK.value)
@@ -156,7 +160,7 @@ def _merge_into(attended: Attended, result: Activation, lse: Tensor | None, rank
 
 
 def merge(attended: Attended, ranks: int = 1, target: Attended | None = None) -> Attended:
-    """In the splits' own dtype, since this is what a DCP group exchanges."""
+    """The result keeps the splits' dtype, since it is what a DCP group exchanges."""
     rows, _, heads, dim = attended.out.shape
     shape = ranks * rows, 1, heads // ranks
     merged = target or Attended(attended.out.new_empty(*shape, dim), attended.lse.new_empty(shape))
@@ -173,7 +177,8 @@ def merge_heads(attended: Attended, dtype: torch.dtype, fp8: bool, lse: Tensor |
 
 @triton.jit
 def _join_heads(by_rank: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr) -> None:
-    row, rank = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    row = tl.program_id(0).to(tl.int64)
+    rank = tl.program_id(1).to(tl.int64)
     channel = tl.program_id(2) * SPAN + tl.arange(0, SPAN)
     wait()
     release()

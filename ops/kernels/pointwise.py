@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from braid.ops.kernels.launch import launch, release, wait
-from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
+from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation, strided
 from braid.ops.tensors import Activation, Terms
 
 SPAN = tl.constexpr(1024)  # Channels for one program.
@@ -23,7 +23,8 @@ def _add_bias(
 ) -> None:
     """Before it waits, it reads the bias."""
     release()
-    row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    row = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     shift = tl.load(bias + channel, channel < WIDTH)
     wait()
     total = load_total(terms + row * row_stride + channel, part_stride, channel < WIDTH, PARTS)
@@ -33,7 +34,7 @@ def _add_bias(
 def add_bias(terms: Terms, bias: Tensor) -> Terms:
     rows, parts, width = terms.shape
     out = terms.new_empty(rows, 1, width)
-    launch(_add_bias, (rows, triton.cdiv(width, SPAN.value)), terms, *terms.stride()[:2], bias, out, parts, width)
+    launch(_add_bias, (rows, triton.cdiv(width, SPAN.value)), *strided(terms), bias, out, parts, width)
     return out
 
 
@@ -52,19 +53,17 @@ def _gate_heads(
 ) -> None:
     release()
     wait()
-    row, block = tl.program_id(0), tl.program_id(1) * (SPAN // BLOCK) + tl.arange(0, SPAN // BLOCK)
+    row = tl.program_id(0)
+    block = tl.program_id(1) * (SPAN // BLOCK) + tl.arange(0, SPAN // BLOCK)
     channel = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    opening = tl.sigmoid(
-        load_total(gate + row.to(tl.int64) * row_stride + channel, part_stride, channel < WIDTH, PARTS)
-    )
+    logits = load_total(gate + row.to(tl.int64) * row_stride + channel, part_stride, channel < WIDTH, PARTS)
+    factor = tl.sigmoid(logits)
     x = tl.load(heads + row * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
-    store_activation(values, codes, scales, x * opening, row, block, block * BLOCK < WIDTH, rows, WIDTH)
+    store_activation(values, codes, scales, x * factor, row, block, block * BLOCK < WIDTH, rows, WIDTH)
 
 
 def gate_heads(heads: Tensor, gate: Terms, fp8: bool) -> Activation:
     rows, parts, width = gate.shape
     out = empty_activation(rows, width, heads.dtype, heads.device, fp8)
-    launch(
-        _gate_heads, (rows, triton.cdiv(width, SPAN.value)), heads, gate, *gate.stride()[:2], *out, rows, parts, width
-    )
+    launch(_gate_heads, (rows, triton.cdiv(width, SPAN.value)), heads, *strided(gate), *out, rows, parts, width)
     return out

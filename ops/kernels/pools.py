@@ -1,4 +1,7 @@
-"""The pooled indexer's own kernels. Its scores and their top-k are the plain indexer's."""
+"""The kernels of an indexer that keeps one key for each pool of neighbouring tokens.
+
+Its scores and their top-k are the plain indexer's.
+"""
 
 from dataclasses import replace
 
@@ -13,7 +16,7 @@ from braid.ops.indexer import IndexQuery
 from braid.ops.kernels.index_scores import sortable
 from braid.ops.kernels.launch import launch, release, wait
 from braid.ops.kernels.paged import write_vectors
-from braid.ops.kernels.tiles import load_total, quantize
+from braid.ops.kernels.tiles import load_total, quantize, strided
 from braid.ops.kernels.top_k import place_in_shares
 from braid.ops.pools import Pools, PoolWeights
 from braid.ops.tensors import FP8, Batch, Selection, Terms
@@ -44,7 +47,8 @@ def _locate_pools(
 
 def locate_pools(batch: Batch, size: int) -> Batch:
     rows = len(batch.positions)
-    visible, write_at = torch.empty_like(batch.visible), torch.empty_like(batch.write_at)
+    visible = torch.empty_like(batch.visible)
+    write_at = torch.empty_like(batch.write_at)
     tensors = batch.positions, batch.slots, batch.page_table, visible, write_at
     scalars = rows, batch.group, batch.page_table.shape[1], batch.shard, batch.shards
     launch(_locate_pools, (triton.cdiv(rows, ROWS.value),), *tensors, *scalars, size)
@@ -53,7 +57,7 @@ def locate_pools(batch: Batch, size: int) -> Batch:
 
 @triton.jit
 def _load_terms(terms: tl.tuple, row: tl.tensor, channel: tl.tensor, live: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """`terms` comes from `_strided`."""
+    """`terms` comes from `strided`."""
     first, row_stride, part_stride = terms
     return load_total(first + row.to(tl.int64) * row_stride + channel, part_stride, live, PARTS)
 
@@ -96,25 +100,30 @@ def _cache_pool(
     """A pool's first row in this pass caches it, if the pass completes it.
 
     Only a request's first row can need the slot's recent rows. It replaces them too, so no other program touches them.
-    Before it waits, it reads its weights, the batch and the recent rows, which are older than `mla_latents`.
+    Before it waits, it reads its weights, the batch and the recent rows, which were complete before
+    `mla_latents` released.
     """
     norm_gain, norm_bias, eps, offsets = weights
     keys, key_scales, recent = pools
     slots, positions, write_at = batch
-    position, slot = tl.load(positions + row), tl.load(slots + row // group)
-    opens = tl.load(slots + (row - 1) // group, row > 0, -1) != slot
-    if (position >= 0) & (opens | (position % SIZE == 0)):
-        member, channel = tl.arange(0, SIZE)[:, None], tl.arange(0, DIM)[None, :]
-        gain, bias = tl.load(norm_gain + channel), tl.load(norm_bias + channel)
+    position = tl.load(positions + row)
+    slot = tl.load(slots + row // group)
+    starts_request = tl.load(slots + (row - 1) // group, row > 0, -1) != slot
+    if (position >= 0) & (starts_request | (position % SIZE == 0)):
+        member = tl.arange(0, SIZE)[:, None]
+        channel = tl.arange(0, DIM)[None, :]
+        gain = tl.load(norm_gain + channel)
+        bias = tl.load(norm_bias + channel)
         offset = tl.load(offsets + member * DIM + channel)
         source = row - position % SIZE + member
         last = row - position % SIZE + SIZE - 1
         at = tl.load(write_at + last, tl.load(slots + last // group, last < rows, -1) == slot, -1)
         ring = recent + slot.to(tl.int64) * (RECENT * 2 * DIM) + channel
         earlier = ring + (position // SIZE * SIZE + member) % RECENT * (2 * DIM)
-        earlier_key, earlier_gate = tl.load(earlier, source < row, 0.0), tl.load(earlier + DIM, source < row, 0.0)
+        earlier_key = tl.load(earlier, source < row, 0.0)
+        earlier_gate = tl.load(earlier + DIM, source < row, 0.0)
         end = row
-        if opens:
+        if starts_request:
             end = _request_end(slots, positions, row, slot, rows, group)
         newest = end - RECENT + tl.arange(0, RECENT)[:, None]
         wait()
@@ -130,7 +139,7 @@ def _cache_pool(
         pooled = tl.sum(share * key, 0) / tl.sum(share, 0)
         entry = at + tl.zeros((1,), tl.int32)
         write_vectors(keys, key_scales, pooled[None, :], entry, entry >= 0, DIM)
-        if opens:
+        if starts_request:
             tl.debug_barrier()  # Other threads have read the rows that this one replaces.
             replaced = ring + (position + newest - row) % RECENT * (2 * DIM)
             tl.store(replaced, _layer_norm(new_key, gain, bias, eps), newest >= row)
@@ -171,7 +180,8 @@ def _pool_query(
     else:
         job, jobs = tl.program_id(0) - rows, tl.cdiv(HEADS, BLOCK)
         row, head = job // jobs, job % jobs * BLOCK + tl.arange(0, BLOCK)
-        place, live = head[:, None] * DIM + tl.arange(0, DIM)[None, :], head < HEADS
+        place = head[:, None] * DIM + tl.arange(0, DIM)[None, :]
+        live = head < HEADS
         wait()
         weight = _load_terms(head_weights, row, head, live, WEIGHT_PARTS)
         codes, scales = quantize(_load_terms(q, row, place, live[:, None], Q_PARTS), 1)
@@ -196,7 +206,7 @@ def pool_query(
     launch(
         _pool_query,
         (rows + queries * triton.cdiv(heads, block),),
-        *map(_strided, terms),
+        *map(strided, terms),
         (norm.weight, norm.bias, norm.eps, weights.offsets),
         (*pools.keys, pools.recent),
         (batch.slots, batch.positions, batch.write_at),
@@ -211,10 +221,6 @@ def pool_query(
         num_warps=8 if k.shape[1] > 1 else 4,
     )
     return query
-
-
-def _strided(terms: Terms) -> tuple[Tensor, int, int]:
-    return terms, terms.stride(0), terms.stride(1)
 
 
 @triton.jit(do_not_specialize=["share_rows", "group", "pages", "shard"])
@@ -244,15 +250,16 @@ def _expand_pools(
     wait()
     pool = tl.load(candidates + POOLS, entry < SHARDS * POOLS, -1)
     chosen = pool >= 0
-    if SHARDS > 1:  # Find the least rank that is kept, one bit at a time. A rank is a score, then a pool's complement.
+    if SHARDS > 1:
+        # Find the least sort key that is kept, one bit at a time. It is a score, then a pool's complement.
         score = sortable(tl.load(candidates, chosen, 0).to(tl.float32, bitcast=True)).to(tl.int64) + 2**31
-        rank = tl.where(chosen, score * 2**24 + (2**24 - 1 - pool), 0)
+        sort_key = tl.where(chosen, score * 2**24 + (2**24 - 1 - pool), 0)
         least = tl.zeros((), tl.int64)
         bit = tl.full((), 2**55, tl.int64)
         for _ in range(56):
-            least += tl.where(tl.sum((rank >= least + bit).to(tl.int32)) >= POOLS, bit, 0)
+            least += tl.where(tl.sum((sort_key >= least + bit).to(tl.int32)) >= POOLS, bit, 0)
             bit //= 2
-        chosen &= rank >= least
+        chosen &= sort_key >= least
 
     cache_rows += row * WIDTH
     member = tl.arange(0, SIZE)

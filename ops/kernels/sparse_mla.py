@@ -19,7 +19,7 @@ MAX_SPLITS = 8  # A DCP8 rank has about 4 tiles of a row's keys, and each furthe
 
 
 def _narrow_tiling(units: int, fp8: bool, splits: int) -> Tiling | None:
-    """A few rows of 64 heads leave most of the card idle, and blocks of fewer heads finish sooner. Timed on an H200."""
+    """A few rows of 64 heads leave most of the card idle, and `attend`'s blocks of fewer heads finish sooner."""
     if units <= 2:
         return Tiling(queries=8, stages=1, resident=4, splits=splits)
     if units <= (8 if fp8 else 4):
@@ -31,7 +31,8 @@ def sparse_mla(
     q: Tensor, cache: LatentCache, selection: Selection, scale: float, into: Attended | None = None
 ) -> Attended:
     rows, heads, width = q.shape
-    rank, top_k = cache.latent.values.shape[1], selection.cache_rows.shape[1]
+    rank = cache.latent.values.shape[1]
+    top_k = selection.cache_rows.shape[1]
     if not published(rank, width - rank) or heads % HEADS or q.dtype != torch.bfloat16:
         return attend(q, cache, selection, scale, into)
     units, multiprocessors = rows * heads // HEADS, gpu().multiprocessors

@@ -26,12 +26,14 @@ def _locate(
     shards: int, pages: int, amplitude: float, PAGE: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Before it waits, it reads RoPE's frequencies."""
-    row, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    pair = tl.arange(0, BLOCK)[None, :]
     frequency = tl.load(frequencies + pair, pair < PAIRS)
     release()
     wait()
     real = row < rows
-    start, slot = tl.load(starts + row, real, -1), tl.load(slots + row // group, real, 0)
+    start = tl.load(starts + row, real, -1)
+    slot = tl.load(slots + row // group, real, 0)
     live = (start >= 0) & (slot > 0)
     position = tl.where(live, start + offset, -1)
     key, owned = position // shards, live & (position % shards == shard)
@@ -40,7 +42,8 @@ def _locate(
     tl.store(visible + row, (position + shards - shard) // shards, real)
     tl.store(write_at + row, tl.where(owned, page * PAGE + key % PAGE, -1), real)
     angle = position[:, None].to(tl.float32) * frequency
-    at, inside = rotation + row[:, None] * 2 * PAIRS + pair, real[:, None] & (pair < PAIRS)
+    at = rotation + row[:, None] * 2 * PAIRS + pair
+    inside = real[:, None] & (pair < PAIRS)
     tl.store(at, amplitude * tl.cos(angle), inside)
     tl.store(at + PAIRS, amplitude * tl.sin(angle), inside)
 
@@ -64,11 +67,13 @@ def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Bat
 def _open_decode(
     slots: tl.tensor, state: tl.tensor, ids: tl.tensor, positions: tl.tensor, requests: int, group: int, stride: int,
 ) -> None:  # fmt: skip
-    request, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    request = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
     release()
     wait()
     slot = tl.load(slots + request, request < requests, 0)
-    real, saved = (request < requests) & (column < group), state + slot * stride
+    real = (request < requests) & (column < group)
+    saved = state + slot * stride
     tl.store(ids + request * group + column, tl.load(saved + 1 + column, real & (slot > 0), 0), real)
     tl.store(positions + request * group + column, tl.where(slot > 0, tl.load(saved) + column, -1), real)
 
@@ -87,11 +92,13 @@ def _accept(
     ids: tl.tensor, sampled: tl.tensor, slots: tl.tensor, counts: tl.tensor, last_rows: tl.tensor, requests: int,
     group: int,
 ) -> None:  # fmt: skip
-    request, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    request = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
     release()
     wait()
     real = request < requests
-    at, drafted = request[:, None] * group + column, real[:, None] & (column + 1 < group)
+    at = request[:, None] * group + column
+    drafted = real[:, None] & (column + 1 < group)
     same = tl.load(ids + at + 1, drafted, -1) == tl.load(sampled + at, drafted, -2)
     agreed = tl.min(tl.where(same, COLUMNS, column), 1)
     tl.store(counts + request, tl.where(tl.load(slots + request, real) > 0, agreed + 1, 0), real)

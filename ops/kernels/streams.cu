@@ -1,19 +1,24 @@
-// `read_streams` in one launch, for few rows and four streams. A cluster takes ROWS rows, and each of its blocks 512
-// channels of every stream. Those stay in registers from the projection until they are mixed.
+// `read_streams` in one launch, for few rows and four residual streams. A cluster takes ROWS rows, and each of its
+// blocks 512 channels of every stream. Those stay in registers from the projection until they are mixed.
 //
 // The cluster reduces only once: beside the projections it sums the dot product of each pair of streams, from which the
 // norm of any mix follows. A ninth warp runs Sinkhorn's iterations while the others mix.
 //
-// The host defines ROWS (8 or 16), CLUSTER, RESIDENT (blocks on a multiprocessor), ITERATIONS, THREADS and SHARED_BYTES.
+// The host defines ROWS (8 or 16), CLUSTER, RESIDENT (blocks on a multiprocessor), ITERATIONS, THREADS and
+// SHARED_BYTES.
 //
 // Before it waits, it reads its weights.
 
 #include "ptx.cu"
 
-constexpr int STREAMS = 4, OUTPUTS = STREAMS * (2 + STREAMS), HIDDEN = 512 * CLUSTER, VECTORS = HIDDEN / 8;
-constexpr int MIXERS = 8;  // Warps. Lane 4g + t of one holds vectors t and t + 4 of its eight, in rows g and g + 8.
+constexpr int STREAMS = 4;
+constexpr int OUTPUTS = STREAMS * (2 + STREAMS);
+constexpr int HIDDEN = 512 * CLUSTER;
+constexpr int VECTORS = HIDDEN / 8;
+constexpr int MIX_WARPS = 8;  // Warps. Lane 4g + t of one holds vectors t and t + 4 of its eight, in rows g and g + 8.
 constexpr int HALVES = ROWS / 8, TILES = OUTPUTS / 8;
-enum { PRE = 0, POST = STREAMS, CARRY = 2 * STREAMS, PRODUCTS = OUTPUTS, COLUMNS = PRODUCTS + 12 };  // Of a row's sums.
+// The columns of a row's sums: the logits of the three kinds of `MixWeights`, then the streams' dot products.
+enum { PRE = 0, POST = STREAMS, CARRY = 2 * STREAMS, PRODUCTS = OUTPUTS, COLUMNS = PRODUCTS + 12 };
 constexpr int QUADS = COLUMNS / 4;
 
 union Sums {
@@ -24,13 +29,13 @@ struct Shared {
   union {
     Vector weights[STREAMS][2][TILES][32];  // Each lane's own.
     Sums sums[ROWS];
-  } warps[MIXERS];
+  } warps[MIX_WARPS];
   Sums block[ROWS], cluster[ROWS];
-  Vector gain[8 * MIXERS];
+  Vector gain[8 * MIX_WARPS];
   float bases[OUTPUTS], scales[OUTPUTS];
-  float largest[MIXERS][ROWS];
+  float amaxes[MIX_WARPS][ROWS];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 32 * MIXERS + 32 && ROWS * QUADS <= THREADS);
+static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 32 * MIX_WARPS + 32 && ROWS * QUADS <= THREADS);
 extern __shared__ Shared shared[];
 
 // The column for the product of streams i and j, where j <= i.
@@ -55,10 +60,12 @@ using Rows = Vector[HALVES][STREAMS][2];
 
 // Adds 32 channels of one stream's rows, times the same of eight other rows.
 __device__ void add_gemm(float (&sums)[4], const Rows& x, int stream, int v, Vector other) {
-  Vector upper = x[0][stream][v], lower = HALVES == 2 ? x[HALVES - 1][stream][v] : Vector{};
+  Vector upper = x[0][stream][v];
+  Vector lower = HALVES == 2 ? x[HALVES - 1][stream][v] : Vector{};
 #pragma unroll
   for (int w = 0; w < 4; w += 2)
-    mma_m16n8k16(sums, {upper.words[w], lower.words[w], upper.words[w + 1], lower.words[w + 1]}, other.words[w], other.words[w + 1]);
+    mma_m16n8k16(sums, {upper.words[w], lower.words[w], upper.words[w + 1], lower.words[w + 1]}, other.words[w],
+                 other.words[w + 1]);
 }
 
 // Leaves a warp's sums where its weights were.
@@ -69,7 +76,8 @@ __device__ void project(const Rows& x) {
 #pragma unroll
   for (int i = 0; i < 2 * STREAMS; ++i)
 #pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) add_gemm(projected[tile], x, i / 2, i % 2, own.weights[i / 2][i % 2][tile][lane]);
+    for (int tile = 0; tile < TILES; ++tile)
+      add_gemm(projected[tile], x, i / 2, i % 2, own.weights[i / 2][i % 2][tile][lane]);
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < 2 * HALVES; ++i)
@@ -89,7 +97,7 @@ __device__ void project(const Rows& x) {
 }
 
 // One over the root mean square of all of a row's streams.
-__device__ float inverse_size(const Sums& sums, float eps) {
+__device__ float inverse_rms(const Sums& sums, float eps) {
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < STREAMS; ++i) squares += sums.at[product(i, i)];
@@ -102,7 +110,8 @@ __device__ float logit(const Sums& sums, int column, float factor) {
 
 // Divides each row of the matrix `carry[i][j] * own[i] * other[j]` by its sum plus `eps`. `divisors` are 1 / `own`.
 template <bool TRANSPOSED>
-__device__ void normalize(const float (&carry)[STREAMS][STREAMS], float* own, float* divisors, const float* other, float eps) {
+__device__ void normalize(const float (&carry)[STREAMS][STREAMS], float* own, float* divisors, const float* other,
+                          float eps) {
 #pragma unroll
   for (int i = 0; i < STREAMS; ++i) {
     divisors[i] *= eps;
@@ -114,7 +123,7 @@ __device__ void normalize(const float (&carry)[STREAMS][STREAMS], float* own, fl
 
 // One thread writes a row's `Mix`.
 __device__ void write_mix(const Sums& sums, float* posts, float* carries, float mix_eps, float norm_eps) {
-  float factor = inverse_size(sums, norm_eps), carry[STREAMS][STREAMS];
+  float factor = inverse_rms(sums, norm_eps), carry[STREAMS][STREAMS];
 #pragma unroll
   for (int i = 0; i < STREAMS; ++i) {
     float most = logit(sums, CARRY + STREAMS * i, factor), total = 0;
@@ -127,7 +136,10 @@ __device__ void write_mix(const Sums& sums, float* posts, float* carries, float 
   }
 #pragma unroll
   for (int i = 0; i < STREAMS; ++i) posts[i] = 2 * sigmoid(logit(sums, POST + i, factor));
-  float by_row[] = {1, 1, 1, 1}, by_column[STREAMS], row_divisors[] = {1, 1, 1, 1}, column_divisors[] = {1, 1, 1, 1};
+  float by_row[] = {1, 1, 1, 1};
+  float by_column[STREAMS];
+  float row_divisors[] = {1, 1, 1, 1};
+  float column_divisors[] = {1, 1, 1, 1};
   normalize<true>(carry, by_column, column_divisors, by_row, mix_eps);
 #pragma unroll 1
   for (int n = 1; n < ITERATIONS; ++n) {
@@ -141,8 +153,9 @@ __device__ void write_mix(const Sums& sums, float* posts, float* carries, float 
 }
 
 // A thread's two vectors of one row's normed mix.
-__device__ void mix(Vector (&normed)[2], const Vector (&x)[STREAMS][2], const Sums& sums, float mix_eps, float norm_eps) {
-  float factor = inverse_size(sums, norm_eps), pre[STREAMS], squares = 0;
+__device__ void mix(Vector (&normed)[2], const Vector (&x)[STREAMS][2], const Sums& sums, float mix_eps,
+                    float norm_eps) {
+  float factor = inverse_rms(sums, norm_eps), pre[STREAMS], squares = 0;
 #pragma unroll
   for (int i = 0; i < STREAMS; ++i) {
     pre[i] = sigmoid(logit(sums, PRE + i, factor)) + mix_eps;
@@ -165,63 +178,70 @@ __device__ void mix(Vector (&normed)[2], const Vector (&x)[STREAMS][2], const Su
   }
 }
 
-__device__ float largest_in_row(const Vector (&x)[2]) {
-  float most = 1e-10f;
+__device__ float row_amax(const Vector (&x)[2]) {
+  float amax = 1e-10f;
 #pragma unroll
-  for (int c = 0; c < 16; ++c) most = fmaxf(most, fabsf(half_of(x[c / 8].words[c / 2 % 4], c % 2)));
+  for (int c = 0; c < 16; ++c) amax = fmaxf(amax, fabsf(half_of(x[c / 8].words[c / 2 % 4], c % 2)));
 #pragma unroll
-  for (int step = 1; step < 4; step *= 2) most = fmaxf(most, __shfl_xor_sync(WARP, most, step));
-  return most;
+  for (int step = 1; step < 4; step *= 2) amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, step));
+  return amax;
 }
 
 __device__ unsigned long long quantized(Vector x, float factor) {
   unsigned long long codes = 0;
 #pragma unroll
-  for (int w = 0; w < 4; ++w) codes |= 1ull * cvt_e4m3x2(half_of(x.words[w], 0) * factor, half_of(x.words[w], 1) * factor) << 16 * w;
+  for (int w = 0; w < 4; ++w)
+    codes |= 1ull * cvt_e4m3x2(half_of(x.words[w], 0) * factor, half_of(x.words[w], 1) * factor) << 16 * w;
   return codes;
 }
 
 // `codes` and `code_scales` may be null.
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, RESIDENT)
-    read_streams(const Vector* streams, const Vector* projection, const float* bases, const float* scales, const Vector* gain,
-                 Vector* values, unsigned long long* codes, float* code_scales, float* posts, float* carries, int rows,
-                 float mix_eps, float norm_eps) {
+    read_streams(const Vector* streams, const Vector* projection, const float* bases, const float* scales,
+                 const Vector* gain, Vector* values, unsigned long long* codes, float* code_scales, float* posts,
+                 float* carries, int rows, float mix_eps, float norm_eps) {
   Shared& s = shared[0];
   int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // The compiler then knows that no warp diverges.
-  int lane = threadIdx.x % 32, g = lane / 4, rank = blockIdx.x % CLUSTER, top = blockIdx.x / CLUSTER * ROWS;
-  int column = (rank * MIXERS + warp) * 8 + lane % 4;  // A mixer's first vector.
+  int lane = threadIdx.x % 32, g = lane / 4;
+  int rank = blockIdx.x % CLUSTER;
+  int first_row = blockIdx.x / CLUSTER * ROWS;
+  int column = (rank * MIX_WARPS + warp) * 8 + lane % 4;  // A mixer's first vector.
   griddepcontrol_launch_dependents();
-  if (warp < MIXERS) {
+  if (warp < MIX_WARPS) {
 #pragma unroll
     for (int i = 0; i < 2 * STREAMS; ++i)
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile)
-        cp_async_cg(&s.warps[warp].weights[i / 2][i % 2][tile][lane], projection + (g * STREAMS * VECTORS + column) + ((8 * tile * STREAMS + i / 2) * VECTORS + i % 2 * 4));
-    if (threadIdx.x < 8 * MIXERS) cp_async_cg(s.gain + threadIdx.x, gain + rank * 8 * MIXERS + threadIdx.x);
+        cp_async_cg(
+            &s.warps[warp].weights[i / 2][i % 2][tile][lane],
+            projection + (g * STREAMS * VECTORS + column) + ((8 * tile * STREAMS + i / 2) * VECTORS + i % 2 * 4));
+    if (threadIdx.x < 8 * MIX_WARPS) cp_async_cg(s.gain + threadIdx.x, gain + rank * 8 * MIX_WARPS + threadIdx.x);
   } else if (lane < OUTPUTS) {
-    s.bases[lane] = bases[lane], s.scales[lane] = scales[min(lane / STREAMS, 2)];
+    s.bases[lane] = bases[lane];
+    s.scales[lane] = scales[min(lane / STREAMS, 2)];
   }
   cp_async_commit_group();
   griddepcontrol_wait();
 
   Rows x;
-  if (warp < MIXERS) {
+  if (warp < MIX_WARPS) {
 #pragma unroll
     for (int i = 0; i < 2 * STREAMS; ++i)
 #pragma unroll
       for (int half = 0; half < HALVES; ++half)  // Spare lanes repeat the last row.
-        x[half][i / 2][i % 2] = (streams + (min(top + g + 8 * half, rows - 1) * STREAMS * VECTORS + column))[i / 2 * VECTORS + i % 2 * 4];
+        x[half][i / 2][i % 2] = (streams + (min(first_row + g + 8 * half, rows - 1) * STREAMS * VECTORS +
+                                            column))[i / 2 * VECTORS + i % 2 * 4];
   }
   __syncthreads();  // Without it, the assembler saves registers by making some of those loads wait for others.
   cp_async_wait_group<0>();
-  if (warp < MIXERS) project(x);
+  if (warp < MIX_WARPS) project(x);
   __syncthreads();
 
   int row = threadIdx.x / QUADS, quad = threadIdx.x % QUADS;
   if (row < ROWS) {
-    Vector terms[MIXERS];
+    Vector terms[MIX_WARPS];
 #pragma unroll
-    for (int n = 0; n < MIXERS; ++n) terms[n] = s.warps[n].sums[row].quads[quad];
+    for (int n = 0; n < MIX_WARPS; ++n) terms[n] = s.warps[n].sums[row].quads[quad];
     s.block[row].quads[quad] = sum_floats(terms);
   }
   barrier_cluster_relaxed();
@@ -235,11 +255,12 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
   __syncthreads();
   barrier_cluster_arrive_relaxed();  // No block may end while another reads its sums.
 
-  if (warp == MIXERS) {
+  if (warp == MIX_WARPS) {
     if (codes) bar_arrive<1, THREADS>();
     row = lane * CLUSTER + rank;
-    if (row < ROWS && top + row < rows)
-      write_mix(s.cluster[row], posts + (top + row) * STREAMS, carries + (top + row) * STREAMS * STREAMS, mix_eps, norm_eps);
+    if (row < ROWS && first_row + row < rows)
+      write_mix(s.cluster[row], posts + (first_row + row) * STREAMS, carries + (first_row + row) * STREAMS * STREAMS,
+                mix_eps, norm_eps);
     __syncwarp();
   } else {
     Vector normed[HALVES][2];
@@ -249,20 +270,22 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
       mix(normed[half], x[half], s.cluster[row], mix_eps, norm_eps);
 #pragma unroll
       for (int v = 0; v < 2; ++v)
-        if (top + row < rows) values[(top + row) * VECTORS + column + 4 * v] = normed[half][v];
+        if (first_row + row < rows) values[(first_row + row) * VECTORS + column + 4 * v] = normed[half][v];
     }
     if (codes) {  // Two warps share a scale.
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half) s.largest[warp][g + 8 * half] = largest_in_row(normed[half]);
+      for (int half = 0; half < HALVES; ++half) s.amaxes[warp][g + 8 * half] = row_amax(normed[half]);
       bar_sync<1, THREADS>();
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
         row = g + 8 * half;
-        float scale = fmaxf(s.largest[warp][row], s.largest[warp ^ 1][row]) / 448, inverse = 1 / scale;
+        float scale = fmaxf(s.amaxes[warp][row], s.amaxes[warp ^ 1][row]) / 448;
+        float inverse = 1 / scale;
 #pragma unroll
         for (int v = 0; v < 2; ++v)
-          if (top + row < rows) codes[(top + row) * VECTORS + column + 4 * v] = quantized(normed[half][v], inverse);
-        if (top + row < rows && column % 16 == 0) code_scales[column / 16 * rows + top + row] = scale;
+          if (first_row + row < rows)
+            codes[(first_row + row) * VECTORS + column + 4 * v] = quantized(normed[half][v], inverse);
+        if (first_row + row < rows && column % 16 == 0) code_scales[column / 16 * rows + first_row + row] = scale;
       }
     }
   }

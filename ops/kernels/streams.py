@@ -1,7 +1,7 @@
-"""Hyper-connections. Two launches read the streams before a sublayer, and one updates them after it.
+"""Hyper-connections (mHC). Two launches read the residual streams before a sublayer, and one updates them after it.
 
 On Hopper, streams.cu reads few rows in one launch.
-Between ranks, collectives.cu updates them as it closes the sum.
+Between ranks, collectives.cu updates them in the same kernel as the all-reduce.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from braid.ops.kernels.launch import gpu, launch, release, wait
 from braid.ops.kernels.nvrtc import Program
-from braid.ops.kernels.tiles import BLOCK, REGISTERS, empty_activation, load_total, store_activation
+from braid.ops.kernels.tiles import BLOCK, REGISTERS, empty_activation, load_total, store_activation, strided
 from braid.ops.streams import Mix, MixWeights
 from braid.ops.tensors import Activation, Norm, Terms
 
@@ -53,7 +53,8 @@ def _project(
     Before it waits, it reads its first tile of weights.
     """
     release()
-    row, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
     channel = tl.program_id(0) * STEPS * DEPTH + tl.arange(0, DEPTH)
     streams += row.to(tl.int64) * WIDTH + channel[None, :]
     projection += column * WIDTH + channel[:, None]
@@ -112,7 +113,7 @@ def _read_streams(
     HIDDEN: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Two programs a row, side by side: one for the sublayer's input, and one for its `Mix`.
+    """Two programs a row, which run side by side: one for the sublayer's input, and one for its `Mix`.
 
     Before it waits, it reads the norm's gain, and the base and scale.
     """
@@ -142,8 +143,10 @@ def _read_streams(
     else:
         stream = tl.arange(0, STREAMS)
         pair = stream[:, None] * STREAMS + stream[None, :]
-        post_scale, post_base = tl.load(scale + 1), tl.load(base + STREAMS + stream)
-        carry_scale, carry_base = tl.load(scale + 2), tl.load(base + 2 * STREAMS + pair)
+        post_scale = tl.load(scale + 1)
+        post_base = tl.load(base + STREAMS + stream)
+        carry_scale = tl.load(scale + 2)
+        carry_base = tl.load(base + 2 * STREAMS + pair)
         wait()
         carry = load_total(projected + 2 * STREAMS + pair, COLUMNS, pair >= 0, SPLITS)
         post = load_total(projected + STREAMS + stream, COLUMNS, stream >= 0, SPLITS)
@@ -250,6 +253,6 @@ def update_streams(streams: Tensor, update: Terms, mix: Mix) -> Tensor:
     rows, count, hidden = streams.shape
     out = torch.empty_like(streams)
     grid = (rows * triton.cdiv(hidden, SPAN.value),)
-    arguments = streams, update, *update.stride()[:2], *mix, out, update.shape[1], count, hidden
+    arguments = streams, *strided(update), *mix, out, update.shape[1], count, hidden
     launch(_update_streams, grid, *arguments, maxnreg=REGISTERS)
     return out

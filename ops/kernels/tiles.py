@@ -1,4 +1,4 @@
-"""Code that kernels share: closing `Terms`, and writing an `Activation`."""
+"""Code that kernels share: summing the parts of `Terms`, FP8, and writing an `Activation`."""
 
 import torch
 import triton
@@ -7,11 +7,12 @@ from triton.language.target_info import cuda_capability_geq
 
 from braid.ops import tensors
 from braid.ops.kernels.launch import INTERPRETED, gpu
-from braid.ops.tensors import Activation
+from braid.ops.tensors import Activation, Terms
 
 BLOCK = tl.constexpr(tensors.BLOCK)
 FP8_MAX = tl.constexpr(tensors.FP8_MAX)
-REGISTERS = 128  # As `maxnreg`. Without one, ptxas saves registers by making independent loads wait for each other.
+# A value for `maxnreg`. Without one, ptxas saves registers by making independent loads wait for each other.
+REGISTERS = 128
 
 
 def empty_activation(rows: int, width: int, dtype: torch.dtype, device: torch.device, fp8: bool) -> Activation:
@@ -20,6 +21,11 @@ def empty_activation(rows: int, width: int, dtype: torch.dtype, device: torch.de
         return Activation(values)
     codes = torch.empty_like(values, dtype=tensors.FP8)
     return Activation(values, codes, torch.empty(width // tensors.BLOCK, rows, dtype=torch.float32, device=device))
+
+
+def strided(terms: Terms) -> tuple[Terms, int, int]:
+    """`terms` as kernels take them: with the strides of a row and of a part."""
+    return terms, terms.stride(0), terms.stride(1)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The indexer's exact top-k in portable Triton: what `top_k.cu` is for Hopper. One program takes a row.
 
-A score and its position are joined into one key of 64 bits that no other has, and in which a tie goes to the lower
+A score and its position are joined into one unique sort key of 64 bits, in which a tie goes to the lower
 position. A bisection finds the lowest key to keep, and one more pass writes what reaches it. Long rows of scores are
 first cut to a shortlist that fits in registers.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from braid.config import PAGE_TOKENS
 from braid.ops.indexer import IndexQuery
 from braid.ops.kernels.index_scores import sortable
-from braid.ops.kernels.indexer import empty_selection, scored_pieces
+from braid.ops.kernels.indexer import empty_selection, scored_chunks
 from braid.ops.kernels.launch import launch, release, wait
 from braid.ops.paged import Store
 from braid.ops.tensors import Batch, Selection
@@ -64,7 +64,7 @@ def _load_keys(
 
 
 @triton.jit
-def _lowest_kept(
+def _find_threshold(
     first: tl.tensor,
     row: tl.tensor,
     count: tl.tensor,
@@ -73,25 +73,28 @@ def _lowest_kept(
     shard_stride: tl.tensor,
     TOP_K: tl.constexpr,
 ) -> tl.tensor:
-    """A floor that the `wanted` greatest keys reach, and at most `spare` others. `first` is the row's first STEP."""
-    floor = tl.full((), NO_KEY + 1, tl.int64)
+    """A threshold that the `wanted` greatest keys reach, and at most `spare` others.
+
+    `first` is the row's first STEP keys.
+    """
+    threshold = tl.full((), NO_KEY + 1, tl.int64)
     trial, stride = tl.zeros((), tl.int64), tl.full((), 2**62, tl.int64)
     kept = count + tl.zeros((), tl.int32)
-    while (kept > wanted + spare) & (trial > floor):
+    while (kept > wanted + spare) & (trial > threshold):
         reaching = (first >= trial).to(tl.int32)
         for start in range(STEP, count, STEP):
             reaching += (_load_keys(row, start, count, shard_stride, TOP_K) >= trial).to(tl.int32)
         reached = tl.sum(reaching)
-        floor = tl.where(reached >= wanted, trial, floor)
+        threshold = tl.where(reached >= wanted, trial, threshold)
         kept = tl.where(reached >= wanted, reached, kept)
-        trial = floor + stride
+        trial = threshold + stride
         stride >>= 1
-    return floor
+    return threshold
 
 
 @triton.jit
-def _bound(row: tl.tensor, count: tl.tensor, WANTED: tl.constexpr) -> tl.tensor:
-    """A floor that at least WANTED keys reach, and seldom many more. `count` is at least STEP.
+def _rough_threshold(row: tl.tensor, count: tl.tensor, WANTED: tl.constexpr) -> tl.tensor:
+    """A threshold that at least WANTED keys reach, and seldom many more. `count` is at least STEP.
 
     The row is folded into STEP columns, and only each column's best key is counted.
     """
@@ -101,21 +104,24 @@ def _bound(row: tl.tensor, count: tl.tensor, WANTED: tl.constexpr) -> tl.tensor:
         index = start + column
         score = _load_scores(row, index, count)
         better = (score > best) & (index < count)
-        best, position = tl.where(better, score, best), tl.where(better, index, position)
-    return _lowest_kept(_key(best, position), row, STEP, WANTED, WANTED // 16, 0, None)
+        best = tl.where(better, score, best)
+        position = tl.where(better, index, position)
+    return _find_threshold(_key(best, position), row, STEP, WANTED, WANTED // 16, 0, None)
 
 
 @triton.jit
-def _list_positions(row: tl.tensor, count: tl.tensor, floor: tl.tensor, scratch: tl.tensor) -> tl.tensor:
-    """Count the keys that reach `floor`, and write the first STEP of their positions to `scratch`, in order.
+def _list_positions(row: tl.tensor, count: tl.tensor, threshold: tl.tensor, scratch: tl.tensor) -> tl.tensor:
+    """Count the keys that reach `threshold`, and write the first STEP of their positions to `scratch`, in order.
 
     A scan is slow, so it goes over runs of keys. A run's word has a bit for each key, and their count above those.
     """
-    words, runs, member = scratch + STEP, tl.cdiv(count, RUN), tl.arange(0, RUN)[None, :]
+    words = scratch + STEP
+    runs = tl.cdiv(count, RUN)
+    member = tl.arange(0, RUN)[None, :]
     for start in tl.range(0, runs, RUNS, num_stages=2):
         run = start + tl.arange(0, RUNS)
         index = run[:, None] * RUN + member
-        kept = (_key(_load_scores(row, index, count), index) >= floor) & (index < count)
+        kept = (_key(_load_scores(row, index, count), index) >= threshold) & (index < count)
         tl.store(words + run, tl.sum(tl.where(kept, (1 << member) + 2**RUN, 0), 1), run < runs)
     tl.debug_barrier()
     listed = 0
@@ -132,16 +138,17 @@ def _list_positions(row: tl.tensor, count: tl.tensor, floor: tl.tensor, scratch:
 
 
 @triton.jit
-def _narrow(
+def _shortlist(
     row: tl.tensor, width: tl.tensor, count: tl.tensor, scratch: tl.tensor, WANTED: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The keys to choose from, as their first STEP and their count: a shortlist if it fits, or else the whole row."""
     scratch += tl.program_id(0).to(tl.int64) * (STEP + width // RUN)
     position = tl.arange(0, STEP)
     if count > STEP:
-        listed = _list_positions(row, count, _bound(row, count, WANTED), scratch)
+        listed = _list_positions(row, count, _rough_threshold(row, count, WANTED), scratch)
         if listed <= STEP:
-            position, count = tl.load(scratch + position, position < listed, 0), listed
+            position = tl.load(scratch + position, position < listed, 0)
+            count = listed
     live = tl.arange(0, STEP) < count
     return tl.where(live, _key(tl.load(row + position, live), position), NO_KEY), count
 
@@ -151,20 +158,20 @@ def _write_selection(
     keys: tl.tensor,
     row: tl.tensor,
     count: tl.tensor,
-    floor: tl.tensor,
+    threshold: tl.tensor,
     table: tl.tensor,
     shards: tl.tensor,
     cache_rows: tl.tensor,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> tl.tensor:
-    """Write the cache rows of the keys that reach `floor`, then zeros up to WIDTH. Returns how many there are.
+    """Write the cache rows of the keys that reach `threshold`, then zeros up to WIDTH. Returns how many there are.
 
     `keys` are the row's first STEP.
     """
     written = 0
     for start in range(0, count, STEP):
-        kept, own = keys >= floor, _position(keys) // shards
+        kept, own = keys >= threshold, _position(keys) // shards
         place = written + tl.cumsum(kept.to(tl.int32)) - 1
         tl.store(cache_rows + place, tl.load(table + own // PAGE, kept, 0) * PAGE + own % PAGE, kept & (place < WIDTH))
         written += tl.sum(kept.to(tl.int32))
@@ -198,11 +205,12 @@ def _select(
     wait()
     row = tl.program_id(0).to(tl.int64)
     scores += row * pages * PAGE
-    count, table = tl.load(visible + row), page_table + tl.load(slots + row // group).to(tl.int64) * pages
-    keys, count = _narrow(scores, pages * PAGE, count, scratch, TOP_K)
-    floor = _lowest_kept(keys, scores, count, TOP_K, 0, 0, None)
+    count = tl.load(visible + row)
+    table = page_table + tl.load(slots + row // group).to(tl.int64) * pages
+    keys, count = _shortlist(scores, pages * PAGE, count, scratch, TOP_K)
+    threshold = _find_threshold(keys, scores, count, TOP_K, 0, 0, None)
     out = (first + row) % total
-    kept = _write_selection(keys, scores, count, floor, table, 1, cache_rows + out * TOP_K, TOP_K, None)
+    kept = _write_selection(keys, scores, count, threshold, table, 1, cache_rows + out * TOP_K, TOP_K, None)
     tl.store(counts + out, kept)
 
 
@@ -224,11 +232,11 @@ def _candidates(
     row = tl.program_id(0).to(tl.int64)
     scores += row * width
     candidates += row * 2 * TOP_K
-    keys, count = _narrow(scores, width, tl.load(visible + row, row < rows, 0), scratch, TOP_K)
-    floor = _lowest_kept(keys, scores, count, TOP_K, 0, 0, None)
+    keys, count = _shortlist(scores, width, tl.load(visible + row, row < rows, 0), scratch, TOP_K)
+    threshold = _find_threshold(keys, scores, count, TOP_K, 0, 0, None)
     written = 0
     for start in range(0, count, STEP):
-        kept = keys >= floor
+        kept = keys >= threshold
         place = written + tl.cumsum(kept.to(tl.int32)) - 1
         score = (keys >> 32).to(tl.int32)
         tl.store(candidates + place, sortable(score.to(tl.float32, bitcast=True)), kept)  # It is its own inverse.
@@ -243,7 +251,7 @@ def _candidates(
 
 @triton.jit
 def place_in_shares(shards: tl.tensor, share_rows: tl.tensor) -> tl.tensor:
-    """With a program for each row: where this one's first shard lies, in rows, among what `join_shares` takes."""
+    """Where the first shard of this program's row lies, in rows, in the layout that `join_shares` describes."""
     start = tl.program_id(0) // share_rows * share_rows
     return (start * shards + tl.program_id(0) - tl.minimum(start, tl.num_programs(0) - share_rows)).to(tl.int64)
 
@@ -252,18 +260,20 @@ def place_in_shares(shards: tl.tensor, share_rows: tl.tensor) -> tl.tensor:
 def _quotas(
     candidates: tl.tensor, quotas: tl.tensor, shards: tl.tensor, share_rows: tl.tensor, TOP_K: tl.constexpr
 ) -> None:
+    """Count how many of each rank's candidates are among the best TOP_K of all."""
     release()
     wait()
-    row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
+    row = tl.program_id(0).to(tl.int64)
+    rows = tl.num_programs(0).to(tl.int64)
     candidates += place_in_shares(shards, share_rows) * 2 * TOP_K
     shard_stride = share_rows.to(tl.int64) * 2 * TOP_K
     first = _load_keys(candidates, 0, shards * TOP_K, shard_stride, TOP_K)
-    floor = _lowest_kept(first, candidates, shards * TOP_K, TOP_K, 0, shard_stride, TOP_K)
+    threshold = _find_threshold(first, candidates, shards * TOP_K, TOP_K, 0, shard_stride, TOP_K)
     for shard in range(shards):
         quota = 0
         for start in range(0, TOP_K, STEP):
             keys = _load_keys(candidates + shard * shard_stride, start, TOP_K, 0, TOP_K)
-            quota += tl.sum((keys >= floor).to(tl.int32))
+            quota += tl.sum((keys >= threshold).to(tl.int32))
         tl.store(quotas + shard * rows + row, quota)
 
 
@@ -283,15 +293,17 @@ def _keep(
     share_rows: tl.tensor,
     TOP_K: tl.constexpr,
 ) -> None:
+    """Select the best `quotas[row]` of this rank's own candidates."""
     release()
     wait()
     row = tl.program_id(0).to(tl.int64)
     candidates += place_in_shares(shards, share_rows) * 2 * TOP_K
-    quota, table = tl.load(quotas + row), page_table + tl.load(slots + row // group).to(tl.int64) * pages
+    quota = tl.load(quotas + row)
+    table = page_table + tl.load(slots + row // group).to(tl.int64) * pages
     count = tl.where(quota > 0, TOP_K, 0)
     keys = _load_keys(candidates, 0, count, 0, TOP_K)
-    floor = _lowest_kept(keys, candidates, count, quota, 0, 0, TOP_K)
-    kept = _write_selection(keys, candidates, count, floor, table, shards, cache_rows + row * TOP_K, TOP_K, TOP_K)
+    threshold = _find_threshold(keys, candidates, count, quota, 0, 0, TOP_K)
+    kept = _write_selection(keys, candidates, count, threshold, table, shards, cache_rows + row * TOP_K, TOP_K, TOP_K)
     tl.store(counts + row, kept)
 
 
@@ -302,8 +314,8 @@ def _scratch_for(scores: Tensor) -> Tensor:
 
 def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int, lead: int = 0) -> Selection:
     selection, total = empty_selection(batch, top_k), len(batch.visible)
-    for rows, piece, scores in scored_pieces(query, cache, batch, skip=top_k):
-        tensors = scores, _scratch_for(scores), piece.visible, piece.slots, batch.page_table, *selection
+    for rows, chunk, scores in scored_chunks(query, cache, batch, skip=top_k):
+        tensors = scores, _scratch_for(scores), chunk.visible, chunk.slots, batch.page_table, *selection
         scalars = batch.group, batch.page_table.shape[1], (rows.start - lead) % total, total
         launch(_select, (len(scores),), *tensors, *scalars, top_k, num_warps=SELECT_WARPS)
     return selection
@@ -311,9 +323,9 @@ def index_select(query: IndexQuery, cache: Store, batch: Batch, top_k: int, lead
 
 def index_candidates(query: IndexQuery, cache: Store, batch: Batch, top_k: int, padding: int = 0) -> Tensor:
     candidates = batch.visible.new_empty(len(batch.visible) + padding, 2, top_k)
-    for rows, piece, scores in scored_pieces(query, cache, batch, skip=0):
+    for rows, chunk, scores in scored_chunks(query, cache, batch, skip=0):
         out = candidates[rows] if rows.stop < len(batch.visible) else candidates[rows.start :]
-        write_candidates(scores, piece.visible, out, batch.shard, batch.shards)
+        write_candidates(scores, chunk.visible, out, batch.shard, batch.shards)
     return candidates
 
 
@@ -337,7 +349,8 @@ def _quotas_of_shares(candidates: Tensor, rows: int) -> Tensor:
 def index_keep(candidates: Tensor, quotas: Tensor, batch: Batch) -> Selection:
     """`candidates` may also be this rank's shard of several shares, where it lies."""
     share_rows, _, top_k = candidates.shape[-3:]
-    selection, pages = empty_selection(batch, top_k), batch.page_table.shape[1]
+    selection = empty_selection(batch, top_k)
+    pages = batch.page_table.shape[1]
     tensors = candidates, quotas, batch.slots, batch.page_table, *selection
     launch(_keep, (len(quotas),), *tensors, batch.group, pages, batch.shards, share_rows, top_k, num_warps=WARPS)
     return selection

@@ -89,11 +89,11 @@ def test_scores_are_close_on_real_values():
     assert error(got[:, 0].view(torch.float32), want[:, 0].view(torch.float32)) < 1e-3
 
 
-def test_pieces_share_one_bounded_buffer(monkeypatch):
+def test_chunks_share_one_bounded_buffer(monkeypatch):
     batch, size = scattered_batch([(60, 70)], 16, 16)
     monkeypatch.setattr(kernels, "SCORE_BYTES", 2 * 16 * 192 * 4)
     arguments = exact_query(80, 32, 32), exact_cache(size, 32), batch, 16
-    assert [scores.shape for *_, scores in kernels.scored_pieces(*arguments)] == [(32, 192), (32, 192), (16, 192)]
+    assert [scores.shape for *_, scores in kernels.scored_chunks(*arguments)] == [(32, 192), (32, 192), (16, 192)]
     assert_same_selection(kernels.index_select(*arguments, lead=48), reference.index_select(*arguments, lead=48))
     assert_same_candidates(*(ops.index_candidates(*arguments, padding=3) for ops in (kernels, reference)))
 
@@ -127,7 +127,7 @@ def test_shards_agree_with_the_reference(spans, shards, top_k, weights):
 
 
 def misleading(n, sign):
-    """Scores whose 1,024 even samples all lie on one side of the rest, so that the guessed floor is of no use."""
+    """Scores whose 1,024 even samples all lie on one side of the rest, so that the guessed threshold is useless."""
     scores = torch.rand(n, device=DEVICE)
     scores[(torch.arange(1024, device=DEVICE) * (n / 1024)).long()] += sign
     return scores
