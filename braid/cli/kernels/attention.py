@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +24,18 @@ from braid.ops.tensors import FP8, Batch, Norm, Selection
 
 KINDS = {"FP8": FP8, "BF16": torch.bfloat16}
 SHAPES = (1, 4, 32768), (4, 4, 32768), (16, 4, 32768), (64, 4, 8192), (1, 8192, 32768)  # Requests, rows, context.
-POOL, TOP_K, SCALE = 1 << 21, 2048, 1 / 16
+POOL = 1 << 21  # Tokens in the KV cache.
+TOP_K = 2048
+SCALE = 1 / 16
+MLA_CHANNELS = 576 + 512  # Of a query and its result, and so the multiply-adds for each key.
+
+
+class SparseInputs(NamedTuple):
+    name: str
+    cache: LatentCache
+    batches: list[Batch]
+    selections: list[Selection]  # One for each batch.
+    size: int  # The bytes of the distinct keys that a call reads.
 
 
 def store(dtype: torch.dtype, *shape: int) -> Store:
@@ -79,28 +91,33 @@ def _flashinfer(q: Tensor, cache: LatentCache, tables: list[Tensor], page: int) 
     return calls
 
 
-def _sparse_cases() -> Iterator[tuple[str, LatentCache, list[Batch], list[Selection], int]]:
-    """One TP8 rank of GLM-5.2. The last item is the bytes of the distinct keys that a call reads."""
+def _mla_flop(queries: int, keys: int) -> int:
+    """In BF16, which counts twice."""
+    return 4 * queries * keys * MLA_CHANNELS
+
+
+def _sparse_inputs() -> Iterator[SparseInputs]:
+    """One TP8 rank of GLM-5.2."""
     for kind, dtype in KINDS.items():
         cache = LatentCache(store(dtype, 512), store(torch.bfloat16, 64))
-        for shape in SHAPES:
-            every = batches(*shape)
-            chosen = [_select(batch, shape[2]) for batch in every]
-            size = len(chosen[0].cache_rows.unique()) * _entry_bytes(cache)
-            yield f"{label(*shape)}, {kind}", cache, every, chosen, size
+        for requests, rows, context in SHAPES:
+            every = batches(requests, rows, context)
+            selections = [_select(batch, context) for batch in every]
+            size = len(selections[0].cache_rows.unique()) * _entry_bytes(cache)
+            yield SparseInputs(f"{label(requests, rows, context)}, {kind}", cache, every, selections, size)
 
 
 def sparse_mla() -> Iterator[KernelCase]:
     """The heads of TP8, of TP4, and of TP8 x DCP4."""
-    for name, cache, every, chosen, size in _sparse_cases():
+    for name, cache, every, selections, size in _sparse_inputs():
         for heads in (8, 16, 32):
             q = normal(len(every[0].visible), heads, 576)
-            calls = [partial(sparse.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
-            library = {"FlashInfer": partial(_flashinfer, q, cache, [selection.cache_rows for selection in chosen], 1)}
-            libraries = {} if cache.latent.scales is not None else library
-            yield KernelCase(
-                "sparse_mla", f"{name}, {heads} heads", calls, size, 4 * len(q) * TOP_K * heads * 1088, libraries
-            )
+            calls = [partial(sparse.sparse_mla, q, cache, selection, SCALE) for selection in selections]
+            tables = [selection.cache_rows for selection in selections]
+            fp8 = cache.latent.scales is not None
+            libraries = {} if fp8 else {"FlashInfer": partial(_flashinfer, q, cache, tables, 1)}
+            flop = _mla_flop(len(q) * heads, TOP_K)
+            yield KernelCase("sparse_mla", f"{name}, {heads} heads", calls, size, flop, libraries)
 
 
 def sparse_mla_64() -> Iterator[KernelCase]:
@@ -110,14 +127,13 @@ def sparse_mla_64() -> Iterator[KernelCase]:
         cache = LatentCache(store(dtype, 512), store(torch.bfloat16, 64))
         prefill = [((1, rows, context), TOP_K) for rows in (64, 256, 1024)]
         decode = [((requests, 4, context // 8), share) for requests in (1, 16, 64)]
-        for shape, keys in prefill + decode:
-            chosen = [_select(batch, shape[2], keys) for batch in batches(*shape)]
-            q = normal(len(chosen[0].counts), 64, 576)
-            calls = [partial(sparse.sparse_mla, q, cache, selection, SCALE) for selection in chosen]
-            size = len(chosen[0].cache_rows.unique()) * _entry_bytes(cache) + q.nbytes * 1088 // 576
-            yield KernelCase(
-                "sparse_mla_64", f"{label(*shape)}, {keys} keys, {kind}", calls, size, 4 * len(q) * keys * 64 * 1088
-            )
+        for (requests, rows, length), keys in prefill + decode:
+            selections = [_select(batch, length, keys) for batch in batches(requests, rows, length)]
+            q = normal(requests * rows, 64, 576)
+            calls = [partial(sparse.sparse_mla, q, cache, selection, SCALE) for selection in selections]
+            size = len(selections[0].cache_rows.unique()) * _entry_bytes(cache) + q.nbytes * MLA_CHANNELS // 576
+            name = f"{label(requests, rows, length)}, {keys} keys, {kind}"
+            yield KernelCase("sparse_mla_64", name, calls, size, _mla_flop(len(q) * 64, keys))
 
 
 def _layer(
@@ -131,15 +147,17 @@ def _layer(
 
 def mla_layer() -> Iterator[KernelCase]:
     """`mla_latents`, `mla_query`, `sparse_mla` and `mla_output` in a chain."""
-    norms, weights = [Norm(normal(2048), 1e-5), Norm(normal(512), 1e-5)], normal(40, 8 * 512 * 448, scale=0.05)
-    for name, cache, every, chosen, size in _sparse_cases():
+    norms = [Norm(normal(2048), 1e-5), Norm(normal(512), 1e-5)]
+    weights = normal(40, 8 * 512 * 448, scale=0.05)
+    for name, cache, every, selections, size in _sparse_inputs():
         rows = len(every[0].visible)
-        parts = 4 if rows <= 64 else 2 if rows <= 256 else 1
-        layer = partial(
-            _layer, cache, normal(rows, 2 * parts - (parts == 1), 2624), normal(rows, parts, 2048, scale=0.5), norms
-        )
-        calls = [partial(layer, *each) for each in zip(weights, every, chosen, strict=False)]
-        yield KernelCase("mla_layer", name, calls, size + weights[0].nbytes, 4 * rows * TOP_K * 8 * 1088)
+        parts = 4 if rows <= 64 else 2 if rows <= 256 else 1  # The splits of the GEMM before.
+        down = normal(rows, 2 * parts if parts > 1 else 1, 2624)
+        q = normal(rows, parts, 2048, scale=0.5)
+        calls = [
+            partial(_layer, cache, down, q, norms, *each) for each in zip(weights, every, selections, strict=False)
+        ]
+        yield KernelCase("mla_layer", name, calls, size + weights[0].nbytes, _mla_flop(rows * 8, TOP_K))
 
 
 def dense_mla() -> Iterator[KernelCase]:
@@ -157,8 +175,10 @@ def dense_mla() -> Iterator[KernelCase]:
             library = {"FlashInfer": partial(_flashinfer, q, cache, [b.page_table[1:] for b in every], PAGE_TOKENS)}
             name = f"{label(requests, rows, 32768)}, {kind}"
             calls = [partial(attend, q, cache, b) for b in every]
-            work = keys * _entry_bytes(cache), 4 * keys * rows * 16 * 1088
-            yield KernelCase("dense_mla", name, calls, *work, {} if dtype == FP8 else library)
+            size = keys * _entry_bytes(cache)
+            yield KernelCase(
+                "dense_mla", name, calls, size, _mla_flop(rows * 16, keys), {} if dtype == FP8 else library
+            )
 
 
 def _sdpa(q: Tensor, kv_heads: int) -> Calls:

@@ -10,11 +10,16 @@ from torch.nn import functional
 from braid.cli.kernels.inputs import inputs, normal, weight
 from braid.cli.kernels.timing import Calls, KernelCase
 from braid.ops.kernels import dense
-from braid.ops.kernels import moe as sparse
+from braid.ops.kernels import moe as moe_kernels
 from braid.ops.moe import Experts, Router, route
 from braid.ops.tensors import Activation, Norm, Weight
 
-HIDDEN, ROUTED, WIDTH, TOP_K, VOCAB = 6144, (256, 168), 256, 8, 19360
+# One TP8 rank of GLM-5.2.
+HIDDEN = 6144
+ROUTED = 256, 168  # Experts, in the whole model and in a pruned one.
+WIDTH = 256  # Of an expert.
+TOP_K = 8
+VOCAB = 19360
 ROWS = (4, 16, 64, 256, 8192)
 MOE_ROWS = (4, 16, 64, 256, 512, 1152, 2048, 8192)
 LINEARS = {"qkv_a": (2624, HIDDEN), "q_b": (2048, 2048), "o_proj": (HIDDEN, 2048)}
@@ -100,19 +105,19 @@ def _moe_cases(routed: int) -> Iterator[KernelCase]:
     gate_up, down = (routed + 1, 2 * WIDTH, HIDDEN), (routed + 1, HIDDEN, WIDTH)
     layers = [Experts(weight(*gate_up, fp8=True), weight(*down, fp8=True)) for _ in range(2)]
     gates = [weight(routed, HIDDEN, fp8=False).values for _ in range(12)]
-    expert = 3 * WIDTH * HIDDEN
+    expert_bytes = 3 * WIDTH * HIDDEN
     for routing, skew in ("even", 0.0), ("skewed", 0.1):
         every = [Router(gate, torch.randn(routed) * skew, TOP_K, 2.5) for gate in gates]
         for rows in MOE_ROWS:
             x, positions = inputs(rows, HIDDEN), torch.zeros(rows, dtype=torch.int32)
             routers = every if rows <= 256 else every[:2]
             chosen = [route(x.values, router)[0] for router in routers]
-            size = sum(len(ids.unique()) + 1 for ids in chosen) / len(chosen) * expert + gates[0].nbytes
-            calls = [partial(sparse.moe, x, router, layers[i % 2], positions) for i, router in enumerate(routers)]
-            raced = rows >= 256 and routed == ROUTED[0]
-            libraries = {"deep_gemm's two products alone": partial(_grouped, chosen[0], layers)} if raced else {}
+            size = sum(len(ids.unique()) + 1 for ids in chosen) / len(chosen) * expert_bytes + gates[0].nbytes
+            calls = [partial(moe_kernels.moe, x, router, layers[i % 2], positions) for i, router in enumerate(routers)]
+            compared = rows >= 256 and routed == ROUTED[0]
+            libraries = {"deep_gemm's two GEMMs alone": partial(_grouped, chosen[0], layers)} if compared else {}
             name = f"{routed} experts, {routing}, {rows} rows"
-            yield KernelCase("moe", name, calls, size, 2 * rows * (TOP_K + 1) * expert, libraries)
+            yield KernelCase("moe", name, calls, size, 2 * rows * (TOP_K + 1) * expert_bytes, libraries)
 
 
 def moe() -> Iterator[KernelCase]:

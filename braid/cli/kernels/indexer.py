@@ -47,9 +47,10 @@ def indexer() -> Iterator[KernelCase]:
         projections = [normal(requests * rows, 4 if rows < 16 else 1, width) for width in (HEADS * DIM, DIM, HEADS)]
         every = batches(requests, rows, context)
         calls = [partial(_layer, projections, norm, cache, batch) for batch in every]
-        work = requests * context * (DIM + 4), 2 * HEADS * DIM * requests * rows * (context - rows // 2)
+        size = requests * context * (DIM + 4)
+        flop = 2 * HEADS * DIM * requests * rows * (context - rows // 2)
         library = {"deep_gemm and torch.topk": partial(_deep_gemm, every, cache, context)} if rows < 16 else {}
-        yield KernelCase("indexer", label(requests, rows, context), calls, *work, library)
+        yield KernelCase("indexer", label(requests, rows, context), calls, size, flop, library)
 
 
 OPS = {"indexer": indexer}
