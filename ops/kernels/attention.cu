@@ -107,7 +107,7 @@ template <bool SUM> __device__ void reduce(float (&x)[COLUMNS]) {
   auto join = [](float a, float b) { return SUM ? a + b : fmaxf(a, b); };
 #pragma unroll
   for (int i = 0; i < COLUMNS; ++i) {
-    for (int lanes = 4; lanes < 32; lanes *= 2) x[i] = join(x[i], __shfl_xor_sync(WARP, x[i], lanes));
+    for (int lanes = 4; lanes < 32; lanes *= 2) x[i] = join(x[i], __shfl_xor_sync(FULL_MASK, x[i], lanes));
     if (threadIdx.x % 32 < 4) shared->partial[column(i)][threadIdx.x / 32] = x[i];
   }
   __syncthreads();
@@ -163,8 +163,8 @@ attend(const unsigned short* q, const char* k_cache, const float* k_scales, cons
     int later = __ldcg(visible + row_of(32 + lane));
     if (warp == 0 && lane < QUERIES) shared->seen[lane] = count;
     if (warp == 0 && 32 + lane < QUERIES) shared->seen[32 + lane] = later;
-    count = __reduce_max_sync(WARP, max(count, later));
-    min_count = __reduce_min_sync(WARP, min(min_count, later));
+    count = __reduce_max_sync(FULL_MASK, max(count, later));
+    min_count = __reduce_min_sync(FULL_MASK, min(min_count, later));
   };
   auto fetch = [&](int stage, int4 at, int first) {
     if (first < count) {
@@ -240,7 +240,7 @@ attend(const unsigned short* q, const char* k_cache, const float* k_scales, cons
     int step = (round * THREADS + threadIdx.x) % STEPS;
     uint4 a = raw[round][0], b = raw[round][1];
     if (FP8 && step < DIM / 16) {  // Widening leaves a key's channels shuffled, so the queries' are shuffled to match.
-      auto half = [](Word x) { return cvt_satfinite_f16x2(half_of(x, 0), half_of(x, 1)); };
+      auto half = [](Word x) { return cvt_satfinite_f16x2(unpack_bf16(x, 0), unpack_bf16(x, 1)); };
       uint4 even = {half(a.x), half(a.z), half(b.x), half(b.z)};
       b = {half(a.y), half(a.w), half(b.y), half(b.w)};
       a = even;

@@ -13,7 +13,7 @@ struct alignas(16) Float4 {
 };
 
 __device__ Float4 widened(Bf16x4 x) {
-  return {half_of(x.at[0], 0), half_of(x.at[0], 1), half_of(x.at[1], 0), half_of(x.at[1], 1)};
+  return {unpack_bf16(x.at[0], 0), unpack_bf16(x.at[0], 1), unpack_bf16(x.at[1], 0), unpack_bf16(x.at[1], 1)};
 }
 __device__ Bf16x4 narrowed(Float4 x) { return {cvt_bf16x2(x.at[0], x.at[1]), cvt_bf16x2(x.at[2], x.at[3])}; }
 
@@ -25,7 +25,7 @@ __device__ void add(Float4& total, Float4 x, float factor) {
 __device__ float warp_dot(Float4 x, Float4 y) {
   float sum = x.at[0] * y.at[0] + x.at[1] * y.at[1] + x.at[2] * y.at[2] + x.at[3] * y.at[3];
 #pragma unroll
-  for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(WARP, sum, step);
+  for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(FULL_MASK, sum, step);
   return sum;
 }
 
@@ -40,7 +40,7 @@ struct Terms {
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       const char* at = terms + (row * ROW + channel) * BYTES + part * PART * BYTES;
-      total += BYTES == 4 ? *(const float*)at : half_of(*(const unsigned short*)at, 0);
+      total += BYTES == 4 ? *(const float*)at : unpack_bf16(*(const unsigned short*)at, 0);
     }
     return total;
   }
@@ -103,7 +103,7 @@ __device__ void store_activation(Bf16x4* values, unsigned* codes, float* scales,
 #pragma unroll
   for (int i = 0; i < 4; ++i) amax = fmaxf(amax, fabsf(x.at[i]));
 #pragma unroll
-  for (int step = 1; step < 32; step *= 2) amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, step));
+  for (int step = 1; step < 32; step *= 2) amax = fmaxf(amax, __shfl_xor_sync(FULL_MASK, amax, step));
   float scale = amax / 448, inverse = 1 / scale, *v = x.at;
   codes[at] = cvt_e4m3x2(v[0] * inverse, v[1] * inverse) | cvt_e4m3x2(v[2] * inverse, v[3] * inverse) << 16;
   if (lane == 0) scales[head * rows + row] = scale;

@@ -65,8 +65,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     a += Ab::total(ab, first_row + lane, head);
     b = Ab::total(ab, first_row + lane, HEADS + head);
   }
-  int first = __shfl_sync(WARP, position, 0);
-  int live = __reduce_add_sync(WARP, position >= 0);
+  int first = __shfl_sync(FULL_MASK, position, 0);
+  int live = __reduce_add_sync(FULL_MASK, position >= 0);
   unsigned state_index = slot * HEADS + head;
   unsigned pending = slot * CHUNK * HEADS + head;
   auto input = [&](unsigned position) { return inputs + ((slot * CHUNK + position % CHUNK) * (CHANNELS / 4) + quad); };
@@ -106,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     float cumulative = lane < live ? slope * (fmaxf(a, 0) + log1pf(exponential(-fabsf(a)))) : 0;
 #pragma unroll
     for (int step = 1; step < GROUP; step *= 2) {
-      float lower = __shfl_sync(WARP, cumulative, (lane - step) & 31);
+      float lower = __shfl_sync(FULL_MASK, cumulative, (lane - step) & 31);
       if (lane >= step) cumulative += lower;
     }
     if (lane < 8) {
@@ -117,14 +117,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 
   // The pending rows' part in the matrix, as a GEMM of their decayed updates and their keys.
   int count = first > 0 ? max(first - start, 0) : 0;
-  float pending_decay = __shfl_sync(WARP, decay, (count - 1) & 31), added[2][4];
+  float pending_decay = __shfl_sync(FULL_MASK, decay, (count - 1) & 31), added[2][4];
   pending_decay = count ? pending_decay : 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    float decay_to_end = exponential(pending_decay - __shfl_sync(WARP, decay, 4 * t + i));
+    float decay_to_end = exponential(pending_decay - __shfl_sync(FULL_MASK, decay, 4 * t + i));
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      added[row][i] = 4 * t + i < count ? half_of(old_updates[i], row) * decay_to_end : 0;
+      added[row][i] = 4 * t + i < count ? unpack_bf16(old_updates[i], row) * decay_to_end : 0;
     unsigned low = lane % 8 * 2 < count ? old_keys[0].at[i / 2] >> i % 2 * 16 & 0xffff : 0;
     unsigned high = lane % 8 * 2 + 1 < count ? old_keys[1].at[i / 2] >> i % 2 * 16 : 0;
     s.pending_keys[threadIdx.x / 8 * 4 + i][lane % 8] = low | high << 16;

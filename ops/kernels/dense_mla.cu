@@ -57,7 +57,7 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
           uint2* out, float* lse, float scale, int group, int width, int units) {
   const int lane = threadIdx.x % 32;
   const int thread = threadIdx.x % 128;
-  const int warpgroup = __shfl_sync(WARP, threadIdx.x / 128, 0);
+  const int warpgroup = __shfl_sync(FULL_MASK, threadIdx.x / 128, 0);
   const int unit = blockIdx.x % units;
   const int split = blockIdx.x / units;
   const int splits = gridDim.x / units;
@@ -72,7 +72,7 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
   // The batch was complete before `mla_latents` released, so it can be read ahead of the wait.
   table += __ldcg(slots + unit / query_tiles) * (long long)width;
   const int seen[2] = {seen_by(row), seen_by(row + 8)};
-  const int count = __reduce_max_sync(WARP, max(seen_by(lane), seen_by(lane + 32)));
+  const int count = __reduce_max_sync(FULL_MASK, max(seen_by(lane), seen_by(lane + 32)));
   int page = page_at(split), next = page_at(split + splits);
   auto fetch_page = [&](int stage, int number) {  // Fetches the request's page of this number.
     size_t key = size_t(page) * TILE;
@@ -115,7 +115,7 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
           score = j / 2 * 8 + j % 2 < visible_keys ? score * (scale * LOG2E) : __int_as_float(0xff800000);
           highest = fmaxf(highest, score);
         }
-        for (int lanes = 1; lanes < 4; lanes *= 2) highest = fmaxf(highest, __shfl_xor_sync(WARP, highest, lanes));
+        for (int lanes = 1; lanes < 4; lanes *= 2) highest = fmaxf(highest, __shfl_xor_sync(FULL_MASK, highest, lanes));
         correction[i] = ex2_approx(running_max[i] - highest);
         running_max[i] = highest;
         exp_sum[i] *= correction[i];
@@ -137,7 +137,7 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
     uint4 a[4];
 #pragma unroll
     for (int step = 0; step < 4; ++step) a[step] = shared->weights[step][thread];
-    if (__any_sync(WARP, correction.x < 1 || correction.y < 1)) {
+    if (__any_sync(FULL_MASK, correction.x < 1 || correction.y < 1)) {
 #pragma unroll
       for (int i = 0; i < 128; ++i) sums[i] *= i / 2 % 2 ? correction.y : correction.x;
     }
@@ -151,7 +151,7 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
     });
   }
 
-  for (int i = 0; i < 4; ++i) exp_sum[i % 2] += __shfl_xor_sync(WARP, exp_sum[i % 2], 1 + i / 2);
+  for (int i = 0; i < 4; ++i) exp_sum[i % 2] += __shfl_xor_sync(FULL_MASK, exp_sum[i % 2], 1 + i / 2);
   __syncthreads();
   if (!warpgroup) shared->factors[thread] = {1 / fmaxf(exp_sum[0], 1e-30f), 1 / fmaxf(exp_sum[1], 1e-30f)};
   __syncthreads();
@@ -167,7 +167,7 @@ dense_mla(const char* q, const char* latents, const char* ropes, const int* tabl
     for (int j = 0; j < 128; j += 8) {  // Neighbours trade pairs of channels, so that each store fills whole sectors.
       Word low = cvt_bf16x2(d[j] * factor, d[j + 1] * factor);
       Word high = cvt_bf16x2(d[j + 4] * factor, d[j + 5] * factor);
-      Word got = __shfl_xor_sync(WARP, odd ? low : high, 1);
+      Word got = __shfl_xor_sync(FULL_MASK, odd ? low : high, 1);
       if (live)
         out[at * (RANK / 4) + 64 * warpgroup + j / 2 + 2 * odd + lane / 2 % 2] =
             odd ? uint2{got, high} : uint2{low, got};

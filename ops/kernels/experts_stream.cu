@@ -127,7 +127,7 @@ struct Tile {
 struct Consumer {
   const Arguments& arguments;
   const Schedule schedule;
-  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
+  const int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);
   const int warpgroup = warp / 4;
   const int lane = threadIdx.x % 32;
   const unsigned long long policy = createpolicy_evict_first();
@@ -311,12 +311,12 @@ __device__ void quantize_inner(const Arguments& arguments, int expert, int quant
   }
 #pragma unroll
   for (int block = 0; block < WIDTH_BLOCKS; ++block) {
-    auto value = [&](int i) { return half_of(((const unsigned*)loaded[block])[i / 2], i % 2); };
+    auto value = [&](int i) { return unpack_bf16(((const unsigned*)loaded[block])[i / 2], i % 2); };
     float amax = 1e-10f;
 #pragma unroll
     for (int i = 0; i < 32; ++i) amax = fmaxf(amax, fabsf(value(i)));
-    amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, 1));
-    amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, 2));
+    amax = fmaxf(amax, __shfl_xor_sync(FULL_MASK, amax, 1));
+    amax = fmaxf(amax, __shfl_xor_sync(FULL_MASK, amax, 2));
     const float scale = amax * (1.0f / 448);
     const float inverse = __fdividef(1.0f, scale);
     auto pair = [&](int i) { return cvt_e4m3x2(value(i) * inverse, value(i + 1) * inverse); };
@@ -364,7 +364,7 @@ extern "C" __global__ void __maxnreg__(112)
                    const char* codes, const float* scales, const int* ids, const float* shares, int* finished,
                    unsigned short* inner, unsigned short* out, int rows, float limit) {
   const int thread = threadIdx.x;
-  const int warp = __shfl_sync(WARP, thread / 32, 0);
+  const int warp = __shfl_sync(FULL_MASK, thread / 32, 0);
   const int visits = rows * SLOTS;
   griddepcontrol_launch_dependents();
   if (thread < 2 * STAGES) mbarrier_init(shared->full[thread / STAGES][thread % STAGES], 1);

@@ -126,14 +126,14 @@ __device__ void count_tiles(const int* counts) {
     int end = (own[i] + TILE - 1) / TILE;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-      const int lower = __shfl_up_sync(WARP, end, distance);
+      const int lower = __shfl_up_sync(FULL_MASK, end, distance);
       if (lane >= distance) end += lower;
     }
     if (32 * i + lane < EXPERTS) {
       shared->counts[32 * i + lane] = own[i];
       shared->tile_ends[32 * i + lane] = before + end;
     }
-    before += __shfl_sync(WARP, end, 31);
+    before += __shfl_sync(FULL_MASK, end, 31);
   }
 }
 
@@ -160,7 +160,7 @@ __device__ Task task_of(int ticket) {
   if (task.tile >= tiles) return task;
   int earlier = 0;
   for (int expert = threadIdx.x % 32; expert < EXPERTS; expert += 32) earlier += shared->tile_ends[expert] <= task.tile;
-  task.expert = __reduce_add_sync(WARP, earlier);
+  task.expert = __reduce_add_sync(FULL_MASK, earlier);
   const int first_tile = task.expert ? shared->tile_ends[task.expert - 1] : 0;
   if (CLUSTER == 2) {
     // Partners divide their tasks by index between their two tickets, and each ticket by tile between the blocks.
@@ -281,7 +281,7 @@ struct Producer {
     }
     __syncwarp();
     wait_or_trap([&] { return place > last; });
-    return __shfl_sync(WARP, place, 0);
+    return __shfl_sync(FULL_MASK, place, 0);
   }
 
   __device__ void run(const TensorMap& gate_up, const TensorMap& down) {
@@ -311,7 +311,7 @@ __device__ constexpr int at(int group, int h, int channel) {
 
 struct Consumer {
   const Arguments& arguments;
-  const int warpgroup = __shfl_sync(WARP, threadIdx.x / 128, 0);
+  const int warpgroup = __shfl_sync(FULL_MASK, threadIdx.x / 128, 0);
   const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   const unsigned empty = mapa(shared->empty, lane % CLUSTER);  // A warp's n-th lane frees stages in the n-th block.
   PipelineState pipeline;
@@ -377,11 +377,11 @@ struct Consumer {
           value = value > arguments.limit ? arguments.limit : value;  // Unlike fminf, this keeps a NaN.
           up = fabsf(up) > arguments.limit ? copysignf(arguments.limit, up) : up;
         }
-        value = half_of(cvt_bf16x2(0, value * sigmoid(value) * up), 1);
+        value = unpack_bf16(cvt_bf16x2(0, value * sigmoid(value) * up), 1);
         amax = fmaxf(amax, fabsf(value));
       }
-      amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, 1));
-      amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, 2));
+      amax = fmaxf(amax, __shfl_xor_sync(FULL_MASK, amax, 1));
+      amax = fmaxf(amax, __shfl_xor_sync(FULL_MASK, amax, 2));
       if (lane % 4 == 0) shared->amaxes[warpgroup][row(m, h)] = amax;
     }
     sync_warp_pair(warp);
@@ -450,8 +450,8 @@ struct Consumer {
     while (true) {
       mbarrier_wait(shared->full[pipeline.stage], pipeline.parity);
       Task task = shared->tasks[pipeline.stage];
-      task.count = __shfl_sync(WARP, task.count, 0);  // This tells the compiler that a warp's branches agree.
-      task.index = __shfl_sync(WARP, task.index, 0);
+      task.count = __shfl_sync(FULL_MASK, task.count, 0);  // This tells the compiler that a warp's branches agree.
+      task.index = __shfl_sync(FULL_MASK, task.index, 0);
       if (task.count == 0) return;
       if (task.index < GATE_TASKS) {
         if (task.count > WGMMA_M) gate<2>(task, partial);
@@ -486,7 +486,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
   int* queue = finished + tiles;
   const Arguments arguments = {codes, scales, gate_up_scales, down_scales, finished, queue, members, shares,
                                inner, inner_scales, out, rows, width_blocks, limit};
-  if (__shfl_sync(WARP, threadIdx.x / 128, 0) == 2) {
+  if (__shfl_sync(FULL_MASK, threadIdx.x / 128, 0) == 2) {
     setmaxnreg_dec<40>();
     Producer{arguments}.run(gate_up, down);
   } else {

@@ -71,7 +71,7 @@ __device__ void store_pending_keys(int request, const Loaded& loaded, int count)
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     float last = count % 2 ? loaded.decays[0].at[i] : loaded.decays[1].at[i];
-    last = __shfl_sync(WARP, last, lane / 8 * 8 + max(count - 1, 0) / 2);
+    last = __shfl_sync(FULL_MASK, last, lane / 8 * 8 + max(count - 1, 0) / 2);
     last_decay.at[i] = count ? last : 0;
   }
   if (rows == 0) {
@@ -121,7 +121,7 @@ __device__ void read_matrix(int request, const Float4 (&fragments)[DIM / 16][2],
   unsigned updates[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    updates[i] = cvt_bf16x2(half_of(old_updates[i / 2 * 2], i % 2), half_of(old_updates[i / 2 * 2 + 1], i % 2));
+    updates[i] = cvt_bf16x2(unpack_bf16(old_updates[i / 2 * 2], i % 2), unpack_bf16(old_updates[i / 2 * 2 + 1], i % 2));
   float reads[TILES][4] = {};
 #pragma unroll
   for (int j = 0; j < DIM / 16; ++j) {
@@ -162,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
            Bf16x4* keys, Bf16x4* updates, Float4* decays, Bf16x4* inputs, unsigned slot_count, const int* slots,
            const int* positions, Bf16x4* out, unsigned* codes, float* scales, int requests) {
   Shared& s = shared[0];
-  int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // The compiler then knows that no warp diverges.
+  int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);  // The compiler then knows that no warp diverges.
   int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   int head = blockIdx.x % HEADS;
   int first_request = blockIdx.x / HEADS * REQUESTS;
@@ -184,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   auto matrix_row = [&](unsigned slot, int value) { return matrices + ((slot * HEADS + head) * DIM + value) * QUADS; };
 
   // Lane r holds what is known of request r, and `from_lane` fetches it.
-  auto from_lane = [](int request, int value) { return __shfl_sync(WARP, value, request); };
+  auto from_lane = [](int request, int value) { return __shfl_sync(FULL_MASK, value, request); };
   int lane_request = existing(lane % REQUESTS);
   griddepcontrol_launch_dependents();
   unsigned lane_slot = min(unsigned(__ldcg(slots + lane_request)), slot_count - 1);
@@ -265,7 +265,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (gate == FORGET && lane < ROWS) s.betas[lane] = position >= 0 ? sigmoid(beta_logit) : 0;
   }
   lane_first = from_lane(lane % REQUESTS * GROUP, position);
-  unsigned live_rows = __reduce_add_sync(WARP, unsigned(position >= 0) << lane);
+  unsigned live_rows = __reduce_add_sync(FULL_MASK, unsigned(position >= 0) << lane);
   auto live = [&](int row) { return live_rows >> row & 1; };
   int lane_start = starts[lane_slot * HEADS + head];
   load_state(next, 0);

@@ -144,8 +144,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 16 / WARPS)
 #pragma unroll
   for (int row = 0; row < CHUNK; ++row) ((Bf16x4*)rows[row].low_rank)[lane] = low_rank[row];
   if (lane < CHUNK) rows[lane].beta = position >= 0 ? sigmoid(beta_logit) : 0;
-  int first = __shfl_sync(WARP, position, 0);
-  int live = __reduce_add_sync(WARP, lane < CHUNK && position >= 0);
+  int first = __shfl_sync(FULL_MASK, position, 0);
+  int live = __reduce_add_sync(FULL_MASK, lane < CHUNK && position >= 0);
   __syncthreads();
 #pragma unroll 1
   for (int channel = 16 * warp; channel < DIM; channel += 16 * WARPS)

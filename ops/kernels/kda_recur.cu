@@ -76,7 +76,7 @@ __device__ void apply_pending(Matrix& matrix, const unsigned short* keys, const 
   float values[2][4];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    float update = half_of(updates[row(i % 4) * WIDTH + g + i / 4 * 8], 0);
+    float update = unpack_bf16(updates[row(i % 4) * WIDTH + g + i / 4 * 8], 0);
     values[i % 4 / 2][i / 4 * 2 + i % 2] = row(i % 4) < count ? update : 0;
   }
   unsigned left[4];
@@ -87,7 +87,7 @@ __device__ void apply_pending(Matrix& matrix, const unsigned short* keys, const 
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       int at = min(row(i), count - 1) * WIDTH + 8 * j + g;  // The rows past `count` have no update.
-      keys_to_end[i] = half_of(keys[at], 0) * exponential(last_decay - decays[at]);
+      keys_to_end[i] = unpack_bf16(keys[at], 0) * exponential(last_decay - decays[at]);
       matrix[j][i] *= exponential(decays[(count - 1) * WIDTH + 8 * j + 2 * t + i % 2]);
     }
     mma_m16n8k16(matrix[j], left, cvt_bf16x2(keys_to_end[0], keys_to_end[1]),
@@ -114,7 +114,7 @@ __device__ void advance(Matrix& matrix, const Stage& stage, unsigned (&updates)[
 #pragma unroll
   for (int i = 0; i < 8; ++i)
     predicted[0][i / 4][i % 4] =
-        half_of(values[i / 2], i % 2) - predicted[0][i / 4][i % 4] - predicted[1][i / 4][i % 4];
+        unpack_bf16(values[i / 2], i % 2) - predicted[0][i / 4][i % 4] - predicted[1][i / 4][i % 4];
   narrow(errors, predicted[0]);
   add_gemm(solved, errors, stage.chunk_matrices[T][0], 3);
   narrow(updates, solved);
@@ -148,13 +148,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   int own_group = set + lane * sets;
   bool starts = own_group < groups && positions[own_group * CHUNK] >= 0 &&
                 (own_group == 0 || slots[own_group - 1] != slots[own_group]);
-  for (unsigned requests = __reduce_add_sync(WARP, unsigned(starts) << lane); requests; requests &= requests - 1) {
+  for (unsigned requests = __reduce_add_sync(FULL_MASK, unsigned(starts) << lane); requests; requests &= requests - 1) {
     int first = set + (__ffs(requests) - 1) * sets;
     int slot = slots[first];
     int length = 0;
 #pragma unroll 8
     for (int number = first + lane; number < groups; number += 32) length += slots[number] == slot;
-    length = __reduce_add_sync(WARP, length);
+    length = __reduce_add_sync(FULL_MASK, length);
 
     auto load = [&](unsigned n) {
       if (n < length) {

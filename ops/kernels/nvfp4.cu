@@ -71,7 +71,7 @@ __device__ Tile find_tile(const int* counters, int tile) {
   int through = own;
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    int lower = __shfl_up_sync(WARP, through, step);
+    int lower = __shfl_up_sync(FULL_MASK, through, step);
     if (lane >= step) through += lower;
   }
   Tile found = {};
@@ -81,8 +81,8 @@ __device__ Tile find_tile(const int* counters, int tile) {
     if (start >= 0 && start < counts[i]) found = {lane * EACH + i, start, min(counts[i] - start, ROWS)};
     start -= (counts[i] + ROWS - 1u) / ROWS * ROWS;
   }
-  return {__reduce_add_sync(WARP, found.expert), __reduce_add_sync(WARP, found.start),
-          __reduce_add_sync(WARP, found.count)};
+  return {__reduce_add_sync(FULL_MASK, found.expert), __reduce_add_sync(FULL_MASK, found.start),
+          __reduce_add_sync(FULL_MASK, found.count)};
 }
 
 // Adds a stage's MMAs for the first `count` visits, with the fewest N tiles of 8 visits that cover them, up to N_TILES.

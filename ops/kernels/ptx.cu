@@ -10,7 +10,7 @@ struct alignas(16) Vector {  // What one thread loads or stores at once.
 struct alignas(64) TensorMap {  // See tensor_map.py.
   char opaque[128];
 };
-constexpr unsigned WARP = 0xffffffff;  // The mask of all lanes.
+constexpr unsigned FULL_MASK = 0xffffffff;
 
 #ifdef __CUDACC__
 // The address of shared memory as instructions take it.
@@ -163,7 +163,9 @@ __device__ unsigned mul_bf16x2(unsigned pair, unsigned short factor) {
 }
 
 // The low (0) or high (1) number of a pair of bfloat16.
-__device__ float half_of(unsigned pair, int which) { return __uint_as_float(which ? pair & 0xffff0000 : pair << 16); }
+__device__ float unpack_bf16(unsigned pair, int which) {
+  return __uint_as_float(which ? pair & 0xffff0000 : pair << 16);
+}
 __device__ unsigned cvt_bf16x2(float low, float high) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));

@@ -173,7 +173,7 @@ __device__ void load_queries(const char* q) {
       return *(uint4*)(shared->queries[4 * half + i / 2] +
                        (swizzled(16 * warp + lane % 16, lane / 16 * 2) ^ (i % 2 * 4 + which) * 16));
     };
-    auto narrow = [](unsigned pair) { return cvt_satfinite_f16x2(half_of(pair, 0), half_of(pair, 1)); };
+    auto narrow = [](unsigned pair) { return cvt_satfinite_f16x2(unpack_bf16(pair, 0), unpack_bf16(pair, 1)); };
     uint4 low[8], high[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -202,7 +202,7 @@ template <bool SUM> __device__ float2 reduce_heads(float (&x)[16], float2 (&by_w
     for (int i = 0; i < 8; ++i) {
       if (i >= kept) break;
       const float low = x[i], high = x[kept + i];
-      x[i] = join(upper ? high : low, __shfl_xor_sync(WARP, upper ? low : high, 2 * kept));
+      x[i] = join(upper ? high : low, __shfl_xor_sync(FULL_MASK, upper ? low : high, 2 * kept));
     }
   }
   by_warp[threadIdx.x / 32 % 4][lane] = {x[0], x[1]};
@@ -215,7 +215,7 @@ template <bool SUM> __device__ float2 reduce_heads(float (&x)[16], float2 (&by_w
 
 // The value for a thread's n-th head, out of pairs laid out as `reduce_heads` returns them.
 __device__ float spread(float2 pair, int head) {
-  return __shfl_sync(WARP, head % 2 ? pair.y : pair.x, head / 2 * 4 + threadIdx.x % 4);
+  return __shfl_sync(FULL_MASK, head % 2 ? pair.y : pair.x, head / 2 * 4 + threadIdx.x % 4);
 }
 
 // A tile's BF16 keys times the queries.
@@ -470,7 +470,7 @@ __device__ void read_sums(float (&sums)[128], const uint4* runs) {
     const uint4 run = __ldcg(runs + run_of(head));
     const unsigned pairs[4] = {run.x, run.y, run.z, run.w};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i / 2 * 32 + element_of(head, i % 2)] = half_of(pairs[i / 2], i % 2);
+    for (int i = 0; i < 8; ++i) sums[i / 2 * 32 + element_of(head, i % 2)] = unpack_bf16(pairs[i / 2], i % 2);
   }
 }
 
@@ -527,7 +527,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     sparse_mla(const char* q, const char* latents, const float* scales, const char* ropes, const int* selection,
                const int* counts, uint4* out, float2* lse, float scale, int width, int units, int splits) {
   const int lane = threadIdx.x % 32;
-  const int warpgroup = __shfl_sync(WARP, threadIdx.x / 128, 0);
+  const int warpgroup = __shfl_sync(FULL_MASK, threadIdx.x / 128, 0);
   const Keys keys = {latents, ropes, scales, selection, width, splits * KEYS};
   if (threadIdx.x < STAGES) {
     mbarrier_init(shared->loaded[threadIdx.x], 128);
@@ -540,8 +540,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int split = index / units;
   const int row = unit / HEAD_GROUPS;
   Item item = {unit, split * KEYS, 0, (row * splits + split) * HEAD_GROUPS + unit % HEAD_GROUPS};
-  const int first_unit = __shfl_sync(WARP, unit, 0);
-  const int first_key = __shfl_sync(WARP, item.first_key, 0);
+  const int first_unit = __shfl_sync(FULL_MASK, unit, 0);
+  const int first_key = __shfl_sync(FULL_MASK, item.first_key, 0);
 
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
@@ -549,7 +549,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   int4 first_rows = {};
   if (warpgroup == 3) first_rows = keys.cache_rows(first_unit, first_key);  // Without waiting to hear of the count.
   const bool has_keys = item.first_key < item.count;
-  const unsigned busy = __ballot_sync(WARP, has_keys);
+  const unsigned busy = __ballot_sync(FULL_MASK, has_keys);
   if (!INTO && split < splits && !has_keys) {  // Each of the 16 warps writes the LSEs of four heads.
     const float none = minus_infinity();
     ((float4*)lse)[size_t(item.result) * 16 + threadIdx.x / 32] = {none, none, none, none};

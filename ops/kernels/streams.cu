@@ -170,8 +170,8 @@ __device__ void mix(Vector (&normed)[2], const Vector (&x)[STREAMS][2], const Su
 #pragma unroll
     for (int c = 0; c < 8; ++c) {
 #pragma unroll
-      for (int i = 0; i < STREAMS; ++i) mixed[c] += pre[i] * factor * half_of(x[i][v].words[c / 2], c % 2);
-      mixed[c] *= half_of(gain.words[c / 2], c % 2);
+      for (int i = 0; i < STREAMS; ++i) mixed[c] += pre[i] * factor * unpack_bf16(x[i][v].words[c / 2], c % 2);
+      mixed[c] *= unpack_bf16(gain.words[c / 2], c % 2);
     }
 #pragma unroll
     for (int w = 0; w < 4; ++w) normed[v].words[w] = cvt_bf16x2(mixed[2 * w], mixed[2 * w + 1]);
@@ -181,9 +181,9 @@ __device__ void mix(Vector (&normed)[2], const Vector (&x)[STREAMS][2], const Su
 __device__ float row_amax(const Vector (&x)[2]) {
   float amax = 1e-10f;
 #pragma unroll
-  for (int c = 0; c < 16; ++c) amax = fmaxf(amax, fabsf(half_of(x[c / 8].words[c / 2 % 4], c % 2)));
+  for (int c = 0; c < 16; ++c) amax = fmaxf(amax, fabsf(unpack_bf16(x[c / 8].words[c / 2 % 4], c % 2)));
 #pragma unroll
-  for (int step = 1; step < 4; step *= 2) amax = fmaxf(amax, __shfl_xor_sync(WARP, amax, step));
+  for (int step = 1; step < 4; step *= 2) amax = fmaxf(amax, __shfl_xor_sync(FULL_MASK, amax, step));
   return amax;
 }
 
@@ -191,7 +191,7 @@ __device__ unsigned long long quantized(Vector x, float factor) {
   unsigned long long codes = 0;
 #pragma unroll
   for (int w = 0; w < 4; ++w)
-    codes |= 1ull * cvt_e4m3x2(half_of(x.words[w], 0) * factor, half_of(x.words[w], 1) * factor) << 16 * w;
+    codes |= 1ull * cvt_e4m3x2(unpack_bf16(x.words[w], 0) * factor, unpack_bf16(x.words[w], 1) * factor) << 16 * w;
   return codes;
 }
 
@@ -201,7 +201,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
                  const Vector* gain, Vector* values, unsigned long long* codes, float* code_scales, float* posts,
                  float* carries, int rows, float mix_eps, float norm_eps) {
   Shared& s = shared[0];
-  int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // The compiler then knows that no warp diverges.
+  int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);  // The compiler then knows that no warp diverges.
   int lane = threadIdx.x % 32, g = lane / 4;
   int rank = blockIdx.x % CLUSTER;
   int first_row = blockIdx.x / CLUSTER * ROWS;

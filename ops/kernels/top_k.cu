@@ -58,7 +58,7 @@ __device__ Slice slice_of(int n) {
 __device__ unsigned scan_lanes(unsigned x) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    unsigned lower = __shfl_up_sync(WARP, x, step);
+    unsigned lower = __shfl_up_sync(FULL_MASK, x, step);
     if (threadIdx.x % 32 >= step) x += lower;
   }
   return x;
@@ -74,7 +74,7 @@ __device__ Sums scan_warps(int x, int buffer) {
   if (lane == 31) shared->sums[buffer][warp] = x;
   __syncthreads();
   int sum = lane < THREADS / 32 ? shared->sums[buffer][lane] : 0;
-  return {__reduce_add_sync(WARP, lane < warp ? sum : 0), __reduce_add_sync(WARP, sum)};
+  return {__reduce_add_sync(FULL_MASK, lane < warp ? sum : 0), __reduce_add_sync(FULL_MASK, sum)};
 }
 
 // Sums of what each block of the cluster holds. A kernel may use each `buffer` once.
@@ -84,7 +84,7 @@ __device__ Sums scan_blocks(int x, int buffer) {
   if (threadIdx.x == 0) shared->block_sums[buffer] = x;
   sync_cluster();
   int sum = lane < CLUSTER ? read_peer(shared->block_sums + buffer, lane) : 0;
-  return {__reduce_add_sync(WARP, lane < blockIdx.x % CLUSTER ? sum : 0), __reduce_add_sync(WARP, sum)};
+  return {__reduce_add_sync(FULL_MASK, lane < blockIdx.x % CLUSTER ? sum : 0), __reduce_add_sync(FULL_MASK, sum)};
 }
 
 struct Threshold {
@@ -100,8 +100,9 @@ __device__ Threshold find_bin(const int* bins, int wanted) {
 #pragma unroll
   for (int block = 0; block < BLOCKS; ++block) count += BLOCKS > 1 ? read_peer(bin, block) : *bin;
   int running = scan_lanes(count);
-  int lane = __reduce_add_sync(WARP, running < wanted);
-  return {31 - lane, wanted - int(__shfl_sync(WARP, running - count, lane)), int(__shfl_sync(WARP, count, lane))};
+  int lane = __reduce_add_sync(FULL_MASK, running < wanted);
+  return {31 - lane, wanted - int(__shfl_sync(FULL_MASK, running - count, lane)),
+          int(__shfl_sync(FULL_MASK, count, lane))};
 }
 
 // The worst item that is kept. Of those with its score, lower keys win.
@@ -145,7 +146,7 @@ struct Radix {
       __syncthreads();
 #pragma unroll
       for (int j = 0, i = threadIdx.x; j < BINS / THREADS; ++j, i += THREADS)
-        coarse[i / 32] = __reduce_add_sync(WARP, bins[i]);
+        coarse[i / 32] = __reduce_add_sync(FULL_MASK, bins[i]);
       BLOCKS > 1 ? sync_cluster() : __syncthreads();
       turn ^= 1;
       if (threadIdx.x < 32) {  // Reading a peer is slow, so one warp reads 32 coarse bins and then 32 fine ones.
@@ -224,7 +225,7 @@ __device__ int compact(const int* values, int n, Keep keep, Emit emit) {
     }
     load(first + TILE);
     unsigned running = scan_lanes(mine);
-    unsigned in_warp = __shfl_sync(WARP, running, 31);
+    unsigned in_warp = __shfl_sync(FULL_MASK, running, 31);
     Sums sums = scan_warps(__dp4a(in_warp, 0x01010101u, 0u), tile % 2);
     int start = count + sums.before;
     count += sums.all;

@@ -69,7 +69,7 @@ unsigned cvt_bf16x2(float low, float high) {
   return *(unsigned*)pair;
 }
 
-float half_of(unsigned pair, int which) { return ((_Float16*)&pair)[which]; }
+float unpack_bf16(unsigned pair, int which) { return ((_Float16*)&pair)[which]; }
 
 unsigned cvt_e4m3x2(float low, float high) {
   auto code = [](float x) {
@@ -92,5 +92,5 @@ void mma_with(float (*widen)(unsigned short), float (&total)[4], const unsigned 
     for (int k = 0; k < 16; ++k) total[i] += left[side][g + i / 2 * 8][k] * right[side][t + i % 2][k];
 }
 void mma_m16n8k16(float (&total)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  mma_with([](unsigned short bits) { return half_of(bits, 0); }, total, a, b0, b1);
+  mma_with([](unsigned short bits) { return unpack_bf16(bits, 0); }, total, a, b0, b1);
 }
