@@ -31,6 +31,11 @@ class World:
     store: dist.Store | None = None
     link: Link | None = None  # Only where the peers are simulated.
 
+    @property
+    def rank(self) -> int:
+        """In the whole replica. Rank 0 schedules."""
+        return self.tp.rank
+
     def poll(self, value: T) -> list[T]:
         """Every rank's value, so that all make the same choice at start-up."""
         return [value] if self.host_group is None else poll(self.host_group, value)

@@ -93,7 +93,7 @@ class WaitingQueue:
             return None
         sequence.blocked = not (match and self._fits(sequence))
         waited_s = this_round.now - sequence.queued_at
-        sequence.reserving = sequence.blocked and (sequence.starved or waited_s >= self._policy.claim_s)
+        sequence.reserving = sequence.blocked and (sequence.starved or waited_s >= self._policy.reserve_s)
         if match is None or sequence.blocked:
             this_round.short_only = True
             if sequence.reserving:

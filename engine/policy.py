@@ -19,6 +19,6 @@ class Policy:
     crowded: float = 0.15  # With less of the pool free than this, long prompts get only their assured steps.
     time_slice: int = 512  # After so many tokens in one run, an answer may be swapped out for a returning agent.
     swapped_out_s: float = 2.0  # It then counts as returning itself after this long.
-    claim_s: float = 2.0  # A request that has waited this long and does not fit reserves the blocks that come free.
+    reserve_s: float = 2.0  # A request that has waited this long and does not fit reserves the blocks that come free.
     backfill_share: float = 1 / 16  # Those that start ahead of it may hold this much of the pool between them.
     starved_s: float = 20.0  # After this long as the oldest in the queue, or paused in an answer, a request goes first.

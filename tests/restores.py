@@ -57,7 +57,7 @@ def round_trip(runner):
     model, same = runner.step.model, []
     pages = [x.view(runner.info.blocks, -1) for store in model.stores for x in store if x is not None]
     states = [x.view(len(x), -1) for layer in model.stack.recurrents for x in layer.state]
-    host = runner.host
+    host = runner.offloader
     for kind, tensors in zip(host.copiers, [pages, states], strict=False):
         tensors = [x.view(torch.uint8) for x in tensors]
         wanted = [torch.zeros_like(x) for x in tensors]
@@ -77,8 +77,13 @@ def run(rank, model, dcp, settings):
     assert runner.graphs or runner.world.device.type == "cpu"
     result = rank.drive(runner, history)
     block_bytes = nbytes(*runner.step.model.stores) // runner.info.blocks
-    host_bytes = sum(copier.host.nbytes for copier in runner.host.copiers.values())
-    return result, round_trip(runner), block_bytes / runner.host.copiers["block"].host[0].nbytes, host_bytes * rank.size
+    host_bytes = sum(copier.host.nbytes for copier in runner.offloader.copiers.values())
+    return (
+        result,
+        round_trip(runner),
+        block_bytes / runner.offloader.copiers["block"].host[0].nbytes,
+        host_bytes * rank.size,
+    )
 
 
 def check(folder, family, tp, dcp, holders, run=run, **settings):

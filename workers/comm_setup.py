@@ -50,7 +50,7 @@ def choose_routes(
     backend = config.communication_backend
 
     def with_fast_routes(name: str, group: Group, sum_rows: int) -> Group:
-        first = world.tp.rank - group.rank
+        first = world.rank - group.rank
         own = cards[first : first + group.size]
         logs = group.rank == 0 and group.size > 1
         crossovers = look_up(measured, own[0].name, group.size)

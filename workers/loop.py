@@ -74,15 +74,16 @@ class Leader:
         for command in commands:
             self._handle(command)
         self._collect_grammars()
-        host, cache, previous = self.runner.host, self.scheduler.cache, self._inflight
-        completed = host.finished()
+        offloader, cache = self.runner.offloader, self.scheduler.cache
+        previous = self._inflight
+        completed = offloader.finished()
         cache.complete(completed)
         plan = self.scheduler.plan(time.monotonic())
         transfers = cache.take_transfers()
 
         self._broadcast(RankCommand(completed, transfers, plan, collect=previous is not None))
-        host.complete(completed)
-        host.start(transfers)
+        offloader.complete(completed)
+        offloader.start(transfers)
         self._inflight = self._launch(plan) if plan else None
         if previous:
             self._collect(previous)
@@ -100,7 +101,7 @@ class Leader:
             plan_at = launched.started + self.scheduler.planning_delay(launched.plan)
             while time.monotonic() < plan_at and self.runner.busy:
                 time.sleep(POLL_S)
-        elif self.runner.host.loading and not self.runner.host.finished():
+        elif self.runner.offloader.loading and not self.runner.offloader.finished():
             time.sleep(POLL_S)
 
     def _handle(self, command: Command) -> None:
@@ -215,8 +216,8 @@ def follow(runner: ModelRunner, transport: Transport) -> None:
     decoder = decoder_of(RankCommand)
     while (message := transport.next_order()) is not None:
         order: RankCommand = decoder.decode(message)
-        runner.host.complete(order.completed)
-        runner.host.start(order.transfers)
+        runner.offloader.complete(order.completed)
+        runner.offloader.start(order.transfers)
         if order.launch:
             runner.launch(order.launch)
         if order.collect:

@@ -54,13 +54,13 @@ class ModelRunner:
         self.buckets = started.buckets
         self.graphs = started.graphs
         self.program = started.graphs or Eager(started.step)
-        self.host = Offloader(config, world, self.step.model, started.info, progress)
-        self.info = self.host.info
+        self.offloader = Offloader(config, world, self.step.model, started.info, progress)
+        self.info = self.offloader.info
         self.grammars = Grammars(checkpoint_folder(config, weights=False), self.info.vocab_size)
-        if world.tp.rank == 0:
+        if world.rank == 0:
             self.grammars.preload()
         self.launched = self.collected = 0
-        self.trace = Trace(config.profile_dir, world.tp.rank)
+        self.trace = Trace(config.profile_dir, world.rank)
         self._greedy: dict[int, bool] = {}  # By slot.
         self._logprobs: dict[int, int | None] = {}  # By slot.
         self._inflight: deque[InflightStep] = deque()
@@ -118,7 +118,7 @@ class ModelRunner:
             inflight.done.synchronize()
         self.collected += 1
         self.trace.count_step()
-        if self.world.tp.rank:
+        if self.world.rank:
             return []
         plan = inflight.plan
         outputs = self.step.output_layout(inflight.key).read(inflight.outputs.numpy())

@@ -112,7 +112,7 @@ class Offloader:
         self._loads: dict[int, tuple[KVTransfer, list[torch.cuda.Event]]] = {}  # Under way, by id.
         slots = {kind: len(host) for kind, host in hosts.items()}
         self.info = replace(sizes, host_blocks=slots.get("block", 0), host_states=slots.get("state", 0))
-        if hosts and world.tp.rank == 0:
+        if hosts and world.rank == 0:
             gigabytes = sum(host.nbytes for host in hosts.values()) / GIB
             tokens = self.info.host_blocks * sizes.block_tokens
             log.info("Host cache: %s tokens, in %.1f GiB of pinned memory a rank", f"{tokens:,}", gigabytes)
@@ -267,7 +267,7 @@ def _count_slots(
     each = min(world.poll(auto_bytes_per_gpu(gpus))) // (config.ranks_per_gpu * len(layouts))
     pool_bytes = sizes.blocks * layouts["block"].share_bytes
     if each <= pool_bytes:
-        if world.tp.rank == 0:
+        if world.rank == 0:
             log.info("Host cache: off, since this replica's share of host memory is no larger than its KV pool")
         return {}
     each = min(each, AUTO_POOLS * pool_bytes)
@@ -286,13 +286,13 @@ def _pin_all(
         hosts = {kind: pin(shape, world.device, progress) for kind, shape in shapes.items()}
     except OSError as error:
         gigabytes = sum(WORD * slots * width for slots, width in shapes.values()) / GIB
-        fault = f"rank {world.tp.rank} could not pin {gigabytes:.1f} GiB ({error})"
+        fault = f"rank {world.rank} could not pin {gigabytes:.1f} GiB ({error})"
     fault = next(filter(None, world.poll(fault)), None)
     if fault is None:
         return hosts
     if config.kv_offload_gb != "auto":
         raise ConfigError(f"kv_offload_gb is too high: {fault}")
-    if world.tp.rank == 0:
+    if world.rank == 0:
         log.warning("Host cache: off, since %s", fault)
     return {}
 

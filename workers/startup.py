@@ -262,7 +262,7 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
     if graphs:
         graphs.capture(progress)
 
-    if world.tp.rank == 0:
+    if world.rank == 0:
         log.info("Ops: %s. Steps run %s", plan.ops.reason, "as CUDA graphs" if graphs else "eagerly")
         if world.tp.size > 1:
             how = "Chose" if chosen else "With"

@@ -106,7 +106,7 @@ class StepProgram:
         self.state = buffer(slots, FIRST_DRAFT + sizes.drafts)  # Each slot's next position, token and drafts.
         self.decode_slots = buffer(sizes.max_num_seqs)
         self.prefill_buffer = lay_out([], most_rows).to(device)
-        self.prefill_states = model.embedding.new_zeros(most_rows, context.spec.hidden)  # Hidden states, for `score`.
+        self.prefill_hidden = model.embedding.new_zeros(most_rows, context.spec.hidden)  # Hidden states, for `score`.
         largest = GraphKey(prefill_rows=most_rows, requests=sizes.max_num_seqs, drafts=sizes.drafts)
         self.outputs = buffer(self.output_layout(largest).size)
         self._fixed_acceptance: tuple[Tensor, Tensor] | None = None
@@ -128,7 +128,7 @@ class StepProgram:
 
         sampled_states = []
         if prefill:
-            prompt_states = self.prefill_states[: key.prefill_rows].copy_(hidden_states[: key.prefill_rows])
+            prompt_states = self.prefill_hidden[: key.prefill_rows].copy_(hidden_states[: key.prefill_rows])
             last_rows = self._prefill_inputs(key).last_rows
             last_ids, last_states = self.ops.take_rows(last_rows, [prefill.ids, prompt_states])
             sampled_states.append(last_states)
@@ -173,8 +173,8 @@ class StepProgram:
         """Logprob records for the tokens that follow `count` of the last step's prompt rows, up to SCORE_ROWS."""
         rows = slice(first_row, first_row + count)
         tokens = PrefillInputs.view(self.prefill_buffer, rows.stop, chunks=0).next_ids[rows]
-        hidden_states = self.prefill_states.new_zeros(SCORE_ROWS, self.prefill_states.shape[1])
-        hidden_states[:count] = self.prefill_states[rows]
+        hidden_states = self.prefill_hidden.new_zeros(SCORE_ROWS, self.prefill_hidden.shape[1])
+        hidden_states[:count] = self.prefill_hidden[rows]
         records = self.sampler.score(self.model.logits(hidden_states), functional.pad(tokens, (0, SCORE_ROWS - count)))
         return records[:count]
 

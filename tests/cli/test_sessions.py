@@ -108,4 +108,4 @@ def test_four_times_the_agents_that_fit_lose_little_throughput(traffic, tmp_path
     fitting, overloaded = replay(14), replay(64)
     assert overloaded["turns_per_min"] > 0.9 * fitting["turns_per_min"]
     assert overloaded["cache_hit_percent"] > 0.95 * fitting["cache_hit_percent"]
-    assert overloaded["short_ttft_p95_s"] < Policy().claim_s  # They seldom have to claim their room.
+    assert overloaded["short_ttft_p95_s"] < Policy().reserve_s  # They seldom have to reserve their room.

@@ -80,7 +80,7 @@ def teacher_forced_logits(rank, model, dcp, backend, ep):
             torch.cuda._sleep(100_000_000)
         runner.launch(StepPlan(*admitted, chunks=[chunk]))
         runner.collect()
-        logits.append(step.model.logits(step.prefill_states)[: len(chunk.tokens)])
+        logits.append(step.model.logits(step.prefill_hidden)[: len(chunk.tokens)])
     for start in range(PREFILL, len(text), GROUP):
         step.state[1] = torch.tensor([start, *text[start : start + GROUP]])
         runner.launch(decode)

@@ -52,7 +52,7 @@ def test_a_restored_prefix_gives_the_same_logprobs_and_drafts(tmp_path, family, 
 
 def test_by_default_there_is_a_host_cache_whose_copies_hold_up_no_step(tiny):
     runner = Rank(0, 1, None).runner(tiny, **SETTINGS | dict(kv_offload_gb="auto"))
-    host, aside = runner.host, offload.KVCopier._aside
+    host, aside = runner.offloader, offload.KVCopier._aside
     assert host.copiers["block"].host.is_pinned()
     assert runner.info.host_blocks == offload.AUTO_POOLS * runner.info.blocks
 

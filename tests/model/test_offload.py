@@ -38,7 +38,7 @@ def test_a_restored_prefix_gives_the_same_logprobs_and_drafts(tmp_path, family, 
 
 def test_a_cpu_has_no_host_cache_by_default(tiny):
     runner = Rank(0, 1, None).runner(tiny, **SIZES | dict(kv_offload_gb="auto"))
-    assert runner.info.host_blocks == 0 and not runner.host.copiers
+    assert runner.info.host_blocks == 0 and not runner.offloader.copiers
 
 
 @pytest.mark.parametrize(("size", "cause"), [(1e6, "too high: it would pin 1000000.0 GiB on"), (1e-9, "too low")])

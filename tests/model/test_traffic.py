@@ -50,7 +50,7 @@ def crowd(rank, seed):
         passing=started != [request.id for request in requests],
         restores=leader.scheduler.stats().restored_tokens > 0,
         ended=leader.idle and len(requests) == AGENTS * TURNS,
-        freed=leader.scheduler.stats().kv_usage == 0 and not leader.runner.host.loading,
+        freed=leader.scheduler.stats().kv_usage == 0 and not leader.runner.offloader.loading,
     )
     return [(request, rank.outputs[request.id]) for request in requests], exercised
 

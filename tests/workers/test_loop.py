@@ -21,7 +21,7 @@ class TimedRunner:
     def __init__(self, graphs, **settings):
         self.config, self.graphs = Config(model="toy", **settings), graphs
         self.info = sizes(blocks=9000, rows=4096, length=30000)
-        self.host = SimpleNamespace(finished=list, complete=list, start=list, loading=False)
+        self.offloader = SimpleNamespace(finished=list, complete=list, start=list, loading=False)
         self.now = self.free_at = self.idle_s = 0.0
         self.plans, self.inflight = [], deque()
         self.device = Device(self.info, [], random.Random(0), None)

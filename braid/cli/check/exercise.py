@@ -4,7 +4,6 @@ import faulthandler
 import itertools
 import logging
 import random
-import re
 import threading
 import zlib
 from collections.abc import Callable
@@ -30,7 +29,6 @@ from braid.comm.world import World, connect
 from braid.config import PREFILL_GROUP, Config, ConfigError
 from braid.engine.plan import Chunk
 from braid.model.checkpoint import Checkpoint
-from braid.model.spec import Spec
 from braid.ops.tensors import FP8
 from braid.protocol import Request, Sampling, packed
 from braid.workers.buffers import lay_out
@@ -72,18 +70,12 @@ class NoiseCheckpoint(Checkpoint):
         return 2 * noise - 3 if kind == "A_log" else noise / 20
 
 
-def first_layers(outline: Outline, device: torch.device) -> tuple[Spec, Checkpoint]:
+def plan_first_layers(config: Config, outline: Outline, world: World) -> ModelPlan:
     """Enough layers to have one of each kind, and the draft layer."""
-    spec = outline.spec
-    count = outline.spec.typical_layers
-    depth = len(outline.spec.layers)
-    checkpoint = NoiseCheckpoint()
-    checkpoint.device = device
-    for name, stored in outline.checkpoint.items():
-        layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", name)
-        if not layer or not count <= int(layer[1]) < depth:
-            checkpoint[name] = stored
-    return replace(spec, layers=spec.layers[:count]), checkpoint
+    checkpoint = NoiseCheckpoint(outline.checkpoint)
+    checkpoint.device = world.device
+    plan = plan_model(config, outline.spec, checkpoint, world)
+    return replace(plan, layers=range(outline.spec.typical_layers))
 
 
 def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str], dict[str, Finding]]:
@@ -107,7 +99,7 @@ def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str
 
     try:
         progress("choosing kernels and routes")
-        plan = select_backends(config, plan_model(config, *first_layers(outline, world.device), world), progress)
+        plan = select_backends(config, plan_first_layers(config, outline, world), progress)
         plain = config.model_copy(update={"communication_backend": "auto"})
         cpu = torch.device("cpu")
         findings = exercise(config, plan, connect(plain, world.store or HashStore(), world.tp.rank, cpu), progress)
