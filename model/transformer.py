@@ -220,7 +220,7 @@ class Transformer:
         self._layout = layout
         if layout.split_ranks > 1:
             size = workspace_bytes(context.spec, context.tp.size, rows, context.load.dtype)
-            self._split_workspace = Workspace(context.tp, size, device)
+            self._split_workspace = Workspace(context.tp, size, device, context.ops)
         if layout.max_pieces:
             like = self.stack.gatherable[0].keys
             self._key_workspace = KeyWorkspace(context.dcp, like, layout.piece_keys, layout.max_pieces)

@@ -70,9 +70,7 @@ def test_torch_copies_no_message(model, dcp, backend):
             group.routes = with_simulated_routes(group, Link(META), context.spec.hidden, limits).routes
     drafts = 3 if step.model.drafter else 0
     keys = [GraphKey(requests=requests, drafts=drafts) for requests in (1, 9, 57)]
-    keys.append(GraphKey(prefill_rows=144, requests=9, drafts=drafts))
-    if backend == "symm_mem":
-        keys.append(GraphKey(prefill_rows=1024, requests=9, drafts=drafts))
+    keys += [GraphKey(prefill_rows=rows, requests=9, drafts=drafts) for rows in (144, 1024)]
     if backend == "symm_mem" and dcp > 1 and model != "pooled":
         keys.append(GraphKey(prefill_rows=8192, requests=9, drafts=drafts, gather_keys=True))
     with dry_run(), TorchWork() as work:

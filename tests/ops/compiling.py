@@ -152,7 +152,6 @@ def launch_other_ops(ops):
     keys = KVCache(store(1, 128, dtype=FP8), store(1, 128, dtype=FP8))
     ops.gqa_query(qkv, (Norm(empty(128), 1e-6),) * 2, keys, batch, torch.bfloat16)
     ops.gate_heads(empty(4, 12 * 128), empty(4, 2, 12 * 128), True)
-    ops.copy_strided(empty(4, 8, 16, 9, 6144).transpose(0, 1), empty(8, 4, 16, 6144))
     routing = Routing(ints.new_empty(4, 8), empty(4, 8, dtype=torch.float32))
     ops.run_experts_nvfp4(Activation(empty(4, 6144)), routing, packed(1024, 6144, 2), packed(6144, 512, 1), None)
 

@@ -130,7 +130,7 @@ def _bits(tensors: Sequence[Tensor]) -> list[Tensor]:
 def compared_ops(chosen: Ops, comparisons: Comparisons) -> Ops:
     ops = copy.copy(chosen)
     for name in Ops.names():
-        if name not in (*SAMPLING_OPS, "move_rows"):
+        if name not in (*SAMPLING_OPS, "move_rows", "copy_strided"):  # The `compare_*` functions cover these.
             setattr(ops, name, partial(_run_both, comparisons, name, getattr(chosen, name)))
     return ops
 
