@@ -17,7 +17,9 @@ class ParallelLayout:
     def __post_init__(self) -> None:
         if self.tp % self.dcp:
             raise ValueError(f"decode_context_parallel_size ({self.dcp}) must divide tensor_parallel_size ({self.tp})")
-        if self.ep != "auto" and (self.ep < 1 or self.tp % self.ep):
+        if self.ep != "auto" and self.ep < 1:
+            raise ValueError(f"expert_parallel_size must be 'auto' or divide tensor_parallel_size, not {self.ep}")
+        if self.ep != "auto" and self.tp % self.ep:
             raise ValueError(
                 f"expert_parallel_size must be 'auto' or divide tensor_parallel_size ({self.tp}), not {self.ep}"
             )

@@ -106,6 +106,11 @@ class Ops:
     def names(cls) -> list[str]:
         return [name for name, member in vars(Ops).items() if isinstance(member, staticmethod)]
 
+    def sources(self) -> list[str]:
+        """The function that runs each op, such as `kernels.gemm.linear`."""
+        functions = (getattr(self, name) for name in self.names())
+        return [f"{function.__module__.removeprefix('braid.ops.')}.{function.__name__}" for function in functions]
+
     def fill(self, backend: Backend) -> None:
         """Run these ops with these functions from now on."""
         if unknown := backend.keys() - set(self.names()):

@@ -115,6 +115,8 @@ def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], N
     if len(set(world.poll(ops.gpu and ops.gpu.capability))) > 1:  # Their copies of a result must agree to the bit.
         ops = Ops()
         ops.reason += ": the ranks' GPUs would run different kernels"
+    if world.link and ops.gpu and ops.gpu.capability[0] != 9:  # The simulated peers are kernels for Hopper.
+        raise ConfigError(f"a simulated node needs a Hopper GPU, and this is {ops.gpu.name}")
     rows = most_rows(sizes)
     if not ops.why_not_hopper:
         from braid.ops.kernels import deepgemm  # A CPU install has no Triton.
@@ -264,6 +266,7 @@ def start(config: Config, world: World, progress: Callable[[str], None], plans: 
 
     if world.rank == 0:
         log.info("Ops: %s. Steps run %s", plan.ops.reason, "as CUDA graphs" if graphs else "eagerly")
+        log.debug("Each op runs: %s", ", ".join(plan.ops.sources()))
         if world.tp.size > 1:
             how = "Chose" if chosen else "With"
             room_for = f"room for {info.blocks * info.block_tokens / CONTEXT_TOKENS:.1f} contexts of 128k"

@@ -35,5 +35,6 @@ def find_card(name: str) -> GpuSpec | None:
 
 
 def bandwidth_of(device_name: str) -> float:
-    """Other Hopper cards are held to an H100's."""
-    return GPUS["H200" if "H200" in device_name else "H100"].bandwidth
+    """By the name that CUDA gives, such as `NVIDIA A100-SXM4-80GB`. A card that `GPUS` lacks is held to an H100's."""
+    compact = device_name.replace("RTX PRO ", "RTXPRO")
+    return GPUS[next((name for name in GPUS if re.search(rf"{name}\b", compact)), "H100")].bandwidth

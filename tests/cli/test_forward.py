@@ -7,17 +7,22 @@ import torch
 from typer.testing import CliRunner
 
 from braid.cli import app
+from braid.cli.cards import GPUS, bandwidth_of
 from braid.cli.forward.cases import Case
 from braid.cli.forward.steps import admit, fill_cache, layout_name, skew_routing
+from braid.config import ConfigError
 from braid.ops.cost import MeasuredLoad, cost
 from braid.ops.indexer import IndexQuery
 from braid.ops.mla import LatentCache
 from braid.ops.moe import Experts, Router
 from braid.ops.paged import Store
+from braid.ops.table import Ops
 from braid.ops.tensors import FP8, Activation, Selection, Weight
 from braid.ops.tracing import traced
+from braid.workers import startup
 from tests.make_checkpoint import glm_config, write_checkpoint
 from tests.ops.harness import scattered_batch
+from tests.ops.targets import TARGETS
 from tests.ranks import Rank
 
 
@@ -34,6 +39,27 @@ def test_cases_are_read_however_sizes_are_written():
 def test_bad_input_is_named(arguments, cause):
     result = CliRunner().invoke(app, ["bench", "forward", "model", *arguments])
     assert result.exit_code == 1 and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("device_name", "card"),
+    [
+        ("NVIDIA H200 NVL", "H200"),
+        ("NVIDIA H20", "H20"),
+        ("NVIDIA A100-SXM4-80GB", "A100"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTXPRO6000"),
+        ("NVIDIA RTX A1000", "H100"),
+    ],
+)
+def test_floors_use_the_cards_own_bandwidth(device_name, card):
+    assert bandwidth_of(device_name) == GPUS[card].bandwidth
+
+
+def test_a_simulated_node_refuses_other_gpus_by_name(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(glm_config("tiny", layers=4)))
+    monkeypatch.setattr(startup, "select_ops", lambda *_, portable: Ops().use_kernels(TARGETS["sm_80"]))
+    with pytest.raises(ConfigError, match="a simulated node needs a Hopper GPU, and this is A100"):
+        Rank(0, 2, None).runner(tmp_path, benchmark_simulated_node=True)
 
 
 def test_only_the_experts_that_real_rows_touch_are_counted():

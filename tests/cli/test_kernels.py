@@ -31,7 +31,7 @@ def stopwatch(monkeypatch):
         KernelCase("read", "4 rows", [lambda: 4.0], 4.3e6, 0, libraries),
         KernelCase("add", "8 rows", [lambda: 4.0], 1, 3e9),
     ]
-    monkeypatch.setattr(timing, "hopper", lambda: "NVIDIA H200")
+    monkeypatch.setattr(timing, "card_name", lambda hopper: "NVIDIA H200")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H200")
     monkeypatch.setattr(timing, "compiled_cases", lambda ops: cases)
     monkeypatch.setattr(timing, "replay_us", lambda calls: calls[0]())
@@ -55,11 +55,11 @@ def test_a_machine_without_hopper_is_told_so():
     with mock.patch.object(torch.cuda, "is_available", return_value=False):
         result = bench()
     assert result.exit_code == 1
-    assert "need a Hopper GPU" in result.stderr and "no CUDA device" in result.stderr
+    assert "needs a Hopper GPU" in result.stderr and "no CUDA device" in result.stderr
 
 
 def test_an_unknown_op_is_refused_with_the_choices(monkeypatch):
-    monkeypatch.setattr(timing, "hopper", str)
+    monkeypatch.setattr(timing, "card_name", lambda hopper: "NVIDIA H200")
     result = bench("linear", "mole")
     assert result.exit_code == 1
     assert "no op named 'mole'" in result.stderr and "moe" in result.stderr

@@ -157,6 +157,14 @@ def test_other_cards_are_planned_by_name_or_by_their_memory(tmp_path):
     assert named["recommended"]["floor_ms"] < sized["recommended"]["floor_ms"]
 
 
+def test_a_pinned_expert_parallel_size_keeps_the_layouts_that_it_divides(tmp_path):
+    model = described(tmp_path, glm_config("rank", layers=4, ranks=2) | dict(n_routed_experts=16))
+    pins = "--set kv_cache_dtype=auto --set decode_context_parallel_size=1 --set max_num_batched_tokens=64"
+    report = plan(model, f"--gpus 2xH200 --context 1k {pins} --set expert_parallel_size=2 --json")
+    assert [(layout["tensor_parallel_size"], layout["fits"]) for layout in report["layouts"]] == [(2, True)]
+    assert "do not fit 2xH200" in plan(model, "--gpus 2xH200 --set expert_parallel_size=3", status=1)
+
+
 def test_gpus_that_no_split_divides_are_left_idle(tmp_path):
     table = plan(described(tmp_path, DENSE | dict(num_hidden_layers=10)), "--gpus 3xH100")
     assert "tensor_parallel_size: 2" in table and "leaves 1 of the GPUs idle" in table

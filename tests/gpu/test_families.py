@@ -67,6 +67,13 @@ def test_heads_of_the_published_widths_stay_within_noise(tmp_path, family, tp, d
     check(tiny_model(tmp_path, family, **PUBLISHED_HEADS[family]), settings, tp, fp8_kv=kv == "fp8")
 
 
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
+def test_the_portable_backend_stays_within_noise_under_dcp_with_fp8_kv(tmp_path, family):
+    model = tiny_model(tmp_path, family, **GLM5_NEXT_HEADS) if family in MODELS else tiny_glm(tmp_path)
+    settings = dict(kernel_backend="portable", num_speculative_tokens=3, dcp=2, kv_cache_dtype="fp8")
+    check(model, settings, tp=2, fp8_kv=True)
+
+
 @pytest.mark.parametrize(("family", "sizes"), [("glm4_moe", WHOLE_BLOCKS), ("qwen3_5_moe", QWEN3_5_BLOCKS)])
 def test_quantising_while_loading_is_within_fp8_noise(tmp_path, family, sizes):
     check(tiny_model(tmp_path, family, **sizes), dict(quantization="fp8"), fp8_inputs="*", fp8_weights="*")

@@ -75,16 +75,19 @@ def teacher_forced_logits(rank, model, dcp, backend, ep):
     step, logits, runner.graphs.run = runner.step, [], Mock(wraps=runner.graphs.run)
     blocks = random.Random(0).sample(range(runner.info.blocks), runner.info.blocks - 4)
     admitted = [Admission(1, Request("a", text, 1, Sampling(seed=0)))], [NewBlocks(1, 0, blocks)]
-    for number, chunk in enumerate(prefills):
-        if number % rank.size == rank.rank:  # Each step has a late rank.
-            torch.cuda._sleep(100_000_000)
-        runner.launch(StepPlan(*admitted, chunks=[chunk]))
+
+    def run_with_a_late_rank(plan, cycles):
+        if len(logits) % rank.size == rank.rank:
+            torch.cuda._sleep(cycles)
+        runner.launch(plan)
         runner.collect()
+
+    for chunk in prefills:
+        run_with_a_late_rank(StepPlan(*admitted, chunks=[chunk]), cycles=100_000_000)
         logits.append(step.model.logits(step.prefill_hidden)[: len(chunk.tokens)])
     for start in range(PREFILL, len(text), GROUP):
         step.state[1] = torch.tensor([start, *text[start : start + GROUP]])
-        runner.launch(decode)
-        runner.collect()
+        run_with_a_late_rank(decode, cycles=20_000_000)
         logits.append(verified.clone())
     replayed = [routes[call.args[0]] for call in runner.graphs.run.call_args_list]
     return torch.cat(logits), [set.union(*each) for each in zip(*replayed, strict=True)]

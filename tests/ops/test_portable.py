@@ -53,6 +53,7 @@ def test_the_table_says_what_it_chose(name, reason):
     chosen = Ops().use_kernels(TARGETS[name])
     assert chosen.reason == reason
     assert chosen.why_not_hopper == (None if name == "sm_90" else reason)
+    assert f"kernels.{'indexer' if name == 'sm_90' else 'top_k'}.index_select" in chosen.sources()
 
 
 @pytest.mark.parametrize("most_weight", [0, 3], ids=["all tie", "some tie"])

@@ -55,10 +55,10 @@ def command(
         config = Config.checked(**settings | _sizes(parsed, decode_context_parallel_size) | read_overrides(overrides))
         _check_writable(traces, results)
         from braid.cli.forward.steps import measure  # They import torch, which --help should not wait for.
-        from braid.cli.kernels.timing import hopper
+        from braid.cli.kernels.timing import card_name
         from braid.cli.ranks import on_ranks
 
-        card = hopper()
+        card = card_name()
         deliver = partial(_deliver, results, as_json)
         reports = on_ranks(config, partial(measure, config, parsed, routing_skew, traces, deliver))
     if as_json:

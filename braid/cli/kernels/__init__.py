@@ -29,7 +29,7 @@ def command(
 
     results = []
     with refusing():
-        card = timing.hopper()
+        card = timing.card_name(hopper=True)
         for case in timing.compiled_cases(ops or []):
             typer.echo(f"Timing {case.op}, {case.shape}", err=True)
             results.append(timing.measure(case))

@@ -36,11 +36,12 @@ class Result(NamedTuple):
     libraries: dict[str, float | str]  # Microseconds, or why there are none.
 
 
-def hopper() -> str:
-    """The card's name, if the kernels run on it."""
+def card_name(hopper: bool = False) -> str:
+    """The name of this machine's GPU, on which the kernels must run. With `hopper`, the tuned ones must."""
     ops = select_ops(torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16)
-    if ops.why_not_hopper:
-        raise ConfigError(f"the kernels need a Hopper GPU, and this machine would run the {ops.reason}")
+    if not ops.kernels or (hopper and ops.why_not_hopper):
+        needed = "a Hopper GPU" if hopper else "a GPU"
+        raise ConfigError(f"this benchmark needs {needed}, and this machine would run the {ops.reason}")
     return torch.cuda.get_device_name()
 
 

@@ -1,5 +1,6 @@
 """`braid plan`."""
 
+import math
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
@@ -114,8 +115,9 @@ def _settings(model: str, length: int, overrides: list[str] | None) -> dict[str,
 
 
 def _any_split(settings: dict[str, Any]) -> dict[str, Any]:
-    """A TP size that suits a pinned DCP size, until a layout has its own."""
-    return {"tensor_parallel_size": settings.get("decode_context_parallel_size", 1)}
+    """A TP size that suits the pinned DCP and EP sizes, until a layout has its own."""
+    sizes = settings.get("decode_context_parallel_size"), settings.get("expert_parallel_size")
+    return {"tensor_parallel_size": math.lcm(*(size for size in sizes if isinstance(size, int) and size > 0))}
 
 
 def _for_agents(config: Config, settings: dict[str, Any]) -> dict[str, Any]:

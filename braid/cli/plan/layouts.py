@@ -103,12 +103,13 @@ class LayoutSearch:
         counts = range(1, min(gpus.number, MOST_GPUS) + 1)
         sizes = [size for size in counts if gpus.number % size == 0 or size.bit_count() == 1]
         most = self.settings.get("autoscaling", {}).get("max_replicas", gpus.number)
+        ep = self.settings.get("expert_parallel_size", "auto")
         layouts = [
             Layout(tp, dcp, dtype, min(most, gpus.number // tp))
             for dcp in self._choices("decode_context_parallel_size", sizes)
             for tp in self._choices("tensor_parallel_size", sizes)
             for dtype in self._choices("kv_cache_dtype", ["auto", "fp8"])
-            if tp % dcp == 0 and tp <= gpus.number
+            if tp % dcp == 0 and (ep == "auto" or tp % ep == 0) and tp <= gpus.number
         ]
         too_few = 0  # Ranks that cannot hold the weights alone. That is shown once, and fewer are not tried.
         for layout in sorted(layouts, key=lambda layout: -layout.tensor_parallel_size):
