@@ -11,8 +11,6 @@ from torch import Tensor
 
 from braid.ops.link import Content
 
-__all__ = ["Collectives", "Content", "Message", "TorchCollectives"]
-
 # torch 2.13 renames this call. Braid keeps the old name while it runs on 2.11.
 warnings.filterwarnings("ignore", r"`torch.distributed.all_gather_into_tensor` is dep", FutureWarning)
 

@@ -10,13 +10,13 @@ from braid.ops.indexer import IndexQuery
 from braid.ops.link import Content
 from braid.ops.paged import Store
 from braid.ops.table import Ops
-from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms
+from braid.ops.tensors import Activation, AttentionState, Batch, Selection, Terms
 
 SLICE_BYTES = 16 << 20  # The most queries that a rank receives at once. More rows go in slices, which bounds scratch.
 MIN_NARROW_ROWS = 32  # From here on, fewer bytes on the links outweigh reading the weights of every rank's heads.
 MIN_SHARED_ROWS = 32  # From here on, fewer bytes outweigh a second hop in the indexer's top-k.
 
-Attend = Callable[[Tensor, Batch, slice], Attended]
+Attend = Callable[[Tensor, Batch, slice], AttentionState]
 """Attention over this rank's keys, given some rows' queries [rows, heads, dim], their batch, and which they are."""
 
 
@@ -59,7 +59,7 @@ def mla_across(
     def absorbed(part: Batch, rows: slice) -> Activation:
         query = _gather(dcp, ops, ops.mla_query(q[rows], own.absorb, part))
         merged, lse = dcp.reduce_heads(ops, attend(query, part, rows), dtype, fp8=False)
-        return ops.mla_output(Attended(merged.values.view(len(lse), 1, heads, -1), lse[:, None]), own.expand, fp8)
+        return ops.mla_output(AttentionState(merged.values.view(len(lse), 1, heads, -1), lse[:, None]), own.expand, fp8)
 
     def narrow(part: Batch, rows: slice) -> Activation:
         assert group is not None
@@ -68,7 +68,7 @@ def mla_across(
         expanded = ops.mla_output(attended, group.expand, False).values
         # The splits are merged already. Each stands for the result again, so that their LSEs merge on the way.
         out = expanded.view(len(query), 1, dcp.size * heads, -1).expand(*attended.lse.shape, -1)
-        return dcp.reduce_heads(ops, Attended(out, attended.lse), dtype, fp8)[0]
+        return dcp.reduce_heads(ops, AttentionState(out, attended.lse), dtype, fp8)[0]
 
     _, kv_rank, nope_dim = own.absorb.shape
     if group is None or len(q) < MIN_NARROW_ROWS:

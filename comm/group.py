@@ -12,7 +12,7 @@ from braid.comm.collectives import Collectives, Message
 from braid.ops.link import Content, Traffic
 from braid.ops.streams import FUSED_STREAMS, Mix
 from braid.ops.table import Ops
-from braid.ops.tensors import BLOCK, Activation, Attended, Norm, Terms
+from braid.ops.tensors import BLOCK, Activation, AttentionState, Norm, Terms
 
 OPEN_ROWS = 128  # Up to this many rows, saving the launch that sums the terms outweighs any other difference.
 MAX_TENSORS = 2  # In one call of a fast all-to-all.
@@ -49,7 +49,7 @@ class HeadKernels(Protocol):
 
     def gather_heads(self, terms: Terms) -> Tensor: ...
 
-    def reduce_heads(self, attended: Attended, fp8: bool) -> tuple[Activation, Tensor]: ...
+    def reduce_heads(self, attended: AttentionState, fp8: bool) -> tuple[Activation, Tensor]: ...
 
 
 class AllToAll(NamedTuple):
@@ -182,7 +182,9 @@ class Group:
         sendable = terms.shape[1] == 1 and terms.is_contiguous()
         return ops.join_heads(self.all_gather(terms[:, 0] if sendable else ops.sum_terms(terms, dtype)))
 
-    def reduce_heads(self, ops: Ops, attended: Attended, dtype: torch.dtype, fp8: bool) -> tuple[Activation, Tensor]:
+    def reduce_heads(
+        self, ops: Ops, attended: AttentionState, dtype: torch.dtype, fp8: bool
+    ) -> tuple[Activation, Tensor]:
         """From all ranks' heads over this rank's keys, to its own heads over all keys, side by side.
 
         Also returns their LSE: [rows, own heads].
@@ -191,7 +193,7 @@ class Group:
         if dim % BLOCK == 0 and (kernels := self._head_kernels(attended.out, rows * heads * dim, lse=True)):
             return kernels.reduce_heads(attended, fp8)
         sent = (x.view(self.size, rows, *x.shape[2:]) for x in ops.merge(attended, self.size))
-        received = Attended(*(x.transpose(0, 1) for x in self.all_to_all_many(*sent)))
+        received = AttentionState(*(x.transpose(0, 1) for x in self.all_to_all_many(*sent)))
         lse = received.lse.new_empty(rows, heads // self.size)
         return ops.merge_heads(received, dtype, fp8, lse), lse
 

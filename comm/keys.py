@@ -21,7 +21,7 @@ from braid.config import PAGE_TOKENS
 from braid.ops.gather import PageCopy, find_chunks
 from braid.ops.paged import Store
 from braid.ops.table import Ops
-from braid.ops.tensors import Attended, Batch, Selection
+from braid.ops.tensors import AttentionState, Batch, Selection
 
 
 class LayerKeys(NamedTuple):
@@ -134,8 +134,10 @@ class KeyGather:
         return self._view(batch, first_pages, batch.positions + 1, pages)
 
     def attend_sparse(
-        self, selection: Selection, attend: Callable[[Sequence[Store], Selection, Attended | None], Attended]
-    ) -> Attended:
+        self,
+        selection: Selection,
+        attend: Callable[[Sequence[Store], Selection, AttentionState | None], AttentionState],
+    ) -> AttentionState:
         """`selection` counts keys through all pieces. `attend` merges a piece into the result so far."""
         if selection is not self._selection:  # Several layers share one selection.
             self._selection = selection
@@ -148,7 +150,7 @@ class KeyGather:
         assert attended is not None
         return attended
 
-    def attend_dense(self, attend: Callable[[Sequence[Store], Batch], Attended]) -> Attended:
+    def attend_dense(self, attend: Callable[[Sequence[Store], Batch], AttentionState]) -> AttentionState:
         """Attention over every visible key, a piece at a time. Each piece's result is one split of the last merge."""
         if self._pieces == 1:
             return attend(self._buffers.piece, self._piece_batches[0])
@@ -156,9 +158,9 @@ class KeyGather:
             attended = attend(self._buffers.piece, self._piece_batches[piece])
             if piece == 0:
                 outs, lses = (x.new_empty(self._pieces, *x[:, :1].shape) for x in attended)
-            self._ops.merge(attended, target=Attended(outs[piece], lses[piece]))
+            self._ops.merge(attended, target=AttentionState(outs[piece], lses[piece]))
             del attended  # The next piece's can take its memory.
-        return self._ops.merge(Attended(outs.squeeze(2).transpose(0, 1), lses.squeeze(2).transpose(0, 1)))
+        return self._ops.merge(AttentionState(outs.squeeze(2).transpose(0, 1), lses.squeeze(2).transpose(0, 1)))
 
     def _each_piece(self) -> Iterator[int]:
         yield 0

@@ -13,7 +13,7 @@ from torch import Tensor
 from braid.comm.group import AllReduce, AllToAll, Group, Partial, Route
 from braid.ops.streams import FUSED_STREAMS, Mix
 from braid.ops.table import Ops
-from braid.ops.tensors import BLOCK, Attended, Norm
+from braid.ops.tensors import BLOCK, AttentionState, Norm
 
 Case = Callable[[Group], Sequence[Tensor]]  # Its first result must be exact, and so must any of integers.
 
@@ -109,7 +109,9 @@ class SelfTest:
             if 2 * rows * size * BLOCK <= route.limit:
                 terms = self._integers(self._own, rows, 2, BLOCK).bfloat16()
                 out = self._integers(self._own, rows, 1, size, BLOCK).bfloat16()
-                yield partial(_exchange_heads, terms, Attended(out, self._integers(self._own, rows, 1, size).float()))
+                yield partial(
+                    _exchange_heads, terms, AttentionState(out, self._integers(self._own, rows, 1, size).float())
+                )
 
     def _integers(self, generator: torch.Generator, *shape: int, bound: int = 4) -> Tensor:
         return torch.randint(-bound, bound + 1, shape, generator=generator, dtype=torch.int32, device=self._device)
@@ -133,6 +135,6 @@ def _all_to_all(xs: list[Tensor], group: Group) -> list[Tensor]:
     return group.all_to_all_many(*xs)
 
 
-def _exchange_heads(terms: Tensor, attended: Attended, group: Group) -> list[Tensor]:
+def _exchange_heads(terms: Tensor, attended: AttentionState, group: Group) -> list[Tensor]:
     merged, _ = group.reduce_heads(Ops(), attended, terms.dtype, fp8=False)
     return [group.gather_heads(Ops(), terms, terms.dtype), merged.values]

@@ -20,7 +20,7 @@ from braid.ops.table import Ops
 from braid.ops.tensors import Activation, Batch, Terms
 
 
-class Rows(NamedTuple):
+class GatherInput(NamedTuple):
     """A tensor for `RowSplit.all_gather`."""
 
     own: Tensor  # This rank's prompt rows.
@@ -94,7 +94,7 @@ class RowSplit:
         )
         return codes_alone(codes, scales, whole.values.dtype)
 
-    def all_gather(self, tensors: Sequence[Rows]) -> list[Tensor]:
+    def all_gather(self, tensors: Sequence[GatherInput]) -> list[Tensor]:
         """Each tensor's rows from all ranks, in the prompt's order, and then its decoding rows."""
         region = self._half(1)
         gathered = []
@@ -122,11 +122,11 @@ class RowSplit:
 
     def all_gather_latents(self, query: Activation, keys: Sequence[Tensor]) -> tuple[Activation, list[Tensor]]:
         """In one exchange. If the query has codes, its values do not travel and must not be read."""
-        key_rows = [Rows(key, states=key.dim() > 1) for key in keys]
+        key_rows = [GatherInput(key, states=key.dim() > 1) for key in keys]
         if query.codes is None or query.scales is None:
-            values, *all_keys = self.all_gather([Rows(query.values, states=True), *key_rows])
+            values, *all_keys = self.all_gather([GatherInput(query.values, states=True), *key_rows])
             return Activation(values), all_keys
-        query_rows = Rows(query.codes, states=True), Rows(query.scales, transposed=True)
+        query_rows = GatherInput(query.codes, states=True), GatherInput(query.scales, transposed=True)
         codes, scales, *all_keys = self.all_gather([*query_rows, *key_rows])
         return codes_alone(codes, scales, query.values.dtype), all_keys
 

@@ -14,7 +14,7 @@ from braid.model.spec import GQASpec
 from braid.model.storage import Storage, paged
 from braid.ops.gqa import KVCache
 from braid.ops.paged import Store
-from braid.ops.tensors import Activation, Attended, Batch, Terms
+from braid.ops.tensors import Activation, AttentionState, Batch, Terms
 
 
 class GQA:
@@ -83,7 +83,7 @@ class GQA:
             attended = segment.keys.attend_dense(lambda piece, batch: ops.gqa(query, KVCache(*piece), batch, scale))
             return ops.merge_heads(attended, query.dtype, fp8)
 
-        def attend(heads: Tensor, batch: Batch, rows: slice) -> Attended:
+        def attend(heads: Tensor, batch: Batch, rows: slice) -> AttentionState:
             return ops.gqa(heads, self.cache, batch, scale)
 
         return attend_across(self.context.dcp, ops, query, segment.batch, attend, fp8)

@@ -18,7 +18,7 @@ from braid.model.storage import Storage, paged
 from braid.ops.indexer import IndexQuery
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store
-from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms
+from braid.ops.tensors import Activation, AttentionState, Batch, Selection, Terms
 
 
 def head_projections(context: BuildContext, name: str, spec: MLASpec, heads: range) -> tuple[Tensor, Tensor]:
@@ -159,7 +159,7 @@ class MLA:
         """Send the queries to the DCP group's keys."""
         ops, tp, dcp, scale = self.context.ops, self.context.tp, self.context.dcp, self.spec.scale
 
-        def attend(query: Tensor, batch: Batch, rows: slice) -> Attended:
+        def attend(query: Tensor, batch: Batch, rows: slice) -> AttentionState:
             if segment.selection is None:
                 return ops.dense_mla(query, self.cache, batch, scale)
             return ops.sparse_mla(query, self.cache, Selection(*(x[rows] for x in segment.selection)), scale)
@@ -172,14 +172,14 @@ class MLA:
             group = LatentWeights(self.absorb_all[heads], self.expand_all[heads])
         return mla_across(dcp, ops, q, segment.batch, attend, own, group, self.out.quantized)
 
-    def _attend_in_place(self, query: Tensor, segment: Segment) -> Attended:
+    def _attend_in_place(self, query: Tensor, segment: Segment) -> AttentionState:
         """Over the keys that the segment has gathered, or else over those in this rank's cache."""
         ops, scale = self.context.ops, self.spec.scale
 
-        def dense(cache: Sequence[Store], batch: Batch) -> Attended:
+        def dense(cache: Sequence[Store], batch: Batch) -> AttentionState:
             return ops.dense_mla(query, LatentCache(*cache), batch, scale)
 
-        def sparse(cache: Sequence[Store], selection: Selection, into: Attended | None = None) -> Attended:
+        def sparse(cache: Sequence[Store], selection: Selection, into: AttentionState | None = None) -> AttentionState:
             return ops.sparse_mla(query, LatentCache(*cache), selection, scale, into)
 
         keys, selection = segment.keys, segment.selection

@@ -22,7 +22,7 @@ from braid.ops.indexer import IndexQuery
 from braid.ops.mla import LatentCache
 from braid.ops.paged import Store
 from braid.ops.pools import RECENT, Pools, PoolWeights
-from braid.ops.tensors import Activation, Attended, Batch, Selection, Terms, Weight
+from braid.ops.tensors import Activation, AttentionState, Batch, Selection, Terms, Weight
 
 
 class PoolInputs(NamedTuple):
@@ -148,7 +148,7 @@ class PooledMLA:
         """The heads' outputs for one segment. `q` holds every row of the pass."""
         ops, dcp, batch, fp8 = self.context.ops, self.context.dcp, segment.batch, self.out.quantized
 
-        def attend(query: Tensor, _: Batch, rows: slice) -> Attended:
+        def attend(query: Tensor, _: Batch, rows: slice) -> AttentionState:
             assert segment.selection is not None
             return ops.sparse_mla(query, self.cache, Selection(*(x[rows] for x in segment.selection)), self.spec.scale)
 

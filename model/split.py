@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from braid.comm.group import Partial
-from braid.comm.split import Rows, RowSplit, codes_alone
+from braid.comm.split import GatherInput, RowSplit, codes_alone
 from braid.comm.workspace import ALIGNMENT, Workspace
 from braid.model.context import BuildContext, ForwardContext, OwnRows, Sublayer
 from braid.model.ffn import MLP, MoE, PackedMoE
@@ -96,7 +96,7 @@ class SplitPass:
         """Every row's, after the final norm. They lie in the workspace, so the next split pass overwrites them."""
         own = self._normed(norm, fp8=False).values
         decode = self._decode.residual.normed(norm).values if self._decode else None
-        return self._split.all_gather([Rows(own, decode, states=True)])[0]
+        return self._split.all_gather([GatherInput(own, decode, states=True)])[0]
 
     def _normed(self, norm: Norm, fp8: bool) -> Activation:
         assert self._pending is not None
@@ -105,22 +105,22 @@ class SplitPass:
         x, self._sum = self._ops.add_norm(terms, self._sum, norm, fp8)
         return x
 
-    def _routing_rows(self, moe: MoE | PackedMoE, own: Activation, decode: Activation | None) -> dict[str, Rows]:
+    def _routing_rows(self, moe: MoE | PackedMoE, own: Activation, decode: Activation | None) -> dict[str, GatherInput]:
         routing = moe.route(own, self._own.batch.positions)
         decode_ids = decode_weights = None
         if decode and self._forward.decode:
             decode_ids, decode_weights = moe.route(decode, self._forward.decode.batch.positions)
         return {
-            "ids": Rows(routing.ids, decode_ids, experts=len(moe.router.bias)),
-            "weights": Rows(routing.weights, decode_weights),
+            "ids": GatherInput(routing.ids, decode_ids, experts=len(moe.router.bias)),
+            "weights": GatherInput(routing.weights, decode_weights),
         }
 
 
-def _activation_rows(own: Activation, decode: Activation | None, values: bool) -> dict[str, Rows]:
+def _activation_rows(own: Activation, decode: Activation | None, values: bool) -> dict[str, GatherInput]:
     rows = {}
     if values:
-        rows["values"] = Rows(own.values, decode.values if decode else None, states=True)
+        rows["values"] = GatherInput(own.values, decode.values if decode else None, states=True)
     if own.codes is not None and own.scales is not None:
-        rows["codes"] = Rows(own.codes, decode.codes if decode else None, states=True)
-        rows["scales"] = Rows(own.scales, decode.scales if decode else None, transposed=True)
+        rows["codes"] = GatherInput(own.codes, decode.codes if decode else None, states=True)
+        rows["scales"] = GatherInput(own.scales, decode.scales if decode else None, transposed=True)
     return rows

@@ -14,7 +14,7 @@ from torch.nn import functional
 from braid.config import PREFILL_GROUP
 from braid.ops.tensors import Activation, Batch, Norm, Terms, activation, rms_norm, total
 
-KEPT = PREFILL_GROUP  # Recent rows that a slot keeps: a whole group, and more than the taps and the drafts span.
+CHUNK = PREFILL_GROUP  # Recent rows that a slot keeps: a whole group, and more than the taps and the drafts span.
 
 
 class DeltaWeights(NamedTuple):
@@ -29,10 +29,10 @@ class Recurrent(NamedTuple):
 
     matrix: Tensor  # [slots, heads, value dim, key dim], float32, as it was before position `start`
     start: Tensor  # [slots, heads], int32. Heads share nothing, so that a kernel need not order them.
-    keys: Tensor  # [slots, KEPT, heads, dim], of the pending rows
-    updates: Tensor  # [slots, KEPT, heads, dim]
-    decays: Tensor  # [slots, KEPT, heads], float32: the logarithm of the decay from `start` through each row
-    inputs: Tensor  # [slots, KEPT, channels], the convolution's, each at its position modulo KEPT
+    keys: Tensor  # [slots, CHUNK, heads, dim], of the pending rows
+    updates: Tensor  # [slots, CHUNK, heads, dim]
+    decays: Tensor  # [slots, CHUNK, heads], float32: the logarithm of the decay from `start` through each row
+    inputs: Tensor  # [slots, CHUNK, channels], the convolution's, each at its position modulo CHUNK
 
     @classmethod
     def allocate(
@@ -43,10 +43,10 @@ class Recurrent(NamedTuple):
         return cls(
             like.new_zeros(*lead, heads, dim, dim, dtype=torch.float32),
             like.new_zeros(*lead, heads, dtype=torch.int32),
-            like.new_zeros(*lead, KEPT, heads, dim),
-            like.new_zeros(*lead, KEPT, heads, dim),
-            like.new_zeros(*lead, KEPT, *decays, dtype=torch.float32),
-            like.new_zeros(*lead, KEPT, (2 * key_heads + heads) * dim),
+            like.new_zeros(*lead, CHUNK, heads, dim),
+            like.new_zeros(*lead, CHUNK, heads, dim),
+            like.new_zeros(*lead, CHUNK, *decays, dtype=torch.float32),
+            like.new_zeros(*lead, CHUNK, (2 * key_heads + heads) * dim),
         )
 
 
@@ -69,7 +69,7 @@ def delta_rule(inputs: Tensor, taps: Tensor, decays: Tensor, betas: Tensor, stat
     `decays` holds logarithms, as [rows, heads, 1], or as [rows, heads, dim] with one for each key channel.
     """
     heads, dim = state.keys.shape[2:]
-    state = state._replace(decays=state.decays.view(-1, KEPT, *decays.shape[1:]))
+    state = state._replace(decays=state.decays.view(-1, CHUNK, *decays.shape[1:]))
     out = inputs.new_zeros(len(inputs), heads, dim)
     for number, (slot, positions) in enumerate(zip(batch.slots, batch.positions.view(-1, batch.group), strict=True)):
         count = int((positions >= 0).sum())
@@ -94,8 +94,8 @@ def delta_rule(inputs: Tensor, taps: Tensor, decays: Tensor, betas: Tensor, stat
 
 def _convolve(x: Tensor, taps: Tensor, kept: Tensor, first: int) -> Tensor:
     before = torch.arange(first - len(taps) + 1, first, device=x.device)
-    window = torch.cat([torch.where(before[:, None] >= 0, kept[before % KEPT], 0), x]).float()
-    kept[torch.arange(first, first + len(x), device=x.device) % KEPT] = x
+    window = torch.cat([torch.where(before[:, None] >= 0, kept[before % CHUNK], 0), x]).float()
+    kept[torch.arange(first, first + len(x), device=x.device) % CHUNK] = x
     return functional.silu((window.unfold(0, len(taps), 1) * taps.T).sum(-1))
 
 
@@ -107,7 +107,7 @@ def _apply_pending(own: Recurrent, position: int, group: int) -> tuple[Tensor, i
         whole = own.decays[count - 1]
         keys = own.keys[:count] * (whole - own.decays[:count]).exp()
         matrix = own.matrix * whole[:, None].exp() + torch.einsum("thv,thk->hvk", own.updates[:count].float(), keys)
-    if 0 < count <= KEPT - group:
+    if 0 < count <= CHUNK - group:
         return matrix, count
     own.matrix.copy_(matrix)
     own.start.fill_(position)

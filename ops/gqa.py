@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from braid.ops.paged import Store, contexts
-from braid.ops.tensors import Attended, Batch, Norm, Terms, rms_norm, rotate, total
+from braid.ops.tensors import AttentionState, Batch, Norm, Terms, rms_norm, rotate, total
 
 
 class KVCache(NamedTuple):
@@ -29,7 +29,7 @@ def gqa_query(qkv: Terms, norms: tuple[Norm, Norm] | None, cache: KVCache, batch
     return rotate(q, batch.rotation, interleaved=False).to(dtype)
 
 
-def gqa(q: Tensor, cache: KVCache, batch: Batch, scale: float) -> Attended:
+def gqa(q: Tensor, cache: KVCache, batch: Batch, scale: float) -> AttentionState:
     """Each row's attention over the keys visible to it. Neighbouring query heads share a KV head."""
     out = torch.zeros_like(q, dtype=torch.float32)
     lse = torch.full_like(out[..., 0], -torch.inf)
@@ -39,4 +39,4 @@ def gqa(q: Tensor, cache: KVCache, batch: Batch, scale: float) -> Attended:
         scores = scores.masked_fill(~seen[:, None, None], -torch.inf)
         out[rows] = torch.einsum("tgqk,kgd->tgqd", scores.softmax(-1), values).flatten(1, 2)
         lse[rows] = scores.logsumexp(-1).flatten(1)
-    return Attended(out[:, None], lse[:, None])
+    return AttentionState(out[:, None], lse[:, None])

@@ -6,7 +6,18 @@ import torch
 from torch import Tensor
 
 from braid.ops.paged import Store, merge
-from braid.ops.tensors import Activation, Attended, Batch, Norm, Selection, Terms, activation, rms_norm, rotate, total
+from braid.ops.tensors import (
+    Activation,
+    AttentionState,
+    Batch,
+    Norm,
+    Selection,
+    Terms,
+    activation,
+    rms_norm,
+    rotate,
+    total,
+)
 
 
 class LatentCache(NamedTuple):
@@ -39,8 +50,8 @@ def mla_query(q: Terms, absorb: Tensor, batch: Batch) -> Tensor:
 
 
 def sparse_mla(
-    q: Tensor, cache: LatentCache, selection: Selection, scale: float, into: Attended | None = None
-) -> Attended:
+    q: Tensor, cache: LatentCache, selection: Selection, scale: float, into: AttentionState | None = None
+) -> AttentionState:
     """Each row's attention over its selected keys. The values are the latents, so `dim` is `kv_rank`.
 
     `into` is what this op returned for the same queries over other keys. The new keys are merged into it in place,
@@ -54,12 +65,12 @@ def sparse_mla(
         scores = scores.masked_fill(~valid[:, None], -torch.inf)
         outs.append(scores.softmax(-1) @ latent)
         lses.append(scores.logsumexp(-1))
-    attended = Attended(torch.cat(outs)[:, None], torch.cat(lses)[:, None])
+    attended = AttentionState(torch.cat(outs)[:, None], torch.cat(lses)[:, None])
     if into is None:
         return attended
-    first_split = Attended(into.out[:, :1], into.lse[:, :1])
+    first_split = AttentionState(into.out[:, :1], into.lse[:, :1])
     merged = merge(
-        Attended(torch.cat([first_split.out, attended.out], 1), torch.cat([first_split.lse, attended.lse], 1))
+        AttentionState(torch.cat([first_split.out, attended.out], 1), torch.cat([first_split.lse, attended.lse], 1))
     )
     touched = (selection.counts > 0)[:, None, None]
     first_split.out.copy_(torch.where(touched[..., None], merged.out, first_split.out))
@@ -67,7 +78,7 @@ def sparse_mla(
     return into
 
 
-def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
+def mla_output(attended: AttentionState, expand: Tensor, fp8: bool) -> Activation:
     """Merge the splits and leave the latent space: [rows, heads * v_dim]. expand: [heads, v_dim, kv_rank]."""
     latent = merge(attended).out[:, 0].to(expand.dtype)
     return activation(torch.einsum("thc,hvc->thv", latent.float(), expand.float()).flatten(1).to(expand.dtype), fp8)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from braid.config import PAGE_TOKENS
-from braid.ops.tensors import Activation, Attended, Batch, activation, quantize
+from braid.ops.tensors import Activation, AttentionState, Batch, activation, quantize
 
 
 class Store(NamedTuple):
@@ -48,7 +48,7 @@ def contexts(batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
             yield rows, at, keys < visible[:, None]
 
 
-def merge(attended: Attended, ranks: int = 1, target: Attended | None = None) -> Attended:
+def merge(attended: AttentionState, ranks: int = 1, target: AttentionState | None = None) -> AttentionState:
     """All the splits as one, in float32. Where no split has a key, the output is 0 and the LSE -inf.
 
     The heads are dealt out to `ranks`, one rank's rows after another's: [ranks * rows, 1, heads / ranks, dim].
@@ -57,14 +57,14 @@ def merge(attended: Attended, ranks: int = 1, target: Attended | None = None) ->
     weight = attended.lse.softmax(1)[..., None]  # NaN where every split is empty
     out = torch.where(weight > 0, weight * attended.out, 0.0).sum(1, keepdim=True)
     lse = attended.lse.logsumexp(1, keepdim=True)
-    merged = Attended(torch.cat(out.chunk(ranks, 2)), torch.cat(lse.chunk(ranks, 2)))
+    merged = AttentionState(torch.cat(out.chunk(ranks, 2)), torch.cat(lse.chunk(ranks, 2)))
     if target is not None:
         target.out.copy_(merged.out)
         target.lse.copy_(merged.lse)
     return merged
 
 
-def merge_heads(attended: Attended, dtype: torch.dtype, fp8: bool, lse: Tensor | None = None) -> Activation:
+def merge_heads(attended: AttentionState, dtype: torch.dtype, fp8: bool, lse: Tensor | None = None) -> Activation:
     """The merged heads side by side, ready for the output projection. `lse` [rows, heads] receives their LSE."""
     merged = merge(attended)
     if lse is not None:

@@ -104,7 +104,7 @@ class Batch:
         )
 
 
-class Attended(NamedTuple):
+class AttentionState(NamedTuple):
     """Attention over disjoint parts of the keys: a kernel's splits, or the ranks of a DCP group."""
 
     out: Tensor  # [rows, splits, heads, dim], float32 or the model's dtype; anything where `lse` is -inf

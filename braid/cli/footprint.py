@@ -19,7 +19,7 @@ from braid.ops.cost import AssumedLoad, Cost, cost
 from braid.ops.gpu import H200
 from braid.ops.link import Link, Traffic
 from braid.ops.table import Ops
-from braid.ops.tensors import Attended
+from braid.ops.tensors import AttentionState
 from braid.ops.tracing import traced
 from braid.workers.allocator import MIB, Allocator, peak_bytes
 from braid.workers.first_layers import first_layers, layers_with_every_kernel
@@ -127,7 +127,13 @@ class Footprint:
 
         def count(name: str, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
             match name, args:
-                case "sparse_mla", (_, _, _, _, Attended()):  # A further piece of the keys that the first stood for.
+                case "sparse_mla", (
+                    _,
+                    _,
+                    _,
+                    _,
+                    AttentionState(),
+                ):  # A further piece of the keys that the first stood for.
                     costs.append(Cost())
                 case _:
                     costs.append(cost(name, args, load))

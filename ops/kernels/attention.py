@@ -27,7 +27,7 @@ from braid.ops.kernels.paged import (
 )
 from braid.ops.kernels.tiles import widen_fp8
 from braid.ops.paged import Store
-from braid.ops.tensors import Attended, Batch, Selection
+from braid.ops.tensors import AttentionState, Batch, Selection
 
 KEYS = tl.constexpr(PAGE_TOKENS)
 FLOAT16_MAX = tl.constexpr(65504.0)
@@ -246,9 +246,9 @@ def attend(
     cache: tuple[Store, Store],
     keys: Batch | Selection,
     scale: float,
-    into: Attended | None = None,
+    into: AttentionState | None = None,
     tiling: Tiling | None = None,
-) -> Attended:
+) -> AttentionState:
     """`cache` holds GQA's keys and values, or MLA's latents and their RoPE part, which may have no channels.
 
     With `into`, which only a `Selection` may have, each split of the keys is merged into the same split of it.

@@ -15,7 +15,7 @@ from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import empty_activation
 from braid.ops.link import Content, peer_content
 from braid.ops.streams import FUSED_STREAMS, Mix
-from braid.ops.tensors import BLOCK, Activation, Attended, Norm, Terms
+from braid.ops.tensors import BLOCK, Activation, AttentionState, Norm, Terms
 
 EMPTY = -1
 MAX_BLOCKS = 1024
@@ -122,7 +122,7 @@ class PeerBuffers:
         self.heads_program.launch("gather_heads", blocks, self._table, terms, out, *sizes)
         return out
 
-    def reduce_heads(self, attended: Attended, fp8: bool) -> tuple[Activation, Tensor]:
+    def reduce_heads(self, attended: AttentionState, fp8: bool) -> tuple[Activation, Tensor]:
         """As `Group.reduce_heads`, for BF16 heads of whole FP8 blocks."""
         rows, splits, all_heads, dim = attended.out.shape
         heads = all_heads // self.ranks

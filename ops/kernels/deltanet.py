@@ -23,7 +23,7 @@ from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation, strided
 from braid.ops.tensors import Activation, Batch, Terms
 
-CHUNK = tl.constexpr(deltanet.KEPT)  # The rows in a prefill's group, and the most that can be pending.
+CHUNK = tl.constexpr(deltanet.CHUNK)  # The rows in a prefill's group, and the most that can be pending.
 SPAN = tl.constexpr(1024)  # Channels for one program of `_finish`.
 
 

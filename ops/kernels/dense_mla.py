@@ -5,19 +5,19 @@ from torch import Tensor
 
 from braid.ops.kernels.attention import attend
 from braid.ops.kernels.launch import SMS
-from braid.ops.kernels.mla_decode import published
+from braid.ops.kernels.mla_decode import fits_hopper_mla
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.paged import count_splits, empty_attended
 from braid.ops.mla import LatentCache
-from braid.ops.tensors import Attended, Batch
+from braid.ops.tensors import AttentionState, Batch
 
 QUERIES = 64  # In a block.
 
 
-def dense_mla(q: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Attended:
+def dense_mla(q: Tensor, cache: LatentCache, batch: Batch, scale: float) -> AttentionState:
     rows, heads, width = q.shape
     rank, pages = cache.latent.values.shape[1], batch.page_table.shape[1]
-    if not published(rank, width - rank) or cache.latent.scales is not None or batch.group * heads <= 16:
+    if not fits_hopper_mla(rank, width - rank) or cache.latent.scales is not None or batch.group * heads <= 16:
         return attend(q, cache, batch, scale)
     units = rows // batch.group * triton.cdiv(batch.group * heads, QUERIES)
     splits = count_splits(units, SMS, min(64, triton.cdiv(pages, 2)))

@@ -7,11 +7,11 @@ from torch import Tensor
 from braid.config import ConfigError
 from braid.ops.kernels import mla_decode, mla_wide
 from braid.ops.kernels.launch import SMS, launch, on_hopper, prefetch, release, wait
-from braid.ops.kernels.mla_decode import published
+from braid.ops.kernels.mla_decode import fits_hopper_mla
 from braid.ops.kernels.paged import padded, split_weights, write_vectors
 from braid.ops.kernels.tiles import BLOCK, empty_activation, load_total, store_activation
 from braid.ops.mla import LatentCache
-from braid.ops.tensors import Activation, Attended, Batch, Norm, Terms
+from braid.ops.tensors import Activation, AttentionState, Batch, Norm, Terms
 
 DEPTH = tl.constexpr(64)  # The step along a GEMM's inner dimension.
 FEW_ROWS_QUERY_TILE = 16, 64  # Rows and channels.
@@ -185,7 +185,7 @@ def mla_query(q: Terms, absorb: Tensor, batch: Batch) -> Tensor:
     if _is_wide(heads) and rank % 128 == nope % 64 == 0 and rope == 64:
         grid = rank // 128, heads, max(1, min(2 * SMS // (rank // 128 * heads), triton.cdiv(rows, 64)))
         launch(mla_wide.query, grid, *arguments, rank, rope, 64, 128, num_warps=4, num_stages=2)
-    elif published(rank) and rope in (0, 64) and nope in (64, 128, 192, 256) and rows <= 64:
+    elif fits_hopper_mla(rank) and rope in (0, 64) and nope in (64, 128, 192, 256) and rows <= 64:
         row_tile, warps = (4, 4) if rows <= 16 else (16, 8)
         grid = rank // (16 * warps) + bool(rope), heads, triton.cdiv(rows, row_tile)
         launch(mla_decode.query, grid, *arguments, rope, row_tile, num_warps=warps)
@@ -225,13 +225,13 @@ def _output(
     Before it waits, it reads its weights into L2.
     """
     head, first = tl.program_id(0) // tl.cdiv(DIM, BLOCK), tl.program_id(0) % tl.cdiv(DIM, BLOCK) * BLOCK
-    top, piece = tl.program_id(1) * ROWS, tl.arange(0, ROWS * SPLIT_TILE)[:, None]
-    row, split, channel = top + tl.arange(0, ROWS), tl.arange(0, SPLIT_TILE)[None, :], first + tl.arange(0, BLOCK)
-    piece_row, piece_split = (top + piece // SPLIT_TILE).to(tl.int64), (piece % SPLIT_TILE).to(tl.int64)
-    out += piece_row * out_row + piece_split * out_split + head.to(tl.int64) * out_head
+    first_row, gemm_row = tl.program_id(1) * ROWS, tl.arange(0, ROWS * SPLIT_TILE)[:, None]
+    row, split, channel = first_row + tl.arange(0, ROWS), tl.arange(0, SPLIT_TILE)[None, :], first + tl.arange(0, BLOCK)
+    own_row, own_split = (first_row + gemm_row // SPLIT_TILE).to(tl.int64), (gemm_row % SPLIT_TILE).to(tl.int64)
+    out += own_row * out_row + own_split * out_split + head.to(tl.int64) * out_head
     lse += row[:, None].to(tl.int64) * lse_row + split.to(tl.int64) * lse_split + head * lse_head
     expand += (head * DIM + channel[:, None]) * RANK
-    _prefetch_weights(expand, (top == 0) & (channel < DIM)[:, None], RANK)
+    _prefetch_weights(expand, (first_row == 0) & (channel < DIM)[:, None], RANK)
     wait()
     release()
     sums = tl.load(lse, (row < rows)[:, None] & (split < splits), other=-float("inf"))
@@ -239,7 +239,7 @@ def _output(
     for start in range(0, RANK, STEP):
         inner = start + tl.arange(0, STEP)[None, :]
         weight = tl.load(expand + inner, (channel < DIM)[:, None] & (inner < RANK), other=0.0)
-        x = tl.load(out + inner, (piece_row < rows) & (piece_split < splits) & (inner < RANK), other=0.0)
+        x = tl.load(out + inner, (own_row < rows) & (own_split < splits) & (inner < RANK), other=0.0)
         y = tl.dot(x.to(weight.dtype), tl.trans(weight), y)
     shares = split_weights(sums)[0][:, :, None]
     merged = tl.sum(tl.where(shares > 0, tl.reshape(y, (ROWS, SPLIT_TILE, BLOCK)), 0.0) * shares, 1)
@@ -250,7 +250,7 @@ def _output(
         tl.store(at, merged, (row < rows)[:, None] & (channel < DIM)[None, :])
 
 
-def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
+def mla_output(attended: AttentionState, expand: Tensor, fp8: bool) -> Activation:
     rows, splits, heads, rank = attended.out.shape
     dim = expand.shape[1]
     if fp8 and dim % BLOCK.value:
@@ -262,20 +262,20 @@ def mla_output(attended: Attended, expand: Tensor, fp8: bool) -> Activation:
     # The weights fill most of a multiprocessor's registers, so there is one wave, and the splits must fit beside them.
     row_tile = max(min(8, 32 // split_tile), triton.next_power_of_2(triton.cdiv(rows, max(1, SMS // blocks))))
     size = row_tile * split_tile * attended.out.element_size()
-    if published(rank) and dim % BLOCK.value == 0 and row_tile <= 8 and size <= 128:
+    if fits_hopper_mla(rank) and dim % BLOCK.value == 0 and row_tile <= 8 and size <= 128:
         registers = 192 if size <= 64 else None  # 192 leaves room for a program of `sparse_mla`.
         grid = blocks, triton.cdiv(rows, row_tile)
         launch(mla_decode.output, grid, *arguments, row_tile, num_warps=8, maxnreg=registers)
     else:
         if rows > 512 or _is_wide(heads):
-            pieces, warps, step = 128, 8, DEPTH.value
+            gemm_rows, warps, step = 128, 8, DEPTH.value
         elif rows * blocks <= SMS and not on_hopper():  # Hopper's deeper pipeline would not fit.
-            pieces, warps, step = FEW_ROWS_OUTPUT_TILE
+            gemm_rows, warps, step = FEW_ROWS_OUTPUT_TILE
         else:
-            pieces, warps, step = 64, 4, DEPTH.value
-        row_tile = max(1, pieces // split_tile)
+            gemm_rows, warps, step = 64, 4, DEPTH.value
+        row_tile = max(1, gemm_rows // split_tile)
         grid = blocks, triton.cdiv(rows, row_tile)
         # More stages fill over half of a multiprocessor, so that early programs cannot crowd onto the first free ones.
-        stages = (5 if pieces == 64 else 4) if rows <= 512 and blocks * grid[1] <= SMS else 3
+        stages = (5 if gemm_rows == 64 else 4) if rows <= 512 and blocks * grid[1] <= SMS else 3
         launch(_output, grid, *arguments, row_tile, rank, step, num_warps=warps, num_stages=stages)
     return result

@@ -17,7 +17,7 @@ PUBLISHED_ROPE = 64
 DEPTH = gl.constexpr(64)  # The inner dimension is cut into steps of this, whose GEMMs do not wait for each other.
 
 
-def published(rank: int, rope: int = PUBLISHED_ROPE) -> bool:
+def fits_hopper_mla(rank: int, rope: int = PUBLISHED_ROPE) -> bool:
     """Whether Hopper's MLA kernels can run. They are written for DeepSeek's widths, which other MLA models share."""
     return on_hopper() and (rank, rope) == (RANK.value, PUBLISHED_ROPE)
 

@@ -31,7 +31,9 @@ def _ordered(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _in_best_groups(biased: tl.tensor, ROUTED: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr) -> tl.tensor:
+def _in_best_groups(
+    biased: tl.tensor, ROUTED: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
     expert = tl.arange(0, biased.shape[0])
     home = expert // (ROUTED // GROUPS)
     worths: tl.tuple = ()
@@ -44,7 +46,7 @@ def _in_best_groups(biased: tl.tensor, ROUTED: tl.constexpr, GROUPS: tl.constexp
         worth = tl.where(home == i, worths[i], worth)
     for i in tl.static_range(GROUPS):
         beaten += ((worths[i] > worth) | ((worths[i] == worth) & (i < home))).to(tl.int32)
-    return beaten < KEPT
+    return beaten < TOP_GROUPS
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
@@ -69,7 +71,7 @@ def _route(
     LOGITS: tl.constexpr,
     SOFTMAX: tl.constexpr,
     GROUPS: tl.constexpr,
-    KEPT: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
 ) -> None:
     """One warp chooses a row's experts, and either writes their `ids` or enters the row in each one's list.
 
@@ -86,8 +88,8 @@ def _route(
     # A softmax's denominator cancels in the shares.
     score = tl.exp(score - tl.max(tl.where(expert < ROUTED, score, -float("inf")))) if SOFTMAX else tl.sigmoid(score)
     key = tl.where(expert < ROUTED, _ordered(score + nudge), LOWEST)
-    if KEPT < GROUPS:
-        key = tl.where(_in_best_groups(score + nudge, ROUTED, GROUPS, KEPT), key, LOWEST)
+    if TOP_GROUPS < GROUPS:
+        key = tl.where(_in_best_groups(score + nudge, ROUTED, GROUPS, TOP_GROUPS), key, LOWEST)
     chosen = ROUTED - TOP_K + slot  # The slots after TOP_K keep this: the shared experts.
     for i in tl.static_range(TOP_K):
         best = tl.min(tl.where(key == tl.max(key), expert, LANES))
@@ -129,7 +131,7 @@ def _choose(logits: Terms, router: Router, positions: Tensor, shares: Tensor, **
         LOGITS=len(router.weight),
         SOFTMAX=router.softmax,
         GROUPS=router.groups[0],
-        KEPT=router.groups[1],
+        TOP_GROUPS=router.groups[1],
         num_warps=1,
         maxnreg=REGISTERS,
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from braid.ops.kernels.launch import launch, release, wait
 from braid.ops.kernels.tiles import BLOCK, empty_activation, quantize, store_activation
-from braid.ops.tensors import Activation, Attended
+from braid.ops.tensors import Activation, AttentionState
 
 LOG2E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # Where a running maximum starts. It is finite so that -inf minus it is not NaN.
@@ -27,9 +27,9 @@ def count_splits(units: int, wanted: int, most: int) -> int:
     return splits // 32 * 32 or splits  # A few more would double the tile that merges them.
 
 
-def empty_attended(q: Tensor, splits: int, dim: int) -> Attended:
+def empty_attended(q: Tensor, splits: int, dim: int) -> AttentionState:
     rows, heads, _ = q.shape
-    return Attended(q.new_empty(rows, splits, heads, dim), q.new_empty(rows, splits, heads, dtype=torch.float32))
+    return AttentionState(q.new_empty(rows, splits, heads, dim), q.new_empty(rows, splits, heads, dtype=torch.float32))
 
 
 @triton.jit
@@ -147,7 +147,7 @@ def _merge(
         tl.store(merged_lse + row * HEADS + head, split_weights(split_lse)[1], (head < HEADS) & (channel == 0))
 
 
-def _merge_into(attended: Attended, result: Activation, lse: Tensor | None, ranks: int = 1) -> None:
+def _merge_into(attended: AttentionState, result: Activation, lse: Tensor | None, ranks: int = 1) -> None:
     rows, splits, all_heads, dim = attended.out.shape
     heads = all_heads // ranks
     split_tile = triton.next_power_of_2(splits)
@@ -159,16 +159,16 @@ def _merge_into(attended: Attended, result: Activation, lse: Tensor | None, rank
     launch(_merge, grid, *attended, *result, lse, rows, splits, *strides, *sizes, num_warps=max(1, split_tile // 16))
 
 
-def merge(attended: Attended, ranks: int = 1, target: Attended | None = None) -> Attended:
+def merge(attended: AttentionState, ranks: int = 1, target: AttentionState | None = None) -> AttentionState:
     """The result keeps the splits' dtype, since it is what a DCP group exchanges."""
     rows, _, heads, dim = attended.out.shape
     shape = ranks * rows, 1, heads // ranks
-    merged = target or Attended(attended.out.new_empty(*shape, dim), attended.lse.new_empty(shape))
+    merged = target or AttentionState(attended.out.new_empty(*shape, dim), attended.lse.new_empty(shape))
     _merge_into(attended, Activation(merged.out), merged.lse, ranks)
     return merged
 
 
-def merge_heads(attended: Attended, dtype: torch.dtype, fp8: bool, lse: Tensor | None = None) -> Activation:
+def merge_heads(attended: AttentionState, dtype: torch.dtype, fp8: bool, lse: Tensor | None = None) -> Activation:
     rows, _, heads, dim = attended.out.shape
     result = empty_activation(rows, heads * dim, dtype, attended.out.device, fp8)
     _merge_into(attended, result, lse)

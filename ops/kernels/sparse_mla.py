@@ -6,11 +6,11 @@ from torch import Tensor
 
 from braid.ops.kernels.attention import Tiling, attend
 from braid.ops.kernels.launch import gpu
-from braid.ops.kernels.mla_decode import published
+from braid.ops.kernels.mla_decode import fits_hopper_mla
 from braid.ops.kernels.nvrtc import Program
 from braid.ops.kernels.paged import count_splits, empty_attended
 from braid.ops.mla import LatentCache
-from braid.ops.tensors import Attended, Selection
+from braid.ops.tensors import AttentionState, Selection
 
 HEADS = 64  # In a work item.
 KEYS = 64  # In a tile.
@@ -28,12 +28,12 @@ def _narrow_tiling(units: int, fp8: bool, splits: int) -> Tiling | None:
 
 
 def sparse_mla(
-    q: Tensor, cache: LatentCache, selection: Selection, scale: float, into: Attended | None = None
-) -> Attended:
+    q: Tensor, cache: LatentCache, selection: Selection, scale: float, into: AttentionState | None = None
+) -> AttentionState:
     rows, heads, width = q.shape
     rank = cache.latent.values.shape[1]
     top_k = selection.cache_rows.shape[1]
-    if not published(rank, width - rank) or heads % HEADS or q.dtype != torch.bfloat16:
+    if not fits_hopper_mla(rank, width - rank) or heads % HEADS or q.dtype != torch.bfloat16:
         return attend(q, cache, selection, scale, into)
     units, multiprocessors = rows * heads // HEADS, gpu().multiprocessors
     splits = count_splits(units, multiprocessors, min(MAX_SPLITS, triton.cdiv(top_k, KEYS)))

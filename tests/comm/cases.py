@@ -4,7 +4,7 @@ import torch
 
 from braid.comm.group import Partial
 from braid.ops import dense, paged, streams
-from braid.ops.tensors import BLOCK, Activation, Attended, Norm
+from braid.ops.tensors import BLOCK, Activation, AttentionState, Norm
 
 
 class Case:
@@ -142,14 +142,14 @@ class Heads(Case):
     def run(self):
         group, rank = self.group, self.group.rank
         self.gathered = group.gather_heads(self.ops, self.terms[rank], torch.bfloat16)
-        attended = Attended(self.out[rank], self.lse[rank])
+        attended = AttentionState(self.out[rank], self.lse[rank])
         self.merged, self.merged_lse = group.reduce_heads(self.ops, attended, torch.bfloat16, self.fp8)
 
     def check(self):
         sums = [sum(terms.float().unbind(1)).bfloat16() for terms in self.terms]
         self.wrong += (self.gathered != torch.cat(sums, 1)).sum()
         own = (x.transpose(0, 1).flatten(1, 2).chunk(self.group.size, 2)[self.group.rank] for x in (self.out, self.lse))
-        want = paged.merge(Attended(*own))
+        want = paged.merge(AttentionState(*own))
         values = self.merged.values.float()
         self.wrong += (~torch.isclose(values, want.out.flatten(1), rtol=2**-7, atol=2**-6)).sum()  # Rounded twice.
         self.wrong += (self.merged_lse.isfinite() != want.lse[:, 0].isfinite()).sum()

@@ -9,7 +9,7 @@ import torch
 from braid.comm.group import AllToAll, SymmetricBuffer
 from braid.comm.keys import KeyGather, KeyWorkspace, LayerKeys
 from braid.comm.simulated import simulated_group
-from braid.comm.split import Rows, RowSplit
+from braid.comm.split import GatherInput, RowSplit
 from braid.comm.workspace import Workspace
 from braid.comm.world import poll
 from braid.config import PAGE_TOKENS
@@ -56,7 +56,12 @@ def split_exchanges(group, copies=None):
     x, decode = (activation(torch.randn(rows, 256), fp8=True) for rows in (own, 3))
     ids = torch.randint(9, (own, 3), dtype=torch.int32)
     yield from split.all_gather(
-        [Rows(x.codes, decode.codes), Rows(x.scales, decode.scales, transposed=True), Rows(ids), Rows(x.scales[0])]
+        [
+            GatherInput(x.codes, decode.codes),
+            GatherInput(x.scales, decode.scales, transposed=True),
+            GatherInput(ids),
+            GatherInput(x.scales[0]),
+        ]
     )
     yield split.to_owners(ops, torch.randn(RANKS * own, 1, 6).bfloat16(), torch.bfloat16)
     yield from split.from_owners(activation(torch.randn(own, RANKS * 256), fp8=True))[1:]

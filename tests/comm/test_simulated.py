@@ -20,7 +20,7 @@ from braid.ops.kernels import nvrtc
 from braid.ops.kernels.mirror import mirror
 from braid.ops.link import Content, Link, Traffic, as_sent_by
 from braid.ops.table import Ops
-from braid.ops.tensors import Attended, Norm
+from braid.ops.tensors import AttentionState, Norm
 from braid.ops.tracing import traced
 from braid.protocol import Request, Sampling
 from braid.workers import comm_setup
@@ -145,7 +145,7 @@ def exchanges(group):
         yield stream, terms[:, 0] + residual
     heads = torch.randn(3, 1, 1, 256).bfloat16().repeat(1, 1, RANKS, 1)
     yield group.gather_heads(Ops(), heads[:, :, 0], heads.dtype), heads.flatten(1)
-    merged, _ = group.reduce_heads(Ops(), Attended(heads, torch.zeros(3, 1, RANKS)), heads.dtype, fp8=False)
+    merged, _ = group.reduce_heads(Ops(), AttentionState(heads, torch.zeros(3, 1, RANKS)), heads.dtype, fp8=False)
     yield merged.values, heads[:, 0, 0]
 
 

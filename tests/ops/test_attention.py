@@ -10,7 +10,7 @@ from braid.ops.kernels import mla as mla_kernels
 from braid.ops.kernels import paged as paged_kernels
 from braid.ops.kernels.sparse_mla import sparse_mla
 from braid.ops.paged import Store
-from braid.ops.tensors import FP8, Attended, Norm, Selection, activation, quantize
+from braid.ops.tensors import FP8, AttentionState, Norm, Selection, activation, quantize
 from tests.ops.harness import DEVICE, DTYPE, GPU, check_overlapped, error, ints, normal, scattered_batch
 
 ROUNDING = torch.finfo(DTYPE).eps  # Two results that each rounded once or twice to DTYPE lie within this.
@@ -71,7 +71,7 @@ def exchanged(rows, splits, heads, dim, dtype):
     empty = torch.rand(splits, rows, device=DEVICE) < 0.3
     empty[0, 0], empty[:, 1] = False, True
     out[empty], lse[empty] = torch.nan, -torch.inf
-    return Attended(out.transpose(0, 1), lse.transpose(0, 1))
+    return AttentionState(out.transpose(0, 1), lse.transpose(0, 1))
 
 
 @CACHES
@@ -286,7 +286,7 @@ def test_merges(splits, heads, dim, dtype, fp8):
     attended = exchanged(3, splits, heads, dim, dtype)
     out, lse = paged.merge(attended)
     torch.testing.assert_close(tuple(paged_kernels.merge(attended)), (out.to(dtype), lse))
-    target = Attended(out.new_zeros(out.shape, dtype=dtype), lse.new_zeros(lse.shape))
+    target = AttentionState(out.new_zeros(out.shape, dtype=dtype), lse.new_zeros(lse.shape))
     paged_kernels.merge(attended, target=target)
     torch.testing.assert_close(tuple(target), (out.to(dtype), lse))
     merged_lse = torch.empty_like(lse[:, 0]).contiguous()

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from braid.comm.collectives import Content
 from braid.comm.group import ANYTHING, Group, Partial
 from braid.comm.workspace import Workspace
 from braid.ops import paged, sampling
@@ -22,6 +21,7 @@ from braid.ops.deltanet import Recurrent
 from braid.ops.gather import Chunks, PageCopy, Transfer
 from braid.ops.gqa import KVCache
 from braid.ops.indexer import IndexQuery
+from braid.ops.link import Content
 from braid.ops.mla import LatentCache
 from braid.ops.moe import Router, route
 from braid.ops.packing import packing
@@ -29,7 +29,7 @@ from braid.ops.pools import Pools
 from braid.ops.step import Accepted
 from braid.ops.streams import Mix
 from braid.ops.table import Ops
-from braid.ops.tensors import FP8, Activation, Attended, Batch, Norm, Selection, Terms, total
+from braid.ops.tensors import FP8, Activation, AttentionState, Batch, Norm, Selection, Terms, total
 from braid.workers.sampler import Sampled, Sampler
 
 CLOSE = 2**-6  # Two steps of BF16.
@@ -85,7 +85,7 @@ def _comparable(value: Any) -> Iterator[Tensor]:
     match value:
         case Activation(values, codes, scales):
             yield from _comparable([values, codes, None if scales is None else scales.T])
-        case Attended():
+        case AttentionState():
             out, lse = paged.merge(value)
             yield from (out, lse.exp())
         case Selection(cache_rows, counts):
@@ -228,10 +228,12 @@ class ComparedGroup(Group):
         self._comparisons.compare(f"{self.name} gather of queries", got.cpu(), want)
         return got
 
-    def reduce_heads(self, ops: Ops, attended: Attended, dtype: torch.dtype, fp8: bool) -> tuple[Activation, Tensor]:
+    def reduce_heads(
+        self, ops: Ops, attended: AttentionState, dtype: torch.dtype, fp8: bool
+    ) -> tuple[Activation, Tensor]:
         if not self._comparisons.wants(f"{self.name} outputs", (attended, fp8)):
             return super().reduce_heads(ops, attended, dtype, fp8)
-        want, _ = self.host.reduce_heads(Ops(), Attended(*(x.cpu() for x in attended)), dtype, fp8)
+        want, _ = self.host.reduce_heads(Ops(), AttentionState(*(x.cpu() for x in attended)), dtype, fp8)
         got, lse = super().reduce_heads(ops, attended, dtype, fp8)
         self._comparisons.compare(f"{self.name} merge of outputs", got.values.cpu(), want.values)
         return got, lse

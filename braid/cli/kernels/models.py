@@ -9,7 +9,7 @@ from torch import Tensor
 from braid.cli.kernels.inputs import normal
 from braid.cli.kernels.timing import KernelCase
 from braid.config import PREFILL_GROUP
-from braid.ops.deltanet import KEPT, DeltaWeights, Recurrent
+from braid.ops.deltanet import CHUNK, DeltaWeights, Recurrent
 from braid.ops.kda import KDAWeights
 from braid.ops.kernels import deltanet, kda, nvfp4, streams
 from braid.ops.moe import Router, route
@@ -47,11 +47,11 @@ def _recurrent_case(op: Callable[..., object], inputs: Tensor, states: Recurrent
     requests = states.start.shape[1] - 1
     rows = len(inputs) // requests
     group = min(rows, PREFILL_GROUP)
-    passes = KEPT // group
+    passes = CHUNK // group
     states.matrix.normal_()
     slots = torch.arange(requests + 1, dtype=torch.int32)
-    starts = KEPT - group * (1 + slots % passes)  # Requests take turns to write.
-    paging = Paging(slots.new_zeros(requests + 1, rows + KEPT), torch.ones(1), 0, 1)
+    starts = CHUNK - group * (1 + slots % passes)  # Requests take turns to write.
+    paging = Paging(slots.new_zeros(requests + 1, rows + CHUNK), torch.ones(1), 0, 1)
     positions = torch.arange(rows, dtype=torch.int32).repeat(requests)
 
     def call(layer: int, batch: Batch, first: bool) -> None:
@@ -60,7 +60,7 @@ def _recurrent_case(op: Callable[..., object], inputs: Tensor, states: Recurrent
         op(inputs, *operands, Recurrent(*(x[layer] for x in states)), batch, False)
 
     owners = slots[1:].repeat_interleave(rows // group)
-    batches = [locate(positions, KEPT + n * rows, owners, paging) for n in range(passes)]
+    batches = [locate(positions, CHUNK + n * rows, owners, paging) for n in range(passes)]
     calls = [partial(call, layer, batch, n == layer == 0) for n, batch in enumerate(batches) for layer in range(LAYERS)]
     size = (1 + 1 / passes) * states.matrix[0, 1:].nbytes + inputs.nbytes
     return KernelCase(op.__name__, f"{requests} x {rows} rows", calls, size)
