@@ -51,7 +51,7 @@ class SymmMemBackend:
         multicast: bool,
         link: Tensor | None = None,
     ) -> None:
-        from braid.ops.kernels.collectives import PeerBuffers  # A CPU install has no Triton.
+        from braid.ops.kernels.collectives import PeerBuffers  # Only a GPU needs Triton.
 
         self.name, self.width = "symm_mem with multicast" if multicast else "symm_mem", width
         self._device, self._limits, self._multicast = device, limits, multicast

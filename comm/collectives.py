@@ -15,7 +15,7 @@ from braid.ops.link import Content
 warnings.filterwarnings("ignore", r"`torch.distributed.all_gather_into_tensor` is dep", FutureWarning)
 
 
-class Message(NamedTuple):
+class CommBuffers(NamedTuple):
     """One tensor of a call. Both ends are contiguous, and of one dtype."""
 
     out: Tensor
@@ -31,10 +31,10 @@ class Collectives(Protocol):
     def all_reduce(self, x: Tensor) -> None:
         """Replace x with the sum of all ranks' x."""
 
-    def all_gather(self, messages: Sequence[Message]) -> None:
+    def all_gather(self, messages: Sequence[CommBuffers]) -> None:
         """out is [ranks, *x.shape], and out[r] becomes rank r's x. x may be out[this rank]."""
 
-    def all_to_all(self, messages: Sequence[Message]) -> None:
+    def all_to_all(self, messages: Sequence[CommBuffers]) -> None:
         """Both are [ranks, ...], and out[r] becomes rank r's x[this rank]."""
 
 
@@ -46,17 +46,17 @@ class TorchCollectives:
     def all_reduce(self, x: Tensor) -> None:
         dist.all_reduce(x, group=self._group)
 
-    def all_gather(self, messages: Sequence[Message]) -> None:
+    def all_gather(self, messages: Sequence[CommBuffers]) -> None:
         with self._as_one_call(messages):
             for message in messages:
                 dist.all_gather_into_tensor(_bytes(message.out), _bytes(message.x), group=self._group)
 
-    def all_to_all(self, messages: Sequence[Message]) -> None:
+    def all_to_all(self, messages: Sequence[CommBuffers]) -> None:
         with self._as_one_call(messages):
             for message in messages:
                 dist.all_to_all_single(_bytes(message.out), _bytes(message.x), group=self._group)
 
-    def _as_one_call(self, messages: Sequence[Message]) -> AbstractContextManager[object]:
+    def _as_one_call(self, messages: Sequence[CommBuffers]) -> AbstractContextManager[object]:
         """NCCL launches a group of calls as one kernel. Gloo has no such groups."""
         device = messages[0].x.device
         if len(messages) == 1 or device.type != "cuda":

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from braid.comm.collectives import Collectives, Message
+from braid.comm.collectives import Collectives, CommBuffers
 from braid.ops.link import Content, Traffic
 from braid.ops.streams import FUSED_STREAMS, Mix
 from braid.ops.table import Ops
@@ -137,17 +137,17 @@ class Group:
             received = route.all_to_all(by_rank, contents)
             return [out.view(self.size, *x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(self.size, *x.shape) for x in xs]
-        self.all_gather_into(list(map(Message, outs, xs, contents)))
+        self.all_gather_into(list(map(CommBuffers, outs, xs, contents)))
         return outs
 
-    def all_gather_into(self, messages: Sequence[Message]) -> None:
+    def all_gather_into(self, messages: Sequence[CommBuffers]) -> None:
         """As `Collectives.all_gather`: one call of the library, which allocates nothing."""
         if library := self._library(messages[0].x, _nbytes([message.out for message in messages])):
             library.all_gather(messages)
 
     def all_gather_in_place(self, *xs: Tensor) -> None:
         """Fill each x[r] from rank r."""
-        self.all_gather_into([Message(x, x[self.rank]) for x in xs])
+        self.all_gather_into([CommBuffers(x, x[self.rank]) for x in xs])
 
     def all_to_all(self, x: Tensor, content: Content = ANYTHING) -> Tensor:
         """Send x[r] to rank r. Returns what each rank sent here, in rank order."""
@@ -163,10 +163,10 @@ class Group:
             received = route.all_to_all(by_rank, [content] * len(xs))
             return [out.view(x.shape) for out, x in zip(received, xs, strict=True)]
         outs = [x.new_empty(x.shape) for x in xs]
-        self.all_to_all_into([Message(out, x, content) for out, x in zip(outs, xs, strict=True)])
+        self.all_to_all_into([CommBuffers(out, x, content) for out, x in zip(outs, xs, strict=True)])
         return outs
 
-    def all_to_all_into(self, messages: Sequence[Message]) -> None:
+    def all_to_all_into(self, messages: Sequence[CommBuffers]) -> None:
         """As `Collectives.all_to_all`: one call of the library, which allocates nothing."""
         if library := self._library(messages[0].x, _nbytes([message.out for message in messages])):
             library.all_to_all(messages)

@@ -23,7 +23,7 @@ TOLERANCES = 0, 2**-6, 2**-2  # For a case's results in turn: exact, two steps o
 HOLD_CYCLES = 100_000_000  # About 50 ms, in which the host queues every round.
 
 
-class Call(NamedTuple):
+class TrialCall(NamedTuple):
     group: Group  # With one route.
     case: Case
     wanted: Sequence[Tensor]
@@ -36,13 +36,13 @@ class SelfTest:
         self._device = device
         self._own = torch.Generator(device).manual_seed(plain.rank)
         self._shared = torch.Generator(device).manual_seed(plain.size)
-        self._singly: list[Call] = []
+        self._singly: list[TrialCall] = []
         small = []
         for route in routes:
             cases = self._sums(route, width) if isinstance(route, AllReduce) else self._all_to_alls(route, plain.size)
             if isinstance(route, AllToAll) and route.heads:
                 cases = chain(cases, self._heads(route, plain.size))
-            calls = [Call(plain.with_routes([route]), case, wanted=case(plain)) for case in cases]
+            calls = [TrialCall(plain.with_routes([route]), case, wanted=case(plain)) for case in cases]
             self._singly += calls
             small += calls[LARGE_CASES:]
         self._queued = random.Random(0).sample(small * ROUNDS, len(small) * ROUNDS)  # The same order on every rank.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from braid.comm.backends import SymmMemBackend
-from braid.comm.collectives import Message
+from braid.comm.collectives import CommBuffers
 from braid.comm.crossovers import Crossovers
 from braid.comm.group import Group, SymmetricBuffer
 from braid.ops.link import Content, Link, Traffic, as_sent_by
@@ -28,23 +28,23 @@ class SimulatedCollectives:
         self._ranks, self.link = ranks, link
 
     def all_reduce(self, x: Tensor) -> None:
-        self._call([Message(x, x)], 2 * x.nbytes)
+        self._call([CommBuffers(x, x)], 2 * x.nbytes)
 
-    def all_gather(self, messages: Sequence[Message]) -> None:
+    def all_gather(self, messages: Sequence[CommBuffers]) -> None:
         self._call(messages, sum(message.out.nbytes for message in messages))
 
-    def all_to_all(self, messages: Sequence[Message]) -> None:
-        messages = [Message(out, x[0] if content.by_row else x) for out, x, content in messages]
+    def all_to_all(self, messages: Sequence[CommBuffers]) -> None:
+        messages = [CommBuffers(out, x[0] if content.by_row else x) for out, x, content in messages]
         self._call(messages, sum(message.out.nbytes for message in messages))
 
-    def _call(self, messages: Sequence[Message], nbytes: int) -> None:
+    def _call(self, messages: Sequence[CommBuffers], nbytes: int) -> None:
         """`nbytes` includes this rank's own part, which crosses no link."""
         assert all(message.out.is_contiguous() and message.x.is_contiguous() for message in messages)
         self._mirror(messages, nbytes * (self._ranks - 1) // self._ranks)
 
-    def _mirror(self, messages: Sequence[Message], received: int) -> None:
+    def _mirror(self, messages: Sequence[CommBuffers], received: int) -> None:
         if self.link.state.is_cuda:
-            from braid.ops.kernels.mirror import mirror  # A CPU install has no Triton.
+            from braid.ops.kernels.mirror import mirror  # Only a GPU needs Triton.
 
             mirror(self.link, messages, self._ranks, received)
             return
@@ -59,7 +59,7 @@ class SimulatedSymmMemBackend(SymmMemBackend):
 
     def __init__(self, group: Group, device: torch.device, width: int, limits: Crossovers, link: Link) -> None:
         super().__init__(group, device, width, limits, multicast=False, link=link.state)
-        from braid.ops.kernels.collectives import EMPTY  # A CPU install has no Triton.
+        from braid.ops.kernels.collectives import EMPTY  # Only a GPU needs Triton.
 
         self._ranks, self._link = group.size, link
         self._buffer = torch.full((self.nbytes // 4,), EMPTY, dtype=torch.int32, device=device)

@@ -26,7 +26,7 @@ class GatherInput(NamedTuple):
     own: Tensor  # This rank's prompt rows.
     decode: Tensor | None = None  # Rows that every rank has already, which go after the prompt's.
     transposed: bool = False  # It is [blocks, rows], as an `Activation`'s scales are.
-    states: bool = False  # These two are its `Content`.
+    activations: bool = False  # These two are its `Content`.
     experts: int = 0
 
 
@@ -113,7 +113,7 @@ class RowSplit:
                 source = tensor.own.view(self._turns, 1, -1)
                 target = self._by_owner(prompt).flatten(2)[:, :, None]
             gathered.append(whole)
-            content = Content(states=tensor.states, experts=tensor.experts)
+            content = Content(activations=tensor.activations, experts=tensor.experts)
             transfers.append(Transfer(source.expand_as(target), target, content=content))
             if tensor.decode is not None:
                 transfers.append(Transfer(tensor.decode.view_as(decode)[None, None], decode[None, None], local=True))
@@ -122,11 +122,11 @@ class RowSplit:
 
     def all_gather_latents(self, query: Activation, keys: Sequence[Tensor]) -> tuple[Activation, list[Tensor]]:
         """In one exchange. If the query has codes, its values do not travel and must not be read."""
-        key_rows = [GatherInput(key, states=key.dim() > 1) for key in keys]
+        key_rows = [GatherInput(key, activations=key.dim() > 1) for key in keys]
         if query.codes is None or query.scales is None:
-            values, *all_keys = self.all_gather([GatherInput(query.values, states=True), *key_rows])
+            values, *all_keys = self.all_gather([GatherInput(query.values, activations=True), *key_rows])
             return Activation(values), all_keys
-        query_rows = GatherInput(query.codes, states=True), GatherInput(query.scales, transposed=True)
+        query_rows = GatherInput(query.codes, activations=True), GatherInput(query.scales, transposed=True)
         codes, scales, *all_keys = self.all_gather([*query_rows, *key_rows])
         return codes_alone(codes, scales, query.values.dtype), all_keys
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from braid.comm.collectives import Message
+from braid.comm.collectives import CommBuffers
 from braid.comm.group import Group
 from braid.config import PAGE_TOKENS
 from braid.ops.gather import Chunks, PageCopy, Transfer
@@ -51,7 +51,7 @@ class Workspace:
         if self._buffer is None:
             whole = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
         else:
-            from braid.ops.kernels.push import PeerWorkspace  # A CPU install has no Triton.
+            from braid.ops.kernels.push import PeerWorkspace  # Only a GPU needs Triton.
 
             whole = self._buffer.local
             self._peers = PeerWorkspace(group.rank, group.size, whole, self._buffer.pointers, self._buffer.link)
@@ -78,7 +78,7 @@ class Workspace:
         for source, target, _, content in transfers:
             sent = self._packed(source[:1])[0] if same_for_all else self._packed(source)
             received = target if target.is_contiguous() else target.new_empty(target.shape)
-            messages.append(Message(received, sent, content))
+            messages.append(CommBuffers(received, sent, content))
         if same_for_all:
             self.group.all_gather_into(messages)
         else:

@@ -96,7 +96,7 @@ class SplitPass:
         """Every row's, after the final norm. They lie in the workspace, so the next split pass overwrites them."""
         own = self._normed(norm, fp8=False).values
         decode = self._decode.residual.normed(norm).values if self._decode else None
-        return self._split.all_gather([GatherInput(own, decode, states=True)])[0]
+        return self._split.all_gather([GatherInput(own, decode, activations=True)])[0]
 
     def _normed(self, norm: Norm, fp8: bool) -> Activation:
         assert self._pending is not None
@@ -119,8 +119,8 @@ class SplitPass:
 def _activation_rows(own: Activation, decode: Activation | None, values: bool) -> dict[str, GatherInput]:
     rows = {}
     if values:
-        rows["values"] = GatherInput(own.values, decode.values if decode else None, states=True)
+        rows["values"] = GatherInput(own.values, decode.values if decode else None, activations=True)
     if own.codes is not None and own.scales is not None:
-        rows["codes"] = GatherInput(own.codes, decode.codes if decode else None, states=True)
+        rows["codes"] = GatherInput(own.codes, decode.codes if decode else None, activations=True)
         rows["scales"] = GatherInput(own.scales, decode.scales if decode else None, transposed=True)
     return rows

@@ -53,14 +53,14 @@ class Link:
 class Content(NamedTuple):
     """What a message holds. Real peers ignore it, and simulated ones use it to answer with the right kind of data."""
 
-    states: bool = False  # Tokens' activations, in any float type.
+    activations: bool = False  # Of tokens, in any float type.
     experts: int = 0  # If not 0, it holds int32 ids of this many experts. Other values stay as they are.
     by_row: bool = False  # In an all-to-all, part r is about rank r's rows, so all answers are about this rank's.
 
 
 def peer_content(content: Content, x: Tensor, ranks: int) -> tuple[int, int]:
     """The fields of link.cu's `PeerContent`: the sign bits in a word of x, and how many experts' ids may change."""
-    signs = sum(0x80 << 8 * byte for byte in range(x.itemsize - 1, 4, x.itemsize)) if content.states else 0
+    signs = sum(0x80 << 8 * byte for byte in range(x.itemsize - 1, 4, x.itemsize)) if content.activations else 0
     nearby = 1 << (ranks - 1).bit_length()  # An id stays within its run of this many.
     return signs, content.experts // nearby * nearby
 
@@ -70,7 +70,7 @@ def as_sent_by(peer: int, x: Tensor, content: Content, ranks: int) -> Tensor:
     if content.experts:
         _, experts = peer_content(content, x, ranks)
         return torch.where((x >= 0) & (x < experts), x ^ peer, x)
-    if content.states and peer:
+    if content.activations and peer:
         flipped = (torch.arange(x.numel(), device=x.device) * peer * 0.618).remainder(1) < 0.5
         return torch.where(flipped.view(x.shape), -x.float(), x.float()).to(x.dtype)
     return x

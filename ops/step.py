@@ -37,7 +37,7 @@ def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Bat
     return Batch(group, slots, positions, visible, write_at, rotation, paging.page_table, paging.shard, paging.shards)
 
 
-def open_decode(slots: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def prepare_decode(slots: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """The ids and positions of each slot's rows, both [requests * group]. Slot 0 is padding.
 
     state: [slots, 1 + group], each slot's next position, then the token there and its drafts. Rows may be strided.
@@ -68,5 +68,5 @@ def join_rows(first: Activation, second: Activation) -> Activation:
 
 
 def save_rows(state: Tensor, slots: Tensor, positions: Tensor, tokens: Sequence[Tensor]) -> None:
-    """Record what `open_decode` will read: `tokens` follow `positions`. Each is [requests]. Further columns stay."""
+    """Record what `prepare_decode` will read: `tokens` follow `positions`. Each is [requests]. Further columns stay."""
     state[slots, : 1 + len(tokens)] = torch.stack([positions + 1, *tokens], 1)

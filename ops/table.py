@@ -75,7 +75,7 @@ class Ops:
     update_streams = staticmethod(streams.update_streams)
     move_rows = staticmethod(packing.move_rows)
     locate = staticmethod(step.locate)
-    open_decode = staticmethod(step.open_decode)
+    prepare_decode = staticmethod(step.prepare_decode)
     accept = staticmethod(step.accept)
     take_rows = staticmethod(step.take_rows)
     join_rows = staticmethod(step.join_rows)

@@ -6,7 +6,7 @@ from braid.protocol import Request, decoder_of, encode, packed
 IDS = [0, 255, 154_879, 2**32 - 1]
 
 
-@pytest.mark.parametrize("form", [packed, list], ids=["packed", "as earlier releases send it"])
+@pytest.mark.parametrize("form", [packed, list], ids=["packed", "as a list"])
 def test_a_prompt_arrives_as_one_buffer(form):
     assert decoder_of(Request).decode(encode(Request("r", form(IDS), 1))) == Request("r", packed(IDS), 1)
 

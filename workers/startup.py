@@ -119,7 +119,7 @@ def select_backends(config: Config, plan: ModelPlan, progress: Callable[[str], N
         raise ConfigError(f"a simulated node needs a Hopper GPU, and this is {ops.gpu.name}")
     rows = most_rows(sizes)
     if not ops.why_not_hopper:
-        from braid.ops.kernels import deepgemm  # A CPU install has no Triton.
+        from braid.ops.kernels import deepgemm  # Only a GPU needs Triton.
 
         deepgemm.enable_if_all_ranks_can(ops, rows, world.device, world.poll)
     world.adapt(ops)
@@ -307,7 +307,7 @@ def _keep_kernels_in(folder: Path) -> None:
 def compiling(ops: Ops) -> AbstractContextManager[None]:
     if not ops.kernels:
         return nullcontext()
-    from braid.ops.kernels import launch  # A CPU install has no Triton.
+    from braid.ops.kernels import launch  # Only a GPU needs Triton.
 
     return launch.compiling()
 

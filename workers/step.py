@@ -188,7 +188,7 @@ class StepProgram:
 
     def _prepare_decode(self, key: GraphKey) -> SegmentInputs:
         slots = self.decode_slots[: key.requests]
-        ids, positions = self.ops.open_decode(slots, self.state[:, : FIRST_DRAFT + key.drafts])
+        ids, positions = self.ops.prepare_decode(slots, self.state[:, : FIRST_DRAFT + key.drafts])
         return SegmentInputs(ids, self.ops.locate(positions, 0, slots, self.paging), slots, positions)
 
     def _sample_prefill(self, segment: SegmentLogits, key: GraphKey) -> SegmentTokens:

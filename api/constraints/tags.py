@@ -39,11 +39,11 @@ class Regex(Struct, tag="regex"):
     pattern: str
 
 
-class Sequence(Struct, tag="sequence"):
+class SequenceFormat(Struct, tag="sequence"):
     elements: "Annotated[list[Format], _SOME]"
 
 
-class Or(Sequence, tag="or"):
+class Or(SequenceFormat, tag="or"):
     pass
 
 
@@ -86,7 +86,9 @@ class Triggered(Struct, tag="triggered_tags"):
     excludes: Markers = []
 
 
-Format = Const | Schema | Text | Regex | Sequence | Or | Repeat | Star | Plus | Optional | Tag | Separated | Triggered
+Format = (
+    Const | Schema | Text | Regex | SequenceFormat | Or | Repeat | Star | Plus | Optional | Tag | Separated | Triggered
+)
 
 
 class _Structure(Struct):
@@ -147,7 +149,7 @@ class _Builder:
                 return [Continuation("", f"{grammar.ended(regex(pattern), text)} {rest}") for text, rest in after]
             case Or(elements):
                 return [way for element in elements for way in self._continuations(element, after)]
-            case Sequence(elements):
+            case SequenceFormat(elements):
                 for element in reversed(elements):
                     after = list(dict.fromkeys(self._continuations(element, after)))
                     after = after if len(after) <= MAX_CONTINUATIONS else [Continuation("", self._joined(after))]
@@ -163,7 +165,7 @@ class _Builder:
                 )
             case Tag(begin, content, end):
                 ends = Or([Const(text) for text in ([end] if isinstance(end, str) else end)])
-                return self._continuations(Sequence([Const(begin), content, ends]), after)
+                return self._continuations(SequenceFormat([Const(begin), content, ends]), after)
             case Separated(tags, separator, at_least_one, stop_after_first):
                 one = self._continuations(Or([*tags]), _ELSEWHERE)
                 more = "" if stop_after_first else f"({grammar.literal(separator)} {self._joined(one)})*"

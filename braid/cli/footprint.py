@@ -127,13 +127,8 @@ class Footprint:
 
         def count(name: str, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
             match name, args:
-                case "sparse_mla", (
-                    _,
-                    _,
-                    _,
-                    _,
-                    AttentionState(),
-                ):  # A further piece of the keys that the first stood for.
+                # A further piece of the keys that the first stood for.
+                case "sparse_mla", (*_, AttentionState()):
                     costs.append(Cost())
                 case _:
                     costs.append(cost(name, args, load))

@@ -24,7 +24,7 @@ HEAD_THREADS = 256
 SHARED_BYTES = 2048
 
 
-class Layout(NamedTuple):
+class BufferLayout(NamedTuple):
     """Of each half of a buffer, in bytes: flags, then a slot of `swap` for each rank, then sums."""
 
     half_bytes: int
@@ -58,7 +58,7 @@ class PeerBuffers:
         slots_at = 4 * MAX_BLOCKS
         slot_bytes = _round_up(swap // ranks + 16, 128)
         sums_at = slots_at + ranks * slot_bytes
-        self._layout = Layout(_round_up(sums_at + sums_bytes, 128), slots_at, slot_bytes, sums_at)
+        self._layout = BufferLayout(_round_up(sums_at + sums_bytes, 128), slots_at, slot_bytes, sums_at)
         self.nbytes = 2 * self._layout.half_bytes
 
     def attach(self, buffers: Sequence[int], multicast: int, device: torch.device) -> None:

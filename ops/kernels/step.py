@@ -64,7 +64,7 @@ def locate(positions: Tensor, offset: int, slots: Tensor, paging: Paging) -> Bat
 
 
 @triton.jit(do_not_specialize=["requests", "group", "stride"])
-def _open_decode(
+def _prepare_decode(
     slots: tl.tensor, state: tl.tensor, ids: tl.tensor, positions: tl.tensor, requests: int, group: int, stride: int,
 ) -> None:  # fmt: skip
     request = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -78,11 +78,20 @@ def _open_decode(
     tl.store(positions + request * group + column, tl.where(slot > 0, tl.load(saved) + column, -1), real)
 
 
-def open_decode(slots: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def prepare_decode(slots: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     group = state.shape[1] - 1
     ids, positions = (slots.new_empty(len(slots) * group) for _ in range(2))
     launch(
-        _open_decode, _grid(len(slots)), slots, state, ids, positions, len(slots), group, state.stride(0), num_warps=2
+        _prepare_decode,
+        _grid(len(slots)),
+        slots,
+        state,
+        ids,
+        positions,
+        len(slots),
+        group,
+        state.stride(0),
+        num_warps=2,
     )
     return ids, positions
 

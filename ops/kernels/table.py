@@ -73,7 +73,7 @@ KERNELS: Backend = {
     "update_streams": streams.update_streams,
     "move_rows": packing.move_rows,
     "locate": step.locate,
-    "open_decode": step.open_decode,
+    "prepare_decode": step.prepare_decode,
     "accept": step.accept,
     "take_rows": step.take_rows,
     "join_rows": step.join_rows,

@@ -127,7 +127,7 @@ def test_tokens_of_any_share_route_apart_and_a_rank_keeps_its_share_of_the_selec
 def test_gathered_tokens_differ_by_peer_and_keep_their_size():
     states, ids = torch.randn(5, 64).bfloat16(), torch.tensor([[0, 5, 12], [-1, -1, -1]], dtype=torch.int32)
     group = simulated_group(RANKS, Link(torch.device("cpu")))
-    all_states, all_ids = group.all_gather_many(states, ids, contents=[Content(states=True), Content(experts=12)])
+    all_states, all_ids = group.all_gather_many(states, ids, contents=[Content(activations=True), Content(experts=12)])
     assert torch.equal(all_states[0], states) and torch.equal(all_states.abs(), states.abs().expand(RANKS, -1, -1))
     assert len(all_states.flatten(0, 1).unique(dim=0)) == RANKS * 5
     assert all_ids[:, 0].tolist() == [[0, 5, 12], [1, 4, 12], [2, 7, 12], [3, 6, 12]] and (all_ids[:, 1] == -1).all()
@@ -172,7 +172,7 @@ def test_our_kernels_count_the_hops_and_bytes_that_real_ranks_send(tmp_path, mon
     sent, ids = torch.randn(RANKS, 3, 40), torch.arange(-1, 14, dtype=torch.int32)
     assert torch.equal(group.all_to_all(sent), sent)
     assert link.take_traffic() == Traffic(hops=1, bytes=sent[1:].nbytes)
-    states, all_ids = group.all_gather_many(sent, ids, contents=[Content(states=True), Content(experts=12)])
+    states, all_ids = group.all_gather_many(sent, ids, contents=[Content(activations=True), Content(experts=12)])
     check_gathered(states, sent, all_ids, ids)
 
 
@@ -214,7 +214,7 @@ def test_the_stand_in_for_nccl_copies_and_takes_the_link_for_the_rules_time(monk
     states, all_ids = x.new_zeros(RANKS, 9, 64), ids.new_zeros(RANKS, 15)
     link.set_instant(instant)
     link.state[1] = busy_until = 1_000_000  # Another transfer has the link for the emulator's first millisecond.
-    mirror(link, [(states, x, Content(states=True)), (all_ids, ids, Content(experts=12))], RANKS, sent=3_500_000)
+    mirror(link, [(states, x, Content(activations=True)), (all_ids, ids, Content(experts=12))], RANKS, sent=3_500_000)
     check_gathered(states, x, all_ids, ids)
     assert link.take_traffic() == Traffic(calls=1, bytes=3_500_000)
     assert link.state[1] - busy_until == pytest.approx(0 if instant else 10_000, abs=5)

@@ -30,7 +30,7 @@ def test_a_decode_step_reads_what_the_last_one_saved(group):
     for ops in (kernels, step):
         state = torch.zeros(12, 9, dtype=torch.int32, device=DEVICE)
         ops.save_rows(state, slots, positions, tokens)
-        ids, at = (x.view(12, group) for x in ops.open_decode(slots, state[:, : group + 1]))
+        ids, at = (x.view(12, group) for x in ops.prepare_decode(slots, state[:, : group + 1]))
         assert torch.equal(ids[:-1], torch.stack(tokens, 1)[:-1]) and not ids[-1].any()
         assert at.tolist() == [[*range(p + 1, p + 1 + group)] for p in positions[:-1].tolist()] + [[-1] * group]
 

@@ -47,9 +47,14 @@ SAMPLINGS = [
 
 
 class NoiseCheckpoint(Checkpoint):
-    """Values that keep activations near 1. Ranks that read the same slice get the same ones."""
+    """Values that keep activations near 1. Ranks that read the same slice get the same ones.
 
-    device: torch.device
+    Unlike `RandomCheckpoint`, which is for timing, it varies every scale, norm and expert, so that a mix-up shows.
+    """
+
+    def __init__(self, outline: Checkpoint, device: torch.device) -> None:
+        super().__init__(outline)
+        self.device = device
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
         module, _, kind = name.rpartition(".")
@@ -72,8 +77,7 @@ class NoiseCheckpoint(Checkpoint):
 
 def plan_first_layers(config: Config, outline: Outline, world: World) -> ModelPlan:
     """Enough layers to have one of each kind, and the draft layer."""
-    checkpoint = NoiseCheckpoint(outline.checkpoint)
-    checkpoint.device = world.device
+    checkpoint = NoiseCheckpoint(outline.checkpoint, world.device)
     plan = plan_model(config, outline.spec, checkpoint, world)
     return replace(plan, layers=range(outline.spec.typical_layers))
 
@@ -88,7 +92,7 @@ def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str
     log.propagate = False
     stage = ""
     tqdm.set_lock(threading.RLock())  # Its own would outlive the rank's abrupt exit.
-    bar = tqdm(desc="Checking", bar_format="{desc}: {elapsed}{postfix}", leave=False, disable=world.tp.rank > 0 or None)
+    bar = tqdm(desc="Checking", bar_format="{desc}: {elapsed}{postfix}", leave=False, disable=world.rank > 0 or None)
 
     def progress(now: str) -> None:
         nonlocal stage
@@ -102,10 +106,10 @@ def check_rank(config: Config, outline: Outline, world: World) -> tuple[list[str
         plan = select_backends(config, plan_first_layers(config, outline, world), progress)
         plain = config.model_copy(update={"communication_backend": "auto"})
         cpu = torch.device("cpu")
-        findings = exercise(config, plan, connect(plain, world.store or HashStore(), world.tp.rank, cpu), progress)
+        findings = exercise(config, plan, connect(plain, world.store or HashStore(), world.rank, cpu), progress)
         received = world.poll((choices, findings))
     except RuntimeError as error:
-        raise ConfigError(f"rank {world.tp.rank} failed in '{stage}': {error}") from error
+        raise ConfigError(f"rank {world.rank} failed in '{stage}': {error}") from error
     finally:
         faulthandler.cancel_dump_traceback_later()
     bar.close()

@@ -52,7 +52,7 @@ def _time_routes(
     world: World, sizes: list[int], names: tuple[str, ...], prepare: Callable[[Group, int], Callable[[], object]]
 ) -> dict[str, list[float]]:
     def show(*cells: object) -> None:
-        if world.tp.rank == 0:
+        if world.rank == 0:
             print("".join(f"{cell:>14}" for cell in cells), flush=True)
 
     routes = {route.name: route for route in world.tp.routes}

@@ -52,8 +52,8 @@ def measure(
     gc.freeze()  # As a server does. A full collection of what start-up made would stall several steps.
     reports = []
     for case in cases:
-        reports.append(time_case(runner, case, None if world.tp.rank else traces) | dict(routing_skew=routing_skew))
-        if world.tp.rank == 0:
+        reports.append(time_case(runner, case, None if world.rank else traces) | dict(routing_skew=routing_skew))
+        if world.rank == 0:
             deliver(reports[-1])
     return reports
 

@@ -57,7 +57,7 @@ def cases(ops: Sequence[str], device: str = "cuda") -> Iterator[KernelCase]:
 
 
 def compiled_cases(ops: Sequence[str]) -> Iterator[KernelCase]:
-    from braid.ops.kernels.launch import compiling  # A CPU install has no Triton.
+    from braid.ops.kernels.launch import compiling  # Only a GPU needs Triton.
 
     with compiling():
         for case in cases(ops):
