@@ -30,6 +30,7 @@ PUBLISHED_HEADS = {  # These widths have kernels of their own.
     "glm5_next": GLM5_NEXT_HEADS,
     "qwen3_5_moe": dict(head_dim=256, rope_parameters=HALF_ROTATED, **DELTANET),
 }  # fmt: skip
+SPARSE_HEADS = {"deepseek_v32": PUBLISHED_HEADS["deepseek_v3"] | dict(index_head_dim=128), "glm5_next": GLM5_NEXT_HEADS}
 
 
 def generate(rank, model, requests, settings):
@@ -67,9 +68,9 @@ def test_heads_of_the_published_widths_stay_within_noise(tmp_path, family, tp, d
     check(tiny_model(tmp_path, family, **PUBLISHED_HEADS[family]), settings, tp, fp8_kv=kv == "fp8")
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
+@pytest.mark.parametrize("family", SPARSE_HEADS)
 def test_the_portable_backend_stays_within_noise_under_dcp_with_fp8_kv(tmp_path, family):
-    model = tiny_model(tmp_path, family, **GLM5_NEXT_HEADS) if family in MODELS else tiny_glm(tmp_path)
+    model = tiny_model(tmp_path, family, **SPARSE_HEADS[family])
     settings = dict(kernel_backend="portable", num_speculative_tokens=3, dcp=2, kv_cache_dtype="fp8")
     check(model, settings, tp=2, fp8_kv=True)
 
