@@ -30,7 +30,10 @@ PUBLISHED_HEADS = {  # These widths have kernels of their own.
     "glm5_next": GLM5_NEXT_HEADS,
     "qwen3_5_moe": dict(head_dim=256, rope_parameters=HALF_ROTATED, **DELTANET),
 }  # fmt: skip
-SPARSE_HEADS = {"deepseek_v32": PUBLISHED_HEADS["deepseek_v3"] | dict(index_head_dim=128), "glm5_next": GLM5_NEXT_HEADS}
+SPARSE_HEADS = {
+    "deepseek_v32": PUBLISHED_HEADS["deepseek_v3"] | dict(index_head_dim=128, index_topk=256),
+    "glm5_next": GLM5_NEXT_HEADS,
+}
 
 
 def generate(rank, model, requests, settings):
