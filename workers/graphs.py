@@ -1,5 +1,6 @@
 """The shapes that steps are padded to, and the two ways to run one: as CUDA graphs, or eagerly."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
@@ -184,12 +185,24 @@ class Graphs:
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _no_garbage_collection():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog is a thread.
             try:
                 yield graph
             finally:
                 graph.capture_end()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A finaliser that waits for a stream or frees an old graph would invalidate a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _bytes_outside_torch() -> int:

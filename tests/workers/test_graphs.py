@@ -1,5 +1,6 @@
 """Which graphs are captured and replayed, on a CPU. A stand-in for a CUDA graph records calls and makes them later."""
 
+import gc
 from contextlib import nullcontext
 from itertools import product
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ def fake_graphs(runner, launches):
 
     class Graph:
         def capture_begin(self, pool, capture_error_mode):
+            assert not gc.isenabled(), "a finaliser could run inside the capture"
             self.calls = {}
             capturing.append(self)
 
@@ -52,6 +54,7 @@ def fake_graphs(runner, launches):
         graphs = Graphs(recorder, list(runner.buckets), runner.info.mixed_drafts)
         graphs.measure(str)
         graphs.capture(str)
+    assert gc.isenabled()
     return graphs
 
 
