@@ -68,7 +68,7 @@ def test_the_default_is_a_gpus_share_of_what_the_node_can_spare(tmp_path, visibl
 def world_of(*shares):
     """Rank 0 of so many, to which the others answer a poll with these values."""
     tp = SimpleNamespace(rank=0, size=len(shares) + 1)
-    return SimpleNamespace(tp=tp, device=torch.device("cpu"), poll=lambda own: [own, *shares])
+    return SimpleNamespace(rank=0, tp=tp, device=torch.device("cpu"), poll=lambda own: [own, *shares])
 
 
 @pytest.mark.parametrize(
