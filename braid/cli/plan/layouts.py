@@ -136,7 +136,7 @@ class LayoutSearch:
         layout.weights_bytes = footprint.weights
         if footprint.weights >= card.nbytes:
             return
-        each = -(-self.agents // layout.replicas)
+        each = self._agents_per_replica(layout)
         at_once = choose_sizes(config, self.outline.spec, torch.device("cuda")).max_num_seqs
         if each > at_once and not config.max_num_seqs:
             layout.max_num_seqs = each
@@ -184,9 +184,15 @@ class LayoutSearch:
         return advice
 
     def _longest_context(self, layout: Layout) -> int:
-        """That this layout could hold for all the agents."""
-        each = -(-self.agents // layout.replicas)
-        return layout.kv_tokens // each if each <= (self.settings.get("max_num_seqs") or each) else 0
+        """The longest context that this layout could hold for every agent at once."""
+        each = self._agents_per_replica(layout)
+        max_num_seqs = self.settings.get("max_num_seqs")
+        if max_num_seqs and each > max_num_seqs:
+            return 0
+        return layout.kv_tokens // each
+
+    def _agents_per_replica(self, layout: Layout) -> int:
+        return -(-self.agents // layout.replicas)
 
     def _most_agents(self, gpus: Gpus, layouts: list[Layout]) -> int:
         """Each sequence has state of its own, so planning for too many can leave room for none."""
