@@ -13,10 +13,10 @@ from braid.api.app import create_app
 from braid.api.observability.request_log import RequestCounts, RequestLog
 from braid.config import Config
 from braid.deployments import haproxy, metrics
+from braid.deployments.failover import Failover
 from braid.deployments.http_metrics import IngressCounts
 from braid.deployments.liveness import end_if_frozen
 from braid.deployments.replica_client import ReplicaClient
-from braid.deployments.streams import Streams
 from braid.deployments.wire import model_version_of
 from braid.logs import log_to_stderr
 from braid.protocol import EngineInfo, Output, Profile, Request, ResetPrefixCache
@@ -37,7 +37,7 @@ class Ingress:
         self._config = config
         self._recorder = Recorder(config.recording_dir, recording_key) if config.recording_dir else None
         self._client = ReplicaClient(config, replicas, model_version_of(serve.get_replica_context().app_name, config))
-        self._streams = Streams(config, self._client)
+        self._failover = Failover(config, self._client)
         await haproxy.configure_proxies()
         self._proxy_task = asyncio.create_task(haproxy.keep_proxies_configured())
         await self._client.await_handover()
@@ -48,10 +48,10 @@ class Ingress:
         return app
 
     def admission(self, sequences: int) -> AbstractContextManager[Callable[[], None]]:
-        return self._streams.admission(sequences)
+        return self._failover.admission(sequences)
 
     def generate(self, request: Request) -> AsyncGenerator[Output, None]:
-        outputs = self._streams.generate(request)
+        outputs = self._failover.generate(request)
         return self._recorder.watch(request, outputs) if self._recorder else outputs
 
     async def info(self) -> EngineInfo:

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from braid.api.backend import STOPPED, Unavailable
 from braid.config import Config
-from braid.deployments import streams as resuming
+from braid.deployments import failover as resuming
+from braid.deployments.failover import REFUSED_LOSSES, Failover
 from braid.deployments.fleet import Fleet
 from braid.deployments.output_collector import OutputCollector
 from braid.deployments.quarantine import STARTING_TOKENS, Quarantine
-from braid.deployments.streams import REFUSED_LOSSES, Streams
 from braid.deployments.wire import Lost
 from braid.protocol import Output, Request, Sampling, Stats, packed
 
@@ -86,11 +86,11 @@ class OneReplica:
 def run(replica, prompts, tries=1, ingresses=1, **settings):
     """For each prompt, the outputs or the error of its last try. Its client retries whatever fails."""
 
-    async def read(streams, prompt):
+    async def read(failover, prompt):
         request = Request("r", packed([prompt]), TOKENS, prompt_logprobs=1)
         for seed in range(tries):
             try:
-                if whole(result := [output async for output in streams.generate(request)]):
+                if whole(result := [output async for output in failover.generate(request)]):
                     break
             except Unavailable as error:
                 result = error
@@ -98,7 +98,7 @@ def run(replica, prompts, tries=1, ingresses=1, **settings):
         return result
 
     async def scenario():
-        each = [Streams(Config(model="m", **settings), replica) for _ in range(ingresses)]
+        each = [Failover(Config(model="m", **settings), replica) for _ in range(ingresses)]
         readers = asyncio.gather(*(read(each[at % ingresses], prompt) for at, prompt in enumerate(prompts)))
         for step in range(20 * TOKENS):
             await asyncio.sleep(0)
@@ -233,9 +233,9 @@ def test_a_stop_string_clears_a_requests_losses_and_a_hang_up_does_not(reason, s
         yield collector
 
     async def scenario():
-        streams = Streams(Config(model="m"), SimpleNamespace(fleet=SimpleNamespace(live=True), dispatch=dispatch))
+        failover = Failover(Config(model="m"), SimpleNamespace(fleet=SimpleNamespace(live=True), dispatch=dispatch))
         for attempts in (3, 4):
-            call = asyncio.ensure_future(anext(streams.generate(Request("r", packed([1]), 9))))
+            call = asyncio.ensure_future(anext(failover.generate(Request("r", packed([1]), 9))))
             while len(suspects) < attempts:
                 await asyncio.sleep(0)
             call.cancel(reason)
@@ -246,12 +246,12 @@ def test_a_stop_string_clears_a_requests_losses_and_a_hang_up_does_not(reason, s
 
 
 def test_a_request_holds_a_place_in_the_queue_for_each_sequence_that_has_not_ended():
-    streams = Streams(Config(model="m", max_queued_requests=4), SimpleNamespace(fleet=Fleet()))
+    failover = Failover(Config(model="m", max_queued_requests=4), SimpleNamespace(fleet=Fleet()))
     for _ in range(2):
-        with streams.admission(4) as free:
+        with failover.admission(4) as free:
             with pytest.raises(Unavailable, match="queue is full"):
-                streams.admission(1).__enter__()
+                failover.admission(1).__enter__()
             free()
-            with streams.admission(8):
+            with failover.admission(8):
                 pass
         free()

@@ -62,7 +62,7 @@ def _digest(request: Request) -> bytes:
     return sha256(repr(rest).encode() + request.prompt).digest()
 
 
-class Streams:
+class Failover:
     def __init__(self, config: Config, client: ReplicaClient) -> None:
         self._config, self._client = config, client
         self._admitted = 0
