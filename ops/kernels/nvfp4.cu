@@ -182,7 +182,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     float factor = factors[MATRICES * tile.expert] * REST;
     float up_factor = factors[MATRICES * tile.expert + GATED] * REST;
     if (!GATED) {
-      while (threadIdx.x == 0 && ld_acquire_gpu(finished) < producers) {
+      for (int tries = 0; threadIdx.x == 0 && ld_acquire_gpu(finished) < producers; ++tries) {
+        if (tries == 1 << 26) __trap();  // Its producers have stopped, so the process ends.
       }
       __syncthreads();
     }
