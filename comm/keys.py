@@ -47,12 +47,12 @@ class LayerKeys(NamedTuple):
 class KeyWorkspace:
     """Room for one piece of any layer's keys, and for the indexer's keys of all pieces."""
 
-    def __init__(self, dcp: Group, like: LayerKeys, piece_keys: int, pieces: int) -> None:
+    def __init__(self, dcp: Group, like: LayerKeys, piece_keys: int, pieces: int, ops: Ops) -> None:
         """`like` is a layer with an indexer, if any has one."""
         sizes = [piece_keys * x[0].nbytes for x in _tensors(*like.cache)]
         if like.indexer:
             sizes += [pieces * piece_keys * x[0].nbytes for x in _tensors(like.indexer)]
-        self.workspace = Workspace(dcp, sum(map(aligned, sizes)), like.cache[0].values.device)
+        self.workspace = Workspace(dcp, sum(map(aligned, sizes)), like.cache[0].values.device, ops)
         region = Region(self.workspace.memory)
 
         def take(store: Store, keys: int) -> Store:

@@ -38,13 +38,13 @@ def aligned(nbytes: int) -> int:
 class Workspace:
     """Where the ranks have mapped each other's memory, an exchange is one kernel. Elsewhere NCCL or gloo carries it."""
 
-    def __init__(self, group: Group, nbytes: int, device: torch.device, ops: Ops | None = None) -> None:
+    def __init__(self, group: Group, nbytes: int, device: torch.device, ops: Ops) -> None:
         """All ranks of the group must make theirs within a minute of one another.
 
-        `ops` pack and unpack the transfers that the library carries. By default the torch references do.
+        `ops` pack and unpack the transfers that the library carries.
         """
         self.group = group
-        self._ops = ops or Ops()
+        self._ops = ops
         self.nbytes = FLAG_BYTES + nbytes
         self._buffer = None if device.type == "meta" else group.symmetric_buffer(self.nbytes)
         self._peers = None

@@ -223,7 +223,7 @@ class Transformer:
             self._split_workspace = Workspace(context.tp, size, device, context.ops)
         if layout.max_pieces:
             like = self.stack.gatherable[0].keys
-            self._key_workspace = KeyWorkspace(context.dcp, like, layout.piece_keys, layout.max_pieces)
+            self._key_workspace = KeyWorkspace(context.dcp, like, layout.piece_keys, layout.max_pieces, context.ops)
 
     @property
     def workspaces(self) -> list[Workspace]:

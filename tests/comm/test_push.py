@@ -50,7 +50,7 @@ def prefill_batch(rank):
 def split_exchanges(group, copies=None):
     """What each kind of exchange gives, in the order in which a layer has them."""
     torch.manual_seed(group.rank)
-    ops, split = Ops(), RowSplit(Workspace(group, 1 << 19, CPU, copies), prefill_batch(group.rank))
+    ops, split = Ops(), RowSplit(Workspace(group, 1 << 19, CPU, copies or Ops()), prefill_batch(group.rank))
     own = split.own_rows
     yield split.scatter_terms(ops, torch.randint(-99, 99, (RANKS * own, 11, 520)).bfloat16(), torch.bfloat16)
     x, decode = (activation(torch.randn(rows, 256), fp8=True) for rows in (own, 3))
@@ -77,7 +77,7 @@ def cached_keys(rank):
 def key_gathers(group):
     """The blocks in use, of the indexer's keys and of each piece."""
     keys = cached_keys(group.rank)
-    buffers = KeyWorkspace(group, keys, PIECE_KEYS, PIECES)
+    buffers = KeyWorkspace(group, keys, PIECE_KEYS, PIECES, Ops())
     gather = KeyGather(Ops(), buffers, prefill_batch(group.rank), [keys], PIECES)
     gather.next_layer()
     yield from (x[: 3 * PIECE_KEYS] for x in gather.index)

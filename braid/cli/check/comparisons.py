@@ -259,7 +259,7 @@ def compare_workspace(workspace: Workspace, comparisons: Comparisons) -> None:
     exchange = workspace.exchange
     gather_pages = workspace.gather_pages
     assert isinstance(group, ComparedGroup)
-    plain = Workspace(group.host, 0, torch.device("cpu"))
+    plain = Workspace(group.host, 0, torch.device("cpu"), Ops())
 
     def compare(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
         comparisons.compare(f"{group.name} {name}", _bits(got), _bits(want))
