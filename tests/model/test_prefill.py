@@ -117,6 +117,8 @@ def test_eight_ranks_match_transformers_on_the_other_paths(tmp_path):
     sparse = tiny_model(tmp_path / "sparse", "deepseek_v32")
     cases = {
         "narrow, with expert parallelism": Case(sparse, 8, narrow=True, settings=dict(expert_parallel_size=4)),
+        "two DCP groups": Case(sparse, 4),
+        "two DCP groups, narrow": Case(sparse, 4, narrow=True),
         "dense MLA": Case(tiny_model(tmp_path / "mla", "deepseek_v3"), 8, narrow=True),
         "GQA": Case(tiny_model(tmp_path / "gqa", "qwen3", num_key_value_heads=1), 8, narrow=True),
     }

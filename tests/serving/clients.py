@@ -39,8 +39,8 @@ def streamed_ids(stream):
             yield from getattr(choice, "token_ids", None) or ()
 
 
-def assert_logprobs_match_transformers(client, folder, prompts, tokens=12):
-    """Greedy and sampled, all at once, then all again from the cache."""
+def assert_logprobs_match_transformers(client, folder, prompts, tokens=12, block_tokens=256):
+    """Greedy and sampled, all at once, then all again from the cache, whose blocks are at most `block_tokens`."""
     with ThreadPoolExecutor(len(prompts)) as pool:
         for temperature in (0, 1):
             options = {"logprobs": 3, "temperature": temperature, "seed": 1}
@@ -53,7 +53,7 @@ def assert_logprobs_match_transformers(client, folder, prompts, tokens=12):
                 assert choice.logprobs.token_logprobs == pytest.approx(expected, abs=1e-3)
                 best = [max(top.values()) for top in choice.logprobs.top_logprobs]
                 assert best == pytest.approx(rows.max(-1).values.tolist(), abs=1e-3)
-                if len(prompt) > 256:  # More than a block at any DCP size that is tested.
+                if len(prompt) > block_tokens:
                     assert (reply.usage.prompt_tokens_details.cached_tokens > 0) == (temperature == 1)
 
 

@@ -14,6 +14,7 @@ import openai
 import pytest
 import yaml
 
+from braid.config import PAGE_TOKENS
 from tests.make_checkpoint import TEMPLATE
 from tests.serving.clients import (
     TINY,
@@ -55,11 +56,11 @@ ZmqTransport.receive = poisoned
 """
 
 
-@pytest.mark.parametrize(("tp", "dcp", "drafts"), [(1, 1, 5), (4, 2, 3), (4, 4, 1)])
+@pytest.mark.parametrize(("tp", "dcp", "drafts"), [(1, 1, 5), (4, 2, 3), (4, 4, 1), (8, 4, 3), (8, 8, 3)])
 def test_other_shapes_match_transformers(tiny, tp, dcp, drafts):
     shape = {"tensor_parallel_size": tp, "decode_context_parallel_size": dcp, "num_speculative_tokens": drafts}
     with serve_run(model=str(tiny), max_num_batched_tokens=256, **TINY, **shape) as server:
-        assert_logprobs_match_transformers(connect(server), tiny, PROMPTS)
+        assert_logprobs_match_transformers(connect(server), tiny, PROMPTS, block_tokens=PAGE_TOKENS * dcp)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
