@@ -146,7 +146,7 @@ def _attend(
     tl.store(out, total, live[:, None] & (channel < DIM))
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     queries: int  # In a block.
     stages: int
     resident: int  # Blocks on a multiprocessor.
@@ -224,7 +224,7 @@ def _triton_pipeline(shape: Shape, tile: int) -> list[Pipeline]:
     return _always(5 if shape.dim <= 128 else 3, 2)
 
 
-def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
+def _choose_tiling(shape: Shape, keys: Batch | Selection) -> AttentionTiling:
     choices = shape.cuda_tiles or _triton_tiles(shape)
     tile = next((choice for choice in choices if choice >= shape.queries), choices[-1])
     units = shape.units(tile)
@@ -238,7 +238,7 @@ def _choose_tiling(shape: Shape, keys: Batch | Selection) -> Tiling:
     else:
         most = min(64 if shape.latent else 128, triton.cdiv(keys.page_table.shape[1], 2))
         splits = count_splits(units, blocks, most)
-    return Tiling(tile, pipeline.stages, pipeline.resident, splits, pipeline.warps)
+    return AttentionTiling(tile, pipeline.stages, pipeline.resident, splits, pipeline.warps)
 
 
 def attend(
@@ -247,7 +247,7 @@ def attend(
     keys: Batch | Selection,
     scale: float,
     into: AttentionState | None = None,
-    tiling: Tiling | None = None,
+    tiling: AttentionTiling | None = None,
 ) -> AttentionState:
     """`cache` holds GQA's keys and values, or MLA's latents and their RoPE part, which may have no channels.
 

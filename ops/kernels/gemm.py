@@ -26,7 +26,7 @@ FEW_ROWS = 32  # Up to here a program can hold its rows and all of its weights.
 CUBLAS_ROWS, CUBLAS_OUTPUTS = 64, 3 << 19  # Past both, cuBLAS is faster with plain weights.
 
 
-class Tiling(NamedTuple):
+class GemmTiling(NamedTuple):
     rows: int
     channels: int
     parts: int
@@ -147,7 +147,7 @@ def _pipelined_gemm(
     _zero(counters, counted)
 
 
-def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
+def _tiling(rows: int, weight: Weight, max_parts: int) -> GemmTiling:
     width, depth = weight.values.shape
     size = weight.values.element_size()
     blocks = triton.cdiv(depth, tensors.BLOCK)
@@ -159,16 +159,16 @@ def _tiling(rows: int, weight: Weight, max_parts: int) -> Tiling:
             # So many programs would not all fit beside the kernels before them, and the last would start late.
             steps = max(steps, PRELOAD_BYTES // (tensors.BLOCK * 64 * size))
         if steps * tensors.BLOCK * 64 * size <= PRELOAD_BYTES and width * depth * size <= PRELOAD_TOTAL:
-            return Tiling(height, 64, triton.cdiv(blocks, steps), 0)
-        tiling = Tiling(height, 64, 1, 3) if max_parts > 1 else Tiling(height, 64, 1, 4, depth=64)
+            return GemmTiling(height, 64, triton.cdiv(blocks, steps), 0)
+        tiling = GemmTiling(height, 64, 1, 3) if max_parts > 1 else GemmTiling(height, 64, 1, 4, depth=64)
     elif few_channels and rows <= 1024:
-        tiling = Tiling(64, 64, 1, 4)
+        tiling = GemmTiling(64, 64, 1, 4)
         in_one_wave = SMS // (triton.cdiv(rows, tiling.rows) * triton.cdiv(width, tiling.channels))
         max_parts = min(max_parts, MAX_PARTS, max(4, in_one_wave))
     elif weight.quantized:
-        tiling = Tiling(64, 128, 1, 4 if rows <= 64 else 3)
+        tiling = GemmTiling(64, 128, 1, 4 if rows <= 64 else 3)
     else:
-        tiling = Tiling(64, 128, 1, 4, depth=64) if rows <= 64 else Tiling(128, 128, 1, 6, 8, 64)
+        tiling = GemmTiling(64, 128, 1, 4, depth=64) if rows <= 64 else GemmTiling(128, 128, 1, 6, 8, 64)
     resident = 3 if tiling.rows < 128 else 1
     programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(width, tiling.channels)
     return tiling._replace(parts=max(1, min(resident * SMS // programs, max_parts, blocks // 4)))

@@ -21,7 +21,7 @@ WARPS = 4
 PATCH_BYTES = 576  # The codes and scales of 16 x 64 weights.
 
 
-class ExpertTiling(NamedTuple):
+class Nvfp4Tiling(NamedTuple):
     """The shape of a block, in the words of nvfp4.cu."""
 
     rows: int
@@ -31,17 +31,17 @@ class ExpertTiling(NamedTuple):
     resident: int
 
 
-def _tiling_for(visits: int, experts: int, width: int) -> ExpertTiling:
+def _tiling_for(visits: int, experts: int, width: int) -> Nvfp4Tiling:
     """From timings on an H200. The portable kernel takes only `rows` from it."""
     if not gpu().hopper_kernels:
-        return ExpertTiling(nvfp4_portable.tile_rows(visits, experts), 4, 2, 2, 1)
+        return Nvfp4Tiling(nvfp4_portable.tile_rows(visits, experts), 4, 2, 2, 1)
     if visits * width <= 2 * SMS * 128 and visits <= experts:  # Few experts need short blocks to fill the card.
-        return ExpertTiling(16, 2, 4, 3, 2)
+        return Nvfp4Tiling(16, 2, 4, 3, 2)
     if visits <= 14 * experts:
-        return ExpertTiling(24, 4, 2, 3, 3)
+        return Nvfp4Tiling(24, 4, 2, 3, 3)
     if visits <= 26 * experts:
-        return ExpertTiling(32, 4, 2, 2, 3)
-    return ExpertTiling(64, 4, 2, 3, 2)
+        return Nvfp4Tiling(32, 4, 2, 2, 3)
+    return Nvfp4Tiling(64, 4, 2, 3, 2)
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def _place_shared(
     tl.store(out + last * HIDDEN + channel, total * tl.load(shares + last), live)
 
 
-def _gemm(x: Tensor, weight: Packed, visits: Visits, out: Tensor, tiling: ExpertTiling, producers: int = 0) -> int:
+def _gemm(x: Tensor, weight: Packed, visits: Visits, out: Tensor, tiling: Nvfp4Tiling, producers: int = 0) -> int:
     """Launch one GEMM, and return how many blocks share a tile. Those of gate and up are down's `producers`."""
     rows, slots = visits.shares.shape
     experts, matrices = weight.factors.shape
@@ -95,7 +95,7 @@ def _dequantize(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.te
 
 
 def _gemms(
-    x: Tensor, gate_up: Packed, down: Packed, shared: Terms | None, tiling: ExpertTiling, visits: Visits, out: Terms
+    x: Tensor, gate_up: Packed, down: Packed, shared: Terms | None, tiling: Nvfp4Tiling, visits: Visits, out: Terms
 ) -> None:
     assert x.is_contiguous() and (shared is None or shared.is_contiguous())
     rows, slots, hidden = out.shape

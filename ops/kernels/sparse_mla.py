@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from braid.ops.kernels.attention import Tiling, attend
+from braid.ops.kernels.attention import AttentionTiling, attend
 from braid.ops.kernels.launch import gpu
 from braid.ops.kernels.mla_decode import fits_hopper_mla
 from braid.ops.kernels.nvrtc import Program
@@ -18,12 +18,12 @@ MAX_ITEMS = 32  # For one block.
 MAX_SPLITS = 8  # A DCP8 rank has about 4 tiles of a row's keys, and each further split is more to merge.
 
 
-def _narrow_tiling(units: int, fp8: bool, splits: int) -> Tiling | None:
+def _narrow_tiling(units: int, fp8: bool, splits: int) -> AttentionTiling | None:
     """A few rows of 64 heads leave most of the card idle, and `attend`'s blocks of fewer heads finish sooner."""
     if units <= 2:
-        return Tiling(queries=8, stages=1, resident=4, splits=splits)
+        return AttentionTiling(queries=8, stages=1, resident=4, splits=splits)
     if units <= (8 if fp8 else 4):
-        return Tiling(queries=16, stages=1, resident=2, splits=splits)
+        return AttentionTiling(queries=16, stages=1, resident=2, splits=splits)
     return None
 
 

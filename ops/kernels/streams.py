@@ -21,7 +21,7 @@ SPAN = tl.constexpr(1024)  # Channels that one program of `update_streams` takes
 ONE_LAUNCH_ROWS = 512  # The most that streams.cu takes.
 
 
-class Tiling(NamedTuple):
+class StreamsTiling(NamedTuple):
     """Of the GEMM that projects the streams."""
 
     rows: int
@@ -29,10 +29,10 @@ class Tiling(NamedTuple):
     splits: int  # At most a warp's lanes, so that adding them up takes no barrier.
 
 
-def _tiling(rows: int) -> Tiling:
+def _tiling(rows: int) -> StreamsTiling:
     if rows <= 256:
-        return Tiling(16, 512, 32)
-    return Tiling(64, 128, 32 if rows <= 1024 else 4)
+        return StreamsTiling(16, 512, 32)
+    return StreamsTiling(64, 128, 32 if rows <= 1024 else 4)
 
 
 @triton.jit(do_not_specialize=["rows"])
