@@ -15,7 +15,7 @@ applications:
     default_chat_template_kwargs: {clear_thinking: false} # Otherwise each user turn misses the prefix cache.
     device: cuda
     kv_cache_dtype: fp8
-    max_model_len: 262144 # Prefill's scratch is sized from this. The model's full 1M has not run on a GPU.
+    max_model_len: 262144 # Prefill's scratch is sized from this.
     api_key_file: /etc/braid/api-keys
     tensor_parallel_size: 8
     decode_context_parallel_size: 4

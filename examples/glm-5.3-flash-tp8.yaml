@@ -14,6 +14,6 @@ applications:
     served_model_name: glm-5.3-flash
     device: cuda
     kv_cache_dtype: fp8
-    max_model_len: 262144 # Prefill's scratch is sized from this. The model's full 1M has not run on a GPU.
+    max_model_len: 262144 # Prefill's scratch is sized from this.
     api_key_file: /etc/braid/api-keys
     tensor_parallel_size: 8

@@ -14,7 +14,7 @@ spec:
         default_chat_template_kwargs: {clear_thinking: false} # Otherwise each user turn misses the prefix cache.
         device: cuda
         kv_cache_dtype: fp8
-        max_model_len: 262144 # Prefill's scratch is sized from this. The model's full 1M has not run on a GPU.
+        max_model_len: 262144 # Prefill's scratch is sized from this.
         tensor_parallel_size: 8
         api_key_file: /etc/braid/api-keys
         autoscaling: {min_replicas: 1, max_replicas: 4}
