@@ -1,5 +1,5 @@
 // What the kernels of Gated DeltaNet and KDA share. A warp holds one head's row, with four channels in each lane.
-// deltanet.py explains the algorithm and its terms.
+// deltanet.py explains the algorithm and its terms. The host defines CHUNK.
 
 #include "ptx.cu"
 
@@ -31,6 +31,9 @@ __device__ float warp_dot(Float4 x, Float4 y) {
 
 // One over the root of: the sum of the warp's squares times `factor`, plus `eps`.
 __device__ float inverse_norm(Float4 x, float factor, float eps) { return rsqrtf(warp_dot(x, x) * factor + eps); }
+
+// How many of `count` pending rows stay pending: all, if a group fits after them.
+__device__ int count_still_pending(int count, int group) { return count + group <= CHUNK ? count : 0; }
 
 // The layout of `Terms`: the number of parts, an element's bytes, and the strides in elements.
 template <int PARTS, int BYTES, int ROW, int PART>

@@ -131,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   }
   unsigned a_operand[] = {cvt_bf16x2(added[0][0], added[0][1]), cvt_bf16x2(added[1][0], added[1][1]),
                           cvt_bf16x2(added[0][2], added[0][3]), cvt_bf16x2(added[1][2], added[1][3])};
-  int still_pending = count + GROUP <= CHUNK ? count : 0;
+  int still_pending = count_still_pending(count, GROUP);
   float pending_factor = exponential(pending_decay), read[2][4] = {}, overlaps[4] = {};
   Float4 gate = X::total4(x, first_row + warp % GROUP, CHANNELS + head * DIM + 4 * lane);
   Float4 weight = widened(gain[lane]);

@@ -60,9 +60,6 @@ __device__ Float4 decayed(Float4 x, Float4 to, Float4 from) {
   return x;
 }
 
-// How many of `count` pending rows stay pending: all, if a group fits after them.
-__device__ int count_still_pending(int count) { return count + GROUP <= CHUNK ? count : 0; }
-
 // Decays the first `count` pending keys to the last one's row.
 __device__ void store_pending_keys(int request, const Loaded& loaded, int count) {
   Shared& s = shared[0];
@@ -347,7 +344,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll 1
   for (int request = 0; request < REQUESTS; ++request) {
     Float4* matrix_out = matrix_row(from_lane(request, lane_slot), 2 * pair) + t;
-    bool written = live(request * GROUP) && !count_still_pending(from_lane(request, lane_count));
+    bool written = live(request * GROUP) && !count_still_pending(from_lane(request, lane_count), GROUP);
     read_matrix(request, fragments, old_updates, written ? matrix_out : nullptr);
     if (request + 1 < REQUESTS) load_matrix(request + 1);
   }
@@ -374,7 +371,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     }
     unsigned slot = from_lane(request, lane_slot);
     int first = from_lane(request, lane_first);
-    int still_pending = count_still_pending(from_lane(request, lane_count));
+    int still_pending = count_still_pending(from_lane(request, lane_count), GROUP);
     if (live(request_row)) {
       unsigned place = pending(slot, still_pending + number) + lane;
       add(decay, s.pending_decay[request][lane], still_pending ? 1 : 0);
