@@ -299,10 +299,7 @@ __device__ void finish_gate_tasks(const Arguments& arguments, const Schedule& sc
 __device__ void quantize_inner(const Arguments& arguments, int expert, int quantizer) {
   const int lane = threadIdx.x % 32;
   const int visit = shared->visits[expert][lane / 4];
-  for (int tries = 0; ld_acquire_gpu(arguments.finished + expert) < GATE_TASKS; ++tries) {
-    if (tries == 1 << 26) __trap();
-    __nanosleep(100);
-  }
+  wait_or_trap<100>([&] { return ld_acquire_gpu(arguments.finished + expert) >= GATE_TASKS; });
   uint4 loaded[WIDTH_BLOCKS][4] = {};
 #pragma unroll
   for (int i = 0; i < 4 * WIDTH_BLOCKS; ++i) {

@@ -86,13 +86,6 @@ struct PipelineState {
   }
 };
 
-// The producers wait in this way, so that a block that has stopped making progress ends the process.
-template <class Condition>
-__device__ void wait_or_trap(Condition holds) {
-  for (int tries = 0; !holds(); ++tries) {
-    if (tries == 1 << 26) __trap();
-  }
-}
 // A barrier for the n-th warps of the two consumer warpgroups.
 __device__ void sync_warp_pair(int warp) { bar_sync<64>(2 + warp); }
 

@@ -65,9 +65,7 @@ def _program(slots: int, experts: Experts) -> Program:
     blocks, n_tiles = width // BLOCK, hidden // TILE_N
     cluster = 2 if blocks % 2 == n_tiles % 2 == 0 else 1
     longest = max(1, DOWN_BLOCKS // blocks)
-    task_n_tiles = max(
-        task_n_tiles for task_n_tiles in range(1, longest + 1) if n_tiles % (task_n_tiles * cluster) == 0
-    )
+    task_n_tiles = max(tiles for tiles in range(1, longest + 1) if n_tiles % (tiles * cluster) == 0)
     macros = dict(HIDDEN=hidden, WIDTH=width, SLOTS=slots, EXPERTS=count)
     macros |= dict(
         TASK_N_TILES=task_n_tiles,

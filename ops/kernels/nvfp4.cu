@@ -182,9 +182,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     float factor = factors[MATRICES * tile.expert] * REST;
     float up_factor = factors[MATRICES * tile.expert + GATED] * REST;
     if (!GATED) {
-      for (int tries = 0; threadIdx.x == 0 && ld_acquire_gpu(finished) < producers; ++tries) {
-        if (tries == 1 << 26) __trap();  // Its producers have stopped, so the process ends.
-      }
+      if (threadIdx.x == 0) wait_or_trap([&] { return ld_acquire_gpu(finished) >= producers; });
       __syncthreads();
     }
     for (int step = 0; step < STAGES - 1; ++step) {

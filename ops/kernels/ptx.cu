@@ -12,6 +12,15 @@ struct alignas(64) TensorMap {  // See tensor_map.py.
 };
 constexpr unsigned FULL_MASK = 0xffffffff;
 
+// Waits for other threads of this GPU. If they have stopped making progress, the process ends and does not hang.
+template <int SLEEP_NS = 0, class Condition>
+__device__ void wait_or_trap(Condition holds) {
+  for (int tries = 0; !holds(); ++tries) {
+    if (tries == 1 << 26) __trap();
+    if (SLEEP_NS) __nanosleep(SLEEP_NS);
+  }
+}
+
 #ifdef __CUDACC__
 // The address of shared memory as instructions take it.
 __device__ unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }

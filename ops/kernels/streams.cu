@@ -15,7 +15,7 @@ constexpr int STREAMS = 4;
 constexpr int OUTPUTS = STREAMS * (2 + STREAMS);
 constexpr int HIDDEN = 512 * CLUSTER;
 constexpr int VECTORS = HIDDEN / 8;
-constexpr int MIX_WARPS = 8;  // Warps. Lane 4g + t of one holds vectors t and t + 4 of its eight, in rows g and g + 8.
+constexpr int MIX_WARPS = 8;  // Lane 4g + t of one holds vectors t and t + 4 of its eight, in rows g and g + 8.
 constexpr int HALVES = ROWS / 8, TILES = OUTPUTS / 8;
 // The columns of a row's sums: the logits of the three kinds of `MixWeights`, then the streams' dot products.
 enum { PRE = 0, POST = STREAMS, CARRY = 2 * STREAMS, PRODUCTS = OUTPUTS, COLUMNS = PRODUCTS + 12 };

@@ -14,6 +14,7 @@
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 #define __ldcg *
+#define __nanosleep (void)
 #define __trap __builtin_trap
 #ifndef CLUSTER
 #define CLUSTER 1
